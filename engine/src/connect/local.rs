@@ -1,0 +1,228 @@
+//! Peers on shared memory: meeting them, and noticing when they go.
+//!
+//! On first contact a core makes its ring to the peer, writes to it at once, and sends it with a
+//! greeting over a Unix socket. The peer answers in kind. If both call at the same time, each
+//! takes the other's call as its answer.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use super::table::{Fate, Route, Table};
+use crate::counters::{Counter, Counters};
+use crate::fabric::shm::{Event, Flow, Inlets, Line, Outlets, Switchboard};
+use crate::names::{FabricKind, Peer, PerPeer};
+use crate::sys::unix::Packet;
+use crate::wire::greeting::{Greeting, Refusal};
+use crate::wire::version_mismatch;
+
+#[derive(Default)]
+struct Contact {
+    /// Our ring to the peer exists.
+    offered: bool,
+    /// Its ring to us is attached.
+    attached: bool,
+}
+
+/// A ring that its reader has not been sent yet.
+struct Offer {
+    peer: Peer,
+    ring: OwnedFd,
+    line: Option<Line>,
+}
+
+/// A peer to part from, and the reason if it is not simply that the peer hung up.
+type Parting = (Peer, Option<String>);
+
+pub(crate) struct Local {
+    pub outlets: Outlets,
+    inlets: Inlets,
+    switchboard: Switchboard,
+    contacts: PerPeer<Contact>,
+    offers: Vec<Offer>,
+    partings: Vec<Parting>,
+    /// Sent with each greeting. Kernels before 5.3 have none, and leave it to the socket.
+    own_process: Option<OwnedFd>,
+    counters: Counters,
+}
+
+impl Local {
+    /// `neighbours` is how many cores may call at `socket`.
+    pub fn listen(socket: &str, neighbours: usize, counters: &Counters) -> io::Result<Local> {
+        Ok(Local {
+            outlets: Outlets::new(neighbours, counters.clone()),
+            inlets: Inlets::new(neighbours, counters.clone())?,
+            switchboard: Switchboard::listen(socket)?,
+            contacts: PerPeer::default(),
+            offers: Vec::new(),
+            partings: Vec::new(),
+            own_process: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
+            counters: counters.clone(),
+        })
+    }
+
+    pub fn events(&self) -> BorrowedFd<'_> {
+        self.switchboard.events()
+    }
+
+    /// Makes the ring to `peer` and sends it, on `line` if the peer called first.
+    pub fn offer(&mut self, peer: Peer, line: Option<Line>, table: &Table) {
+        self.contacts.entry(peer).offered = true;
+        match self.outlets.open(peer) {
+            Ok(ring) => self.send_offer(Offer { peer, ring, line }, table),
+            Err(error) => self.partings.push((peer, Some(cannot("make a ring", &error)))),
+        }
+    }
+
+    fn send_offer(&mut self, mut offer: Offer, table: &Table) {
+        match self.try_offer(&mut offer, table) {
+            Ok(()) => {}
+            // The peer's backlog, or the number of descriptors in flight, is at its limit.
+            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => self.offers.push(offer),
+            Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => {
+                self.partings.push((offer.peer, None));
+            }
+            Err(error) => self.partings.push((offer.peer, Some(cannot("call it", &error.into())))),
+        }
+    }
+
+    fn try_offer(&mut self, offer: &mut Offer, table: &Table) -> Result<(), Errno> {
+        let (from, to) = (table.rank(Peer::OWN), table.rank(offer.peer));
+        let address = table.directory.card(to).shm.as_ref().map_err(|_| Errno::CONNREFUSED)?;
+        let line = match offer.line {
+            Some(line) => line,
+            None => *offer.line.insert(self.switchboard.dial(&address.socket, offer.peer)?),
+        };
+        let (is_hello, fabric) = (!self.contacts[offer.peer].attached, FabricKind::Shm);
+        let greeting = Greeting { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
+        let mut files = vec![offer.ring.as_fd(), self.inlets.bell_file()];
+        files.extend(self.own_process.as_ref().map(AsFd::as_fd));
+        self.switchboard.send(line, &greeting.seal(&table.directory.key), &files)
+    }
+
+    /// Passes on what is in the rings, and returns the number of records.
+    #[inline]
+    pub fn poll(&mut self, deliver: &mut impl FnMut(Peer, &[u8]) -> Flow) -> usize {
+        let corrupt = |peer| self.partings.push((peer, Some("its ring is corrupt".into())));
+        self.inlets.poll(deliver, corrupt)
+    }
+
+    /// Whether [`Local::attend`] has work that no descriptor will announce.
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        !self.offers.is_empty() || !self.partings.is_empty()
+    }
+
+    /// Answers calls and sees off peers that have gone, after passing on what they left.
+    #[cold]
+    pub fn attend(&mut self, table: &mut Table, deliver: &mut impl FnMut(Peer, &[u8])) {
+        for offer in std::mem::take(&mut self.offers) {
+            self.send_offer(offer, table);
+        }
+        // Only for these is it certain that all they sent is among the events collected next.
+        let mut partings = std::mem::take(&mut self.partings);
+        for event in self.switchboard.collect() {
+            match event {
+                Event::Packet(line, packet) => self.on_packet(line, packet, table),
+                Event::Ended(line, error) => match self.switchboard.peer(line) {
+                    Some(peer) => {
+                        partings.push((peer, error.map(|e| cannot("hear it", &e.into()))))
+                    }
+                    None => self.switchboard.hang_up(line),
+                },
+            }
+        }
+        for parting in partings {
+            self.part(parting, table, deliver);
+        }
+    }
+
+    fn on_packet(&mut self, line: Line, packet: Packet, table: &mut Table) {
+        let (own, fabric) = (table.rank(Peer::OWN), FabricKind::Shm);
+        let (from, version) = match Greeting::open(&packet.bytes, &table.directory.key, fabric, own)
+        {
+            Ok(greeting) => (Some(greeting.from), None),
+            Err(Refusal::Version { from, version }) => (Some(from), Some(version)),
+            Err(Refusal::Foreign) => (None, None),
+        };
+        let caller = from.and_then(|rank| table.caller(rank, fabric));
+        let expected = self.switchboard.peer(line).or(caller);
+        let Some(peer) = caller.filter(|_| caller == expected) else {
+            self.counters.bump(Counter::Rejected);
+            match self.switchboard.peer(line) {
+                Some(peer) => self.partings.push((peer, Some("a stranger has its socket".into()))),
+                None => self.switchboard.hang_up(line),
+            }
+            return;
+        };
+        self.switchboard.assign(line, peer);
+        if let Some(version) = version {
+            self.partings.push((peer, Some(version_mismatch(version))));
+        } else if let Err(error) = self.attach(peer, line, packet.files, table) {
+            self.partings.push((peer, Some(cannot("map its memory", &error))));
+        }
+    }
+
+    fn attach(
+        &mut self,
+        peer: Peer,
+        line: Line,
+        files: Vec<OwnedFd>,
+        table: &Table,
+    ) -> io::Result<()> {
+        let mut files = files.into_iter();
+        let (Some(ring), Some(bell), false) =
+            (files.next(), files.next(), self.contacts.entry(peer).attached)
+        else {
+            return Err(io::Error::other("its greeting is malformed"));
+        };
+        self.inlets.attach(peer, &ring)?;
+        self.contacts[peer].attached = true;
+        if !self.contacts[peer].offered {
+            self.offer(peer, Some(line), table);
+        }
+        if let Some(process) = files.next() {
+            self.switchboard.watch_process(process, peer)?;
+        }
+        self.outlets.attach_bell(peer, &bell)
+    }
+
+    fn part(
+        &mut self,
+        (peer, reason): Parting,
+        table: &mut Table,
+        deliver: &mut impl FnMut(Peer, &[u8]),
+    ) {
+        if table.route(peer) == Route::Gone {
+            return;
+        }
+        let met = self.contacts.entry(peer).attached;
+        let fate = match (self.inlets.close(peer, deliver), reason) {
+            (Some(farewell), None) => Fate::after(farewell),
+            (_, Some(reason)) if met => Fate::Lost(reason.into()),
+            (_, Some(reason)) => Fate::Unreachable(reason.into()),
+            (None, None) if met => Fate::Lost("its process ended without closing".into()),
+            (None, None) => Fate::Unreachable("it closed or ended before first contact".into()),
+        };
+        self.offers.retain(|offer| offer.peer != peer);
+        self.switchboard.hang_up_on(peer);
+        table.depart(peer, fate, self.outlets.close(peer));
+    }
+
+    /// Whether every peer holds its ring, and so keeps what is in it when this core has gone.
+    pub fn is_idle(&self) -> bool {
+        self.offers.is_empty()
+    }
+
+    pub fn expel(&mut self, peer: Peer, reason: &str) {
+        self.partings.push((peer, Some(reason.into())));
+    }
+}
+
+fn cannot(action: &str, error: &io::Error) -> String {
+    let hint =
+        if Errno::from_io_error(error) == Some(Errno::MFILE) { "; raise `ulimit -n`" } else { "" };
+    format!("cannot {action}: {error}{hint}")
+}

@@ -1,0 +1,195 @@
+//! Reliable, ordered frames to and from any peer, on whichever fabric reaches it.
+
+mod connection;
+mod directory;
+mod local;
+mod network;
+mod table;
+
+use std::os::fd::BorrowedFd;
+
+pub(crate) use directory::{Card, Directory, Offer, ShmAddress};
+pub(crate) use local::Local;
+pub(crate) use network::Network;
+pub(crate) use table::{Departure, Route, Table};
+
+use crate::error::{Error, Result};
+pub(crate) use crate::fabric::shm::Flow;
+use crate::fabric::shm::Outlets;
+use crate::names::{FabricKind, Peer, Rank};
+use crate::time::Time;
+use crate::wire::Farewell;
+use crate::wire::frame::Head;
+use table::Fate;
+
+pub(crate) struct Peers {
+    pub table: Table,
+    pub local: Option<Local>,
+    pub network: Option<Network>,
+}
+
+impl Peers {
+    /// The peer with this rank. The first call makes contact, without waiting for it.
+    #[inline]
+    pub fn reach(&mut self, rank: Rank) -> Result<Peer> {
+        match self.table.find(rank) {
+            Some(peer) => Ok(peer),
+            None => self.contact(rank),
+        }
+    }
+
+    #[cold]
+    fn contact(&mut self, rank: Rank) -> Result<Peer> {
+        let (size, table) = (self.table.directory.size(), &mut self.table);
+        if rank.0 >= size {
+            return Err(Error::InvalidRank { rank, size });
+        }
+        let fabric = table.directory.choose(table.rank(Peer::OWN), rank);
+        let route = if fabric == Ok(FabricKind::Shm) { Route::Shm } else { Route::Network };
+        let peer = table.admit(rank, route);
+        match (fabric, &mut self.local, &mut self.network) {
+            (Ok(FabricKind::Shm), Some(local), _) => local.offer(peer, None, table),
+            (Ok(FabricKind::Verbs), _, Some(network)) => network.dial(peer, table),
+            (fabric, ..) => {
+                let reason =
+                    fabric.map_or_else(|reason| reason, |kind| format!("{kind} is not open"));
+                table.depart(peer, Fate::Unreachable(reason.into()), true);
+            }
+        }
+        Ok(peer)
+    }
+
+    /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room for it
+    /// now, and then `fill` was not called.
+    #[inline]
+    pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
+        match (self.table.route(peer), &mut self.local, &mut self.network) {
+            (Route::Shm, Some(local), _) => local.outlets.push(peer, head, fill),
+            (Route::Network, _, Some(network)) => network.push(peer, head, fill),
+            _ => false,
+        }
+    }
+
+    /// The payload that a frame of a large message should carry now, which may be none.
+    pub fn piece(&mut self, peer: Peer) -> usize {
+        match (self.table.route(peer), &mut self.network) {
+            (Route::Shm, _) => Outlets::PIECE,
+            (Route::Network, Some(network)) => network.piece(peer),
+            _ => 0,
+        }
+    }
+
+    /// Whether so much is packed for `peer` that it should leave without waiting for more.
+    #[inline]
+    pub fn batch_is_full(&mut self, peer: Peer) -> bool {
+        self.network.as_mut().is_some_and(|network| network.batch_is_full(peer))
+    }
+
+    /// Sends everything that is packed. Only a network needs the time.
+    #[inline]
+    pub fn transmit(&mut self, now: impl FnOnce() -> Time) {
+        if let Some(local) = &mut self.local {
+            local.outlets.flush();
+        }
+        if let Some(network) = self.network.as_mut().filter(|network| network.has_due()) {
+            network.transmit(now(), &self.table);
+        }
+    }
+
+    /// Passes on a batch of records from each fabric, and returns how much there was to do.
+    /// `attend` says that one of [`Peers::events`] has become readable.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        now: Time,
+        attend: bool,
+        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
+    ) -> usize {
+        let mut work = usize::from(attend);
+        if let Some(local) = &mut self.local {
+            if attend || local.needs_attention() {
+                local.attend(&mut self.table, &mut |peer, record| _ = deliver(peer, record));
+            }
+            work += local.poll(deliver);
+        }
+        if let Some(network) = &mut self.network {
+            if attend {
+                network.fabric.attend();
+            }
+            work +=
+                network.poll(now, &mut self.table, &mut |peer, record| _ = deliver(peer, record));
+            network.run_timers(now, &mut self.table);
+        }
+        work
+    }
+
+    /// Descriptors that become readable when a poll should `attend`.
+    pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let network = self.network.as_ref().and_then(|network| network.fabric.events());
+        self.local.as_ref().map(Local::events).into_iter().chain(network)
+    }
+
+    /// Notes, for [`Peers::check_on_awaited`], that something waits for `peer`.
+    pub fn await_news(&mut self, peer: Peer) {
+        if let Some(network) = &mut self.network {
+            network.await_news(peer);
+        }
+    }
+
+    /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
+    /// the kernel reports it anyway.
+    pub fn check_on_awaited(&mut self, everyone: bool) {
+        if let Some(network) = &mut self.network {
+            network.check_on_awaited(everyone);
+        }
+    }
+
+    /// Makes contact with up to `most` ranks that there has been none with.
+    pub fn contact_strangers(&mut self, mut most: usize) {
+        for rank in (0..self.table.directory.size()).map(Rank) {
+            if most > 0 && self.table.find(rank).is_none() && self.contact(rank).is_ok() {
+                most -= 1;
+            }
+        }
+    }
+
+    /// Parts from a peer that broke the protocol.
+    #[cold]
+    pub fn expel(&mut self, peer: Peer) {
+        const REASON: &str = "it sent a malformed frame";
+        match (self.table.route(peer), &mut self.local, &mut self.network) {
+            (Route::Shm, Some(local), _) => local.expel(peer, REASON),
+            (Route::Network, _, Some(network)) => {
+                network.sever(peer, Fate::Lost(REASON.into()), &mut self.table);
+            }
+            _ => {}
+        }
+    }
+
+    /// A peer, still there, that is not yet known to have every eager message.
+    pub fn undelivered(&self) -> Option<Peer> {
+        let local = self.local.as_ref().and_then(|local| local.outlets.undelivered());
+        local.or_else(|| self.network.as_ref()?.undelivered())
+    }
+
+    /// Whether no frame of any kind would be lost if this core went now.
+    pub fn is_idle(&self) -> bool {
+        self.local.as_ref().is_none_or(Local::is_idle)
+            && self.network.as_ref().is_none_or(Network::is_idle)
+    }
+
+    /// Says goodbye. Neighbours are told at once; the network needs turns until
+    /// [`Peers::has_left`].
+    pub fn leave(&mut self, farewell: Farewell) {
+        if let Some(mut local) = self.local.take() {
+            local.outlets.set_farewell(farewell);
+        }
+        if let Some(network) = &mut self.network {
+            network.leave(farewell);
+        }
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.network.as_ref().is_none_or(Network::has_left)
+    }
+}

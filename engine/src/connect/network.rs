@@ -1,0 +1,341 @@
+//! Peers on a network fabric: sorting datagrams to their connections, and running their timers.
+//!
+//! A turn touches only the connections that have something to send or a timer running.
+
+use std::io;
+use std::time::Duration;
+
+use super::connection::{Connection, Phase};
+use super::table::{Fate, Table};
+use crate::counters::{Counter, Counters};
+use crate::fabric::{BATCH, Fabric};
+use crate::link::{Link, Moment, Patience};
+use crate::memory::Pool;
+use crate::names::{Peer, PerPeer};
+use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::datagram::Header;
+use crate::wire::frame::Head;
+use crate::wire::greeting::{Greeting, Refusal};
+use crate::wire::{Farewell, version_mismatch};
+
+/// The low bits of a link id are the peer's number, and the rest are random.
+const PEER_MASK: u64 = crate::config::MAX_RANKS as u64 - 1;
+/// A longer gap between two polls means that the core was away, or not running.
+const ABSENCE: Nanos = MILLISECOND;
+
+/// The connections, and the lists of those that need something.
+#[derive(Default)]
+struct Roster {
+    connections: PerPeer<Option<Box<Connection>>>,
+    due: Vec<Peer>,
+    timed: Vec<Peer>,
+    awaited: Vec<Peer>,
+}
+
+impl Roster {
+    /// Makes room in each list for every connection, so that none grows on the data path.
+    fn reserve(&mut self) {
+        for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
+            list.reserve(self.connections.len() as usize - list.len());
+        }
+    }
+
+    #[inline]
+    fn get(&mut self, peer: Peer) -> Option<&mut Connection> {
+        self.connections.get_mut(peer)?.as_deref_mut()
+    }
+
+    /// The connection, which is noted as having something to send.
+    #[inline]
+    fn touch(&mut self, peer: Peer) -> Option<&mut Connection> {
+        let connection = self.connections.get_mut(peer)?.as_deref_mut()?;
+        if !connection.is_due {
+            connection.is_due = true;
+            self.due.push(peer);
+        }
+        Some(connection)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (Peer, &Connection)> {
+        self.connections.iter().filter_map(|(peer, slot)| Some((peer, slot.as_deref()?)))
+    }
+}
+
+pub(crate) struct Network {
+    pub fabric: Box<dyn Fabric>,
+    roster: Roster,
+    /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
+    stash: Pool,
+    /// No timer runs out before this.
+    next_timer: Time,
+    last_poll: Time,
+    /// Greetings of the last poll, which need the fabric and so wait until it is free.
+    greetings: Vec<Result<Greeting, Refusal>>,
+    leaving: Option<Farewell>,
+    incarnation: u64,
+    patience: Patience,
+    counters: Counters,
+}
+
+impl Network {
+    /// `incarnation` is random, so that datagrams meant for an earlier core are not taken.
+    pub fn new(
+        mut fabric: Box<dyn Fabric>,
+        incarnation: u64,
+        peer_timeout: Nanos,
+        counters: &Counters,
+    ) -> io::Result<Network> {
+        Ok(Network {
+            stash: Pool::new(fabric.pool().capacity(), fabric.max_datagram())?,
+            fabric,
+            roster: Roster::default(),
+            next_timer: Time::NEVER,
+            last_poll: Time::default(),
+            greetings: Vec::new(),
+            leaving: None,
+            incarnation,
+            patience: Patience { timeout: peer_timeout },
+            counters: counters.clone(),
+        })
+    }
+
+    /// Starts the handshake.
+    pub fn dial(&mut self, peer: Peer, table: &mut Table) {
+        let address = table.directory.card(table.rank(peer)).verbs.as_ref();
+        match address.map_err(String::clone).and_then(|address| self.fabric.open_path(address)) {
+            Ok(path) => {
+                let link_id = self.incarnation & !PEER_MASK | u64::from(peer.0);
+                *self.roster.connections.entry(peer) =
+                    Some(Box::new(Connection::new(path, link_id)));
+                self.roster.reserve();
+                self.roster.touch(peer);
+            }
+            Err(reason) => table.depart(peer, Fate::Unreachable(reason.into()), true),
+        }
+    }
+
+    /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room yet.
+    pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
+        match self.roster.touch(peer).map(|connection| &mut connection.phase) {
+            Some(Phase::Open(link)) => link.push(self.fabric.pool(), head, fill),
+            _ => false,
+        }
+    }
+
+    pub fn piece(&mut self, peer: Peer) -> usize {
+        match self.roster.get(peer).map(|connection| &connection.phase) {
+            Some(Phase::Open(link)) => link.piece(self.fabric.pool()),
+            _ => 0,
+        }
+    }
+
+    /// Whether so much is packed for `peer` that waiting for more gains nothing.
+    pub fn batch_is_full(&mut self, peer: Peer) -> bool {
+        self.roster.get(peer).and_then(Connection::link).is_some_and(|link| link.unsent() >= BATCH)
+    }
+
+    /// Polls a batch, passes on the records in it, and returns the number of completions.
+    pub fn poll(
+        &mut self,
+        now: Time,
+        table: &mut Table,
+        deliver: &mut impl FnMut(Peer, &[u8]),
+    ) -> usize {
+        let before = std::mem::replace(&mut self.last_poll, now);
+        let at = Moment { now, arrival: if now.since(before) > ABSENCE { before } else { now } };
+        let Network { fabric, roster, stash, greetings, counters, .. } = self;
+        let kind = fabric.kind();
+        let completions = fabric.poll(&mut |datagram, pool| {
+            if Greeting::is_one(datagram) {
+                let (key, own) = (&table.directory.key, table.rank(Peer::OWN));
+                return greetings.push(Greeting::open(datagram, key, kind, own));
+            }
+            let found = Header::parse(datagram).and_then(|parts| {
+                let peer = Peer((parts.0.link_id.get() & PEER_MASK) as u32);
+                let connection =
+                    roster.touch(peer).filter(|known| parts.0.link_id == known.link_id)?;
+                Some((parts, peer, connection))
+            });
+            let Some((parts, peer, connection)) = found else {
+                return counters.bump(Counter::Rejected);
+            };
+            tracing::trace!(from = %table.rank(peer), header = ?parts.0, len = parts.1.len());
+            let had_left = matches!(connection.phase, Phase::Left(_));
+            let Some(link) = connection.link() else { return counters.bump(Counter::Rejected) };
+            link.on_datagram(parts, at, (pool, stash), counters, &mut |record| {
+                deliver(peer, record)
+            });
+            if let Some(farewell) = link.farewell().filter(|_| !had_left) {
+                table.depart(peer, Fate::after(farewell), !link.holds_messages());
+                link.clear(pool, stash);
+                connection.on_goodbye();
+            }
+            (connection.heard, connection.heard_lately) = (true, true);
+        });
+        while let Some(greeting) = self.greetings.pop() {
+            self.on_greeting(greeting, table);
+        }
+        completions
+    }
+
+    #[cold]
+    fn on_greeting(&mut self, greeting: Result<Greeting, Refusal>, table: &mut Table) {
+        let from = match greeting {
+            Ok(Greeting { from, .. }) | Err(Refusal::Version { from, .. }) => Some(from),
+            Err(Refusal::Foreign) => None,
+        };
+        let Some(peer) = from.and_then(|rank| table.caller(rank, self.fabric.kind())) else {
+            return self.counters.bump(Counter::Rejected);
+        };
+        match greeting {
+            Ok(greeting) => {
+                if self.roster.get(peer).is_none() {
+                    self.dial(peer, table);
+                }
+                if let Some(connection) = self.roster.touch(peer) {
+                    connection.on_greeting(&greeting, self.fabric.max_datagram());
+                }
+            }
+            Err(Refusal::Version { version, .. }) => {
+                self.sever(peer, Fate::Unreachable(version_mismatch(version).into()), table);
+            }
+            Err(Refusal::Foreign) => {}
+        }
+    }
+
+    /// Runs the timers that have run out.
+    #[inline]
+    pub fn run_timers(&mut self, now: Time, table: &mut Table) {
+        if now < self.next_timer {
+            return;
+        }
+        self.next_timer = Time::NEVER;
+        for at in (0..self.roster.timed.len()).rev() {
+            let peer = self.roster.timed[at];
+            let deadline = self.roster.get(peer).map_or(Time::NEVER, |known| known.deadline());
+            if now < deadline && deadline != Time::NEVER {
+                self.next_timer = self.next_timer.min(deadline);
+                continue;
+            }
+            // `transmit` puts it back if it has a timer again.
+            self.roster.timed.swap_remove(at);
+            let Some(connection) = self.roster.touch(peer) else { continue };
+            connection.is_timed = false;
+            if now >= deadline && connection.on_timer(now, self.patience, &self.counters).is_err() {
+                let timeout = Duration::from_nanos(self.patience.timeout);
+                let ends = self.fabric.describe(connection.path);
+                let reason = format!("no answer for {timeout:?} ({ends})").into();
+                let fate =
+                    if connection.heard { Fate::Lost(reason) } else { Fate::Unreachable(reason) };
+                self.sever(peer, fate, table);
+            }
+        }
+    }
+
+    /// Forgets a peer without a word. If it lives, it will find this core silent.
+    #[cold]
+    pub fn sever(&mut self, peer: Peer, fate: Fate, table: &mut Table) {
+        let mut connection = self.roster.connections.entry(peer).take();
+        let link = connection.as_deref_mut().and_then(Connection::link);
+        table.depart(peer, fate, !link.as_deref().is_some_and(Link::holds_messages));
+        if let Some(link) = link {
+            link.clear(self.fabric.pool(), &mut self.stash);
+        }
+    }
+
+    #[inline]
+    pub fn has_due(&self) -> bool {
+        !self.roster.due.is_empty()
+    }
+
+    /// Sends all that is due, with one doorbell.
+    pub fn transmit(&mut self, now: Time, table: &Table) {
+        let Roster { connections, due, timed, .. } = &mut self.roster;
+        due.retain(|&peer| {
+            let Some(connection) = &mut connections[peer] else { return false };
+            if let Some(farewell) = self.leaving {
+                connection.say_goodbye(farewell);
+            }
+            let (fabric, counters) = (&mut *self.fabric, &self.counters);
+            connection.is_due =
+                !connection.transmit(now, (peer, table), fabric, self.patience, counters);
+            let deadline = connection.deadline();
+            if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
+                timed.push(peer);
+            }
+            self.next_timer = self.next_timer.min(deadline);
+            connection.is_due
+        });
+        // When the send queue is short of room, another peer goes first next time.
+        if due.len() > 1 {
+            due.rotate_left(1);
+        }
+        self.fabric.ring_doorbell();
+    }
+
+    pub fn await_news(&mut self, peer: Peer) {
+        if let Some(connection) = self.roster.get(peer)
+            && !std::mem::replace(&mut connection.is_awaited, true)
+        {
+            self.roster.awaited.push(peer);
+        }
+    }
+
+    /// Asks after the awaited peers, except those that were heard since they were last checked on.
+    pub fn check_on_awaited(&mut self, everyone: bool) {
+        if everyone {
+            (0..self.roster.connections.len()).for_each(|peer| self.await_news(Peer(peer)));
+        }
+        while let Some(peer) = self.roster.awaited.pop() {
+            let Some(connection) = self.roster.touch(peer) else { continue };
+            connection.is_awaited = false;
+            if !std::mem::take(&mut connection.heard_lately)
+                && let Phase::Open(link) = &mut connection.phase
+            {
+                link.ask();
+            }
+        }
+    }
+
+    /// A peer that has not acknowledged every eager message yet.
+    pub fn undelivered(&self) -> Option<Peer> {
+        self.roster.iter().find_map(|(peer, connection)| match &connection.phase {
+            Phase::Open(link) | Phase::Leaving(link) if link.holds_messages() => Some(peer),
+            _ => None,
+        })
+    }
+
+    /// Whether every open link has had everything acknowledged.
+    pub fn is_idle(&self) -> bool {
+        let is_busy = |phase: &Phase| matches!(phase, Phase::Open(link) if !link.is_idle());
+        !self.roster.iter().any(|(_, connection)| is_busy(&connection.phase))
+    }
+
+    /// Says goodbye on every link, and on any that opens from now on.
+    pub fn leave(&mut self, farewell: Farewell) {
+        self.leaving = Some(farewell);
+        for peer in self.roster.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
+            self.roster.touch(peer);
+        }
+    }
+
+    /// Whether every peer knows that this core is leaving, or has left itself.
+    pub fn has_left(&self) -> bool {
+        self.roster.iter().all(|(_, connection)| match &connection.phase {
+            Phase::Leaving(link) => link.is_idle(),
+            Phase::Left(_) => !connection.is_due,
+            Phase::Calling(_) | Phase::Open(_) => false,
+        })
+    }
+
+    #[cfg(test)]
+    pub fn next_timer(&self) -> Time {
+        self.next_timer
+    }
+
+    #[cfg(test)]
+    pub fn blocks_in_use(&mut self) -> usize {
+        let used = |pool: &Pool| pool.capacity() - pool.available();
+        used(self.fabric.pool()) + used(&self.stash)
+    }
+}

@@ -1,0 +1,172 @@
+//! Everything that can go wrong, as one type.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use crate::names::{Rank, Tag};
+
+/// The result of a call into the engine.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or a request failed. The core stays usable after any of these.
+///
+/// Errors that a running core returns are made without allocating.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The rank is not in the job.
+    #[error("there is no rank {rank}: the job's ranks are 0 to {}", size - 1)]
+    #[non_exhaustive]
+    InvalidRank {
+        /// The rank that was asked for.
+        rank: Rank,
+        /// The number of ranks.
+        size: u32,
+    },
+
+    /// An argument makes no sense.
+    #[error("invalid argument: {reason}")]
+    #[non_exhaustive]
+    InvalidArgument {
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+
+    /// The message was longer than the buffer, which now holds its beginning. The rest is
+    /// dropped, and later messages are not affected.
+    #[error(
+        "the message from rank {rank} with tag {tag} has {len} bytes, but the buffer holds {capacity}"
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The sender.
+        rank: Rank,
+        /// The message's tag.
+        tag: Tag,
+        /// The message's true length.
+        len: usize,
+        /// The buffer's length.
+        capacity: usize,
+    },
+
+    /// The deadline passed first.
+    #[error("the deadline passed")]
+    TimedOut,
+
+    /// The request was cancelled before it finished.
+    #[error("the request was cancelled")]
+    Cancelled,
+
+    /// The other end gave up on this message after it had been matched.
+    #[error("rank {rank} gave up on the message midway")]
+    #[non_exhaustive]
+    Aborted {
+        /// The other end.
+        rank: Rank,
+    },
+
+    /// The peer closed its core in good order.
+    #[error("rank {rank} has closed")]
+    #[non_exhaustive]
+    PeerLeft {
+        /// The peer.
+        rank: Rank,
+    },
+
+    /// The peer crashed, failed or fell silent. It stays lost.
+    #[error("rank {rank} on {host} is lost: {reason}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// The peer.
+        rank: Rank,
+        /// The name of its host.
+        host: Arc<str>,
+        /// How the loss showed.
+        reason: Arc<str>,
+    },
+
+    /// Contact with the peer was never made.
+    #[error("cannot reach rank {rank} on {host}: {reason}")]
+    #[non_exhaustive]
+    Unreachable {
+        /// The peer.
+        rank: Rank,
+        /// The name of its host.
+        host: Arc<str>,
+        /// What was tried.
+        reason: Arc<str>,
+    },
+
+    /// The call would wait for ever: no core that could send the message is left.
+    #[error("no matching message has arrived, and no other core that could send one is left")]
+    NoSender,
+
+    /// The call would wait for ever: the sender holds back further messages until this core
+    /// receives some of its earlier ones.
+    #[error(
+        "rank {rank} can send no more until some of its earlier messages are received; \
+         receive those first, or use any tag"
+    )]
+    #[non_exhaustive]
+    Stalled {
+        /// The sender.
+        rank: Rank,
+    },
+
+    /// A send that had already returned is not known to have arrived.
+    #[error("messages to rank {rank} were not delivered: {reason}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// The lowest rank that this happened to.
+        rank: Rank,
+        /// What became of it.
+        reason: Arc<str>,
+    },
+
+    /// There was no memory for a message.
+    #[error("cannot allocate {bytes} bytes for a message")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The length that was needed.
+        bytes: usize,
+    },
+
+    /// A setting has a value that cannot be used.
+    #[error("{name}: {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The setting's environment variable.
+        name: &'static str,
+        /// What is wrong, and what would be right.
+        problem: Arc<str>,
+    },
+
+    /// The job could not be formed, or a fabric could not be opened.
+    #[error("{reason}")]
+    #[non_exhaustive]
+    Setup {
+        /// What failed, and what to do about it.
+        reason: Arc<str>,
+    },
+}
+
+impl Error {
+    pub(crate) fn setting(name: &'static str, problem: impl Display) -> Error {
+        Error::Setting { name, problem: problem.to_string().into() }
+    }
+
+    pub(crate) fn setup(reason: impl Display) -> Error {
+        Error::Setup { reason: reason.to_string().into() }
+    }
+}
+
+/// Turns a failure of the system during set-up into an [`Error`] that says what was being done.
+pub(crate) trait During<T> {
+    fn during(self, action: impl Display) -> Result<T>;
+}
+
+impl<T, E: Display> During<T> for Result<T, E> {
+    fn during(self, action: impl Display) -> Result<T> {
+        self.map_err(|cause| Error::setup(format_args!("cannot {action}: {cause}")))
+    }
+}

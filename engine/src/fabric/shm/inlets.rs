@@ -1,0 +1,172 @@
+//! The rings that a core reads, and which of them it polls.
+//!
+//! A ring that stays quiet for a sweep is marked as parked, which makes its writer ring this
+//! core's bell. It leaves the polled set one sweep later. Neither side fences: a writer that
+//! missed the mark stored its record a whole sweep before the last poll, and should even that not
+//! be seen, each sweep also looks into one parked ring. So a race can cost time but no message.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::ring::Reader;
+use super::segment::{Bell, Segment};
+use crate::counters::{Counter, Counters};
+use crate::fabric::BATCH;
+use crate::names::Peer;
+use crate::wire::Farewell;
+
+/// Polls between two sweeps: some tens of microseconds.
+const SWEEP: u32 = 4096;
+/// So few rings cost less to poll than a bell costs to ring.
+const ALWAYS_POLLED: usize = 4;
+
+/// What the reader of a record wants next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Flow {
+    More,
+    /// A blocking call is done. Later records stay in the ring, and are not copied aside.
+    Enough,
+}
+
+struct Inlet {
+    peer: Peer,
+    reader: Reader<Segment>,
+    quiet_sweeps: u32,
+}
+
+impl Inlet {
+    fn bell_bit(&self) -> u64 {
+        1 << (self.peer.0 % u64::BITS)
+    }
+
+    /// Returns the number of records read, or `None` if the ring is corrupt.
+    #[inline]
+    fn read(
+        &mut self,
+        most: usize,
+        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
+    ) -> Option<usize> {
+        let mut count = 0;
+        while count < most
+            && let Some(record) = self.reader.peek().ok()?
+        {
+            let flow = deliver(self.peer, self.reader.shared.bytes(record.offset, record.len));
+            self.reader.release(record);
+            count += 1;
+            if self.quiet_sweeps > 1 {
+                self.reader.shared.parked().store(0, Relaxed);
+            }
+            self.quiet_sweeps = 0;
+            if flow == Flow::Enough {
+                break;
+            }
+        }
+        Some(count)
+    }
+
+    fn is_empty(&mut self) -> bool {
+        matches!(self.reader.peek(), Ok(None))
+    }
+}
+
+pub(crate) struct Inlets {
+    polled: Vec<Inlet>,
+    parked: Vec<Inlet>,
+    bell: Bell,
+    bell_file: OwnedFd,
+    polls: u32,
+    counters: Counters,
+}
+
+impl Inlets {
+    pub fn new(neighbours: usize, counters: Counters) -> io::Result<Inlets> {
+        let (bell, bell_file) = Bell::create()?;
+        let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
+        Ok(Inlets { polled, parked, bell, bell_file, polls: 0, counters })
+    }
+
+    pub fn bell_file(&self) -> BorrowedFd<'_> {
+        self.bell_file.as_fd()
+    }
+
+    pub fn attach(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
+        let reader = Reader::new(Segment::attach(file)?);
+        self.polled.push(Inlet { peer, reader, quiet_sweeps: 0 });
+        Ok(())
+    }
+
+    /// Passes on a batch of records from each ring, and returns how many there were.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
+        mut corrupt: impl FnMut(Peer),
+    ) -> usize {
+        if !self.parked.is_empty() {
+            let rung = self.bell.take();
+            if rung != 0 {
+                self.wake(rung);
+            }
+        }
+        let mut count = 0;
+        for inlet in &mut self.polled {
+            match inlet.read(BATCH, deliver) {
+                Some(records) => count += records,
+                None => corrupt(inlet.peer),
+            }
+        }
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls.is_multiple_of(SWEEP) {
+            self.sweep();
+        }
+        count
+    }
+
+    #[cold]
+    fn wake(&mut self, rung: u64) {
+        let has_news = |inlet: &mut Inlet| inlet.bell_bit() & rung != 0 && !inlet.is_empty();
+        self.polled.extend(self.parked.extract_if(.., has_news));
+    }
+
+    #[cold]
+    fn sweep(&mut self) {
+        if self.polled.len() + self.parked.len() > ALWAYS_POLLED {
+            self.parked.extend(self.polled.extract_if(.., |inlet| {
+                // The first sweep after a record does not end a whole quiet period.
+                inlet.quiet_sweeps += 1;
+                if inlet.quiet_sweeps == 2 {
+                    inlet.reader.shared.parked().store(inlet.bell_bit(), Relaxed);
+                }
+                let parks = inlet.quiet_sweeps > 2 && inlet.is_empty();
+                if parks {
+                    self.counters.bump(Counter::RingsParked);
+                }
+                parks
+            }));
+        }
+        if let Some(turn) = ((self.polls / SWEEP) as usize).checked_rem(self.parked.len())
+            && !self.parked[turn].is_empty()
+        {
+            self.polled.push(self.parked.swap_remove(turn));
+        }
+    }
+
+    /// Passes on all that is left in the ring of a peer that has gone, frees it, and returns the
+    /// peer's last word.
+    pub fn close(&mut self, peer: Peer, deliver: &mut impl FnMut(Peer, &[u8])) -> Option<Farewell> {
+        let take = |inlets: &mut Vec<Inlet>| {
+            let at = inlets.iter().position(|inlet| inlet.peer == peer)?;
+            Some(inlets.swap_remove(at))
+        };
+        let mut inlet = take(&mut self.polled).or_else(|| take(&mut self.parked))?;
+        let farewell = inlet.reader.shared.farewell();
+        // A ring holds at most a record a line, which bounds this even if the writer still runs.
+        let most = super::ring::Shared::lines(&inlet.reader.shared);
+        inlet.read(most, &mut |peer, record| {
+            deliver(peer, record);
+            Flow::More
+        });
+        farewell
+    }
+}

@@ -1,0 +1,140 @@
+//! The rings that a core writes.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::ring::Writer;
+use super::segment::{Bell, MIN_RING, Segment};
+use crate::counters::{Counter, Counters};
+use crate::names::{Peer, PerPeer};
+use crate::wire::Farewell;
+use crate::wire::frame::{HEAD, Head};
+
+/// A larger ring falls out of the second-level cache and gains nothing.
+const MAX_RING: usize = 256 << 10;
+/// What a core's rings take together if it writes to every neighbour, until they reach the minimum.
+const ALL_RINGS: usize = 4 << 20;
+/// A record of packed frames is published at this length, so that the reader works meanwhile.
+const FULL_RECORD: usize = 512;
+/// The piece in which a large message crosses. Writer and reader copy different pieces at once.
+const PIECE: usize = 16 << 10;
+
+struct Outlet {
+    writer: Writer<Segment>,
+    bell: Option<Bell>,
+    /// The reader has had every eager message once it passes this position.
+    messages_end: u64,
+    unflushed: bool,
+}
+
+impl Outlet {
+    #[inline]
+    fn flush(&mut self) {
+        self.writer.publish();
+        // The processor may still swap the store and the load; `Inlets` allows for that.
+        compiler_fence(Ordering::SeqCst);
+        let parked = self.writer.shared.parked().load(Ordering::Relaxed);
+        if parked != 0
+            && let Some(bell) = &self.bell
+        {
+            bell.ring(parked);
+        }
+    }
+
+    fn is_delivered(&self) -> bool {
+        self.writer.look_at_reader() >= self.messages_end
+    }
+}
+
+pub(crate) struct Outlets {
+    outlets: PerPeer<Option<Outlet>>,
+    unflushed: Vec<Peer>,
+    ring_bytes: usize,
+    counters: Counters,
+}
+
+impl Outlets {
+    /// The most payload that a frame of a large message should carry.
+    pub const PIECE: usize = PIECE;
+
+    pub fn new(neighbours: usize, counters: Counters) -> Outlets {
+        let ring_bytes = (ALL_RINGS / neighbours.next_power_of_two()).clamp(MIN_RING, MAX_RING);
+        let unflushed = Vec::with_capacity(neighbours);
+        Outlets { outlets: PerPeer::default(), unflushed, ring_bytes, counters }
+    }
+
+    /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
+    pub fn open(&mut self, peer: Peer) -> io::Result<OwnedFd> {
+        let (segment, file) = Segment::create(self.ring_bytes)?;
+        let writer = Writer::new(segment);
+        *self.outlets.entry(peer) =
+            Some(Outlet { writer, bell: None, messages_end: 0, unflushed: false });
+        Ok(file)
+    }
+
+    pub fn attach_bell(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
+        if let Some(outlet) = self.outlets.entry(peer) {
+            outlet.bell = Some(Bell::attach(file)?);
+            // The ring may have been parked while there was no bell to ring.
+            outlet.flush();
+        }
+        Ok(())
+    }
+
+    /// Adds a frame, whose body `fill` writes. False if the ring is full.
+    #[inline]
+    pub fn push(&mut self, peer: Peer, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
+        let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
+        if !outlet.unflushed {
+            outlet.unflushed = true;
+            self.unflushed.push(peer);
+        }
+        let len = HEAD + head.body_len();
+        let Some(offset) = outlet.writer.append(len) else {
+            self.counters.bump(Counter::RingFull);
+            return false;
+        };
+        let (front, body) = outlet.writer.shared.bytes_mut(offset, len).split_at_mut(HEAD);
+        // The reader is polling the head's line, so that is written last and taken from it once.
+        fill(body);
+        front.copy_from_slice(&head.to_bytes());
+        if head.is_eager() {
+            outlet.messages_end = outlet.writer.mark();
+        }
+        if outlet.writer.open_len() >= FULL_RECORD {
+            outlet.flush();
+        }
+        true
+    }
+
+    /// Lets the readers see every frame.
+    #[inline]
+    pub fn flush(&mut self) {
+        while let Some(peer) = self.unflushed.pop() {
+            if let Some(outlet) = &mut self.outlets[peer] {
+                outlet.unflushed = false;
+                outlet.flush();
+            }
+        }
+    }
+
+    /// A peer that has not read every eager message yet.
+    pub fn undelivered(&self) -> Option<Peer> {
+        let waits = |outlet: &Option<Outlet>| outlet.as_ref().is_some_and(|o| !o.is_delivered());
+        self.outlets.iter().find(|(_, outlet)| waits(outlet)).map(|(peer, _)| peer)
+    }
+
+    /// Frees the ring to `peer`, and tells whether every eager message in it was read.
+    pub fn close(&mut self, peer: Peer) -> bool {
+        self.outlets.entry(peer).take().is_none_or(|outlet| outlet.is_delivered())
+    }
+
+    /// Leaves word for the readers, who look for it once the sockets hang up.
+    pub fn set_farewell(&mut self, farewell: Farewell) {
+        self.flush();
+        for outlet in self.outlets.iter().filter_map(|(_, outlet)| outlet.as_ref()) {
+            outlet.writer.shared.set_farewell(farewell);
+        }
+    }
+}

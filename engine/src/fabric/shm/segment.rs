@@ -1,0 +1,113 @@
+//! How a ring and a bell lie in shared memory.
+//!
+//! ```text
+//! 0          128      136        256
+//! | consumed | parked | farewell | the ring's lines
+//! ```
+//!
+//! `consumed` has a pair of lines to itself, since CPUs fetch lines in pairs. The writer reads
+//! `parked` after every batch, so its line holds only words that rarely change.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::ring::{LINE, Shared};
+use crate::sys::mapping::Mapping;
+use crate::wire::Farewell;
+
+const PARKED: usize = 128;
+const FAREWELL: usize = 136;
+const RING: usize = 256;
+
+/// The smallest ring holds several of the longest frames.
+pub(super) const MIN_RING: usize = 64 << 10;
+
+pub(super) struct Segment(Mapping);
+
+impl Segment {
+    pub fn create(ring_bytes: usize) -> io::Result<(Segment, OwnedFd)> {
+        let (mapping, file) = Mapping::shareable(RING + ring_bytes)?;
+        Ok((Segment(mapping), file))
+    }
+
+    pub fn attach(file: &OwnedFd) -> io::Result<Segment> {
+        let mapping = Mapping::shared(file)?;
+        match mapping.len().checked_sub(RING) {
+            Some(ring) if ring >= MIN_RING && ring.is_power_of_two() => Ok(Segment(mapping)),
+            _ => Err(io::Error::other("its ring has an impossible size")),
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        self.0.bytes(RING + offset, len)
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        self.0.bytes_mut(RING + offset, len)
+    }
+
+    /// Zero while the reader polls the ring, and otherwise the bits to set in its bell.
+    #[inline]
+    pub fn parked(&self) -> &AtomicU64 {
+        self.0.word(PARKED)
+    }
+
+    pub fn set_farewell(&self, farewell: Farewell) {
+        self.0.word(FAREWELL).store(farewell as u64, Ordering::Release);
+    }
+
+    pub fn farewell(&self) -> Option<Farewell> {
+        let word = self.0.word(FAREWELL).load(Ordering::Acquire);
+        [Farewell::Closed, Farewell::Failed].into_iter().find(|&farewell| farewell as u64 == word)
+    }
+}
+
+impl Shared for Segment {
+    type Word = AtomicU64;
+
+    fn lines(&self) -> usize {
+        (self.0.len() - RING) / LINE
+    }
+
+    #[inline]
+    fn first_word(&self, line: usize) -> &AtomicU64 {
+        self.0.word(RING + line * LINE)
+    }
+
+    #[inline]
+    fn consumed(&self) -> &AtomicU64 {
+        self.0.word(0)
+    }
+}
+
+/// One word for each core, in which writers tell it of records in parked rings.
+pub(super) struct Bell(Mapping);
+
+impl Bell {
+    pub fn create() -> io::Result<(Bell, OwnedFd)> {
+        let (mapping, file) = Mapping::shareable(LINE)?;
+        Ok((Bell(mapping), file))
+    }
+
+    pub fn attach(file: &OwnedFd) -> io::Result<Bell> {
+        let mapping = Mapping::shared(file)?;
+        if mapping.len() < LINE {
+            return Err(io::Error::other("its bell has an impossible size"));
+        }
+        Ok(Bell(mapping))
+    }
+
+    pub fn ring(&self, bits: u64) {
+        self.0.word(0).fetch_or(bits, Ordering::Release);
+    }
+
+    /// The bits that were set since the last call.
+    #[inline]
+    pub fn take(&self) -> u64 {
+        let word = self.0.word(0);
+        if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Acquire) }
+    }
+}

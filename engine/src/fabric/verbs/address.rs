@@ -1,0 +1,222 @@
+//! A port's address, and the ways from one to another.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use ibverbs_sys as ffi;
+use serde::{Deserialize, Serialize};
+
+/// Zero would stop RoCE v2 at the first router. This is Linux's default for IP.
+const HOP_LIMIT: u8 = 64;
+
+/// What a GID is good for, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum GidKind {
+    Infiniband,
+    RoceV2Ipv4,
+    RoceV2Ipv6,
+    RoceV2LinkLocal,
+    RoceV1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Gid {
+    pub bytes: [u8; 16],
+    pub kind: GidKind,
+    /// Its place in its own port's table, which says nothing about any other port.
+    pub index: u8,
+}
+
+impl Gid {
+    /// `None` for a hole in the table, or an entry that an address handle cannot name.
+    pub fn classify(bytes: [u8; 16], gid_type: u32, index: u32) -> Option<Gid> {
+        let ip = Ipv6Addr::from(bytes);
+        let kind = match gid_type {
+            _ if ip.is_unspecified() => return None,
+            ffi::IBV_GID_TYPE_IB => GidKind::Infiniband,
+            ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+            ffi::IBV_GID_TYPE_ROCE_V2 if ip.to_ipv4_mapped().is_some() => GidKind::RoceV2Ipv4,
+            ffi::IBV_GID_TYPE_ROCE_V2 if ip.is_unicast_link_local() => GidKind::RoceV2LinkLocal,
+            ffi::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2Ipv6,
+            _ => return None,
+        };
+        Some(Gid { bytes, kind, index: index.try_into().ok()? })
+    }
+
+    fn common_prefix(&self, other: &Gid) -> u32 {
+        (u128::from_be_bytes(self.bytes) ^ u128::from_be_bytes(other.bytes)).leading_zeros()
+    }
+}
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", Ipv6Addr::from(self.bytes).to_canonical())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct PortAddress {
+    pub device: String,
+    pub port: u8,
+    pub mtu: u32,
+    /// The base LID on InfiniBand, and `None` on Ethernet.
+    pub lid: Option<u16>,
+    /// Some virtual InfiniBand ports are reached only with a global route header.
+    pub needs_grh: bool,
+    pub gids: Vec<Gid>,
+}
+
+/// What a core tells its peers.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Address {
+    pub port: PortAddress,
+    pub queue_pair: u32,
+}
+
+/// One way from a port to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub from: Gid,
+    pub to: Gid,
+    port: u8,
+    lid: u16,
+    is_global: bool,
+}
+
+impl Route {
+    /// Service level, path bits and traffic class are zero, and the rate is the port's.
+    pub fn attributes(&self) -> ffi::ibv_ah_attr {
+        let mut attributes =
+            ffi::ibv_ah_attr { dlid: self.lid, port_num: self.port, ..Default::default() };
+        if self.is_global {
+            attributes.is_global = 1;
+            attributes.grh.dgid = ffi::ibv_gid { raw: self.to.bytes };
+            attributes.grh.sgid_index = self.from.index;
+            attributes.grh.hop_limit = HOP_LIMIT;
+        }
+        attributes
+    }
+}
+
+impl PortAddress {
+    /// The ways to `other`, best first: by kind of GID, and then by how much of the two addresses
+    /// is the same, which puts a shared subnet ahead.
+    pub fn routes_to(&self, other: &PortAddress) -> Result<Vec<Route>, String> {
+        let refuse = |cause: &str| Err(format!("{cause} (from {self} to {other})"));
+        if self.lid.is_some() != other.lid.is_some() {
+            return refuse("one port is InfiniBand and the other Ethernet");
+        }
+        let lid = other.lid.unwrap_or(0);
+        let is_global = self.lid.is_none() || self.needs_grh || other.needs_grh;
+        let pairs = self.gids.iter().flat_map(|from| other.gids.iter().map(move |to| (from, to)));
+        let mut routes: Vec<_> = pairs
+            .filter(|(from, to)| from.kind == to.kind)
+            // A LID means something only within one subnet prefix.
+            .filter(|(from, to)| from.kind != GidKind::Infiniband || from.common_prefix(to) >= 64)
+            .map(|(&from, &to)| Route { from, to, port: self.port, lid, is_global })
+            .collect();
+        routes.sort_by_key(|route| (route.from.kind, Reverse(route.from.common_prefix(&route.to))));
+        match (routes.is_empty(), self.lid) {
+            (false, _) => Ok(routes),
+            (true, Some(_)) => refuse("the ports are on different InfiniBand subnets"),
+            (true, None) => refuse("the ports have no kind of GID in common"),
+        }
+    }
+
+    pub fn describe_with(&self, gid: Option<&Gid>) -> String {
+        let lid = self.lid.map(|lid| format!(", LID {lid}")).unwrap_or_default();
+        let gid = gid.map(|gid| format!(", GID {gid}")).unwrap_or_default();
+        format!("{}:{}{lid}{gid}, MTU {}", self.device, self.port, self.mtu)
+    }
+}
+
+impl fmt::Display for PortAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.describe_with(self.gids.iter().min_by_key(|gid| gid.kind)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ffi::{IBV_GID_TYPE_IB as IB, IBV_GID_TYPE_ROCE_V1 as V1, IBV_GID_TYPE_ROCE_V2 as V2};
+
+    use super::*;
+    use crate::sys::verbs::Device;
+
+    fn port(lid: Option<u16>, table: &[(u32, u32, &str)]) -> PortAddress {
+        let gid = |&(index, kind, text): &(u32, u32, &str)| {
+            Gid::classify(text.parse::<Ipv6Addr>().unwrap().octets(), kind, index)
+        };
+        let gids = table.iter().filter_map(gid).collect();
+        PortAddress { device: "mlx5_0".into(), port: 2, mtu: 4096, lid, needs_grh: false, gids }
+    }
+
+    fn destination(attributes: &ffi::ibv_ah_attr) -> String {
+        let entry = ffi::ibv_gid_entry { gid: attributes.grh.dgid, ..Default::default() };
+        Ipv6Addr::from(Device::gid_bytes(&entry)).to_string()
+    }
+
+    #[test]
+    fn infiniband_addresses_by_lid_without_a_global_header() {
+        let here = port(Some(7), &[(0, IB, "fe80::1")]);
+        let there = port(Some(0x1234), &[(0, IB, "fe80::2")]);
+        let to = here.routes_to(&there).unwrap()[0].attributes();
+        assert_eq!((to.dlid, to.is_global, to.port_num), (0x1234, 0, 2));
+        assert_eq!((to.sl, to.src_path_bits, to.static_rate), (0, 0, 0));
+    }
+
+    #[test]
+    fn an_infiniband_port_that_needs_a_global_header_gets_one_from_either_side() {
+        let here = port(Some(7), &[(0, IB, "fe80::1")]);
+        let there = PortAddress { needs_grh: true, ..port(Some(9), &[(0, IB, "fe80::2")]) };
+        let to = here.routes_to(&there).unwrap()[0].attributes();
+        assert_eq!((to.dlid, to.is_global, destination(&to).as_str()), (9, 1, "fe80::2"));
+        assert_eq!(there.routes_to(&here).unwrap()[0].attributes().is_global, 1);
+    }
+
+    #[test]
+    fn ports_that_cannot_meet_are_refused_with_both_ends() {
+        let here = port(Some(7), &[(0, IB, "fe80::1")]);
+        assert_eq!(
+            here.routes_to(&port(Some(7), &[(0, IB, "fec0:0:0:1::2")])).unwrap_err(),
+            "the ports are on different InfiniBand subnets (from mlx5_0:2, LID 7, GID fe80::1, \
+             MTU 4096 to mlx5_0:2, LID 7, GID fec0:0:0:1::2, MTU 4096)"
+        );
+        let (v1, v2) = (port(None, &[(0, V1, "fe80::2")]), port(None, &[(0, V2, "fe80::3")]));
+        assert!(here.routes_to(&v2).unwrap_err().starts_with("one port is InfiniBand"));
+        assert!(v1.routes_to(&v2).unwrap_err().starts_with("the ports have no kind of GID"));
+    }
+
+    #[test]
+    fn roce_chooses_the_gid_by_content_whatever_its_index() {
+        let here = port(
+            None,
+            &[
+                (0, V1, "fe80::1"),
+                (1, V2, "fe80::1"),
+                (2, V2, "::"),
+                (3, V2, "2001:db8::1"),
+                (4, V2, "::ffff:192.168.7.1"),
+                (9, V2, "::ffff:10.1.0.1"),
+            ],
+        );
+        let there = port(
+            None,
+            &[
+                (0, V2, "::ffff:10.1.0.2"),
+                (5, V1, "fe80::2"),
+                (6, V2, "fe80::2"),
+                (7, V2, "2001:db8::2"),
+            ],
+        );
+        let routes = here.routes_to(&there).unwrap();
+        assert_eq!(
+            routes.iter().map(|route| route.from.index).collect::<Vec<_>>(),
+            [9, 4, 3, 1, 0]
+        );
+        let to = routes[0].attributes();
+        assert_eq!((to.is_global, to.grh.sgid_index, to.grh.hop_limit), (1, 9, 64));
+        assert_eq!(destination(&to), "::ffff:10.1.0.2");
+    }
+}

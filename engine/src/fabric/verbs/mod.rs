@@ -1,0 +1,210 @@
+//! InfiniBand and RoCE: one UD queue pair, one completion queue and a pre-posted receive ring.
+
+mod address;
+#[allow(unsafe_code)]
+mod batch;
+mod ledger;
+mod memory;
+mod paths;
+mod ports;
+
+use std::fmt::Display;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use ibverbs_sys as ffi;
+
+use super::{BATCH, Fabric, Opened, Path, Wishes};
+use crate::counters::{Counter, Counters};
+use crate::memory::{Block, Pool};
+use crate::names::FabricKind;
+use crate::sys::verbs::{Device, Domain, QueuePair};
+use address::{Address, PortAddress};
+use batch::Queues;
+use ledger::Completed;
+use memory::{GRH, Memory, SEND_SLOTS};
+use paths::Paths;
+
+pub(crate) struct Verbs {
+    queues: Queues,
+    domain: Arc<Domain>,
+    completions: Box<[ffi::ibv_wc; BATCH]>,
+    /// The queue pair has failed, and the next poll resets it.
+    is_broken: bool,
+    counters: Counters,
+}
+
+/// Opens the first port that suits, if there is one.
+pub(crate) fn open(wishes: &Wishes<'_>) -> Opened {
+    match ports::choose(wishes.devices) {
+        Ok((device, port)) => Ok(Ok(Box::new(Verbs::new(device, port, wishes)?))),
+        Err(reason) => Ok(Err(reason)),
+    }
+}
+
+impl Verbs {
+    fn new(device: Device, port: PortAddress, wishes: &Wishes<'_>) -> Result<Verbs, String> {
+        let (name, mtu) = (format!("{}:{}", port.device, port.port), port.mtu as usize);
+        let on_port = |reason| format!("{name}: {reason}");
+        let failed =
+            |action| move |error| on_port(memory::explain(action, &error, mtu, wishes.cores));
+        let domain = Domain::new(device).map_err(failed("make a protection domain"))?;
+        let memory = Memory::new(&domain, mtu, wishes.cores).map_err(on_port)?;
+        let queue_pair = QueuePair::new(&domain, SEND_SLOTS as u32, memory.depth as u32)
+            .map_err(failed("make a queue pair"))?;
+        tracing::info!(
+            "queue pair {} on {port}: {} receives, {} bytes inline",
+            queue_pair.number,
+            memory.depth,
+            queue_pair.max_inline
+        );
+        let paths = Paths::new(port, domain.clone(), wishes.cpus.clone());
+        let paths = paths.map_err(failed("start a thread"))?;
+        let mut queues = Queues::new(queue_pair, paths, memory, wishes.job_id);
+        queues.start().map_err(failed("start the queue pair"))?;
+        let completions = Box::new([ffi::ibv_wc::default(); BATCH]);
+        Ok(Verbs {
+            queues,
+            domain,
+            completions,
+            is_broken: false,
+            counters: wishes.counters.clone(),
+        })
+    }
+
+    #[cold]
+    fn on_failure(&mut self, cause: impl Display) {
+        // A port that keeps failing must not flood the log.
+        let resets = self.counters.get(Counter::QueuePairResets);
+        if !std::mem::replace(&mut self.is_broken, true) && (resets + 1).is_power_of_two() {
+            tracing::warn!("resetting the queue pair on {}: {cause}", self.queues.paths.own);
+        }
+    }
+
+    /// Whatever was in the queues is lost, and the links send it again.
+    #[cold]
+    fn recover(&mut self) {
+        self.counters.bump(Counter::QueuePairResets);
+        self.is_broken = false;
+        if let Err(error) = self.queues.restart(&mut self.completions[..]) {
+            self.on_failure(format_args!("the last reset failed: {error}"));
+        }
+    }
+
+    fn try_poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> io::Result<usize> {
+        let Queues { queue_pair, ledger, memory, .. } = &mut self.queues;
+        let count = queue_pair.poll(&mut self.completions[..])?;
+        for completion in &self.completions[..count] {
+            let id = completion.wr_id();
+            let completed = match completion.error() {
+                Some((status, _)) if ledger.is_current(id) => {
+                    return Err(io::Error::other(QueuePair::describe_status(status)));
+                }
+                Some(_) => Completed::Contradiction,
+                None => {
+                    let is_receive = completion.opcode() & ffi::ibv_wc_opcode::IBV_WC_RECV != 0;
+                    ledger.complete(id, is_receive, &mut memory.pool)
+                }
+            };
+            match completed {
+                Completed::Receive(slot) => {
+                    if let Some(len) =
+                        completion.len().checked_sub(GRH).filter(|&len| len <= memory.mtu)
+                    {
+                        self.counters.bump(Counter::DatagramsReceived);
+                        deliver(
+                            memory.slots.bytes(memory.datagram_offset(slot), len),
+                            &mut memory.pool,
+                        );
+                    } else {
+                        self.counters.bump(Counter::BadCompletions);
+                    }
+                    ledger.free_receive(slot);
+                }
+                Completed::Sends => {}
+                Completed::Contradiction => self.counters.bump(Counter::BadCompletions),
+            }
+        }
+        if count > 0 {
+            self.queues.refill()?;
+        }
+        Ok(count)
+    }
+}
+
+impl Fabric for Verbs {
+    fn kind(&self) -> FabricKind {
+        FabricKind::Verbs
+    }
+
+    fn address(&self) -> Vec<u8> {
+        let (port, queue_pair) = (self.queues.paths.own.clone(), self.queues.queue_pair.number);
+        crate::wire::encode(&Address { port, queue_pair })
+    }
+
+    fn max_datagram(&self) -> usize {
+        self.queues.memory.mtu
+    }
+
+    fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
+        self.queues.paths.open(address)
+    }
+
+    fn describe(&self, path: Path) -> String {
+        self.queues.paths.describe(path)
+    }
+
+    fn pool(&mut self) -> &mut Pool {
+        &mut self.queues.memory.pool
+    }
+
+    fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
+        if self.queues.batch_is_full() {
+            self.ring_doorbell();
+        }
+        !self.is_broken && self.queues.stage(path, header, body, &self.counters)
+    }
+
+    fn ring_doorbell(&mut self) {
+        if let Err(error) = self.queues.post_batch(&self.counters) {
+            self.on_failure(format_args!("cannot post sends: {error}"));
+        }
+    }
+
+    fn poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> usize {
+        if self.is_broken {
+            self.recover();
+        }
+        self.try_poll(deliver).unwrap_or_else(|error| {
+            self.on_failure(error);
+            1
+        })
+    }
+
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.domain.device.events())
+    }
+
+    fn attend(&mut self) {
+        while let Some((kind, text)) = self.domain.device.next_event() {
+            let port = &self.queues.paths.own;
+            match kind {
+                ffi::IBV_EVENT_QP_FATAL
+                | ffi::IBV_EVENT_QP_REQ_ERR
+                | ffi::IBV_EVENT_QP_ACCESS_ERR => {
+                    self.on_failure(text);
+                }
+                ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_DEVICE_FATAL | ffi::IBV_EVENT_PORT_ERR => {
+                    tracing::warn!("{port}: {text}");
+                }
+                _ => tracing::debug!("{port}: {text}"),
+            }
+        }
+    }
+
+    #[cfg(test)]
+    fn sabotage(&mut self) {
+        self.queues.queue_pair.fail().unwrap();
+    }
+}

@@ -1,0 +1,131 @@
+//! A thread for each core that keeps it alive while it is in user code.
+//!
+//! The housekeeper sleeps on the core's rare events, such as a neighbour's call or death, and
+//! flags them so that the core needs no system call to find out. When the core has not polled for
+//! a tick, the housekeeper borrows its engine and polls in its place.
+
+#[allow(unsafe_code)]
+mod loan;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use crossbeam_utils::CachePadded;
+pub(crate) use loan::{Borrower, Owner, share};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+
+/// A core is found to be away after one to two of these.
+const TICK: Duration = Duration::from_millis(7);
+/// The first pause after a turn that found nothing to do. Each further one is twice as long.
+const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+
+const STOP: u64 = 0;
+const EVENT: u64 = 1;
+
+/// What a core and its housekeeper tell each other without a hand-over.
+#[derive(Default)]
+pub(crate) struct Signals {
+    turns: CachePadded<AtomicU64>,
+    attention: AtomicBool,
+}
+
+impl Signals {
+    /// Notes a turn that the core took itself, and returns how many it has taken.
+    #[inline]
+    pub fn count_turn(&self) -> u64 {
+        let turns = self.turns.load(Ordering::Relaxed) + 1;
+        self.turns.store(turns, Ordering::Relaxed);
+        turns
+    }
+
+    /// Whether a watched descriptor has become readable since the last call.
+    #[inline]
+    pub fn take_attention(&self) -> bool {
+        self.attention.load(Ordering::Relaxed) && self.attention.swap(false, Ordering::Acquire)
+    }
+}
+
+/// The descriptors that a housekeeper sleeps on.
+pub(crate) struct Watch {
+    epoll: OwnedFd,
+    stop: OwnedFd,
+}
+
+impl Watch {
+    pub fn new<'a>(events: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Watch> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
+        epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
+        for event in events {
+            // By edge, since it stays readable until the core has had time to attend to it.
+            epoll::add(&epoll, event, EventData::new_u64(EVENT), EventFlags::IN | EventFlags::ET)?;
+        }
+        Ok(Watch { epoll, stop })
+    }
+
+    /// Sleeps until an event or for `pause`. False if it is time to stop.
+    fn sleep(&self, pause: Duration, ready: &mut Vec<epoll::Event>, signals: &Signals) -> bool {
+        // Before Linux 5.11, epoll's own time-out counts only whole milliseconds.
+        let pause = Timespec::try_from(pause).unwrap_or_default();
+        let mut epoll = [PollFd::new(&self.epoll, PollFlags::IN)];
+        if rustix::event::poll(&mut epoll, Some(&pause)) == Ok(0) {
+            return true;
+        }
+        ready.clear();
+        let _ = epoll::wait(&self.epoll, spare_capacity(ready), Some(&Timespec::default()));
+        signals.attention.store(true, Ordering::Release);
+        ready.iter().all(|event| event.data.u64() != STOP)
+    }
+}
+
+/// Stops its thread when dropped.
+pub(crate) struct Housekeeper {
+    watch: Arc<Watch>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Housekeeper {
+    /// `turn` polls once, and returns how much there was to do.
+    pub fn start<T: Send + 'static>(
+        (borrower, turn): (Borrower<T>, fn(&mut T) -> usize),
+        watch: Watch,
+        signals: Arc<Signals>,
+        cpus: Arc<[u32]>,
+    ) -> io::Result<Housekeeper> {
+        let watch = Arc::new(watch);
+        let shared = watch.clone();
+        let thread = crate::sys::thread::spawn_quiet("spinwire-keeper", cpus, move || {
+            let (mut turns, mut last_polled, mut pause) = (0, Instant::now(), TICK);
+            let mut ready = Vec::with_capacity(4);
+            while shared.sleep(pause, &mut ready, &signals) {
+                let latest = signals.turns.load(Ordering::Relaxed);
+                if latest != turns {
+                    (turns, last_polled) = (latest, Instant::now());
+                }
+                let is_away = last_polled.elapsed() >= TICK;
+                pause = match is_away.then(|| borrower.try_with(turn)).flatten() {
+                    Some(1..) => Duration::ZERO,
+                    Some(0) => (2 * pause).clamp(SHORTEST_PAUSE, TICK),
+                    None => TICK,
+                };
+            }
+        })?;
+        Ok(Housekeeper { watch, thread: Some(thread) })
+    }
+}
+
+impl Drop for Housekeeper {
+    fn drop(&mut self) {
+        if rustix::io::write(&self.watch.stop, &1_u64.to_ne_bytes()).is_ok()
+            && let Some(thread) = self.thread.take()
+        {
+            let _ = thread.join();
+        }
+    }
+}

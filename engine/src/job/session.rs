@@ -1,0 +1,84 @@
+//! What a process and the root say to each other. The key itself never crosses the wire.
+//!
+//! ```text
+//! root   ── "spinwire", version, nonce ──▶   each side opens alike
+//!        ◀─ "spinwire", version, nonce ──    member
+//!        ◀─ sealed Claim ─────────────────   once for each round
+//!        ── sealed Verdict ──────────────▶   or an empty message: the seal was wrong
+//! ```
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::wire::key::Key;
+use crate::wire::{VERSION, encode, version_mismatch};
+
+const MAGIC: &[u8; 8] = b"spinwire";
+/// The most that is read from someone who has not shown the key.
+pub(super) const MAX_OPENING: usize = 256;
+pub(super) const MAX_CLAIM: usize = 1 << 20;
+
+pub(super) type Nonce = [u8; 16];
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Claim {
+    pub process: u32,
+    pub processes: u32,
+    pub contribution: Vec<u8>,
+}
+
+/// The job's id and every process's contribution, or why the job cannot be formed.
+pub(super) type Verdict = Result<(Nonce, Vec<Vec<u8>>), String>;
+
+pub(super) fn opening(nonce: &Nonce) -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_le_bytes(), nonce].concat()
+}
+
+pub(super) fn read_opening(message: &[u8]) -> Result<Nonce, String> {
+    let stranger = || "it does not speak spinwire's protocol".to_owned();
+    let rest = message.strip_prefix(MAGIC).ok_or_else(stranger)?;
+    match rest.split_first_chunk().map(|(version, nonce)| (u16::from_le_bytes(*version), nonce)) {
+        Some((VERSION, nonce)) => nonce.try_into().map_err(|_| stranger()),
+        Some((other, _)) => Err(version_mismatch(other)),
+        None => Err(stranger()),
+    }
+}
+
+/// Seals the messages of one connection, each with a key that is good for it alone.
+pub(super) struct Session {
+    key: Key,
+    messages: u32,
+}
+
+impl Session {
+    pub fn new(secret: &Key, root: &Nonce, member: &Nonce) -> Session {
+        Session { key: secret.derive(&[&b"session"[..], root, member].concat()), messages: 0 }
+    }
+
+    /// The two sides take turns, so one count serves both directions.
+    fn next_key(&mut self) -> Key {
+        self.messages += 1;
+        self.key.derive(&self.messages.to_le_bytes())
+    }
+
+    pub fn seal(&mut self, value: &impl Serialize) -> Vec<u8> {
+        self.next_key().seal(&encode(value))
+    }
+
+    pub fn open<T: DeserializeOwned>(&mut self, sealed: &[u8]) -> Option<T> {
+        postcard::from_bytes(self.next_key().open(sealed)?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_version_is_named() {
+        let mut message = opening(&[7; 16]);
+        assert_eq!(read_opening(&message), Ok([7; 16]));
+        message[8] = 2;
+        assert!(read_opening(&message).unwrap_err().starts_with("it speaks version 2 of the wire"));
+    }
+}

@@ -1,0 +1,66 @@
+//! Reliable tagged messages between pinned cores, over shared memory and RDMA.
+//!
+//! Each core is a rank with its own queues. After set-up, a message takes no lock, allocates
+//! nothing and makes no system call.
+//!
+//! ```
+//! use spinwire::{Config, Rank, Source, Tag};
+//!
+//! let heard = spinwire::run(Config::from_env()?.cores(2), |core| {
+//!     let next = Rank((core.rank().0 + 1) % core.size());
+//!     core.send(next, Tag(7), b"hello")?;
+//!     let mut inbox = [0; 64];
+//!     let status = core.recv(Source::Any, Tag(7), &mut inbox)?;
+//!     assert_eq!(&inbox[..status.len], b"hello");
+//!     Ok::<_, spinwire::Error>(status.rank)
+//! })?;
+//! assert_eq!(heard, [Rank(1), Rank(0)]);
+//! # Ok::<(), spinwire::Error>(())
+//! ```
+//!
+//! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
+//! has the calls, and [`Config`] the settings.
+
+// A map of the source. A module uses only those below it. The loop is `Engine::turn`, in
+// `runtime/engine.rs`.
+
+// The core, its loop and the public calls. Only this layer blocks or reads the clock.
+mod runtime;
+
+// Tags, matching, eager and rendezvous transfers, credit.
+mod message;
+
+// The choice of a fabric for each peer, the handshake, the peer table.
+mod connect;
+
+// Reliability for one peer on a network.
+mod link;
+
+// Learning ranks and addresses from the job's other processes.
+mod job;
+
+// Shared-memory rings, and one trait for batches of datagrams.
+mod fabric;
+
+// Keeping a busy core alive; buffers and pools.
+mod housekeeping;
+mod memory;
+
+// Formats, settings, plain types, and wrappers over C and the kernel.
+mod config;
+mod counters;
+mod error;
+mod names;
+mod sys;
+mod time;
+mod wire;
+
+#[cfg(test)]
+mod tests;
+
+pub use config::Config;
+pub use counters::{Counter, Counters};
+pub use error::{Error, Result};
+pub use memory::Buffer;
+pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
+pub use runtime::{Completion, Core, Payload, Request, Seat, join, run};

@@ -1,0 +1,75 @@
+//! How many datagrams may be in flight: NewReno, as in RFC 9002, counted in datagrams.
+
+use crate::wire::datagram::WINDOW;
+
+/// Holds the longest eager message at an MTU of 1024, with room to spare.
+const INITIAL: usize = 16;
+/// Enough that a loss is still shown by three later datagrams rather than by a timer.
+const MINIMUM: usize = 4;
+
+pub(super) struct Congestion {
+    window: usize,
+    slow_start_until: usize,
+    acked_since_growth: usize,
+    /// Datagrams up to this serial left before the last reduction, and say nothing new.
+    recovery_end: u64,
+}
+
+impl Congestion {
+    pub fn new() -> Congestion {
+        Congestion {
+            window: INITIAL,
+            slow_start_until: WINDOW,
+            acked_since_growth: 0,
+            recovery_end: 0,
+        }
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
+    }
+
+    /// `flying` is what was in flight when the acknowledgement came: a window that is not being
+    /// used has not been shown to be safe, and does not grow.
+    pub fn on_acked(&mut self, serial: u64, flying: usize) {
+        if serial <= self.recovery_end || 2 * flying < self.window {
+            return;
+        }
+        self.acked_since_growth += 1;
+        if self.window < self.slow_start_until || self.acked_since_growth >= self.window {
+            self.acked_since_growth = 0;
+            self.window = (self.window + 1).min(WINDOW);
+        }
+    }
+
+    pub fn on_lost(&mut self, serial: u64, newest_serial: u64) {
+        if serial > self.recovery_end {
+            self.recovery_end = newest_serial;
+            self.window = (self.window / 2).max(MINIMUM);
+            self.slow_start_until = self.window;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn losses_of_one_round_trip_halve_the_window_once() {
+        let mut congestion = Congestion::new();
+        (1..=16).for_each(|serial| congestion.on_acked(serial, 16));
+        assert_eq!(congestion.window(), 32);
+        (17..=20).for_each(|serial| congestion.on_lost(serial, 48));
+        assert_eq!(congestion.window(), 16);
+        (49..=64).for_each(|serial| congestion.on_acked(serial, 16));
+        assert_eq!(congestion.window(), 17);
+    }
+
+    #[test]
+    fn an_unused_window_does_not_grow() {
+        let mut congestion = Congestion::new();
+        (1..1000).for_each(|serial| congestion.on_acked(serial, 1));
+        assert_eq!(congestion.window(), INITIAL);
+    }
+}

@@ -1,0 +1,182 @@
+//! Reliability for one peer on a network fabric: frames arrive exactly once and in order.
+//!
+//! A link has no clock and never blocks. Its owner passes in what arrives and the time, calls
+//! [`Link::transmit`] after anything has happened, and comes back at [`Link::deadline`].
+
+mod congestion;
+mod queue;
+mod receiver;
+mod rtt;
+mod sender;
+
+use zerocopy::{FromZeros, IntoBytes};
+
+use crate::counters::{Counter, Counters};
+use crate::fabric::{Fabric, Path};
+use crate::memory::Pool;
+use crate::time::{MICROSECOND, Nanos, Time};
+use crate::wire::Farewell;
+use crate::wire::datagram::{ACK, Bitmap, DATA, FAILED, GAPS, GOODBYE, HEADER, Header};
+use crate::wire::frame::Head;
+use receiver::Receiver;
+use sender::Sender;
+
+/// How long an acknowledgement waits for data to ride on.
+const ACK_DELAY: Nanos = 50 * MICROSECOND;
+
+/// The time of a turn, and when the datagrams that it polls may have arrived.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    pub now: Time,
+    /// Earlier than `now` after an absence, which must not count as time on the wire.
+    pub arrival: Time,
+}
+
+/// How long to go on asking a peer that does not answer.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    pub timeout: Nanos,
+}
+
+impl Patience {
+    /// Even at the longest interval, this many questions go unanswered before a peer is lost.
+    const QUESTIONS: Nanos = 32;
+
+    /// The wait after `attempts` unanswered questions.
+    pub fn back_off(self, first: Nanos, attempts: u32) -> Nanos {
+        first.saturating_mul(1 << attempts.min(32)).min(self.timeout / Self::QUESTIONS)
+    }
+}
+
+/// The peer has not answered for the whole time-out.
+pub(crate) struct Silent;
+
+pub(crate) struct Link {
+    sender: Sender,
+    receiver: Receiver,
+    /// The id that the peer chose.
+    link_id: u64,
+}
+
+impl Link {
+    pub fn new(link_id: u64, max_datagram: usize) -> Link {
+        Link { sender: Sender::new(max_datagram - HEADER), receiver: Receiver::new(), link_id }
+    }
+
+    /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
+    #[inline]
+    pub fn push(&mut self, pool: &mut Pool, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
+        self.sender.queue.push(pool, head, fill)
+    }
+
+    /// The payload that a frame of a large message may carry now, which may be none.
+    pub fn piece(&self, pool: &Pool) -> usize {
+        self.sender.queue.piece(pool, self.sender.window_is_open())
+    }
+
+    /// Makes sure that something awaits an answer, so that a dead peer is found out.
+    pub fn ask(&mut self) {
+        if self.is_idle() {
+            self.sender.queue.push_empty(0);
+        }
+    }
+
+    /// Nothing may be pushed after this.
+    pub fn say_goodbye(&mut self, farewell: Farewell) {
+        self.sender
+            .queue
+            .push_empty(GOODBYE | if farewell == Farewell::Failed { FAILED } else { 0 });
+    }
+
+    /// Takes a datagram, and passes on every record of frames that it completes.
+    #[inline]
+    pub fn on_datagram(
+        &mut self,
+        (header, body): (&Header, &[u8]),
+        at: Moment,
+        (pool, stash): (&mut Pool, &mut Pool),
+        counters: &Counters,
+        deliver: &mut impl FnMut(&[u8]),
+    ) {
+        if header.kind == DATA {
+            self.receiver.on_data((header, body), at, stash, counters, deliver);
+            self.sender.on_ack(header, None, at, pool);
+        } else {
+            self.sender.on_ack(header, <&Bitmap>::try_from(body).ok(), at, pool);
+        }
+    }
+
+    /// Stages what is due. False if the fabric refused something, which must be offered again.
+    pub fn transmit(
+        &mut self,
+        now: Time,
+        (fabric, path): (&mut dyn Fabric, Path),
+        patience: Patience,
+        counters: &Counters,
+    ) -> bool {
+        let gaps = if self.receiver.has_gaps() { GAPS } else { 0 };
+        let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
+        self.receiver.stamp(&mut header, now);
+        let mut carried_ack = false;
+        let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
+            let (seq, serial) = (datagram.seq.0.into(), datagram.serial.into());
+            let header = Header { kind: DATA, flags: datagram.flags | gaps, seq, serial, ..header };
+            let staged = fabric.stage(path, header.as_bytes(), datagram.body);
+            carried_ack |= staged && gaps == 0;
+            staged
+        });
+        if !carried_ack && now >= self.receiver.ack_at() {
+            let mut ack = [0; HEADER + size_of::<Bitmap>()];
+            ack[..HEADER].copy_from_slice(Header { kind: ACK, flags: gaps, ..header }.as_bytes());
+            ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
+            if !fabric.stage(path, if gaps == 0 { &ack[..HEADER] } else { &ack }, None) {
+                return false;
+            }
+            counters.bump(Counter::AcksSent);
+            carried_ack = true;
+        }
+        if carried_ack {
+            self.receiver.on_ack_sent();
+        }
+        complete
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.sender.deadline().min(self.receiver.ack_at())
+    }
+
+    pub fn on_timer(
+        &mut self,
+        now: Time,
+        patience: Patience,
+        counters: &Counters,
+    ) -> Result<(), Silent> {
+        self.sender.on_timer(now, patience, counters)
+    }
+
+    /// The number of datagrams that are packed and have never left.
+    pub fn unsent(&self) -> usize {
+        self.sender.unsent()
+    }
+
+    /// Whether everything has been acknowledged.
+    pub fn is_idle(&self) -> bool {
+        self.sender.queue.datagrams.is_empty()
+    }
+
+    /// Whether an eager message has not been acknowledged.
+    pub fn holds_messages(&self) -> bool {
+        self.sender.queue.holds_messages()
+    }
+
+    /// The peer's goodbye, once everything before it has been delivered.
+    pub fn farewell(&self) -> Option<Farewell> {
+        self.receiver.farewell
+    }
+
+    /// Gives back every block. The link still acknowledges what it has had.
+    pub fn clear(&mut self, pool: &mut Pool, stash: &mut Pool) {
+        self.sender.clear(pool);
+        self.receiver.clear(stash);
+    }
+}

@@ -1,0 +1,126 @@
+//! A link's datagrams from when they are packed until they are acknowledged.
+
+use std::collections::VecDeque;
+
+use crate::memory::{Block, Pool};
+use crate::time::Time;
+use crate::wire::datagram::{CONTINUES, WINDOW};
+use crate::wire::frame::{HEAD, Head};
+
+/// Places in the window that large messages leave to small ones.
+const RESERVED: usize = 48;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Unsent,
+    Flying,
+    /// Waits to be sent again.
+    Lost,
+    /// Acknowledged selectively, and kept only for its place.
+    Arrived,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Transmission {
+    pub serial: u64,
+    pub at: Time,
+}
+
+pub(super) struct Datagram {
+    pub body: Option<Block>,
+    pub flags: u8,
+    pub stage: Stage,
+    pub first: Transmission,
+    pub last: Transmission,
+}
+
+pub(super) struct Queue {
+    pub datagrams: VecDeque<Datagram>,
+    /// The longest body that the path carries.
+    max_body: usize,
+    /// Whether the last datagram can take more frames.
+    open: bool,
+    /// How many datagrams, from the front, it takes to deliver every eager message.
+    messages_end: usize,
+}
+
+impl Queue {
+    pub fn new(max_body: usize) -> Queue {
+        Queue { datagrams: VecDeque::new(), max_body, open: false, messages_end: 0 }
+    }
+
+    /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
+    #[inline]
+    pub fn push(&mut self, pool: &mut Pool, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
+        let len = HEAD + head.body_len();
+        let unsent = self.datagrams.back().filter(|last| self.open && last.stage == Stage::Unsent);
+        if let Some(block) = unsent.and_then(|last| last.body.as_ref())
+            && pool.len(block) + len <= self.max_body
+        {
+            pool.extend(block, HEAD).copy_from_slice(&head.to_bytes());
+            fill(pool.extend(block, head.body_len()));
+        } else if self.has_room(pool, len.div_ceil(self.max_body), WINDOW) {
+            self.spread(pool, head, fill);
+        } else {
+            return false;
+        }
+        if head.is_eager() {
+            self.messages_end = self.datagrams.len();
+        }
+        true
+    }
+
+    /// Puts a frame into as many new datagrams as it needs.
+    fn spread(&mut self, pool: &mut Pool, head: Head, mut fill: impl FnMut(&mut [u8])) {
+        let (mut front, mut left) = (Some(head.to_bytes()), head.body_len());
+        while let Some(block) = pool.take() {
+            if let Some(front) = front.take() {
+                pool.extend(&block, HEAD).copy_from_slice(&front);
+            }
+            let piece = left.min(self.max_body - pool.len(&block));
+            fill(pool.extend(&block, piece));
+            left -= piece;
+            self.append(Some(block), if left > 0 { CONTINUES } else { 0 });
+            if left == 0 {
+                break;
+            }
+        }
+        self.open = HEAD + head.body_len() <= self.max_body;
+    }
+
+    /// The last quarter of the pool goes only to links with nothing queued, so that peers which
+    /// have stopped answering do not starve the others.
+    fn has_room(&self, pool: &Pool, datagrams: usize, most: usize) -> bool {
+        let kept = if self.datagrams.is_empty() { 0 } else { pool.capacity() / 4 };
+        self.datagrams.len() + datagrams <= most && pool.available() >= datagrams + kept
+    }
+
+    /// The payload that a frame of a large message may carry now. Such frames are packed only
+    /// when they can leave at once, so a small message never queues behind many.
+    pub fn piece(&self, pool: &Pool, window_is_open: bool) -> usize {
+        let has_room = window_is_open && self.has_room(pool, 1, WINDOW - RESERVED);
+        if has_room { self.max_body - HEAD } else { 0 }
+    }
+
+    /// Adds a datagram with no frames: a question whether the peer is there, or a goodbye.
+    pub fn push_empty(&mut self, flags: u8) {
+        self.append(None, flags);
+    }
+
+    fn append(&mut self, body: Option<Block>, flags: u8) {
+        let never = Transmission::default();
+        let datagram = Datagram { body, flags, stage: Stage::Unsent, first: never, last: never };
+        self.datagrams.push_back(datagram);
+    }
+
+    pub fn pop(&mut self, pool: &mut Pool) {
+        if let Some(Datagram { body: Some(block), .. }) = self.datagrams.pop_front() {
+            pool.release(block);
+        }
+        self.messages_end = self.messages_end.saturating_sub(1);
+    }
+
+    pub fn holds_messages(&self) -> bool {
+        self.messages_end > 0
+    }
+}

@@ -1,0 +1,250 @@
+//! The sending half of a link: what to send next, what has been lost, and when to ask.
+//!
+//! Every transmission has its own serial, which acknowledgements echo. A datagram is lost when
+//! one sent after it has arrived and it has not: three serials later, or long enough ago. That
+//! finds lost retransmissions too, and makes every round-trip sample unambiguous.
+
+use super::congestion::Congestion;
+use super::queue::{Queue, Stage, Transmission};
+use super::rtt::Rtt;
+use super::{Moment, Patience, Silent};
+use crate::counters::{Counter, Counters};
+use crate::memory::{Block, Pool};
+use crate::time::{MICROSECOND, Nanos, Time};
+use crate::wire::datagram::{ACK_NOW, Bitmap, GAPS, GOODBYE, Header, SERIAL_BASE, Seq};
+
+/// RFC 9002's `kPacketThreshold`.
+const REORDERING: u64 = 3;
+
+/// A datagram that is ready for its header.
+pub(super) struct Outgoing<'a> {
+    pub seq: Seq,
+    pub serial: u16,
+    pub flags: u8,
+    pub body: Option<&'a Block>,
+}
+
+pub(super) struct Sender {
+    pub queue: Queue,
+    /// The number of the queue's first datagram.
+    front: Seq,
+    /// How many datagrams, from the front, have left at least once.
+    sent: usize,
+    flying: usize,
+    lost: usize,
+    newest_serial: u64,
+    /// The newest transmission known to have arrived.
+    arrived_serial: u64,
+    rtt: Rtt,
+    congestion: Congestion,
+    loss_at: Time,
+    probe_at: Time,
+    probe_due: bool,
+    /// Probes since the last progress, and the time that they were given to be answered.
+    probes: u32,
+    silence: Nanos,
+}
+
+impl Sender {
+    pub fn new(max_body: usize) -> Sender {
+        Sender {
+            queue: Queue::new(max_body),
+            front: Seq::FIRST,
+            sent: 0,
+            flying: 0,
+            lost: 0,
+            newest_serial: SERIAL_BASE.into(),
+            arrived_serial: SERIAL_BASE.into(),
+            rtt: Rtt::new(),
+            congestion: Congestion::new(),
+            loss_at: Time::NEVER,
+            probe_at: Time::NEVER,
+            probe_due: false,
+            probes: 0,
+            silence: 0,
+        }
+    }
+
+    pub fn unsent(&self) -> usize {
+        self.queue.datagrams.len() - self.sent
+    }
+
+    pub fn window_is_open(&self) -> bool {
+        self.flying + self.lost + self.unsent() < self.congestion.window()
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.loss_at.min(self.probe_at)
+    }
+
+    /// Offers `emit` what may leave now, repairs first. False if it refused something.
+    pub fn transmit(
+        &mut self,
+        now: Time,
+        patience: Patience,
+        counters: &Counters,
+        emit: &mut impl FnMut(Outgoing<'_>) -> bool,
+    ) -> bool {
+        if self.queue.datagrams.is_empty() {
+            return true;
+        }
+        if self.probe_at == Time::NEVER {
+            self.probe_at = now + self.probe_interval(patience);
+        }
+        // A probe ignores the window, which stays full for as long as nothing is acknowledged.
+        if self.probe_due && !self.send(0, now, counters, emit) {
+            return false;
+        }
+        self.probe_due = false;
+        let mut index = if self.lost > 0 { 0 } else { self.sent };
+        while self.flying < self.congestion.window()
+            && let Some(datagram) = self.queue.datagrams.get(index)
+        {
+            let is_due = matches!(datagram.stage, Stage::Unsent | Stage::Lost);
+            if is_due && !self.send(index, now, counters, emit) {
+                return false;
+            }
+            index += 1;
+        }
+        true
+    }
+
+    fn send(
+        &mut self,
+        index: usize,
+        now: Time,
+        counters: &Counters,
+        emit: &mut impl FnMut(Outgoing<'_>) -> bool,
+    ) -> bool {
+        let datagram = &mut self.queue.datagrams[index];
+        let is_repair = datagram.stage != Stage::Unsent;
+        let fills_window = self.flying + 1 >= self.congestion.window();
+        let urgent = is_repair || fills_window || datagram.flags & GOODBYE != 0;
+        let serial = self.newest_serial + 1;
+        let flags = datagram.flags | if urgent { ACK_NOW } else { 0 };
+        let (seq, body) = (self.front.plus(index), datagram.body.as_ref());
+        if !emit(Outgoing { seq, serial: serial as u16, flags, body }) {
+            return false;
+        }
+        self.newest_serial = serial;
+        datagram.last = Transmission { serial, at: now };
+        if is_repair {
+            counters.bump(Counter::Retransmits);
+        } else {
+            datagram.first = datagram.last;
+            self.sent += 1;
+        }
+        self.lost -= usize::from(datagram.stage == Stage::Lost);
+        self.flying += usize::from(datagram.stage != Stage::Flying);
+        datagram.stage = Stage::Flying;
+        true
+    }
+
+    /// Takes in what a header says about our datagrams.
+    pub fn on_ack(
+        &mut self,
+        header: &Header,
+        bitmap: Option<&Bitmap>,
+        at: Moment,
+        pool: &mut Pool,
+    ) {
+        let acked = Seq(header.ack.get()).after(self.front).filter(|&acked| acked <= self.sent);
+        let Some(acked) = acked else { return };
+        let age = (self.newest_serial as u16).wrapping_sub(header.echo.get());
+        let echo = self.newest_serial.saturating_sub(age.into());
+        let flying = self.flying;
+        for index in 0..if bitmap.is_some() { self.sent } else { acked } {
+            let is_marked = |bit: usize| {
+                bitmap.and_then(|bits| bits.get(bit / 8)).is_some_and(|b| b >> (bit % 8) & 1 == 1)
+            };
+            // The bitmap's first bit stands for the first gap, so it is never believed.
+            if (index < acked || (index > acked && is_marked(index - acked)))
+                && let Some([first, last]) = self.mark_arrived(index)
+            {
+                self.congestion.on_acked(last.serial, flying);
+                let timed = [first, last].into_iter().find(|sent| sent.serial == echo);
+                if let Some(sent) = timed.filter(|_| header.ack_delay != u16::MAX) {
+                    let waited = Nanos::from(header.ack_delay.get()) * MICROSECOND;
+                    self.rtt.sample(at.arrival.since(sent.at), waited);
+                }
+            }
+        }
+        (0..acked).for_each(|_| self.queue.pop(pool));
+        (self.front, self.sent) = (self.front.plus(acked), self.sent - acked);
+        // With gaps that it does not list, a header cannot show that anything is missing.
+        if bitmap.is_some() || !header.has(GAPS) {
+            self.arrived_serial = self.arrived_serial.max(echo);
+        }
+        self.find_losses(at.now);
+    }
+
+    /// Returns the datagram's first and last transmission, if this is news.
+    fn mark_arrived(&mut self, index: usize) -> Option<[Transmission; 2]> {
+        let datagram = &mut self.queue.datagrams[index];
+        match std::mem::replace(&mut datagram.stage, Stage::Arrived) {
+            Stage::Flying => self.flying -= 1,
+            Stage::Lost => self.lost -= 1,
+            Stage::Unsent | Stage::Arrived => return None,
+        }
+        (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
+        Some([datagram.first, datagram.last])
+    }
+
+    fn find_losses(&mut self, now: Time) {
+        self.loss_at = Time::NEVER;
+        let delay = self.rtt.loss_delay();
+        // First transmissions are in order, so the search ends where they pass what has arrived.
+        let overtaken = self.queue.datagrams.iter_mut().take(self.sent);
+        for datagram in overtaken.take_while(|datagram| datagram.first.serial < self.arrived_serial)
+        {
+            let Transmission { serial, at } = datagram.last;
+            if datagram.stage != Stage::Flying || serial >= self.arrived_serial {
+                continue;
+            }
+            if self.arrived_serial - serial >= REORDERING || now >= at + delay {
+                datagram.stage = Stage::Lost;
+                (self.flying, self.lost) = (self.flying - 1, self.lost + 1);
+                self.congestion.on_lost(serial, self.newest_serial);
+            } else {
+                self.loss_at = self.loss_at.min(at + delay);
+            }
+        }
+    }
+
+    /// A probe does not shrink the window: most often the peer was just not polling.
+    pub fn on_timer(
+        &mut self,
+        now: Time,
+        patience: Patience,
+        counters: &Counters,
+    ) -> Result<(), Silent> {
+        if now >= self.loss_at {
+            self.find_losses(now);
+        }
+        if now >= self.probe_at {
+            // Counting what the probes were given, not what the clock says, makes it harmless for
+            // a job to be stopped and continued.
+            self.silence += self.probe_interval(patience);
+            if self.silence >= patience.timeout {
+                return Err(Silent);
+            }
+            self.probes += 1;
+            self.probe_due = true;
+            self.probe_at = now + self.probe_interval(patience);
+            counters.bump(Counter::Probes);
+        }
+        Ok(())
+    }
+
+    fn probe_interval(&self, patience: Patience) -> Nanos {
+        patience.back_off(self.rtt.probe_timeout(), self.probes)
+    }
+
+    /// Forgets everything, when the peer has gone.
+    pub fn clear(&mut self, pool: &mut Pool) {
+        while !self.queue.datagrams.is_empty() {
+            self.queue.pop(pool);
+        }
+        *self = Sender::new(0);
+    }
+}

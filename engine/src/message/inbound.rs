@@ -1,0 +1,342 @@
+//! Receiving: giving each message to its receive, or keeping it until there is one.
+
+use super::credit::Credit;
+use super::data::{Data, Lent};
+use super::limits::{Limits, cost};
+use super::matching::{Envelope, Pattern, Posted, Waiting};
+use super::outbound::Outbound;
+use super::requests::{Failure, Outcome, Requests, State, Transfer};
+use super::store::{Store, Stored};
+use crate::counters::{Counter, Counters};
+use crate::names::{Peer, PerPeer};
+use crate::wire::frame::{Control, EAGER_MAX, Label, RequestId};
+
+/// Where the bytes of a waiting message are.
+enum Body {
+    Stored(Stored),
+    /// A large message to this core itself.
+    Own(Vec<u8>),
+    /// Still with the sender.
+    Announced(RequestId),
+}
+
+#[derive(Default)]
+struct Sender {
+    /// Its announcements that wait here.
+    announced: u32,
+    /// The credit limit with which it last said that it is stalled, if nothing came since.
+    stalled_at: Option<u64>,
+    is_gone: bool,
+}
+
+/// The parts of the message layer that receiving needs besides its own.
+pub(super) struct Around<'a, 'b, 'c> {
+    pub requests: &'a mut Requests,
+    pub outbound: &'a mut Outbound,
+    pub lent: &'a mut Lent<'b, 'c>,
+}
+
+pub(super) struct Inbound {
+    posted: Posted,
+    waiting: Waiting<Body>,
+    store: Store,
+    credit: Credit,
+    senders: PerPeer<Sender>,
+    /// Lost peers that no any-source receive has reported yet.
+    unreported: Vec<Peer>,
+    is_closing: bool,
+    limits: Limits,
+    counters: Counters,
+}
+
+impl Inbound {
+    pub fn new(limits: Limits, counters: Counters) -> Inbound {
+        Inbound {
+            posted: Posted::new(limits.reserve),
+            waiting: Waiting::new(limits.reserve),
+            store: Store::new(limits.budget),
+            credit: Credit::new(limits),
+            senders: PerPeer::default(),
+            unreported: Vec::new(),
+            is_closing: false,
+            limits,
+            counters,
+        }
+    }
+
+    #[inline]
+    pub fn post(
+        &mut self,
+        around: &mut Around<'_, '_, '_>,
+        pattern: Pattern,
+        data: Data,
+    ) -> RequestId {
+        let slot = around.requests.insert(State::Posted(pattern), data);
+        if let Some(found) = self.waiting.find(&pattern, |_| true) {
+            self.take_waiting(around, slot, found);
+        } else if let Some(failure) = self.doomed(&pattern) {
+            around.requests[slot].state = State::Done(Err(failure));
+        } else {
+            self.posted.push(slot, &pattern);
+        }
+        around.requests.id(slot)
+    }
+
+    /// The oldest waiting message that fits, if there is one.
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {
+        let found = self.waiting.find(pattern, |_| true);
+        found.map(|slot| Ok(self.waiting.envelope(slot))).or_else(|| self.doomed(pattern).map(Err))
+    }
+
+    /// Why a receive that finds no message must fail rather than wait.
+    #[inline]
+    fn doomed(&mut self, pattern: &Pattern) -> Option<Failure> {
+        match pattern.source() {
+            Some(peer) => self.is_gone(peer).then_some(Failure::Gone(peer)),
+            None => (!self.unreported.is_empty()).then(|| Failure::Gone(self.unreported.remove(0))),
+        }
+    }
+
+    #[inline]
+    fn is_gone(&self, peer: Peer) -> bool {
+        self.senders.get(peer).is_some_and(|sender| sender.is_gone)
+    }
+
+    fn take_waiting(&mut self, around: &mut Around<'_, '_, '_>, slot: usize, found: usize) {
+        let request = &mut around.requests[slot];
+        let len = self.waiting.envelope(found).len;
+        if !request.data.prepare(len) {
+            // The message stays, for a receive that brings a buffer.
+            return request.state = State::Done(Err(Failure::OutOfMemory(len)));
+        }
+        let (envelope, body) = self.waiting.remove(found);
+        match body {
+            Body::Stored(stored) => {
+                self.store.drain(stored, |bytes| request.data.write(around.lent, bytes));
+                request.state = State::Done(verdict(envelope, &request.data));
+                self.free_credit(around.outbound, envelope);
+            }
+            Body::Own(bytes) => {
+                request.data.write(around.lent, &bytes);
+                request.state = State::Done(verdict(envelope, &request.data));
+            }
+            Body::Announced(send) => {
+                self.senders[envelope.peer].announced -= 1;
+                self.reply(around, slot, envelope, send);
+            }
+        }
+    }
+
+    /// Takes out the receive that a new message goes to, made ready for it.
+    #[inline]
+    fn claim(&mut self, requests: &mut Requests, envelope: &Envelope) -> Option<usize> {
+        self.counters.bump(Counter::MessagesReceived);
+        while let Some(slot) = self.posted.take(envelope, requests) {
+            if requests[slot].data.prepare(envelope.len) {
+                return Some(slot);
+            }
+            requests[slot].state = State::Done(Err(Failure::OutOfMemory(envelope.len)));
+        }
+        self.counters.bump(Counter::MessagesUnexpected);
+        None
+    }
+
+    #[inline]
+    fn free_credit(&mut self, outbound: &mut Outbound, Envelope { peer, len, .. }: Envelope) {
+        if peer != Peer::OWN
+            && !self.is_gone(peer)
+            && let Some(limit) = self.credit.free(peer, cost(len))
+        {
+            outbound.control(peer, Control::Credit { limit });
+        }
+    }
+
+    /// Returns the place of the receive that the message completed, if it did.
+    #[inline]
+    pub fn on_eager(
+        &mut self,
+        around: &mut Around<'_, '_, '_>,
+        envelope: Envelope,
+        mut bytes: &[u8],
+    ) -> Option<usize> {
+        let claimed = self.claim(around.requests, &envelope);
+        if let Some(slot) = claimed {
+            let request = &mut around.requests[slot];
+            request.data.write(around.lent, bytes);
+            request.state = State::Done(verdict(envelope, &request.data));
+        } else if !self.is_closing {
+            let stored = self.store.put(bytes.len(), |out| {
+                let (piece, rest) = bytes.split_at(out.len());
+                out.copy_from_slice(piece);
+                bytes = rest;
+            });
+            self.waiting.push(envelope, Body::Stored(stored));
+            return None;
+        }
+        self.free_credit(around.outbound, envelope);
+        claimed
+    }
+
+    /// Takes a message from this core itself, whose bytes are `parts`.
+    pub fn on_own(
+        &mut self,
+        requests: &mut Requests,
+        envelope: Envelope,
+        parts: &[impl AsRef<[u8]>],
+    ) -> Outcome {
+        if let Some(slot) = self.claim(requests, &envelope) {
+            let request = &mut requests[slot];
+            parts.iter().for_each(|part| request.data.write(&mut Lent::Nothing, part.as_ref()));
+            request.state = State::Done(verdict(envelope, &request.data));
+        } else if envelope.len <= EAGER_MAX {
+            let mut cursor = super::data::Cursor::default();
+            let stored = self.store.put(envelope.len, |out| cursor.gather(parts, out));
+            self.waiting.push(envelope, Body::Stored(stored));
+        } else {
+            let mut copy = Vec::new();
+            copy.try_reserve_exact(envelope.len).map_err(|_| Failure::OutOfMemory(envelope.len))?;
+            parts.iter().for_each(|part| copy.extend_from_slice(part.as_ref()));
+            self.waiting.push(envelope, Body::Own(copy));
+        }
+        self.counters.bump(Counter::MessagesSent);
+        Ok(envelope)
+    }
+
+    pub fn on_announce(
+        &mut self,
+        around: &mut Around<'_, '_, '_>,
+        envelope: Envelope,
+        send: RequestId,
+    ) {
+        self.senders.entry(envelope.peer).stalled_at = None;
+        if let Some(slot) = self.claim(around.requests, &envelope) {
+            self.reply(around, slot, envelope, send);
+        } else if self.is_closing {
+            around.outbound.control(envelope.peer, Control::Decline { send, closing: true });
+        } else {
+            self.senders[envelope.peer].announced += 1;
+            self.waiting.push(envelope, Body::Announced(send));
+        }
+    }
+
+    /// Asks for the bytes of an announced message, or for as many as the receive holds.
+    fn reply(
+        &mut self,
+        around: &mut Around<'_, '_, '_>,
+        slot: usize,
+        envelope: Envelope,
+        send: RequestId,
+    ) {
+        let (receive, peer) = (around.requests.id(slot), envelope.peer);
+        let request = &mut around.requests[slot];
+        if self.is_gone(peer) {
+            return request.state = State::Done(Err(Failure::Gone(peer)));
+        }
+        let left = envelope.len.min(request.data.len);
+        request.state = State::Receiving(Transfer { envelope, other: send, left });
+        around.outbound.control(peer, Control::Reply { send, receive, len: left as u64 });
+        if left == 0 {
+            on_data(around, peer, receive, &[]);
+        }
+    }
+
+    pub fn on_withdraw(&mut self, peer: Peer, label: Label, send: RequestId) {
+        let pattern = Pattern::new(label.context, Some(peer), Some(label.tag));
+        let is_it = |body: &Body| matches!(body, Body::Announced(id) if *id == send);
+        // If it was matched meanwhile, the sender answers the reply with an abort.
+        if let Some(found) = self.waiting.find(&pattern, is_it) {
+            self.waiting.remove(found);
+            self.senders[peer].announced -= 1;
+        }
+    }
+
+    pub fn on_stalled(&mut self, peer: Peer, limit: u64) {
+        self.senders.entry(peer).stalled_at = Some(limit);
+    }
+
+    /// Whether `peer` holds back messages, and will until one of its earlier ones is received.
+    pub fn is_stalled(&self, peer: Peer) -> bool {
+        self.senders.get(peer).is_some_and(|sender| {
+            !sender.is_gone
+                && sender.announced >= self.limits.announcements
+                && sender.stalled_at == Some(self.credit.limit(peer))
+        })
+    }
+
+    /// Ends a receive that has not ended, and tells the sender if it was matched.
+    pub fn fail(
+        &mut self,
+        requests: &mut Requests,
+        outbound: &mut Outbound,
+        slot: usize,
+        failure: Failure,
+    ) {
+        match std::mem::replace(&mut requests[slot].state, State::Done(Err(failure))) {
+            State::Posted(pattern) => self.posted.remove(slot, &pattern),
+            State::Receiving(Transfer { envelope, other: send, .. })
+                if failure == Failure::Cancelled =>
+            {
+                outbound
+                    .control(envelope.peer, Control::Decline { send, closing: self.is_closing });
+            }
+            _ => {}
+        }
+    }
+
+    /// `unreported` says that the peer is lost and no any-source receive was there to be told.
+    pub fn on_departure(&mut self, peer: Peer, unreported: bool) {
+        self.senders.entry(peer).is_gone = true;
+        self.credit.on_departure(peer);
+        if unreported {
+            self.unreported.push(peer);
+        }
+    }
+
+    /// Turns away what waits and all that comes, so that no sender waits for a closing core.
+    pub fn close(&mut self, outbound: &mut Outbound) {
+        self.is_closing = true;
+        for slot in self.waiting.slots() {
+            match self.waiting.remove(slot) {
+                (envelope, Body::Stored(stored)) => {
+                    self.store.drain(stored, |_| {});
+                    self.free_credit(outbound, envelope);
+                }
+                (Envelope { peer, .. }, Body::Announced(send)) if !self.is_gone(peer) => {
+                    self.senders[peer].announced -= 1;
+                    outbound.control(peer, Control::Decline { send, closing: true });
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Takes the next bytes of a rendezvous. False if they are more than was asked for.
+pub(super) fn on_data(
+    around: &mut Around<'_, '_, '_>,
+    peer: Peer,
+    receive: RequestId,
+    bytes: &[u8],
+) -> bool {
+    // Data that was on its way when its receive was cancelled is dropped.
+    let Some(slot) = around.requests.find_for(peer, receive) else { return true };
+    let request = &mut around.requests[slot];
+    let State::Receiving(transfer) = &mut request.state else { return false };
+    let Some(left) = transfer.left.checked_sub(bytes.len()) else { return false };
+    transfer.left = left;
+    request.data.write(around.lent, bytes);
+    if left == 0 {
+        around.outbound.control(peer, Control::Confirm { send: transfer.other });
+        request.state = State::Done(verdict(transfer.envelope, &request.data));
+    }
+    true
+}
+
+#[inline]
+fn verdict(envelope: Envelope, data: &Data) -> Outcome {
+    if envelope.len <= data.len {
+        Ok(envelope)
+    } else {
+        Err(Failure::Truncated { envelope, capacity: data.len })
+    }
+}

@@ -1,0 +1,338 @@
+//! Tagged messages over the frames that [`Peers`] carries.
+//!
+//! ```text
+//!   eager                     rendezvous
+//!   Eager ───────▶            Announce ──────▶
+//!         ◀─── Credit                  ◀────── Reply     once a receive matches
+//!                             Data ... ──────▶
+//!                                      ◀────── Confirm
+//! ```
+
+mod chains;
+mod credit;
+mod data;
+mod inbound;
+mod limits;
+mod matching;
+mod outbound;
+mod queues;
+mod requests;
+mod store;
+
+pub use data::Memory;
+pub(crate) use data::{Cursor, Data, Lent, total_len};
+pub(crate) use limits::Limits;
+pub(crate) use matching::{Envelope, Pattern};
+pub(crate) use requests::{Failure, Outcome};
+
+use crate::connect::{Departure, Flow, Peers, Route};
+use crate::counters::Counters;
+use crate::names::Peer;
+use crate::wire::frame::{Control, Frame, Label, RequestId};
+use inbound::{Around, Inbound};
+use outbound::Outbound;
+use requests::{Requests, State};
+
+/// What a request is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Awaits {
+    Nothing,
+    /// A message, from this peer or from any.
+    Message(Option<Peer>),
+    /// A match, room to send, or an answer.
+    Peer,
+    /// The rest of a matched message: this many bytes, or only the confirmation.
+    Bytes(usize),
+}
+
+pub(crate) struct Messages {
+    requests: Requests,
+    outbound: Outbound,
+    inbound: Inbound,
+    /// Peers that broke the protocol. Nothing more of theirs is read.
+    expelled: Vec<Peer>,
+}
+
+impl Messages {
+    pub fn new(limits: Limits, counters: &Counters) -> Messages {
+        Messages {
+            requests: Requests::new(limits.reserve),
+            outbound: Outbound::new(limits, counters.clone()),
+            inbound: Inbound::new(limits, counters.clone()),
+            expelled: Vec::new(),
+        }
+    }
+
+    /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
+    #[inline]
+    pub fn try_send(
+        &mut self,
+        peers: &mut Peers,
+        to: Envelope,
+        parts: &[impl AsRef<[u8]>],
+    ) -> Option<Outcome> {
+        let mut cursor = Cursor::default();
+        match peers.table.route(to.peer) {
+            Route::Own => Some(self.inbound.on_own(&mut self.requests, to, parts)),
+            Route::Gone => Some(Err(Failure::Gone(to.peer))),
+            Route::Shm | Route::Network => self
+                .outbound
+                .try_eager(peers, to, |out| cursor.gather(parts, out))
+                .then_some(Ok(to)),
+        }
+    }
+
+    pub fn send(&mut self, to: Envelope, memory: Memory) -> RequestId {
+        self.outbound.queue(&mut self.requests, to, Data::new(memory, to.len))
+    }
+
+    #[inline]
+    pub fn receive(&mut self, pattern: Pattern, data: Data, lent: &mut Lent<'_, '_>) -> RequestId {
+        let (requests, outbound) = (&mut self.requests, &mut self.outbound);
+        self.inbound.post(&mut Around { requests, outbound, lent }, pattern, data)
+    }
+
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {
+        self.inbound.probe(pattern)
+    }
+
+    /// `peer` is another core, and has not gone.
+    pub fn ping(&mut self, peer: Peer) -> RequestId {
+        let slot = self.requests.insert(State::Pinging(peer), Data::new(Memory::Lent, 0));
+        let request = self.requests.id(slot);
+        self.outbound.control(peer, Control::Ping { request });
+        request
+    }
+
+    #[inline]
+    pub fn is_done(&self, id: RequestId) -> bool {
+        self.requests
+            .find(id)
+            .is_none_or(|slot| matches!(self.requests[slot].state, State::Done(_)))
+    }
+
+    pub fn awaits(&self, id: RequestId) -> Awaits {
+        match self.requests.find(id).map(|slot| &self.requests[slot].state) {
+            None | Some(State::Done(_)) => Awaits::Nothing,
+            Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
+            Some(State::Queued(_) | State::Announced(_) | State::Pinging(_)) => Awaits::Peer,
+            Some(State::Sending(transfer) | State::Receiving(transfer)) => {
+                Awaits::Bytes(transfer.left)
+            }
+            Some(State::Confirming(_)) => Awaits::Bytes(0),
+        }
+    }
+
+    /// Takes a request's outcome and memory. One that has not ended is cancelled first.
+    #[inline]
+    pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
+        let Some(slot) = self.requests.find(id) else {
+            return (Err(Failure::Cancelled), Memory::Lent);
+        };
+        if !matches!(self.requests[slot].state, State::Done(_)) {
+            self.cancel(slot);
+        }
+        let request = self.requests.remove(slot);
+        match request.state {
+            State::Done(outcome) => (outcome, request.data.memory),
+            _ => (Err(Failure::Cancelled), request.data.memory),
+        }
+    }
+
+    #[cold]
+    fn cancel(&mut self, slot: usize) {
+        if self.requests[slot].state.is_send() {
+            self.outbound.cancel(&mut self.requests, slot);
+        } else {
+            self.fail(slot, Failure::Cancelled);
+        }
+    }
+
+    /// Ends a request that has not ended.
+    fn fail(&mut self, slot: usize, failure: Failure) {
+        if self.requests[slot].state.is_send() {
+            self.outbound.finish(&mut self.requests, slot, Err(failure));
+        } else {
+            self.inbound.fail(&mut self.requests, &mut self.outbound, slot, failure);
+        }
+    }
+
+    /// Gives up a request that nobody will collect: a send goes on, and anything else ends.
+    pub fn detach(&mut self, id: RequestId) {
+        match self.requests.find(id) {
+            Some(slot) if self.requests[slot].state.is_send() => {
+                self.requests[slot].is_detached = true
+            }
+            _ => drop(self.collect(id)),
+        }
+    }
+
+    /// Lets a small blocking send return if it would otherwise wait for a match.
+    pub fn try_copy_aside(&mut self, id: RequestId, parts: &[&[u8]]) -> bool {
+        let slot = self.requests.find(id);
+        slot.is_some_and(|slot| self.outbound.try_copy_aside(&mut self.requests, slot, parts))
+    }
+
+    /// Takes in a record of frames from `peer`.
+    #[inline]
+    pub fn on_record(&mut self, peer: Peer, mut record: &[u8], lent: &mut Lent<'_, '_>) -> Flow {
+        let mut flow = Flow::More;
+        if self.expelled.contains(&peer) {
+            return flow;
+        }
+        while !record.is_empty() {
+            let around =
+                &mut Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
+            let Some((frame, rest)) = Frame::parse(record) else { return self.expel(peer) };
+            let is_sound = match frame {
+                Frame::Eager { label, bytes } => {
+                    let envelope = Envelope { peer, label, len: bytes.len() };
+                    if let Some(slot) = self.inbound.on_eager(around, envelope, bytes)
+                        && let Memory::Lent = self.requests[slot].data.memory
+                    {
+                        flow = Flow::Enough;
+                    }
+                    true
+                }
+                Frame::Data { receive, bytes } => inbound::on_data(around, peer, receive, bytes),
+                Frame::Control(control) => self.on_control(peer, control, lent),
+            };
+            if !is_sound {
+                return self.expel(peer);
+            }
+            record = rest;
+        }
+        flow
+    }
+
+    #[cold]
+    fn expel(&mut self, peer: Peer) -> Flow {
+        self.expelled.push(peer);
+        Flow::Enough
+    }
+
+    /// False if the frame is impossible. One about a request that has ended is merely late.
+    fn on_control(&mut self, peer: Peer, control: Control, lent: &mut Lent<'_, '_>) -> bool {
+        let Messages { requests, outbound, inbound, .. } = self;
+        let named = |id| requests.find_for(peer, id).map(|slot| (slot, requests[slot].state));
+        match control {
+            Control::Announce { label, send, len } => {
+                let Ok(len) = usize::try_from(len) else { return false };
+                let around = &mut Around { requests, outbound, lent };
+                inbound.on_announce(around, Envelope { peer, label, len }, send);
+            }
+            Control::Reply { send, receive, len } => {
+                return outbound.on_reply(requests, peer, (send, receive), len);
+            }
+            Control::Confirm { send } => {
+                if let Some((slot, State::Confirming(envelope))) = named(send) {
+                    outbound.finish(requests, slot, Ok(envelope));
+                }
+            }
+            Control::Decline { send, closing } => {
+                if let Some((slot, _)) = named(send).filter(|(_, state)| state.is_send()) {
+                    self.fail(
+                        slot,
+                        if closing { Failure::Gone(peer) } else { Failure::Aborted(peer) },
+                    );
+                }
+            }
+            Control::Withdraw { label, send } => inbound.on_withdraw(peer, label, send),
+            Control::Abort { receive } => {
+                if let Some((slot, State::Receiving(_))) = named(receive) {
+                    self.fail(slot, Failure::Aborted(peer));
+                }
+            }
+            Control::Credit { limit } => outbound.on_credit(peer, limit),
+            Control::Stalled { limit } => inbound.on_stalled(peer, limit),
+            Control::Ping { request } => outbound.control(peer, Control::Pong { request }),
+            Control::Pong { request } => {
+                if let Some((slot, State::Pinging(_))) = named(request) {
+                    let answer = Envelope { peer, label: Label::default(), len: 0 };
+                    requests[slot].state = State::Done(Ok(answer));
+                }
+            }
+        }
+        true
+    }
+
+    /// Fails what depends on peers that have gone, and packs what waits to be sent. Returns how
+    /// much there was to do.
+    #[inline]
+    pub fn advance(&mut self, peers: &mut Peers, lent: &Lent<'_, '_>) -> usize {
+        if !(peers.table.departures.is_empty() && self.expelled.is_empty()) {
+            self.see_off(peers);
+        }
+        if self.outbound.is_busy() {
+            self.outbound.pack(peers, &mut self.requests, lent)
+        } else {
+            0
+        }
+    }
+
+    #[cold]
+    fn see_off(&mut self, peers: &mut Peers) {
+        self.expelled.retain(|&peer| {
+            peers.expel(peer);
+            peers.table.route(peer) != Route::Gone
+        });
+        for Departure { peer, is_loss } in std::mem::take(&mut peers.table.departures) {
+            let takes_any =
+                |state: &State| matches!(state, State::Posted(p) if p.source().is_none());
+            let unreported = is_loss && !self.requests.states().any(|(_, state)| takes_any(state));
+            let depends =
+                |state: &State| state.peer() == Some(peer) || (is_loss && takes_any(state));
+            for slot in self.requests.slots_where(depends) {
+                self.fail(slot, Failure::Gone(peer));
+            }
+            self.inbound.on_departure(peer, unreported);
+            self.outbound.on_departure(peer);
+        }
+    }
+
+    /// The peer of each request that has not ended. `None` stands for any peer.
+    pub fn awaited(&self) -> impl Iterator<Item = Option<Peer>> {
+        let states = self.requests.states().map(|(_, state)| state);
+        states.filter(|state| !matches!(state, State::Done(_))).map(State::peer)
+    }
+
+    pub fn is_stalled(&self, peer: Peer) -> bool {
+        self.inbound.is_stalled(peer)
+    }
+
+    /// Whether every send has ended.
+    pub fn is_flushed(&self) -> bool {
+        self.outbound.is_flushed()
+    }
+
+    /// The peer of a send that has not ended.
+    pub fn unflushed(&self) -> Option<Peer> {
+        self.requests.states().find(|(_, state)| state.is_send())?.1.peer()
+    }
+
+    /// Whether every frame, of any kind, has been packed.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.outbound.is_busy()
+    }
+
+    /// Peers for which a send failed after its call had returned.
+    pub fn take_undelivered(&mut self) -> Vec<Peer> {
+        std::mem::take(&mut self.outbound.undelivered)
+    }
+
+    /// Stops receiving for good. Sends go on, and their failures count as undelivered.
+    pub fn close(&mut self) {
+        self.inbound.close(&mut self.outbound);
+        for slot in self.requests.slots_where(|_| true) {
+            self.detach(self.requests.id(slot));
+        }
+    }
+
+    /// Gives up every send that has not ended.
+    pub fn cancel_sends(&mut self) {
+        for slot in self.requests.slots_where(State::is_send) {
+            self.cancel(slot);
+        }
+    }
+}

@@ -1,0 +1,379 @@
+//! Sending: eagerly against credit, or by rendezvous.
+//!
+//! Each peer has a lane of three queues, served in this order: control frames, sends that have
+//! not started, and the data of matched ones. So a large message holds up nothing behind it.
+
+use super::data::{Data, Lent};
+use super::limits::{Limits, cost};
+use super::matching::Envelope;
+use super::queues::{Nodes, Queue};
+use super::requests::{Failure, Outcome, Requests, State, Transfer};
+use super::store::Store;
+use crate::connect::Peers;
+use crate::counters::{Counter, Counters};
+use crate::fabric::BATCH;
+use crate::names::{Peer, PerPeer};
+use crate::wire::frame::{Control, EAGER_MAX, Head, RequestId};
+
+#[derive(Default)]
+struct Lane {
+    controls: Queue,
+    /// These two may hold ids of requests that have ended, which are skipped.
+    queued: Queue,
+    sending: Queue,
+    spent: u64,
+    /// The peer's last limit. Until there is one, the first window counts.
+    limit: u64,
+    announced: u32,
+    /// The first queued send has neither credit nor an announcement, and the peer has been told.
+    is_stalled: bool,
+    is_busy: bool,
+}
+
+impl Lane {
+    #[inline]
+    fn limit(&self, limits: &Limits) -> u64 {
+        self.limit.max(limits.first_window)
+    }
+
+    #[inline]
+    fn can_afford(&self, len: usize, limits: &Limits) -> bool {
+        len <= EAGER_MAX && self.spent + cost(len) <= self.limit(limits)
+    }
+
+    fn has_work(&self) -> bool {
+        !(self.controls.is_empty()
+            && self.sending.is_empty()
+            && (self.queued.is_empty() || self.is_stalled))
+    }
+}
+
+pub(super) struct Outbound {
+    lanes: PerPeer<Lane>,
+    /// The lanes that have work.
+    busy: Vec<Peer>,
+    controls: Nodes<Control>,
+    ids: Nodes<RequestId>,
+    copies: Store,
+    copied: u64,
+    unfinished: usize,
+    /// Peers for which a detached send failed, until the runtime takes note.
+    pub undelivered: Vec<Peer>,
+    limits: Limits,
+    counters: Counters,
+}
+
+impl Outbound {
+    pub fn new(limits: Limits, counters: Counters) -> Outbound {
+        Outbound {
+            lanes: PerPeer::default(),
+            busy: Vec::with_capacity(limits.reserve),
+            controls: Nodes::new(limits.reserve),
+            ids: Nodes::new(limits.reserve),
+            copies: Store::new(limits.allowance),
+            copied: 0,
+            unfinished: 0,
+            undelivered: Vec::new(),
+            limits,
+            counters,
+        }
+    }
+
+    /// Sends a whole message now if it is small, nothing is ahead of it, and there is credit and
+    /// room. That needs no request.
+    #[inline]
+    pub fn try_eager(
+        &mut self,
+        peers: &mut Peers,
+        to: Envelope,
+        fill: impl FnMut(&mut [u8]),
+    ) -> bool {
+        let lane = self.lanes.entry(to.peer);
+        let sent = lane.queued.is_empty()
+            && lane.can_afford(to.len, &self.limits)
+            && peers.push(to.peer, Head::eager(to.label, to.len), fill);
+        if sent {
+            lane.spent += cost(to.len);
+            self.counters.bump(Counter::MessagesSent);
+        }
+        sent
+    }
+
+    pub fn queue(&mut self, requests: &mut Requests, to: Envelope, data: Data) -> RequestId {
+        let slot = requests.insert(State::Queued(to), data);
+        self.unfinished += 1;
+        self.ids.push(&mut self.lanes.entry(to.peer).queued, requests.id(slot));
+        self.wake(to.peer);
+        requests.id(slot)
+    }
+
+    pub fn control(&mut self, peer: Peer, control: Control) {
+        self.controls.push(&mut self.lanes.entry(peer).controls, control);
+        self.wake(peer);
+    }
+
+    fn wake(&mut self, peer: Peer) {
+        if !std::mem::replace(&mut self.lanes.entry(peer).is_busy, true) {
+            self.busy.push(peer);
+        }
+    }
+
+    /// Looks at a stalled lane again, since what it waits for may have changed.
+    fn retry(&mut self, peer: Peer) {
+        if std::mem::take(&mut self.lanes.entry(peer).is_stalled) {
+            self.wake(peer);
+        }
+    }
+
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unfinished == 0
+    }
+
+    /// Packs what the fabrics have room for, and returns the number of frames.
+    pub fn pack(
+        &mut self,
+        peers: &mut Peers,
+        requests: &mut Requests,
+        lent: &Lent<'_, '_>,
+    ) -> usize {
+        let (mut frames, mut kept) = (0, 0);
+        for at in 0..self.busy.len() {
+            let peer = self.busy[at];
+            frames += self.pack_controls(peer, peers);
+            // An announcement must not overtake the withdrawal that made room for it.
+            if self.lanes[peer].controls.is_empty() {
+                frames += self.pack_queued(peer, peers, requests, lent);
+                frames += self.pack_data(peer, peers, requests, lent);
+            }
+            let lane = &mut self.lanes[peer];
+            lane.is_busy = lane.has_work();
+            self.busy[kept] = peer;
+            kept += usize::from(lane.is_busy);
+        }
+        self.busy.truncate(kept);
+        // When the fabric is short of room, another peer goes first next time.
+        if kept > 1 {
+            self.busy.rotate_left(1);
+        }
+        frames
+    }
+
+    fn pack_controls(&mut self, peer: Peer, peers: &mut Peers) -> usize {
+        let (queue, mut frames) = (&mut self.lanes[peer].controls, 0);
+        while self.controls.front(queue).is_some_and(|control| push_control(peers, peer, control)) {
+            self.controls.pop(queue);
+            frames += 1;
+        }
+        frames
+    }
+
+    fn pack_queued(
+        &mut self,
+        peer: Peer,
+        peers: &mut Peers,
+        requests: &mut Requests,
+        lent: &Lent<'_, '_>,
+    ) -> usize {
+        let mut frames = 0;
+        while let Some(send) = self.ids.front(&self.lanes[peer].queued) {
+            if let Some(slot) = requests.find(send)
+                && let State::Queued(to) = requests[slot].state
+            {
+                if !self.start(slot, to, peers, requests, lent) {
+                    break;
+                }
+                self.counters.bump(Counter::MessagesSent);
+                frames += 1;
+            }
+            self.ids.pop(&mut self.lanes[peer].queued);
+        }
+        frames
+    }
+
+    /// Sends or announces a queued message. False if it has to wait.
+    fn start(
+        &mut self,
+        slot: usize,
+        to: Envelope,
+        peers: &mut Peers,
+        requests: &mut Requests,
+        lent: &Lent<'_, '_>,
+    ) -> bool {
+        let Envelope { peer, label, len } = to;
+        let lane = &mut self.lanes[peer];
+        if lane.can_afford(len, &self.limits) {
+            let data = &mut requests[slot].data;
+            if !peers.push(peer, Head::eager(label, len), |out| data.read(lent, &self.copies, out))
+            {
+                return false;
+            }
+            lane.spent += cost(len);
+            self.finish(requests, slot, Ok(to));
+        } else if lane.announced < self.limits.announcements {
+            let send = requests.id(slot);
+            if !push_control(peers, peer, Control::Announce { label, send, len: len as u64 }) {
+                return false;
+            }
+            lane.announced += 1;
+            requests[slot].state = State::Announced(to);
+            self.counters.bump(Counter::MessagesAnnounced);
+            if len <= EAGER_MAX {
+                self.counters.bump(Counter::CreditShortfalls);
+            }
+        } else {
+            let notice = Control::Stalled { limit: lane.limit(&self.limits) };
+            if !lane.is_stalled && push_control(peers, peer, notice) {
+                lane.is_stalled = true;
+                self.counters.bump(Counter::SendStalls);
+            }
+            return false;
+        }
+        true
+    }
+
+    /// Packs at most a batch, so that a fast reader cannot keep the core here.
+    fn pack_data(
+        &mut self,
+        peer: Peer,
+        peers: &mut Peers,
+        requests: &mut Requests,
+        lent: &Lent<'_, '_>,
+    ) -> usize {
+        let mut frames = 0;
+        while frames < BATCH
+            && let Some(send) = self.ids.front(&self.lanes[peer].sending)
+        {
+            if let Some(request) = requests.find(send).map(|slot| &mut requests[slot])
+                && let State::Sending(transfer) = &mut request.state
+            {
+                let len = transfer.left.min(peers.piece(peer));
+                let fill = |out: &mut [u8]| request.data.read(lent, &self.copies, out);
+                if len == 0 || !peers.push(peer, Head::data(transfer.other, len), fill) {
+                    break;
+                }
+                frames += 1;
+                transfer.left -= len;
+                if transfer.left > 0 {
+                    continue;
+                }
+                request.state = State::Confirming(transfer.envelope);
+            }
+            self.ids.pop(&mut self.lanes[peer].sending);
+        }
+        frames
+    }
+
+    pub fn on_credit(&mut self, peer: Peer, limit: u64) {
+        self.lanes.entry(peer).limit = limit;
+        self.retry(peer);
+    }
+
+    /// False if the peer asks for more than there is.
+    pub fn on_reply(
+        &mut self,
+        requests: &mut Requests,
+        peer: Peer,
+        (send, receive): (RequestId, RequestId),
+        len: u64,
+    ) -> bool {
+        let found = requests.find_for(peer, send).map(|slot| (slot, requests[slot].state));
+        let Some((slot, State::Announced(envelope))) = found else {
+            // The reply crossed a withdrawal.
+            self.control(peer, Control::Abort { receive });
+            return true;
+        };
+        let Some(left) = usize::try_from(len).ok().filter(|&len| len <= envelope.len) else {
+            return false;
+        };
+        self.lanes[peer].announced -= 1;
+        self.retry(peer);
+        if left == 0 {
+            requests[slot].state = State::Confirming(envelope);
+        } else {
+            requests[slot].state = State::Sending(Transfer { envelope, other: receive, left });
+            self.ids.push(&mut self.lanes[peer].sending, send);
+            self.wake(peer);
+        }
+        true
+    }
+
+    /// Ends a send that has not ended, and tells the receiver if it knows of it.
+    pub fn cancel(&mut self, requests: &mut Requests, slot: usize) {
+        let outcome = match requests[slot].state {
+            State::Announced(Envelope { peer, label, .. }) => {
+                self.control(peer, Control::Withdraw { label, send: requests.id(slot) });
+                Err(Failure::Cancelled)
+            }
+            State::Sending(transfer) => {
+                self.control(transfer.envelope.peer, Control::Abort { receive: transfer.other });
+                Err(Failure::Cancelled)
+            }
+            // Too late: every byte has left.
+            State::Confirming(envelope) => Ok(envelope),
+            _ => Err(Failure::Cancelled),
+        };
+        self.finish(requests, slot, outcome);
+    }
+
+    /// Ends a send that has not ended.
+    pub fn finish(&mut self, requests: &mut Requests, slot: usize, outcome: Outcome) {
+        let request = &mut requests[slot];
+        let state = std::mem::replace(&mut request.state, State::Done(outcome));
+        let Some(peer) = state.peer() else { return };
+        self.unfinished -= 1;
+        self.lanes[peer].announced -= u32::from(matches!(state, State::Announced(_)));
+        self.retry(peer);
+        if request.data.free_copy(&mut self.copies) {
+            self.copied -= cost(request.data.len);
+        }
+        if request.is_detached {
+            requests.remove(slot);
+            if outcome.is_err() && !self.undelivered.contains(&peer) {
+                self.undelivered.push(peer);
+            }
+        }
+    }
+
+    /// Lets a small blocking send return, if it would otherwise wait for a match and the
+    /// allowance lasts, by copying its bytes.
+    pub fn try_copy_aside(
+        &mut self,
+        requests: &mut Requests,
+        slot: usize,
+        parts: &[&[u8]],
+    ) -> bool {
+        let request = &mut requests[slot];
+        let len = request.data.len;
+        let waits_for_match = match request.state {
+            State::Announced(_) => true,
+            State::Queued(to) => self.lanes[to.peer].is_stalled,
+            _ => false,
+        };
+        if !waits_for_match || len > EAGER_MAX || self.copied + cost(len) > self.limits.allowance {
+            return false;
+        }
+        self.copied += cost(len);
+        request.data.copy_aside(parts, &mut self.copies);
+        request.is_detached = true;
+        true
+    }
+
+    /// Drops what waits for a peer that has gone, once its sends have been finished.
+    pub fn on_departure(&mut self, peer: Peer) {
+        let lane = self.lanes.entry(peer);
+        self.controls.clear(&mut lane.controls);
+        self.ids.clear(&mut lane.queued);
+        self.ids.clear(&mut lane.sending);
+    }
+}
+
+fn push_control(peers: &mut Peers, peer: Peer, control: Control) -> bool {
+    let (head, body) = control.encode();
+    // A control frame is far shorter than any datagram, so its body is written in one piece.
+    peers.push(peer, head, |out| out.copy_from_slice(&body))
+}

@@ -1,0 +1,88 @@
+//! Copies of small messages, in chained chunks of one arena.
+//!
+//! Chunks of one size cannot fragment, so the room that credit promises is really there. The
+//! arena is reserved at the start and takes up memory only as far as it has been used.
+
+pub(super) const CHUNK: usize = 128;
+const END: u32 = u32::MAX;
+
+/// The bytes of one message.
+#[must_use]
+pub(super) struct Stored {
+    first: u32,
+    len: u32,
+}
+
+impl Stored {
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+}
+
+pub(super) struct Store {
+    chunks: Vec<[u8; CHUNK]>,
+    /// The chunk that follows each one, in its message or among the free.
+    next: Vec<u32>,
+    free: u32,
+}
+
+impl Store {
+    pub fn new(bytes: u64) -> Store {
+        let chunks = bytes as usize / CHUNK;
+        Store { chunks: Vec::with_capacity(chunks), next: Vec::with_capacity(chunks), free: END }
+    }
+
+    /// Keeps `len` bytes, which `fill` writes piece by piece.
+    #[inline]
+    pub fn put(&mut self, len: usize, mut fill: impl FnMut(&mut [u8])) -> Stored {
+        let (mut first, mut last) = (END, END);
+        for offset in (0..len).step_by(CHUNK) {
+            let chunk = self.take();
+            fill(&mut self.chunks[chunk as usize][..CHUNK.min(len - offset)]);
+            match self.next.get_mut(last as usize) {
+                Some(next) => *next = chunk,
+                None => first = chunk,
+            }
+            last = chunk;
+        }
+        Stored { first, len: len as u32 }
+    }
+
+    #[inline]
+    fn take(&mut self) -> u32 {
+        let chunk = self.free;
+        match self.next.get_mut(chunk as usize) {
+            Some(next) => {
+                self.free = std::mem::replace(next, END);
+                chunk
+            }
+            None => {
+                self.chunks.push([0; CHUNK]);
+                self.next.push(END);
+                self.next.len() as u32 - 1
+            }
+        }
+    }
+
+    /// Copies out the bytes from `offset` on.
+    pub fn read(&self, stored: &Stored, offset: usize, mut out: &mut [u8]) {
+        let mut chunk = (0..offset / CHUNK).fold(stored.first, |at, _| self.next[at as usize]);
+        let mut skip = offset % CHUNK;
+        while !out.is_empty() {
+            let (piece, rest) = out.split_at_mut(out.len().min(CHUNK - skip));
+            piece.copy_from_slice(&self.chunks[chunk as usize][skip..][..piece.len()]);
+            (out, chunk, skip) = (rest, self.next[chunk as usize], 0);
+        }
+    }
+
+    /// Passes on the bytes piece by piece, and frees them.
+    #[inline]
+    pub fn drain(&mut self, stored: Stored, mut take: impl FnMut(&[u8])) {
+        let mut chunk = stored.first;
+        for offset in (0..stored.len()).step_by(CHUNK) {
+            take(&self.chunks[chunk as usize][..CHUNK.min(stored.len() - offset)]);
+            let next = std::mem::replace(&mut self.next[chunk as usize], self.free);
+            (self.free, chunk) = (chunk, next);
+        }
+    }
+}

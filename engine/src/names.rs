@@ -1,0 +1,173 @@
+//! What messages and their ends are called.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+/// The number of a core within its job, from 0 to [`Core::size`](crate::Core::size) − 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank(pub u32);
+
+impl fmt::Display for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A label that a receive selects messages by. All 64 bits are the program's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u64);
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// The senders that a receive accepts. A [`Rank`] converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Any rank, this core included.
+    Any,
+    /// This rank alone.
+    Rank(Rank),
+}
+
+impl From<Rank> for Source {
+    fn from(rank: Rank) -> Self {
+        Source::Rank(rank)
+    }
+}
+
+/// The tags that a receive accepts. A [`Tag`] converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tags {
+    /// Any tag.
+    Any,
+    /// This tag alone.
+    Only(Tag),
+}
+
+impl From<Tag> for Tags {
+    fn from(tag: Tag) -> Self {
+        Tags::Only(tag)
+    }
+}
+
+/// Describes a message that was received, probed or sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The other end: who sent the message or, for a send, who it went to.
+    pub rank: Rank,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length in bytes.
+    pub len: usize,
+}
+
+/// A way for bytes to travel between two cores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FabricKind {
+    /// Rings in shared memory, within one host.
+    Shm,
+    /// UD queue pairs on InfiniBand or RoCE.
+    Verbs,
+}
+
+impl FabricKind {
+    /// Every fabric, best first.
+    pub(crate) const ALL: [FabricKind; 2] = [FabricKind::Shm, FabricKind::Verbs];
+
+    /// The name that settings and reports use.
+    pub fn name(self) -> &'static str {
+        match self {
+            FabricKind::Shm => "shm",
+            FabricKind::Verbs => "verbs",
+        }
+    }
+}
+
+impl fmt::Display for FabricKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A core's own number for a peer, given out densely on first contact. Layers below the runtime
+/// know peers only by this, so a peer need not be a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Peer(pub u32);
+
+impl Peer {
+    /// The core itself.
+    pub const OWN: Peer = Peer(0);
+}
+
+/// One layer's state for each peer.
+pub(crate) struct PerPeer<T>(Vec<T>);
+
+impl<T> Default for PerPeer<T> {
+    fn default() -> Self {
+        PerPeer(Vec::new())
+    }
+}
+
+impl<T> PerPeer<T> {
+    #[inline]
+    pub fn get(&self, peer: Peer) -> Option<&T> {
+        self.0.get(peer.0 as usize)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: Peer) -> Option<&mut T> {
+        self.0.get_mut(peer.0 as usize)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Peer, &T)> {
+        (0..).map(Peer).zip(&self.0)
+    }
+
+    pub fn len(&self) -> u32 {
+        self.0.len() as u32
+    }
+
+    pub fn push(&mut self, state: T) -> Peer {
+        self.0.push(state);
+        Peer(self.0.len() as u32 - 1)
+    }
+}
+
+impl<T: Default> PerPeer<T> {
+    /// The peer's state, made if this is the first use.
+    #[inline]
+    pub fn entry(&mut self, peer: Peer) -> &mut T {
+        if peer.0 as usize >= self.0.len() {
+            self.grow(peer);
+        }
+        &mut self[peer]
+    }
+
+    #[cold]
+    fn grow(&mut self, peer: Peer) {
+        self.0.resize_with(peer.0 as usize + 1, T::default);
+    }
+}
+
+impl<T> Index<Peer> for PerPeer<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, peer: Peer) -> &T {
+        &self.0[peer.0 as usize]
+    }
+}
+
+impl<T> IndexMut<Peer> for PerPeer<T> {
+    #[inline]
+    fn index_mut(&mut self, peer: Peer) -> &mut T {
+        &mut self.0[peer.0 as usize]
+    }
+}

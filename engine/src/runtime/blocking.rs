@@ -1,0 +1,79 @@
+//! The calls that wait, and use the caller's slices only while they do.
+
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use super::engine::Engine;
+use super::waiting::Wait;
+use crate::connect::Route;
+use crate::error::Result;
+use crate::message::{Data, Lent, Memory, total_len};
+use crate::names::{Rank, Source, Status, Tag, Tags};
+
+#[inline]
+pub(super) fn send(
+    driver: &mut Driver,
+    wait: Wait,
+    to: Rank,
+    tag: Tag,
+    parts: &[&[u8]],
+) -> Result<()> {
+    let to = driver.engine.envelope(to, tag, total_len(parts))?;
+    let Engine { peers, messages, .. } = &mut driver.engine;
+    if let Some(outcome) = messages.try_send(peers, to, parts) {
+        driver.send_now(to.peer);
+        return driver.engine.status(outcome).map(drop);
+    }
+    let id = messages.send(to, Memory::Lent);
+    let copied = |engine: &mut Engine| {
+        engine.messages.try_copy_aside(id, parts).then(|| engine.status(Ok(to)))
+    };
+    wait.finish(driver, id, &mut Lent::Source(parts), copied).0.map(drop)
+}
+
+#[inline]
+pub(super) fn receive(
+    driver: &mut Driver,
+    wait: Wait,
+    (source, tags): (Source, Tags),
+    data: Data,
+    lent: &mut Lent<'_, '_>,
+) -> (Result<Status>, Memory) {
+    match driver.engine.pattern(source, tags) {
+        Ok(pattern) => {
+            let id = driver.engine.messages.receive(pattern, data, lent);
+            wait.finish(driver, id, lent, |_| None)
+        }
+        Err(error) => (Err(error), data.memory),
+    }
+}
+
+pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
+    let pattern = driver.engine.pattern(source, tags)?;
+    let review =
+        |engine: &Engine| wait.hopeless(engine, pattern.source()).or_else(|| wait.overdue());
+    let found = wait.until(driver, &mut Lent::Nothing, |engine| engine.probe(&pattern), review);
+    driver.settle();
+    found?
+}
+
+pub(super) fn flush(driver: &mut Driver, wait: Wait) -> Result<()> {
+    driver.turn(&mut Lent::Nothing);
+    let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
+    wait.until(driver, &mut Lent::Nothing, flushed, |_| wait.overdue())?;
+    driver.engine.take_undelivered()
+}
+
+pub(super) fn ping(driver: &mut Driver, wait: Wait, rank: Rank) -> Result<Duration> {
+    let start = Instant::now();
+    let peer = driver.engine.peers.reach(rank)?;
+    match driver.engine.peers.table.route(peer) {
+        Route::Own => {}
+        Route::Gone => return Err(driver.engine.peers.table.error(peer)),
+        Route::Shm | Route::Network => {
+            let id = driver.engine.messages.ping(peer);
+            wait.finish(driver, id, &mut Lent::Nothing, |_| None).0?;
+        }
+    }
+    Ok(start.elapsed())
+}

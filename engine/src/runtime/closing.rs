@@ -1,0 +1,41 @@
+//! Leaving a job: deliver what was sent, say goodbye, and report what did not arrive.
+
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use super::engine::Engine;
+use super::waiting::Wait;
+use crate::error::{Error, Result};
+use crate::message::Lent;
+use crate::wire::Farewell;
+
+/// How long a goodbye is repeated. A peer that has itself gone never acknowledges it.
+pub(super) const LINGER: Duration = Duration::from_millis(500);
+
+pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Result<()> {
+    // A neighbour whose call has not been answered yet is owed a goodbye too.
+    driver.attend();
+    driver.engine.messages.close();
+    if farewell == Farewell::Failed {
+        driver.engine.messages.cancel_sends();
+    }
+    wait_for(driver, wait, Engine::is_drained);
+    let overdue = driver.engine.unflushed().map(|peer| Error::Undelivered {
+        rank: driver.engine.peers.table.rank(peer),
+        reason: "the time for closing ran out".into(),
+    });
+    let undelivered = driver.engine.take_undelivered();
+    driver.engine.messages.cancel_sends();
+    driver.turn(&mut Lent::Nothing);
+    driver.engine.peers.leave(farewell);
+    let linger = Wait { deadline: Some(Instant::now() + LINGER), ..wait };
+    wait_for(driver, linger, |engine| engine.peers.has_left());
+    undelivered.and(overdue.map_or(Ok(()), Err))
+}
+
+/// Waits until `test` holds or the deadline passes.
+fn wait_for(driver: &mut Driver, wait: Wait, test: impl Fn(&Engine) -> bool) {
+    driver.turn(&mut Lent::Nothing);
+    let ready = |engine: &mut Engine| test(engine).then_some(());
+    let _ = wait.until(driver, &mut Lent::Nothing, ready, |_| wait.overdue());
+}

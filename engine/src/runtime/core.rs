@@ -1,0 +1,351 @@
+//! The type that programs use. Each call enters the driver and hands over to a sibling module.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use super::request::{Completion, Home, Payload, Request, Sealed};
+use super::setup::{Identity, Seat, join};
+use super::waiting::{Idling, Wait};
+use super::{blocking, closing, nonblocking};
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::error::{During, Error, Result};
+use crate::housekeeping::Housekeeper;
+use crate::memory::Buffer;
+use crate::message::{Awaits, Data, Lent, Memory, total_len};
+use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
+use crate::sys::cpu::Pinned;
+use crate::wire::Farewell;
+
+/// One rank of a job: a thread's own queues, and the calls that use them.
+///
+/// Messages between two ranks arrive exactly once, and are matched in the order they were sent.
+/// A call that has returned never depends on this thread calling again: while it is busy with
+/// other things, a background thread acknowledges, resends and moves requests along.
+///
+/// A core stays on the thread that opened it:
+///
+/// ```compile_fail
+/// let core = spinwire::Core::open(spinwire::Config::default()).unwrap();
+/// std::thread::spawn(move || core.rank());
+/// ```
+pub struct Core {
+    // The housekeeper comes first, so that it stops before the engine is dropped.
+    _housekeeper: Housekeeper,
+    home: Rc<Home>,
+    identity: Identity,
+    wait: Wait,
+    is_closed: bool,
+    _pinned: Option<Pinned>,
+}
+
+impl Core {
+    /// Joins the job with one core, on this thread. For several, see [`run`](crate::run) and
+    /// [`join`](crate::join).
+    pub fn open(config: Config) -> Result<Core> {
+        let reason = "Core::open opens one core; use spinwire::run or spinwire::join for several";
+        if config.cores > 1 {
+            return Err(Error::InvalidArgument { reason });
+        }
+        join(config)?.pop().ok_or(Error::InvalidArgument { reason })?.open()
+    }
+
+    pub(super) fn take(Seat { housekeeper, owner, identity }: Seat) -> Result<Core> {
+        let pin =
+            |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
+        Ok(Core {
+            _pinned: identity.cpu.map(pin).transpose()?,
+            _housekeeper: housekeeper,
+            home: Rc::new(RefCell::new(owner)),
+            wait: Wait { idling: identity.idling, deadline: None },
+            identity,
+            is_closed: false,
+        })
+    }
+
+    #[inline]
+    pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
+        call(&mut self.home.borrow_mut().enter())
+    }
+
+    /// This core's number. A process's cores have consecutive ranks.
+    pub fn rank(&self) -> Rank {
+        self.identity.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> u32 {
+        self.identity.directory.size()
+    }
+
+    /// The CPU that this core is pinned to. `None` if pinning is off, or there are too few CPUs.
+    pub fn cpu(&self) -> Option<u32> {
+        self.identity.cpu
+    }
+
+    /// The fabric that carries messages to `rank`. `None` for this core itself, for a rank that is
+    /// not in the job, and for one that shares no fabric with this.
+    pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
+        let is_other = rank != self.rank() && rank.0 < self.size();
+        is_other.then(|| self.identity.directory.choose(self.rank(), rank).ok()).flatten()
+    }
+
+    /// This core's counters. Clone them to read from another thread.
+    pub fn counters(&self) -> &Counters {
+        &self.identity.counters
+    }
+
+    /// Sends a message, and returns when `data` may be used again.
+    ///
+    /// Up to 8 KiB, that is without waiting for a receive, unless megabytes of such messages are
+    /// already waiting for one. A longer message returns once it has been received. A message to
+    /// this core itself is copied, and never waits.
+    #[inline]
+    pub fn send(&mut self, to: Rank, tag: Tag, data: &[u8]) -> Result<()> {
+        self.send_vectored(to, tag, &[data])
+    }
+
+    /// Like [`Core::send`], for one message that is gathered from `parts`.
+    pub fn send_vectored(&mut self, to: Rank, tag: Tag, parts: &[&[u8]]) -> Result<()> {
+        self.enter(|driver| blocking::send(driver, self.wait, to, tag, parts))
+    }
+
+    /// Waits for the oldest message that fits `from` and `tags`, and writes it to `buffer`.
+    #[inline]
+    pub fn recv(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        buffer: &mut [u8],
+    ) -> Result<Status> {
+        self.recv_vectored(from, tags, &mut [buffer])
+    }
+
+    /// Like [`Core::recv`], for one message that is scattered over `parts`.
+    #[inline]
+    pub fn recv_vectored(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        parts: &mut [&mut [u8]],
+    ) -> Result<Status> {
+        self.recv_lent((from.into(), tags.into()), parts)
+    }
+
+    fn recv_lent(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
+        let data = Data::new(Memory::Lent, total_len(parts).unwrap_or(usize::MAX));
+        self.enter(|driver| {
+            blocking::receive(driver, self.wait, wanted, data, &mut Lent::Target(parts)).0
+        })
+    }
+
+    /// Like [`Core::recv`], into a buffer that is allocated at the message's length.
+    pub fn recv_alloc(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+    ) -> Result<(Status, Buffer)> {
+        let request = self.irecv_alloc(from, tags);
+        self.wait(request).into_result()
+    }
+
+    /// Waits for a message that fits, and describes it without receiving it. A receive for its
+    /// rank and tag gets that very message, unless its sender cancels it first.
+    pub fn probe(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Result<Status> {
+        let (from, tags) = (from.into(), tags.into());
+        self.enter(|driver| blocking::probe(driver, self.wait, from, tags))
+    }
+
+    /// Like [`Core::probe`], but polls once and does not wait.
+    pub fn try_probe(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+    ) -> Result<Option<Status>> {
+        let (from, tags) = (from.into(), tags.into());
+        self.poll();
+        self.enter(|driver| {
+            let pattern = driver.engine.pattern(from, tags)?;
+            driver.engine.probe(&pattern).transpose()
+        })
+    }
+
+    /// Starts a send. Any error, and the buffer, come back through the request.
+    ///
+    /// The first after a poll leaves at once. Later ones are packed together, and leave when they
+    /// fill a batch or at the next poll, wait or blocking call.
+    ///
+    /// ```
+    /// use spinwire::{Buffer, Config, Core, Tag};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let inbox = vec![Buffer::zeroed(2)?, Buffer::zeroed(3)?];
+    /// let receive = core.irecv(core.rank(), Tag(1), inbox);
+    /// let send = core.isend(core.rank(), Tag(1), Buffer::from(b"hello".to_vec()));
+    /// core.wait(send).result?;
+    /// let (status, inbox) = core.wait(receive).into_result()?;
+    /// assert_eq!((status.len, &inbox[1][..]), (5, &b"llo"[..]));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
+        self.enter(|driver| nonblocking::send(driver, &self.home, to, tag, buffer))
+    }
+
+    /// Starts a receive. Receives that fit the same message are served in the order they started.
+    #[inline]
+    pub fn irecv<B: Payload>(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        buffer: B,
+    ) -> Request<B> {
+        let len = total_len(Sealed::parts(&buffer)).unwrap_or(usize::MAX);
+        let (wanted, data) = ((from.into(), tags.into()), Data::new(buffer.into_memory(), len));
+        self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
+    }
+
+    /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
+    pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
+        let (wanted, data) =
+            ((from.into(), tags.into()), Data::new(Memory::Fresh(Vec::new()), usize::MAX));
+        self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
+    }
+
+    /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
+    /// and the core shares its CPU with other ranks, it yields.
+    pub fn poll(&mut self) -> bool {
+        let worked = self.enter(|driver| driver.turn(&mut Lent::Nothing)) > 0;
+        if !worked && self.wait.idling == Idling::Yield {
+            std::thread::yield_now();
+        }
+        worked
+    }
+
+    /// Whether the request has ended, so that [`Core::wait`] would return at once. If it has not,
+    /// this polls once and looks again.
+    pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
+        let has_ended = |core: &Core| {
+            core.enter(|driver| nonblocking::awaits(&driver.engine, &core.home, request))
+                == Awaits::Nothing
+        };
+        has_ended(self) || {
+            self.poll();
+            has_ended(self)
+        }
+    }
+
+    /// Waits for a request to end. If the deadline passes first, the request is cancelled; to wait
+    /// a while and keep it, use [`Core::wait_any`].
+    #[inline]
+    pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
+        self.enter(|driver| nonblocking::end(driver, &self.home, Some(self.wait), request))
+    }
+
+    /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
+    /// they are, also after an error.
+    pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
+        self.enter(|driver| nonblocking::wait_any(driver, &self.home, self.wait, requests))
+    }
+
+    /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
+    /// message was on its way, the other end fails with [`Error::Aborted`].
+    pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
+        self.enter(|driver| nonblocking::end(driver, &self.home, None, request))
+    }
+
+    /// Waits until every message sent so far has reached its peer, and has been received there if
+    /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
+    pub fn flush(&mut self) -> Result<()> {
+        self.enter(|driver| blocking::flush(driver, self.wait))
+    }
+
+    /// Times a round trip to `rank`, whose program need do nothing for it.
+    pub fn ping(&mut self, rank: Rank) -> Result<Duration> {
+        self.enter(|driver| blocking::ping(driver, self.wait, rank))
+    }
+
+    /// Runs `calls`, in which blocking calls fail with [`Error::TimedOut`] rather than wait past
+    /// `deadline`. Of nested deadlines the earliest counts.
+    ///
+    /// A call that times out has sent or received nothing. So that no message is lost to a
+    /// deadline, one that has been matched is let finish, unless it stands still for 250 ms.
+    pub fn with_deadline<T>(&mut self, deadline: Instant, calls: impl FnOnce(&mut Core) -> T) -> T {
+        struct Restore<'a>(&'a mut Core, Option<Instant>);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.wait.deadline = self.1;
+            }
+        }
+        let outer = self.wait.deadline;
+        self.wait.deadline = Some(outer.map_or(deadline, |outer| outer.min(deadline)));
+        calls(Restore(self, outer).0)
+    }
+
+    /// [`Core::with_deadline`], counted from now.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Error, Source, Tags};
+    /// use std::time::Duration;
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let found = core.with_timeout(Duration::from_millis(1), |core| core.probe(Source::Any, Tags::Any));
+    /// assert_eq!(found, Err(Error::TimedOut));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn with_timeout<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Core) -> T) -> T {
+        match Instant::now().checked_add(timeout) {
+            Some(deadline) => self.with_deadline(deadline, calls),
+            None => calls(self),
+        }
+    }
+
+    /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
+    /// messages that were not received are dropped.
+    ///
+    /// Dropping a core closes it too, but waits no longer than the peer time-out, and can only log
+    /// what was not delivered.
+    pub fn close(self) -> Result<()> {
+        self.close_within(Duration::MAX)
+    }
+
+    /// Like [`Core::close`], but gives up on sends after `timeout`. The goodbye may take up to
+    /// half a second more.
+    pub fn close_within(mut self, timeout: Duration) -> Result<()> {
+        self.leave(timeout, Farewell::Closed)
+    }
+
+    /// Leaves so that peers count this core as lost.
+    pub(super) fn fail(&mut self) {
+        // The program's own failure is the one to report.
+        let _ = self.leave(closing::LINGER, Farewell::Failed);
+    }
+
+    fn leave(&mut self, timeout: Duration, farewell: Farewell) -> Result<()> {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return Ok(());
+        }
+        let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
+        self.enter(|driver| closing::close(driver, wait, farewell))
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail();
+        } else if let Err(error) = self.leave(self.identity.peer_timeout, Farewell::Closed) {
+            tracing::warn!("rank {}: {error}", self.rank());
+        }
+    }
+}
+
+impl fmt::Debug for Core {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut core = f.debug_struct("Core");
+        core.field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,181 @@
+//! All that a core does, as a step function. It has no clock and never blocks, so the core, its
+//! housekeeper and the simulator can each drive it.
+
+use crate::connect::{Peers, Route};
+use crate::error::{Error, Result};
+use crate::message::{Envelope, Failure, Lent, Messages, Outcome, Pattern};
+use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
+use crate::time::{Nanos, Time};
+use crate::wire::frame::Label;
+
+/// The context of the program's own messages.
+const USER: u32 = 0;
+/// How often, in each peer time-out, the peers that this core waits for are asked after.
+const CHECKS: Nanos = 8;
+/// How many new peers one check may contact on behalf of an any-source receive.
+const CONTACTS: usize = 64;
+
+pub(crate) struct Engine {
+    pub peers: Peers,
+    pub messages: Messages,
+    check_every: Nanos,
+    next_check: Time,
+    /// The sources of probes that found nothing since the last check. `None` is any source.
+    probed: Vec<Option<Peer>>,
+    /// Whether something waited for any source at the last check.
+    awaited_any: bool,
+}
+
+impl Engine {
+    pub fn new(peers: Peers, messages: Messages, peer_timeout: Nanos) -> Engine {
+        let check_every = peer_timeout / CHECKS;
+        let probed = Vec::with_capacity(peers.table.directory.cards.len() + 1);
+        Engine {
+            peers,
+            messages,
+            check_every,
+            next_check: Time(check_every),
+            probed,
+            awaited_any: false,
+        }
+    }
+
+    /// One turn of the loop. Returns how much there was to do.
+    #[inline]
+    pub fn turn(&mut self, now: Time, attend: bool, lent: &mut Lent<'_, '_>) -> usize {
+        // Take a batch from each fabric, match what is in it, and run the links' timers.
+        let deliver = &mut |peer, record: &[u8]| self.messages.on_record(peer, record, lent);
+        let received = self.peers.poll(now, attend, deliver);
+        if now >= self.next_check {
+            self.check_on_peers(now);
+        }
+        // Fail what depended on peers that have gone, and pack replies and waiting sends.
+        let packed = self.messages.advance(&mut self.peers, lent);
+        // Send it all, with acknowledgements and repairs, behind one doorbell.
+        self.peers.transmit(|| now);
+        received + packed
+    }
+
+    /// A receive sends nothing, so without this it would never notice that its sender has died.
+    #[cold]
+    fn check_on_peers(&mut self, now: Time) {
+        self.next_check = now + self.check_every;
+        let mut awaits_any = false;
+        for awaited in self.messages.awaited().chain(self.probed.drain(..)) {
+            match awaited {
+                Some(peer) => self.peers.await_news(peer),
+                None => awaits_any = true,
+            }
+        }
+        self.peers.check_on_awaited(awaits_any);
+        // To learn whether anyone is left who could send, it takes contact with everyone.
+        if std::mem::replace(&mut self.awaited_any, awaits_any) && awaits_any {
+            self.peers.contact_strangers(CONTACTS);
+        }
+    }
+
+    #[inline]
+    pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Result<Envelope> {
+        let len =
+            len.ok_or(Error::InvalidArgument { reason: "the list is too long to measure" })?;
+        Ok(Envelope {
+            peer: self.peers.reach(to)?,
+            label: Label { context: USER, tag: tag.0 },
+            len,
+        })
+    }
+
+    #[inline]
+    pub fn pattern(&mut self, source: Source, tags: Tags) -> Result<Pattern> {
+        let source = match source {
+            Source::Any => None,
+            Source::Rank(rank) => Some(self.peers.reach(rank)?),
+        };
+        let tag = match tags {
+            Tags::Any => None,
+            Tags::Only(tag) => Some(tag.0),
+        };
+        Ok(Pattern::new(USER, source, tag))
+    }
+
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Status>> {
+        let found = self.messages.probe(pattern);
+        if found.is_none() && !self.probed.contains(&pattern.source()) {
+            self.probed.push(pattern.source());
+        }
+        found.map(|outcome| self.status(outcome))
+    }
+
+    /// Puts an outcome in the program's terms.
+    #[inline]
+    pub fn status(&self, outcome: Outcome) -> Result<Status> {
+        match outcome {
+            Ok(Envelope { peer, label, len }) => {
+                Ok(Status { rank: self.peers.table.rank(peer), tag: Tag(label.tag), len })
+            }
+            Err(failure) => Err(self.error(failure)),
+        }
+    }
+
+    #[cold]
+    fn error(&self, failure: Failure) -> Error {
+        let table = &self.peers.table;
+        match failure {
+            Failure::Truncated { envelope: Envelope { peer, label, len }, capacity } => {
+                Error::Truncated { rank: table.rank(peer), tag: Tag(label.tag), len, capacity }
+            }
+            Failure::Cancelled => Error::Cancelled,
+            Failure::Aborted(peer) => Error::Aborted { rank: table.rank(peer) },
+            Failure::Gone(peer) => table.error(peer),
+            Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
+        }
+    }
+
+    /// Why no new message can come from `source` for as long as this core only waits.
+    pub fn hopeless(&self, source: Option<Peer>) -> Option<Error> {
+        let table = &self.peers.table;
+        let stalled = |peer| {
+            self.messages.is_stalled(peer).then(|| Error::Stalled { rank: table.rank(peer) })
+        };
+        match source {
+            Some(Peer::OWN) => Some(Error::NoSender),
+            Some(peer) => stalled(peer),
+            None if table.knows_everyone() && table.departures.is_empty() => {
+                table.present().try_fold(Error::NoSender, |_, peer| stalled(peer))
+            }
+            None => None,
+        }
+    }
+
+    /// A peer that a flush is waiting for.
+    pub fn unflushed(&self) -> Option<Peer> {
+        self.messages.unflushed().or_else(|| self.peers.undelivered())
+    }
+
+    /// Whether every send has ended and every message has been acknowledged.
+    pub fn is_flushed(&self) -> bool {
+        self.messages.is_flushed() && self.peers.undelivered().is_none()
+    }
+
+    /// Whether no peer needs anything more from this core.
+    pub fn is_drained(&self) -> bool {
+        self.is_flushed() && self.messages.is_idle() && self.peers.is_idle()
+    }
+
+    /// Reports, once, sends that failed after their calls had returned.
+    pub fn take_undelivered(&mut self) -> Result<()> {
+        let table = &mut self.peers.table;
+        self.messages.take_undelivered().into_iter().for_each(|peer| table.note_undelivered(peer));
+        let Some(peer) = table.undelivered.take() else { return Ok(()) };
+        let reason = match table.route(peer) {
+            Route::Gone => table.error(peer).to_string().into(),
+            _ => "it turned them away, by closing or by cancelling a receive".into(),
+        };
+        Err(Error::Undelivered { rank: table.rank(peer), reason })
+    }
+
+    #[cfg(test)]
+    pub fn next_timer(&self) -> Time {
+        self.peers.network.as_ref().map_or(Time::NEVER, |net| net.next_timer()).min(self.next_check)
+    }
+}

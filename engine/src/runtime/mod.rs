@@ -1,0 +1,17 @@
+//! The core and its public calls. Only this layer blocks or reads the clock.
+
+mod blocking;
+mod closing;
+mod core;
+mod driver;
+pub(crate) mod engine;
+mod nonblocking;
+mod request;
+pub(crate) mod setup;
+mod threads;
+mod waiting;
+
+pub use self::core::Core;
+pub use request::{Completion, Payload, Request};
+pub use setup::{Seat, join};
+pub use threads::run;

@@ -1,0 +1,149 @@
+//! Non-blocking operations, as the program holds them.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::rc::{Rc, Weak};
+
+use super::driver::Driver;
+use crate::error::Result;
+use crate::housekeeping::Owner;
+use crate::memory::Buffer;
+use crate::message::Memory;
+use crate::names::Status;
+use crate::wire::frame::RequestId;
+
+/// A core's driver, which its requests can reach when they are dropped.
+pub(super) type Home = RefCell<Owner<Driver>>;
+
+/// What a non-blocking call sends from or receives into: a [`Buffer`], or a `Vec<Buffer>` as a
+/// gather or scatter list.
+pub trait Payload: Sealed {}
+
+impl Payload for Buffer {}
+impl Payload for Vec<Buffer> {}
+
+/// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
+pub trait Sealed: Default {
+    #[doc(hidden)]
+    fn parts(&self) -> &[Buffer];
+    #[doc(hidden)]
+    fn into_memory(self) -> Memory;
+    #[doc(hidden)]
+    fn from_memory(memory: Memory) -> Self;
+}
+
+impl Sealed for Buffer {
+    #[inline]
+    fn parts(&self) -> &[Buffer] {
+        std::slice::from_ref(self)
+    }
+
+    #[inline]
+    fn into_memory(self) -> Memory {
+        Memory::One(self)
+    }
+
+    #[inline]
+    fn from_memory(memory: Memory) -> Self {
+        match memory {
+            Memory::One(buffer) => buffer,
+            Memory::Fresh(bytes) => bytes.into(),
+            Memory::List(_) | Memory::Lent => Buffer::default(),
+        }
+    }
+}
+
+impl Sealed for Vec<Buffer> {
+    fn parts(&self) -> &[Buffer] {
+        self
+    }
+
+    fn into_memory(self) -> Memory {
+        Memory::List(self)
+    }
+
+    fn from_memory(memory: Memory) -> Self {
+        if let Memory::List(buffers) = memory { buffers } else { Vec::new() }
+    }
+}
+
+/// How a request ended. The buffer comes back whether it succeeded or not.
+#[derive(Debug)]
+#[must_use = "the request may have failed"]
+#[non_exhaustive]
+pub struct Completion<B = Buffer> {
+    /// The message, or why there is none.
+    pub result: Result<Status>,
+    /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes.
+    pub buffer: B,
+}
+
+impl<B> Completion<B> {
+    /// The status and the buffer, or the error alone.
+    #[inline]
+    pub fn into_result(self) -> Result<(Status, B)> {
+        Ok((self.result?, self.buffer))
+    }
+}
+
+/// A send or receive that was started, to be ended by [`Core::wait`](crate::Core::wait) or
+/// [`Core::cancel`](crate::Core::cancel).
+///
+/// Dropping a send lets it go on, and a failure then shows at the next flush or close. Dropping a
+/// receive cancels it, and drops its message if it already has one.
+#[must_use = "a request holds its buffer and its result"]
+pub struct Request<B = Buffer>(pub(super) Progress<B>);
+
+pub(super) enum Progress<B> {
+    /// It ended in the call that started it, and the engine has no record of it.
+    Ended(Completion<B>),
+    Started(Ticket),
+}
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// The right to collect a request from one core.
+pub(super) struct Ticket {
+    id: RequestId,
+    home: Weak<Home>,
+}
+
+impl Ticket {
+    #[inline]
+    pub fn new(id: RequestId, home: &Rc<Home>) -> Ticket {
+        Ticket { id, home: Rc::downgrade(home) }
+    }
+
+    /// The request's id, if it belongs to this core.
+    #[inline]
+    pub fn id_at(&self, home: &Rc<Home>) -> Option<RequestId> {
+        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(home)).then_some(self.id)
+    }
+
+    /// Like [`Ticket::id_at`], and the caller takes on collecting the request.
+    #[inline]
+    pub fn redeem(mut self, home: &Rc<Home>) -> Option<RequestId> {
+        self.id_at(home).inspect(|_| self.home = Weak::new())
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(home) = self.home.upgrade() {
+            detach(&home, self.id);
+        }
+    }
+}
+
+#[cold]
+fn detach(home: &Home, id: RequestId) {
+    // The core is taken only if this runs inside one of its calls. Closing collects it then.
+    if let Ok(mut owner) = home.try_borrow_mut() {
+        owner.enter().engine.messages.detach(id);
+    }
+}

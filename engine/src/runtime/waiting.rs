@@ -1,0 +1,142 @@
+//! How a blocking call waits: idling, deadlines, and noticing a wait that can never end.
+
+use std::time::{Duration, Instant};
+
+use super::driver::Driver;
+use super::engine::Engine;
+use crate::error::{Error, Result};
+use crate::message::{Awaits, Lent, Memory};
+use crate::names::{Peer, Status};
+use crate::wire::frame::RequestId;
+
+/// A spinning wait looks at the clock and at its prospects once in so many turns.
+const REVIEW_EVERY: u32 = 64;
+/// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
+/// core there too: some hundreds of microseconds.
+const LONG_IDLE: u32 = 1 << 14;
+/// How long a matched message may stand still past the deadline before it is given up.
+const STANDSTILL: Duration = Duration::from_millis(250);
+
+/// What a core does when a turn found nothing to do.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Idling {
+    Spin,
+    /// It shares its CPU with other ranks.
+    Yield,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Wait {
+    pub idling: Idling,
+    pub deadline: Option<Instant>,
+}
+
+impl Wait {
+    /// Takes turns until `ready` gives a value or, more rarely asked, `review` gives an error.
+    #[inline]
+    pub fn until<T>(
+        self,
+        driver: &mut Driver,
+        lent: &mut Lent<'_, '_>,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        mut review: impl FnMut(&Engine) -> Option<Error>,
+    ) -> Result<T> {
+        let (mut turns, mut empty_turns) = (0_u32, 0_u32);
+        if let Some(value) = ready(&mut driver.engine) {
+            return Ok(value);
+        }
+        loop {
+            let work = driver.turn(lent);
+            if let Some(value) = ready(&mut driver.engine) {
+                return Ok(value);
+            }
+            turns = turns.wrapping_add(1);
+            let is_slow = work > 0 || self.idling == Idling::Yield;
+            if (turns.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
+                && let Some(error) = review(&driver.engine)
+            {
+                return Err(error);
+            }
+            empty_turns = if work == 0 { empty_turns.wrapping_add(1) } else { 0 };
+            match self.idling {
+                _ if work > 0 => {}
+                Idling::Spin if !empty_turns.is_multiple_of(LONG_IDLE) => std::hint::spin_loop(),
+                Idling::Spin | Idling::Yield => std::thread::yield_now(),
+            }
+        }
+    }
+
+    pub fn overdue(self) -> Option<Error> {
+        self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| Error::TimedOut)
+    }
+
+    /// Why there is no point in waiting for a message from `source`.
+    pub fn hopeless(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
+        // Someone who waits a while for a message to self expects the time to run out.
+        let only_own = source == Some(Peer::OWN) || engine.peers.table.directory.size() == 1;
+        engine.hopeless(source).filter(|_| !(only_own && self.deadline.is_some()))
+    }
+
+    /// Waits for a request and collects it. `early` may let go of it before it has ended, and
+    /// says what to report then.
+    #[inline]
+    pub fn finish(
+        self,
+        driver: &mut Driver,
+        id: RequestId,
+        lent: &mut Lent<'_, '_>,
+        mut early: impl FnMut(&mut Engine) -> Option<Result<Status>>,
+    ) -> (Result<Status>, Memory) {
+        let mut moved = None;
+        let guard = CancelOnUnwind { driver: &mut *driver, id };
+        let ready = |engine: &mut Engine| match engine.messages.is_done(id) {
+            true => Some(None),
+            false => early(engine).map(Some),
+        };
+        let waited =
+            self.until(guard.driver, lent, ready, |engine| self.review(engine, id, &mut moved));
+        std::mem::forget(guard);
+        let ended = match waited {
+            Ok(Some(status)) => (status, Memory::Lent),
+            waited => {
+                let (outcome, memory) = driver.engine.messages.collect(id);
+                let status = driver.engine.status(outcome);
+                (status.map_err(|error| waited.err().unwrap_or(error)), memory)
+            }
+        };
+        driver.settle();
+        ended
+    }
+
+    /// A deadline ends the wait for a match. A message that is on its way is let finish, since
+    /// giving it up would lose it, unless it stands still. `moved` is when it last did not.
+    fn review(
+        self,
+        engine: &Engine,
+        id: RequestId,
+        moved: &mut Option<(usize, Instant)>,
+    ) -> Option<Error> {
+        match engine.messages.awaits(id) {
+            Awaits::Message(source) => self.hopeless(engine, source).or_else(|| self.overdue()),
+            Awaits::Bytes(left) => self.overdue().filter(|_| {
+                let since =
+                    moved.filter(|moved| moved.0 == left).map_or_else(Instant::now, |m| m.1);
+                *moved = Some((left, since));
+                since.elapsed() >= STANDSTILL
+            }),
+            Awaits::Peer | Awaits::Nothing => self.overdue(),
+        }
+    }
+}
+
+/// A log subscriber can panic inside a turn. The request must not outlive its call's slices then.
+struct CancelOnUnwind<'a> {
+    driver: &'a mut Driver,
+    id: RequestId,
+}
+
+impl Drop for CancelOnUnwind<'_> {
+    fn drop(&mut self) {
+        drop(self.driver.engine.messages.collect(self.id));
+    }
+}

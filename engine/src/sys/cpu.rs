@@ -1,0 +1,44 @@
+//! The calling thread's CPU mask.
+
+use std::io;
+use std::marker::PhantomData;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+/// The CPUs that this thread may run on.
+pub(crate) fn allowed() -> io::Result<Vec<u32>> {
+    let set = sched_getaffinity(None)?;
+    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u32).collect())
+}
+
+/// Keeps this thread on one CPU, and gives it its old mask back when dropped.
+pub(crate) struct Pinned {
+    before: CpuSet,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Pinned {
+    /// `cpu` comes from [`allowed`].
+    pub fn to(cpu: u32) -> io::Result<Pinned> {
+        let before = sched_getaffinity(None)?;
+        let mut only = CpuSet::new();
+        only.set(cpu as usize);
+        sched_setaffinity(None, &only)?;
+        Ok(Pinned { before, this_thread: PhantomData })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if let Err(error) = sched_setaffinity(None, &self.before) {
+            tracing::warn!("cannot unpin this thread: {error}");
+        }
+    }
+}
+
+/// Lets this thread run on any of `cpus`, which come from [`allowed`].
+pub(crate) fn roam(cpus: &[u32]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu as usize));
+    Ok(sched_setaffinity(None, &set)?)
+}

@@ -1,0 +1,110 @@
+//! Memory that something besides this thread may touch: another process, or a device.
+//!
+//! Accessors lend only the range asked for, never the whole mapping, so that a part which the
+//! other side is using is never behind a Rust reference. The ring and the verbs ledger decide
+//! whose turn a range is.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping is owned like a `Box<[u8]>`, and belongs to no thread.
+unsafe impl Send for Mapping {}
+
+impl Mapping {
+    /// Zeroed memory that takes up no room until it is touched.
+    pub fn private(len: usize) -> io::Result<Mapping> {
+        // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
+        let base = unsafe {
+            rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE)?
+        };
+        Mapping::adopt(base, len)
+    }
+
+    /// Zeroed memory, and a descriptor with which another process can map it.
+    pub fn shareable(len: usize) -> io::Result<(Mapping, OwnedFd)> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = rustix::fs::memfd_create("spinwire", flags)?;
+        rustix::fs::ftruncate(&file, len as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Mapping::shared(&file)?, file))
+    }
+
+    /// Maps a whole file. It must be sealed, since touching a page that was cut off is a SIGBUS.
+    pub fn shared(file: impl AsFd) -> io::Result<Mapping> {
+        if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the shared memory is not sealed"));
+        }
+        let len = usize::try_from(rustix::fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
+        // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
+        let base = unsafe {
+            rustix::mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0)?
+        };
+        Mapping::adopt(base, len)
+    }
+
+    fn adopt(base: *mut std::ffi::c_void, len: usize) -> io::Result<Mapping> {
+        let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mapped at zero"))?;
+        Ok(Mapping { base, len })
+    }
+
+    /// Keeps the memory out of forked children. On older kernels, copy-on-write would otherwise
+    /// leave a device using the child's pages.
+    #[cfg(feature = "verbs")]
+    pub fn keep_from_children(&self) -> io::Result<()> {
+        let advice = rustix::mm::Advice::LinuxDontFork;
+        // SAFETY: the range is this mapping, and the advice does not change its contents.
+        Ok(unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) }?)
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// The address of a range, which is checked to lie inside the mapping.
+    #[inline]
+    pub fn address(&self, offset: usize, len: usize) -> *mut u8 {
+        assert!(len <= self.len && offset <= self.len - len);
+        self.base.as_ptr().wrapping_add(offset)
+    }
+
+    #[inline]
+    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        // SAFETY: the range is mapped while `self` lives, any bytes are valid, and `bytes_mut`
+        // needs `&mut self`. The other side leaves the range alone until it is handed back.
+        unsafe { std::slice::from_raw_parts(self.address(offset, len), len) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        // SAFETY: as for `bytes`, and `&mut self` rules out any other loan from this mapping.
+        unsafe { std::slice::from_raw_parts_mut(self.address(offset, len), len) }
+    }
+
+    /// The word at `offset`, a multiple of 8.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8));
+        // SAFETY: the word is mapped while `self` lives, and aligned since the base is a page.
+        // Both sides reach it only atomically for as long as it serves as a word.
+        unsafe { AtomicU64::from_ptr(self.address(offset, 8).cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that was mapped, and every loan of it has ended.
+        let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}

@@ -1,0 +1,31 @@
+//! Background threads that stay out of the program's way.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
+
+/// Starts a thread that may run on any of `cpus` and to which no signal is delivered.
+pub(crate) fn spawn_quiet(
+    name: &str,
+    cpus: Arc<[u32]>,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let mut all = MaybeUninit::<libc::sigset_t>::uninit();
+    let mut before = MaybeUninit::<libc::sigset_t>::uninit();
+    // A thread inherits its signal mask, so blocking here leaves no moment when it is open.
+    // SAFETY: both pointers are to live sets, and `all` is filled before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = Builder::new().name(name.into()).spawn(move || {
+        if let Err(error) = super::cpu::roam(&cpus) {
+            tracing::debug!("a background thread keeps its parent's CPUs: {error}");
+        }
+        work();
+    });
+    // SAFETY: the call above filled `before`; with these arguments it cannot fail.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    thread
+}

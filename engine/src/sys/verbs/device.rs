@@ -1,0 +1,115 @@
+//! Open devices, and what they say of their ports.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use ibverbs_sys as ffi;
+
+use super::{checked, made};
+
+pub(crate) struct Device {
+    pub(super) context: NonNull<ffi::ibv_context>,
+    pub name: String,
+}
+
+// SAFETY: libibverbs allows a context to be used from any thread, and from several at once.
+unsafe impl Send for Device {}
+// SAFETY: as above.
+unsafe impl Sync for Device {}
+
+impl Device {
+    /// Opens every device, or says for each why that failed.
+    pub fn open_all() -> io::Result<Vec<Result<Device, String>>> {
+        let mut count = 0;
+        // SAFETY: `count` is a live integer.
+        let list = match made(unsafe { ffi::ibv_get_device_list(&mut count) }) {
+            Ok(list) => list.as_ptr(),
+            // The kernel has no RDMA support.
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => return Ok(Vec::new()),
+            Err(error) => return Err(error),
+        };
+        // SAFETY: the list holds `count` devices, which are valid until it is freed.
+        let devices =
+            (0..count as usize).map(|at| unsafe { Device::open(*list.add(at)) }).collect();
+        // SAFETY: the list is freed once, and devices that were opened stay valid.
+        unsafe { ffi::ibv_free_device_list(list) };
+        Ok(devices)
+    }
+
+    /// # Safety
+    /// `device` comes from a list that has not been freed.
+    unsafe fn open(device: *mut ffi::ibv_device) -> Result<Device, String> {
+        // SAFETY: the device is valid, and its name is a C string inside it.
+        let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
+        let name = name.to_string_lossy().into_owned();
+        let failed = |error: io::Error| format!("{name} cannot be opened: {error}");
+        // SAFETY: the device is valid.
+        let context = made(unsafe { ffi::ibv_open_device(device) }).map_err(failed)?;
+        let device = Device { context, name: name.clone() };
+        rustix::io::ioctl_fionbio(device.events(), true).map_err(|error| failed(error.into()))?;
+        Ok(device)
+    }
+
+    pub fn limits(&self) -> io::Result<ffi::ibv_device_attr> {
+        let mut limits = ffi::ibv_device_attr::default();
+        // SAFETY: the context is open, and `limits` is live.
+        checked(unsafe { ffi::ibv_query_device(self.context.as_ptr(), &mut limits) })?;
+        Ok(limits)
+    }
+
+    pub fn port(&self, number: u8) -> io::Result<ffi::ibv_port_attr> {
+        let mut port = ffi::ibv_port_attr::default();
+        // SAFETY: the context is open. The call fills a prefix of the zeroed struct, which is how
+        // the header's own inline function uses it.
+        checked(unsafe {
+            ffi::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
+        })?;
+        Ok(port)
+    }
+
+    /// The GIDs of all ports. `room` is the sum of their tables' lengths.
+    pub fn gids(&self, room: usize) -> io::Result<Vec<ffi::ibv_gid_entry>> {
+        let mut entries = vec![ffi::ibv_gid_entry::default(); room];
+        let (context, size) = (self.context.as_ptr(), size_of::<ffi::ibv_gid_entry>());
+        // SAFETY: the context is open, and there is room for `room` entries of `size` bytes.
+        let found =
+            unsafe { ffi::_ibv_query_gid_table(context, entries.as_mut_ptr(), room, 0, size) };
+        let failed = |_| io::Error::from_raw_os_error(-found as i32);
+        entries.truncate(usize::try_from(found).map_err(failed)?);
+        Ok(entries)
+    }
+
+    pub fn gid_bytes(entry: &ffi::ibv_gid_entry) -> [u8; 16] {
+        // SAFETY: both forms of the union are 16 plain bytes.
+        unsafe { entry.gid.raw }
+    }
+
+    /// Readable when [`Device::next_event`] has one.
+    pub fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the context is open, and keeps the descriptor open until it is closed.
+        unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
+    }
+
+    /// The type and description of an asynchronous event. It is acknowledged here, since
+    /// destroying a queue pair waits for that.
+    pub fn next_event(&self) -> Option<(ffi::ibv_event_type, String)> {
+        let mut event = ffi::ibv_async_event::default();
+        // SAFETY: the context is open and `event` is live. An event that was got is acknowledged
+        // once, and its description is a static C string.
+        unsafe {
+            checked(ffi::ibv_get_async_event(self.context.as_ptr(), &mut event)).ok()?;
+            ffi::ibv_ack_async_event(&mut event);
+            let text = CStr::from_ptr(ffi::ibv_event_type_str(event.event_type));
+            Some((event.event_type, text.to_string_lossy().into_owned()))
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        // SAFETY: the context is open, and all that was made from it held this value alive.
+        unsafe { ffi::ibv_close_device(self.context.as_ptr()) };
+    }
+}

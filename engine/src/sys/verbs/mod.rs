@@ -1,0 +1,29 @@
+//! libibverbs, with each object owned by a type that frees it.
+//!
+//! Every object holds on to the one it was made from, so they are freed in an order that the
+//! library accepts whichever is dropped first.
+
+mod device;
+mod domain;
+mod queue_pair;
+
+use std::io;
+use std::ptr::NonNull;
+
+pub(crate) use device::Device;
+pub(crate) use domain::{AddressHandle, Domain, Registration};
+pub(crate) use queue_pair::QueuePair;
+
+/// For calls that return null and set `errno`.
+fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// For calls that return an error number, or −1 and set `errno`.
+fn checked(status: i32) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        1.. => Err(io::Error::from_raw_os_error(status)),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

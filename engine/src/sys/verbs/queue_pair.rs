@@ -1,0 +1,162 @@
+//! A UD queue pair, with one completion queue for both directions.
+
+use std::ffi::CStr;
+use std::io;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use ffi::ibv_qp_attr_mask as Mask;
+use ffi::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
+use ibverbs_sys as ffi;
+
+use super::domain::ThreadDomain;
+use super::{Domain, checked, made};
+
+/// Devices refuse an inline size that they lack, and do not say what they have.
+const INLINE_SIZES: [u32; 5] = [220, 128, 64, 32, 0];
+
+struct CompletionQueue {
+    cq: NonNull<ffi::ibv_cq>,
+    domain: Arc<Domain>,
+}
+
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        // SAFETY: the queue is live, and the queue pair that used it has been destroyed.
+        unsafe { ffi::ibv_destroy_cq(self.cq.as_ptr()) };
+    }
+}
+
+pub(crate) struct QueuePair {
+    qp: NonNull<ffi::ibv_qp>,
+    completions: CompletionQueue,
+    _thread_domain: Option<ThreadDomain>,
+    pub number: u32,
+    /// The longest send that is copied into the work request.
+    pub max_inline: usize,
+}
+
+// SAFETY: a queue pair may move between threads, and `&mut self` keeps it to one at a time, which
+// is all that a thread domain asks.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// Each send has up to two pieces, and each receive one.
+    pub fn new(domain: &Arc<Domain>, sends: u32, receives: u32) -> io::Result<QueuePair> {
+        let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
+        // An overrun is fatal, so there is room for every work request to complete at once.
+        let entries = (sends + receives) as i32;
+        // SAFETY: the context is open, and the queue needs no channel or user pointer.
+        let cq = made(unsafe { ffi::ibv_create_cq(context, entries, none, none.cast(), 0) })?;
+        let completions = CompletionQueue { cq, domain: domain.clone() };
+        let thread_domain = ThreadDomain::new(domain);
+        let pd = thread_domain.as_ref().map_or(domain.pd, |within| within.parent);
+        let mut refusal = io::Error::other("no inline size was tried");
+        for max_inline_data in INLINE_SIZES {
+            let mut attributes = ffi::ibv_qp_init_attr {
+                send_cq: cq.as_ptr(),
+                recv_cq: cq.as_ptr(),
+                qp_type: ffi::ibv_qp_type::IBV_QPT_UD,
+                cap: ffi::ibv_qp_cap {
+                    max_send_wr: sends,
+                    max_recv_wr: receives,
+                    max_send_sge: 2,
+                    max_recv_sge: 1,
+                    max_inline_data,
+                },
+                ..Default::default()
+            };
+            // SAFETY: the domain, the completion queue and the attributes are live.
+            match made(unsafe { ffi::ibv_create_qp(pd.as_ptr(), &mut attributes) }) {
+                Ok(qp) => {
+                    // SAFETY: the queue pair has just been made.
+                    let number = unsafe { (*qp.as_ptr()).qp_num };
+                    let max_inline = attributes.cap.max_inline_data as usize;
+                    let _thread_domain = thread_domain;
+                    return Ok(QueuePair { qp, completions, _thread_domain, number, max_inline });
+                }
+                Err(error) => refusal = error,
+            }
+        }
+        Err(refusal)
+    }
+
+    fn modify(&mut self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {
+        let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
+        // SAFETY: the queue pair and the attributes are live.
+        checked(unsafe { ffi::ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// Takes a new or reset queue pair to where it sends and receives.
+    pub fn start(&mut self, port_num: u8, qkey: u32) -> io::Result<()> {
+        let to = |qp_state| ffi::ibv_qp_attr { qp_state, port_num, qkey, ..Default::default() };
+        self.modify(
+            to(IBV_QPS_INIT),
+            Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,
+        )?;
+        self.modify(to(IBV_QPS_RTR), Mask(0))?;
+        self.modify(to(IBV_QPS_RTS), Mask::IBV_QP_SQ_PSN)
+    }
+
+    /// Puts the queue pair in the error state, which flushes its work requests.
+    pub fn fail(&mut self) -> io::Result<()> {
+        self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, Mask(0))
+    }
+
+    /// Drops every work request. Afterwards the device touches none of their memory.
+    pub fn reset(&mut self) -> io::Result<()> {
+        self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, Mask(0))
+    }
+
+    #[inline]
+    fn operations(&self) -> &ffi::ibv_context_ops {
+        // SAFETY: the context is open while `self` lives, and its table never changes.
+        unsafe { &(*self.completions.domain.device.context.as_ptr()).ops }
+    }
+
+    /// Posts a chain of sends with one doorbell. After an error, some may have been posted.
+    ///
+    /// # Safety
+    /// The chain and its pieces are valid. Each address handle, and the memory of each send that
+    /// is not inline, stays valid until the send completes or the queue pair is reset or dropped.
+    #[inline]
+    pub unsafe fn post_sends(&mut self, chain: *mut ffi::ibv_send_wr) -> io::Result<()> {
+        let post = self.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue pair is live, and the caller answers for the chain.
+        checked(unsafe { post(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
+    }
+
+    /// Posts a chain of receives. After an error, some may have been posted.
+    ///
+    /// # Safety
+    /// The chain and its pieces are valid, and nothing else uses a receive's memory until it
+    /// completes or the queue pair is reset or dropped.
+    #[inline]
+    pub unsafe fn post_receives(&mut self, chain: *mut ffi::ibv_recv_wr) -> io::Result<()> {
+        let post = self.operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue pair is live, and the caller answers for the chain.
+        checked(unsafe { post(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
+    }
+
+    /// Fills the front of `into`, and returns how much of it.
+    #[inline]
+    pub fn poll(&mut self, into: &mut [ffi::ibv_wc]) -> io::Result<usize> {
+        let poll = self.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: the queue is live, and there is room for as many completions as are asked for.
+        let count =
+            unsafe { poll(self.completions.cq.as_ptr(), into.len() as i32, into.as_mut_ptr()) };
+        Ok(usize::try_from(count).map_err(|_| io::ErrorKind::InvalidData)?)
+    }
+
+    pub fn describe_status(status: ffi::ibv_wc_status::Type) -> String {
+        // SAFETY: the library returns a static C string for any value.
+        unsafe { CStr::from_ptr(ffi::ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair is live, and every event about it has been acknowledged.
+        unsafe { ffi::ibv_destroy_qp(self.qp.as_ptr()) };
+    }
+}
