@@ -1,0 +1,157 @@
+//! What to measure.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+/// The messages in one iteration of [`Test::Rate`] and [`Test::Bandwidth`].
+pub(crate) const WINDOW: usize = 64;
+
+/// A benchmark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Test {
+    /// Blocking ping-pong.
+    Latency,
+    /// Windows of small non-blocking messages.
+    Rate,
+    /// Windows of non-blocking messages of every size.
+    Bandwidth,
+}
+
+impl Test {
+    /// The name on the command line and in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Test::Latency => "latency",
+            Test::Rate => "rate",
+            Test::Bandwidth => "bandwidth",
+        }
+    }
+
+    /// The sizes that are measured unless others are asked for.
+    pub fn default_sizes(self) -> Sizes {
+        match self {
+            Test::Rate => Sizes { min: 8, max: 8 },
+            Test::Latency | Test::Bandwidth => Sizes { min: 1, max: 1 << 20 },
+        }
+    }
+
+    /// How many of the times that are reported make up an iteration.
+    pub(crate) fn legs(self) -> u64 {
+        if self == Test::Latency { 2 } else { 1 }
+    }
+
+    /// The messages in an iteration, not counting a window's reply.
+    pub(crate) fn messages(self) -> u64 {
+        if self == Test::Latency { 2 } else { WINDOW as u64 }
+    }
+}
+
+/// How long to run at each size.
+#[derive(Clone, Copy, Debug)]
+pub enum Length {
+    /// Exactly so many iterations.
+    Iterations(u64),
+    /// At least one iteration, and about this long.
+    Time(Duration),
+}
+
+/// Where non-blocking tests get their buffers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffers {
+    /// Ordinary vectors.
+    Heap,
+    /// From the engine.
+    Engine,
+}
+
+/// A benchmark with its settings.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// The benchmark.
+    pub test: Test,
+    /// The message sizes.
+    pub sizes: Sizes,
+    /// The timed part at each size.
+    pub length: Length,
+    /// Untimed iterations before it. The default is a tenth of `length`.
+    pub warmup: Option<u64>,
+    /// Whether each message has its own contents, which the receiver checks.
+    pub validate: bool,
+    /// Where buffers come from.
+    pub buffers: Buffers,
+}
+
+impl Plan {
+    pub(crate) fn warmup_length(&self) -> Length {
+        match (self.warmup, self.length) {
+            (Some(iterations), _) => Length::Iterations(iterations),
+            (None, Length::Iterations(iterations)) => Length::Iterations(iterations / 10 + 1),
+            (None, Length::Time(time)) => Length::Time(time / 10),
+        }
+    }
+}
+
+/// One size (`4KiB`), or a range that doubles (`1:1M`). Every suffix is a power of 1024.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    min: usize,
+    max: usize,
+}
+
+impl Sizes {
+    pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
+        let next = |&size: &usize| size.checked_mul(2).map(|double| double.max(1));
+        std::iter::successors(Some(self.min), next).take_while(move |&size| size <= self.max)
+    }
+}
+
+impl FromStr for Sizes {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Sizes, String> {
+        let (min, max) = text.split_once(':').unwrap_or((text, text));
+        let (min, max) = (parse_size(min)?, parse_size(max)?);
+        if min > max {
+            return Err(format!("the range starts at {min}, after its end at {max}"));
+        }
+        Ok(Sizes { min, max })
+    }
+}
+
+fn parse_size(text: &str) -> Result<usize, String> {
+    let tidy = text.trim().replace('_', "").to_ascii_lowercase();
+    let (digits, suffix) =
+        tidy.split_at(tidy.find(|c: char| !c.is_ascii_digit()).unwrap_or(tidy.len()));
+    let unit = match suffix.trim() {
+        "" | "b" => Some(1),
+        "k" | "kb" | "ki" | "kib" => Some(1 << 10),
+        "m" | "mb" | "mi" | "mib" => Some(1 << 20),
+        "g" | "gb" | "gi" | "gib" => Some(1 << 30),
+        _ => None,
+    };
+    let size =
+        digits.parse::<usize>().ok().zip(unit).and_then(|(count, unit)| count.checked_mul(unit));
+    size.ok_or_else(|| format!("{text:?} is not a whole size, such as 8, 4KiB or 1M"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sizes(text: &str) -> Result<Vec<usize>, String> {
+        text.parse::<Sizes>().map(|sizes| sizes.iter().collect())
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_type_them() {
+        for text in ["4096", "4k", "4KiB", " 4 KB ", "4_096B"] {
+            assert_eq!(sizes(text), Ok(vec![4096]), "{text}");
+        }
+        assert_eq!(sizes("0 : 5"), Ok(vec![0, 1, 2, 4]));
+        assert_eq!(sizes("3K:6k"), Ok(vec![3072, 6144]));
+        for text in ["", "k", "1.5M", "-1", "4x", "1:2:3", "99999999999999G"] {
+            assert!(sizes(text).unwrap_err().contains("is not a whole size"), "{text}");
+        }
+        assert_eq!(sizes("8:4").unwrap_err(), "the range starts at 8, after its end at 4");
+    }
+}

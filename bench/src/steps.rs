@@ -1,0 +1,119 @@
+//! One iteration of each benchmark, from either end.
+
+use spinwire::{Buffer, Core, Rank, Request};
+
+use crate::contents::Stream;
+use crate::plan::{Buffers, Plan, Test, WINDOW};
+use crate::{Error, tags};
+
+/// One end of a pair, at one message size.
+pub(crate) struct Steps {
+    test: Test,
+    partner: Rank,
+    buffers: Vec<Buffer>,
+    /// Emptied and filled again by each window, so that none allocates.
+    requests: Vec<Request>,
+    /// What this rank sends and what it receives, when validating.
+    streams: Option<(Stream, Stream)>,
+}
+
+impl Steps {
+    pub fn new(plan: &Plan, (own, partner): (Rank, Rank), size: usize) -> Result<Steps, Error> {
+        let count = if plan.test == Test::Latency { 2 } else { WINDOW };
+        let buffers = (0..count).map(|_| buffer(plan.buffers, size)).collect::<Result<_, _>>()?;
+        let streams = plan.validate.then(|| (Stream::new(own), Stream::new(partner)));
+        Ok(Steps {
+            test: plan.test,
+            partner,
+            buffers,
+            requests: Vec::with_capacity(WINDOW),
+            streams,
+        })
+    }
+
+    /// The timing end's iteration. It calls `lap` once its messages have left, so that reading
+    /// the clock overlaps with their flight.
+    #[inline]
+    pub fn lead(&mut self, core: &mut Core, lap: impl FnOnce()) -> Result<(), Error> {
+        if self.test == Test::Latency {
+            self.send(core)?;
+            lap();
+            self.receive(core)
+        } else {
+            self.send_window(core)?;
+            lap();
+            Ok(core.recv(self.partner, tags::REPLY, &mut [0]).map(drop)?)
+        }
+    }
+
+    #[inline]
+    pub fn follow(&mut self, core: &mut Core) -> Result<(), Error> {
+        if self.test == Test::Latency {
+            self.receive(core)?;
+            self.send(core)
+        } else {
+            self.receive_window(core)?;
+            Ok(core.send(self.partner, tags::REPLY, &[0])?)
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, core: &mut Core) -> Result<(), Error> {
+        if let Some((sent, _)) = &mut self.streams {
+            sent.fill(&mut self.buffers[0]);
+        }
+        Ok(core.send(self.partner, tags::DATA, &self.buffers[0])?)
+    }
+
+    #[inline]
+    fn receive(&mut self, core: &mut Core) -> Result<(), Error> {
+        let status = core.recv(self.partner, tags::DATA, &mut self.buffers[1])?;
+        self.streams
+            .as_mut()
+            .map_or(Ok(()), |(_, received)| received.check(&self.buffers[1], status.len))
+    }
+
+    fn send_window(&mut self, core: &mut Core) -> Result<(), Error> {
+        for mut buffer in self.buffers.drain(..) {
+            if let Some((sent, _)) = &mut self.streams {
+                sent.fill(&mut buffer);
+            }
+            self.requests.push(core.isend(self.partner, tags::DATA, buffer));
+        }
+        for request in self.requests.drain(..) {
+            self.buffers.push(core.wait(request).into_result()?.1);
+        }
+        Ok(())
+    }
+
+    fn receive_window(&mut self, core: &mut Core) -> Result<(), Error> {
+        for buffer in self.buffers.drain(..) {
+            self.requests.push(core.irecv(self.partner, tags::DATA, buffer));
+        }
+        for request in self.requests.drain(..) {
+            let (status, buffer) = core.wait(request).into_result()?;
+            if let Some((_, received)) = &mut self.streams {
+                received.check(&buffer, status.len)?;
+            }
+            self.buffers.push(buffer);
+        }
+        Ok(())
+    }
+}
+
+/// Written all over, so that its pages are real ones and are faulted in before the clock starts.
+fn buffer(from: Buffers, size: usize) -> Result<Buffer, Error> {
+    let mut buffer = match from {
+        Buffers::Engine => Buffer::zeroed(size)?,
+        Buffers::Heap => {
+            let mut bytes = Vec::new();
+            let too_large =
+                |_| Error::Unsuitable(format!("cannot allocate a buffer of {size} bytes"));
+            bytes.try_reserve_exact(size).map_err(too_large)?;
+            bytes.resize(size, 0);
+            bytes.into()
+        }
+    };
+    buffer.fill(1);
+    Ok(buffer)
+}

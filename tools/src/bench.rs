@@ -1,0 +1,149 @@
+//! `spinwire bench`: be one rank of a benchmark, or start a job of them.
+
+use std::io::{ErrorKind, Write};
+use std::time::Duration;
+
+use clap::ValueEnum;
+use spinwire::Config;
+use spinwire_bench::{Buffers, Error, Length, Plan, Sizes, Test};
+
+use crate::{Failure, launch};
+
+const DEFAULT_DURATION: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, ValueEnum)]
+enum TestName {
+    /// Blocking ping-pong; times are half the round trip
+    Latency,
+    /// Windows of 64 non-blocking messages, 8 bytes each by default
+    Rate,
+    /// The same over a range of sizes
+    Bandwidth,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum BufferSource {
+    Heap,
+    Engine,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(ignore_case = true)]
+    test: TestName,
+    /// Processes to start, when not inside a job [default: 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=launch::MAX_PROCESSES))]
+    ranks: Option<u32>,
+    /// Fabrics to use (shm,verbs) or to leave out (^shm) [default: SPINWIRE_FABRIC]
+    #[arg(long, value_name = "F")]
+    fabric: Option<String>,
+    /// A size (4KiB), or a range that doubles [default: 1:1M, and 8 for rate]
+    #[arg(long, value_name = "BYTES|MIN:MAX")]
+    size: Option<Sizes>,
+    /// Timed iterations at each size
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    iters: Option<u64>,
+    /// Time at each size [default: 200ms]
+    #[arg(long, value_name = "TIME", conflicts_with = "iters", value_parser = parse_duration)]
+    duration: Option<Duration>,
+    /// Untimed iterations at each size [default: a tenth of the timed part]
+    #[arg(long, value_name = "N")]
+    warmup: Option<u64>,
+    /// Give each message its own contents, and check every byte and the order
+    #[arg(long)]
+    validate: bool,
+    /// Where the buffers come from
+    #[arg(long, ignore_case = true, default_value = "heap")]
+    buffers: BufferSource,
+    /// How to print the results
+    #[arg(long, ignore_case = true, default_value = "table")]
+    format: Format,
+}
+
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.trim().to_lowercase())
+        .map_err(|_| "give a time with a unit, such as 500ms or 10s")
+}
+
+impl Arguments {
+    fn plan(&self) -> Plan {
+        let test = match self.test {
+            TestName::Latency => Test::Latency,
+            TestName::Rate => Test::Rate,
+            TestName::Bandwidth => Test::Bandwidth,
+        };
+        let time = Length::Time(self.duration.unwrap_or(DEFAULT_DURATION));
+        Plan {
+            test,
+            sizes: self.size.unwrap_or(test.default_sizes()),
+            length: self.iters.map_or(time, Length::Iterations),
+            warmup: self.warmup,
+            validate: self.validate,
+            buffers: match self.buffers {
+                BufferSource::Heap => Buffers::Heap,
+                BufferSource::Engine => Buffers::Engine,
+            },
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
+        match error {
+            Error::Unsuitable(_) | Error::Engine(spinwire::Error::Setting { .. }) => {
+                Failure::Usage(error.to_string())
+            }
+            _ => Failure::Failed(error.to_string()),
+        }
+    }
+}
+
+pub fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let mut config = Config::from_env().map_err(Error::from)?;
+    if let Some(fabric) = &arguments.fabric {
+        config = config.fabric(fabric);
+        let renamed =
+            |error: spinwire::Error| error.to_string().replacen("SPINWIRE_FABRIC", "--fabric", 1);
+        config.check().map_err(|error| Failure::Usage(renamed(error)))?;
+    }
+    if std::env::var("SPINWIRE_RANK").is_ok_and(|rank| !rank.trim().is_empty()) {
+        take_part(arguments, config)
+    } else {
+        let program = std::env::current_exe().map_err(|error| {
+            Failure::Failed(format!("cannot find this program to start it again: {error}"))
+        })?;
+        launch::run(&launch::Arguments {
+            processes: arguments.ranks.unwrap_or(2),
+            cores: Some(1),
+            keep_going: false,
+            command: std::iter::once(program.into()).chain(std::env::args_os().skip(1)).collect(),
+        })
+    }
+}
+
+fn take_part(arguments: &Arguments, config: Config) -> Result<(), Failure> {
+    let plan = arguments.plan();
+    let reports = spinwire::run(config, |core| match arguments.ranks {
+        Some(ranks) if ranks != core.size() => {
+            Err(Error::Unsuitable(format!("--ranks is {ranks}, but this job has {}", core.size())))
+        }
+        _ => spinwire_bench::run(core, &plan),
+    })?;
+    let Some(report) = reports.into_iter().flatten().next() else { return Ok(()) };
+    let text = match arguments.format {
+        Format::Table => report.to_string(),
+        Format::Json => report.to_json() + "\n",
+    };
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::Failed(format!("cannot write the results: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
