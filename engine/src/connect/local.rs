@@ -38,7 +38,7 @@ type Parting = (Peer, Option<String>);
 
 pub(crate) struct Local {
     pub outlets: Outlets,
-    inlets: Inlets,
+    pub inlets: Inlets,
     switchboard: Switchboard,
     contacts: PerPeer<Contact>,
     offers: Vec<Offer>,

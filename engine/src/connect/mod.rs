@@ -64,7 +64,7 @@ impl Peers {
     #[inline]
     pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         match (self.table.route(peer), &mut self.local, &mut self.network) {
-            (Route::Shm, Some(local), _) => local.outlets.push(peer, head, fill),
+            (Route::Shm, Some(local), _) => local.outlets.push(peer, head, false, fill),
             (Route::Network, _, Some(network)) => network.push(peer, head, fill),
             _ => false,
         }

@@ -334,8 +334,7 @@ impl Network {
     }
 
     #[cfg(test)]
-    pub fn blocks_in_use(&mut self) -> usize {
-        let used = |pool: &Pool| pool.capacity() - pool.available();
-        used(self.fabric.pool()) + used(&self.stash)
+    pub fn blocks_in_use(&mut self) -> [usize; 2] {
+        [&*self.fabric.pool(), &self.stash].map(|pool| pool.capacity() - pool.available())
     }
 }

@@ -66,7 +66,7 @@ pub(crate) trait Fabric: Send {
     fn attend(&mut self) {}
 
     /// Makes the device's queues fail, as after an error in a work request.
-    #[cfg(all(test, feature = "verbs"))]
+    #[cfg(test)]
     fn sabotage(&mut self) {
         unimplemented!("only a verbs queue pair can fail");
     }

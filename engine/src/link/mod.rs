@@ -114,22 +114,22 @@ impl Link {
         patience: Patience,
         counters: &Counters,
     ) -> bool {
-        let gaps = if self.receiver.has_gaps() { GAPS } else { 0 };
         let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
         self.receiver.stamp(&mut header, now);
         let mut carried_ack = false;
         let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
             let (seq, serial) = (datagram.seq.0.into(), datagram.serial.into());
-            let header = Header { kind: DATA, flags: datagram.flags | gaps, seq, serial, ..header };
+            let header =
+                Header { kind: DATA, flags: datagram.flags | header.flags, seq, serial, ..header };
             let staged = fabric.stage(path, header.as_bytes(), datagram.body);
-            carried_ack |= staged && gaps == 0;
+            carried_ack |= staged && !header.has(GAPS);
             staged
         });
         if !carried_ack && now >= self.receiver.ack_at() {
             let mut ack = [0; HEADER + size_of::<Bitmap>()];
-            ack[..HEADER].copy_from_slice(Header { kind: ACK, flags: gaps, ..header }.as_bytes());
+            ack[..HEADER].copy_from_slice(Header { kind: ACK, ..header }.as_bytes());
             ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
-            if !fabric.stage(path, if gaps == 0 { &ack[..HEADER] } else { &ack }, None) {
+            if !fabric.stage(path, if header.has(GAPS) { &ack } else { &ack[..HEADER] }, None) {
                 return false;
             }
             counters.bump(Counter::AcksSent);

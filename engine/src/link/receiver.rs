@@ -8,7 +8,7 @@ use crate::memory::{Block, Pool};
 use crate::time::{MICROSECOND, Time};
 use crate::wire::Farewell;
 use crate::wire::datagram::{
-    ACK_NOW, Bitmap, CONTINUES, FAILED, GOODBYE, Header, SERIAL_BASE, Seq, WINDOW,
+    ACK_NOW, Bitmap, CONTINUES, FAILED, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq, WINDOW,
 };
 use crate::wire::frame::{EAGER_MAX, HEAD};
 
@@ -29,6 +29,7 @@ pub(super) struct Receiver {
     echo: u16,
     echo_arrival: Time,
     unacked: u32,
+    saw_duplicate: bool,
     ack_at: Time,
     pub farewell: Option<Farewell>,
 }
@@ -42,6 +43,7 @@ impl Receiver {
             echo: SERIAL_BASE,
             echo_arrival: Time::default(),
             unacked: 0,
+            saw_duplicate: false,
             ack_at: Time::NEVER,
             farewell: None,
         }
@@ -81,7 +83,7 @@ impl Receiver {
             }
             _ => {
                 counters.bump(Counter::Duplicates);
-                urgent = true;
+                (urgent, self.saw_duplicate) = (true, true);
             }
         }
         (self.echo, self.echo_arrival) = (header.serial.get(), at.arrival);
@@ -110,7 +112,7 @@ impl Receiver {
         }
     }
 
-    pub fn has_gaps(&self) -> bool {
+    fn has_gaps(&self) -> bool {
         !self.early.is_empty()
     }
 
@@ -119,10 +121,12 @@ impl Receiver {
         self.ack_at
     }
 
-    /// Fills in a header's `ack`, `echo` and `ack_delay`.
+    /// Fills in what a header says about the peer's datagrams.
     #[inline]
     pub fn stamp(&self, header: &mut Header, now: Time) {
         let waited = now.since(self.echo_arrival) / MICROSECOND;
+        header.flags =
+            if self.has_gaps() { GAPS } else { 0 } | if self.saw_duplicate { REPEATED } else { 0 };
         header.ack = self.expected.0.into();
         header.echo = self.echo.into();
         header.ack_delay = u16::try_from(waited).unwrap_or(u16::MAX).into();
@@ -137,7 +141,7 @@ impl Receiver {
     }
 
     pub fn on_ack_sent(&mut self) {
-        (self.unacked, self.ack_at) = (0, Time::NEVER);
+        (self.unacked, self.ack_at, self.saw_duplicate) = (0, Time::NEVER, false);
     }
 
     /// Frees all but what it takes to acknowledge a repeated goodbye.

@@ -7,6 +7,10 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos};
 const INITIAL: Nanos = MILLISECOND;
 /// Below this, differences are the noise of polling and interrupts.
 const GRANULARITY: Nanos = 20 * MICROSECOND;
+/// Longer pauses than this are a peer's work, and the probes' back-off makes them cheap.
+const MAX_CAUTION: Nanos = 2 * MILLISECOND;
+/// The number of round trips over which caution fades to about a third.
+const CAUTION_LASTS: Nanos = 256;
 
 pub(super) struct Rtt {
     smoothed: Nanos,
@@ -14,15 +18,25 @@ pub(super) struct Rtt {
     latest: Nanos,
     /// The shortest round trip seen, with nothing taken off.
     shortest: Option<Nanos>,
+    /// Added to the probe time-out where probes turn out to be needless. A peer's pauses are far
+    /// longer and rarer than the variation allows for.
+    caution: Nanos,
 }
 
 impl Rtt {
     pub fn new() -> Rtt {
-        Rtt { smoothed: INITIAL, variation: INITIAL / 2, latest: INITIAL, shortest: None }
+        Rtt {
+            smoothed: INITIAL,
+            variation: INITIAL / 2,
+            latest: INITIAL,
+            shortest: None,
+            caution: 0,
+        }
     }
 
     /// `waited` is the part of `elapsed` that the peer says it caused.
     pub fn sample(&mut self, elapsed: Nanos, waited: Nanos) {
+        self.caution -= self.caution.div_ceil(CAUTION_LASTS);
         let shortest = self.shortest.map_or(elapsed, |shortest| shortest.min(elapsed));
         // After an absence the peer overstates its share, so do not believe an impossible trip.
         self.latest = elapsed.saturating_sub(waited).max(shortest.min(self.smoothed));
@@ -36,7 +50,15 @@ impl Rtt {
 
     /// How long an acknowledgement may take before a probe goes out.
     pub fn probe_timeout(&self) -> Nanos {
-        self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY
+        self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY + self.caution
+    }
+
+    /// Learns from the answer to a probe. One that was `needless` had already arrived.
+    pub fn on_probe_answered(&mut self, needless: bool) {
+        self.caution = match needless {
+            true => (self.caution + self.probe_timeout() / 2).min(MAX_CAUTION),
+            false => self.caution / 4,
+        };
     }
 
     /// The age at which a datagram that a later one has overtaken counts as lost.

@@ -11,7 +11,7 @@ use super::{Moment, Patience, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::time::{MICROSECOND, Nanos, Time};
-use crate::wire::datagram::{ACK_NOW, Bitmap, GAPS, GOODBYE, Header, SERIAL_BASE, Seq};
+use crate::wire::datagram::{ACK_NOW, Bitmap, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq};
 
 /// RFC 9002's `kPacketThreshold`.
 const REORDERING: u64 = 3;
@@ -152,7 +152,7 @@ impl Sender {
         let Some(acked) = acked else { return };
         let age = (self.newest_serial as u16).wrapping_sub(header.echo.get());
         let echo = self.newest_serial.saturating_sub(age.into());
-        let flying = self.flying;
+        let (flying, probes) = (self.flying, self.probes);
         for index in 0..if bitmap.is_some() { self.sent } else { acked } {
             let is_marked = |bit: usize| {
                 bitmap.and_then(|bits| bits.get(bit / 8)).is_some_and(|b| b >> (bit % 8) & 1 == 1)
@@ -168,6 +168,11 @@ impl Sender {
                     self.rtt.sample(at.arrival.since(sent.at), waited);
                 }
             }
+        }
+        if self.probes < probes {
+            // The probe was needless if the original arrived as well, or is what is answered.
+            let probe_is_ahead = acked > 0 && self.queue.datagrams[0].last.serial > echo;
+            self.rtt.on_probe_answered(header.has(REPEATED) || probe_is_ahead);
         }
         (0..acked).for_each(|_| self.queue.pop(pool));
         (self.front, self.sent) = (self.front.plus(acked), self.sent - acked);

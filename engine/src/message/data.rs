@@ -4,7 +4,7 @@
 //! [`Lent`], and its request keeps only its place in them, so nothing can outlive the call.
 
 use super::store::{Store, Stored};
-use crate::memory::Buffer;
+use crate::memory::{Buffer, copy};
 
 /// The slices of the blocking call that is running, if there is one.
 pub(crate) enum Lent<'a, 'b> {
@@ -28,7 +28,7 @@ impl Cursor {
             let part = &part.as_ref()[self.offset..];
             if let Some(enough) = part.get(..out.len()) {
                 self.offset += out.len();
-                return out.copy_from_slice(enough);
+                return copy(out, enough);
             }
             let (piece, rest) = out.split_at_mut(part.len());
             piece.copy_from_slice(part);
@@ -43,7 +43,7 @@ impl Cursor {
             let part = &mut part.as_mut()[self.offset..];
             if let Some(enough) = part.get_mut(..bytes.len()) {
                 self.offset += bytes.len();
-                return enough.copy_from_slice(bytes);
+                return copy(enough, bytes);
             }
             let (piece, rest) = bytes.split_at(part.len());
             part.copy_from_slice(piece);

@@ -131,7 +131,8 @@ impl Inbound {
     #[inline]
     fn claim(&mut self, requests: &mut Requests, envelope: &Envelope) -> Option<usize> {
         self.counters.bump(Counter::MessagesReceived);
-        while let Some(slot) = self.posted.take(envelope, requests) {
+        while let Some((slot, shape)) = self.posted.find(envelope, requests) {
+            self.posted.remove(slot, shape);
             if requests[slot].data.prepare(envelope.len) {
                 return Some(slot);
             }
@@ -141,7 +142,7 @@ impl Inbound {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     fn free_credit(&mut self, outbound: &mut Outbound, Envelope { peer, len, .. }: Envelope) {
         if peer != Peer::OWN
             && !self.is_gone(peer)
@@ -175,6 +176,29 @@ impl Inbound {
         }
         self.free_credit(around.outbound, envelope);
         claimed
+    }
+
+    /// Whether a receive would have to wait for a new message.
+    #[inline]
+    pub fn would_wait(&self, pattern: &Pattern) -> bool {
+        self.unreported.is_empty() && self.waiting.find(pattern, |_| true).is_none()
+    }
+
+    /// Accounts for an eager message that a blocking receive takes without a request. False if it
+    /// belongs to a receive that was posted before.
+    #[inline(always)]
+    pub fn yields(
+        &mut self,
+        requests: &Requests,
+        outbound: &mut Outbound,
+        envelope: Envelope,
+    ) -> bool {
+        let is_free = self.posted.is_empty() || self.posted.find(&envelope, requests).is_none();
+        if is_free {
+            self.counters.bump(Counter::MessagesReceived);
+            self.free_credit(outbound, envelope);
+        }
+        is_free
     }
 
     /// Takes a message from this core itself, whose bytes are `parts`.
@@ -272,7 +296,7 @@ impl Inbound {
         failure: Failure,
     ) {
         match std::mem::replace(&mut requests[slot].state, State::Done(Err(failure))) {
-            State::Posted(pattern) => self.posted.remove(slot, &pattern),
+            State::Posted(pattern) => self.posted.remove(slot, pattern.shape()),
             State::Receiving(Transfer { envelope, other: send, .. })
                 if failure == Failure::Cancelled =>
             {

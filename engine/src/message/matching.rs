@@ -51,12 +51,17 @@ impl Pattern {
     }
 
     #[inline]
+    pub fn accepts(&self, envelope: &Envelope) -> bool {
+        Pattern::accepting(envelope, self.shape()) == *self
+    }
+
+    #[inline]
     pub fn source(&self) -> Option<Peer> {
         (self.shape() & ANY_SOURCE == 0).then_some(Peer(self.source))
     }
 
     #[inline]
-    fn shape(&self) -> usize {
+    pub fn shape(&self) -> usize {
         usize::from(self.shape) % SHAPES
     }
 
@@ -72,40 +77,51 @@ impl Pattern {
 }
 
 /// Receives that wait for a message, by their place in [`Requests`].
-pub(super) struct Posted([Chains; SHAPES]);
+pub(super) struct Posted {
+    indexes: [Chains; SHAPES],
+    /// A bit for each shape of which there is a receive.
+    shapes: u8,
+}
 
 impl Posted {
     pub fn new(reserve: usize) -> Posted {
-        Posted(std::array::from_fn(|_| Chains::new(reserve)))
+        Posted { indexes: std::array::from_fn(|_| Chains::new(reserve)), shapes: 0 }
     }
 
     #[inline]
     pub fn push(&mut self, slot: usize, pattern: &Pattern) {
-        self.0[pattern.shape()].push(slot, pattern.hash());
+        self.indexes[pattern.shape()].push(slot, pattern.hash());
+        self.shapes |= 1 << pattern.shape();
     }
 
     #[inline]
-    pub fn remove(&mut self, slot: usize, pattern: &Pattern) {
-        self.0[pattern.shape()].remove(slot);
+    pub fn remove(&mut self, slot: usize, shape: usize) {
+        self.indexes[shape].remove(slot);
+        self.shapes &= !(u8::from(self.indexes[shape].is_empty()) << shape);
     }
 
-    /// Takes out the first-posted receive that accepts the message.
     #[inline]
-    pub fn take(&mut self, envelope: &Envelope, requests: &Requests) -> Option<usize> {
-        let mut best: Option<(usize, usize)> = None;
-        for (shape, chains) in self.0.iter().enumerate().filter(|(_, chains)| !chains.is_empty()) {
+    pub fn is_empty(&self) -> bool {
+        self.shapes == 0
+    }
+
+    /// The place and shape of the first-posted receive that accepts the message.
+    #[inline]
+    pub fn find(&self, envelope: &Envelope, requests: &Requests) -> Option<(usize, usize)> {
+        let (mut best, mut shapes) = (None::<(usize, usize)>, self.shapes);
+        while shapes != 0 {
+            let shape = shapes.trailing_zeros() as usize % SHAPES;
+            shapes &= shapes - 1;
             let wanted = Pattern::accepting(envelope, shape);
             let accepts =
-                |&slot: &usize| matches!(requests[slot].state, State::Posted(p) if p == wanted);
-            if let Some(slot) = chains.candidates(wanted.hash()).find(accepts)
-                && best.is_none_or(|(_, other)| requests[slot].number < requests[other].number)
+                |&slot: &usize| matches!(&requests[slot].state, State::Posted(p) if *p == wanted);
+            if let Some(slot) = self.indexes[shape].candidates(wanted.hash()).find(accepts)
+                && best.is_none_or(|(other, _)| requests[slot].number < requests[other].number)
             {
-                best = Some((shape, slot));
+                best = Some((slot, shape));
             }
         }
-        let (shape, slot) = best?;
-        self.0[shape].remove(slot);
-        Some(slot)
+        best
     }
 }
 
@@ -136,7 +152,7 @@ impl<T> Waiting<T> {
         }
         self.indexes[pattern.shape()].candidates(pattern.hash()).find(|&slot| {
             let (envelope, body) = &self.messages[slot];
-            Pattern::accepting(envelope, pattern.shape()) == *pattern && test(body)
+            pattern.accepts(envelope) && test(body)
         })
     }
 

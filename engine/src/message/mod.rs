@@ -27,6 +27,7 @@ pub(crate) use requests::{Failure, Outcome};
 
 use crate::connect::{Departure, Flow, Peers, Route};
 use crate::counters::Counters;
+use crate::memory::copy;
 use crate::names::Peer;
 use crate::wire::frame::{Control, Frame, Label, RequestId};
 use inbound::{Around, Inbound};
@@ -63,6 +64,22 @@ impl Messages {
         }
     }
 
+    /// [`Messages::try_send`] for the commonest case, one slice to a neighbour, with nothing in
+    /// the way of the compiler. With `at_once` the message is published, and not just packed.
+    #[inline(always)]
+    pub fn try_send_near(
+        &mut self,
+        peers: &mut Peers,
+        to: Envelope,
+        bytes: &[u8],
+        at_once: bool,
+    ) -> bool {
+        let Some(local) = &mut peers.local else { return false };
+        self.outbound.try_eager(to, |head| {
+            local.outlets.push(to.peer, head, at_once, |out| copy(out, bytes))
+        })
+    }
+
     /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
     #[inline]
     pub fn try_send(
@@ -75,10 +92,10 @@ impl Messages {
         match peers.table.route(to.peer) {
             Route::Own => Some(self.inbound.on_own(&mut self.requests, to, parts)),
             Route::Gone => Some(Err(Failure::Gone(to.peer))),
-            Route::Shm | Route::Network => self
-                .outbound
-                .try_eager(peers, to, |out| cursor.gather(parts, out))
-                .then_some(Ok(to)),
+            Route::Shm | Route::Network => {
+                let push = |head| peers.push(to.peer, head, |out| cursor.gather(parts, out));
+                self.outbound.try_eager(to, push).then_some(Ok(to))
+            }
         }
     }
 
@@ -90,6 +107,38 @@ impl Messages {
     pub fn receive(&mut self, pattern: Pattern, data: Data, lent: &mut Lent<'_, '_>) -> RequestId {
         let (requests, outbound) = (&mut self.requests, &mut self.outbound);
         self.inbound.post(&mut Around { requests, outbound, lent }, pattern, data)
+    }
+
+    /// Finishes a blocking receive without a request, if the next thing to come from a neighbour,
+    /// within `looks` looks at the rings, is a lone eager message for it. Otherwise it needs
+    /// [`Messages::receive`], and nothing has been taken.
+    #[inline(always)]
+    pub fn try_receive(
+        &mut self,
+        peers: &mut Peers,
+        pattern: Pattern,
+        buffer: &mut [u8],
+        looks: u32,
+    ) -> Option<Envelope> {
+        let is_near = match pattern.source() {
+            Some(peer) => peers.table.route(peer) == Route::Shm,
+            None => peers.network.is_none(),
+        };
+        if !(is_near
+            && self.is_idle()
+            && self.expelled.is_empty()
+            && self.inbound.would_wait(&pattern))
+        {
+            return None;
+        }
+        peers.local.as_mut()?.inlets.snatch(looks, |peer, record| {
+            let (label, bytes) = Frame::lone_eager(record)?;
+            let (envelope, target) =
+                (Envelope { peer, label, len: bytes.len() }, buffer.get_mut(..bytes.len())?);
+            let is_ours = pattern.accepts(&envelope)
+                && self.inbound.yields(&self.requests, &mut self.outbound, envelope);
+            is_ours.then(|| copy(target, bytes)).map(|()| envelope)
+        })
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {

@@ -81,17 +81,12 @@ impl Outbound {
 
     /// Sends a whole message now if it is small, nothing is ahead of it, and there is credit and
     /// room. That needs no request.
-    #[inline]
-    pub fn try_eager(
-        &mut self,
-        peers: &mut Peers,
-        to: Envelope,
-        fill: impl FnMut(&mut [u8]),
-    ) -> bool {
+    #[inline(always)]
+    pub fn try_eager(&mut self, to: Envelope, push: impl FnOnce(Head) -> bool) -> bool {
         let lane = self.lanes.entry(to.peer);
         let sent = lane.queued.is_empty()
             && lane.can_afford(to.len, &self.limits)
-            && peers.push(to.peer, Head::eager(to.label, to.len), fill);
+            && push(Head::eager(to.label, to.len));
         if sent {
             lane.spent += cost(to.len);
             self.counters.bump(Counter::MessagesSent);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::waiting::Wait;
+use super::waiting::{Idling, Wait};
 use crate::connect::Route;
 use crate::error::Result;
 use crate::message::{Data, Lent, Memory, total_len};
@@ -29,6 +29,25 @@ pub(super) fn send(
         engine.messages.try_copy_aside(id, parts).then(|| engine.status(Ok(to)))
     };
     wait.finish(driver, id, &mut Lent::Source(parts), copied).0.map(drop)
+}
+
+/// The short way for a small message from a neighbour, which leaves no trace if it fails.
+#[inline(always)]
+pub(super) fn try_receive(
+    driver: &mut Driver,
+    wait: Wait,
+    (source, tags): (Source, Tags),
+    buffer: &mut [u8],
+) -> Option<Status> {
+    /// A microsecond or two. After a longer wait, the general way costs little by comparison.
+    const LOOKS: u32 = 2048;
+    driver.keep_up();
+    let pattern = driver.engine.pattern(source, tags).ok()?;
+    let looks = if wait.idling == Idling::Spin { LOOKS } else { 1 };
+    let Engine { peers, messages, .. } = &mut driver.engine;
+    let envelope = messages.try_receive(peers, pattern, buffer, looks)?;
+    driver.settle();
+    Some(driver.engine.describe(envelope))
 }
 
 #[inline]

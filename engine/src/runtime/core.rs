@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use super::driver::Driver;
-use super::request::{Completion, Home, Payload, Request, Sealed};
+use super::request::{Completion, Home, Payload, Progress, Request, Sealed};
 use super::setup::{Identity, Seat, join};
 use super::waiting::{Idling, Wait};
 use super::{blocking, closing, nonblocking};
@@ -66,7 +66,7 @@ impl Core {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
         call(&mut self.home.borrow_mut().enter())
     }
@@ -103,12 +103,15 @@ impl Core {
     /// Up to 8 KiB, that is without waiting for a receive, unless megabytes of such messages are
     /// already waiting for one. A longer message returns once it has been received. A message to
     /// this core itself is copied, and never waits.
-    #[inline]
     pub fn send(&mut self, to: Rank, tag: Tag, data: &[u8]) -> Result<()> {
+        if self.enter(|driver| driver.try_send_now(to, tag, data)) {
+            return Ok(());
+        }
         self.send_vectored(to, tag, &[data])
     }
 
     /// Like [`Core::send`], for one message that is gathered from `parts`.
+    #[inline(never)]
     pub fn send_vectored(&mut self, to: Rank, tag: Tag, parts: &[&[u8]]) -> Result<()> {
         self.enter(|driver| blocking::send(driver, self.wait, to, tag, parts))
     }
@@ -121,7 +124,11 @@ impl Core {
         tags: impl Into<Tags>,
         buffer: &mut [u8],
     ) -> Result<Status> {
-        self.recv_vectored(from, tags, &mut [buffer])
+        let wanted = (from.into(), tags.into());
+        match self.enter(|driver| blocking::try_receive(driver, self.wait, wanted, buffer)) {
+            Some(status) => Ok(status),
+            None => self.recv_lent(wanted, &mut [buffer]),
+        }
     }
 
     /// Like [`Core::recv`], for one message that is scattered over `parts`.
@@ -135,6 +142,7 @@ impl Core {
         self.recv_lent((from.into(), tags.into()), parts)
     }
 
+    #[inline(never)]
     fn recv_lent(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
         let data = Data::new(Memory::Lent, total_len(parts).unwrap_or(usize::MAX));
         self.enter(|driver| {
@@ -192,6 +200,12 @@ impl Core {
     /// ```
     #[inline]
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
+        if let [only] = Sealed::parts(&buffer)
+            && self.enter(|driver| driver.try_send_soon(to, tag, only))
+        {
+            let result = Ok(Status { rank: to, tag, len: only.len() });
+            return Request(Progress::Ended(Completion { result, buffer }));
+        }
         self.enter(|driver| nonblocking::send(driver, &self.home, to, tag, buffer))
     }
 

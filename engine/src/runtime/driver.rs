@@ -8,13 +8,13 @@ use crate::connect::Route;
 use crate::counters::{Counter, Counters};
 use crate::housekeeping::Signals;
 use crate::message::Lent;
-use crate::names::Peer;
+use crate::names::{Peer, Rank, Tag};
 use crate::time::{Time, nanos};
 
 /// Shared memory has no fine timers, so without a network the clock is read once in so many turns.
 const CLOCK_EVERY: u64 = 256;
-/// A core that only sends to neighbours still takes a turn after so many batches.
-const TURN_EVERY: u32 = 256;
+/// Calls between neighbours can do without a turn. One is still taken after so many of them.
+const TURN_EVERY: u32 = 128;
 
 pub(super) struct Driver {
     pub engine: Engine,
@@ -22,7 +22,7 @@ pub(super) struct Driver {
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
     is_packing: bool,
-    batches: u32,
+    calls_since_turn: u32,
     signals: Arc<Signals>,
     counters: Counters,
 }
@@ -30,16 +30,17 @@ pub(super) struct Driver {
 impl Driver {
     pub fn new(engine: Engine, signals: Arc<Signals>, counters: Counters) -> Driver {
         let (origin, now) = (Instant::now(), Time::default());
-        Driver { engine, origin, now, is_packing: false, batches: 0, signals, counters }
+        Driver { engine, origin, now, is_packing: false, calls_since_turn: 0, signals, counters }
     }
 
     /// A turn that the core takes itself.
+    #[inline(never)]
     pub fn turn(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         let turns = self.signals.count_turn();
         if self.engine.peers.network.is_some() || turns.is_multiple_of(CLOCK_EVERY) {
             self.now = read_clock(self.origin);
         }
-        self.is_packing = false;
+        (self.is_packing, self.calls_since_turn) = (false, 0);
         self.engine.turn(self.now, self.signals.take_attention(), lent)
     }
 
@@ -58,15 +59,34 @@ impl Driver {
         self.engine.turn(self.now, true, &mut Lent::Nothing);
     }
 
+    /// The short way for a small blocking send to a neighbour, which does nothing if it fails.
+    #[inline(always)]
+    pub fn try_send_now(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
+        let sent = self.engine.try_send_near(to, tag, bytes, true);
+        self.calls_since_turn += 1;
+        if sent && (self.is_packing || self.calls_since_turn >= TURN_EVERY) {
+            self.turn(&mut Lent::Nothing);
+        }
+        sent
+    }
+
+    /// The same for a non-blocking send.
+    #[inline(always)]
+    pub fn try_send_soon(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
+        let sent = self.engine.try_send_near(to, tag, bytes, !self.is_packing);
+        self.is_packing |= sent;
+        sent
+    }
+
     /// Sends what is packed, the last of which is for `peer`.
     #[inline]
     pub fn send_now(&mut self, peer: Peer) {
         self.engine.peers.transmit(|| read_clock(self.origin));
         self.is_packing = false;
-        self.batches = self.batches.wrapping_add(1);
+        self.calls_since_turn += 1;
         // A link cannot go on without its acknowledgements, and the datagram has already left.
         if self.engine.peers.table.route(peer) == Route::Network
-            || self.batches.is_multiple_of(TURN_EVERY)
+            || self.calls_since_turn >= TURN_EVERY
             || !self.engine.messages.is_idle()
         {
             self.turn(&mut Lent::Nothing);
@@ -80,6 +100,16 @@ impl Driver {
         if !self.is_packing || self.engine.peers.batch_is_full(peer) {
             self.send_now(peer);
             self.is_packing = true;
+        }
+    }
+
+    /// Comes before a wait that takes no turns: nothing may be left packed, or be neglected for
+    /// long. A send is the better moment for the turn, so it gets the first chance.
+    #[inline]
+    pub fn keep_up(&mut self) {
+        self.calls_since_turn += 1;
+        if self.is_packing || self.calls_since_turn > TURN_EVERY + 1 {
+            self.turn(&mut Lent::Nothing);
         }
     }
 

@@ -74,6 +74,15 @@ impl Engine {
         }
     }
 
+    /// Sends a small message to a neighbour that there has been contact with, if nothing is in the
+    /// way. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn try_send_near(&mut self, to: Rank, tag: Tag, bytes: &[u8], at_once: bool) -> bool {
+        let Some(peer) = self.peers.table.find(to) else { return false };
+        let to = Envelope { peer, label: Label { context: USER, tag: tag.0 }, len: bytes.len() };
+        self.messages.try_send_near(&mut self.peers, to, bytes, at_once)
+    }
+
     #[inline]
     pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Result<Envelope> {
         let len =
@@ -109,12 +118,12 @@ impl Engine {
     /// Puts an outcome in the program's terms.
     #[inline]
     pub fn status(&self, outcome: Outcome) -> Result<Status> {
-        match outcome {
-            Ok(Envelope { peer, label, len }) => {
-                Ok(Status { rank: self.peers.table.rank(peer), tag: Tag(label.tag), len })
-            }
-            Err(failure) => Err(self.error(failure)),
-        }
+        outcome.map(|envelope| self.describe(envelope)).map_err(|failure| self.error(failure))
+    }
+
+    #[inline]
+    pub fn describe(&self, Envelope { peer, label, len }: Envelope) -> Status {
+        Status { rank: self.peers.table.rank(peer), tag: Tag(label.tag), len }
     }
 
     #[cold]

@@ -8,7 +8,7 @@ pub(crate) mod engine;
 mod nonblocking;
 mod request;
 pub(crate) mod setup;
-mod threads;
+pub(crate) mod threads;
 mod waiting;
 
 pub use self::core::Core;

@@ -17,7 +17,7 @@ fn ended<B>(result: Result<Status>, buffer: B) -> Request<B> {
     Request(Progress::Ended(Completion { result, buffer }))
 }
 
-#[inline]
+#[inline(never)]
 pub(super) fn send<B: Payload>(
     driver: &mut Driver,
     home: &Rc<Home>,

@@ -23,6 +23,8 @@ pub(crate) const CONTINUES: u8 = 4;
 pub(crate) const GOODBYE: u8 = 8;
 /// With [`GOODBYE`]: the sender's program failed.
 pub(crate) const FAILED: u8 = 16;
+/// A datagram has arrived twice since the last acknowledgement.
+pub(crate) const REPEATED: u8 = 32;
 
 /// The most datagrams that may be unacknowledged on one link: as many as a [`Bitmap`] covers.
 pub(crate) const WINDOW: usize = 256;

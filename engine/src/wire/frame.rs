@@ -127,6 +127,11 @@ impl Head {
     }
 
     #[inline]
+    fn label(self) -> Label {
+        Label { context: (self.0[0] >> 32) as u32, tag: self.0[1] }
+    }
+
+    #[inline]
     pub fn body_len(self) -> usize {
         (self.0[0] as u32 >> 8) as usize
     }
@@ -193,13 +198,21 @@ impl Control {
 }
 
 impl<'a> Frame<'a> {
+    /// The message in a record that holds one eager frame and nothing else.
+    #[inline]
+    pub fn lone_eager(record: &'a [u8]) -> Option<(Label, &'a [u8])> {
+        let (head, bytes) = record.split_first_chunk::<HEAD>()?;
+        let head = Head(split(*head));
+        (head.is_eager() && head.body_len() == bytes.len()).then_some((head.label(), bytes))
+    }
+
     /// Splits the first frame from the rest. `None` if it is malformed.
     #[inline]
     pub fn parse(record: &'a [u8]) -> Option<(Frame<'a>, &'a [u8])> {
         let (head, rest) = record.split_first_chunk::<HEAD>()?;
         let head = Head(split(*head));
         let (bytes, rest) = rest.split_at_checked(head.body_len())?;
-        let label = Label { context: (head.0[0] >> 32) as u32, tag: head.0[1] };
+        let label = head.label();
         let frame = match head.kind() {
             EAGER if bytes.len() <= EAGER_MAX => Frame::Eager { label, bytes },
             DATA => Frame::Data { receive: RequestId(label.tag), bytes },

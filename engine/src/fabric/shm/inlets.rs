@@ -9,7 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ring::Reader;
+use super::ring::{Reader, Record, Shared};
 use super::segment::{Bell, Segment};
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
@@ -52,17 +52,22 @@ impl Inlet {
             && let Some(record) = self.reader.peek().ok()?
         {
             let flow = deliver(self.peer, self.reader.shared.bytes(record.offset, record.len));
-            self.reader.release(record);
+            self.release(record);
             count += 1;
-            if self.quiet_sweeps > 1 {
-                self.reader.shared.parked().store(0, Relaxed);
-            }
-            self.quiet_sweeps = 0;
             if flow == Flow::Enough {
                 break;
             }
         }
         Some(count)
+    }
+
+    #[inline]
+    fn release(&mut self, record: Record) {
+        self.reader.release(record);
+        if self.quiet_sweeps > 1 {
+            self.reader.shared.parked().store(0, Relaxed);
+        }
+        self.quiet_sweeps = 0;
     }
 
     fn is_empty(&mut self) -> bool {
@@ -123,6 +128,31 @@ impl Inlets {
         count
     }
 
+    /// Looks at the polled rings up to `looks` times, and offers `take` the first record that
+    /// turns up. The record stays in its ring unless `take` returns something.
+    #[inline(always)]
+    pub fn snatch<T>(
+        &mut self,
+        looks: u32,
+        take: impl FnOnce(Peer, &[u8]) -> Option<T>,
+    ) -> Option<T> {
+        let rings = self.polled.len();
+        for _ in 0..looks.checked_div(rings as u32)?.max(1) {
+            for inlet in &mut self.polled {
+                if let Some(record) = inlet.reader.peek().ok()? {
+                    let taken =
+                        take(inlet.peer, inlet.reader.shared.bytes(record.offset, record.len))?;
+                    inlet.release(record);
+                    return Some(taken);
+                }
+            }
+            if !self.parked.is_empty() && self.bell.is_rung() {
+                break;
+            }
+        }
+        None
+    }
+
     #[cold]
     fn wake(&mut self, rung: u64) {
         let has_news = |inlet: &mut Inlet| inlet.bell_bit() & rung != 0 && !inlet.is_empty();
@@ -162,7 +192,7 @@ impl Inlets {
         let mut inlet = take(&mut self.polled).or_else(|| take(&mut self.parked))?;
         let farewell = inlet.reader.shared.farewell();
         // A ring holds at most a record a line, which bounds this even if the writer still runs.
-        let most = super::ring::Shared::lines(&inlet.reader.shared);
+        let most = inlet.reader.shared.lines();
         inlet.read(most, &mut |peer, record| {
             deliver(peer, record);
             Flow::More

@@ -29,7 +29,7 @@ struct Outlet {
 }
 
 impl Outlet {
-    #[inline]
+    #[inline(always)]
     fn flush(&mut self) {
         self.writer.publish();
         // The processor may still swap the store and the load; `Inlets` allows for that.
@@ -82,28 +82,35 @@ impl Outlets {
         Ok(())
     }
 
-    /// Adds a frame, whose body `fill` writes. False if the ring is full.
-    #[inline]
-    pub fn push(&mut self, peer: Peer, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
+    /// Adds a frame, whose body `fill` writes, and with `at_once` lets the reader see it. False if
+    /// the ring is full, or there is none.
+    #[inline(always)]
+    pub fn push(
+        &mut self,
+        peer: Peer,
+        head: Head,
+        at_once: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
         let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
-        if !outlet.unflushed {
-            outlet.unflushed = true;
-            self.unflushed.push(peer);
-        }
         let len = HEAD + head.body_len();
         let Some(offset) = outlet.writer.append(len) else {
+            outlet.flush();
             self.counters.bump(Counter::RingFull);
             return false;
         };
+        let (mark, is_full) = (outlet.writer.mark(), outlet.writer.open_len() >= FULL_RECORD);
         let (front, body) = outlet.writer.shared.bytes_mut(offset, len).split_at_mut(HEAD);
         // The reader is polling the head's line, so that is written last and taken from it once.
         fill(body);
         front.copy_from_slice(&head.to_bytes());
-        if head.is_eager() {
-            outlet.messages_end = outlet.writer.mark();
-        }
-        if outlet.writer.open_len() >= FULL_RECORD {
+        if at_once || is_full {
             outlet.flush();
+        } else if !std::mem::replace(&mut outlet.unflushed, true) {
+            self.unflushed.push(peer);
+        }
+        if head.is_eager() {
+            outlet.messages_end = mark;
         }
         true
     }

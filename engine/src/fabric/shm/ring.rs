@@ -97,7 +97,7 @@ impl<S: Shared> Writer<S> {
 
     /// Adds `len` bytes to the open record, and returns the offset at which to write them. It may
     /// publish what was added before. `None` if the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, len: usize) -> Option<usize> {
         if !self.fits(len) && !self.make_room(len) {
             return None;
@@ -124,7 +124,7 @@ impl<S: Shared> Writer<S> {
     }
 
     /// Lets the reader see the open record.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self) {
         if self.open > 0 {
             self.commit(self.open as u32, lines_for(self.open));
@@ -132,7 +132,7 @@ impl<S: Shared> Writer<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn commit(&mut self, len: u32, lines: usize) {
         let start = self.head;
         if lines > 1 {
@@ -182,7 +182,7 @@ impl<S: Shared> Reader<S> {
     }
 
     /// The next record. It stays in place until [`Reader::release`].
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> Result<Option<Record>, Corrupt> {
         loop {
             let flag = self.shared.first_word(self.tail.line()).get(Acquire);

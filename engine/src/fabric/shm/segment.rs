@@ -104,10 +104,14 @@ impl Bell {
         self.0.word(0).fetch_or(bits, Ordering::Release);
     }
 
+    #[inline]
+    pub fn is_rung(&self) -> bool {
+        self.0.word(0).load(Ordering::Relaxed) != 0
+    }
+
     /// The bits that were set since the last call.
     #[inline]
     pub fn take(&self) -> u64 {
-        let word = self.0.word(0);
-        if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Acquire) }
+        if self.is_rung() { self.0.word(0).swap(0, Ordering::Acquire) } else { 0 }
     }
 }

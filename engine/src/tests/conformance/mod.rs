@@ -1,0 +1,144 @@
+//! One suite, through the public calls and with real threads, over every fabric.
+//!
+//! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
+//! in a Soft-RoCE guest.
+
+mod failures;
+mod lossy;
+mod messages;
+mod progress;
+
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::pattern;
+use crate::fabric::simulated::{Faults, Switch};
+use crate::runtime::setup::join_with;
+use crate::runtime::threads::run_seats;
+use crate::{
+    Buffer, Config, Core, Counter, Error, FabricKind, Rank, Result, Seat, Source, Tag, Tags,
+};
+use lossy::{Lossy, Mischief};
+
+const EAGER: usize = crate::wire::frame::EAGER_MAX;
+const LARGE: usize = 300_000;
+/// No test depends on what happens within this time.
+const A_WHILE: Duration = Duration::from_millis(60);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Over {
+    Shm,
+    /// The simulated network in real time, with every fault.
+    Storm,
+    #[cfg(feature = "verbs")]
+    Verbs,
+}
+
+impl Over {
+    /// Runs `program` on each rank of a job, and wants it to succeed.
+    fn job(self, ranks: u32, program: impl Fn(&mut Core) -> Result<()> + Send + Sync + 'static) {
+        self.try_job(Config::default().cores(ranks), move |core, _| program(core)).unwrap();
+    }
+
+    /// Each rank also gets the means to make its own network fabric misbehave.
+    fn try_job(
+        self,
+        config: Config,
+        program: impl Fn(&mut Core, &Mischief) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.with_seats(config, move |seats, mischief| {
+            run_seats(seats, |core| program(core, &mischief[core.rank().0 as usize])).map(drop)
+        })
+    }
+
+    /// Joins a job, and fails if `test` does not end.
+    fn with_seats(
+        self,
+        config: Config,
+        test: impl FnOnce(Vec<Seat>, &[Arc<Mischief>]) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        // Spinning cores of several jobs would only take each other's CPUs.
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let (done, ended) = channel();
+        let job = std::thread::spawn(move || {
+            let mischief: Vec<_> =
+                (0..config.cores).map(|_| Arc::new(Mischief::default())).collect();
+            let faults = Faults {
+                loss: 0.02,
+                duplicate: 0.02,
+                reorder: 0.05,
+                late_read: 0.01,
+                ..Faults::NONE
+            };
+            let (switch, opened) =
+                (Switch::new(1, faults, Some(Instant::now())), Mutex::new(mischief.iter()));
+            let config = config.fabric(if self == Over::Shm { "shm" } else { "verbs" });
+            let seats = join_with(&config, &|wishes| {
+                let fabric = match self {
+                    Over::Storm => switch.plug(1024, 512, wishes.counters),
+                    _ => crate::fabric::open_network(wishes)??,
+                };
+                Ok(Ok(Box::new(Lossy::new(fabric, opened.lock().unwrap().next().unwrap().clone()))))
+            });
+            done.send(test(seats.unwrap(), &mischief)).unwrap();
+        });
+        match ended.recv_timeout(Duration::from_secs(120)) {
+            Ok(result) => result,
+            Err(RecvTimeoutError::Timeout) => panic!("the job hangs"),
+            Err(RecvTimeoutError::Disconnected) => {
+                std::panic::resume_unwind(job.join().unwrap_err())
+            }
+        }
+    }
+}
+
+fn is_first(core: &Core) -> bool {
+    core.rank() == Rank(0)
+}
+
+/// The other rank of a pair.
+fn other(core: &Core) -> Rank {
+    Rank(core.rank().0 ^ 1)
+}
+
+/// Returns when both ranks of a pair have got here, and have had all that was sent before.
+fn meet(core: &mut Core) -> Result<()> {
+    const MEET: Tag = Tag(0xfeed);
+    core.send(other(core), MEET, &[])?;
+    core.recv(other(core), MEET, &mut []).map(drop)
+}
+
+/// Receives a message, and checks it against `pattern(seed, len)`.
+#[track_caller]
+fn expect(core: &mut Core, from: Rank, tag: u64, seed: u64, len: usize) -> Result<()> {
+    let mut buffer = vec![0; len];
+    let status = core.recv(from, Tag(tag), &mut buffer)?;
+    assert_eq!((status.rank, status.tag, status.len), (from, Tag(tag), len));
+    assert!(buffer == pattern(seed, len), "a message of {len} bytes differs");
+    Ok(())
+}
+
+/// Makes a test of each function for each fabric that is named.
+macro_rules! over {
+    ($fabrics:tt: $($test:ident),+ $(,)?) => {
+        $(mod $test { super::over!(@each $test $fabrics); })+
+    };
+    (@each $test:ident [$($fabric:ident),+]) => { $(super::over!(@one $test $fabric);)+ };
+    (@one $test:ident shm) => {
+        #[test]
+        fn shm() { super::$test(super::Over::Shm) }
+    };
+    (@one $test:ident storm) => {
+        #[test]
+        fn storm() { super::$test(super::Over::Storm) }
+    };
+    (@one $test:ident verbs) => {
+        #[cfg(feature = "verbs")]
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn verbs() { super::$test(super::Over::Verbs) }
+    };
+}
+use over;

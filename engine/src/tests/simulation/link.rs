@@ -1,0 +1,249 @@
+//! What the link does in chosen situations.
+
+use super::*;
+use crate::error::Error;
+use crate::names::FabricKind;
+use crate::wire::datagram::{DATA, Header};
+use crate::wire::frame::Head;
+use crate::wire::greeting::Greeting;
+
+const ROUND_TRIP: Nanos = 2 * Faults::NONE.latency;
+/// The probe time-out on a steady link: a round trip, the timer's floor and the ack delay.
+const PROBE: Nanos = ROUND_TRIP + 75 * MICROSECOND;
+
+/// Drops rank 0's data datagrams with these numbers, counted from now.
+fn lose(world: &World, numbers: &'static [u32]) {
+    let mut count = 0;
+    world.drop_if(move |from, _, datagram| {
+        let is_data = from == 0 && datagram[0] == DATA;
+        count += u32::from(is_data);
+        is_data && numbers.contains(&count)
+    });
+}
+
+#[test]
+fn a_ping_pong_takes_one_datagram_a_message() {
+    let mut world = World::warm(2);
+    let before = world.count(Counter::DatagramsSent);
+    for _ in 0..500 {
+        let receive = world.receive(1, Some(0), None);
+        world.send(0, 1, 0, vec![0; 8]);
+        while !world.is_done(1, receive) {
+            world.step(world.now());
+        }
+        let receive = world.receive(0, Some(1), None);
+        world.send(1, 0, 0, vec![0; 8]);
+        while !world.is_done(0, receive) {
+            world.step(world.now());
+        }
+    }
+    assert_eq!(world.count(Counter::DatagramsSent) - before, 1000);
+}
+
+#[test]
+fn small_messages_share_datagrams_and_a_doorbell() {
+    let mut world = World::warm(2);
+    let counters = world.nodes[0].counters.clone();
+    let before = [Counter::DatagramsSent, Counter::Doorbells].map(|counter| counters.get(counter));
+    (0..64).for_each(|_| _ = world.send(0, 1, 0, vec![0; 8]));
+    world.idle_for(MILLISECOND);
+    assert_eq!(counters.get(Counter::DatagramsSent) - before[0], 2);
+    assert_eq!(counters.get(Counter::Doorbells) - before[1], 1);
+}
+
+#[test]
+fn a_lost_tail_is_repaired_after_one_probe_time_out() {
+    let mut world = World::warm(2);
+    lose(&world, &[1]);
+    assert!(world.transfer(0, 1, 8) <= PROBE + ROUND_TRIP);
+    assert_eq!(world.count(Counter::Retransmits), 1);
+}
+
+#[test]
+fn several_gaps_are_repaired_in_one_round_trip_without_a_timer() {
+    let mut world = World::warm(2);
+    lose(&world, &[1, 3, 4]);
+    assert!(world.transfer(0, 1, 8192) <= 2 * ROUND_TRIP);
+    assert_eq!((world.count(Counter::Retransmits), world.count(Counter::Probes)), (3, 0));
+}
+
+#[test]
+fn a_lost_repair_is_found_by_later_datagrams() {
+    let mut world = World::warm(2);
+    let (mut first, mut drops) = (None, 0);
+    world.drop_if(move |from, _, datagram| {
+        let Some((header, body)) = Header::parse(datagram) else { return false };
+        let is_it = from == 0 && body.len() > 900 && *first.get_or_insert(header.seq) == header.seq;
+        drops += u32::from(is_it);
+        is_it && drops <= 2
+    });
+    world.transfer(0, 1, 200_000);
+    assert_eq!((world.count(Counter::Retransmits), world.count(Counter::Probes)), (2, 0));
+}
+
+#[test]
+fn probes_become_rare_when_a_peer_often_pauses() {
+    let mut world = World::warm(2);
+    for round in 0..2000 {
+        if round % 20 == 0 {
+            world.nodes[1].away_until = world.now() + 400 * MICROSECOND;
+        }
+        world.transfer(0, 1, 8);
+        world.transfer(1, 0, 8);
+    }
+    assert!(
+        world.count(Counter::Probes) < 40,
+        "{} probes for 100 pauses",
+        world.count(Counter::Probes)
+    );
+}
+
+#[test]
+fn a_peer_that_was_away_costs_neither_window_nor_quick_repair() {
+    let mut world = World::warm(2);
+    (0..4).for_each(|_| _ = world.transfer(0, 1, 1 << 20));
+    let usual = world.transfer(0, 1, 1 << 20);
+    world.nodes[1].away_until = world.now() + 20 * MILLISECOND;
+    world.transfer(0, 1, 8192);
+    assert!(world.transfer(0, 1, 1 << 20) <= usual * 11 / 10);
+    world.idle_for(MILLISECOND);
+    lose(&world, &[1]);
+    assert!(world.transfer(0, 1, 8) < 4 * PROBE);
+}
+
+#[test]
+fn a_small_message_overtakes_the_data_of_a_large_one() {
+    let mut world = World::warm(2);
+    let large = world.receive(1, Some(0), Some(9));
+    world.send(0, 1, 9, vec![0; 16 << 20]);
+    world.idle_for(20 * ROUND_TRIP);
+    assert!(world.transfer(0, 1, 8) <= 2 * ROUND_TRIP);
+    assert!(!world.is_done(1, large));
+}
+
+#[test]
+fn the_ends_agree_on_the_smaller_mtu() {
+    let mut world = World::new(0, Faults::NONE, &[4096, 512], Limits::for_job(2), 512);
+    world.transfer(0, 1, 100_000);
+    world.transfer(1, 0, 100_000);
+    assert_eq!(world.count(Counter::Retransmits), 0);
+}
+
+#[test]
+fn a_silent_peer_is_lost_by_name_while_the_others_go_on() {
+    let mut world = World::warm(3);
+    world.nodes[1].away_until = Time::NEVER;
+    let (start, receive) = (world.now(), world.receive(0, Some(1), None));
+    (0..200).for_each(|_| _ = world.send(0, 1, 0, vec![0; 4000]));
+    world.transfer(0, 2, 1 << 20);
+    let error = world.finish(0, receive).0.unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "rank 1 on host1 is lost: no answer for 10s (from port 0 to port 1)"
+    );
+    assert!((PEER_TIMEOUT..PEER_TIMEOUT * 5 / 4).contains(&world.now().since(start)));
+    assert!(matches!(world.send(0, 1, 0, vec![]), Sent::Ended(Err(again)) if again == error));
+    let undelivered = world.nodes[0].engine.take_undelivered();
+    assert!(matches!(undelivered, Err(Error::Undelivered { rank: Rank(1), .. })));
+    world.transfer(2, 0, 1 << 20);
+}
+
+#[test]
+fn a_core_that_only_waits_notices_a_loss_once_for_any_source() {
+    let mut world = World::warm(3);
+    world.nodes[1].away_until = Time::NEVER;
+    let first = world.receive(0, None, None);
+    assert!(matches!(world.finish(0, first).0, Err(Error::PeerLost { rank: Rank(1), .. })));
+    let second = world.receive(0, None, None);
+    world.idle_for(3 * PEER_TIMEOUT);
+    world.send(2, 0, 0, vec![]);
+    assert_eq!(world.finish(0, second).0.unwrap().rank, Rank(2));
+}
+
+#[test]
+fn a_path_that_drops_only_long_datagrams_is_a_loss_and_not_a_hang() {
+    let mut world = World::warm(2);
+    world.drop_if(|_, _, datagram| datagram.len() > 500);
+    let receive = world.receive(1, Some(0), None);
+    world.send(0, 1, 0, vec![0; 600]);
+    assert!(matches!(world.finish(1, receive).0, Err(Error::PeerLost { .. })));
+}
+
+#[test]
+fn a_peer_that_never_answers_is_unreachable_with_both_ends() {
+    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    world.drop_if(|from, _, _| from == 1);
+    let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("sent without a link") };
+    assert_eq!(
+        world.finish(0, send).0.unwrap_err().to_string(),
+        "cannot reach rank 1 on host1: no answer for 10s (from port 0 to port 1)"
+    );
+}
+
+#[test]
+fn stopping_and_continuing_a_job_loses_no_peer() {
+    let mut world = World::warm(2);
+    lose(&world, &[1, 2, 3]);
+    let receive = world.receive(1, Some(0), None);
+    world.send(0, 1, 0, vec![]);
+    for _ in 0..3 {
+        world.step(world.now());
+        world.switch.wire().now.0 += 100 * PEER_TIMEOUT;
+    }
+    world.finish(1, receive).0.unwrap();
+    assert_eq!(world.count(Counter::PeersLost), 0);
+}
+
+#[test]
+fn idle_peers_cost_no_datagrams() {
+    let mut world = World::warm(3);
+    let before = world.count(Counter::DatagramsSent);
+    world.idle_for(5 * PEER_TIMEOUT);
+    assert_eq!(world.count(Counter::DatagramsSent), before);
+}
+
+#[test]
+fn datagrams_of_an_earlier_run_are_counted_and_dropped() {
+    let (copies, seen) = std::sync::mpsc::channel();
+    let mut earlier = World::new(77, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    earlier.drop_if(move |_, to, datagram| {
+        to == 1 && datagram[0] == DATA && copies.send(datagram.to_vec()).is_err()
+    });
+    (0..80).for_each(|_| _ = earlier.transfer(0, 1, 8));
+    let mut world = World::warm(2);
+    seen.try_iter().for_each(|datagram| world.switch.wire().inject(1, datagram));
+    world.transfer(0, 1, 100);
+    assert_eq!(world.count(Counter::Rejected), 80);
+}
+
+#[test]
+fn a_peer_of_another_version_is_a_clear_error() {
+    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    world.nodes[1].away_until = Time::NEVER;
+    let (key, fabric) = (Key::new(b"simulated"), FabricKind::Verbs);
+    let hello = Greeting {
+        is_hello: true,
+        fabric,
+        from: Rank(1),
+        to: Rank(0),
+        link_id: 1,
+        max_datagram: 1024,
+    };
+    let mut bytes = hello.seal(&key);
+    bytes[2] = 2;
+    world.switch.wire().inject(0, key.seal(&bytes));
+    let receive = world.receive(0, Some(1), None);
+    let message = world.finish(0, receive).0.unwrap_err().to_string();
+    assert!(message.starts_with("cannot reach rank 1 on host1: it speaks version 2"), "{message}");
+}
+
+#[test]
+fn a_peer_that_sends_a_malformed_frame_is_lost() {
+    let mut world = World::warm(2);
+    let peers = &mut world.nodes[0].engine.peers;
+    let peer = peers.reach(Rank(1)).unwrap();
+    assert!(peers.push(peer, Head::eager(Default::default(), 9000), |out| out.fill(0)));
+    let receive = world.receive(1, Some(0), None);
+    let message = world.finish(1, receive).0.unwrap_err().to_string();
+    assert_eq!(message, "rank 0 on host0 is lost: it sent a malformed frame");
+}

@@ -1,0 +1,220 @@
+//! The production engine on a simulated network, in virtual time.
+//!
+//! `SIMULATION_SEED=N` replays one seed, and `SIMULATION_SEEDS=N` runs that many of each test.
+
+mod link;
+mod matching;
+mod storms;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use crate::connect::{Card, Directory, Network, Peers, Table};
+use crate::counters::{Counter, Counters};
+use crate::error::Result;
+use crate::fabric::simulated::{Faults, Switch};
+use crate::message::{Data, Lent, Limits, Memory, Messages};
+use crate::names::{Rank, Source, Status, Tag, Tags};
+use crate::runtime::engine::Engine;
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
+use crate::wire::Farewell;
+use crate::wire::frame::RequestId;
+use crate::wire::key::Key;
+
+const PEER_TIMEOUT: Nanos = 10_000 * MILLISECOND;
+
+fn for_each_seed(seeds: u64, test: impl Fn(u64)) {
+    let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
+    let seeds = match setting("SIMULATION_SEED") {
+        Some(seed) => seed..seed + 1,
+        None => 0..setting("SIMULATION_SEEDS").unwrap_or(seeds),
+    };
+    for seed in seeds {
+        let passed = catch_unwind(AssertUnwindSafe(|| test(seed))).is_ok();
+        assert!(passed, "replay with SIMULATION_SEED={seed}");
+    }
+}
+
+struct Node {
+    engine: Engine,
+    counters: Counters,
+    /// It takes no turn before this.
+    away_until: Time,
+}
+
+/// A send, which may have ended on the spot.
+enum Sent {
+    Ended(Result<Status>),
+    Started(RequestId),
+}
+
+struct World {
+    switch: Switch,
+    nodes: Vec<Node>,
+}
+
+impl World {
+    /// A rank for each MTU.
+    fn new(seed: u64, faults: Faults, mtus: &[usize], limits: Limits, blocks: usize) -> World {
+        let switch = Switch::new(seed, faults, None);
+        let card = |port: u32| Card {
+            host: format!("host{port}").into(),
+            shm: Err("simulated".into()),
+            verbs: Ok(port.to_le_bytes().into()),
+        };
+        let cards = (0..mtus.len() as u32).map(card).collect();
+        let directory = Arc::new(Directory { cards, key: Key::new(b"simulated") });
+        let node = |(rank, &mtu): (u32, &usize)| {
+            let counters = Counters::new();
+            let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
+            let fabric = switch.plug(mtu, blocks, &counters);
+            let network = Network::new(fabric, incarnation, PEER_TIMEOUT, &counters).ok();
+            let table = Table::new(Rank(rank), directory.clone(), counters.clone());
+            let (peers, messages) =
+                (Peers { table, local: None, network }, Messages::new(limits, &counters));
+            Node {
+                engine: Engine::new(peers, messages, PEER_TIMEOUT),
+                counters,
+                away_until: Time(0),
+            }
+        };
+        let nodes = (0..).zip(mtus).map(node).collect();
+        World { switch, nodes }
+    }
+
+    /// A faultless network on which rank 0 and each other rank know their round trip.
+    fn warm(ranks: usize) -> World {
+        let limits = Limits::for_job(ranks as u32);
+        let mut world = World::new(0, Faults::NONE, &vec![1024; ranks], limits, 512);
+        for other in (1..ranks).cycle().take(50 * (ranks - 1)) {
+            world.transfer(0, other, 8);
+            world.transfer(other, 0, 8);
+        }
+        world.idle_for(MILLISECOND);
+        world
+    }
+
+    fn now(&self) -> Time {
+        self.switch.wire().now
+    }
+
+    fn count(&self, counter: Counter) -> u64 {
+        self.nodes.iter().map(|node| node.counters.get(counter)).sum()
+    }
+
+    fn drop_if(&self, filter: impl FnMut(u32, u32, &[u8]) -> bool + Send + 'static) {
+        self.switch.wire().filter = Some(Box::new(filter));
+    }
+
+    /// Gives each node a turn. If none had anything to do, time jumps to the next event, or to
+    /// `latest` if that is sooner.
+    fn step(&mut self, latest: Time) {
+        let now = self.now();
+        let (mut work, mut next) = (0, latest);
+        for node in self.nodes.iter_mut().filter(|node| node.away_until <= now) {
+            work += node.engine.turn(now, false, &mut Lent::Nothing);
+            work += usize::from(node.engine.peers.network.as_ref().unwrap().has_due());
+        }
+        let mut wire = self.switch.wire();
+        for (port, node) in self.nodes.iter().enumerate() {
+            next =
+                next.min(node.engine.next_timer().min(wire.next_event(port)).max(node.away_until));
+        }
+        wire.now = if work > 0 { now + MICROSECOND } else { next.max(now + MICROSECOND) };
+    }
+
+    /// Returns how long it took.
+    #[track_caller]
+    fn run_until(&mut self, mut done: impl FnMut(&mut World) -> bool) -> Nanos {
+        let start = self.now();
+        while !done(self) {
+            assert!(self.now().since(start) < 10 * PEER_TIMEOUT, "no progress");
+            self.step(Time::NEVER);
+        }
+        self.now().since(start)
+    }
+
+    fn idle_for(&mut self, span: Nanos) {
+        let end = self.now() + span;
+        while self.now() < end {
+            self.step(end);
+        }
+    }
+
+    fn send(&mut self, from: usize, to: usize, tag: u64, bytes: Vec<u8>) -> Sent {
+        let engine = &mut self.nodes[from].engine;
+        let to = engine.envelope(Rank(to as u32), Tag(tag), Some(bytes.len())).unwrap();
+        match engine.messages.try_send(&mut engine.peers, to, &[&bytes]) {
+            Some(outcome) => Sent::Ended(engine.status(outcome)),
+            None => Sent::Started(engine.messages.send(to, Memory::One(bytes.into()))),
+        }
+    }
+
+    fn receive(&mut self, at: usize, from: Option<usize>, tag: Option<u64>) -> RequestId {
+        let engine = &mut self.nodes[at].engine;
+        let source = from.map_or(Source::Any, |rank| Source::Rank(Rank(rank as u32)));
+        let pattern =
+            engine.pattern(source, tag.map_or(Tags::Any, |tag| Tags::Only(Tag(tag)))).unwrap();
+        let data = Data::new(Memory::Fresh(Vec::new()), usize::MAX);
+        engine.messages.receive(pattern, data, &mut Lent::Nothing)
+    }
+
+    fn is_done(&self, at: usize, id: RequestId) -> bool {
+        self.nodes[at].engine.messages.is_done(id)
+    }
+
+    /// Cancels the request if it has not ended.
+    fn collect(&mut self, at: usize, id: RequestId) -> (Result<Status>, Vec<u8>) {
+        let engine = &mut self.nodes[at].engine;
+        let (outcome, memory) = engine.messages.collect(id);
+        (engine.status(outcome), if let Memory::Fresh(bytes) = memory { bytes } else { Vec::new() })
+    }
+
+    #[track_caller]
+    fn finish(&mut self, at: usize, id: RequestId) -> (Result<Status>, Vec<u8>) {
+        self.run_until(|world| world.is_done(at, id));
+        self.collect(at, id)
+    }
+
+    /// Moves one message, checks it, and returns how long it took to be received.
+    #[track_caller]
+    fn transfer(&mut self, from: usize, to: usize, len: usize) -> Nanos {
+        let (start, bytes) = (self.now(), super::pattern(self.now().0, len));
+        let receive = self.receive(to, Some(from), Some(0));
+        if let Sent::Started(send) = self.send(from, to, 0, bytes.clone()) {
+            self.nodes[from].engine.messages.detach(send);
+        }
+        // A step ends with a jump, so the time is taken before the one that completes.
+        let mut received_at = start;
+        while !self.is_done(to, receive) {
+            received_at = self.now();
+            assert!(received_at.since(start) < PEER_TIMEOUT, "no progress");
+            self.step(Time::NEVER);
+        }
+        let (status, received) = self.collect(to, receive);
+        assert!(status.is_ok() && received == bytes, "{status:?}");
+        received_at.since(start)
+    }
+
+    /// Closes every node in the steps that a core takes, and checks that nothing has leaked.
+    fn close(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.engine.messages.close());
+        let mut is_leaving = vec![false; self.nodes.len()];
+        self.run_until(|world| {
+            for (node, is_leaving) in world.nodes.iter_mut().zip(&mut is_leaving) {
+                if !*is_leaving && node.engine.is_drained() {
+                    node.engine.peers.leave(Farewell::Closed);
+                    *is_leaving = true;
+                }
+            }
+            !is_leaving.contains(&false)
+                && world.nodes.iter().all(|node| node.engine.peers.has_left())
+        });
+        self.idle_for(100 * MILLISECOND);
+        assert_eq!(self.count(Counter::PeersLost), 0);
+        for node in &mut self.nodes {
+            assert_eq!(node.engine.peers.network.as_mut().unwrap().blocks_in_use()[0], 0);
+            assert_eq!(node.engine.messages.awaited().count(), 0);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Steady traffic allocates nothing.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use spinwire::{Buffer, Config, Core, Error, Rank, Request, Result, Source, Tag, Tags};
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does all the work, and counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const SIZES: [usize; 5] = [0, 8, 900, 8192, 100_000];
+
+/// Eager and rendezvous, expected and unexpected, blocking and not, and the everyday errors.
+fn round(
+    core: &mut Core,
+    buffers: &mut Vec<Buffer>,
+    requests: &mut Vec<Request>,
+    depth: usize,
+) -> Result<()> {
+    let (other, mut slice) = (Rank(core.rank().0 ^ 1), [0; 100_000]);
+    for size in SIZES {
+        for sender in [Rank(0), Rank(1)] {
+            match sender == other {
+                true => core.recv(Source::Any, Tags::Any, &mut slice).map(drop)?,
+                false => core.send(other, Tag(0), &slice[..size])?,
+            }
+        }
+    }
+    for (number, buffer) in (0..).zip(buffers.drain(..2 * SIZES.len())) {
+        let tag = Tag(number / 2);
+        requests.push(match number % 2 {
+            0 => core.isend(other, tag, buffer),
+            _ => core.irecv(other, tag, buffer),
+        });
+    }
+    for request in requests.drain(..) {
+        buffers.push(core.wait(request).into_result()?.1);
+    }
+    (0..=depth).try_for_each(|_| core.send(other, Tag(9), &slice[..200]))?;
+    core.ping(other)?;
+    core.probe(other, Tag(9))?;
+    assert!(matches!(core.recv(other, Tag(9), &mut []), Err(Error::Truncated { .. })));
+    (0..depth).try_for_each(|_| core.recv(other, Tag(9), &mut slice).map(drop))?;
+    let late = core.with_timeout(Duration::ZERO, |core| core.recv(core.rank(), Tag(0), &mut []));
+    assert_eq!(late, Err(Error::TimedOut));
+    core.flush()
+}
+
+fn steady_traffic_allocates_nothing(fabric: &str, rounds: usize) {
+    let counts = spinwire::run(Config::default().cores(2).fabric(fabric), |core| {
+        let sizes = SIZES.into_iter().flat_map(|size| [size, size]);
+        let mut buffers = sizes.map(Buffer::zeroed).collect::<Result<Vec<_>>>()?;
+        let mut requests = Vec::with_capacity(buffers.len());
+        round(core, &mut buffers, &mut requests, 0)?;
+        let before = ALLOCATIONS.get();
+        assert!(before > 0, "the allocator does not count");
+        // Ever deeper queues, so that nothing passes by having reached its size in the first round.
+        (0..rounds).try_for_each(|depth| round(core, &mut buffers, &mut requests, 8 * depth))?;
+        let count = ALLOCATIONS.get() - before;
+        // Seeing off a peer may allocate, so neither leaves before the other has counted.
+        let other = Rank(core.rank().0 ^ 1);
+        core.send(other, Tag(10), &[])?;
+        core.recv(other, Tag(10), &mut []).map(|_| count)
+    });
+    assert_eq!(counts, Ok(vec![0, 0]));
+}
+
+#[test]
+fn on_shm() {
+    steady_traffic_allocates_nothing("shm", 200);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn on_verbs() {
+    steady_traffic_allocates_nothing("verbs", 40);
+}

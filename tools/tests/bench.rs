@@ -1,0 +1,99 @@
+//! `spinwire bench` on shared memory.
+
+mod support;
+
+use support::{column, counter, report, run};
+
+#[test]
+fn the_json_has_every_field_that_scripts_rely_on() {
+    for (test, messages) in [("latency", 2.0), ("rate", 64.0), ("bandwidth", 64.0)] {
+        let report =
+            report(&format!("$S bench {test} --size 0:16KiB --iters 20 --warmup 0 --validate"));
+        assert_eq!((&report["schema"], &report["test"]), (&1.into(), &test.into()));
+        assert_eq!((&report["fabric"], &report["ranks"]), (&"shm".into(), &2.into()));
+        assert_eq!(report["validated"], true);
+        assert_eq!(column(&report, "size")[..4], [0, 1, 2, 4]);
+        assert_eq!(column(&report, "iters"), [20; 16]);
+        for row in report["results"].as_array().unwrap() {
+            let value = |field: &str| row[field].as_f64().unwrap();
+            assert!(["p50_ns", "p99_ns", "p999_ns", "max_ns"].map(value).is_sorted());
+            let timed = if test == "latency" { 1.0 } else { messages };
+            assert!((value("msgs_per_s") * value("mean_ns") / 1e9 / timed - 1.0).abs() < 1e-6);
+            assert!((value("mb_per_s") - value("msgs_per_s") * value("size") / 1e6).abs() < 1e-3);
+        }
+        assert!(counter(&report, "messages_sent") >= 16.0 * 20.0 * messages);
+        assert_eq!(
+            ["datagrams_sent", "doorbells", "retransmits"].map(|name| counter(&report, name)),
+            [0.0; 3]
+        );
+    }
+}
+
+#[test]
+fn the_table_has_a_line_for_each_size() {
+    let ended = run("$S bench Latency --size 512:2k --duration 5ms");
+    let lines: Vec<_> = ended.stdout.lines().map(str::trim).collect();
+    assert_eq!((ended.status, ended.stderr.as_str(), lines.len()), (Some(0), "", 5));
+    assert_eq!(lines[0], "latency on shm, 2 ranks; times are for half a round trip");
+    assert!(lines[2].starts_with("512 B") && lines[4].starts_with("2 KiB"));
+}
+
+#[test]
+fn inside_a_job_it_is_one_of_the_ranks() {
+    for (job, ranks) in [("-n 1 --cores 2", 2), ("-n 3 --cores 3", 9)] {
+        let report = report(&format!(
+            "$S run {job} -- $S bench rate --iters 20 --validate --buffers engine"
+        ));
+        assert_eq!(report["ranks"], ranks);
+    }
+}
+
+#[test]
+fn ranks_that_share_one_cpu_take_turns() {
+    let first_cpu = "$(grep -oP 'Cpus_allowed_list:\\s*\\K[0-9]+' /proc/self/status)";
+    let line = format!(
+        "taskset -c {first_cpu} $S bench latency --ranks 8 --size 8 --iters 5000 --validate"
+    );
+    assert_eq!(column(&report(&line), "iters"), [5000]);
+}
+
+#[test]
+fn ranks_with_different_arguments_say_so() {
+    let ended = run("$S run -n 2 -- sh -c '$S bench latency --size 1$SPINWIRE_RANK'");
+    assert!(
+        ended.status == Some(1) && ended.stderr.contains("differ in their test, --size"),
+        "{}",
+        ended.stderr
+    );
+}
+
+#[test]
+fn a_wrong_call_or_setting_has_status_2_and_is_reported_once() {
+    for (line, cause) in [
+        ("$S bench speed", "latency, rate, bandwidth"),
+        ("$S bench latency --size 4x", "is not a whole size"),
+        ("$S bench latency --duration 5", "with a unit"),
+        ("$S bench latency --iters 5 --duration 5s", "cannot be used with"),
+        ("$S bench latency --ranks 1", "invalid value '1'"),
+        ("$S bench latency --fabric tcp", "--fabric: \"tcp\" is not a fabric; choose from shm"),
+        ("SPINWIRE_PEER_TIMEOUT=soon $S bench latency", "SPINWIRE_PEER_TIMEOUT: \"soon\""),
+        ("SPINWIRE_RANK=0 SPINWIRE_SIZE=1 $S bench latency", "needs at least 2 ranks"),
+    ] {
+        let ended = run(line);
+        assert!(
+            ended.status == Some(2) && ended.stderr.matches(cause).count() == 1,
+            "{line}: {}",
+            ended.stderr
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs strace and two CPUs"]
+fn strace_shows_no_system_call_for_a_message() {
+    // A core that has waited long offers its CPU, and how often depends on what else is running.
+    let ended = run("strace -f -c $S bench latency --size 8 --iters 1000000");
+    let total = ended.stderr.lines().last().unwrap().split_whitespace().nth(3).unwrap();
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    assert!(total.parse::<u32>().unwrap() < 20_000, "for 2,200,000 messages:\n{}", ended.stderr);
+}

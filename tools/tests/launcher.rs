@@ -1,0 +1,152 @@
+//! `spinwire run`.
+
+mod support;
+
+use std::io::{BufRead, Read};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use support::{alone, finish, run, start};
+
+fn sorted(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+fn signal(pid: &str, signal: Signal) {
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+}
+
+fn assert_ends(pid: &str) {
+    let is_alive = || {
+        std::fs::read_to_string(format!("/proc/{pid}/stat"))
+            .is_ok_and(|stat| !stat.contains(") Z "))
+    };
+    let ended = (0..3000).any(|_| {
+        std::thread::sleep(Duration::from_millis(10));
+        !is_alive()
+    });
+    assert!(ended, "process {pid} is still there");
+}
+
+#[test]
+fn each_process_gets_its_place_and_its_arguments_as_they_are() {
+    let script = r#"echo "$SPINWIRE_RANK/$SPINWIRE_SIZE/$SPINWIRE_CORES $1 $(cat)"; echo err >&2"#;
+    let ended = run(&format!("echo in | $S run -n 2 --cores 3 -- sh -c '{script}' sh '-n $x *'"));
+    assert_eq!(sorted(&ended.stdout), ["0/2/3 -n $x * in", "1/2/3 -n $x * "]);
+    assert_eq!((ended.status, ended.stderr.as_str()), (Some(0), "err\nerr\n"));
+}
+
+#[test]
+fn lines_written_in_pieces_are_not_mixed() {
+    let script =
+        "for i in $(seq 500); do printf a$SPINWIRE_RANK; printf b; echo $SPINWIRE_RANK; done";
+    let ended = run(&format!("$S run -n 4 -- sh -c '{script}'"));
+    let mut lines = sorted(&ended.stdout);
+    assert_eq!(lines.len(), 2000);
+    lines.dedup();
+    assert_eq!(lines, ["a0b0", "a1b1", "a2b2", "a3b3"]);
+}
+
+#[test]
+fn a_last_line_without_an_end_is_passed_on() {
+    assert_eq!(run("$S run -n 1 -- printf abc").stdout, "abc");
+}
+
+#[test]
+fn a_failed_rank_is_named_and_the_rest_are_ended_with_their_children() {
+    let _alone = alone();
+    let script = r#"if [ $SPINWIRE_RANK = 1 ]; then echo one $$; exec sleep 200; fi
+        trap "" TERM; sleep 200 & echo child $!; wait"#;
+    let (launcher, _stdout, mut lines) = start(&format!("$S run -n 2 -- sh -c '{script}'"), 2);
+    lines.sort();
+    let (child, one) = (&lines[0]["child ".len()..], &lines[1]["one ".len()..]);
+    signal(one, Signal::KILL);
+    let ended = finish(launcher);
+    let expected = format!(
+        "spinwire: rank 1 (pid {one}) was killed by signal 9 (SIGKILL)\nspinwire: ending the other processes\n"
+    );
+    assert_eq!((ended.status, ended.stderr), (Some(1), expected));
+    assert_ends(child);
+}
+
+#[test]
+fn with_keep_going_the_rest_finish_and_the_status_still_shows_the_failure() {
+    let script = "[ $SPINWIRE_RANK = 1 ] && exit 3; sleep 0.3; echo done";
+    let ended = run(&format!("$S run -n 2 --cores 2 --keep-going -- sh -c '{script}'"));
+    assert_eq!((ended.status, ended.stdout.as_str()), (Some(1), "done\n"));
+    assert!(
+        ended.stderr.starts_with("spinwire: process 1 (ranks 2 to 3, pid "),
+        "{}",
+        ended.stderr
+    );
+    assert!(ended.stderr.ends_with("exited with status 3\n"), "{}", ended.stderr);
+}
+
+#[test]
+fn signals_reach_every_process() {
+    let _alone = alone();
+    let script = r#"trap "echo usr1" USR1; trap "echo term; exit" TERM; echo $PPID
+        while :; do read -rt 0.05 <> <(:); done; true"#;
+    let (launcher, mut stdout, pids) = start(&format!("$S run -n 2 -- bash -c '{script}'"), 2);
+    signal(&pids[0], Signal::USR1);
+    assert!((&mut stdout).lines().take(2).all(|line| line.unwrap() == "usr1"));
+    signal(&pids[0], Signal::TERM);
+    let mut rest = String::new();
+    stdout.read_to_string(&mut rest).unwrap();
+    assert_eq!(rest, "term\nterm\n");
+    finish(launcher);
+}
+
+#[test]
+fn a_killed_launcher_takes_the_job_with_it() {
+    let _alone = alone();
+    let (launcher, _stdout, lines) =
+        start("$S run -n 1 -- sh -c 'echo $PPID; echo $$; exec sleep 200'", 2);
+    signal(&lines[0], Signal::KILL);
+    assert_ends(&lines[1]);
+    finish(launcher);
+}
+
+#[test]
+fn a_reader_that_stops_ends_the_job() {
+    assert_eq!(run("$S run -n 2 -- yes | head -n 1").stdout, "y\n");
+}
+
+#[test]
+fn a_wrong_call_has_status_2_and_names_the_cause() {
+    for (line, cause) in [
+        ("$S run -n 2 -- /no/such/program", "cannot start \"/no/such/program\""),
+        ("$S run -n 0 -- true", "invalid value '0'"),
+        ("$S run -n 2", "<PROGRAM>"),
+        ("SPINWIRE_LOG=loud $S run -n 1 -- true", "SPINWIRE_LOG: \"loud\" is not a level"),
+    ] {
+        let ended = run(line);
+        assert!(
+            ended.status == Some(2) && ended.stderr.contains(cause),
+            "{line}: {}",
+            ended.stderr
+        );
+    }
+}
+
+#[test]
+fn a_rank_learns_that_its_neighbour_was_killed() {
+    let _alone = alone();
+    let script =
+        "[ $SPINWIRE_RANK = 1 ] && echo $$; exec $S bench latency --size 8 --duration 200s";
+    let (launcher, _stdout, pid) =
+        start(&format!("$S run -n 2 --keep-going -- sh -c '{script}'"), 1);
+    // Its own bell and ring, and then its neighbour's.
+    let mappings = || std::fs::read_to_string(format!("/proc/{}/maps", pid[0])).unwrap();
+    while mappings().matches("memfd:spinwire").count() < 4 {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    signal(&pid[0], Signal::KILL);
+    let stderr = finish(launcher).stderr;
+    assert!(
+        stderr.contains("spinwire: rank 1 on ") && stderr.contains("is lost: its process ended"),
+        "{stderr}"
+    );
+}

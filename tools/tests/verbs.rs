@@ -1,0 +1,137 @@
+//! The command on a real verbs device. `scripts/test` runs these in Soft-RoCE guests: the
+//! `one_guest` tests in one, and the `two_guests` tests in each of two at once.
+
+mod support;
+
+use support::{column, counter, report, run};
+
+mod one_guest {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn a_ping_pong_sends_at_most_1_1_datagrams_a_message() {
+        let report = report("$S bench latency --fabric verbs --size 8 --iters 10000");
+        let ratio = counter(&report, "datagrams_sent") / counter(&report, "messages_sent");
+        println!("datagrams a message: {ratio:.3}");
+        assert!(report["fabric"] == "verbs" && (0.99..=1.1).contains(&ratio), "{report}");
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn the_rate_test_rings_at_most_one_doorbell_in_8_messages() {
+        let report = report("$S bench rate --fabric verbs --iters 500 --validate");
+        let ratio = counter(&report, "messages_sent") / counter(&report, "doorbells");
+        println!("messages a doorbell: {ratio:.1}");
+        assert!(report["fabric"] == "verbs" && (8.0..=65.0).contains(&ratio), "{report}");
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn two_cores_of_one_process_have_their_own_queue_pairs() {
+        let bench = "$S bench latency --fabric verbs --size 1:256KiB --iters 5 --validate";
+        let ended = run(&format!("SPINWIRE_LOG=info $S run -n 1 --cores 2 -- {bench}"));
+        assert!(
+            ended.status == Some(0) && ended.stdout.starts_with("latency on verbs"),
+            "{}",
+            ended.stderr
+        );
+        let numbers: Vec<_> =
+            ended.stderr.split("queue pair ").skip(1).map(|rest| rest.split(' ').next()).collect();
+        assert!(numbers.len() == 2 && numbers[0] != numbers[1], "{}", ended.stderr);
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn neighbours_prefer_shared_memory() {
+        assert_eq!(report("$S bench latency --size 8 --iters 5")["fabric"], "shm");
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn a_device_is_chosen_by_any_of_its_names() {
+        let bench = "$S bench latency --fabric verbs --size 8 --iters 5";
+        for name in ["rxe0", "RXE0:1", "mlx5_0, eth0", "^mlx5_0"] {
+            assert_eq!(report(&format!("SPINWIRE_DEVICE='{name}' {bench}"))["fabric"], "verbs");
+        }
+        let stderr = run(&format!("SPINWIRE_DEVICE=rxe0:2 {bench}")).stderr;
+        assert!(stderr.contains("rxe0:1 is left out by SPINWIRE_DEVICE"), "{stderr}");
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn the_usual_memlock_limit_is_enough_and_a_lower_one_is_explained() {
+        let limited = |kib| {
+            format!(
+                "ulimit -l {kib}; setpriv --bounding-set -ipc_lock $S run -n 1 --cores 4 -- \
+                 $S bench latency --fabric verbs --size 64KiB --iters 5 --validate"
+            )
+        };
+        assert_eq!(report(&limited(8192))["ranks"], 4);
+        let stderr = run(&limited(64)).stderr;
+        assert!(
+            stderr.contains("`ulimit -l` is 64 KiB and this process needs at least"),
+            "{stderr}"
+        );
+    }
+}
+
+mod two_guests {
+    use super::*;
+
+    const JOB: &str = "SPINWIRE_RANK=$((HOST - 1)) SPINWIRE_SIZE=2 SPINWIRE_KEY=test";
+
+    fn is_first_guest() -> bool {
+        std::env::var("HOST").unwrap() == "1"
+    }
+
+    #[test]
+    #[ignore = "needs two Soft-RoCE guests"]
+    fn every_size_is_validated_under_2_percent_loss() {
+        for (port, bench) in [
+            (7001, "latency --size 1:256KiB --iters 30"),
+            (7002, "bandwidth --size 1:16KiB --iters 2"),
+        ] {
+            let line = format!(
+                "tc qdisc replace dev eth0 root netem loss 2% && \
+                 {JOB} SPINWIRE_ROOT=10.99.0.1:{port} $S bench {bench} --validate"
+            );
+            if is_first_guest() {
+                let report = report(&line);
+                println!("{bench}: {}", report["counters"]);
+                assert!(report["fabric"] == "verbs" && report["validated"] == true);
+                assert!(
+                    column(&report, "size").len() >= 15 && counter(&report, "retransmits") > 0.0
+                );
+            } else {
+                let ended = run(&line);
+                assert_eq!(
+                    (ended.status, ended.stdout.as_str()),
+                    (Some(0), ""),
+                    "{}",
+                    ended.stderr
+                );
+            }
+        }
+    }
+
+    #[test]
+    #[ignore = "needs two Soft-RoCE guests"]
+    fn killing_a_peer_is_reported_with_its_host_and_both_ends() {
+        let bench = format!(
+            "{JOB} SPINWIRE_ROOT=10.99.0.1:7003 SPINWIRE_PEER_TIMEOUT=3s $S bench latency --size 8 --duration 200s"
+        );
+        if is_first_guest() {
+            let ended = run(&bench);
+            let expected = "spinwire: rank 1 on host2 is lost: no answer for 3s (from rxe0:1, \
+                            GID 10.99.0.1, MTU 1024 to rxe0:1, GID 10.99.0.2, MTU 1024)\n";
+            assert_eq!((ended.status, ended.stderr.as_str()), (Some(1), expected));
+        } else {
+            let sent = "$(</sys/class/net/eth0/statistics/tx_packets)";
+            let ended = run(&format!(
+                "before={sent}; {bench} & until (({sent} > before + 500)); do sleep 0.1; done; kill -9 $!; wait $!"
+            ));
+            assert_eq!(ended.status, Some(137));
+        }
+    }
+}
