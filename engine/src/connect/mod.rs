@@ -4,6 +4,7 @@ mod connection;
 mod directory;
 mod local;
 mod network;
+mod roster;
 mod table;
 
 use std::os::fd::BorrowedFd;

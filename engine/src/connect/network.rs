@@ -6,12 +6,13 @@ use std::io;
 use std::time::Duration;
 
 use super::connection::{Connection, Phase};
+use super::roster::Roster;
 use super::table::{Fate, Table};
 use crate::counters::{Counter, Counters};
 use crate::fabric::{BATCH, Fabric};
 use crate::link::{Link, Moment, Patience};
 use crate::memory::Pool;
-use crate::names::{Peer, PerPeer};
+use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::datagram::Header;
 use crate::wire::frame::Head;
@@ -22,44 +23,6 @@ use crate::wire::{Farewell, version_mismatch};
 const PEER_MASK: u64 = crate::config::MAX_RANKS as u64 - 1;
 /// A longer gap between two polls means that the core was away, or not running.
 const ABSENCE: Nanos = MILLISECOND;
-
-/// The connections, and the lists of those that need something.
-#[derive(Default)]
-struct Roster {
-    connections: PerPeer<Option<Box<Connection>>>,
-    due: Vec<Peer>,
-    timed: Vec<Peer>,
-    awaited: Vec<Peer>,
-}
-
-impl Roster {
-    /// Makes room in each list for every connection, so that none grows on the data path.
-    fn reserve(&mut self) {
-        for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
-            list.reserve(self.connections.len() as usize - list.len());
-        }
-    }
-
-    #[inline]
-    fn get(&mut self, peer: Peer) -> Option<&mut Connection> {
-        self.connections.get_mut(peer)?.as_deref_mut()
-    }
-
-    /// The connection, which is noted as having something to send.
-    #[inline]
-    fn touch(&mut self, peer: Peer) -> Option<&mut Connection> {
-        let connection = self.connections.get_mut(peer)?.as_deref_mut()?;
-        if !connection.is_due {
-            connection.is_due = true;
-            self.due.push(peer);
-        }
-        Some(connection)
-    }
-
-    fn iter(&self) -> impl Iterator<Item = (Peer, &Connection)> {
-        self.connections.iter().filter_map(|(peer, slot)| Some((peer, slot.as_deref()?)))
-    }
-}
 
 pub(crate) struct Network {
     pub fabric: Box<dyn Fabric>,
@@ -105,10 +68,7 @@ impl Network {
         match address.map_err(String::clone).and_then(|address| self.fabric.open_path(address)) {
             Ok(path) => {
                 let link_id = self.incarnation & !PEER_MASK | u64::from(peer.0);
-                *self.roster.connections.entry(peer) =
-                    Some(Box::new(Connection::new(path, link_id)));
-                self.roster.reserve();
-                self.roster.touch(peer);
+                self.roster.add(peer, Connection::new(path, link_id));
             }
             Err(reason) => table.depart(peer, Fate::Unreachable(reason.into()), true),
         }
@@ -240,6 +200,7 @@ impl Network {
         table.depart(peer, fate, !link.as_deref().is_some_and(Link::holds_messages));
         if let Some(link) = link {
             link.clear(self.fabric.pool(), &mut self.stash);
+            link.rest(&mut self.roster.workspaces);
         }
     }
 
@@ -250,7 +211,7 @@ impl Network {
 
     /// Sends all that is due, with one doorbell.
     pub fn transmit(&mut self, now: Time, table: &Table) {
-        let Roster { connections, due, timed, .. } = &mut self.roster;
+        let Roster { connections, due, timed, workspaces, .. } = &mut self.roster;
         due.retain(|&peer| {
             let Some(connection) = &mut connections[peer] else { return false };
             if let Some(farewell) = self.leaving {
@@ -259,6 +220,9 @@ impl Network {
             let (fabric, counters) = (&mut *self.fabric, &self.counters);
             connection.is_due =
                 !connection.transmit(now, (peer, table), fabric, self.patience, counters);
+            if let Some(link) = connection.link() {
+                link.rest(workspaces);
+            }
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
                 timed.push(peer);

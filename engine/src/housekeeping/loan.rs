@@ -128,8 +128,8 @@ mod tests {
         loom::model(|| {
             let shared =
                 std::rc::Rc::new((Handover::<Loom>::default(), loom::cell::UnsafeCell::new(0)));
-            // SAFETY: loom fails the test if two accesses to its cell are not ordered.
             let add = |cell: &loom::cell::UnsafeCell<usize>| {
+                // SAFETY: loom fails the test if two accesses to its cell are not ordered.
                 cell.with_mut(|n| unsafe {
                     *n += 1;
                     *n

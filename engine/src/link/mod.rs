@@ -8,6 +8,7 @@ mod queue;
 mod receiver;
 mod rtt;
 mod sender;
+mod workspace;
 
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -20,6 +21,7 @@ use crate::wire::datagram::{ACK, Bitmap, DATA, FAILED, GAPS, GOODBYE, HEADER, He
 use crate::wire::frame::Head;
 use receiver::Receiver;
 use sender::Sender;
+pub(crate) use workspace::Workspace;
 
 /// How long an acknowledgement waits for data to ride on.
 const ACK_DELAY: Nanos = 50 * MICROSECOND;

@@ -15,7 +15,7 @@ use crate::wire::frame::{EAGER_MAX, HEAD};
 /// A stream is acknowledged at least this often, so that its window keeps moving.
 const ACK_EVERY: u32 = 16;
 
-struct Early {
+pub(super) struct Early {
     body: Block,
     flags: u8,
 }
@@ -23,9 +23,9 @@ struct Early {
 pub(super) struct Receiver {
     expected: Seq,
     /// Entry `i` is for datagram `expected + i`. Empty when there are no gaps.
-    early: VecDeque<Option<Early>>,
+    pub early: VecDeque<Option<Early>>,
     /// The beginning of a frame that spans datagrams.
-    partial: Vec<u8>,
+    pub partial: Vec<u8>,
     echo: u16,
     echo_arrival: Time,
     unacked: u32,
@@ -102,7 +102,6 @@ impl Receiver {
         } else if flags & CONTINUES == 0 && self.partial.is_empty() {
             deliver(body);
         } else {
-            self.partial.reserve_exact((HEAD + EAGER_MAX).saturating_sub(self.partial.len()));
             self.partial.extend_from_slice(body);
             // An overlong frame is passed on too, to be found malformed.
             if flags & CONTINUES == 0 || self.partial.len() > HEAD + EAGER_MAX {
@@ -146,7 +145,7 @@ impl Receiver {
 
     /// Frees all but what it takes to acknowledge a repeated goodbye.
     pub fn clear(&mut self, stash: &mut Pool) {
-        std::mem::take(&mut self.early).into_iter().flatten().for_each(|e| stash.release(e.body));
-        self.partial = Vec::new();
+        self.early.drain(..).flatten().for_each(|early| stash.release(early.body));
+        self.partial.clear();
     }
 }

@@ -250,6 +250,8 @@ impl Sender {
         while !self.queue.datagrams.is_empty() {
             self.queue.pop(pool);
         }
+        let datagrams = std::mem::take(&mut self.queue.datagrams);
         *self = Sender::new(0);
+        self.queue.datagrams = datagrams;
     }
 }

@@ -1,0 +1,63 @@
+//! The lists that a link needs only while it has work in hand.
+//!
+//! They are made at full size and pass from link to link, so a busy link allocates nothing and an
+//! idle one holds nothing.
+
+use std::collections::VecDeque;
+
+use super::Link;
+use super::queue::Datagram;
+use super::receiver::Early;
+use crate::wire::datagram::WINDOW;
+use crate::wire::frame::{EAGER_MAX, HEAD};
+
+pub(crate) struct Workspace {
+    datagrams: VecDeque<Datagram>,
+    early: VecDeque<Option<Early>>,
+    partial: Vec<u8>,
+}
+
+impl Workspace {
+    pub fn new() -> Workspace {
+        Workspace {
+            // A goodbye may follow a full window.
+            datagrams: VecDeque::with_capacity(WINDOW + 1),
+            early: VecDeque::with_capacity(WINDOW),
+            partial: Vec::with_capacity(HEAD + EAGER_MAX),
+        }
+    }
+}
+
+impl Link {
+    /// Takes a workspace, unless it has one. To be called before the link is given any work.
+    #[inline]
+    pub fn equip(&mut self, spare: &mut Vec<Workspace>) {
+        if self.receiver.partial.capacity() == 0 && self.is_at_rest() {
+            let Workspace { datagrams, early, partial } =
+                spare.pop().unwrap_or_else(Workspace::new);
+            self.sender.queue.datagrams = datagrams;
+            (self.receiver.early, self.receiver.partial) = (early, partial);
+        }
+    }
+
+    /// Gives the workspace back, if there is nothing in it.
+    #[inline]
+    pub fn rest(&mut self, spare: &mut Vec<Workspace>) {
+        if self.receiver.partial.capacity() > 0 && self.is_at_rest() {
+            let mut datagrams = std::mem::take(&mut self.sender.queue.datagrams);
+            // Its next user starts at the front again, which is in the cache.
+            datagrams.clear();
+            let early = std::mem::take(&mut self.receiver.early);
+            spare.push(Workspace {
+                datagrams,
+                early,
+                partial: std::mem::take(&mut self.receiver.partial),
+            });
+        }
+    }
+
+    #[inline]
+    fn is_at_rest(&self) -> bool {
+        self.is_idle() && self.receiver.early.is_empty() && self.receiver.partial.is_empty()
+    }
+}
