@@ -6,4 +6,6 @@ mod pool;
 
 pub use buffer::Buffer;
 pub(crate) use copy::copy;
-pub(crate) use pool::{Block, Loan, Pool};
+#[cfg(any(test, feature = "verbs"))]
+pub(crate) use pool::Loan;
+pub(crate) use pool::{Block, Pool};
