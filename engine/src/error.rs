@@ -9,8 +9,6 @@ use crate::names::{Rank, Tag};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or a request failed. The core stays usable after any of these.
-///
-/// Errors that a running core returns are made without allocating.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -52,6 +50,15 @@ pub enum Error {
     /// The deadline passed first.
     #[error("the deadline passed")]
     TimedOut,
+
+    /// The deadline passed, and a message that had been matched then stood still for so long that
+    /// it was given up. It is lost, and the other end gets [`Error::Aborted`].
+    #[error("the deadline passed, and a message to or from rank {rank} was given up midway")]
+    #[non_exhaustive]
+    Abandoned {
+        /// The other end.
+        rank: Rank,
+    },
 
     /// The request was cancelled before it finished.
     #[error("the request was cancelled")]

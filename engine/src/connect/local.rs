@@ -24,6 +24,8 @@ struct Contact {
     offered: bool,
     /// Its ring to us is attached.
     attached: bool,
+    /// The end of its process will be reported.
+    watched: bool,
 }
 
 /// A ring that its reader has not been sent yet.
@@ -95,6 +97,10 @@ impl Local {
             Some(line) => line,
             None => *offer.line.insert(self.switchboard.dial(&address.socket, offer.peer)?),
         };
+        let contact = &mut self.contacts[offer.peer];
+        if !contact.attached {
+            contact.watched = contact.watched || self.switchboard.watch_process(line, None)?;
+        }
         let (is_hello, fabric) = (!self.contacts[offer.peer].attached, FabricKind::Shm);
         let greeting = Greeting { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
         let mut files = vec![offer.ring.as_fd(), self.inlets.bell_file()];
@@ -183,8 +189,8 @@ impl Local {
         if !self.contacts[peer].offered {
             self.offer(peer, Some(line), table);
         }
-        if let Some(process) = files.next() {
-            self.switchboard.watch_process(process, peer)?;
+        if let Some(process) = files.next().filter(|_| !self.contacts[peer].watched) {
+            self.contacts[peer].watched = self.switchboard.watch_process(line, Some(process))?;
         }
         self.outlets.attach_bell(peer, &bell)
     }

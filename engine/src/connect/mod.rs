@@ -147,7 +147,8 @@ impl Peers {
 
     /// Makes contact with up to `most` ranks that there has been none with.
     pub fn contact_strangers(&mut self, mut most: usize) {
-        for rank in (0..self.table.directory.size()).map(Rank) {
+        let (own, size) = (self.table.rank(Peer::OWN).0, self.table.directory.size());
+        for rank in (own..size).chain(0..own).map(Rank) {
             if most > 0 && self.table.find(rank).is_none() && self.contact(rank).is_ok() {
                 most -= 1;
             }

@@ -28,7 +28,9 @@ impl Fate {
     pub fn after(farewell: Farewell) -> Fate {
         match farewell {
             Farewell::Closed => Fate::Left,
-            Farewell::Failed => Fate::Lost("its program failed or panicked".into()),
+            Farewell::Failed => {
+                Fate::Lost("it failed, or left before its messages were delivered".into())
+            }
         }
     }
 }

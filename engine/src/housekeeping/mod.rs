@@ -88,6 +88,7 @@ impl Watch {
 pub(crate) struct Housekeeper {
     watch: Arc<Watch>,
     thread: Option<JoinHandle<()>>,
+    process: u32,
 }
 
 impl Housekeeper {
@@ -116,13 +117,21 @@ impl Housekeeper {
                 };
             }
         })?;
-        Ok(Housekeeper { watch, thread: Some(thread) })
+        Ok(Housekeeper { watch, thread: Some(thread), process: std::process::id() })
+    }
+
+    /// Whether this is a copy in a forked child. The thread does not exist there, and so never lets
+    /// go of the engine, which keeps the child from tearing down what its parent still uses.
+    pub fn is_forked(&self) -> bool {
+        self.process != std::process::id()
     }
 }
 
 impl Drop for Housekeeper {
     fn drop(&mut self) {
-        if rustix::io::write(&self.watch.stop, &1_u64.to_ne_bytes()).is_ok()
+        if self.is_forked() {
+            std::mem::forget(self.thread.take());
+        } else if rustix::io::write(&self.watch.stop, &1_u64.to_ne_bytes()).is_ok()
             && let Some(thread) = self.thread.take()
         {
             let _ = thread.join();

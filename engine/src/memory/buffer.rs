@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 
 /// Bytes that a non-blocking call takes, and hands back when its request ends.
 ///
-/// It is used like a slice. Converting from and to a `Vec<u8>` copies nothing.
+/// It is used like a slice. One that is made from a `Vec<u8>` gives it back without copying.
 ///
 /// ```
 /// let mut buffer = spinwire::Buffer::from(vec![1, 2, 3]);

@@ -72,7 +72,7 @@ impl Inbound {
         data: Data,
     ) -> RequestId {
         let slot = around.requests.insert(State::Posted(pattern), data);
-        if let Some(found) = self.waiting.find(&pattern, |_| true) {
+        if let Some(found) = self.oldest(&pattern) {
             self.take_waiting(around, slot, found);
         } else if let Some(failure) = self.doomed(&pattern) {
             around.requests[slot].state = State::Done(Err(failure));
@@ -84,8 +84,26 @@ impl Inbound {
 
     /// The oldest waiting message that fits, if there is one.
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {
-        let found = self.waiting.find(pattern, |_| true);
-        found.map(|slot| Ok(self.waiting.envelope(slot))).or_else(|| self.doomed(pattern).map(Err))
+        let found = self.oldest(pattern);
+        found.map(|slot| Ok(self.waiting.get(slot).0)).or_else(|| self.doomed(pattern).map(Err))
+    }
+
+    /// The place of the oldest waiting message that fits. What a departed peer only announced
+    /// fails a receive that names the peer, so that its stream shows no silent gap. For any source
+    /// it is dropped, since a loss fails those receives only once.
+    #[inline]
+    fn oldest(&mut self, pattern: &Pattern) -> Option<usize> {
+        loop {
+            let slot = self.waiting.find(pattern, |_| true)?;
+            match self.waiting.get(slot) {
+                (envelope, Body::Announced(_))
+                    if pattern.source().is_none() && self.is_gone(envelope.peer) =>
+                {
+                    self.waiting.remove(slot);
+                }
+                _ => return Some(slot),
+            }
+        }
     }
 
     /// Why a receive that finds no message must fail rather than wait.
@@ -104,7 +122,7 @@ impl Inbound {
 
     fn take_waiting(&mut self, around: &mut Around<'_, '_, '_>, slot: usize, found: usize) {
         let request = &mut around.requests[slot];
-        let len = self.waiting.envelope(found).len;
+        let len = self.waiting.get(found).0.len;
         if !request.data.prepare(len) {
             // The message stays, for a receive that brings a buffer.
             return request.state = State::Done(Err(Failure::OutOfMemory(len)));
@@ -259,19 +277,16 @@ impl Inbound {
         let left = envelope.len.min(request.data.len);
         request.state = State::Receiving(Transfer { envelope, other: send, left });
         around.outbound.control(peer, Control::Reply { send, receive, len: left as u64 });
-        if left == 0 {
-            on_data(around, peer, receive, &[]);
-        }
     }
 
-    pub fn on_withdraw(&mut self, peer: Peer, label: Label, send: RequestId) {
+    /// False if the announcement does not wait here.
+    pub fn on_withdraw(&mut self, peer: Peer, label: Label, send: RequestId) -> bool {
         let pattern = Pattern::new(label.context, Some(peer), Some(label.tag));
         let is_it = |body: &Body| matches!(body, Body::Announced(id) if *id == send);
-        // If it was matched meanwhile, the sender answers the reply with an abort.
-        if let Some(found) = self.waiting.find(&pattern, is_it) {
-            self.waiting.remove(found);
-            self.senders[peer].announced -= 1;
-        }
+        let Some(found) = self.waiting.find(&pattern, is_it) else { return false };
+        self.waiting.remove(found);
+        self.senders[peer].announced -= 1;
+        true
     }
 
     pub fn on_stalled(&mut self, peer: Peer, limit: u64) {
@@ -342,6 +357,7 @@ pub(super) fn on_data(
     receive: RequestId,
     bytes: &[u8],
 ) -> bool {
+    around.outbound.on_data_received(peer);
     // Data that was on its way when its receive was cancelled is dropped.
     let Some(slot) = around.requests.find_for(peer, receive) else { return true };
     let request = &mut around.requests[slot];

@@ -156,8 +156,8 @@ impl<T> Waiting<T> {
         })
     }
 
-    pub fn envelope(&self, slot: usize) -> Envelope {
-        self.messages[slot].0
+    pub fn get(&self, slot: usize) -> &(Envelope, T) {
+        &self.messages[slot]
     }
 
     pub fn remove(&mut self, slot: usize) -> (Envelope, T) {

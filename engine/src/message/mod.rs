@@ -40,10 +40,12 @@ pub(crate) enum Awaits {
     Nothing,
     /// A message, from this peer or from any.
     Message(Option<Peer>),
-    /// A match, room to send, or an answer.
-    Peer,
-    /// The rest of a matched message: this many bytes, or only the confirmation.
-    Bytes(usize),
+    /// Its turn to be sent, or the answer to a ping.
+    Room,
+    /// A receive at this peer.
+    Match(Peer),
+    /// The rest of a matched message, or its confirmation.
+    Bytes(Peer),
 }
 
 pub(crate) struct Messages {
@@ -164,11 +166,27 @@ impl Messages {
         match self.requests.find(id).map(|slot| &self.requests[slot].state) {
             None | Some(State::Done(_)) => Awaits::Nothing,
             Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
-            Some(State::Queued(_) | State::Announced(_) | State::Pinging(_)) => Awaits::Peer,
+            Some(State::Queued(_) | State::Pinging(_)) => Awaits::Room,
+            Some(State::Announced(envelope)) => Awaits::Match(envelope.peer),
+            Some(State::Confirming(envelope)) => Awaits::Bytes(envelope.peer),
             Some(State::Sending(transfer) | State::Receiving(transfer)) => {
-                Awaits::Bytes(transfer.left)
+                Awaits::Bytes(transfer.envelope.peer)
             }
-            Some(State::Confirming(_)) => Awaits::Bytes(0),
+        }
+    }
+
+    /// A number that changes whenever any large message to or from `peer` gets further.
+    pub fn moved(&self, peer: Peer) -> u64 {
+        self.outbound.moved(peer)
+    }
+
+    /// Asks for an announced send back. It ends as cancelled if it had not been matched yet, and
+    /// otherwise goes on. Any other request is left alone.
+    pub fn ask_to_withdraw(&mut self, send: RequestId) {
+        if let Some(slot) = self.requests.find(send)
+            && let State::Announced(Envelope { peer, label, .. }) = self.requests[slot].state
+        {
+            self.outbound.control(peer, Control::Withdraw { label, send });
         }
     }
 
@@ -178,8 +196,15 @@ impl Messages {
         let Some(slot) = self.requests.find(id) else {
             return (Err(Failure::Cancelled), Memory::Lent);
         };
-        if !matches!(self.requests[slot].state, State::Done(_)) {
-            self.cancel(slot);
+        let request = &mut self.requests[slot];
+        match request.state {
+            State::Done(_) => {}
+            // Too late: every byte has left. A flush still waits for the confirmation.
+            State::Confirming(envelope) => {
+                request.is_detached = true;
+                return (Ok(envelope), std::mem::take(&mut request.data.memory));
+            }
+            _ => self.cancel(slot),
         }
         let request = self.requests.remove(slot);
         match request.state {
@@ -279,14 +304,21 @@ impl Messages {
                 }
             }
             Control::Decline { send, closing } => {
-                if let Some((slot, _)) = named(send).filter(|(_, state)| state.is_send()) {
-                    self.fail(
-                        slot,
-                        if closing { Failure::Gone(peer) } else { Failure::Aborted(peer) },
-                    );
+                if let Some((slot, state)) = named(send).filter(|(_, state)| state.is_send()) {
+                    let failure = match state {
+                        _ if closing => Failure::Gone(peer),
+                        State::Announced(_) => Failure::Cancelled,
+                        _ => Failure::Aborted(peer),
+                    };
+                    self.fail(slot, failure);
                 }
             }
-            Control::Withdraw { label, send } => inbound.on_withdraw(peer, label, send),
+            Control::Withdraw { label, send } => {
+                // Otherwise it was matched, and the reply is on its way.
+                if inbound.on_withdraw(peer, label, send) {
+                    outbound.control(peer, Control::Decline { send, closing: false });
+                }
+            }
             Control::Abort { receive } => {
                 if let Some((slot, State::Receiving(_))) = named(receive) {
                     self.fail(slot, Failure::Aborted(peer));

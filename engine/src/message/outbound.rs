@@ -25,6 +25,8 @@ struct Lane {
     /// The peer's last limit. Until there is one, the first window counts.
     limit: u64,
     announced: u32,
+    /// Data frames so far, in either direction.
+    moved: u64,
     /// The first queued send has neither credit nor an announcement, and the peer has been told.
     is_stalled: bool,
     is_busy: bool,
@@ -239,16 +241,18 @@ impl Outbound {
         requests: &mut Requests,
         lent: &Lent<'_, '_>,
     ) -> usize {
-        let mut frames = 0;
+        let (mut frames, first) = (0, self.ids.front(&self.lanes[peer].sending));
         while frames < BATCH
             && let Some(send) = self.ids.front(&self.lanes[peer].sending)
         {
             if let Some(request) = requests.find(send).map(|slot| &mut requests[slot])
                 && let State::Sending(transfer) = &mut request.state
             {
-                let len = transfer.left.min(peers.piece(peer));
+                // Even no bytes take a frame, which tells the receiver that the send still stands.
+                let piece = peers.piece(peer);
+                let len = transfer.left.min(piece);
                 let fill = |out: &mut [u8]| request.data.read(lent, &self.copies, out);
-                if len == 0 || !peers.push(peer, Head::data(transfer.other, len), fill) {
+                if piece == 0 || !peers.push(peer, Head::data(transfer.other, len), fill) {
                     break;
                 }
                 frames += 1;
@@ -260,7 +264,24 @@ impl Outbound {
             }
             self.ids.pop(&mut self.lanes[peer].sending);
         }
+        // Messages take turns, so that a huge one holds up no other.
+        let lane = &mut self.lanes[peer];
+        if let Some(send) =
+            self.ids.front(&lane.sending).filter(|&front| frames > 0 && Some(front) == first)
+        {
+            self.ids.pop(&mut lane.sending);
+            self.ids.push(&mut lane.sending, send);
+        }
+        lane.moved += frames as u64;
         frames
+    }
+
+    pub fn moved(&self, peer: Peer) -> u64 {
+        self.lanes.get(peer).map_or(0, |lane| lane.moved)
+    }
+
+    pub fn on_data_received(&mut self, peer: Peer) {
+        self.lanes.entry(peer).moved += 1;
     }
 
     pub fn on_credit(&mut self, peer: Peer, limit: u64) {
@@ -287,32 +308,24 @@ impl Outbound {
         };
         self.lanes[peer].announced -= 1;
         self.retry(peer);
-        if left == 0 {
-            requests[slot].state = State::Confirming(envelope);
-        } else {
-            requests[slot].state = State::Sending(Transfer { envelope, other: receive, left });
-            self.ids.push(&mut self.lanes[peer].sending, send);
-            self.wake(peer);
-        }
+        requests[slot].state = State::Sending(Transfer { envelope, other: receive, left });
+        self.ids.push(&mut self.lanes[peer].sending, send);
+        self.wake(peer);
         true
     }
 
     /// Ends a send that has not ended, and tells the receiver if it knows of it.
     pub fn cancel(&mut self, requests: &mut Requests, slot: usize) {
-        let outcome = match requests[slot].state {
+        match requests[slot].state {
             State::Announced(Envelope { peer, label, .. }) => {
                 self.control(peer, Control::Withdraw { label, send: requests.id(slot) });
-                Err(Failure::Cancelled)
             }
             State::Sending(transfer) => {
                 self.control(transfer.envelope.peer, Control::Abort { receive: transfer.other });
-                Err(Failure::Cancelled)
             }
-            // Too late: every byte has left.
-            State::Confirming(envelope) => Ok(envelope),
-            _ => Err(Failure::Cancelled),
-        };
-        self.finish(requests, slot, outcome);
+            _ => {}
+        }
+        self.finish(requests, slot, Err(Failure::Cancelled));
     }
 
     /// Ends a send that has not ended.

@@ -70,7 +70,7 @@ pub(super) fn receive(
 pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
     let pattern = driver.engine.pattern(source, tags)?;
     let review =
-        |engine: &Engine| wait.hopeless(engine, pattern.source()).or_else(|| wait.overdue());
+        |engine: &mut Engine| wait.hopeless(engine, pattern.source()).or_else(|| wait.overdue());
     let found = wait.until(driver, &mut Lent::Nothing, |engine| engine.probe(&pattern), review);
     driver.settle();
     found?

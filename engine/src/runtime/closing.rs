@@ -18,6 +18,8 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     driver.engine.messages.close();
     if farewell == Farewell::Failed {
         driver.engine.messages.cancel_sends();
+        // Anyone may be waiting for this core, whether there has been contact or not.
+        driver.engine.peers.contact_strangers(usize::MAX);
     }
     wait_for(driver, wait, Engine::is_drained);
     let overdue = driver.engine.unflushed().map(|peer| Error::Undelivered {
@@ -27,7 +29,8 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     let undelivered = driver.engine.take_undelivered();
     driver.engine.messages.cancel_sends();
     driver.turn(&mut Lent::Nothing);
-    driver.engine.peers.leave(farewell);
+    // To a peer that is short of messages, this is no orderly end.
+    driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
     let linger = Wait { deadline: Some(Instant::now() + LINGER), ..wait };
     wait_for(driver, linger, |engine| engine.peers.has_left());
     undelivered.and(overdue.map_or(Ok(()), Err))

@@ -34,7 +34,7 @@ use crate::wire::Farewell;
 /// ```
 pub struct Core {
     // The housekeeper comes first, so that it stops before the engine is dropped.
-    _housekeeper: Housekeeper,
+    housekeeper: Housekeeper,
     home: Rc<Home>,
     identity: Identity,
     wait: Wait,
@@ -58,7 +58,7 @@ impl Core {
             |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
         Ok(Core {
             _pinned: identity.cpu.map(pin).transpose()?,
-            _housekeeper: housekeeper,
+            housekeeper,
             home: Rc::new(RefCell::new(owner)),
             wait: Wait { idling: identity.idling, deadline: None },
             identity,
@@ -285,8 +285,9 @@ impl Core {
     /// Runs `calls`, in which blocking calls fail with [`Error::TimedOut`] rather than wait past
     /// `deadline`. Of nested deadlines the earliest counts.
     ///
-    /// A call that times out has sent or received nothing. So that no message is lost to a
-    /// deadline, one that has been matched is let finish, unless it stands still for 250 ms.
+    /// A call that times out has sent or received nothing. For that, a long send first hears from
+    /// its peer that it was not matched, and a message that was matched is let finish. Only if the
+    /// peer stands still for a second is that given up, with [`Error::Abandoned`].
     pub fn with_deadline<T>(&mut self, deadline: Instant, calls: impl FnOnce(&mut Core) -> T) -> T {
         struct Restore<'a>(&'a mut Core, Option<Instant>);
         impl Drop for Restore<'_> {
@@ -320,14 +321,14 @@ impl Core {
     /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
     /// messages that were not received are dropped.
     ///
-    /// Dropping a core closes it too, but waits no longer than the peer time-out, and can only log
-    /// what was not delivered.
+    /// Dropping a core closes it too, as [`Core::close_within`] does with the peer time-out, but
+    /// can only log what was not delivered. In a forked child, neither does anything.
     pub fn close(self) -> Result<()> {
         self.close_within(Duration::MAX)
     }
 
-    /// Like [`Core::close`], but gives up on sends after `timeout`. The goodbye may take up to
-    /// half a second more.
+    /// Like [`Core::close`], but gives up on sends after `timeout`, and peers then count this core
+    /// as lost. The goodbye may take up to half a second more.
     pub fn close_within(mut self, timeout: Duration) -> Result<()> {
         self.leave(timeout, Farewell::Closed)
     }
@@ -338,8 +339,14 @@ impl Core {
         let _ = self.leave(closing::LINGER, Farewell::Failed);
     }
 
+    /// Goes without a word, as a killed process does.
+    #[cfg(test)]
+    pub(crate) fn crash(mut self) {
+        self.is_closed = true;
+    }
+
     fn leave(&mut self, timeout: Duration, farewell: Farewell) -> Result<()> {
-        if std::mem::replace(&mut self.is_closed, true) {
+        if std::mem::replace(&mut self.is_closed, true) || self.housekeeper.is_forked() {
             return Ok(());
         }
         let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };

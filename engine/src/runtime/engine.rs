@@ -12,8 +12,6 @@ use crate::wire::frame::Label;
 const USER: u32 = 0;
 /// How often, in each peer time-out, the peers that this core waits for are asked after.
 const CHECKS: Nanos = 8;
-/// How many new peers one check may contact on behalf of an any-source receive.
-const CONTACTS: usize = 64;
 
 pub(crate) struct Engine {
     pub peers: Peers,
@@ -22,22 +20,15 @@ pub(crate) struct Engine {
     next_check: Time,
     /// The sources of probes that found nothing since the last check. `None` is any source.
     probed: Vec<Option<Peer>>,
-    /// Whether something waited for any source at the last check.
-    awaited_any: bool,
+    /// How many strangers the next check may contact in search of a possible sender.
+    search: usize,
 }
 
 impl Engine {
     pub fn new(peers: Peers, messages: Messages, peer_timeout: Nanos) -> Engine {
         let check_every = peer_timeout / CHECKS;
         let probed = Vec::with_capacity(peers.table.directory.cards.len() + 1);
-        Engine {
-            peers,
-            messages,
-            check_every,
-            next_check: Time(check_every),
-            probed,
-            awaited_any: false,
-        }
+        Engine { peers, messages, check_every, next_check: Time(check_every), probed, search: 0 }
     }
 
     /// One turn of the loop. Returns how much there was to do.
@@ -68,9 +59,13 @@ impl Engine {
             }
         }
         self.peers.check_on_awaited(awaits_any);
-        // To learn whether anyone is left who could send, it takes contact with everyone.
-        if std::mem::replace(&mut self.awaited_any, awaits_any) && awaits_any {
-            self.peers.contact_strangers(CONTACTS);
+        // One live peer shows that a wait for any source is not hopeless. Without one, look ever
+        // wider, starting once the wait has lasted a whole period.
+        if awaits_any && self.peers.table.present().next().is_none() {
+            self.peers.contact_strangers(self.search);
+            self.search = self.search.saturating_mul(2).max(1);
+        } else {
+            self.search = 0;
         }
     }
 

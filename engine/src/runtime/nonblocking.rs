@@ -111,7 +111,7 @@ pub(super) fn wait_any<B>(
     let ready = |engine: &mut Engine| {
         requests.iter().position(|request| awaits(engine, home, request) == Awaits::Nothing)
     };
-    let review = |engine: &Engine| {
+    let review = |engine: &mut Engine| {
         let hopeless = |_, request| match awaits(engine, home, request) {
             Awaits::Message(source) => wait.hopeless(engine, source),
             _ => None,

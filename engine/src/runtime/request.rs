@@ -89,6 +89,8 @@ impl<B> Completion<B> {
 /// A send or receive that was started, to be ended by [`Core::wait`](crate::Core::wait) or
 /// [`Core::cancel`](crate::Core::cancel).
 ///
+/// Only the core that started a request can end it. Another drops it, and reports the mistake.
+///
 /// Dropping a send lets it go on, and a failure then shows at the next flush or close. Dropping a
 /// receive cancels it, and drops its message if it already has one.
 #[must_use = "a request holds its buffer and its result"]

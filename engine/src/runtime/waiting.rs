@@ -14,8 +14,8 @@ const REVIEW_EVERY: u32 = 64;
 /// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
 /// core there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
-/// How long a matched message may stand still past the deadline before it is given up.
-const STANDSTILL: Duration = Duration::from_millis(250);
+/// How long a peer may stand still past the deadline before a message is given up without it.
+const STANDSTILL: Duration = Duration::from_secs(1);
 
 /// What a core does when a turn found nothing to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +39,7 @@ impl Wait {
         driver: &mut Driver,
         lent: &mut Lent<'_, '_>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
-        mut review: impl FnMut(&Engine) -> Option<Error>,
+        mut review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
         let (mut turns, mut empty_turns) = (0_u32, 0_u32);
         if let Some(value) = ready(&mut driver.engine) {
@@ -53,7 +53,7 @@ impl Wait {
             turns = turns.wrapping_add(1);
             let is_slow = work > 0 || self.idling == Idling::Yield;
             if (turns.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
-                && let Some(error) = review(&driver.engine)
+                && let Some(error) = review(&mut driver.engine)
             {
                 return Err(error);
             }
@@ -87,46 +87,61 @@ impl Wait {
         lent: &mut Lent<'_, '_>,
         mut early: impl FnMut(&mut Engine) -> Option<Result<Status>>,
     ) -> (Result<Status>, Memory) {
-        let mut moved = None;
+        let mut late = None;
         let guard = CancelOnUnwind { driver: &mut *driver, id };
         let ready = |engine: &mut Engine| match engine.messages.is_done(id) {
             true => Some(None),
             false => early(engine).map(Some),
         };
         let waited =
-            self.until(guard.driver, lent, ready, |engine| self.review(engine, id, &mut moved));
+            self.until(guard.driver, lent, ready, |engine| self.review(engine, id, &mut late));
         std::mem::forget(guard);
         let ended = match waited {
             Ok(Some(status)) => (status, Memory::Lent),
             waited => {
                 let (outcome, memory) = driver.engine.messages.collect(id);
                 let status = driver.engine.status(outcome);
-                (status.map_err(|error| waited.err().unwrap_or(error)), memory)
+                // Only the deadline can have cancelled it, here or by asking the receiver.
+                let cause = waited.err().unwrap_or(Error::TimedOut);
+                (
+                    status.map_err(|error| if error == Error::Cancelled { cause } else { error }),
+                    memory,
+                )
             }
         };
         driver.settle();
         ended
     }
 
-    /// A deadline ends the wait for a match. A message that is on its way is let finish, since
-    /// giving it up would lose it, unless it stands still. `moved` is when it last did not.
-    fn review(
-        self,
-        engine: &Engine,
-        id: RequestId,
-        moved: &mut Option<(usize, Instant)>,
-    ) -> Option<Error> {
-        match engine.messages.awaits(id) {
-            Awaits::Message(source) => self.hopeless(engine, source).or_else(|| self.overdue()),
-            Awaits::Bytes(left) => self.overdue().filter(|_| {
-                let since =
-                    moved.filter(|moved| moved.0 == left).map_or_else(Instant::now, |m| m.1);
-                *moved = Some((left, since));
-                since.elapsed() >= STANDSTILL
-            }),
-            Awaits::Peer | Awaits::Nothing => self.overdue(),
+    /// A deadline ends the wait for a match. An announcement is taken back only with the
+    /// receiver's consent, and a matched message is let finish, since giving up on either would
+    /// harm the other end. Both last only while the peer is seen to move.
+    fn review(self, engine: &mut Engine, id: RequestId, late: &mut Option<Late>) -> Option<Error> {
+        let (peer, error) = match engine.messages.awaits(id) {
+            Awaits::Message(source) => {
+                return self.hopeless(engine, source).or_else(|| self.overdue());
+            }
+            Awaits::Room | Awaits::Nothing => return self.overdue(),
+            Awaits::Match(peer) => (peer, Error::TimedOut),
+            Awaits::Bytes(peer) => (peer, Error::Abandoned { rank: engine.peers.table.rank(peer) }),
+        };
+        self.overdue()?;
+        if late.is_none() {
+            engine.messages.ask_to_withdraw(id);
         }
+        let moved = engine.messages.moved(peer);
+        let since =
+            late.filter(|late| late.moved == moved).map_or_else(Instant::now, |late| late.since);
+        *late = Some(Late { moved, since });
+        (since.elapsed() >= STANDSTILL).then_some(error)
     }
+}
+
+/// A request that has outlived its deadline, and since when its peer has not moved.
+#[derive(Clone, Copy)]
+struct Late {
+    moved: u64,
+    since: Instant,
 }
 
 /// A log subscriber can panic inside a turn. The request must not outlive its call's slices then.

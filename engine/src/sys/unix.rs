@@ -43,7 +43,7 @@ pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
 
 /// Abstract sockets have no permissions of their own.
 fn same_user(socket: OwnedFd) -> Result<OwnedFd> {
-    if peer_user(&socket)? == rustix::process::geteuid().as_raw() {
+    if peer(&socket)?.uid == rustix::process::geteuid().as_raw() {
         Ok(socket)
     } else {
         Err(Errno::ACCESS)
@@ -52,13 +52,13 @@ fn same_user(socket: OwnedFd) -> Result<OwnedFd> {
 
 /// Asked of libc, because rustix cannot express the process id 0 that comes with the answer when
 /// the peer is in another PID namespace.
-fn peer_user(socket: &OwnedFd) -> Result<libc::uid_t> {
+pub(crate) fn peer(socket: &OwnedFd) -> Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     let (socket, out) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: `out` points to `len` writable bytes, and any bytes are a valid `ucred`.
     match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, out, &mut len) } {
-        0 => Ok(peer.uid),
+        0 => Ok(peer),
         _ => Err(Errno::ACCESS),
     }
 }

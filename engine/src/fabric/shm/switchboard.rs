@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::buffer::spare_capacity;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 use slab::Slab;
 
 use crate::names::Peer;
@@ -49,6 +50,14 @@ pub(crate) struct Switchboard {
     spare: Option<OwnedFd>,
 }
 
+impl Drop for Switchboard {
+    /// Refuses callers, those in line too, even if a forked child holds a copy of the listener.
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        while matches!(unix::accept(&self.listener), Ok(_) | Err(Errno::ACCESS)) {}
+    }
+}
+
 impl Switchboard {
     pub fn listen(name: &str) -> io::Result<Switchboard> {
         let listener = unix::listen(name)?;
@@ -67,9 +76,25 @@ impl Switchboard {
         self.add(Entry { file: unix::connect(name)?, is_socket: true, peer: Some(peer) })
     }
 
-    /// Reports the end of the process behind `pidfd`, even if a child keeps its sockets open.
-    pub fn watch_process(&mut self, pidfd: OwnedFd, peer: Peer) -> Result<Line, Errno> {
-        self.add(Entry { file: pidfd, is_socket: false, peer: Some(peer) })
+    /// Makes sure that the end of the process behind `line` is reported, even if a forked child
+    /// keeps its sockets open. Its own `pidfd` is needed only across PID namespaces. False if there
+    /// was no way to.
+    pub fn watch_process(&mut self, line: Line, pidfd: Option<OwnedFd>) -> Result<bool, Errno> {
+        let Entry { file, peer, .. } = &self.lines[line.0];
+        let (pid, peer) = (Pid::from_raw(unix::peer(file)?.pid), *peer);
+        if pid == Some(getpid()) {
+            return Ok(true);
+        }
+        let pidfd = match (pidfd, pid) {
+            (Some(pidfd), _) => pidfd,
+            (None, Some(pid)) => match pidfd_open(pid, PidfdFlags::empty()) {
+                Ok(pidfd) => pidfd,
+                Err(Errno::SRCH) => return Err(Errno::CONNREFUSED),
+                Err(_) => return Ok(false),
+            },
+            (None, None) => return Ok(false),
+        };
+        self.add(Entry { file: pidfd, is_socket: false, peer }).map(|_| true)
     }
 
     fn add(&mut self, entry: Entry) -> Result<Line, Errno> {

@@ -33,7 +33,8 @@ impl Gid {
     pub fn classify(bytes: [u8; 16], gid_type: u32, index: u32) -> Option<Gid> {
         let ip = Ipv6Addr::from(bytes);
         let kind = match gid_type {
-            _ if ip.is_unspecified() => return None,
+            // An unused entry may keep its subnet prefix.
+            _ if bytes[8..] == [0; 8] => return None,
             ffi::IBV_GID_TYPE_IB => GidKind::Infiniband,
             ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
             ffi::IBV_GID_TYPE_ROCE_V2 if ip.to_ipv4_mapped().is_some() => GidKind::RoceV2Ipv4,
@@ -168,8 +169,9 @@ mod tests {
 
     #[test]
     fn an_infiniband_port_that_needs_a_global_header_gets_one_from_either_side() {
-        let here = port(Some(7), &[(0, IB, "fe80::1")]);
-        let there = PortAddress { needs_grh: true, ..port(Some(9), &[(0, IB, "fe80::2")]) };
+        let here = port(Some(7), &[(0, IB, "fe80::1"), (1, IB, "fe80::")]);
+        let there = port(Some(9), &[(0, IB, "fe80::2"), (1, IB, "fe80::")]);
+        let there = PortAddress { needs_grh: true, ..there };
         let to = here.routes_to(&there).unwrap()[0].attributes();
         assert_eq!((to.dlid, to.is_global, destination(&to).as_str()), (9, 1, "fe80::2"));
         assert_eq!(there.routes_to(&here).unwrap()[0].attributes().is_global, 1);

@@ -5,6 +5,8 @@ use super::*;
 over! { [shm, storm, verbs]:
     what_arrived_stays_receivable_after_its_sender_has_closed,
     a_failed_rank_is_lost_and_the_others_go_on,
+    a_rank_that_fails_before_any_contact_is_lost_too,
+    announcements_of_a_lost_rank_fail_any_source_only_once,
     a_wait_for_any_source_ends_when_nobody_is_left,
     sends_that_nobody_receives_do_not_keep_two_cores_from_closing,
     closing_in_time_reports_what_was_not_delivered,
@@ -52,6 +54,36 @@ fn a_failed_rank_is_lost_and_the_others_go_on(over: Over) {
     assert_eq!(job, Err(Error::Cancelled));
 }
 
+fn a_rank_that_fails_before_any_contact_is_lost_too(over: Over) {
+    let job = over.try_job(Config::default().cores(3), |core, _| match core.rank().0 {
+        0 => {
+            let error = core.recv(Source::Any, Tag(0), &mut []).unwrap_err();
+            assert!(matches!(error, Error::PeerLost { rank: Rank(2), .. }), "{error}");
+            core.send(Rank(1), Tag(0), &[])
+        }
+        1 => core.recv(Rank(0), Tag(0), &mut []).map(drop),
+        _ => Err(Error::Cancelled),
+    });
+    assert_eq!(job, Err(Error::Cancelled));
+}
+
+fn announcements_of_a_lost_rank_fail_any_source_only_once(over: Over) {
+    let config = Config::default().cores(2).pin(false).peer_timeout(Duration::from_secs(1));
+    let job = over.with_seats(config, |mut seats, _| {
+        let (mut receiver, mut sender) =
+            (seats.pop().unwrap().open()?, seats.pop().unwrap().open()?);
+        (0..5).for_each(|tag| drop(sender.isend(Rank(1), Tag(tag), Buffer::from(vec![0; LARGE]))));
+        receiver.probe(Rank(0), Tag(4))?;
+        sender.crash();
+        let mut receive = |from: Source| receiver.recv(from, Tags::Any, &mut []).unwrap_err();
+        assert!(matches!(receive(Rank(0).into()), Error::PeerLost { .. }));
+        assert!(matches!(receive(Source::Any), Error::PeerLost { .. }));
+        assert_eq!(receive(Source::Any), Error::NoSender);
+        Ok(())
+    });
+    job.unwrap();
+}
+
 fn a_wait_for_any_source_ends_when_nobody_is_left(over: Over) {
     let config = Config::default().cores(3).peer_timeout(Duration::from_secs(1));
     let job = over.try_job(config, |core, _| match core.rank().0 {
@@ -83,7 +115,7 @@ fn closing_in_time_reports_what_was_not_delivered(over: Over) {
         assert_eq!(sender.with_timeout(A_WHILE, Core::flush), Err(Error::TimedOut));
         let message = sender.close_within(A_WHILE).unwrap_err().to_string();
         assert_eq!(message, "messages to rank 1 were not delivered: the time for closing ran out");
-        assert!(receiver.recv_alloc(Rank(0), Tag(1)).is_err());
+        assert!(matches!(receiver.recv_alloc(Rank(0), Tag(2)), Err(Error::PeerLost { .. })));
         receiver.close()
     });
     job.unwrap();

@@ -15,6 +15,7 @@ over! { [shm, storm, verbs]:
     bad_arguments_are_typed_errors,
     cancelled_requests_hand_back_their_buffers,
     deadlines_end_waits_and_lose_nothing,
+    sends_that_time_out_and_are_retried_arrive_once,
     many_requests_run_both_ways_at_once,
     small_sends_do_not_wait_for_a_receive,
     a_receive_stalled_behind_announcements_says_so,
@@ -267,6 +268,25 @@ fn deadlines_end_waits_and_lose_nothing(over: Over) {
             == Err(Error::TimedOut)
         {}
         assert!(buffer == pattern(4, 8 * LARGE));
+        Ok(())
+    });
+}
+
+fn sends_that_time_out_and_are_retried_arrive_once(over: Over) {
+    over.job(2, |core| {
+        for n in 0..60 {
+            if is_first(core) {
+                let bytes = pattern(n, 20_000);
+                while let Err(error) =
+                    core.with_timeout(Duration::ZERO, |core| core.send(Rank(1), Tag(0), &bytes))
+                {
+                    assert_eq!(error, Error::TimedOut);
+                }
+            } else {
+                std::thread::sleep(Duration::from_micros(20 * n));
+                expect(core, Rank(0), 0, n, 20_000)?;
+            }
+        }
         Ok(())
     });
 }

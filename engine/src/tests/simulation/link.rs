@@ -118,7 +118,39 @@ fn a_small_message_overtakes_the_data_of_a_large_one() {
     world.send(0, 1, 9, vec![0; 16 << 20]);
     world.idle_for(20 * ROUND_TRIP);
     assert!(world.transfer(0, 1, 8) <= 2 * ROUND_TRIP);
+    world.transfer(0, 1, 9000);
     assert!(!world.is_done(1, large));
+}
+
+#[test]
+fn a_flush_waits_for_a_send_that_was_cancelled_too_late() {
+    let mut world = World::warm(2);
+    world.receive(1, Some(0), None);
+    world.drop_if(|from, _, datagram| from == 0 && datagram.len() > 500);
+    let Sent::Started(send) = world.send(0, 1, 0, vec![0; 9000]) else { panic!("it was eager") };
+    world.idle_for(MILLISECOND);
+    world.collect(0, send).0.unwrap();
+    world.run_until(|world| world.nodes[0].engine.is_flushed());
+    assert!(matches!(world.nodes[0].engine.take_undelivered(), Err(Error::Undelivered { .. })));
+}
+
+#[test]
+fn an_empty_message_that_was_announced_and_cancelled_is_not_delivered() {
+    let limits = Limits { first_window: 0, ..Limits::for_job(2) };
+    let mut world = World::new(0, Faults::NONE, &[1024; 2], limits, 64);
+    let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("it was eager") };
+    world.idle_for(MILLISECOND);
+    assert_eq!(world.collect(0, send).0, Err(Error::Cancelled));
+    let receive = world.receive(1, Some(0), None);
+    assert_eq!(world.finish(1, receive).0, Err(Error::Aborted { rank: Rank(0) }));
+}
+
+#[test]
+fn a_long_wait_for_any_source_contacts_one_peer() {
+    let mut world = World::new(0, Faults::NONE, &[1024; 16], Limits::for_job(16), 64);
+    world.receive(0, None, None);
+    world.idle_for(5 * PEER_TIMEOUT);
+    assert_eq!(world.nodes[0].engine.peers.table.present().count(), 1);
 }
 
 #[test]
