@@ -111,13 +111,16 @@ fn a_failed_queue_pair_is_reset_and_nothing_is_lost(over: Over) {
             let receive = core.irecv_alloc(other(core), Tag(0));
             (0..20).for_each(|_| _ = core.poll());
             if round % 2 == u64::from(core.rank().0) {
+                let resets = core.counters().get(Counter::QueuePairResets);
                 mischief.sabotage();
+                while core.counters().get(Counter::QueuePairResets) == resets {
+                    core.poll();
+                }
             }
             assert!(core.wait(receive).into_result()?.1[..] == pattern(round, LARGE));
             core.wait(send).result?;
             meet(core)?;
         }
-        assert!(core.counters().get(Counter::QueuePairResets) >= 3);
         Ok(())
     });
     job.unwrap();
