@@ -16,6 +16,8 @@ use crate::{Error, tags};
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Share {
     pub fabric: Option<String>,
+    /// How many of the higher ranks each fabric reaches.
+    pub reaches: BTreeMap<String, u64>,
     pub counters: BTreeMap<String, u64>,
     /// One for each size if the rank led a pair, and otherwise none.
     pub timings: Vec<Timing>,
@@ -58,7 +60,12 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
         (counter.name().to_owned(), core.counters().get(counter) - before)
     };
     let counters = before.into_iter().map(since).collect();
+    let mut reaches = BTreeMap::new();
+    for fabric in (own.0..core.size()).filter_map(|rank| core.fabric_to(Rank(rank))) {
+        *reaches.entry(fabric.to_string()).or_default() += 1;
+    }
     Ok(Share {
+        reaches,
         fabric: core.fabric_to(partner).map(|fabric| fabric.to_string()),
         counters,
         timings,

@@ -18,6 +18,7 @@ pub struct Report {
     test: &'static str,
     fabric: String,
     ranks: usize,
+    pairs_by_fabric: BTreeMap<String, u64>,
     validated: bool,
     results: Vec<Row>,
     counters: BTreeMap<String, u64>,
@@ -73,10 +74,13 @@ impl Report {
                 shares.iter().filter_map(|share| share.timings.get(index)).collect();
             Row::new(plan.test, size, &pairs)
         };
-        let mut counters = BTreeMap::new();
-        for (name, count) in shares.iter().flat_map(|share| &share.counters) {
-            *counters.entry(name.clone()).or_default() += count;
-        }
+        let sum = |of: fn(&Share) -> &BTreeMap<String, u64>| {
+            let mut sums = BTreeMap::new();
+            for (name, count) in shares.iter().flat_map(of) {
+                *sums.entry(name.clone()).or_default() += count;
+            }
+            sums
+        };
         let fabrics: BTreeSet<_> =
             shares.iter().filter_map(|share| share.fabric.as_deref()).collect();
         Report {
@@ -86,7 +90,8 @@ impl Report {
             ranks: shares.len(),
             validated: plan.validate,
             results: plan.sizes.iter().enumerate().map(row).collect(),
-            counters,
+            counters: sum(|share| &share.counters),
+            pairs_by_fabric: sum(|share| &share.reaches),
             timed: if plan.test == Test::Latency { "half a round trip" } else { "a window of 64" },
         }
     }

@@ -63,6 +63,8 @@ counters! {
     SendQueueFull = "send_queue_full",
     /// Datagrams and greetings dropped as malformed, foreign or out of date.
     Rejected = "rejected",
+    /// Datagrams that `SPINWIRE_FAULTS` lost, repeated or held back.
+    FaultsInjected = "faults_injected",
     /// Completions dropped because they contradicted their buffer's state.
     BadCompletions = "bad_completions",
     /// Times that the queue pair failed and was reset.

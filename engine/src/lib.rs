@@ -1,7 +1,7 @@
-//! Reliable tagged messages between pinned cores, over shared memory and RDMA.
+//! Reliable tagged messages between pinned cores, over shared memory, RDMA and UDP.
 //!
 //! Each core is a rank with its own queues. After set-up, a message takes no lock, allocates
-//! nothing and makes no system call.
+//! nothing and, except on UDP, makes no system call.
 //!
 //! ```
 //! use spinwire::{Config, Rank, Source, Tag};
@@ -24,6 +24,9 @@
 // A map of the source. A module uses only those below it. The loop is `Engine::turn`, in
 // `runtime/engine.rs`.
 
+// What `spinwire doctor` reports.
+mod diagnosis;
+
 // The core, its loop and the public calls. Only this layer blocks or reads the clock.
 mod runtime;
 
@@ -42,9 +45,10 @@ mod job;
 // Shared-memory rings, and one trait for batches of datagrams.
 mod fabric;
 
-// Keeping a busy core alive; buffers and pools.
+// Keeping a busy core alive; buffers and pools; the machine, and placement on it.
 mod housekeeping;
 mod memory;
+mod topology;
 
 // Formats, settings, plain types, and wrappers over C and the kernel.
 mod config;
@@ -60,6 +64,7 @@ mod tests;
 
 pub use config::Config;
 pub use counters::{Counter, Counters};
+pub use diagnosis::Diagnosis;
 pub use error::{Error, Result};
 pub use memory::Buffer;
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};

@@ -75,17 +75,29 @@ pub enum FabricKind {
     Shm,
     /// UD queue pairs on InfiniBand or RoCE.
     Verbs,
+    /// UDP over IPv4 or IPv6, through the kernel.
+    Udp,
 }
 
 impl FabricKind {
-    /// Every fabric, best first.
-    pub(crate) const ALL: [FabricKind; 2] = [FabricKind::Shm, FabricKind::Verbs];
+    /// In the order of their declaration.
+    pub(crate) const ALL: [FabricKind; 3] = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Udp];
+
+    /// A pair of cores uses the highest that both can run.
+    pub(crate) fn priority(self) -> u32 {
+        match self {
+            FabricKind::Shm => 100,
+            FabricKind::Verbs => 50,
+            FabricKind::Udp => 10,
+        }
+    }
 
     /// The name that settings and reports use.
     pub fn name(self) -> &'static str {
         match self {
             FabricKind::Shm => "shm",
             FabricKind::Verbs => "verbs",
+            FabricKind::Udp => "udp",
         }
     }
 }

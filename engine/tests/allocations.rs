@@ -94,6 +94,11 @@ fn on_shm() {
 }
 
 #[test]
+fn on_udp() {
+    steady_traffic_allocates_nothing("udp", 100);
+}
+
+#[test]
 #[ignore = "needs an RDMA device"]
 fn on_verbs() {
     steady_traffic_allocates_nothing("verbs", 40);

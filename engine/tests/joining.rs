@@ -25,7 +25,7 @@ impl Root {
     }
 
     fn config(&self, process: u32, processes: u32) -> Config {
-        Config::default().job(process, processes, &self.address).key("secret").pin(false)
+        Config::default().rank(process).size(processes).root(&self.address).key("secret").pin(false)
     }
 
     fn call(&self) -> TcpStream {
@@ -93,14 +93,14 @@ fn a_time_out_tells_everyone_who_is_missing() {
 #[test]
 fn a_root_beyond_loopback_needs_a_key() {
     // The check comes before any socket is made.
-    let error = spinwire::join(Config::default().job(0, 2, "0.0.0.0:1")).unwrap_err();
+    let error = spinwire::join(Config::default().rank(0).size(2).root("0.0.0.0:1")).unwrap_err();
     assert!(matches!(error, Error::Setting { name: "SPINWIRE_KEY", .. }), "{error}");
 }
 
 #[test]
 fn one_process_failing_to_open_a_fabric_fails_all_with_its_reason() {
     let root = Root::new();
-    let broken = start(root.config(1, 2).fabric("verbs").device("no_such_device"));
+    let broken = start(root.config(1, 2).fabric("verbs").device("lo"));
     for process in [start(root.config(0, 2).fabric("shm")), broken] {
         let message = failure(process);
         assert!(

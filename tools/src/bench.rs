@@ -1,13 +1,12 @@
 //! `spinwire bench`: be one rank of a benchmark, or start a job of them.
 
-use std::io::{ErrorKind, Write};
 use std::time::Duration;
 
 use clap::ValueEnum;
 use spinwire::Config;
 use spinwire_bench::{Buffers, Error, Length, Plan, Sizes, Test};
 
-use crate::{Failure, launch};
+use crate::{Failure, Format, launch, print};
 
 const DEFAULT_DURATION: Duration = Duration::from_millis(200);
 
@@ -19,12 +18,6 @@ enum TestName {
     Rate,
     /// The same over a range of sizes
     Bandwidth,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Format {
-    Table,
-    Json,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -96,25 +89,26 @@ impl Arguments {
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         match error {
-            Error::Unsuitable(_) | Error::Engine(spinwire::Error::Setting { .. }) => {
-                Failure::Usage(error.to_string())
-            }
+            Error::Unsuitable(_) => Failure::Usage(error.to_string()),
+            Error::Engine(error) => error.into(),
             _ => Failure::Failed(error.to_string()),
         }
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    let mut config = Config::from_env().map_err(Error::from)?;
+pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
+    config.check()?;
     if let Some(fabric) = &arguments.fabric {
         config = config.fabric(fabric);
         let renamed =
             |error: spinwire::Error| error.to_string().replacen("SPINWIRE_FABRIC", "--fabric", 1);
         config.check().map_err(|error| Failure::Usage(renamed(error)))?;
     }
-    if std::env::var("SPINWIRE_RANK").is_ok_and(|rank| !rank.trim().is_empty()) {
+    if config.is_in_job() {
         take_part(arguments, config)
     } else {
+        // A setting that names no device here is a wrong call, and not a failure of each rank.
+        spinwire::Diagnosis::of_this_host(&config)?;
         let program = std::env::current_exe().map_err(|error| {
             Failure::Failed(format!("cannot find this program to start it again: {error}"))
         })?;
@@ -136,14 +130,8 @@ fn take_part(arguments: &Arguments, config: Config) -> Result<(), Failure> {
         _ => spinwire_bench::run(core, &plan),
     })?;
     let Some(report) = reports.into_iter().flatten().next() else { return Ok(()) };
-    let text = match arguments.format {
+    print(&match arguments.format {
         Format::Table => report.to_string(),
         Format::Json => report.to_json() + "\n",
-    };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::Failed(format!("cannot write the results: {error}")))
-        }
-        _ => Ok(()),
-    }
+    })
 }

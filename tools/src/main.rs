@@ -1,13 +1,15 @@
 //! The `spinwire` command.
 
 mod bench;
+mod doctor;
 mod launch;
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use spinwire::Config;
 use tracing::level_filters::LevelFilter;
 
 /// Kernel-bypass messaging between pinned cores.
@@ -24,6 +26,14 @@ enum Command {
     Run(launch::Arguments),
     /// Measure latency, message rate or bandwidth
     Bench(bench::Arguments),
+    /// Show this machine, the plan that an engine would follow on it, and what to mend
+    Doctor(doctor::Arguments),
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
 }
 
 /// Why the command does not end with status 0.
@@ -41,25 +51,46 @@ fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("spinwire: {message}\n").as_bytes());
 }
 
-fn start_logging() -> Result<(), Failure> {
-    let setting = std::env::var_os("SPINWIRE_LOG").unwrap_or_default();
-    let level = match setting.to_string_lossy().trim() {
-        "" => LevelFilter::WARN,
-        text => text.parse().map_err(|_| {
-            let levels = "off, error, warn, info, debug, trace";
-            Failure::Usage(format!("SPINWIRE_LOG: {text:?} is not a level; choose from {levels}"))
-        })?,
+impl From<spinwire::Error> for Failure {
+    fn from(error: spinwire::Error) -> Failure {
+        match error {
+            spinwire::Error::Setting { .. } => Failure::Usage(error.to_string()),
+            _ => Failure::Failed(error.to_string()),
+        }
+    }
+}
+
+/// Writes results to standard output. A reader that has had enough is no failure.
+fn print(text: &str) -> Result<(), Failure> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::Failed(format!("cannot write the results: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Reads the settings, and logs as much as they ask for.
+fn configure() -> Result<Config, Failure> {
+    let log = |level| {
+        let log =
+            tracing_subscriber::fmt().with_max_level(level).with_target(false).with_ansi(false);
+        log.log_internal_errors(false).with_writer(std::io::stderr).finish()
     };
-    let log = tracing_subscriber::fmt().with_max_level(level).with_target(false);
-    log.log_internal_errors(false).with_writer(std::io::stderr).init();
-    Ok(())
+    let config = tracing::subscriber::with_default(log(LevelFilter::WARN), Config::from_env)?;
+    let _ = tracing::subscriber::set_global_default(log(config
+        .log_level()
+        .parse()
+        .unwrap_or(LevelFilter::WARN)));
+    Ok(config)
 }
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    let outcome = start_logging().and_then(|()| match command {
+    let outcome = configure().and_then(|config| match command {
         Command::Run(arguments) => launch::run(&arguments),
-        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments, config),
+        Command::Doctor(arguments) => doctor::run(&arguments, config),
     });
     let (status, message) = match outcome {
         Ok(()) => (0, None),

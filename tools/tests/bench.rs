@@ -58,6 +58,35 @@ fn ranks_that_share_one_cpu_take_turns() {
 }
 
 #[test]
+fn injected_faults_are_announced_once_and_survived() {
+    let faults = "SPINWIRE_FAULTS=loss=5%,duplicate=5%,reorder=10%,seed=7";
+    let bench = "$S bench bandwidth --fabric udp --size 1:64KiB --iters 3 --validate --format json";
+    let ended = run(&format!("{faults} $S run -n 1 --cores 2 -- {bench}"));
+    assert_eq!(
+        (ended.status, ended.stderr.matches("SPINWIRE_FAULTS is set").count()),
+        (Some(0), 1)
+    );
+    let report = serde_json::from_str(&ended.stdout).unwrap();
+    for name in ["faults_injected", "retransmits", "duplicates", "out_of_order"] {
+        assert!(counter(&report, name) > 0.0, "{report}");
+    }
+}
+
+#[test]
+fn ranks_with_no_fabric_in_common_say_what_each_offers() {
+    let ended = run(
+        "$S run -n 2 -- bash -c 'fabrics=(shm udp); exec $S bench latency --fabric ${fabrics[SPINWIRE_RANK]}'",
+    );
+    let offers =
+        ["rank 0 offers shm", "rank 1 offers udp", "on rank 1, SPINWIRE_FABRIC leaves it out"];
+    assert!(
+        ended.status == Some(1) && offers.iter().all(|text| ended.stderr.contains(text)),
+        "{}",
+        ended.stderr
+    );
+}
+
+#[test]
 fn ranks_with_different_arguments_say_so() {
     let ended = run("$S run -n 2 -- sh -c '$S bench latency --size 1$SPINWIRE_RANK'");
     assert!(
@@ -76,6 +105,7 @@ fn a_wrong_call_or_setting_has_status_2_and_is_reported_once() {
         ("$S bench latency --iters 5 --duration 5s", "cannot be used with"),
         ("$S bench latency --ranks 1", "invalid value '1'"),
         ("$S bench latency --fabric tcp", "--fabric: \"tcp\" is not a fabric; choose from shm"),
+        ("SPINWIRE_DEVICE=l0 $S bench latency", "names nothing that is here (did you mean lo?)"),
         ("SPINWIRE_PEER_TIMEOUT=soon $S bench latency", "SPINWIRE_PEER_TIMEOUT: \"soon\""),
         ("SPINWIRE_RANK=0 SPINWIRE_SIZE=1 $S bench latency", "needs at least 2 ranks"),
     ] {

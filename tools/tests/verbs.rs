@@ -49,13 +49,81 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
-    fn a_device_is_chosen_by_any_of_its_names() {
+    fn a_device_is_chosen_by_any_of_its_names_or_ruled_out_with_a_reason() {
         let bench = "$S bench latency --fabric verbs --size 8 --iters 5";
         for name in ["rxe0", "RXE0:1", "mlx5_0, eth0", "^mlx5_0"] {
             assert_eq!(report(&format!("SPINWIRE_DEVICE='{name}' {bench}"))["fabric"], "verbs");
         }
-        let stderr = run(&format!("SPINWIRE_DEVICE=rxe0:2 {bench}")).stderr;
-        assert!(stderr.contains("rxe0:1 is left out by SPINWIRE_DEVICE"), "{stderr}");
+        for (setting, cause) in [
+            ("DEVICE=rxe0:2", "names nothing that is here (did you mean rxe0:1?)"),
+            ("DEVICE=^rxe0", "rxe0:1 is left out by SPINWIRE_DEVICE"),
+            ("GID=10.9.9.9", "rxe0:1 has no GID that fits SPINWIRE_GID"),
+            ("PARTITION_KEY=0x8001", "rxe0:1 is not in the partition"),
+        ] {
+            let stderr = run(&format!("SPINWIRE_{setting} {bench}")).stderr;
+            assert!(stderr.contains(cause), "{stderr}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn steering_settings_and_injected_faults_work_on_verbs() {
+        let settings = "SPINWIRE_GID=10.99.0.1 SPINWIRE_PARTITION_KEY=0x7fff SPINWIRE_SERVICE_LEVEL=3 \
+                        SPINWIRE_TRAFFIC_CLASS=104 SPINWIRE_MTU=1k SPINWIRE_FAULTS=loss=5%,reorder=5%";
+        let report = report(&format!(
+            "{settings} $S bench latency --fabric verbs --size 64k --iters 10 --validate"
+        ));
+        assert!(
+            counter(&report, "datagrams_sent") > 20.0 * 64.0
+                && counter(&report, "retransmits") > 0.0
+        );
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn a_port_that_is_down_is_passed_over_and_explained() {
+        let dead =
+            "ip link add dead type veth peer name end && rdma link add aaa0 type rxe netdev dead";
+        assert_eq!(run(dead).status, Some(0));
+        let (doctor, bench) =
+            (report("$S doctor"), report("$S bench latency --fabric ^shm --size 8 --iters 5"));
+        assert_eq!(run("rdma link delete aaa0 && ip link delete dead").status, Some(0));
+        assert_eq!(
+            (&doctor["cores"][0]["device"], &bench["fabric"]),
+            (&"rxe0".into(), &"verbs".into())
+        );
+        assert_eq!(doctor["problems"][0]["problem"], "aaa0:1 is down", "{doctor}");
+        assert!(doctor["ports"].to_string().contains("10.99.0.1 (RoCE v2 IPv4)"), "{doctor}");
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn falling_back_to_udp_is_announced_with_its_reason() {
+        let script = "fabrics=(^shm udp); exec $S bench latency --size 8 --iters 5 --fabric ${fabrics[SPINWIRE_RANK]}";
+        let ended = run(&format!("$S run -n 2 -- bash -c '{script}'"));
+        let warning = "rank 0 uses UDP to rank 1, although this host has an active RDMA port: on rank 1, SPINWIRE_FABRIC leaves it out";
+        assert!(
+            ended.stdout.starts_with("latency on udp") && ended.stderr.contains(warning),
+            "{}",
+            ended.stderr
+        );
+        assert_eq!(ended.stderr.lines().count(), 1);
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
+    fn pools_take_huge_pages_where_there_are_any() {
+        let pages = "/sys/kernel/mm/hugepages/hugepages-2048kB";
+        let ended = run(&format!(
+            "echo 32 >{pages}/nr_hugepages; $S bench latency --fabric verbs --size 64k --duration 3s --validate >&2 &
+             while kill -0 $! 2>/dev/null; do cat {pages}/free_hugepages; sleep 0.3; done
+             wait $! && cat {pages}/free_hugepages && echo 0 >{pages}/nr_hugepages"
+        ));
+        let free: Vec<u32> = ended.stdout.lines().map(|line| line.parse().unwrap()).collect();
+        assert!(
+            ended.status == Some(0) && free.iter().min() < Some(&32) && free.last() == Some(&32),
+            "{free:?}"
+        );
     }
 
     #[test]

@@ -73,11 +73,12 @@ impl Connection {
         }
     }
 
-    /// Either kind of greeting opens the link, so two cores may call each other at once.
-    pub fn on_greeting(&mut self, greeting: &Greeting, own_max_datagram: usize) {
+    /// Either kind of greeting opens the link, so two cores may call each other at once. The sizes
+    /// are the fabric's safe and longest datagram.
+    pub fn on_greeting(&mut self, greeting: &Greeting, [safe, most]: [usize; 2]) {
         if let Phase::Calling(_) = self.phase {
-            let agreed = own_max_datagram.min(greeting.max_datagram as usize).max(MIN_DATAGRAM);
-            self.phase = Phase::Open(Link::new(greeting.link_id, agreed));
+            let agreed = most.min(greeting.max_datagram as usize).max(MIN_DATAGRAM);
+            self.phase = Phase::Open(Link::new(greeting.link_id, safe.min(agreed), agreed));
         }
         self.owes_welcome |= greeting.is_hello;
     }

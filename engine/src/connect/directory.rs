@@ -8,21 +8,34 @@ use crate::names::{FabricKind, Rank};
 use crate::wire::key::Key;
 
 /// A core's address on a fabric, or why it has none.
-pub(crate) type Offer<T> = Result<T, String>;
+pub(crate) type Offer = Result<Address, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ShmAddress {
-    /// Equal for cores that can share memory.
-    pub neighbourhood: String,
-    pub socket: String,
+pub(crate) struct Address {
+    /// The places that it can reach. Two cores can use a fabric if they have one in common.
+    pub reach: Vec<String>,
+    /// For the fabric to read.
+    pub bytes: Vec<u8>,
 }
 
 /// How to reach one core.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub host: Arc<str>,
-    pub shm: Offer<ShmAddress>,
-    pub verbs: Offer<Vec<u8>>,
+    /// In the order of [`FabricKind::ALL`].
+    pub offers: [Offer; FabricKind::ALL.len()],
+}
+
+impl Card {
+    pub fn offer(&self, fabric: FabricKind) -> &Offer {
+        &self.offers[fabric as usize]
+    }
+
+    fn offered(&self) -> String {
+        let open = FabricKind::ALL.into_iter().filter(|&fabric| self.offer(fabric).is_ok());
+        let names = open.map(FabricKind::name).collect::<Vec<_>>().join(", ");
+        if names.is_empty() { "nothing".into() } else { names }
+    }
 }
 
 pub(crate) struct Directory {
@@ -41,27 +54,94 @@ impl Directory {
         &self.cards[rank.0 as usize]
     }
 
-    /// The best fabric that two ranks share, which is the same seen from either. Otherwise, why
-    /// each was ruled out.
-    pub fn choose(&self, own: Rank, other: Rank) -> Result<FabricKind, String> {
-        let (ours, theirs) = (self.card(own), self.card(other));
-        let shm = match both((own, &ours.shm), (other, &theirs.shm)) {
-            Ok((a, b)) if a.neighbourhood == b.neighbourhood => return Ok(FabricKind::Shm),
-            Ok(_) => "the ranks differ in host, network namespace or user".to_owned(),
-            Err(reason) => reason,
+    /// The fabric of highest priority that two ranks share, which is the same seen from either.
+    pub fn choose(&self, own: Rank, other: Rank) -> Option<FabricKind> {
+        let is_shared = |&fabric: &FabricKind| match (
+            self.card(own).offer(fabric),
+            self.card(other).offer(fabric),
+        ) {
+            (Ok(ours), Ok(theirs)) => ours.reach.iter().any(|place| theirs.reach.contains(place)),
+            _ => false,
         };
-        match both((own, &ours.verbs), (other, &theirs.verbs)) {
-            Ok(_) => Ok(FabricKind::Verbs),
-            Err(verbs) => Err(format!("no fabric in common (shm: {shm}; verbs: {verbs})")),
+        FabricKind::ALL.into_iter().filter(is_shared).max_by_key(|fabric| fabric.priority())
+    }
+
+    /// Why two ranks do not share a fabric.
+    pub fn why_not(&self, fabric: FabricKind, own: Rank, other: Rank) -> String {
+        match (self.card(own).offer(fabric), self.card(other).offer(fabric)) {
+            (Ok(_), Ok(_)) if fabric == FabricKind::Shm => {
+                "the ranks differ in host, network namespace or user".into()
+            }
+            (Ok(ours), Ok(theirs)) => {
+                format!(
+                    "rank {own} reaches {}, but rank {other} {}",
+                    ours.reach.join(" and "),
+                    theirs.reach.join(" and ")
+                )
+            }
+            (Err(ours), Err(theirs)) if ours == theirs => format!("on both ranks, {ours}"),
+            (Err(ours), Err(theirs)) => {
+                format!("on rank {own}, {ours}, and on rank {other}, {theirs}")
+            }
+            (Err(reason), _) => format!("on rank {own}, {reason}"),
+            (_, Err(reason)) => format!("on rank {other}, {reason}"),
         }
+    }
+
+    /// What each of two ranks offers, and why every fabric is ruled out.
+    pub fn why_none(&self, own: Rank, other: Rank) -> String {
+        let reasons =
+            FabricKind::ALL.map(|fabric| format!("{fabric}: {}", self.why_not(fabric, own, other)));
+        let (ours, theirs) = (self.card(own).offered(), self.card(other).offered());
+        format!(
+            "no fabric in common: rank {own} offers {ours}, and rank {other} offers {theirs} ({})",
+            reasons.join("; ")
+        )
     }
 }
 
-fn both<'a, T>(a: (Rank, &'a Offer<T>), b: (Rank, &'a Offer<T>)) -> Result<(&'a T, &'a T), String> {
-    match (a.1, b.1) {
-        (Ok(ours), Ok(theirs)) => Ok((ours, theirs)),
-        (Err(ours), Err(theirs)) if ours == theirs => Err(format!("on both ranks, {ours}")),
-        (Err(reason), _) => Err(format!("on rank {}, {reason}", a.0)),
-        (_, Err(reason)) => Err(format!("on rank {}, {reason}", b.0)),
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For each fabric, the place that a card reaches, or after `!` why it has no address.
+    fn directory(cards: &[[&str; 3]]) -> Directory {
+        let offer = |text: &str| match text.strip_prefix('!') {
+            Some(reason) => Err(reason.into()),
+            None => Ok(Address { reach: vec![text.into()], bytes: Vec::new() }),
+        };
+        let card = |offers: &[&str; 3]| Card { host: "host".into(), offers: offers.map(offer) };
+        Directory { cards: cards.iter().map(card).collect(), key: Key::new(b"") }
+    }
+
+    #[test]
+    fn both_ends_choose_the_best_fabric_that_they_share() {
+        let directory = directory(&[
+            ["a", "ib", "ip"],
+            ["a", "ib", "ip"],
+            ["b", "ib", "ip"],
+            ["c", "roce", "ip"],
+            ["d", "!none", "ip"],
+        ]);
+        let expected = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Udp, FabricKind::Udp];
+        for (rank, fabric) in (1..).map(Rank).zip(expected) {
+            assert_eq!(
+                [directory.choose(Rank(0), rank), directory.choose(rank, Rank(0))],
+                [Some(fabric); 2]
+            );
+        }
+    }
+
+    #[test]
+    fn with_none_in_common_every_offer_and_reason_is_given() {
+        let directory =
+            directory(&[["a", "!there is no RDMA device", "IPv4"], ["b", "ib", "IPv6"]]);
+        assert_eq!(directory.choose(Rank(0), Rank(1)), None);
+        assert_eq!(
+            directory.why_none(Rank(0), Rank(1)),
+            "no fabric in common: rank 0 offers shm, udp, and rank 1 offers shm, verbs, udp (shm: the \
+             ranks differ in host, network namespace or user; verbs: on rank 0, there is no RDMA \
+             device; udp: rank 0 reaches IPv4, but rank 1 IPv6)"
+        );
     }
 }

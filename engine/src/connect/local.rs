@@ -52,9 +52,14 @@ pub(crate) struct Local {
 
 impl Local {
     /// `neighbours` is how many cores may call at `socket`.
-    pub fn listen(socket: &str, neighbours: usize, counters: &Counters) -> io::Result<Local> {
+    pub fn listen(
+        socket: &str,
+        neighbours: usize,
+        node: Option<u32>,
+        counters: &Counters,
+    ) -> io::Result<Local> {
         Ok(Local {
-            outlets: Outlets::new(neighbours, counters.clone()),
+            outlets: Outlets::new(neighbours, node, counters.clone()),
             inlets: Inlets::new(neighbours, counters.clone())?,
             switchboard: Switchboard::listen(socket)?,
             contacts: PerPeer::default(),
@@ -92,10 +97,17 @@ impl Local {
 
     fn try_offer(&mut self, offer: &mut Offer, table: &Table) -> Result<(), Errno> {
         let (from, to) = (table.rank(Peer::OWN), table.rank(offer.peer));
-        let address = table.directory.card(to).shm.as_ref().map_err(|_| Errno::CONNREFUSED)?;
+        let address = table
+            .directory
+            .card(to)
+            .offer(FabricKind::Shm)
+            .as_ref()
+            .map_err(|_| Errno::CONNREFUSED)?;
         let line = match offer.line {
             Some(line) => line,
-            None => *offer.line.insert(self.switchboard.dial(&address.socket, offer.peer)?),
+            None => *offer.line.insert(
+                self.switchboard.dial(&String::from_utf8_lossy(&address.bytes), offer.peer)?,
+            ),
         };
         let contact = &mut self.contacts[offer.peer];
         if !contact.attached {

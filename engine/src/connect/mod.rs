@@ -9,7 +9,7 @@ mod table;
 
 use std::os::fd::BorrowedFd;
 
-pub(crate) use directory::{Card, Directory, Offer, ShmAddress};
+pub(crate) use directory::{Address, Card, Directory, Offer};
 pub(crate) use local::Local;
 pub(crate) use network::Network;
 pub(crate) use table::{Departure, Route, Table};
@@ -26,7 +26,8 @@ use table::Fate;
 pub(crate) struct Peers {
     pub table: Table,
     pub local: Option<Local>,
-    pub network: Option<Network>,
+    /// One for each network fabric that reaches some rank.
+    pub networks: Vec<Network>,
 }
 
 impl Peers {
@@ -45,54 +46,57 @@ impl Peers {
         if rank.0 >= size {
             return Err(Error::InvalidRank { rank, size });
         }
-        let fabric = table.directory.choose(table.rank(Peer::OWN), rank);
-        let route = if fabric == Ok(FabricKind::Shm) { Route::Shm } else { Route::Network };
-        let peer = table.admit(rank, route);
-        match (fabric, &mut self.local, &mut self.network) {
-            (Ok(FabricKind::Shm), Some(local), _) => local.offer(peer, None, table),
-            (Ok(FabricKind::Verbs), _, Some(network)) => network.dial(peer, table),
-            (fabric, ..) => {
-                let reason =
-                    fabric.map_or_else(|reason| reason, |kind| format!("{kind} is not open"));
-                table.depart(peer, Fate::Unreachable(reason.into()), true);
-            }
+        let own = table.rank(Peer::OWN);
+        let fabric = table.directory.choose(own, rank);
+        let peer = table.admit(rank, Route::over(fabric.unwrap_or(FabricKind::Shm)));
+        match (fabric, &mut self.local, network_of(&mut self.networks, table, peer)) {
+            (Some(FabricKind::Shm), Some(local), _) => local.offer(peer, None, table),
+            (.., Some(network)) => network.dial(peer, table),
+            _ => table.depart(
+                peer,
+                Fate::Unreachable(table.directory.why_none(own, rank).into()),
+                true,
+            ),
         }
         Ok(peer)
+    }
+
+    #[inline]
+    fn network(&mut self, peer: Peer) -> Option<&mut Network> {
+        network_of(&mut self.networks, &self.table, peer)
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room for it
     /// now, and then `fill` was not called.
     #[inline]
     pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
-        match (self.table.route(peer), &mut self.local, &mut self.network) {
-            (Route::Shm, Some(local), _) => local.outlets.push(peer, head, false, fill),
-            (Route::Network, _, Some(network)) => network.push(peer, head, fill),
-            _ => false,
+        match (self.table.route(peer), &mut self.local) {
+            (Route::Shm, Some(local)) => local.outlets.push(peer, head, false, fill),
+            _ => self.network(peer).is_some_and(|network| network.push(peer, head, fill)),
         }
     }
 
     /// The payload that a frame of a large message should carry now, which may be none.
     pub fn piece(&mut self, peer: Peer) -> usize {
-        match (self.table.route(peer), &mut self.network) {
-            (Route::Shm, _) => Outlets::PIECE,
-            (Route::Network, Some(network)) => network.piece(peer),
-            _ => 0,
+        match self.table.route(peer) {
+            Route::Shm => Outlets::PIECE,
+            _ => self.network(peer).map_or(0, |network| network.piece(peer)),
         }
     }
 
     /// Whether so much is packed for `peer` that it should leave without waiting for more.
     #[inline]
     pub fn batch_is_full(&mut self, peer: Peer) -> bool {
-        self.network.as_mut().is_some_and(|network| network.batch_is_full(peer))
+        self.network(peer).is_some_and(|network| network.batch_is_full(peer))
     }
 
     /// Sends everything that is packed. Only a network needs the time.
     #[inline]
-    pub fn transmit(&mut self, now: impl FnOnce() -> Time) {
+    pub fn transmit(&mut self, now: impl Fn() -> Time) {
         if let Some(local) = &mut self.local {
             local.outlets.flush();
         }
-        if let Some(network) = self.network.as_mut().filter(|network| network.has_due()) {
+        for network in self.networks.iter_mut().filter(|network| network.has_due()) {
             network.transmit(now(), &self.table);
         }
     }
@@ -113,7 +117,7 @@ impl Peers {
             }
             work += local.poll(deliver);
         }
-        if let Some(network) = &mut self.network {
+        for network in &mut self.networks {
             if attend {
                 network.fabric.attend();
             }
@@ -126,13 +130,13 @@ impl Peers {
 
     /// Descriptors that become readable when a poll should `attend`.
     pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let network = self.network.as_ref().and_then(|network| network.fabric.events());
+        let network = self.networks.iter().filter_map(|network| network.fabric.events());
         self.local.as_ref().map(Local::events).into_iter().chain(network)
     }
 
     /// Notes, for [`Peers::check_on_awaited`], that something waits for `peer`.
     pub fn await_news(&mut self, peer: Peer) {
-        if let Some(network) = &mut self.network {
+        if let Some(network) = self.network(peer) {
             network.await_news(peer);
         }
     }
@@ -140,7 +144,7 @@ impl Peers {
     /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
     /// the kernel reports it anyway.
     pub fn check_on_awaited(&mut self, everyone: bool) {
-        if let Some(network) = &mut self.network {
+        for network in &mut self.networks {
             network.check_on_awaited(everyone);
         }
     }
@@ -159,9 +163,13 @@ impl Peers {
     #[cold]
     pub fn expel(&mut self, peer: Peer) {
         const REASON: &str = "it sent a malformed frame";
-        match (self.table.route(peer), &mut self.local, &mut self.network) {
+        match (
+            self.table.route(peer),
+            &mut self.local,
+            network_of(&mut self.networks, &self.table, peer),
+        ) {
             (Route::Shm, Some(local), _) => local.expel(peer, REASON),
-            (Route::Network, _, Some(network)) => {
+            (.., Some(network)) => {
                 network.sever(peer, Fate::Lost(REASON.into()), &mut self.table);
             }
             _ => {}
@@ -171,13 +179,12 @@ impl Peers {
     /// A peer, still there, that is not yet known to have every eager message.
     pub fn undelivered(&self) -> Option<Peer> {
         let local = self.local.as_ref().and_then(|local| local.outlets.undelivered());
-        local.or_else(|| self.network.as_ref()?.undelivered())
+        local.or_else(|| self.networks.iter().find_map(Network::undelivered))
     }
 
     /// Whether no frame of any kind would be lost if this core went now.
     pub fn is_idle(&self) -> bool {
-        self.local.as_ref().is_none_or(Local::is_idle)
-            && self.network.as_ref().is_none_or(Network::is_idle)
+        self.local.as_ref().is_none_or(Local::is_idle) && self.networks.iter().all(Network::is_idle)
     }
 
     /// Says goodbye. Neighbours are told at once; the network needs turns until
@@ -186,12 +193,21 @@ impl Peers {
         if let Some(mut local) = self.local.take() {
             local.outlets.set_farewell(farewell);
         }
-        if let Some(network) = &mut self.network {
+        for network in &mut self.networks {
             network.leave(farewell);
         }
     }
 
     pub fn has_left(&self) -> bool {
-        self.network.as_ref().is_none_or(Network::has_left)
+        self.networks.iter().all(Network::has_left)
     }
+}
+
+#[inline]
+fn network_of<'a>(
+    networks: &'a mut [Network],
+    table: &Table,
+    peer: Peer,
+) -> Option<&'a mut Network> {
+    networks.iter_mut().find(|network| table.route(peer) == Route::Network(network.kind))
 }

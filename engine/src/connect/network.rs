@@ -2,7 +2,10 @@
 //!
 //! A turn touches only the connections that have something to send or a timer running.
 
+use std::collections::VecDeque;
 use std::io;
+use std::net::SocketAddr;
+use std::sync::Once;
 use std::time::Duration;
 
 use super::connection::{Connection, Phase};
@@ -12,8 +15,8 @@ use crate::counters::{Counter, Counters};
 use crate::fabric::{BATCH, Fabric};
 use crate::link::{Link, Moment, Patience};
 use crate::memory::Pool;
-use crate::names::Peer;
-use crate::time::{MILLISECOND, Nanos, Time};
+use crate::names::{FabricKind, Peer};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::datagram::Header;
 use crate::wire::frame::Head;
 use crate::wire::greeting::{Greeting, Refusal};
@@ -23,17 +26,26 @@ use crate::wire::{Farewell, version_mismatch};
 const PEER_MASK: u64 = crate::config::MAX_RANKS as u64 - 1;
 /// A longer gap between two polls means that the core was away, or not running.
 const ABSENCE: Nanos = MILLISECOND;
+/// An empty poll of a socket costs more than a whole message on shared memory. So one that has been
+/// quiet for `QUIET` is polled only once in `SPARING`.
+const QUIET: Nanos = MILLISECOND;
+const SPARING: Nanos = 5 * MICROSECOND;
 
 pub(crate) struct Network {
     pub fabric: Box<dyn Fabric>,
+    pub kind: FabricKind,
+    /// It stands in for an RDMA port that is active, which the user should hear of.
+    pub is_fallback: bool,
     roster: Roster,
     /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
     stash: Pool,
     /// No timer runs out before this.
     next_timer: Time,
     last_poll: Time,
+    /// When it counts as quiet. Never, if polls are cheap.
+    quiet_at: Time,
     /// Greetings of the last poll, which need the fabric and so wait until it is free.
-    greetings: Vec<Result<Greeting, Refusal>>,
+    greetings: VecDeque<(Result<Greeting, Refusal>, Option<SocketAddr>)>,
     leaving: Option<Farewell>,
     incarnation: u64,
     patience: Patience,
@@ -46,15 +58,19 @@ impl Network {
         mut fabric: Box<dyn Fabric>,
         incarnation: u64,
         peer_timeout: Nanos,
+        node: Option<u32>,
         counters: &Counters,
     ) -> io::Result<Network> {
         Ok(Network {
-            stash: Pool::new(fabric.pool().capacity(), fabric.max_datagram())?,
+            stash: Pool::new(fabric.pool().capacity(), fabric.max_datagram(), node)?,
+            kind: fabric.kind(),
+            is_fallback: false,
+            quiet_at: if fabric.polls_the_kernel() { Time::default() } else { Time::NEVER },
             fabric,
             roster: Roster::default(),
             next_timer: Time::NEVER,
             last_poll: Time::default(),
-            greetings: Vec::new(),
+            greetings: VecDeque::with_capacity(BATCH),
             leaving: None,
             incarnation,
             patience: Patience { timeout: peer_timeout },
@@ -64,8 +80,16 @@ impl Network {
 
     /// Starts the handshake.
     pub fn dial(&mut self, peer: Peer, table: &mut Table) {
-        let address = table.directory.card(table.rank(peer)).verbs.as_ref();
-        match address.map_err(String::clone).and_then(|address| self.fabric.open_path(address)) {
+        let (own, rank) = (table.rank(Peer::OWN), table.rank(peer));
+        if self.is_fallback {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                let reason = table.directory.why_not(FabricKind::Verbs, own, rank);
+                tracing::warn!("rank {own} uses UDP to rank {rank}, although this host has an active RDMA port: {reason}");
+            });
+        }
+        let address = table.directory.card(rank).offer(self.kind).as_ref().map_err(String::clone);
+        match address.and_then(|address| self.fabric.open_path(&address.bytes)) {
             Ok(path) => {
                 let link_id = self.incarnation & !PEER_MASK | u64::from(peer.0);
                 self.roster.add(peer, Connection::new(path, link_id));
@@ -101,14 +125,25 @@ impl Network {
         table: &mut Table,
         deliver: &mut impl FnMut(Peer, &[u8]),
     ) -> usize {
+        if now >= self.quiet_at && now.since(self.last_poll) < SPARING {
+            return 0;
+        }
         let before = std::mem::replace(&mut self.last_poll, now);
         let at = Moment { now, arrival: if now.since(before) > ABSENCE { before } else { now } };
         let Network { fabric, roster, stash, greetings, counters, .. } = self;
-        let kind = fabric.kind();
-        let completions = fabric.poll(&mut |datagram, pool| {
+        let (kind, sizes) = (self.kind, [fabric.safe_datagram(), fabric.max_datagram()]);
+        let completions = fabric.poll(&mut |datagram, origin, pool| {
             if Greeting::is_one(datagram) {
-                let (key, own) = (&table.directory.key, table.rank(Peer::OWN));
-                return greetings.push(Greeting::open(datagram, key, kind, own));
+                let greeting =
+                    Greeting::open(datagram, &table.directory.key, kind, table.rank(Peer::OWN));
+                // Data may follow in this very batch, so a link that can open does so now.
+                if let Ok(greeting) = &greeting
+                    && let Some(connection) =
+                        table.find(greeting.from).and_then(|peer| roster.get(peer))
+                {
+                    connection.on_greeting(greeting, sizes);
+                }
+                return greetings.push_back((greeting, origin));
             }
             let found = Header::parse(datagram).and_then(|parts| {
                 let peer = Peer((parts.0.link_id.get() & PEER_MASK) as u32);
@@ -132,19 +167,32 @@ impl Network {
             }
             (connection.heard, connection.heard_lately) = (true, true);
         });
-        while let Some(greeting) = self.greetings.pop() {
-            self.on_greeting(greeting, table);
+        while let Some((greeting, origin)) = self.greetings.pop_front() {
+            self.on_greeting(greeting, origin, table);
+        }
+        if completions > 0 {
+            self.stir(now);
         }
         completions
     }
 
+    #[inline]
+    fn stir(&mut self, now: Time) {
+        self.quiet_at = self.quiet_at.max(now + QUIET);
+    }
+
     #[cold]
-    fn on_greeting(&mut self, greeting: Result<Greeting, Refusal>, table: &mut Table) {
+    fn on_greeting(
+        &mut self,
+        greeting: Result<Greeting, Refusal>,
+        origin: Option<SocketAddr>,
+        table: &mut Table,
+    ) {
         let from = match greeting {
             Ok(Greeting { from, .. }) | Err(Refusal::Version { from, .. }) => Some(from),
             Err(Refusal::Foreign) => None,
         };
-        let Some(peer) = from.and_then(|rank| table.caller(rank, self.fabric.kind())) else {
+        let Some(peer) = from.and_then(|rank| table.caller(rank, self.kind)) else {
             return self.counters.bump(Counter::Rejected);
         };
         match greeting {
@@ -153,7 +201,13 @@ impl Network {
                     self.dial(peer, table);
                 }
                 if let Some(connection) = self.roster.touch(peer) {
-                    connection.on_greeting(&greeting, self.fabric.max_datagram());
+                    connection.on_greeting(
+                        &greeting,
+                        [self.fabric.safe_datagram(), self.fabric.max_datagram()],
+                    );
+                    origin
+                        .into_iter()
+                        .for_each(|origin| self.fabric.on_greeting(connection.path, origin));
                 }
             }
             Err(Refusal::Version { version, .. }) => {
@@ -235,6 +289,7 @@ impl Network {
             due.rotate_left(1);
         }
         self.fabric.ring_doorbell();
+        self.stir(now);
     }
 
     pub fn await_news(&mut self, peer: Peer) {

@@ -12,8 +12,14 @@ use crate::wire::Farewell;
 pub(crate) enum Route {
     Own,
     Shm,
-    Network,
+    Network(FabricKind),
     Gone,
+}
+
+impl Route {
+    pub fn over(fabric: FabricKind) -> Route {
+        if fabric == FabricKind::Shm { Route::Shm } else { Route::Network(fabric) }
+    }
 }
 
 /// Why a peer has gone.
@@ -86,11 +92,11 @@ impl Table {
 
     /// The peer that a greeting came from, unless it has gone or has no business on this fabric.
     pub fn caller(&mut self, rank: Rank, fabric: FabricKind) -> Option<Peer> {
-        let route = if fabric == FabricKind::Shm { Route::Shm } else { Route::Network };
+        let route = Route::over(fabric);
         match self.find(rank) {
             Some(peer) => (self.route(peer) == route).then_some(peer),
             None if rank.0 >= self.directory.size() => None,
-            None => (self.directory.choose(self.rank(Peer::OWN), rank) == Ok(fabric))
+            None => (self.directory.choose(self.rank(Peer::OWN), rank) == Some(fabric))
                 .then(|| self.admit(rank, route)),
         }
     }
@@ -107,7 +113,7 @@ impl Table {
 
     /// The other cores that have been contacted and have not gone.
     pub fn present(&self) -> impl Iterator<Item = Peer> {
-        let is_there = |entry: &Entry| matches!(entry.route, Route::Shm | Route::Network);
+        let is_there = |entry: &Entry| matches!(entry.route, Route::Shm | Route::Network(_));
         self.entries.iter().filter(move |(_, entry)| is_there(entry)).map(|(peer, _)| peer)
     }
 

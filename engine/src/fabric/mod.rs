@@ -3,16 +3,23 @@
 //! A network fabric implements [`Fabric`]: it moves datagrams and promises nothing, and a link on
 //! top makes it reliable. [`shm`] loses nothing, so it carries frames without a link.
 
+mod faulty;
 pub(crate) mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
+mod udp;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::config::Selection;
+#[cfg(test)]
+pub(crate) use faulty::Saboteur;
+pub(crate) use faulty::{Chance, Faulty};
+
+use crate::config::{Selection, Steering};
 use crate::counters::Counters;
 use crate::memory::{Block, Pool};
 use crate::names::FabricKind;
@@ -20,12 +27,14 @@ use crate::names::FabricKind;
 /// The most completions, or records of one ring, that a turn of the loop takes.
 pub(crate) const BATCH: usize = 40;
 /// The longest header that [`Fabric::stage`] is given: a greeting, or an ack with its bitmap.
-#[cfg(any(test, feature = "verbs"))]
 pub(crate) const MAX_HEADER: usize = 64;
 
 /// A fabric's number for the way to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path(pub u32);
+
+/// Is lent a datagram, with where it came from on IP, and the fabric's pool.
+pub(crate) type Receiver<'a> = dyn FnMut(&[u8], Option<SocketAddr>, &mut Pool) + 'a;
 
 /// Datagrams that may be lost, repeated or reordered, but arrive whole. No call blocks.
 pub(crate) trait Fabric: Send {
@@ -36,6 +45,27 @@ pub(crate) trait Fabric: Send {
 
     /// The longest datagram that this end carries, header included.
     fn max_datagram(&self) -> usize;
+
+    /// The longest that crosses any path. A link tries out longer ones before it relies on them.
+    fn safe_datagram(&self) -> usize {
+        self.max_datagram()
+    }
+
+    /// The longest that a path's first hop takes. It may enter the kernel.
+    fn path_limit(&self, _: Path) -> usize {
+        self.max_datagram()
+    }
+
+    /// The places that this end can reach. It can talk to an end that shares one.
+    fn reach(&self) -> Vec<String>;
+
+    /// Notes that the path's peer has proved itself in a datagram from `origin`.
+    fn on_greeting(&mut self, _: Path, _origin: SocketAddr) {}
+
+    /// Whether a poll is a system call, and so is worth sparing while nothing happens.
+    fn polls_the_kernel(&self) -> bool {
+        false
+    }
 
     /// Starts to find the way to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
@@ -53,9 +83,9 @@ pub(crate) trait Fabric: Send {
     /// Sends the batch, if there is one.
     fn ring_doorbell(&mut self);
 
-    /// Takes up to [`BATCH`] completions, and returns how many. Each datagram among them is lent
+    /// Takes a batch of completions, and returns how many. Each datagram among them is lent
     /// to `deliver` for the length of the call.
-    fn poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> usize;
+    fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize;
 
     /// A descriptor that becomes readable when [`Fabric::attend`] has work.
     fn events(&self) -> Option<BorrowedFd<'_>> {
@@ -73,9 +103,17 @@ pub(crate) trait Fabric: Send {
 }
 
 /// What a core asks for when it opens a network fabric.
-#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "no network fabric"))]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "some of it is for verbs"))]
 pub(crate) struct Wishes<'a> {
+    /// The RDMA device and port that the core was given, or why it has none.
+    pub port: Result<(&'a str, u8), String>,
     pub devices: &'a Selection,
+    pub steering: &'a Steering,
+    pub max_datagram: usize,
+    /// The core's NUMA node.
+    pub node: Option<u32>,
+    /// Whether every rank is in this network namespace, so that loopback is enough.
+    pub is_one_stack: bool,
     /// How many cores share the process's limits.
     pub cores: usize,
     /// The same throughout a job, and most likely different in any other.
@@ -88,10 +126,52 @@ pub(crate) struct Wishes<'a> {
 /// A fabric, or why it is not supported here, or else a real error.
 pub(crate) type Opened = Result<Result<Box<dyn Fabric>, String>, String>;
 
+pub(crate) fn open(kind: FabricKind, wishes: &Wishes<'_>) -> Opened {
+    match (kind, &wishes.port) {
+        (FabricKind::Udp, _) => udp::open(wishes),
+        (_, Err(reason)) => Ok(Err(reason.clone())),
+        #[cfg(feature = "verbs")]
+        (FabricKind::Verbs, Ok(port)) => verbs::open(*port, wishes).map(Ok),
+        _ => Ok(Err("it is no network fabric".into())),
+    }
+}
+
+/// What is known of an RDMA port.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub(crate) struct PortInfo {
+    pub device: String,
+    pub port: u8,
+    pub state: &'static str,
+    pub link_layer: &'static str,
+    pub mtu: u32,
+    pub lid: Option<u16>,
+    pub gids: Vec<String>,
+    pub interfaces: Vec<String>,
+    pub subnets: Vec<String>,
+    /// Why verbs cannot run on it, as words to follow its name.
+    pub problem: Option<String>,
+}
+
+impl PortInfo {
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.port)
+    }
+
+    /// Everything that a list of devices may call it.
+    pub fn names(&self) -> Vec<String> {
+        [self.device.clone(), self.name()].into_iter().chain(self.interfaces.clone()).collect()
+    }
+}
+
 #[cfg(feature = "verbs")]
-pub(crate) use verbs::open as open_network;
+pub(crate) use verbs::{locked_bytes_for, survey as rdma_ports};
 
 #[cfg(not(feature = "verbs"))]
-pub(crate) fn open_network(_: &Wishes<'_>) -> Opened {
-    Ok(Err("spinwire was built without its `verbs` feature".into()))
+pub(crate) fn rdma_ports(_: &Steering) -> Result<Vec<PortInfo>, String> {
+    Err("spinwire was built without its `verbs` feature".into())
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn locked_bytes_for(_mtu: usize) -> [usize; 2] {
+    [0, 0]
 }

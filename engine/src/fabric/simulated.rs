@@ -8,7 +8,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use super::{BATCH, Fabric, MAX_HEADER, Path};
+use super::{BATCH, Fabric, MAX_HEADER, Path, Receiver};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Loan, Pool};
 use crate::names::FabricKind;
@@ -29,6 +29,8 @@ pub(crate) struct Faults {
     pub send_queue: usize,
     /// Datagrams that arrive between two polls beyond this many are lost.
     pub receive_ring: usize,
+    /// Links start at this size, and must try out longer ones.
+    pub safe_datagram: usize,
 }
 
 impl Faults {
@@ -41,6 +43,7 @@ impl Faults {
         late_read: 0.0,
         send_queue: 256,
         receive_ring: 512,
+        safe_datagram: usize::MAX,
     };
 
     pub fn random(random: &mut fastrand::Rng) -> Faults {
@@ -56,6 +59,7 @@ impl Faults {
             late_read,
             send_queue: 1 << random.u8(1..9),
             receive_ring: 1 << random.u8(2..10),
+            safe_datagram: if random.bool() { 548 } else { usize::MAX },
         }
     }
 }
@@ -150,7 +154,7 @@ impl Switch {
             switch: self.clone(),
             number: wire.inboxes.len() as u32 - 1,
             mtu,
-            pool: Pool::new(blocks, mtu).unwrap(),
+            pool: Pool::new(blocks, mtu, None).unwrap(),
             staged: Vec::new(),
             has_batch: false,
             ring: VecDeque::new(),
@@ -207,6 +211,14 @@ impl Fabric for Port {
         self.mtu
     }
 
+    fn safe_datagram(&self) -> usize {
+        self.mtu.min(self.switch.wire().faults.safe_datagram)
+    }
+
+    fn reach(&self) -> Vec<String> {
+        vec!["simulation".into()]
+    }
+
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
         Ok(Path(u32::from_le_bytes(address.try_into().unwrap())))
     }
@@ -243,7 +255,7 @@ impl Fabric for Port {
         }
     }
 
-    fn poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> usize {
+    fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize {
         self.read_what_is_due();
         let mut wire = self.switch.wire();
         let (now, room) = (wire.now(), wire.faults.receive_ring);
@@ -258,7 +270,7 @@ impl Fabric for Port {
         let count = self.ring.len().min(BATCH);
         for datagram in self.ring.drain(..count) {
             self.counters.bump(Counter::DatagramsReceived);
-            deliver(&datagram, &mut self.pool);
+            deliver(&datagram, None, &mut self.pool);
         }
         count
     }

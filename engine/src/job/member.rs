@@ -2,57 +2,111 @@
 
 use std::time::{Duration, Instant};
 
-use super::session::{self, Claim, MAX_OPENING, Nonce, Session, Verdict};
+use super::session::{self, Claim, MAX_OPENING, Session, Verdict};
 use super::socket::{RootAddress, Stream};
 use crate::wire::key::Key;
 
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_VERDICT: usize = 1 << 30;
+const WRONG_KEY: &str = "this process's SPINWIRE_KEY differs from process 0's";
 
 pub(super) struct Member {
     stream: Stream,
     session: Session,
 }
 
+/// Why a call at one address came to nothing.
+enum Miss {
+    /// Nothing is there, or not yet.
+    Absent(String),
+    /// Something else is.
+    Stranger(String),
+    /// The root is, and the exchange failed.
+    Failed(String),
+}
+
 impl Member {
-    /// Keeps calling until the root listens, since it may start later.
-    pub fn call(
-        root: &RootAddress,
+    /// Makes the first round. It keeps calling at each of `roots`, since the root may start later.
+    pub fn join(
+        roots: &[RootAddress],
         secret: &Key,
-        nonce: Nonce,
+        claim: &Claim,
         timeout: Duration,
-    ) -> Result<Member, String> {
+    ) -> Result<(Member, Verdict), String> {
         let deadline = Instant::now() + timeout;
         let mut pause = Duration::from_micros(500);
-        let mut stream = loop {
-            match root.connect(deadline) {
-                Ok(stream) => break stream,
-                Err(error) if Instant::now() >= deadline => {
-                    return Err(format!("process 0 did not answer within {timeout:?}: {error}"));
+        loop {
+            let mut causes = Vec::new();
+            for root in roots {
+                // An address that swallows calls must not keep the others from being tried.
+                let patience = (Duration::from_millis(250) + 16 * pause).min(timeout);
+                let answer_by =
+                    if roots.len() == 1 { deadline + GRACE } else { Instant::now() + 2 * patience };
+                match Member::call(root, (patience, answer_by), secret, claim, timeout) {
+                    Ok(joined) => return Ok(joined),
+                    Err(Miss::Stranger(cause)) if roots.len() == 1 => {
+                        return Err(format!("at {root}, {cause}"));
+                    }
+                    Err(Miss::Failed(cause)) => return Err(cause),
+                    Err(Miss::Absent(cause) | Miss::Stranger(cause)) => {
+                        causes.push(format!("at {root}, {cause}"))
+                    }
                 }
-                Err(_) => std::thread::sleep(pause),
             }
+            if roots.is_empty() {
+                return Err("process 0 has no address that this host could reach".into());
+            } else if Instant::now() >= deadline {
+                return Err(format!(
+                    "process 0 did not answer within {timeout:?}: {}",
+                    causes.join("; ")
+                ));
+            }
+            std::thread::sleep(pause);
             pause = (pause * 5 / 4).min(Duration::from_millis(200));
-        };
-        let failed =
-            |cause: &dyn std::fmt::Display| format!("cannot talk to what listens there: {cause}");
-        let opening = stream
-            .send(&session::opening(&nonce), deadline + GRACE)
-            .and_then(|()| stream.receive(MAX_OPENING, deadline + GRACE))
-            .map_err(|error| failed(&error))?;
-        let theirs = session::read_opening(&opening).map_err(|reason| failed(&reason))?;
-        Ok(Member { stream, session: Session::new(secret, &theirs, &nonce) })
+        }
+    }
+
+    /// Nothing is sent to a listener that has not shown itself to be a root.
+    fn call(
+        root: &RootAddress,
+        (patience, answer_by): (Duration, Instant),
+        secret: &Key,
+        claim: &Claim,
+        timeout: Duration,
+    ) -> Result<(Member, Verdict), Miss> {
+        let mut stream = root.connect(patience).map_err(|error| Miss::Absent(error.to_string()))?;
+        let opening =
+            stream.receive(MAX_OPENING, answer_by).map_err(|error| match error.kind() {
+                // A root that is swamped hangs up on some callers.
+                std::io::ErrorKind::UnexpectedEof | std::io::ErrorKind::ConnectionReset => {
+                    Miss::Absent(error.to_string())
+                }
+                _ => Miss::Stranger(format!("what listens there is no root: {error}")),
+            })?;
+        let theirs = session::read_opening(&opening).map_err(Miss::Stranger)?;
+        let nonce = crate::sys::random().map_err(|error| Miss::Failed(error.to_string()))?;
+        stream
+            .send(&session::opening(&nonce), answer_by)
+            .map_err(|error| Miss::Absent(error.to_string()))?;
+        let mut member = Member { stream, session: Session::new(secret, &theirs, &nonce) };
+        let verdict = member.exchange(claim, timeout).map_err(Miss::Failed)?;
+        Ok((member, verdict.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
     }
 
     pub fn round(&mut self, claim: &Claim, timeout: Duration) -> Verdict {
+        self.exchange(claim, timeout)?.ok_or(WRONG_KEY)?
+    }
+
+    /// `None` if the answer is not sealed with our key.
+    fn exchange(&mut self, claim: &Claim, timeout: Duration) -> Result<Option<Verdict>, String> {
         let deadline = Instant::now() + timeout + GRACE;
         // A root that has given up may have left its reason, even if it no longer listens.
         let sent = self.stream.send(&self.session.seal(claim), deadline);
-        let answer = self.stream.receive(MAX_VERDICT, deadline).map_err(|error| {
+        let answer = self.stream.receive(MAX_VERDICT, deadline);
+        let answer = answer.map_err(|error| {
             format!("process 0 gave no answer: {}", sent.err().unwrap_or(error))
         })?;
-        let verdict = self.session.open::<Verdict>(&answer);
-        verdict.ok_or("this process's SPINWIRE_KEY differs from process 0's")?
+        Ok(self.session.open(&answer))
     }
 }

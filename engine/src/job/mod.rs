@@ -1,83 +1,175 @@
-//! How the processes of a job find each other, and share out their host's CPUs.
+//! How the processes of a job find each other.
 
+mod launchers;
 mod member;
-pub(crate) mod placement;
 mod root;
 mod session;
 mod socket;
 
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+pub(crate) use launchers::Launcher;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::{Config, KEY};
 use crate::error::{During, Error, Result};
-use crate::sys::random;
 use crate::wire::encode;
 use crate::wire::key::Key;
 use member::Member;
 use root::Root;
-use session::{Claim, Nonce};
+use session::{Claim, Nonce, pack, unpack};
 use socket::RootAddress;
+
+/// A process's place in its job, and where it meets the others.
+struct Meeting {
+    process: u32,
+    processes: u32,
+    venue: Venue,
+    secret: Key,
+    /// The talk with a launcher, which must last until the others have had process 0's address.
+    _board: Option<Box<dyn launchers::Board>>,
+}
+
+enum Venue {
+    Host(OwnedFd),
+    /// The addresses at one of which process 0 listens.
+    Guest(Vec<RootAddress>),
+}
+
+impl Venue {
+    /// Process 0 listens at the first of `roots` that it can.
+    fn at(roots: Vec<RootAddress>, process: u32) -> Result<Venue> {
+        let mut attempts =
+            roots.iter().map(|root| root.listen().during(format_args!("listen at {root}")));
+        match (process == 0).then(|| attempts.next()).flatten() {
+            Some(first) => {
+                first.or_else(|error| attempts.find_map(Result::ok).ok_or(error)).map(Venue::Host)
+            }
+            None => Ok(Venue::Guest(roots)),
+        }
+    }
+}
+
+impl Meeting {
+    fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
+        let root = RootAddress::parse(&config.root)?;
+        if config.key.0.is_empty() && !root.is_loopback() {
+            let problem = "is needed unless the root is a loopback address: give every process the same secret text";
+            return Err(Error::setting(KEY, problem));
+        }
+        let (venue, secret) = (Venue::at(vec![root], process)?, Key::new(config.key.0.as_bytes()));
+        Ok(Meeting { process, processes, venue, secret, _board: None })
+    }
+}
 
 enum Role {
     Alone,
     Root(Root),
+    Calling(Vec<RootAddress>),
     Member(Member),
 }
 
 /// Rounds in which each process gives one value and gets everyone's.
-pub(crate) struct Exchange<'a> {
-    config: &'a Config,
+pub(crate) struct Exchange {
+    process: u32,
+    processes: u32,
     role: Role,
     secret: Key,
     job_id: Nonce,
+    timeout: Duration,
+    _board: Option<Box<dyn launchers::Board>>,
 }
 
-impl<'a> Exchange<'a> {
-    pub fn open(config: &'a Config) -> Result<Self> {
-        let (secret, nonce) = (Key::new(&config.key.0), random()?);
-        let role = if config.processes == 1 {
-            Role::Alone
-        } else {
-            let root = RootAddress::parse(&config.root)?;
-            if config.key.0.is_empty() && !root.is_loopback() {
-                let problem = "is needed unless the root is a loopback address: \
-                               give every process the same secret text";
-                return Err(Error::setting(KEY, problem));
+impl Exchange {
+    pub fn open(config: &Config) -> Result<Exchange> {
+        let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
+        let Meeting { process, processes, venue, secret, _board } =
+            match (config.rank.zip(config.size), &config.launcher) {
+                (Some((process, processes @ 2..)), _) => {
+                    Meeting::by_hand(config, process, processes)?
+                }
+                (None, Some(launcher)) => launcher.meet(config)?,
+                _ => {
+                    let (role, secret) = (Role::Alone, Key::new(&job_id));
+                    return Ok(Exchange {
+                        process: 0,
+                        processes: 1,
+                        role,
+                        secret,
+                        job_id,
+                        timeout,
+                        _board: None,
+                    });
+                }
+            };
+        let role = match venue {
+            Venue::Host(listener) => {
+                Role::Root(Root::new(listener, processes, secret.clone(), job_id))
             }
-            if config.process == 0 {
-                let listener = root.listen().during(format_args!("listen at {:?}", config.root))?;
-                Role::Root(Root::new(listener, config.processes, secret.clone(), nonce))
-            } else {
-                let member = Member::call(&root, &secret, nonce, config.join_timeout);
-                Role::Member(member.during(format_args!("join the job at {:?}", config.root))?)
-            }
+            Venue::Guest(roots) => Role::Calling(roots),
         };
-        Ok(Exchange { config, role, secret, job_id: nonce })
+        Ok(Exchange { process, processes, role, secret, job_id, timeout, _board })
+    }
+
+    /// This process's index.
+    pub fn process(&self) -> usize {
+        self.process as usize
     }
 
     /// Every process's value, in order.
     pub fn round<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>> {
-        let Config { process, processes, join_timeout, ref root, .. } = *self.config;
-        let contribution = encode(own);
+        const ACTION: &str = "join the job";
+        let claim =
+            Claim { process: self.process, processes: self.processes, contribution: encode(own) };
         let verdict = match &mut self.role {
-            Role::Alone => Ok((self.job_id, vec![contribution])),
-            Role::Root(root) => root.round(contribution, join_timeout),
-            Role::Member(member) => {
-                member.round(&Claim { process, processes, contribution }, join_timeout)
+            Role::Alone => Ok((self.job_id, pack(&[claim.contribution]))),
+            Role::Root(root) => root.round(claim.contribution, self.timeout),
+            Role::Member(member) => member.round(&claim, self.timeout),
+            Role::Calling(roots) => {
+                let (member, verdict) =
+                    Member::join(roots, &self.secret, &claim, self.timeout).during(ACTION)?;
+                self.role = Role::Member(member);
+                verdict
             }
         };
-        let action = format!("join the job at {root:?}");
-        let (job_id, values) = verdict.during(&action)?;
-        if values.len() != processes as usize {
-            return Err("the root's answer is malformed").during(&action);
-        }
+        let (job_id, packed) = verdict.during(ACTION)?;
+        let values = unpack(&packed).filter(|values| values.len() == self.processes as usize);
         self.job_id = job_id;
-        values.iter().map(|value| postcard::from_bytes(value).during(&action)).collect()
+        let values = values.ok_or("process 0's answer is malformed").during(ACTION)?;
+        values.iter().map(|value| postcard::from_bytes(value).during(ACTION)).collect()
     }
 
     /// A key for this run of the job alone. It is common to all after the first round.
     pub fn job_key(&self) -> Key {
         self.secret.derive(&[&b"job"[..], &self.job_id].concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    use super::*;
+
+    /// Threads stand in for the processes, so this one also holds the members' sockets.
+    #[test]
+    fn two_thousand_processes_each_get_everyones_value() {
+        const PROCESSES: u32 = 2000;
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let root = format!("@spinwire-test-{}", std::process::id());
+        let start = |process| {
+            let config = Config::default().rank(process).size(PROCESSES).root(&root);
+            let take_part = move || {
+                let values =
+                    Exchange::open(&config)?.round(&(process, format!("host{}", process / 64)))?;
+                Ok::<_, Error>(values.iter().map(|value| value.0).eq(0..PROCESSES))
+            };
+            std::thread::Builder::new().stack_size(256 << 10).spawn(take_part).unwrap()
+        };
+        let threads: Vec<_> = (0..PROCESSES).map(start).collect();
+        threads.into_iter().for_each(|thread| assert_eq!(thread.join().unwrap(), Ok(true)));
     }
 }

@@ -1,20 +1,23 @@
 //! Process 0's side of the exchange: it gathers from all, and tells all.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::session::{self, Claim, MAX_CLAIM, MAX_OPENING, Nonce, Session, Verdict};
+use super::session::{self, Claim, MAX_CLAIM, MAX_OPENING, Nonce, Session, Verdict, pack};
 use super::socket::{Stream, wait};
 use crate::wire::key::Key;
 
 /// How many callers beyond the job's own may be in line before the oldest is dropped.
 const STRANGERS: usize = 64;
-/// How long a process may take to read a verdict.
-const TELLING: Duration = Duration::from_secs(10);
+/// How long the processes may take to read a verdict.
+const TELLING: Duration = Duration::from_secs(30);
+/// After so long, the log says who is being waited for.
+const IMPATIENCE: Duration = Duration::from_secs(5);
 
 /// Someone who has connected and not yet shown the key.
 struct Caller {
@@ -38,19 +41,36 @@ pub(super) struct Root {
     secret: Key,
     job_id: Nonce,
     last_refusal: Option<String>,
+    /// The limit on open files, if it had to be raised for a socket to each process.
+    file_limit: Option<Rlimit>,
 }
 
 impl Root {
     pub fn new(listener: OwnedFd, processes: u32, secret: Key, job_id: Nonce) -> Root {
         let members = (1..processes).map(|_| None).collect();
-        let (listener, callers) = (Some(listener), VecDeque::new());
-        Root { listener, callers, members, secret, job_id, last_refusal: None }
+        let (limit, sockets) =
+            (getrlimit(Resource::Nofile), u64::from(processes) + STRANGERS as u64);
+        let file_limit =
+            limit.current.filter(|&current| current < 2 * sockets).and_then(|current| {
+                let current = Some((current + sockets).min(limit.maximum.unwrap_or(u64::MAX)));
+                setrlimit(Resource::Nofile, Rlimit { current, ..limit }).ok().map(|()| limit)
+            });
+        Root {
+            listener: Some(listener),
+            callers: VecDeque::new(),
+            members,
+            secret,
+            job_id,
+            last_refusal: None,
+            file_limit,
+        }
     }
 
     pub fn round(&mut self, own: Vec<u8>, timeout: Duration) -> Verdict {
         let verdict = self.gather(timeout).map(|()| {
-            let others = self.members.iter_mut().flatten().filter_map(|m| m.contribution.take());
-            (self.job_id, std::iter::once(own).chain(others).collect())
+            let others =
+                self.members.iter_mut().flatten().filter_map(|member| member.contribution.take());
+            (self.job_id, pack(&std::iter::once(own).chain(others).collect::<Vec<_>>()))
         });
         (self.listener, self.callers) = (None, VecDeque::new());
         let deadline = Instant::now() + TELLING;
@@ -61,60 +81,89 @@ impl Root {
         verdict
     }
 
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        let is_missing =
+            |member: &Option<Member>| member.as_ref().is_none_or(|m| m.contribution.is_none());
+        (1..)
+            .zip(&self.members)
+            .filter(move |(_, member)| is_missing(member))
+            .map(|(process, _)| process)
+    }
+
+    /// Nothing here waits for any one socket, so a caller that says nothing holds up nobody.
     fn gather(&mut self, timeout: Duration) -> Result<(), String> {
-        let deadline = Instant::now() + timeout;
-        loop {
-            self.answer_callers()
-                .map_err(|error| format!("process 0 cannot take calls: {error}"))?;
-            self.hear_members()?;
-            let is_missing =
-                |member: &Option<Member>| member.as_ref().is_none_or(|m| m.contribution.is_none());
-            let missing: Vec<_> =
-                (1..).zip(&self.members).filter(|(_, m)| is_missing(m)).map(|(n, _)| n).collect();
-            if missing.is_empty() {
-                return Ok(());
+        let start = Instant::now();
+        let mut wake_after = IMPATIENCE.min(timeout);
+        while self.missing().next().is_some() {
+            if start.elapsed() >= timeout {
+                let refusal =
+                    self.last_refusal.iter().map(|why| format!("; a caller was refused: {why}"));
+                return Err(format!(
+                    "{} did not arrive within {timeout:?}{}",
+                    self.name_missing(),
+                    String::from_iter(refusal)
+                ));
+            } else if start.elapsed() >= wake_after {
+                tracing::warn!(
+                    "still waiting for {} to join the job, for up to {timeout:?}",
+                    self.name_missing()
+                );
+                wake_after = timeout;
             }
-            let members = self.members.iter().flatten().filter(|m| m.contribution.is_none());
-            let streams = self.callers.iter().map(|c| &c.stream).chain(members.map(|m| &m.stream));
-            let sockets = self.listener.iter().chain(streams.map(|stream| &stream.socket));
-            wait(sockets, PollFlags::IN, deadline).map_err(|error| match error.kind() {
-                ErrorKind::TimedOut => self.describe_missing(&missing, timeout),
-                _ => format!("process 0 cannot wait for the others: {error}"),
-            })?;
-        }
-    }
-
-    fn describe_missing(&self, missing: &[u32], timeout: Duration) -> String {
-        const SHOWN: usize = 16;
-        let names: Vec<_> = missing.iter().take(SHOWN).map(u32::to_string).collect();
-        let more = missing.len().saturating_sub(SHOWN);
-        format!(
-            "process{} {}{} did not arrive within {timeout:?}{}",
-            if missing.len() > 1 { "es" } else { "" },
-            names.join(", "),
-            if more > 0 { format!(" and {more} more") } else { String::new() },
-            self.last_refusal
-                .as_ref()
-                .map_or(String::new(), |why| format!("; a caller was refused: {why}")),
-        )
-    }
-
-    fn hear_members(&mut self) -> Result<(), String> {
-        for (process, member) in (1..).zip(&mut self.members) {
-            let Some(member) = member.as_mut().filter(|m| m.contribution.is_none()) else {
-                continue;
-            };
-            let left = |cause: &dyn std::fmt::Display| format!("process {process} left: {cause}");
-            if let Some(sealed) = member.stream.try_receive(MAX_CLAIM).map_err(|e| left(&e))? {
-                let claim: Claim = member.session.open(&sealed).ok_or_else(|| left(&"bad seal"))?;
-                member.contribution = Some(claim.contribution);
+            let awaited: Vec<_> =
+                self.missing().filter(|process| self.members[process - 1].is_some()).collect();
+            let members = awaited
+                .iter()
+                .flat_map(|process| &self.members[process - 1])
+                .map(|member| &member.stream);
+            let streams = members.chain(self.callers.iter().map(|caller| &caller.stream));
+            let sockets = streams.map(|stream| &stream.socket).chain(&self.listener);
+            let ready = wait(sockets, PollFlags::IN, start + wake_after);
+            let mut ready = ready
+                .map_err(|error| format!("process 0 cannot wait for the others: {error}"))?
+                .into_iter();
+            for (process, _) in
+                awaited.into_iter().zip(&mut ready).filter(|(_, is_ready)| *is_ready)
+            {
+                self.hear_member(process)
+                    .map_err(|cause| format!("process {process} left: {cause}"))?;
             }
+            for (caller, is_ready) in std::mem::take(&mut self.callers).into_iter().zip(&mut ready)
+            {
+                if !is_ready {
+                    self.callers.push_back(caller);
+                } else if let Err(reason) = self.hear_caller(caller) {
+                    tracing::warn!("refused a caller at the job's root: {reason}");
+                    self.last_refusal = Some(reason);
+                }
+            }
+            self.take_calls().map_err(|error| format!("process 0 cannot take calls: {error}"))?;
         }
         Ok(())
     }
 
-    /// Nothing here waits, so a caller that says nothing holds up nobody.
-    fn answer_callers(&mut self) -> io::Result<()> {
+    fn name_missing(&self) -> String {
+        const SHOWN: usize = 32;
+        let names: Vec<_> = self.missing().take(SHOWN).map(|process| process.to_string()).collect();
+        match self.missing().count() {
+            1 => format!("process {}", names[0]),
+            ..=SHOWN => format!("processes {}", names.join(", ")),
+            count => format!("processes {} and {} more", names.join(", "), count - SHOWN),
+        }
+    }
+
+    fn hear_member(&mut self, process: usize) -> io::Result<()> {
+        if let Some(member) = &mut self.members[process - 1]
+            && let Some(sealed) = member.stream.try_receive(MAX_CLAIM)?
+        {
+            let claim: Claim = member.session.open(&sealed).ok_or(io::ErrorKind::InvalidData)?;
+            member.contribution = Some(claim.contribution);
+        }
+        Ok(())
+    }
+
+    fn take_calls(&mut self) -> io::Result<()> {
+        let most = self.missing().count() + STRANGERS;
         for _ in 0..STRANGERS {
             let mut stream = match self.listener.as_ref().map(Stream::accept) {
                 Some(Ok(stream)) => stream,
@@ -127,14 +176,8 @@ impl Root {
             if stream.send(&session::opening(&nonce), Instant::now()).is_ok() {
                 self.callers.push_back(Caller { stream, nonce, session: None });
             }
-            if self.callers.len() > self.members.len() + STRANGERS {
+            if self.callers.len() > most {
                 self.callers.pop_front();
-            }
-        }
-        for caller in std::mem::take(&mut self.callers) {
-            if let Err(reason) = self.hear_caller(caller) {
-                tracing::warn!("refused a caller at the job's root: {reason}");
-                self.last_refusal = Some(reason);
             }
         }
         Ok(())
@@ -176,5 +219,11 @@ impl Root {
         };
         let _ = caller.stream.send(&session.seal(&Verdict::Err(reason.clone())), Instant::now());
         Err(reason)
+    }
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        let _ = self.file_limit.map(|limit| setrlimit(Resource::Nofile, limit));
     }
 }

@@ -1,7 +1,7 @@
 //! What a process and the root say to each other. The key itself never crosses the wire.
 //!
 //! ```text
-//! root   ── "spinwire", version, nonce ──▶   each side opens alike
+//! root   ── "spinwire", version, nonce ──▶   the root speaks first
 //!        ◀─ "spinwire", version, nonce ──    member
 //!        ◀─ sealed Claim ─────────────────   once for each round
 //!        ── sealed Verdict ──────────────▶   or an empty message: the seal was wrong
@@ -27,8 +27,17 @@ pub(super) struct Claim {
     pub contribution: Vec<u8>,
 }
 
-/// The job's id and every process's contribution, or why the job cannot be formed.
-pub(super) type Verdict = Result<(Nonce, Vec<Vec<u8>>), String>;
+/// The job's id and every process's contribution, packed, or why the job cannot be formed.
+pub(super) type Verdict = Result<(Nonce, Vec<u8>), String>;
+
+/// The root sends everything to everyone, and processes say much the same, so it is compressed.
+pub(super) fn pack(contributions: &[Vec<u8>]) -> Vec<u8> {
+    miniz_oxide::deflate::compress_to_vec(&encode(&contributions), 6)
+}
+
+pub(super) fn unpack(packed: &[u8]) -> Option<Vec<Vec<u8>>> {
+    postcard::from_bytes(&miniz_oxide::inflate::decompress_to_vec(packed).ok()?).ok()
+}
 
 pub(super) fn opening(nonce: &Nonce) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), nonce].concat()

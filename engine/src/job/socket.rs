@@ -1,7 +1,7 @@
 //! The root's address, and streams of length-prefixed messages that never block past a deadline.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr as UnixAddr, UnixListener, UnixStream};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::config::ROOT;
 use crate::error::{Error, Result};
@@ -65,17 +65,13 @@ impl RootAddress {
                 TcpListener::bind((host.as_str(), *port))?.into()
             }
             // A host often resolves its own name to loopback, while the others know better.
-            RootAddress::Tcp { port, .. } => TcpListener::bind((Ipv6Addr::UNSPECIFIED, *port))
-                .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, *port)))?
-                .into(),
+            RootAddress::Tcp { port, .. } => return Ok(listen_everywhere(*port)?.0),
         };
-        rustix::net::listen(&listener, i32::MAX)?;
-        rustix::io::ioctl_fionbio(&listener, true)?;
-        Ok(listener)
+        prepare(listener)
     }
 
     /// Tries each of the root's addresses once.
-    pub fn connect(&self, deadline: Instant) -> io::Result<Stream> {
+    pub fn connect(&self, patience: Duration) -> io::Result<Stream> {
         let (host, port) = match self {
             RootAddress::Tcp { host, port } => (host.as_str(), *port),
             RootAddress::Local(name) => {
@@ -86,8 +82,6 @@ impl RootAddress {
         };
         let mut failure = ErrorKind::AddrNotAvailable.into();
         for address in (host, port).to_socket_addrs()? {
-            let left = deadline.saturating_duration_since(Instant::now());
-            let patience = left.clamp(Duration::from_millis(10), Duration::from_secs(3));
             match TcpStream::connect_timeout(&address, patience) {
                 // With nobody listening, a socket that is given the root's port reaches itself.
                 Ok(stream) if stream.local_addr()? == address => {
@@ -99,6 +93,44 @@ impl RootAddress {
         }
         Err(failure)
     }
+}
+
+impl std::fmt::Display for RootAddress {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            RootAddress::Tcp { host, port } if host.contains(':') => {
+                write!(f, "[{}]:{port}", host.escape_debug())
+            }
+            RootAddress::Tcp { host, port } => write!(f, "{}:{port}", host.escape_debug()),
+            RootAddress::Local(name) => write!(f, "@{}", name.escape_debug()),
+        }
+    }
+}
+
+/// Listens on every interface, at `port` or with 0 at a free one, which it returns.
+pub(super) fn listen_everywhere(port: u16) -> io::Result<(OwnedFd, u16)> {
+    let dual = || {
+        let socket = rustix::net::socket_with(
+            AddressFamily::INET6,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
+        rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
+        rustix::net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
+            .map(|()| socket.into())
+    };
+    let listener = dual().or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))?;
+    let port = listener.local_addr()?.port();
+    Ok((prepare(listener.into())?, port))
+}
+
+/// Makes room for a whole job to call at once.
+fn prepare(listener: OwnedFd) -> io::Result<OwnedFd> {
+    rustix::net::listen(&listener, i32::MAX)?;
+    rustix::io::ioctl_fionbio(&listener, true)?;
+    Ok(listener)
 }
 
 pub(super) struct Stream {
@@ -125,7 +157,7 @@ impl Stream {
         while !rest.is_empty() {
             match rustix::net::send(&self.socket, rest, SendFlags::NOSIGNAL) {
                 Ok(sent) => rest = &rest[sent..],
-                Err(Errno::AGAIN | Errno::INTR) => wait([&self.socket], PollFlags::OUT, deadline)?,
+                Err(Errno::AGAIN | Errno::INTR) => self.wait(PollFlags::OUT, deadline)?,
                 Err(error) => return Err(error.into()),
             }
         }
@@ -145,7 +177,7 @@ impl Stream {
                 }
             }
             match rustix::net::recv(&self.socket, &mut piece[..], RecvFlags::empty()) {
-                Ok((0, _)) => return Err(io::Error::other("it hung up")),
+                Ok((0, _)) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
                 Ok((len, _)) => self.inbox.extend_from_slice(&piece[..len]),
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(error) => return Err(error.into()),
@@ -153,27 +185,36 @@ impl Stream {
         }
     }
 
+    fn wait(&self, until: PollFlags, deadline: Instant) -> io::Result<()> {
+        if Instant::now() >= deadline {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        wait([&self.socket], until, deadline).map(drop)
+    }
+
     pub fn receive(&mut self, most: usize, deadline: Instant) -> io::Result<Vec<u8>> {
         loop {
             match self.try_receive(most)? {
                 Some(message) => return Ok(message),
-                None => wait([&self.socket], PollFlags::IN, deadline)?,
+                None => self.wait(PollFlags::IN, deadline)?,
             }
         }
     }
 }
 
-/// Sleeps until a socket may be ready. It is an error if the deadline has already passed.
+/// Sleeps until a socket is ready or the deadline passes, and tells for each whether it is.
 pub(super) fn wait<'a>(
     sockets: impl IntoIterator<Item = &'a OwnedFd>,
     until: PollFlags,
     deadline: Instant,
-) -> io::Result<()> {
-    let left = deadline.checked_duration_since(Instant::now()).ok_or(ErrorKind::TimedOut)?;
+) -> io::Result<Vec<bool>> {
+    let left = deadline.saturating_duration_since(Instant::now());
     let mut set: Vec<_> =
         sockets.into_iter().map(|s| PollFd::from_borrowed_fd(s.as_fd(), until)).collect();
     match rustix::event::poll(&mut set, Timespec::try_from(left).ok().as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
+        Ok(_) | Err(Errno::INTR) => {
+            Ok(set.iter().map(|entry| !entry.revents().is_empty()).collect())
+        }
         Err(error) => Err(error.into()),
     }
 }

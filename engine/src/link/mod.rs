@@ -8,6 +8,7 @@ mod queue;
 mod receiver;
 mod rtt;
 mod sender;
+mod sizing;
 mod workspace;
 
 use zerocopy::{FromZeros, IntoBytes};
@@ -17,10 +18,13 @@ use crate::fabric::{Fabric, Path};
 use crate::memory::Pool;
 use crate::time::{MICROSECOND, Nanos, Time};
 use crate::wire::Farewell;
-use crate::wire::datagram::{ACK, Bitmap, DATA, FAILED, GAPS, GOODBYE, HEADER, Header};
+use crate::wire::datagram::{
+    ACK, Bitmap, DATA, FAILED, FITS, GAPS, GOODBYE, HEADER, Header, TRIAL,
+};
 use crate::wire::frame::Head;
 use receiver::Receiver;
 use sender::Sender;
+use sizing::Sizing;
 pub(crate) use workspace::Workspace;
 
 /// How long an acknowledgement waits for data to ride on.
@@ -56,13 +60,16 @@ pub(crate) struct Silent;
 pub(crate) struct Link {
     sender: Sender,
     receiver: Receiver,
+    sizing: Sizing,
     /// The id that the peer chose.
     link_id: u64,
 }
 
 impl Link {
-    pub fn new(link_id: u64, max_datagram: usize) -> Link {
-        Link { sender: Sender::new(max_datagram - HEADER), receiver: Receiver::new(), link_id }
+    /// Datagrams start at `safe` bytes, and grow towards `ceiling` as far as the path allows.
+    pub fn new(link_id: u64, safe: usize, ceiling: usize) -> Link {
+        let (sender, sizing) = (Sender::new(safe - HEADER), Sizing::new(safe, ceiling));
+        Link { sender, receiver: Receiver::new(), sizing, link_id }
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
@@ -100,11 +107,48 @@ impl Link {
         counters: &Counters,
         deliver: &mut impl FnMut(&[u8]),
     ) {
-        if header.kind == DATA {
-            self.receiver.on_data((header, body), at, stash, counters, deliver);
-            self.sender.on_ack(header, None, at, pool);
-        } else {
-            self.sender.on_ack(header, <&Bitmap>::try_from(body).ok(), at, pool);
+        match header.kind {
+            DATA => {
+                self.receiver.on_data((header, body), at, stash, counters, deliver);
+                self.sender.on_ack(header, None, at, pool);
+            }
+            ACK => self.sender.on_ack(header, <&Bitmap>::try_from(body).ok(), at, pool),
+            TRIAL => self.sizing.owed = self.sizing.owed.max(HEADER + body.len()),
+            _ => {
+                let size = header.seq.get() as usize;
+                if self.sizing.on_answer(size) {
+                    tracing::debug!("a path carries datagrams of {size} bytes");
+                    self.sender.queue.max_body = size - HEADER;
+                }
+            }
+        }
+    }
+
+    /// Answers the peer's trial, and makes our own. One that the fabric refuses is as good as lost.
+    #[inline]
+    fn try_sizes(&mut self, now: Time, fabric: &mut dyn Fabric, path: Path) {
+        let header = |kind, size: usize| Header {
+            kind,
+            link_id: self.link_id.into(),
+            seq: (size as u32).into(),
+            ..Header::new_zeroed()
+        };
+        if self.sizing.owed > 0 {
+            fabric.stage(
+                path,
+                header(FITS, std::mem::take(&mut self.sizing.owed)).as_bytes(),
+                None,
+            );
+        }
+        if let Some(size) = self.sizing.due(now, || fabric.path_limit(path))
+            && let Some(padding) = fabric.pool().take()
+        {
+            fabric.pool().extend(&padding, size - HEADER).fill(0);
+            // It goes alone, since a virtual link lets a train through whatever its MTU.
+            fabric.ring_doorbell();
+            fabric.stage(path, header(TRIAL, size).as_bytes(), Some(&padding));
+            fabric.ring_doorbell();
+            fabric.pool().release(padding);
         }
     }
 
@@ -116,6 +160,7 @@ impl Link {
         patience: Patience,
         counters: &Counters,
     ) -> bool {
+        self.try_sizes(now, fabric, path);
         let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
         self.receiver.stamp(&mut header, now);
         let mut carried_ack = false;
@@ -144,7 +189,7 @@ impl Link {
     }
 
     pub fn deadline(&self) -> Time {
-        self.sender.deadline().min(self.receiver.ack_at())
+        self.sender.deadline().min(self.receiver.ack_at()).min(self.sizing.deadline)
     }
 
     pub fn on_timer(
@@ -180,5 +225,6 @@ impl Link {
     pub fn clear(&mut self, pool: &mut Pool, stash: &mut Pool) {
         self.sender.clear(pool);
         self.receiver.clear(stash);
+        self.sizing.stop();
     }
 }

@@ -36,8 +36,8 @@ pub(super) struct Datagram {
 
 pub(super) struct Queue {
     pub datagrams: VecDeque<Datagram>,
-    /// The longest body that the path carries.
-    max_body: usize,
+    /// The longest body that the path is known to carry. It only grows.
+    pub max_body: usize,
     /// Whether the last datagram can take more frames.
     open: bool,
     /// How many datagrams, from the front, it takes to deliver every eager message.

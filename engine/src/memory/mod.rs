@@ -6,6 +6,4 @@ mod pool;
 
 pub use buffer::Buffer;
 pub(crate) use copy::copy;
-#[cfg(any(test, feature = "verbs"))]
-pub(crate) use pool::Loan;
-pub(crate) use pool::{Block, Pool};
+pub(crate) use pool::{Block, Loan, Pool};

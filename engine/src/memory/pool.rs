@@ -31,11 +31,10 @@ pub(crate) struct Pool {
     free: Vec<u32>,
 }
 
-#[cfg_attr(not(any(test, feature = "verbs")), expect(dead_code, reason = "no network fabric"))]
 impl Pool {
-    pub fn new(blocks: usize, block_size: usize) -> io::Result<Pool> {
+    pub fn new(blocks: usize, block_size: usize, node: Option<u32>) -> io::Result<Pool> {
         Ok(Pool {
-            memory: Mapping::private(blocks * block_size)?,
+            memory: Mapping::private(blocks * block_size, node)?,
             block_size,
             usage: vec![Usage::default(); blocks].into(),
             free: (0..blocks as u32).rev().collect(),
@@ -88,7 +87,6 @@ impl Pool {
         Loan(block.0)
     }
 
-    #[cfg(test)]
     pub fn lent_bytes(&self, loan: &Loan) -> &[u8] {
         self.contents(loan.0)
     }

@@ -94,7 +94,7 @@ impl Messages {
         match peers.table.route(to.peer) {
             Route::Own => Some(self.inbound.on_own(&mut self.requests, to, parts)),
             Route::Gone => Some(Err(Failure::Gone(to.peer))),
-            Route::Shm | Route::Network => {
+            Route::Shm | Route::Network(_) => {
                 let push = |head| peers.push(to.peer, head, |out| cursor.gather(parts, out));
                 self.outbound.try_eager(to, push).then_some(Ok(to))
             }
@@ -124,7 +124,7 @@ impl Messages {
     ) -> Option<Envelope> {
         let is_near = match pattern.source() {
             Some(peer) => peers.table.route(peer) == Route::Shm,
-            None => peers.network.is_none(),
+            None => peers.networks.is_empty(),
         };
         if !(is_near
             && self.is_idle()

@@ -89,7 +89,7 @@ pub(super) fn ping(driver: &mut Driver, wait: Wait, rank: Rank) -> Result<Durati
     match driver.engine.peers.table.route(peer) {
         Route::Own => {}
         Route::Gone => return Err(driver.engine.peers.table.error(peer)),
-        Route::Shm | Route::Network => {
+        Route::Shm | Route::Network(_) => {
             let id = driver.engine.messages.ping(peer);
             wait.finish(driver, id, &mut Lent::Nothing, |_| None).0?;
         }

@@ -90,7 +90,7 @@ impl Core {
     /// not in the job, and for one that shares no fabric with this.
     pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
         let is_other = rank != self.rank() && rank.0 < self.size();
-        is_other.then(|| self.identity.directory.choose(self.rank(), rank).ok()).flatten()
+        is_other.then(|| self.identity.directory.choose(self.rank(), rank)).flatten()
     }
 
     /// This core's counters. Clone them to read from another thread.

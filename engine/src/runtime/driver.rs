@@ -37,7 +37,7 @@ impl Driver {
     #[inline(never)]
     pub fn turn(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         let turns = self.signals.count_turn();
-        if self.engine.peers.network.is_some() || turns.is_multiple_of(CLOCK_EVERY) {
+        if !self.engine.peers.networks.is_empty() || turns.is_multiple_of(CLOCK_EVERY) {
             self.now = read_clock(self.origin);
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);
@@ -85,7 +85,7 @@ impl Driver {
         self.is_packing = false;
         self.calls_since_turn += 1;
         // A link cannot go on without its acknowledgements, and the datagram has already left.
-        if self.engine.peers.table.route(peer) == Route::Network
+        if matches!(self.engine.peers.table.route(peer), Route::Network(_))
             || self.calls_since_turn >= TURN_EVERY
             || !self.engine.messages.is_idle()
         {

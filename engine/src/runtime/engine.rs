@@ -180,6 +180,10 @@ impl Engine {
 
     #[cfg(test)]
     pub fn next_timer(&self) -> Time {
-        self.peers.network.as_ref().map_or(Time::NEVER, |net| net.next_timer()).min(self.next_check)
+        self.peers
+            .networks
+            .iter()
+            .map(|network| network.next_timer())
+            .fold(self.next_check, Time::min)
     }
 }

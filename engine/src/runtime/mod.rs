@@ -8,6 +8,8 @@ pub(crate) mod engine;
 mod nonblocking;
 mod request;
 pub(crate) mod setup;
+mod site;
+pub(crate) mod survey;
 pub(crate) mod threads;
 mod waiting;
 

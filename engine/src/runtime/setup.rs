@@ -12,19 +12,20 @@ use serde::{Deserialize, Serialize};
 use super::core::Core;
 use super::driver::Driver;
 use super::engine::Engine;
+use super::site::{Opener, Opening, Site};
+use super::survey::Survey;
 use super::waiting::Idling;
-use crate::config::{Config, DEVICE, FABRIC, MAX_RANKS, Selection};
-use crate::connect::{Card, Directory, Local, Network, Offer, Peers, ShmAddress, Table};
+use crate::config::{Config, MAX_RANKS};
+use crate::connect::{Card, Directory, Peers, Table};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
-use crate::fabric::{self, Opened, Wishes};
 use crate::housekeeping::{Housekeeper, Owner, Signals, Watch, share};
 use crate::job::Exchange;
-use crate::job::placement::{Demand, place};
 use crate::message::{Limits, Messages};
 use crate::names::{FabricKind, Rank};
-use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
+use crate::topology::{Demand, place, shared_subnet};
+use crate::{fabric, sys};
 
 /// A core that has joined its job and waits for a thread. Until then, it is a busy peer.
 pub struct Seat {
@@ -76,98 +77,72 @@ impl fmt::Debug for Seat {
 /// # Ok::<(), spinwire::Error>(())
 /// ```
 pub fn join(config: Config) -> Result<Vec<Seat>> {
-    join_with(&config, &fabric::open_network)
+    join_with(&config, &fabric::open)
 }
 
 /// What a process says in the first round.
 #[derive(Serialize, Deserialize)]
 struct Process {
     machine: String,
+    stack: String,
     /// `None` if it does not use shared memory.
     neighbourhood: Option<String>,
-    cpus: Vec<u32>,
-    cores: u32,
+    demand: Demand,
 }
 
-/// What follows from the first round.
-struct Plan {
-    first_rank: u32,
-    /// A CPU for each core, unless there are too few.
-    cpus: Option<Vec<u32>>,
-    /// The cores that shared memory reaches, this process's included.
-    neighbours: usize,
-    needs_network: bool,
+fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
+    processes.into_iter().map(|process| process.demand.cores as usize).sum()
 }
 
-impl Plan {
-    fn new(processes: &[Process], own: usize) -> Result<Plan> {
-        let cores = |of: &[Process]| of.iter().map(|process| process.cores as usize).sum::<usize>();
-        if cores(processes) > MAX_RANKS as usize {
-            return Err(Error::setup(format_args!("a job can have at most {MAX_RANKS} ranks")));
-        }
-        let us = &processes[own];
-        let on_machine = |process: &&Process| process.machine == us.machine;
-        let demands = processes.iter().filter(on_machine);
-        let demands: Vec<_> = demands.map(|p| Demand { cpus: &p.cpus, cores: p.cores }).collect();
-        let is_near =
-            |p: &&Process| p.neighbourhood.is_some() && p.neighbourhood == us.neighbourhood;
-        let neighbours = processes.iter().filter(is_near).map(|p| p.cores as usize).sum();
-        Ok(Plan {
-            first_rank: cores(&processes[..own]) as u32,
-            cpus: place(&demands, processes[..own].iter().filter(on_machine).count()),
-            neighbours,
-            needs_network: neighbours < cores(processes),
-        })
-    }
-}
-
-/// A core's open fabrics, before it knows of anyone else's.
-struct Opening {
-    rank: Rank,
-    cpu: Option<u32>,
-    card: Card,
-    local: Option<Local>,
-    network: Option<Network>,
-    counters: Counters,
-}
-
-/// What the cores of a process have in common while they are set up.
-struct Site<'a> {
-    config: &'a Config,
-    fabrics: Selection,
-    neighbourhood: Option<String>,
-    mask: Arc<[u32]>,
-    plan: Plan,
-    job_id: u32,
-    open_network: &'a dyn Fn(&Wishes<'_>) -> Opened,
-}
-
-pub(crate) fn join_with(
-    config: &Config,
-    open_network: &dyn Fn(&Wishes<'_>) -> Opened,
-) -> Result<Vec<Seat>> {
-    config.check()?;
-    let fabrics = config.fabric_selection()?;
-    let neighbourhood = fabrics.allows(&[FabricKind::Shm.name()]).then(sys::neighbourhood);
-    let cpus = sys::cpu::allowed().during("read this thread's CPU mask")?;
-    let own = Process { machine: sys::machine_id(), neighbourhood, cpus, cores: config.cores };
-
-    let mut exchange = Exchange::open(config)?;
-    let plan = Plan::new(&exchange.round(&own)?, config.process as usize)?;
-    let key = exchange.job_key();
-    let [a, b, c, d, ..] = key.digest(b"id");
-    let (mask, job_id) = (own.cpus.into(), u32::from_le_bytes([a, b, c, d]));
-    let site = Site {
-        config,
-        fabrics,
-        neighbourhood: own.neighbourhood,
-        mask,
-        plan,
-        job_id,
-        open_network,
+pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>> {
+    config.check_place()?;
+    let settings = &config.parse()?;
+    let survey = &Survey::of_this_host(settings)?;
+    survey.check_devices(
+        settings,
+        sys::interfaces::interfaces().into_iter().map(|interface| interface.name),
+    )?;
+    let us = Process {
+        machine: sys::machine_id(),
+        stack: sys::network_stack(),
+        neighbourhood: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::neighbourhood),
+        demand: survey.demand(config),
     };
 
-    let openings: Result<Vec<_>> = (0..config.cores).map(|core| site.open(core)).collect();
+    let mut exchange = Exchange::open(config)?;
+    let processes = exchange.round(&us)?;
+    let (size, before) = (cores(&processes), &processes[..exchange.process()]);
+    if size > MAX_RANKS as usize {
+        return Err(Error::setup(format_args!("a job can have at most {MAX_RANKS} ranks")));
+    }
+    let is_here = |process: &&Process| process.machine == us.machine;
+    let demands: Vec<_> = processes.iter().filter(is_here).map(|process| &process.demand).collect();
+    let subnet =
+        shared_subnet(processes.iter().map(|process| (process.machine.as_str(), &process.demand)));
+    let places =
+        place(&survey.machine, &demands, before.iter().filter(is_here).count(), subnet.as_deref());
+    let neighbours = cores(
+        processes
+            .iter()
+            .filter(|p| p.neighbourhood.is_some() && p.neighbourhood == us.neighbourhood),
+    );
+    let key = exchange.job_key();
+    let [a, b, c, d, ..] = key.digest(b"id");
+    let site = Site {
+        config,
+        settings,
+        survey,
+        mask: survey.cpus.as_slice().into(),
+        neighbours,
+        needs_network: neighbours < size,
+        is_one_stack: processes.iter().all(|process| process.stack == us.stack),
+        job_id: u32::from_le_bytes([a, b, c, d]),
+        opener,
+    };
+
+    let ranks = (cores(before) as u32..).map(Rank);
+    let openings: Result<Vec<_>> =
+        ranks.zip(places).map(|(rank, place)| site.open(rank, place)).collect();
     let cards: Result<Vec<Card>, String> = match &openings {
         Ok(openings) => Ok(openings.iter().map(|opening| opening.card.clone()).collect()),
         Err(error) => Err(error.to_string()),
@@ -177,79 +152,29 @@ pub(crate) fn join_with(
     let cards =
         everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
     let directory = Arc::new(Directory { cards, key });
-    openings.into_iter().map(|opening| site.seat(opening, &directory)).collect()
+    openings.into_iter().map(|opening| seat(opening, &site, &directory)).collect()
 }
 
-impl Site<'_> {
-    fn open(&self, core: u32) -> Result<Opening> {
-        let (rank, host) = (Rank(self.plan.first_rank + core), sys::host_name());
-        let cpu =
-            self.plan.cpus.as_ref().filter(|_| self.config.pin).map(|cpus| cpus[core as usize]);
-        let counters = Counters::new();
-        let failed = |error| Error::setup(format_args!("rank {rank} on {host}: {error}"));
-        // Memory comes from the NUMA node of the CPU that first touches it.
-        let _pinned = cpu.map(Pinned::to).transpose().during("pin a core").map_err(failed)?;
-        let (shm, local) = split(self.open_shm(&counters).map_err(failed)?);
-        let (verbs, network) = split(self.open_verbs(&counters).map_err(failed)?);
-        let card = Card { host: host.as_str().into(), shm, verbs };
-        Ok(Opening { rank, cpu, card, local, network, counters })
-    }
-
-    fn open_shm(&self, counters: &Counters) -> Result<Offer<(ShmAddress, Local)>> {
-        let Some(neighbourhood) = self.neighbourhood.clone() else {
-            return Ok(Err(format!("{FABRIC} leaves it out")));
-        };
-        let socket = format!("spinwire-{:032x}", u128::from_le_bytes(sys::random()?));
-        let local = Local::listen(&socket, self.plan.neighbours, counters)
-            .during("set up shared memory")?;
-        Ok(Ok((ShmAddress { neighbourhood, socket }, local)))
-    }
-
-    fn open_verbs(&self, counters: &Counters) -> Result<Offer<(Vec<u8>, Network)>> {
-        if !self.fabrics.allows(&[FabricKind::Verbs.name()]) {
-            return Ok(Err(format!("{FABRIC} leaves it out")));
-        } else if !self.plan.needs_network {
-            return Ok(Err("shared memory reaches every rank".into()));
-        }
-        let devices = &Selection::parse(DEVICE, &self.config.devices)?;
-        let (cores, job_id) = (self.config.cores as usize, self.job_id);
-        let wishes = Wishes { devices, cores, job_id, cpus: &self.mask, counters };
-        let is_required =
-            self.fabrics.insists() || devices.insists() || self.neighbourhood.is_none();
-        let fabric = match (self.open_network)(&wishes).map_err(Error::setup)? {
-            Ok(fabric) => fabric,
-            Err(reason) if is_required => return Err(reason).during("use verbs"),
-            Err(reason) => return Ok(Err(reason)),
-        };
-        let (address, incarnation) = (fabric.address(), u64::from_le_bytes(sys::random()?));
-        let network = Network::new(fabric, incarnation, nanos(self.config.peer_timeout), counters);
-        Ok(Ok((address, network.during("reserve memory for datagrams")?)))
-    }
-
-    fn seat(&self, opening: Opening, directory: &Arc<Directory>) -> Result<Seat> {
-        let Opening { rank, cpu, local, network, counters, .. } = opening;
-        let peer_timeout = self.config.peer_timeout;
-        let peers =
-            Peers { table: Table::new(rank, directory.clone(), counters.clone()), local, network };
-        let watch = Watch::new(peers.events()).during("watch for events")?;
-        let messages = Messages::new(Limits::for_job(directory.size()), &counters);
-        let engine = Engine::new(peers, messages, nanos(peer_timeout));
-        let signals = Arc::new(Signals::default());
-        let (owner, borrower) = share(Driver::new(engine, signals.clone(), counters.clone()));
-        let housekeeper =
-            Housekeeper::start((borrower, Driver::stand_in), watch, signals, self.mask.clone())
-                .during("start a housekeeping thread")?;
-        let idling = if self.plan.cpus.is_some() { Idling::Spin } else { Idling::Yield };
-        tracing::info!("rank {rank} of {} has joined, on CPU {cpu:?}", directory.size());
-        let identity =
-            Identity { rank, cpu, idling, peer_timeout, directory: directory.clone(), counters };
-        Ok(Seat { housekeeper, owner, identity })
-    }
-}
-
-fn split<A, B>(offer: Offer<(A, B)>) -> (Offer<A>, Option<B>) {
-    match offer {
-        Ok((address, fabric)) => (Ok(address), Some(fabric)),
-        Err(reason) => (Err(reason), None),
-    }
+fn seat(opening: Opening, site: &Site<'_>, directory: &Arc<Directory>) -> Result<Seat> {
+    let Opening { rank, place, local, mut networks, counters, .. } = opening;
+    let others = (0..directory.size()).map(Rank).filter(|&other| other != rank);
+    networks.retain(|network| {
+        others.clone().any(|other| directory.choose(rank, other) == Some(network.kind))
+    });
+    let peers =
+        Peers { table: Table::new(rank, directory.clone(), counters.clone()), local, networks };
+    let watch = Watch::new(peers.events()).during("watch for events")?;
+    let (peer_timeout, signals) = (site.config.peer_timeout, Arc::new(Signals::default()));
+    let messages = Messages::new(Limits::for_job(directory.size()), &counters);
+    let engine = Engine::new(peers, messages, nanos(peer_timeout));
+    let (owner, borrower) = share(Driver::new(engine, signals.clone(), counters.clone()));
+    let housekeeper =
+        Housekeeper::start((borrower, Driver::stand_in), watch, signals, site.mask.clone())
+            .during("start a housekeeping thread")?;
+    let idling = if place.cpu.is_some() { Idling::Spin } else { Idling::Yield };
+    let cpu = place.cpu.filter(|_| site.config.pin);
+    tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
+    let identity =
+        Identity { rank, cpu, idling, peer_timeout, directory: directory.clone(), counters };
+    Ok(Seat { housekeeper, owner, identity })
 }

@@ -10,35 +10,80 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+const HUGE_PAGE: usize = 2 << 20;
 
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    /// More than `len` on huge pages.
+    mapped: usize,
 }
 
 // SAFETY: a mapping is owned like a `Box<[u8]>`, and belongs to no thread.
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    /// Zeroed memory that takes up no room until it is touched.
-    pub fn private(len: usize) -> io::Result<Mapping> {
-        // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
-        let base = unsafe {
-            rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE)?
-        };
-        Mapping::adopt(base, len)
+    /// Zeroed memory on a NUMA node, and on huge pages if it is large and there are any. On
+    /// ordinary pages it takes up no room until it is touched.
+    pub fn private(len: usize, node: Option<u32>) -> io::Result<Mapping> {
+        if len >= HUGE_PAGE / 2
+            && let Ok(mapping) = Mapping::huge(len, node)
+        {
+            return Ok(mapping);
+        }
+        Mapping::anonymous(len, MapFlags::empty(), node)
     }
 
-    /// Zeroed memory, and a descriptor with which another process can map it.
-    pub fn shareable(len: usize) -> io::Result<(Mapping, OwnedFd)> {
+    fn anonymous(len: usize, flags: MapFlags, node: Option<u32>) -> io::Result<Mapping> {
+        let flags = flags | MapFlags::PRIVATE;
+        // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
+        let base =
+            unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, flags)? };
+        Mapping::adopt(base, len).inspect(|mapping| mapping.prefer(node))
+    }
+
+    /// The pages are taken now, since a cgroup that has none to give answers a touch with SIGBUS.
+    fn huge(len: usize, node: Option<u32>) -> io::Result<Mapping> {
+        let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
+        let mut mapping = Mapping::anonymous(len.next_multiple_of(HUGE_PAGE), flags, node)?;
+        mapping.advise(Advice::LinuxPopulateWrite)?;
+        mapping.keep_from_children()?;
+        mapping.len = len;
+        Ok(mapping)
+    }
+
+    /// Asks for pages from `node`, whichever thread touches them first. A refusal, as in some
+    /// containers, leaves them on the node of that thread.
+    fn prefer(&self, node: Option<u32>) {
+        let mut nodes = [0_u64; 16];
+        let Some(node) = node.filter(|&node| node < u64::BITS * 16) else { return };
+        nodes[node as usize / 64] = 1 << (node % 64);
+        let (bits, no_flags) = (nodes.len() * 64 + 1, 0_u32);
+        // SAFETY: the range is this mapping, the mask has that many bits (the kernel counts one
+        // more), and a policy does not change the contents.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                self.base.as_ptr(),
+                self.mapped,
+                libc::MPOL_PREFERRED,
+                nodes.as_ptr(),
+                bits,
+                no_flags,
+            )
+        };
+    }
+
+    /// Zeroed memory on a NUMA node, and a descriptor with which another process can map it.
+    pub fn shareable(len: usize, node: Option<u32>) -> io::Result<(Mapping, OwnedFd)> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = rustix::fs::memfd_create("spinwire", flags)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Mapping::shared(&file)?, file))
+        Ok((Mapping::shared(&file).inspect(|mapping| mapping.prefer(node))?, file))
     }
 
     /// Maps a whole file. It must be sealed, since touching a page that was cut off is a SIGBUS.
@@ -56,16 +101,18 @@ impl Mapping {
 
     fn adopt(base: *mut std::ffi::c_void, len: usize) -> io::Result<Mapping> {
         let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mapped at zero"))?;
-        Ok(Mapping { base, len })
+        Ok(Mapping { base, len, mapped: len })
     }
 
     /// Keeps the memory out of forked children. On older kernels, copy-on-write would otherwise
     /// leave a device using the child's pages.
-    #[cfg(feature = "verbs")]
     pub fn keep_from_children(&self) -> io::Result<()> {
-        let advice = rustix::mm::Advice::LinuxDontFork;
-        // SAFETY: the range is this mapping, and the advice does not change its contents.
-        Ok(unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.len, advice) }?)
+        self.advise(Advice::LinuxDontFork)
+    }
+
+    fn advise(&self, advice: Advice) -> io::Result<()> {
+        // SAFETY: the range is this mapping, and no advice given here changes its contents.
+        Ok(unsafe { rustix::mm::madvise(self.base.as_ptr().cast(), self.mapped, advice) }?)
     }
 
     pub fn len(&self) -> usize {
@@ -105,6 +152,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that was mapped, and every loan of it has ended.
-        let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.len) };
+        let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.mapped) };
     }
 }

@@ -1,18 +1,25 @@
 //! Thin safe wrappers over the kernel and C libraries.
 
 pub(crate) mod cpu;
+pub(crate) mod interfaces;
 #[allow(unsafe_code)]
 pub(crate) mod mapping;
 pub(crate) mod sync;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
 #[allow(unsafe_code)]
+pub(crate) mod udp;
+#[allow(unsafe_code)]
 pub(crate) mod unix;
 #[cfg(feature = "verbs")]
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
 
+use std::path::PathBuf;
+
+use rustix::process::{Resource, getrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::{During, Result};
 
@@ -34,9 +41,41 @@ pub(crate) fn machine_id() -> String {
         .map_or_else(|_| host_name(), |id| id.trim().to_owned())
 }
 
+/// The same for processes that share a network namespace.
+pub(crate) fn network_stack() -> String {
+    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |stat| stat.st_ino);
+    format!("{}/{namespace}", machine_id())
+}
+
 /// The same for processes that can pass memory to each other: abstract Unix sockets reach one
 /// network namespace, and only one user's are trusted.
 pub(crate) fn neighbourhood() -> String {
-    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |stat| stat.st_ino);
-    format!("{}/{namespace}/{}", machine_id(), rustix::process::geteuid().as_raw())
+    format!("{}/{}", network_stack(), rustix::process::geteuid().as_raw())
+}
+
+/// The RDMA ports that the kernel calls active, whether or not libibverbs can use them.
+pub(crate) fn active_rdma_ports() -> Vec<String> {
+    let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut active = Vec::new();
+    for device in entries("/sys/class/infiniband".into()) {
+        for port in entries(device.path().join("ports")) {
+            if std::fs::read_to_string(port.path().join("state"))
+                .is_ok_and(|state| state.contains("ACTIVE"))
+            {
+                active.push(format!(
+                    "{}:{}",
+                    device.file_name().display(),
+                    port.file_name().display()
+                ));
+            }
+        }
+    }
+    active
+}
+
+/// The limit on locked memory. `None` if there is none, or it does not apply to this process.
+pub(crate) fn lock_limit() -> Option<usize> {
+    let exempt =
+        capabilities(None).is_ok_and(|set| set.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
 }

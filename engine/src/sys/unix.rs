@@ -2,7 +2,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use rustix::net::{
@@ -61,6 +61,19 @@ pub(crate) fn peer(socket: &OwnedFd) -> Result<libc::ucred> {
         0 => Ok(peer),
         _ => Err(Errno::ACCESS),
     }
+}
+
+/// A copy of a socket that the parent process left open under this number.
+pub(crate) fn inherited_socket(number: i32) -> std::io::Result<OwnedFd> {
+    // SAFETY: copying harms no descriptor, and fails if there is none with this number.
+    let copy = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) };
+    if copy < 0 {
+        return Err(std::io::Error::last_os_error());
+    }
+    // SAFETY: the copy has just been made, and nothing else owns it.
+    let copy = unsafe { OwnedFd::from_raw_fd(copy) };
+    net::sockopt::socket_type(&copy)?;
+    Ok(copy)
 }
 
 pub(crate) fn send(socket: &OwnedFd, bytes: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {

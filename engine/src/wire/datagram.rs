@@ -12,6 +12,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub(crate) const DATA: u8 = 3;
 /// Not sequenced. Followed by a [`Bitmap`] if the flags have [`GAPS`].
 pub(crate) const ACK: u8 = 4;
+/// Not sequenced, and padded to a length that the path may not carry.
+pub(crate) const TRIAL: u8 = 5;
+/// Not sequenced. A trial of `seq` bytes has arrived.
+pub(crate) const FITS: u8 = 6;
 
 /// The sender is waiting for the acknowledgement: do not delay it.
 pub(crate) const ACK_NOW: u8 = 1;
@@ -59,7 +63,7 @@ impl Header {
     pub fn parse(datagram: &[u8]) -> Option<(&Header, &[u8])> {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
         let bitmap = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
-        (header.kind == DATA || (header.kind == ACK && body.len() == bitmap))
+        (matches!(header.kind, DATA | TRIAL | FITS) || (header.kind == ACK && body.len() == bitmap))
             .then_some((header, body))
     }
 

@@ -51,6 +51,7 @@ pub(crate) struct Outlets {
     outlets: PerPeer<Option<Outlet>>,
     unflushed: Vec<Peer>,
     ring_bytes: usize,
+    node: Option<u32>,
     counters: Counters,
 }
 
@@ -58,15 +59,15 @@ impl Outlets {
     /// The most payload that a frame of a large message should carry.
     pub const PIECE: usize = PIECE;
 
-    pub fn new(neighbours: usize, counters: Counters) -> Outlets {
+    pub fn new(neighbours: usize, node: Option<u32>, counters: Counters) -> Outlets {
         let ring_bytes = (ALL_RINGS / neighbours.next_power_of_two()).clamp(MIN_RING, MAX_RING);
         let unflushed = Vec::with_capacity(neighbours);
-        Outlets { outlets: PerPeer::default(), unflushed, ring_bytes, counters }
+        Outlets { outlets: PerPeer::default(), unflushed, ring_bytes, node, counters }
     }
 
     /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
     pub fn open(&mut self, peer: Peer) -> io::Result<OwnedFd> {
-        let (segment, file) = Segment::create(self.ring_bytes)?;
+        let (segment, file) = Segment::create(self.ring_bytes, self.node)?;
         let writer = Writer::new(segment);
         *self.outlets.entry(peer) =
             Some(Outlet { writer, bell: None, messages_end: 0, unflushed: false });

@@ -26,8 +26,8 @@ pub(super) const MIN_RING: usize = 64 << 10;
 pub(super) struct Segment(Mapping);
 
 impl Segment {
-    pub fn create(ring_bytes: usize) -> io::Result<(Segment, OwnedFd)> {
-        let (mapping, file) = Mapping::shareable(RING + ring_bytes)?;
+    pub fn create(ring_bytes: usize, node: Option<u32>) -> io::Result<(Segment, OwnedFd)> {
+        let (mapping, file) = Mapping::shareable(RING + ring_bytes, node)?;
         Ok((Segment(mapping), file))
     }
 
@@ -88,7 +88,7 @@ pub(super) struct Bell(Mapping);
 
 impl Bell {
     pub fn create() -> io::Result<(Bell, OwnedFd)> {
-        let (mapping, file) = Mapping::shareable(LINE)?;
+        let (mapping, file) = Mapping::shareable(LINE, None)?;
         Ok((Bell(mapping), file))
     }
 

@@ -7,6 +7,8 @@ use std::net::Ipv6Addr;
 use ibverbs_sys as ffi;
 use serde::{Deserialize, Serialize};
 
+use crate::config::{End, Steering};
+
 /// Zero would stop RoCE v2 at the first router. This is Linux's default for IP.
 const HOP_LIMIT: u8 = 64;
 
@@ -45,8 +47,29 @@ impl Gid {
         Some(Gid { bytes, kind, index: index.try_into().ok()? })
     }
 
+    /// Equal for two GIDs that may be able to reach each other.
+    pub fn reach(&self) -> String {
+        let prefix = Ipv6Addr::from_bits(u128::from_be_bytes(self.bytes) >> 64 << 64);
+        match self.kind {
+            GidKind::Infiniband => format!("InfiniBand {prefix}/64"),
+            kind => kind.to_string(),
+        }
+    }
+
     fn common_prefix(&self, other: &Gid) -> u32 {
         (u128::from_be_bytes(self.bytes) ^ u128::from_be_bytes(other.bytes)).leading_zeros()
+    }
+}
+
+impl fmt::Display for GidKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            GidKind::Infiniband => "InfiniBand",
+            GidKind::RoceV2Ipv4 => "RoCE v2 IPv4",
+            GidKind::RoceV2Ipv6 => "RoCE v2 IPv6",
+            GidKind::RoceV2LinkLocal => "RoCE v2 link-local",
+            GidKind::RoceV1 => "RoCE v1",
+        })
     }
 }
 
@@ -83,18 +106,25 @@ pub(super) struct Route {
     port: u8,
     lid: u16,
     is_global: bool,
+    service_level: u8,
+    traffic_class: u8,
 }
 
 impl Route {
-    /// Service level, path bits and traffic class are zero, and the rate is the port's.
+    /// The path bits are zero, and the rate is the port's.
     pub fn attributes(&self) -> ffi::ibv_ah_attr {
-        let mut attributes =
-            ffi::ibv_ah_attr { dlid: self.lid, port_num: self.port, ..Default::default() };
+        let mut attributes = ffi::ibv_ah_attr {
+            dlid: self.lid,
+            sl: self.service_level,
+            port_num: self.port,
+            ..Default::default()
+        };
         if self.is_global {
             attributes.is_global = 1;
             attributes.grh.dgid = ffi::ibv_gid { raw: self.to.bytes };
             attributes.grh.sgid_index = self.from.index;
             attributes.grh.hop_limit = HOP_LIMIT;
+            attributes.grh.traffic_class = self.traffic_class;
         }
         attributes
     }
@@ -103,19 +133,33 @@ impl Route {
 impl PortAddress {
     /// The ways to `other`, best first: by kind of GID, and then by how much of the two addresses
     /// is the same, which puts a shared subnet ahead.
-    pub fn routes_to(&self, other: &PortAddress) -> Result<Vec<Route>, String> {
+    pub fn routes_to(
+        &self,
+        other: &PortAddress,
+        steering: &Steering,
+    ) -> Result<Vec<Route>, String> {
         let refuse = |cause: &str| Err(format!("{cause} (from {self} to {other})"));
         if self.lid.is_some() != other.lid.is_some() {
             return refuse("one port is InfiniBand and the other Ethernet");
         }
         let lid = other.lid.unwrap_or(0);
         let is_global = self.lid.is_none() || self.needs_grh || other.needs_grh;
+        let service_level = steering.service_level(&self.ends(), &other.ends());
+        let traffic_class = steering.traffic_class;
         let pairs = self.gids.iter().flat_map(|from| other.gids.iter().map(move |to| (from, to)));
         let mut routes: Vec<_> = pairs
             .filter(|(from, to)| from.kind == to.kind)
             // A LID means something only within one subnet prefix.
             .filter(|(from, to)| from.kind != GidKind::Infiniband || from.common_prefix(to) >= 64)
-            .map(|(&from, &to)| Route { from, to, port: self.port, lid, is_global })
+            .map(|(&from, &to)| Route {
+                from,
+                to,
+                port: self.port,
+                lid,
+                is_global,
+                service_level,
+                traffic_class,
+            })
             .collect();
         routes.sort_by_key(|route| (route.from.kind, Reverse(route.from.common_prefix(&route.to))));
         match (routes.is_empty(), self.lid) {
@@ -123,6 +167,15 @@ impl PortAddress {
             (true, Some(_)) => refuse("the ports are on different InfiniBand subnets"),
             (true, None) => refuse("the ports have no kind of GID in common"),
         }
+    }
+
+    /// What a file of service levels may call this port.
+    fn ends(&self) -> Vec<End> {
+        self.lid
+            .map(End::Lid)
+            .into_iter()
+            .chain(self.gids.iter().map(|gid| End::Gid(gid.bytes.into())))
+            .collect()
     }
 
     pub fn describe_with(&self, gid: Option<&Gid>) -> String {
@@ -153,6 +206,27 @@ mod tests {
         PortAddress { device: "mlx5_0".into(), port: 2, mtu: 4096, lid, needs_grh: false, gids }
     }
 
+    impl PortAddress {
+        fn routes(&self, other: &PortAddress) -> Result<Vec<Route>, String> {
+            self.routes_to(other, &Steering::default())
+        }
+    }
+
+    #[test]
+    fn service_level_and_traffic_class_follow_the_settings() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}7 9 5\r\n").unwrap();
+        let config = crate::Config::default().service_level(2).traffic_class(104);
+        let steering =
+            config.service_level_file(file.path().to_str().unwrap()).parse().unwrap().steering;
+        let here = PortAddress { needs_grh: true, ..port(Some(7), &[(0, IB, "fe80::1")]) };
+        let to = |lid| {
+            here.routes_to(&port(Some(lid), &[(0, IB, "fe80::2")]), &steering).unwrap()[0]
+                .attributes()
+        };
+        assert_eq!((to(9).sl, to(10).sl, to(9).grh.traffic_class), (5, 2, 104));
+    }
+
     fn destination(attributes: &ffi::ibv_ah_attr) -> String {
         let entry = ffi::ibv_gid_entry { gid: attributes.grh.dgid, ..Default::default() };
         Ipv6Addr::from(Device::gid_bytes(&entry)).to_string()
@@ -162,7 +236,7 @@ mod tests {
     fn infiniband_addresses_by_lid_without_a_global_header() {
         let here = port(Some(7), &[(0, IB, "fe80::1")]);
         let there = port(Some(0x1234), &[(0, IB, "fe80::2")]);
-        let to = here.routes_to(&there).unwrap()[0].attributes();
+        let to = here.routes(&there).unwrap()[0].attributes();
         assert_eq!((to.dlid, to.is_global, to.port_num), (0x1234, 0, 2));
         assert_eq!((to.sl, to.src_path_bits, to.static_rate), (0, 0, 0));
     }
@@ -172,22 +246,22 @@ mod tests {
         let here = port(Some(7), &[(0, IB, "fe80::1"), (1, IB, "fe80::")]);
         let there = port(Some(9), &[(0, IB, "fe80::2"), (1, IB, "fe80::")]);
         let there = PortAddress { needs_grh: true, ..there };
-        let to = here.routes_to(&there).unwrap()[0].attributes();
+        let to = here.routes(&there).unwrap()[0].attributes();
         assert_eq!((to.dlid, to.is_global, destination(&to).as_str()), (9, 1, "fe80::2"));
-        assert_eq!(there.routes_to(&here).unwrap()[0].attributes().is_global, 1);
+        assert_eq!(there.routes(&here).unwrap()[0].attributes().is_global, 1);
     }
 
     #[test]
     fn ports_that_cannot_meet_are_refused_with_both_ends() {
         let here = port(Some(7), &[(0, IB, "fe80::1")]);
         assert_eq!(
-            here.routes_to(&port(Some(7), &[(0, IB, "fec0:0:0:1::2")])).unwrap_err(),
+            here.routes(&port(Some(7), &[(0, IB, "fec0:0:0:1::2")])).unwrap_err(),
             "the ports are on different InfiniBand subnets (from mlx5_0:2, LID 7, GID fe80::1, \
              MTU 4096 to mlx5_0:2, LID 7, GID fec0:0:0:1::2, MTU 4096)"
         );
         let (v1, v2) = (port(None, &[(0, V1, "fe80::2")]), port(None, &[(0, V2, "fe80::3")]));
-        assert!(here.routes_to(&v2).unwrap_err().starts_with("one port is InfiniBand"));
-        assert!(v1.routes_to(&v2).unwrap_err().starts_with("the ports have no kind of GID"));
+        assert!(here.routes(&v2).unwrap_err().starts_with("one port is InfiniBand"));
+        assert!(v1.routes(&v2).unwrap_err().starts_with("the ports have no kind of GID"));
     }
 
     #[test]
@@ -212,7 +286,7 @@ mod tests {
                 (7, V2, "2001:db8::2"),
             ],
         );
-        let routes = here.routes_to(&there).unwrap();
+        let routes = here.routes(&there).unwrap();
         assert_eq!(
             routes.iter().map(|route| route.from.index).collect::<Vec<_>>(),
             [9, 4, 3, 1, 0]

@@ -27,6 +27,7 @@ pub(super) struct Queues {
     pub ledger: Ledger,
     staged: Box<ArrayVec<(ffi::ibv_send_wr, [ffi::ibv_sge; 2]), BATCH>>,
     unsignalled: usize,
+    partition_index: u16,
     q_key: u32,
 }
 
@@ -34,15 +35,30 @@ pub(super) struct Queues {
 unsafe impl Send for Queues {}
 
 impl Queues {
-    pub fn new(queue_pair: QueuePair, paths: Paths, memory: Memory, job_id: u32) -> Queues {
+    pub fn new(
+        queue_pair: QueuePair,
+        paths: Paths,
+        memory: Memory,
+        partition_index: u16,
+        job_id: u32,
+    ) -> Queues {
         let ledger = Ledger::new(SEND_SLOTS, memory.depth);
         // The device itself drops other jobs' datagrams. The top bit is for privileged use.
         let q_key = job_id >> 1;
-        Queues { queue_pair, paths, memory, ledger, staged: Box::default(), unsignalled: 0, q_key }
+        Queues {
+            queue_pair,
+            paths,
+            memory,
+            ledger,
+            staged: Box::default(),
+            unsignalled: 0,
+            partition_index,
+            q_key,
+        }
     }
 
     pub fn start(&mut self) -> io::Result<()> {
-        self.queue_pair.start(self.paths.own.port, self.q_key)?;
+        self.queue_pair.start(self.paths.own.port, self.partition_index, self.q_key)?;
         self.refill()
     }
 

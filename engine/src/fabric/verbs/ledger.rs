@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_signalled_send_frees_the_unsignalled_ones_before_it() {
-        let (mut ledger, mut pool) = (Ledger::new(4, 1), Pool::new(8, 64).unwrap());
+        let (mut ledger, mut pool) = (Ledger::new(4, 1), Pool::new(8, 64, None).unwrap());
         for _lap in 0..3 {
             let ids: Vec<_> = std::iter::from_fn(|| send(&mut ledger, &mut pool)).collect();
             assert_eq!(pool.available(), 4);
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn completions_that_contradict_a_buffers_state_change_nothing() {
-        let (mut ledger, mut pool) = (Ledger::new(4, 2), Pool::new(8, 64).unwrap());
+        let (mut ledger, mut pool) = (Ledger::new(4, 2), Pool::new(8, 64, None).unwrap());
         let (slot, receive) = ledger.post_receive().unwrap();
         let sent = send(&mut ledger, &mut pool).unwrap();
         let strays = [
@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_reset_frees_everything_and_outdates_what_was_posted() {
-        let (mut ledger, mut pool) = (Ledger::new(4, 1), Pool::new(8, 64).unwrap());
+        let (mut ledger, mut pool) = (Ledger::new(4, 1), Pool::new(8, 64, None).unwrap());
         let (_, before) = ledger.post_receive().unwrap();
         send(&mut ledger, &mut pool).unwrap();
         ledger.reset(&mut pool);

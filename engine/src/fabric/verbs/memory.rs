@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
-
 use crate::fabric::MAX_HEADER;
 use crate::memory::Pool;
+use crate::sys::lock_limit;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, Registration};
 
@@ -35,11 +33,16 @@ pub(super) struct Memory {
 
 impl Memory {
     /// `cores` share the process's limit.
-    pub fn new(domain: &Arc<Domain>, mtu: usize, cores: usize) -> Result<Memory, String> {
+    pub fn new(
+        domain: &Arc<Domain>,
+        mtu: usize,
+        cores: usize,
+        node: Option<u32>,
+    ) -> Result<Memory, String> {
         let depth = depth_within(lock_limit().map(|limit| limit / cores), mtu);
         let register = || {
-            let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu))?;
-            let pool = Pool::new(depth, mtu)?;
+            let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
+            let pool = Pool::new(depth, mtu, node)?;
             let slots_registration = Registration::new(domain, &slots)?;
             let pool_registration = Registration::new(domain, pool.memory())?;
             Ok(Memory { slots_registration, pool_registration, slots, pool, depth, mtu })
@@ -71,11 +74,9 @@ fn depth_within(limit: Option<usize>, mtu: usize) -> usize {
     depth
 }
 
-/// `None` if there is no limit, or it does not apply to this process.
-fn lock_limit() -> Option<usize> {
-    let exempt =
-        capabilities(None).is_ok_and(|set| set.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
+/// The least that a core must lock, and what it locks when it may.
+pub(crate) fn locked_bytes_for(mtu: usize) -> [usize; 2] {
+    [MIN_DEPTH, MAX_DEPTH].map(|depth| locked_bytes(depth, mtu))
 }
 
 /// Says what failed and, if the limit on locked memory may be why, how to get enough.

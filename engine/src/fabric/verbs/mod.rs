@@ -8,6 +8,7 @@ mod memory;
 mod paths;
 mod ports;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -15,16 +16,19 @@ use std::sync::Arc;
 
 use ibverbs_sys as ffi;
 
-use super::{BATCH, Fabric, Opened, Path, Wishes};
+use super::{BATCH, Fabric, Path, Receiver, Wishes};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::{Device, Domain, QueuePair};
-use address::{Address, PortAddress};
+use address::{Address, Gid};
 use batch::Queues;
 use ledger::Completed;
+pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
 use paths::Paths;
+use ports::Port;
+pub(crate) use ports::survey;
 
 pub(crate) struct Verbs {
     queues: Queues,
@@ -32,25 +36,28 @@ pub(crate) struct Verbs {
     completions: Box<[ffi::ibv_wc; BATCH]>,
     /// The queue pair has failed, and the next poll resets it.
     is_broken: bool,
+    max_datagram: usize,
     counters: Counters,
 }
 
-/// Opens the first port that suits, if there is one.
-pub(crate) fn open(wishes: &Wishes<'_>) -> Opened {
-    match ports::choose(wishes.devices) {
-        Ok((device, port)) => Ok(Ok(Box::new(Verbs::new(device, port, wishes)?))),
-        Err(reason) => Ok(Err(reason)),
-    }
+pub(super) fn open(
+    (name, number): (&str, u8),
+    wishes: &Wishes<'_>,
+) -> Result<Box<dyn Fabric>, String> {
+    let opened = ports::open(name, number, wishes.steering);
+    let (device, port) = opened.map_err(|error| format!("cannot open {name}:{number}: {error}"))?;
+    Ok(Box::new(Verbs::new(device, port, wishes)?))
 }
 
 impl Verbs {
-    fn new(device: Device, port: PortAddress, wishes: &Wishes<'_>) -> Result<Verbs, String> {
+    fn new(device: Device, port: Port, wishes: &Wishes<'_>) -> Result<Verbs, String> {
+        let Port { address: port, partition_index, .. } = port;
         let (name, mtu) = (format!("{}:{}", port.device, port.port), port.mtu as usize);
         let on_port = |reason| format!("{name}: {reason}");
         let failed =
             |action| move |error| on_port(memory::explain(action, &error, mtu, wishes.cores));
         let domain = Domain::new(device).map_err(failed("make a protection domain"))?;
-        let memory = Memory::new(&domain, mtu, wishes.cores).map_err(on_port)?;
+        let memory = Memory::new(&domain, mtu, wishes.cores, wishes.node).map_err(on_port)?;
         let queue_pair = QueuePair::new(&domain, SEND_SLOTS as u32, memory.depth as u32)
             .map_err(failed("make a queue pair"))?;
         tracing::info!(
@@ -59,9 +66,9 @@ impl Verbs {
             memory.depth,
             queue_pair.max_inline
         );
-        let paths = Paths::new(port, domain.clone(), wishes.cpus.clone());
+        let paths = Paths::new(port, wishes.steering.clone(), domain.clone(), wishes.cpus.clone());
         let paths = paths.map_err(failed("start a thread"))?;
-        let mut queues = Queues::new(queue_pair, paths, memory, wishes.job_id);
+        let mut queues = Queues::new(queue_pair, paths, memory, partition_index, wishes.job_id);
         queues.start().map_err(failed("start the queue pair"))?;
         let completions = Box::new([ffi::ibv_wc::default(); BATCH]);
         Ok(Verbs {
@@ -69,6 +76,7 @@ impl Verbs {
             domain,
             completions,
             is_broken: false,
+            max_datagram: mtu.min(wishes.max_datagram),
             counters: wishes.counters.clone(),
         })
     }
@@ -92,7 +100,7 @@ impl Verbs {
         }
     }
 
-    fn try_poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> io::Result<usize> {
+    fn try_poll(&mut self, deliver: &mut Receiver<'_>) -> io::Result<usize> {
         let Queues { queue_pair, ledger, memory, .. } = &mut self.queues;
         let count = queue_pair.poll(&mut self.completions[..])?;
         for completion in &self.completions[..count] {
@@ -110,11 +118,12 @@ impl Verbs {
             match completed {
                 Completed::Receive(slot) => {
                     if let Some(len) =
-                        completion.len().checked_sub(GRH).filter(|&len| len <= memory.mtu)
+                        completion.len().checked_sub(GRH).filter(|&len| len <= self.max_datagram)
                     {
                         self.counters.bump(Counter::DatagramsReceived);
                         deliver(
                             memory.slots.bytes(memory.datagram_offset(slot), len),
+                            None,
                             &mut memory.pool,
                         );
                     } else {
@@ -144,7 +153,11 @@ impl Fabric for Verbs {
     }
 
     fn max_datagram(&self) -> usize {
-        self.queues.memory.mtu
+        self.max_datagram
+    }
+
+    fn reach(&self) -> Vec<String> {
+        Vec::from_iter(self.queues.paths.own.gids.iter().map(Gid::reach).collect::<BTreeSet<_>>())
     }
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
@@ -172,7 +185,7 @@ impl Fabric for Verbs {
         }
     }
 
-    fn poll(&mut self, deliver: &mut dyn FnMut(&[u8], &mut Pool)) -> usize {
+    fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize {
         if self.is_broken {
             self.recover();
         }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use super::address::{Address, PortAddress, Route};
+use crate::config::Steering;
 use crate::fabric::Path;
 use crate::sys::thread::spawn_quiet;
 use crate::sys::verbs::{AddressHandle, Domain};
@@ -29,6 +30,7 @@ struct Destination {
 
 pub(super) struct Paths {
     pub own: PortAddress,
+    steering: Steering,
     /// Each path's destination and queue pair.
     paths: Vec<(usize, u32)>,
     destinations: Vec<Destination>,
@@ -40,7 +42,12 @@ pub(super) struct Paths {
 impl Paths {
     /// The thread ends by itself once this is dropped. Nothing waits for it, since it may be
     /// blocked.
-    pub fn new(own: PortAddress, domain: Arc<Domain>, cpus: Arc<[u32]>) -> io::Result<Paths> {
+    pub fn new(
+        own: PortAddress,
+        steering: Steering,
+        domain: Arc<Domain>,
+        cpus: Arc<[u32]>,
+    ) -> io::Result<Paths> {
         let ((questions, asked), (answer, answers)) = (channel::<(usize, Vec<Route>)>(), channel());
         spawn_quiet("spinwire-paths", cpus, move || {
             for (destination, routes) in asked {
@@ -50,7 +57,7 @@ impl Paths {
             }
         })?;
         let (paths, destinations, by_port) = Default::default();
-        Ok(Paths { own, paths, destinations, by_port, questions, answers })
+        Ok(Paths { own, steering, paths, destinations, by_port, questions, answers })
     }
 
     pub fn open(&mut self, address: &[u8]) -> Result<Path, String> {
@@ -60,7 +67,7 @@ impl Paths {
         let destination = match self.by_port.get(&identity) {
             Some(&known) => known,
             None => {
-                let routes = self.own.routes_to(&port)?;
+                let routes = self.own.routes_to(&port, &self.steering)?;
                 let (resolved, last_error) = (None, None);
                 self.destinations.push(Destination {
                     port,

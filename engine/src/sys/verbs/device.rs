@@ -20,8 +20,8 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Opens every device, or says for each why that failed.
-    pub fn open_all() -> io::Result<Vec<Result<Device, String>>> {
+    /// Every device's name, with what came of opening it.
+    pub fn open_all() -> io::Result<Vec<(String, io::Result<Device>)>> {
         let mut count = 0;
         // SAFETY: `count` is a live integer.
         let list = match made(unsafe { ffi::ibv_get_device_list(&mut count) }) {
@@ -40,16 +40,32 @@ impl Device {
 
     /// # Safety
     /// `device` comes from a list that has not been freed.
-    unsafe fn open(device: *mut ffi::ibv_device) -> Result<Device, String> {
+    unsafe fn open(device: *mut ffi::ibv_device) -> (String, io::Result<Device>) {
         // SAFETY: the device is valid, and its name is a C string inside it.
         let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
         let name = name.to_string_lossy().into_owned();
-        let failed = |error: io::Error| format!("{name} cannot be opened: {error}");
         // SAFETY: the device is valid.
-        let context = made(unsafe { ffi::ibv_open_device(device) }).map_err(failed)?;
-        let device = Device { context, name: name.clone() };
-        rustix::io::ioctl_fionbio(device.events(), true).map_err(|error| failed(error.into()))?;
-        Ok(device)
+        let opened = made(unsafe { ffi::ibv_open_device(device) }).and_then(|context| {
+            let device = Device { context, name: name.clone() };
+            rustix::io::ioctl_fionbio(device.events(), true)?;
+            Ok(device)
+        });
+        (name, opened)
+    }
+
+    /// Whether it speaks InfiniBand's transport, as RoCE does too. The others lack its UD.
+    pub fn has_datagrams(&self) -> bool {
+        // SAFETY: the context is open, and keeps its device alive.
+        unsafe { (*(*self.context.as_ptr()).device).transport_type == ffi::IBV_TRANSPORT_IB }
+    }
+
+    pub fn partition_key(&self, port: u8, index: u16) -> io::Result<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open, and `key` is live.
+        checked(unsafe {
+            ffi::ibv_query_pkey(self.context.as_ptr(), port, index.into(), &mut key)
+        })?;
+        Ok(u16::from_be(key))
     }
 
     pub fn limits(&self) -> io::Result<ffi::ibv_device_attr> {

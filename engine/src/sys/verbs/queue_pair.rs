@@ -88,8 +88,14 @@ impl QueuePair {
     }
 
     /// Takes a new or reset queue pair to where it sends and receives.
-    pub fn start(&mut self, port_num: u8, qkey: u32) -> io::Result<()> {
-        let to = |qp_state| ffi::ibv_qp_attr { qp_state, port_num, qkey, ..Default::default() };
+    pub fn start(&mut self, port_num: u8, pkey_index: u16, qkey: u32) -> io::Result<()> {
+        let to = |qp_state| ffi::ibv_qp_attr {
+            qp_state,
+            port_num,
+            pkey_index,
+            qkey,
+            ..Default::default()
+        };
         self.modify(
             to(IBV_QPS_INIT),
             Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY,

@@ -2,7 +2,7 @@
 
 use super::*;
 
-over! { [shm, storm, verbs]:
+over! { [shm, storm, udp, verbs]:
     what_arrived_stays_receivable_after_its_sender_has_closed,
     a_failed_rank_is_lost_and_the_others_go_on,
     a_rank_that_fails_before_any_contact_is_lost_too,
@@ -13,7 +13,7 @@ over! { [shm, storm, verbs]:
     a_send_cancelled_midway_aborts_its_receive,
     a_receive_cancelled_midway_aborts_its_send,
 }
-over! { [storm, verbs]: a_peer_that_falls_silent_is_lost }
+over! { [storm, udp, verbs]: a_peer_that_falls_silent_is_lost }
 
 const LEFT: Error = Error::PeerLeft { rank: Rank(0) };
 
@@ -160,8 +160,14 @@ fn a_peer_that_falls_silent_is_lost(over: Over) {
             mischief.drop_next(u32::MAX);
         }
         let message = core.recv(other(core), Tag(1), &mut []).unwrap_err().to_string();
-        assert!(message.contains("is lost: no answer for 1s (from "), "{message}");
-        assert!(over == Over::Storm || message.matches("GID").count() == 2, "{message}");
+        assert!(
+            message.contains("is lost: no answer for 1s (") && message.contains(" to "),
+            "{message}"
+        );
+        assert!(
+            matches!(over, Over::Storm | Over::Udp) || message.matches("GID").count() == 2,
+            "{message}"
+        );
         // Its last message may have been acknowledged just before the silence, or not.
         let _ = core.flush();
         Ok(())

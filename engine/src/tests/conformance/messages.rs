@@ -2,7 +2,7 @@
 
 use super::*;
 
-over! { [shm, storm, verbs]:
+over! { [shm, storm, udp, verbs]:
     every_size_arrives_intact,
     tags_select_and_equal_tags_keep_their_order,
     earlier_receives_come_before_a_blocking_one,
@@ -23,8 +23,7 @@ over! { [shm, storm, verbs]:
 
 fn every_size_arrives_intact(over: Over) {
     over.job(2, move |core| {
-        let fabric = if over == Over::Shm { FabricKind::Shm } else { FabricKind::Verbs };
-        assert_eq!(core.fabric_to(other(core)), Some(fabric));
+        assert_eq!(core.fabric_to(other(core)), Some(over.fabric()));
         let edges =
             [40, 984, 4056, EAGER, 16 << 10, 1 << 20].into_iter().flat_map(|n| n - 1..=n + 1);
         for len in (0..34).chain(edges) {

@@ -13,13 +13,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::pattern;
+use crate::fabric::Faulty;
 use crate::fabric::simulated::{Faults, Switch};
 use crate::runtime::setup::join_with;
 use crate::runtime::threads::run_seats;
 use crate::{
     Buffer, Config, Core, Counter, Error, FabricKind, Rank, Result, Seat, Source, Tag, Tags,
 };
-use lossy::{Lossy, Mischief};
+use lossy::Mischief;
 
 const EAGER: usize = crate::wire::frame::EAGER_MAX;
 const LARGE: usize = 300_000;
@@ -31,11 +32,20 @@ enum Over {
     Shm,
     /// The simulated network in real time, with every fault.
     Storm,
+    Udp,
     #[cfg(feature = "verbs")]
     Verbs,
 }
 
 impl Over {
+    fn fabric(self) -> FabricKind {
+        match self {
+            Over::Shm => FabricKind::Shm,
+            Over::Udp => FabricKind::Udp,
+            _ => FabricKind::Verbs,
+        }
+    }
+
     /// Runs `program` on each rank of a job, and wants it to succeed.
     fn job(self, ranks: u32, program: impl Fn(&mut Core) -> Result<()> + Send + Sync + 'static) {
         self.try_job(Config::default().cores(ranks), move |core, _| program(core)).unwrap();
@@ -74,13 +84,13 @@ impl Over {
             };
             let (switch, opened) =
                 (Switch::new(1, faults, Some(Instant::now())), Mutex::new(mischief.iter()));
-            let config = config.fabric(if self == Over::Shm { "shm" } else { "verbs" });
-            let seats = join_with(&config, &|wishes| {
+            let config = config.fabric(self.fabric().name());
+            let seats = join_with(&config, &|kind, wishes| {
                 let fabric = match self {
                     Over::Storm => switch.plug(1024, 512, wishes.counters),
-                    _ => crate::fabric::open_network(wishes)??,
+                    _ => crate::fabric::open(kind, wishes)??,
                 };
-                Ok(Ok(Box::new(Lossy::new(fabric, opened.lock().unwrap().next().unwrap().clone()))))
+                Ok(Ok(Faulty::around(fabric, opened.lock().unwrap().next().unwrap().clone())))
             });
             done.send(test(seats.unwrap(), &mischief)).unwrap();
         });
@@ -133,6 +143,10 @@ macro_rules! over {
     (@one $test:ident storm) => {
         #[test]
         fn storm() { super::$test(super::Over::Storm) }
+    };
+    (@one $test:ident udp) => {
+        #[test]
+        fn udp() { super::$test(super::Over::Udp) }
     };
     (@one $test:ident verbs) => {
         #[cfg(feature = "verbs")]

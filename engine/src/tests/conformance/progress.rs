@@ -4,11 +4,11 @@ use std::io::{Read, Write, pipe};
 
 use super::*;
 
-over! { [shm, storm, verbs]:
+over! { [shm, storm, udp, verbs]:
     packed_and_large_sends_leave_while_their_core_is_away,
     a_core_that_is_away_is_busy_and_not_lost,
 }
-over! { [storm, verbs]:
+over! { [storm, udp, verbs]:
     a_dropped_datagram_is_resent_while_its_core_blocks_on_a_pipe,
     a_dropped_acknowledgement_is_asked_for_while_its_core_blocks_on_a_pipe,
 }
@@ -113,8 +113,9 @@ fn a_failed_queue_pair_is_reset_and_nothing_is_lost(over: Over) {
             if round % 2 == u64::from(core.rank().0) {
                 let resets = core.counters().get(Counter::QueuePairResets);
                 mischief.sabotage();
+                // Soft-RoCE shows a failure that was asked for only to the next send.
                 while core.counters().get(Counter::QueuePairResets) == resets {
-                    core.poll();
+                    core.ping(other(core))?;
                 }
             }
             assert!(core.wait(receive).into_result()?.1[..] == pattern(round, LARGE));

@@ -162,6 +162,20 @@ fn the_ends_agree_on_the_smaller_mtu() {
 }
 
 #[test]
+fn datagrams_grow_to_what_the_path_carries_and_no_further() {
+    let faults = Faults { safe_datagram: 548, ..Faults::NONE };
+    let mut world = World::new(0, faults, &[8972; 2], Limits::for_job(2), 512);
+    world.drop_if(|_, _, datagram| datagram.len() > 1372);
+    world.transfer(0, 1, 100_000);
+    world.idle_for(1000 * MILLISECOND);
+    let before = world.nodes[0].counters.get(Counter::DatagramsSent);
+    world.transfer(0, 1, 100 * (1372 - 40));
+    // The announcement, and then full datagrams.
+    assert_eq!(world.nodes[0].counters.get(Counter::DatagramsSent) - before, 101);
+    assert_eq!(world.count(Counter::Retransmits), 0);
+}
+
+#[test]
 fn a_silent_peer_is_lost_by_name_while_the_others_go_on() {
     let mut world = World::warm(3);
     world.nodes[1].away_until = Time::NEVER;

@@ -9,7 +9,7 @@ mod storms;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use crate::connect::{Card, Directory, Network, Peers, Table};
+use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::{Counter, Counters};
 use crate::error::Result;
 use crate::fabric::simulated::{Faults, Switch};
@@ -57,10 +57,13 @@ impl World {
     /// A rank for each MTU.
     fn new(seed: u64, faults: Faults, mtus: &[usize], limits: Limits, blocks: usize) -> World {
         let switch = Switch::new(seed, faults, None);
-        let card = |port: u32| Card {
-            host: format!("host{port}").into(),
-            shm: Err("simulated".into()),
-            verbs: Ok(port.to_le_bytes().into()),
+        let card = |port: u32| {
+            let address =
+                Address { reach: vec!["simulation".into()], bytes: port.to_le_bytes().into() };
+            Card {
+                host: format!("host{port}").into(),
+                offers: [Err("none".into()), Ok(address), Err("none".into())],
+            }
         };
         let cards = (0..mtus.len() as u32).map(card).collect();
         let directory = Arc::new(Directory { cards, key: Key::new(b"simulated") });
@@ -68,10 +71,11 @@ impl World {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
             let fabric = switch.plug(mtu, blocks, &counters);
-            let network = Network::new(fabric, incarnation, PEER_TIMEOUT, &counters).ok();
+            let networks =
+                vec![Network::new(fabric, incarnation, PEER_TIMEOUT, None, &counters).unwrap()];
             let table = Table::new(Rank(rank), directory.clone(), counters.clone());
             let (peers, messages) =
-                (Peers { table, local: None, network }, Messages::new(limits, &counters));
+                (Peers { table, local: None, networks }, Messages::new(limits, &counters));
             Node {
                 engine: Engine::new(peers, messages, PEER_TIMEOUT),
                 counters,
@@ -113,7 +117,7 @@ impl World {
         let (mut work, mut next) = (0, latest);
         for node in self.nodes.iter_mut().filter(|node| node.away_until <= now) {
             work += node.engine.turn(now, false, &mut Lent::Nothing);
-            work += usize::from(node.engine.peers.network.as_ref().unwrap().has_due());
+            work += usize::from(node.engine.peers.networks[0].has_due());
         }
         let mut wire = self.switch.wire();
         for (port, node) in self.nodes.iter().enumerate() {
@@ -213,7 +217,7 @@ impl World {
         self.idle_for(100 * MILLISECOND);
         assert_eq!(self.count(Counter::PeersLost), 0);
         for node in &mut self.nodes {
-            assert_eq!(node.engine.peers.network.as_mut().unwrap().blocks_in_use()[0], 0);
+            assert_eq!(node.engine.peers.networks[0].blocks_in_use()[0], 0);
             assert_eq!(node.engine.messages.awaited().count(), 0);
         }
     }

@@ -89,7 +89,7 @@ fn every_message_arrives_once_intact_and_in_order() {
         world.run_until(|world| world.nodes.iter().all(|node| node.engine.is_drained()));
         world.idle_for(20 * MILLISECOND);
         for node in &mut world.nodes {
-            assert_eq!(node.engine.peers.network.as_mut().unwrap().blocks_in_use(), [0, 0]);
+            assert_eq!(node.engine.peers.networks[0].blocks_in_use(), [0, 0]);
         }
         world.close();
         assert_eq!(world.count(MessagesReceived), 300);

@@ -1,0 +1,117 @@
+//! Every setting, defined once. The fields, the builder, the variables, the file's keys and the
+//! table in `docs/settings.md` all come from here.
+
+use std::time::Duration;
+
+use super::value::{Secret, Size, Value};
+use crate::job::Launcher;
+
+pub(super) struct Setting {
+    pub variable: &'static str,
+    /// Its name in a file, and as a method.
+    pub key: &'static str,
+    pub read: fn(&mut Config, &str) -> Result<(), String>,
+    #[cfg(test)]
+    pub default: &'static str,
+    #[cfg(test)]
+    pub meaning: &'static str,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $doc:literal])+ $variable:ident $key:ident($argument:ty): $kind:ty = $default:literal;)+) => {
+        /// How a process joins its job and sets up its cores.
+        ///
+        /// Start from [`Config::from_env`], so that the program joins the job that launched it.
+        /// [`Config::default`] ignores the environment, and describes a job of this process alone.
+        /// Values are checked when the job is joined.
+        ///
+        /// ```
+        /// # use std::time::Duration;
+        /// let config = spinwire::Config::from_env()?.cores(2).peer_timeout(Duration::from_secs(3));
+        /// # Ok::<(), spinwire::Error>(())
+        /// ```
+        #[derive(Clone, Debug)]
+        #[must_use]
+        pub struct Config {
+            $(pub(crate) $key: $kind,)+
+            pub(crate) launcher: Option<Launcher>,
+        }
+
+        $(pub(crate) const $variable: &str = concat!("SPINWIRE_", stringify!($variable));)+
+
+        pub(super) const SETTINGS: &[Setting] = &[$(Setting {
+            variable: $variable,
+            key: stringify!($key),
+            read: |config, text| Value::read(text).map(|value| config.$key = value),
+            #[cfg(test)]
+            default: $default,
+            #[cfg(test)]
+            meaning: concat!($($doc),+),
+        }),+];
+
+        impl Default for Config {
+            fn default() -> Self {
+                Config {
+                    $($key: Value::read($default).expect("defaults are valid"),)+
+                    launcher: None,
+                }
+            }
+        }
+
+        impl Config {
+            $(
+                $(#[doc = $doc])+
+                #[doc = concat!("\n\nIts variable is `SPINWIRE_", stringify!($variable), "`.")]
+                #[allow(clippy::useless_conversion, reason = "text arguments need it")]
+                pub fn $key(mut self, $key: $argument) -> Self {
+                    self.$key = Value::given($key.into());
+                    self
+                }
+            )+
+        }
+    };
+}
+
+settings! {
+    /// This process's index in a job that is formed by hand, from 0.
+    RANK rank(u32): Option<u32> = "";
+    /// The number of processes in a job that is formed by hand.
+    SIZE size(u32): Option<u32> = "";
+    /// Where process 0 listens: `HOST:PORT`, or `@NAME` for a Unix socket on this host.
+    ROOT root(impl Into<String>): String = "";
+    /// The job's secret, any text. A job that is formed by hand needs it unless the root is on
+    /// loopback.
+    KEY key(impl Into<String>): Secret = "";
+    /// The number of cores in this process.
+    CORES cores(u32): u32 = "1";
+    /// Whether a core pins its thread to a CPU.
+    PIN pin(bool): bool = "true";
+    /// The fabrics to use (`shm,verbs`) or to leave out (`^udp`). Each pair of ranks takes the best
+    /// that it shares.
+    FABRIC fabric(impl Into<String>): String = "";
+    /// The RDMA ports and network interfaces to choose from, as `mlx5_0`, `mlx5_0:1` or `eth0`: a
+    /// list, or `^` and a list.
+    DEVICE device(impl Into<String>): String = "";
+    /// The longest datagram to send, such as `4KiB`, if that is less than the path carries.
+    MTU mtu(usize): Size = "";
+    /// The silence after which a network peer is lost, at least `50ms`.
+    PEER_TIMEOUT peer_timeout(Duration): Duration = "10s";
+    /// How long to wait for the job's other processes.
+    JOIN_TIMEOUT join_timeout(Duration): Duration = "60s";
+    /// The service level on verbs, from 0 to 15.
+    SERVICE_LEVEL service_level(u32): u32 = "0";
+    /// A file of service levels for particular destinations.
+    SERVICE_LEVEL_FILE service_level_file(impl Into<String>): String = "";
+    /// The traffic class on RoCE and UDP, from 0 to 255: four times the DSCP.
+    TRAFFIC_CLASS traffic_class(u32): u32 = "0";
+    /// The InfiniBand partition key, such as `0x8001`. Without it, the port's first is used.
+    PARTITION_KEY partition_key(u32): Option<u32> = "";
+    /// The GID to send from, as an address or an index. Without it, one is chosen for each peer.
+    GID gid(impl Into<String>): String = "";
+    /// Faults to inject into what a network fabric receives, as
+    /// `loss=1%,duplicate=1%,reorder=5%,seed=7`.
+    FAULTS faults(impl Into<String>): String = "";
+    /// How much the `spinwire` command logs: `off`, `error`, `warn`, `info`, `debug`, or `trace`
+    /// for each datagram.
+    LOG log(impl Into<String>): String = "warn";
+}

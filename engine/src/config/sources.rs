@@ -1,0 +1,123 @@
+//! Where settings come from: a TOML file, and the environment, which wins.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use super::settings::{Config, SETTINGS};
+use super::value::{nearest, unknown};
+use crate::error::{Error, Result};
+
+const PREFIX: &str = "SPINWIRE_";
+const CONFIG: &str = "SPINWIRE_CONFIG";
+
+/// The process's variables.
+pub(crate) struct Environment(BTreeMap<String, OsString>);
+
+impl Environment {
+    pub fn new<T: Into<OsString>>(variables: impl IntoIterator<Item = (T, T)>) -> Environment {
+        let named = |(name, value): (T, T)| Some((name.into().into_string().ok()?, value.into()));
+        Environment(variables.into_iter().filter_map(named).collect())
+    }
+
+    /// A variable without the spaces around it, unless that leaves nothing.
+    pub fn get(&self, name: &'static str) -> Result<Option<&str>> {
+        let Some(value) = self.0.get(name) else { return Ok(None) };
+        let text = value.to_str().ok_or_else(|| Error::setting(name, "is not valid UTF-8"))?;
+        Ok(Some(text.trim()).filter(|text| !text.is_empty()))
+    }
+
+    pub(super) fn apply(&self, config: &mut Config) -> Result<()> {
+        self.look_for_slips()?;
+        if let Some(path) = self.get(CONFIG)? {
+            apply_file(config, path)?;
+        }
+        for setting in SETTINGS {
+            if let Some(text) = self.get(setting.variable)? {
+                (setting.read)(config, text)
+                    .map_err(|problem| Error::setting(setting.variable, problem))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A name that is close to a setting's is a mistake. Any other may be the program's own.
+    fn look_for_slips(&self) -> Result<()> {
+        let valid = || SETTINGS.iter().map(|setting| setting.variable).chain([CONFIG]);
+        for name in self.0.keys().filter(|&name| !valid().any(|variable| variable == name)) {
+            let upper = name.to_uppercase();
+            let Some(rest) = upper.strip_prefix(PREFIX) else { continue };
+            let meant = nearest(rest, valid().map(|variable| &variable[PREFIX.len()..]));
+            match valid().find(|variable| Some(&variable[PREFIX.len()..]) == meant) {
+                Some(meant) => {
+                    return Err(Error::setting(
+                        meant,
+                        format!("{name:?} is set, which looks like a slip for it"),
+                    ));
+                }
+                None => tracing::warn!("{name:?} is not a setting, and is ignored"),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The text of a file that a person wrote, without a byte order mark.
+pub(crate) fn read_text(path: impl AsRef<std::path::Path>) -> Result<String, String> {
+    let path = path.as_ref();
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text =
+        text.ok_or_else(|| format!("{path:?} is not UTF-8 text; save it in that encoding"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn apply_file(config: &mut Config, path: &str) -> Result<()> {
+    let text = read_text(path).map_err(|problem| Error::setting(CONFIG, problem))?;
+    apply_toml(config, &text)
+        .map_err(|problem| Error::setting(CONFIG, format!("in {path:?}, {problem}")))
+}
+
+fn apply_toml(config: &mut Config, text: &str) -> Result<(), String> {
+    // The parser's own display would quote the line, which may hold the key.
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        format!(
+            "line {line}: {}; write `name = value`, with quotes round text and times",
+            error.message()
+        )
+    })?;
+    let mut seen = Vec::new();
+    for (name, value) in &table {
+        let tidy = name.to_lowercase().replace('-', "_");
+        let key = tidy.strip_prefix("spinwire_").unwrap_or(&tidy);
+        let setting = SETTINGS.iter().find(|setting| setting.key == key);
+        let setting =
+            setting.ok_or_else(|| unknown("setting", key, SETTINGS.iter().map(|s| s.key)))?;
+        if seen.contains(&setting.key) {
+            return Err(format!("{} is set twice", setting.key));
+        }
+        seen.push(setting.key);
+        let text = as_text(value)
+            .ok_or_else(|| format!("{} must be text, a number or a list", setting.key))?;
+        if !text.trim().is_empty() {
+            (setting.read)(config, text.trim())
+                .map_err(|problem| format!("{}: {problem}", setting.key))?;
+        }
+    }
+    Ok(())
+}
+
+/// What a variable with the same meaning would hold.
+fn as_text(value: &toml::Value) -> Option<String> {
+    match value {
+        toml::Value::String(text) => Some(text.clone()),
+        toml::Value::Integer(number) => Some(number.to_string()),
+        toml::Value::Float(number) => Some(number.to_string()),
+        toml::Value::Boolean(switch) => Some(switch.to_string()),
+        toml::Value::Array(list) => {
+            Some(list.iter().map(as_text).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        toml::Value::Datetime(_) | toml::Value::Table(_) => None,
+    }
+}

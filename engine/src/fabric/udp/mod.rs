@@ -1,0 +1,245 @@
+//! UDP over IPv4 and IPv6, for hosts without RDMA: one socket for each core.
+
+mod paths;
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+
+use super::{Fabric, MAX_HEADER, Opened, Path, Receiver, Wishes};
+use crate::config::DEVICE;
+use crate::counters::{Counter, Counters};
+use crate::memory::{Block, Loan, Pool};
+use crate::names::FabricKind;
+use crate::sys::interfaces::{Interface, interfaces};
+use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
+use paths::{Address, MAX_ADDRESSES, Route};
+
+/// What every IPv4 host must take in one piece, less the headers.
+const SAFE_DATAGRAM: usize = 548;
+/// What a 9000-byte jumbo frame holds.
+const MAX_DATAGRAM: usize = 8972;
+/// A train of datagrams must fit in one IP packet before it is cut.
+const MAX_TRAIN: usize = 65_000;
+const BLOCKS: usize = 512;
+
+struct Staged {
+    /// The path, and which of its candidates.
+    to: (usize, usize),
+    header: ArrayVec<u8, MAX_HEADER>,
+    body: Option<Loan>,
+    len: usize,
+}
+
+struct Udp {
+    socket: Socket,
+    inbox: Inbox,
+    pool: Pool,
+    own: Address,
+    interfaces: Vec<Interface>,
+    routes: Vec<Route>,
+    staged: Vec<Staged>,
+    max_datagram: usize,
+    /// Polls in a row that found something. A lone datagram is quicker to fetch alone.
+    busy_polls: u32,
+    counters: Counters,
+}
+
+pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
+    let interfaces = interfaces();
+    let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
+    let outward = allowed.clone().filter(|i| i.is_outward() && !wishes.is_one_stack);
+    if allowed.count() == 0 {
+        let cause = if interfaces.iter().any(|i| i.is_up) {
+            format!("{DEVICE} allows")
+        } else {
+            "there is".into()
+        };
+        return Ok(Err(format!("{cause} no network interface that is up")));
+    }
+    let build = || -> io::Result<Udp> {
+        let socket = Socket::open(wishes.is_one_stack, wishes.steering.traffic_class)?;
+        let ips = outward
+            .map(|i| i.address)
+            .filter(|ip| socket.is_dual || ip.is_ipv4())
+            .take(MAX_ADDRESSES)
+            .collect();
+        let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
+        Ok(Udp {
+            own: Address { stack: crate::sys::network_stack(), ips, port: socket.port()? },
+            socket,
+            inbox: Inbox::new(wishes.node)?,
+            pool: Pool::new(BLOCKS, max_datagram, wishes.node)?,
+            interfaces: interfaces.clone(),
+            routes: Vec::new(),
+            staged: Vec::with_capacity(MAX_MESSAGES),
+            max_datagram,
+            busy_polls: 0,
+            counters: wishes.counters.clone(),
+        })
+    };
+    match build() {
+        Ok(udp) => Ok(Ok(Box::new(udp))),
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            Ok(Err("there is no IP".into()))
+        }
+        Err(error) => Err(format!("cannot open a UDP socket: {error}")),
+    }
+}
+
+impl Udp {
+    /// The staged datagrams from `start` on that can go as one train: to one address, and all of
+    /// one length but for a shorter last one.
+    fn train(&self, start: usize) -> Range<usize> {
+        let first = &self.staged[start];
+        let most = if self.socket.can_segment { MAX_TRAIN / first.len } else { 1 };
+        let pairs = self.staged[start..].windows(2).take(most - 1);
+        let joins = |pair: &&[Staged]| {
+            pair[0].len == first.len && pair[1].len <= first.len && pair[1].to == first.to
+        };
+        start..start + 1 + pairs.take_while(joins).count()
+    }
+
+    /// Sends from `start` on with one call. Returns the datagrams that have left, or else the first
+    /// message's datagrams and what went wrong with them.
+    fn send_from(&self, start: usize) -> Result<Range<usize>, (Range<usize>, io::Error)> {
+        let mut parts = ArrayVec::<IoSlice<'_>, { 2 * MAX_MESSAGES }>::new();
+        for Staged { header, body, .. } in &self.staged {
+            parts.push(IoSlice::new(header));
+            parts.push(IoSlice::new(body.as_ref().map_or(&[], |loan| self.pool.lent_bytes(loan))));
+        }
+        let (mut messages, mut ends) =
+            (ArrayVec::<_, MAX_MESSAGES>::new(), ArrayVec::<_, MAX_MESSAGES>::new());
+        let mut next = start;
+        while let Some(Staged { to: (route, candidate), len, .. }) = self.staged.get(next) {
+            let train = self.train(next);
+            let (to, segment) = (
+                &self.routes[*route].candidates[*candidate].1,
+                (train.len() > 1).then_some(*len as u16),
+            );
+            messages.push(Outgoing { to, parts: &parts[2 * train.start..2 * train.end], segment });
+            next = train.end;
+            ends.push(next);
+        }
+        self.counters.bump(Counter::Doorbells);
+        let sent = self.socket.send(&messages).map_err(|error| (start..ends[0], error))?;
+        Ok(start..ends[sent.max(1) - 1])
+    }
+
+    /// What cannot be sent is lost, and its link sends it again.
+    #[cold]
+    fn on_send_error(&mut self, failed: &Range<usize>, error: io::Error) {
+        match error.raw_os_error() {
+            Some(libc::EAGAIN | libc::ENOBUFS) => self.counters.bump(Counter::SendQueueFull),
+            // The device cannot do the checksums that segmentation needs.
+            Some(libc::EIO | libc::EINVAL) if failed.len() > 1 => {
+                tracing::info!("sending UDP without segmentation offload: {error}");
+                self.socket.can_segment = false;
+            }
+            _ => self.routes[self.staged[failed.start].to.0].last_error = Some(error),
+        }
+    }
+}
+
+impl Fabric for Udp {
+    fn kind(&self) -> FabricKind {
+        FabricKind::Udp
+    }
+
+    fn address(&self) -> Vec<u8> {
+        crate::wire::encode(&self.own)
+    }
+
+    fn reach(&self) -> Vec<String> {
+        let family = |name: &str, is_v4| {
+            self.own.ips.iter().any(|ip| ip.is_ipv4() == is_v4).then(|| name.into())
+        };
+        let loopback = format!("loopback of {}", self.own.stack);
+        [family("IPv4", true), family("IPv6", false), Some(loopback)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn max_datagram(&self) -> usize {
+        self.max_datagram
+    }
+
+    fn safe_datagram(&self) -> usize {
+        SAFE_DATAGRAM.min(self.max_datagram)
+    }
+
+    fn path_limit(&self, path: Path) -> usize {
+        self.routes[path.0 as usize].limit().unwrap_or(self.max_datagram)
+    }
+
+    fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
+        let theirs = postcard::from_bytes(address)
+            .map_err(|error| format!("its UDP address is malformed: {error}"))?;
+        self.routes.push(Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)?);
+        Ok(Path(self.routes.len() as u32 - 1))
+    }
+
+    fn on_greeting(&mut self, path: Path, origin: SocketAddr) {
+        self.routes[path.0 as usize].settle(&self.socket, origin);
+    }
+
+    fn describe(&self, path: Path) -> String {
+        self.routes[path.0 as usize].describe()
+    }
+
+    fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
+        let route = path.0 as usize;
+        for candidate in 0..self.routes[route].widen() {
+            if self.staged.len() == MAX_MESSAGES {
+                self.ring_doorbell();
+            }
+            let len = header.len() + body.map_or(0, |block| self.pool.len(block));
+            let (header, body) =
+                (header.iter().copied().collect(), body.map(|block| self.pool.lend(block)));
+            self.staged.push(Staged { to: (route, candidate), header, body, len });
+            self.counters.bump(Counter::DatagramsSent);
+        }
+        true
+    }
+
+    fn ring_doorbell(&mut self) {
+        let mut next = 0;
+        while next < self.staged.len() {
+            next = self
+                .send_from(next)
+                .unwrap_or_else(|(failed, error)| {
+                    self.on_send_error(&failed, error);
+                    failed
+                })
+                .end;
+        }
+        self.staged
+            .drain(..)
+            .filter_map(|staged| staged.body)
+            .for_each(|loan| self.pool.end_loan(loan));
+    }
+
+    fn polls_the_kernel(&self) -> bool {
+        true
+    }
+
+    fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize {
+        let count =
+            self.socket.receive(&mut self.inbox, self.busy_polls > 1, |datagram, origin| {
+                if datagram.len() > self.max_datagram {
+                    return self.counters.bump(Counter::Rejected);
+                }
+                self.counters.bump(Counter::DatagramsReceived);
+                deliver(datagram, origin, &mut self.pool);
+            });
+        self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
+        count
+    }
+}

@@ -1,0 +1,203 @@
+//! Launchers that start a job's processes on many hosts, and what each tells them.
+//!
+//! All that is wanted of a launcher is a process's place and the way to process 0. The exchange
+//! itself is the same under each.
+
+mod invitation;
+mod key_file;
+mod pmi;
+#[allow(unsafe_code)]
+mod pmix;
+
+use std::time::Duration;
+
+use super::socket::RootAddress;
+use super::{Meeting, Venue};
+use crate::config::{Config, Environment, MAX_RANKS, number};
+use crate::error::{Error, Result};
+use crate::wire::key::Key;
+pub(super) use invitation::Board;
+use invitation::meet_by_board;
+
+/// Process 0 takes the first free one of this many ports, and the others try each.
+const PORTS: u16 = 4;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Launcher {
+    /// MPICH's `mpiexec`, and `srun --mpi=pmi2`.
+    Pmi { socket: i32, process: u32, processes: u32 },
+    /// Open MPI's `mpirun`, and `srun --mpi=pmix`.
+    Pmix,
+    /// Plain `srun` and `torchrun`, which carry no data between processes.
+    Plain {
+        process: u32,
+        processes: u32,
+        /// Process 0's host and the first port to try. `None` if all are on one host.
+        root: Option<(String, u16)>,
+        /// Tells this job from others of the same user.
+        name: String,
+    },
+}
+
+impl Launcher {
+    /// Launchers run inside each other, so the one that is usually innermost is looked for first.
+    /// A job of one process, such as a shell under `srun`, is no job.
+    pub fn detect(environment: &Environment) -> Result<Option<Launcher>> {
+        let text = |name| environment.get(name);
+        let whole = |name| {
+            text(name)?
+                .map(|t| number(t).map_err(|problem| Error::setting(name, problem)))
+                .transpose()
+        };
+        let place = |rank, size| match (whole(rank)?, whole(size)?) {
+            (Some(process), Some(processes @ ..=MAX_RANKS)) if process < processes => {
+                Ok((process, processes))
+            }
+            _ => Err(Error::setting(rank, format!("must be set, and less than {size}"))),
+        };
+        let launcher = if let (Some(host), Some(port), Some(_)) =
+            (text("MASTER_ADDR")?, text("MASTER_PORT")?, text("WORLD_SIZE")?)
+            && text("RANK")?.is_some()
+        {
+            let (process, processes) = place("RANK", "WORLD_SIZE")?;
+            let taken: u16 = port
+                .parse()
+                .map_err(|_| Error::setting("MASTER_PORT", format!("{port:?} is not a port")))?;
+            let first = if taken > u16::MAX - PORTS { taken - PORTS } else { taken + 1 };
+            let root =
+                (whole("LOCAL_WORLD_SIZE")? != Some(processes)).then(|| (host.to_owned(), first));
+            let restarts = text("TORCHELASTIC_RESTART_COUNT")?.unwrap_or("0");
+            Launcher::Plain {
+                process,
+                processes,
+                root,
+                name: format!("torchrun/{taken}/{restarts}"),
+            }
+        } else if let Some(socket) = whole("PMI_FD")? {
+            let (process, processes) = place("PMI_RANK", "PMI_SIZE")?;
+            Launcher::Pmi { socket: socket as i32, process, processes }
+        } else if text("PMIX_NAMESPACE")?.is_some() {
+            let size = whole("OMPI_COMM_WORLD_SIZE")?.or(whole("SLURM_STEP_NUM_TASKS")?);
+            return Ok((size != Some(1)).then_some(Launcher::Pmix));
+        } else if let Some(hosts) = text("SLURM_STEP_NODELIST")? {
+            let (process, processes) = place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
+            let (job, step) =
+                (whole("SLURM_JOB_ID")?.unwrap_or(0), whole("SLURM_STEP_ID")?.unwrap_or(0));
+            // Below the ports that Linux gives out by itself.
+            let port = 20_000 + (job.wrapping_mul(16).wrapping_add(step) % 3000) as u16 * PORTS;
+            let root =
+                (whole("SLURM_STEP_NUM_NODES")? != Some(1)).then(|| (first_host(hosts), port));
+            Launcher::Plain { process, processes, root, name: format!("srun/{job}/{step}") }
+        } else {
+            return Ok(None);
+        };
+        let is_alone = matches!(
+            launcher,
+            Launcher::Pmi { processes: 1, .. } | Launcher::Plain { processes: 1, .. }
+        );
+        Ok((!is_alone).then_some(launcher))
+    }
+
+    pub(super) fn meet(&self, config: &Config) -> Result<Meeting> {
+        let timeout: Duration = config.join_timeout;
+        match self {
+            Launcher::Pmi { socket, process, processes } => {
+                meet_by_board(config, || pmi::Pmi::open(*socket, (*process, *processes), timeout))
+            }
+            Launcher::Pmix => meet_by_board(config, || pmix::Pmix::open(timeout)),
+            Launcher::Plain { process, processes, root, name } => {
+                let user = rustix::process::geteuid().as_raw();
+                let roots = match root {
+                    _ if !config.root.trim().is_empty() => vec![RootAddress::parse(&config.root)?],
+                    Some((host, port)) => (0..PORTS)
+                        .map(|n| RootAddress::Tcp { host: host.clone(), port: port + n })
+                        .collect(),
+                    None => vec![RootAddress::Local(format!("spinwire/{user}/{name}"))],
+                };
+                let secret = match config.key.0.as_str() {
+                    "" if roots[0].is_loopback() => String::new(),
+                    "" => key_file::read_or_make()?,
+                    given => given.to_owned(),
+                };
+                let secret = Key::new(secret.as_bytes()).derive(name.as_bytes());
+                Ok(Meeting {
+                    process: *process,
+                    processes: *processes,
+                    venue: Venue::at(roots, *process)?,
+                    secret,
+                    _board: None,
+                })
+            }
+        }
+    }
+}
+
+/// The first name in a Slurm host list, such as `n07` in `n[07-09,12],m1`.
+fn first_host(list: &str) -> String {
+    let (mut host, mut in_brackets, mut is_first) = (String::new(), false, true);
+    for c in list.chars() {
+        match c {
+            '[' | ']' => (in_brackets, is_first) = (c == '[', true),
+            ',' | '-' if in_brackets => is_first = false,
+            ',' => break,
+            _ => host.extend(is_first.then_some(c)),
+        }
+    }
+    host
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn detect(variables: &str) -> Result<Option<Launcher>> {
+        Launcher::detect(&Environment::new(
+            variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()),
+        ))
+    }
+
+    const SRUN: &str = "SLURM_JOB_ID=5 SLURM_STEP_ID=1 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 \
+                        SLURM_STEP_NUM_NODES=2 SLURM_STEP_NODELIST=gpu-a[07-08]";
+
+    #[test]
+    fn the_first_host_of_a_slurm_list_is_found() {
+        for (list, first) in [
+            ("n1", "n1"),
+            ("a-1,b", "a-1"),
+            ("n[07-09,12],m1", "n07"),
+            ("r[2,3]n[10-11]-ib", "r2n10-ib"),
+        ] {
+            assert_eq!(first_host(list), first);
+        }
+    }
+
+    #[test]
+    fn the_innermost_launcher_counts() {
+        let plain = |process, processes, root: (&str, u16), name: &str| {
+            Ok(Some(Launcher::Plain {
+                process,
+                processes,
+                root: Some((root.0.into(), root.1)),
+                name: name.into(),
+            }))
+        };
+        assert_eq!(detect(SRUN), plain(3, 4, ("gpu-a07", 20_324), "srun/5/1"));
+        assert_eq!(detect(&format!("{SRUN} PMIX_NAMESPACE=x")), Ok(Some(Launcher::Pmix)));
+        let pmi = detect(&format!("{SRUN} PMI_FD=9 PMI_RANK=1 PMI_SIZE=2"));
+        assert_eq!(pmi, Ok(Some(Launcher::Pmi { socket: 9, process: 1, processes: 2 })));
+        let torchrun =
+            detect(&format!("{SRUN} RANK=7 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500"));
+        assert_eq!(torchrun, plain(7, 8, ("head", 29_501), "torchrun/29500/0"));
+    }
+
+    #[test]
+    fn a_batch_script_or_a_lone_task_is_in_no_job() {
+        assert_eq!(detect("SLURM_JOB_ID=5 SLURM_PROCID=0 SLURM_NTASKS=4 RANK=captain"), Ok(None));
+        assert_eq!(
+            detect("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NODELIST=n1"),
+            Ok(None)
+        );
+        let message = detect("PMI_FD=9 PMI_RANK=2 PMI_SIZE=2").unwrap_err().to_string();
+        assert_eq!(message, "PMI_RANK: must be set, and less than PMI_SIZE");
+    }
+}

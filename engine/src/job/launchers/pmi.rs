@@ -1,0 +1,180 @@
+//! Version 1 of the process management interface: lines of `name=value` words over a socket.
+//!
+//! Each command is one write, and the next waits for its answer, since launchers read no more than
+//! one at a time. The name service is preferred to the key-value store, which needs a barrier: a
+//! process that never comes would keep the others there, with no way to tell which it is.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use super::invitation::Board;
+
+/// MPI's limit on a published name's value.
+const MAX_PORT_NAME: usize = 255;
+const MAX_LINE: u64 = 8192;
+
+type Answer = HashMap<String, String>;
+
+pub(super) struct Pmi {
+    socket: BufReader<UnixStream>,
+    place: (u32, u32),
+    room: usize,
+    store: String,
+    timeout: Duration,
+    deadline: Instant,
+    /// A command has had no answer, so no other may follow.
+    is_stuck: bool,
+}
+
+impl Pmi {
+    pub fn open(socket: i32, place: (u32, u32), timeout: Duration) -> Result<Pmi, String> {
+        let inherited = crate::sys::unix::inherited_socket(socket);
+        let socket = inherited
+            .map_err(|error| format!("PMI_FD is {socket}, which is no open socket: {error}"))?;
+        Pmi::over(socket.into(), place, timeout)
+    }
+
+    fn over(socket: UnixStream, place: (u32, u32), timeout: Duration) -> Result<Pmi, String> {
+        let (socket, deadline) = (BufReader::new(socket), Instant::now() + timeout);
+        let mut pmi = Pmi {
+            socket,
+            place,
+            room: 0,
+            store: String::new(),
+            timeout,
+            deadline,
+            is_stuck: false,
+        };
+        pmi.insist("init pmi_version=1 pmi_subversion=1", "cmd")?;
+        let longest: usize = pmi.insist("get_maxes", "vallen_max")?.parse().unwrap_or(0);
+        // The limit counts a closing NUL.
+        pmi.room = longest.saturating_sub(1).min(MAX_PORT_NAME);
+        pmi.store = pmi.insist("get_my_kvsname", "kvsname")?;
+        Ok(pmi)
+    }
+
+    /// The answer, or `None` if it is a refusal.
+    fn ask(&mut self, command: &str) -> Result<Option<Answer>, String> {
+        let name = command.split(' ').next().unwrap_or_default();
+        let left =
+            self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
+        let mut line = String::new();
+        self.is_stuck = true;
+        let mut exchange = || {
+            self.socket.get_ref().set_read_timeout(Some(left))?;
+            self.socket.get_ref().write_all(format!("cmd={command}\n").as_bytes())?;
+            self.socket.by_ref().take(MAX_LINE).read_line(&mut line)
+        };
+        match exchange() {
+            Ok(1..) => self.is_stuck = false,
+            Ok(0) => return Err(format!("it hung up at PMI's {name}")),
+            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
+                return Err(format!(
+                    "PMI's {name} had no answer within {:?}; have all processes started?",
+                    self.timeout
+                ));
+            }
+            Err(error) => return Err(format!("PMI's {name} failed: {error}")),
+        }
+        let words = line.split_whitespace().filter_map(|word| word.split_once('='));
+        let answer: Answer = words.map(|(name, value)| (name.into(), value.into())).collect();
+        let is = |name, good| answer.get(name).is_none_or(|value| value == good);
+        Ok((is("rc", "0") && is("info", "ok")).then_some(answer))
+    }
+
+    /// One field of an answer that must not be a refusal.
+    fn insist(&mut self, command: &str, field: &str) -> Result<String, String> {
+        let value = self.ask(command)?.and_then(|mut answer| answer.remove(field));
+        value.ok_or_else(|| {
+            format!("it refused PMI's {}", command.split(' ').next().unwrap_or_default())
+        })
+    }
+
+    fn look_up(&mut self, service: &str) -> Result<String, String> {
+        let mut pause = Duration::from_millis(1);
+        loop {
+            if let Some(text) = self
+                .ask(&format!("lookup_name service={service}"))?
+                .and_then(|mut a| a.remove("port"))
+            {
+                return Ok(text);
+            } else if Instant::now() >= self.deadline {
+                return Err(format!("process 0 did not arrive within {:?}", self.timeout));
+            }
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(500));
+        }
+    }
+}
+
+impl Board for Pmi {
+    fn place(&self) -> (u32, u32) {
+        self.place
+    }
+
+    fn room(&self) -> usize {
+        self.room
+    }
+
+    fn share(&mut self, text: Option<&str>) -> Result<String, String> {
+        let store = self.store.clone();
+        // Every process publishes, so that each finds out for itself whether there is a service.
+        let publish = format!(
+            "publish_name service=spinwire-{store}-{} port={}",
+            self.place.0,
+            text.unwrap_or("none")
+        );
+        if self.ask(&publish)?.is_some() {
+            return text.map_or_else(
+                || self.look_up(&format!("spinwire-{store}-0")),
+                |text| Ok(text.into()),
+            );
+        }
+        if let Some(text) = text {
+            self.insist(&format!("put kvsname={store} key=spinwire value={text}"), "cmd")?;
+        }
+        self.insist("barrier_in", "cmd")?;
+        self.insist(&format!("get kvsname={store} key=spinwire"), "value")
+    }
+}
+
+impl Drop for Pmi {
+    /// A launcher takes an exit without this for a crash.
+    fn drop(&mut self) {
+        if !self.is_stuck {
+            let _ = self.ask("finalize");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_name_service_the_store_is_used_one_command_at_a_time() {
+        let (ours, mut launcher) = UnixStream::pair().unwrap();
+        let process = std::thread::spawn(|| {
+            let mut pmi = Pmi::over(ours, (0, 2), Duration::from_secs(60))?;
+            Ok::<_, String>((pmi.room(), pmi.share(Some("text"))?))
+        });
+        for (command, answer) in [
+            ("init pmi_version=1 pmi_subversion=1", "response_to_init rc=0"),
+            ("get_maxes", "maxes kvsname_max=256 keylen_max=64 vallen_max=100"),
+            ("get_my_kvsname", "my_kvsname kvsname=kvs"),
+            ("publish_name service=spinwire-kvs-0 port=text", "publish_result rc=-1"),
+            ("put kvsname=kvs key=spinwire value=text", "put_result rc=0"),
+            ("barrier_in", "barrier_out"),
+            ("get kvsname=kvs key=spinwire", "get_result rc=0 value=text"),
+            ("finalize", "finalize_ack"),
+        ] {
+            let mut heard = [0; 200];
+            let len = launcher.read(&mut heard).unwrap();
+            assert_eq!(String::from_utf8_lossy(&heard[..len]), format!("cmd={command}\n"));
+            launcher.write_all(format!("cmd={answer}\n").as_bytes()).unwrap();
+        }
+        assert_eq!(process.join().unwrap(), Ok((99, "text".into())));
+    }
+}

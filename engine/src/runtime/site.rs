@@ -1,0 +1,142 @@
+//! Opening the fabrics of a process's cores, between the two rounds of joining.
+
+use std::sync::{Arc, Once};
+
+use super::survey::Survey;
+use crate::config::{Config, FABRIC, FAULTS, Parsed};
+use crate::connect::{Address, Card, Local, Network, Offer};
+use crate::counters::Counters;
+use crate::error::{During, Error, Result};
+use crate::fabric::{Chance, Faulty, Opened, Wishes};
+use crate::names::{FabricKind, Rank};
+use crate::sys::{self, cpu::Pinned};
+use crate::time::nanos;
+use crate::topology::Place;
+
+pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &Wishes<'_>) -> Opened;
+
+/// What the cores of a process have in common while they are set up.
+pub(super) struct Site<'a> {
+    pub config: &'a Config,
+    pub settings: &'a Parsed,
+    pub survey: &'a Survey,
+    pub mask: Arc<[u32]>,
+    /// The cores that shared memory reaches, this process's included.
+    pub neighbours: usize,
+    pub needs_network: bool,
+    /// Whether every process is in this network namespace.
+    pub is_one_stack: bool,
+    pub job_id: u32,
+    pub opener: Opener<'a>,
+}
+
+/// A core's open fabrics, before it knows of anyone else's.
+pub(super) struct Opening {
+    pub rank: Rank,
+    pub place: Place,
+    pub card: Card,
+    pub local: Option<Local>,
+    pub networks: Vec<Network>,
+    pub counters: Counters,
+}
+
+impl Site<'_> {
+    pub fn open(&self, rank: Rank, place: Place) -> Result<Opening> {
+        let host = sys::host_name();
+        let card = Card {
+            host: host.as_str().into(),
+            offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out"))),
+        };
+        let mut opening = Opening {
+            rank,
+            place,
+            card,
+            local: None,
+            networks: Vec::new(),
+            counters: Counters::new(),
+        };
+        self.open_fabrics(&mut opening)
+            .map_err(|error| Error::setup(format_args!("rank {rank} on {host}: {error}")))?;
+        Ok(opening)
+    }
+
+    fn open_fabrics(&self, opening: &mut Opening) -> Result<()> {
+        // What a device's driver allocates comes from the NUMA node of the CPU that asks.
+        let _pinned = opening
+            .place
+            .cpu
+            .filter(|_| self.config.pin)
+            .map(Pinned::to)
+            .transpose()
+            .during("pin a core")?;
+        let mut unsupported = Vec::new();
+        for fabric in FabricKind::ALL
+            .into_iter()
+            .filter(|fabric| self.settings.fabrics.allows(&[fabric.name()]))
+        {
+            let offer = match fabric {
+                FabricKind::Shm => self.open_shm(opening)?,
+                _ if self.needs_network => self.open_network(fabric, opening)?,
+                _ => Err("shared memory reaches every rank".into()),
+            };
+            unsupported.extend(
+                offer.as_ref().err().map(|reason| format!("cannot use {fabric}: {reason}")),
+            );
+            opening.card.offers[fabric as usize] = offer;
+        }
+        // Fabrics were allowed and are needed, and none of them runs here.
+        if self.needs_network && opening.networks.is_empty() && !unsupported.is_empty() {
+            return Err(Error::setup(unsupported.join("; ")));
+        }
+        Ok(())
+    }
+
+    fn node(&self, opening: &Opening) -> Option<u32> {
+        opening.place.node.filter(|_| self.config.pin)
+    }
+
+    fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
+        let socket = format!("spinwire-{:032x}", u128::from_le_bytes(sys::random()?));
+        let local = Local::listen(&socket, self.neighbours, self.node(opening), &opening.counters);
+        opening.local = Some(local.during("set up shared memory")?);
+        Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
+    }
+
+    fn open_network(&self, kind: FabricKind, opening: &mut Opening) -> Result<Offer> {
+        let (counters, node) = (&opening.counters, self.node(opening));
+        let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
+        let wishes = Wishes {
+            port: port.ok_or_else(|| self.survey.why_no_port()),
+            devices: &self.settings.devices,
+            steering: &self.settings.steering,
+            max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
+            node,
+            is_one_stack: self.is_one_stack,
+            cores: self.config.cores as usize,
+            job_id: self.job_id,
+            cpus: &self.mask,
+            counters,
+        };
+        let mut fabric = match (self.opener)(kind, &wishes).map_err(Error::setup)? {
+            Ok(fabric) => fabric,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        if let Some(rates) = self.settings.faults {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!("{FAULTS} is set: injecting {:?}", self.config.faults)
+            });
+            fabric = Faulty::around(fabric, Chance::new(rates, opening.rank.0, counters));
+        }
+        let address = Address { reach: fabric.reach(), bytes: fabric.address() };
+        let (incarnation, timeout) =
+            (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
+        let mut network = Network::new(fabric, incarnation, timeout, node, counters)
+            .during("reserve memory for datagrams")?;
+        let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
+        network.is_fallback =
+            kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();
+        opening.networks.push(network);
+        Ok(Ok(address))
+    }
+}

@@ -1,0 +1,211 @@
+//! A non-blocking UDP socket that sends and receives in batches, with segmentation offload.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
+
+use arrayvec::ArrayVec;
+use libc::c_int;
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
+use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType};
+
+use super::mapping::Mapping;
+
+/// The most messages in one call, and the most segments in one message on older kernels.
+pub(crate) const MAX_MESSAGES: usize = 64;
+/// The kernel hands over up to 64 KiB of coalesced datagrams at once.
+const SLOT: usize = 64 << 10;
+const SLOTS: usize = 16;
+/// Room for several full windows. The kernel lowers it to `net.core.rmem_max`.
+pub(crate) const WANTED_BUFFER: usize = 4 << 20;
+
+/// One datagram, or with a `segment` size a train of them for the kernel to cut.
+pub(crate) struct Outgoing<'a> {
+    pub to: &'a SocketAddrAny,
+    pub parts: &'a [IoSlice<'a>],
+    pub segment: Option<u16>,
+}
+
+/// A control message with one integer, laid out as the `CMSG_` macros would.
+#[repr(C)]
+struct Control<T> {
+    header: libc::cmsghdr,
+    value: T,
+}
+
+pub(crate) struct Socket {
+    socket: UdpSocket,
+    /// It takes IPv6, and IPv4 in mapped form.
+    pub is_dual: bool,
+    pub can_segment: bool,
+}
+
+impl Socket {
+    /// Binds a free port, on loopback or on every interface.
+    pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
+        let make = |family| {
+            rustix::net::socket_with(
+                family,
+                SocketType::DGRAM,
+                SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+                None,
+            )
+        };
+        let dual = (!loopback_only).then(|| make(AddressFamily::INET6).ok()).flatten();
+        let is_dual = dual.is_some();
+        let socket = dual.map_or_else(|| make(AddressFamily::INET), Ok)?;
+        // "Probe" forbids fragments, and leaves finding the path's size to the link.
+        if is_dual {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+            sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::PROBE)?;
+            sockopt::set_ipv6_tclass(&socket, traffic_class.into())?;
+        }
+        sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::PROBE)?;
+        sockopt::set_ip_tos(&socket, traffic_class)?;
+        sockopt::set_socket_recv_buffer_size(&socket, WANTED_BUFFER)?;
+        sockopt::set_socket_send_buffer_size(&socket, WANTED_BUFFER)?;
+        let ip: IpAddr = match (loopback_only, is_dual) {
+            (true, _) => Ipv4Addr::LOCALHOST.into(),
+            (_, true) => Ipv6Addr::UNSPECIFIED.into(),
+            (_, false) => Ipv4Addr::UNSPECIFIED.into(),
+        };
+        rustix::net::bind(&socket, &SocketAddr::new(ip, 0))?;
+        let mut socket = Socket { socket: socket.into(), is_dual, can_segment: false };
+        // Kernels before 5.0 lack one or both, and then work without.
+        socket.can_segment = socket.set_option(libc::UDP_SEGMENT, 0);
+        socket.set_option(libc::UDP_GRO, 1);
+        Ok(socket)
+    }
+
+    fn set_option(&self, name: c_int, value: c_int) -> bool {
+        let (socket, len) = (self.socket.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
+        // SAFETY: the pointer is to a live integer of the length that is given.
+        unsafe {
+            libc::setsockopt(socket, libc::SOL_UDP, name, (&raw const value).cast(), len) == 0
+        }
+    }
+
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+
+    /// The address in the form that this socket sends to.
+    pub fn target(&self, to: SocketAddr) -> SocketAddrAny {
+        match to {
+            SocketAddr::V4(v4) if self.is_dual => {
+                SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port()).into()
+            }
+            _ => to.into(),
+        }
+    }
+
+    /// Returns how many messages were sent. An error is about the first.
+    pub fn send(&self, messages: &[Outgoing<'_>]) -> io::Result<usize> {
+        let mut controls = ArrayVec::<Control<u16>, MAX_MESSAGES>::new();
+        let mut headers = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
+        for message in messages.iter().take(MAX_MESSAGES) {
+            // SAFETY: these are C structs of integers and pointers, for which zero is valid.
+            let (mut control, mut header): (Control<u16>, libc::mmsghdr) =
+                unsafe { std::mem::zeroed() };
+            (control.header.cmsg_level, control.header.cmsg_type) =
+                (libc::SOL_UDP, libc::UDP_SEGMENT);
+            control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
+            control.value = message.segment.unwrap_or(0);
+            controls.push(control);
+            header.msg_hdr.msg_name = message.to.as_ptr().cast_mut().cast();
+            header.msg_hdr.msg_namelen = message.to.addr_len();
+            header.msg_hdr.msg_iov = message.parts.as_ptr().cast_mut().cast();
+            header.msg_hdr.msg_iovlen = message.parts.len() as _;
+            headers.push(header);
+        }
+        for (header, control) in headers.iter_mut().zip(&mut controls).filter(|(_, c)| c.value > 0)
+        {
+            header.msg_hdr.msg_control = std::ptr::from_mut(control).cast();
+            header.msg_hdr.msg_controllen = size_of::<Control<u16>>() as _;
+        }
+        // SAFETY: each header points to an address, slices (laid out as `iovec`s) and a control
+        // message that all outlive the call, and the kernel writes only the headers' lengths.
+        let sent = unsafe {
+            libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0)
+        };
+        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Passes on the datagrams of one message, or with `many` of a batch. Returns how many.
+    pub fn receive(
+        &self,
+        inbox: &mut Inbox,
+        many: bool,
+        mut deliver: impl FnMut(&[u8], Option<SocketAddr>),
+    ) -> usize {
+        let count = if many { SLOTS } else { 1 };
+        let mut slots =
+            ArrayVec::<(libc::iovec, Control<c_int>, MaybeUninit<libc::sockaddr_in6>), SLOTS>::new(
+            );
+        let mut headers = ArrayVec::<libc::mmsghdr, SLOTS>::new();
+        for slot in 0..count {
+            let piece =
+                libc::iovec { iov_base: inbox.0.address(slot * SLOT, SLOT).cast(), iov_len: SLOT };
+            // SAFETY: it is a C struct of integers, for which zero is valid.
+            slots.push((piece, unsafe { std::mem::zeroed() }, MaybeUninit::uninit()));
+        }
+        for (piece, control, name) in &mut slots {
+            // SAFETY: it is a C struct of integers and pointers, for which zero is valid.
+            let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
+            let message = &mut header.msg_hdr;
+            (message.msg_iov, message.msg_iovlen) = (piece, 1);
+            (message.msg_name, message.msg_namelen) =
+                (name.as_mut_ptr().cast(), size_of_val(name) as _);
+            message.msg_controllen = size_of_val(control) as _;
+            message.msg_control = std::ptr::from_mut(control).cast();
+            headers.push(header);
+        }
+        let (socket, no_timeout) = (self.socket.as_raw_fd(), std::ptr::null_mut());
+        // SAFETY: each header points to live memory of the lengths that it gives, and nothing else
+        // uses the inbox while it is borrowed here.
+        let received =
+            unsafe { libc::recvmmsg(socket, headers.as_mut_ptr(), count as _, 0, no_timeout) };
+        let mut datagrams = 0;
+        for (slot, header) in headers.iter().enumerate().take(received.max(0) as usize) {
+            let (_, control, name) = &slots[slot];
+            let bytes = inbox.0.bytes(slot * SLOT, SLOT.min(header.msg_len as usize));
+            let is_train = (control.header.cmsg_level, control.header.cmsg_type)
+                == (libc::SOL_UDP, libc::UDP_GRO);
+            let segment = if is_train { control.value as usize } else { SLOT };
+            // SAFETY: the kernel has written an IPv4 or IPv6 address of this length.
+            let from =
+                unsafe { SocketAddrAny::read(name.as_ptr().cast(), header.msg_hdr.msg_namelen) };
+            let from = SocketAddr::try_from(from).ok();
+            for datagram in bytes.chunks(segment.max(1)) {
+                deliver(datagram, from);
+                datagrams += 1;
+            }
+        }
+        datagrams
+    }
+}
+
+/// The memory that a socket receives into.
+pub(crate) struct Inbox(Mapping);
+
+impl Inbox {
+    pub fn new(node: Option<u32>) -> io::Result<Inbox> {
+        Mapping::private(SLOTS * SLOT, node).map(Inbox)
+    }
+}
+
+/// The address that this host would send from, and the longest datagram that its first hop takes.
+/// It sends nothing.
+pub(crate) fn route_to(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
+    let any: IpAddr =
+        if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(to)?;
+    let (mtu, headers) = if to.is_ipv4() {
+        (sockopt::ip_mtu(&socket)?, 28)
+    } else {
+        (sockopt::ipv6_mtu(&socket)?, 48)
+    };
+    Ok((socket.local_addr()?.ip(), (mtu as usize).saturating_sub(headers)))
+}

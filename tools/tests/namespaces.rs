@@ -1,0 +1,157 @@
+//! Jobs across network namespaces, which stand in for hosts without RDMA. Each test makes its own
+//! inside a fresh user namespace, so it touches nothing else and leaves nothing behind.
+
+mod support;
+
+use serde_json::Value;
+use support::{Ended, alone, column, counter, finish, shell};
+
+/// `host NAME...` makes hosts. `wire A B NAME MTU ADDRESS_A ADDRESS_B` joins two. `job HOST...`
+/// runs `$BENCH` with a process on each, and `counter HOST NAME` reads one of the kernel's.
+const TOOLS: &str = r#"
+set -eu
+export SPINWIRE_JOIN_TIMEOUT=10s
+mount -t tmpfs none /run
+host() { for name; do ip netns add $name; ip -n $name link set lo up; done; }
+wire() {
+    ip link add $3 netns $1 mtu $4 type veth peer name $3 netns $2 mtu $4
+    ip -n $1 addr add $5 dev $3 $([[ $5 != *:* ]] || echo nodad); ip -n $1 link set $3 up
+    ip -n $2 addr add $6 dev $3 $([[ $6 != *:* ]] || echo nodad); ip -n $2 link set $3 up
+    for name in $1 $2; do until ip -n $name link show $3 | grep -q 'state UP'; do sleep 0.02; done; done
+}
+job() {
+    local pids=()
+    for name; do
+        SPINWIRE_RANK=${#pids[@]} SPINWIRE_SIZE=$# SPINWIRE_ROOT=$ROOT SPINWIRE_KEY=k \
+            ip netns exec $name $S bench $BENCH --validate --format json &
+        pids+=($!)
+    done
+    for pid in ${pids[@]}; do wait $pid; done
+}
+counter() { ip netns exec $1 nstat -asz $2 | awk 'NR == 2 { print $2 }'; }
+ROOT=10.1.0.1:7000 BENCH='latency --size 1:64KiB --iters 20'
+"#;
+const PAIR: &str = "host a b; wire a b eth0 1500 10.1.0.1/24 10.1.0.2/24";
+
+fn run(script: &str) -> Ended {
+    let _alone = alone();
+    let mut command = shell(
+        "unshare --map-root-user --net --mount --pid --fork --kill-child bash -c \"$SCRIPT\"",
+    );
+    finish(command.env("SCRIPT", format!("{TOOLS}{script}")).spawn().unwrap())
+}
+
+#[track_caller]
+fn report(script: &str) -> Value {
+    let ended = run(script);
+    assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    serde_json::from_str(&ended.stdout).unwrap()
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn two_hosts_talk_over_udp_with_no_settings_and_no_fragments() {
+    let report = report(&format!("{PAIR}; job a b; [ $(counter a IpFragCreates) = 0 ]"));
+    assert!(report["fabric"] == "udp" && report["validated"] == true);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn hosts_with_only_ipv6_talk_too() {
+    let script = "host a b; wire a b eth0 1280 fd00::1/64 fd00::2/64; ROOT=[fd00::1]:7000; job a b
+        [ $(counter a Ip6FragCreates) = 0 ]";
+    assert_eq!(report(script)["fabric"], "udp");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn four_ranks_use_shared_memory_within_a_host_and_udp_between() {
+    for (hosts, paired) in [("a a b b", "udp"), ("a b a b", "shm")] {
+        let report = report(&format!("{PAIR}; job {hosts}"));
+        let expected = serde_json::json!({"shm": 2, "udp": 4});
+        assert_eq!((&report["fabric"], &report["pairs_by_fabric"]), (&paired.into(), &expected));
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn every_size_up_to_4_mib_arrives_with_5_percent_dropped() {
+    let report = report(&format!(
+        "{PAIR}; for name in a b; do ip netns exec $name nft 'add table inet t
+            add chain inet t c {{ type filter hook input priority 0; }}
+            add rule inet t c meta l4proto udp numgen random mod 100 < 5 drop'; done
+         BENCH='latency --size 1:4MiB --iters 10'; job a b"
+    ));
+    assert!(
+        column(&report, "size").last() == Some(&(4 << 20))
+            && counter(&report, "retransmits") > 100.0
+    );
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn the_interface_that_reaches_the_peer_is_found_among_ones_that_do_not() {
+    // Both have a bridge with one address, and come first on a subnet that only looks shared.
+    let report = report(
+        "host a b x y; wire a x dead 1500 10.0.0.1/24 10.0.0.8/24; wire b y dead 1500 10.0.0.2/24 10.0.0.9/24
+         for name in a b; do
+             ip -n $name link add docker0 up type bridge; ip -n $name addr add 172.17.0.1/16 dev docker0
+             ip -n $name link add box up master docker0 type veth peer name inside; ip -n $name link set inside up
+         done
+         wire a b eth0 1500 10.1.0.1/24 10.1.0.2/24; job a b",
+    );
+    assert_eq!(report["fabric"], "udp");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_narrow_hop_that_reports_nothing_is_measured() {
+    let ended = run("host a r s b; wire a r e1 9000 10.1.0.1/24 10.1.0.9/24
+         wire r s e2 1400 10.2.0.1/24 10.2.0.2/24; wire s b e3 9000 10.3.0.9/24 10.3.0.1/24
+         ip -n a route add default via 10.1.0.9; ip -n b route add default via 10.3.0.9
+         ip -n r route add default via 10.2.0.2; ip -n s route add default via 10.2.0.1
+         for name in r s; do
+             ip netns exec $name sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'
+             ip netns exec $name nft 'add table ip t; add chain ip t c { type filter hook output priority 0; }
+                 add rule ip t c ip protocol icmp drop'
+         done
+         ip -n a route change default via 10.1.0.9 advmss 1300; ip -n b route change default via 10.3.0.9 advmss 1300
+         BENCH='latency --size 64KiB --duration 2s'; SPINWIRE_LOG=debug job a b; [ $(counter r IpFragCreates) = 0 ]");
+    let sizes = ended
+        .stderr
+        .split("carries datagrams of ")
+        .skip(1)
+        .map(|rest| rest.split(' ').next()?.parse::<u32>().ok());
+    assert_eq!((ended.status, sizes.max().flatten()), (Some(0), Some(1372)), "{}", ended.stderr);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_firewall_is_reported_with_the_addresses_that_were_tried() {
+    let ended = run(&format!(
+        "{PAIR}; for name in a b; do ip netns exec $name nft 'add table inet t
+            add chain inet t c {{ type filter hook input priority 0; }}; add rule inet t c meta l4proto udp drop'; done
+         SPINWIRE_PEER_TIMEOUT=300ms job a b"
+    ));
+    let expected =
+        ["cannot reach rank 1", "UDP from 10.1.0.1 to 10.1.0.2:", "is a firewall in the way?"];
+    assert!(expected.iter().all(|text| ended.stderr.contains(text)), "{}", ended.stderr);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn srun_and_torchrun_variables_are_enough_even_if_the_first_port_is_taken() {
+    let srun = "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=10.1.0.[1-2] SLURM_PROCID";
+    let torchrun = "MASTER_ADDR=10.1.0.1 MASTER_PORT=29500 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1 RANK";
+    for variables in [srun, torchrun] {
+        let report = report(&format!(
+            "{PAIR}; export HOME=/run
+             SPINWIRE_RANK=0 SPINWIRE_SIZE=2 SPINWIRE_ROOT=10.1.0.1:29501 SPINWIRE_KEY=other ip netns exec a $S bench rate &
+             until ip netns exec a ss -Hlnt | grep -q 29501; do sleep 0.02; done
+             {variables}=1 ip netns exec b $S bench $BENCH &
+             {variables}=0 ip netns exec a $S bench $BENCH --format json
+             wait $!; [ $(stat -c %a /run/.config/spinwire/key) = 600 ]"
+        ));
+        assert!(report["fabric"] == "udp" && report["ranks"] == 2);
+    }
+}
