@@ -9,7 +9,9 @@ const LAUNCHERS: [&str; 2] =
 
 /// In a network namespace of its own, since launchers listen on every interface.
 fn launch(line: &str) -> Ended {
-    run(&format!("unshare --map-root-user --net bash -c 'ip link set lo up; eval \"$0\"' '{line}'"))
+    run(&format!(
+        "unshare --map-root-user --net --mount bash -c 'ip link set lo up; eval \"$0\"' '{line}'"
+    ))
 }
 
 #[test]
@@ -29,6 +31,18 @@ fn a_benchmark_joins_the_job_that_started_it() {
         );
         assert_eq!(ended.stdout.matches("latency on").count(), 1);
     }
+}
+
+#[test]
+#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+fn processes_on_two_hosts_find_process_0_by_the_addresses_that_it_posts() {
+    let hosts = "mount -t tmpfs none /run; ip netns add b; ip link add e0 type veth peer name e0 netns b
+        ip addr add 10.1.0.1/24 dev e0; ip link set e0 up; ip -n b addr add 10.1.0.2/24 dev e0; ip -n b link set e0 up
+        until ip link show e0 | grep -q state.UP && ip -n b link show e0 | grep -q state.UP; do sleep 0.02; done";
+    let bench = "$S bench latency --size 8 --iters 20 --validate";
+    let ended =
+        launch(&format!("{hosts}; mpiexec.hydra -n 1 {bench} : -n 1 ip netns exec b {bench}"));
+    assert!(ended.stdout.starts_with("latency on udp, 2 ranks"), "{}", ended.stderr);
 }
 
 #[test]
