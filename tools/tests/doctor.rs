@@ -111,6 +111,20 @@ mod made_up_machines {
     }
 
     #[test]
+    fn a_damaged_file_is_refused_with_what_it_lacks() {
+        for name in ["cpuset", "complete_cpuset", "nodeset", "complete_nodeset", "os_index"] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            std::fs::write(&file, machine(&[]).replace(&format!(" {name}="), " other=")).unwrap();
+            let ended = run(&format!("$S doctor --topology {}", file.path().display()));
+            assert!(
+                ended.status == Some(2) && ended.stderr.contains(&format!("lacks its {name};")),
+                "{}",
+                ended.stderr
+            );
+        }
+    }
+
+    #[test]
     fn a_device_of_unknown_place_is_used_and_no_device_is_null() {
         assert_eq!(plan(&machine(&[("u", None), ("c", Some(1))]), "", 3), "4/1/c 6/1/c 0/0/u");
         assert_eq!(plan(&machine(&[]), "", 2), "0/0/- 2/0/-");

@@ -105,6 +105,22 @@ fn the_interface_that_reaches_the_peer_is_found_among_ones_that_do_not() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn neither_a_one_way_link_nor_many_shared_addresses_hide_the_good_link() {
+    for filtered in ["a", "b"] {
+        let report = report(&format!(
+            "host a b; wire a b half 1500 10.0.0.1/24 10.0.0.2/24
+             for n in {{1..40}}; do for name in a b; do ip -n $name addr add 10.96.0.$n/32 dev half; done; done
+             wire a b eth0 1500 10.1.0.1/24 10.1.0.2/24
+             ip netns exec {filtered} nft 'add table inet t; add chain inet t c {{ type filter hook input priority 0; }}
+                 add rule inet t c iifname half meta l4proto udp drop'
+             job a b"
+        ));
+        assert_eq!(report["fabric"], "udp");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn a_narrow_hop_that_reports_nothing_is_measured() {
     let ended = run("host a r s b; wire a r e1 9000 10.1.0.1/24 10.1.0.9/24
          wire r s e2 1400 10.2.0.1/24 10.2.0.2/24; wire s b e3 9000 10.3.0.9/24 10.3.0.1/24

@@ -96,7 +96,7 @@ impl Config {
                         "is needed in a job of several processes: HOST:PORT on process 0's host";
                     return Err(Error::setting(ROOT, problem));
                 }
-                Ok(())
+                if size > 1 { crate::job::check_root(self) } else { Ok(()) }
             }
         }
     }
@@ -107,8 +107,7 @@ impl Config {
         within(JOIN_TIMEOUT, self.join_timeout, Duration::from_millis(1), MAX_TIMEOUT)?;
         within(MTU, self.mtu.0.unwrap_or(MIN_DATAGRAM), MIN_DATAGRAM, usize::MAX)?;
         within(SERVICE_LEVEL, self.service_level, 0, steering::MAX_SERVICE_LEVEL)?;
-        within(TRAFFIC_CLASS, self.traffic_class, 0, u8::MAX.into())?;
-        within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX.into())?;
+        within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX)?;
         if !self.log_level().eq_ignore_ascii_case(self.log.trim()) {
             return Err(Error::setting(LOG, value::unknown("level", &self.log, LOG_LEVELS)));
         }
@@ -124,7 +123,10 @@ impl Config {
     fn fabric_selection(&self) -> Result<Selection> {
         let selection = Selection::parse(FABRIC, &self.fabric)?;
         let valid = FabricKind::ALL.map(FabricKind::name);
-        if let Some(name) = selection.names().find(|name| !valid.contains(name)) {
+        // Leaving out AF_XDP is harmless, and keeps a setting good for releases that have it.
+        let is_known =
+            |name: &&str| valid.contains(name) || (*name == "xdp" && !selection.insists());
+        if let Some(name) = selection.names().find(|name| !is_known(name)) {
             return Err(Error::setting(FABRIC, value::unknown("fabric", name, valid)));
         }
         if !valid.iter().any(|name| selection.allows(&[name])) {

@@ -1,6 +1,7 @@
 //! Every setting, defined once. The fields, the builder, the variables, the file's keys and the
 //! table in `docs/settings.md` all come from here.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::value::{Secret, Size, Value};
@@ -77,7 +78,8 @@ settings! {
     RANK rank(u32): Option<u32> = "";
     /// The number of processes in a job that is formed by hand.
     SIZE size(u32): Option<u32> = "";
-    /// Where process 0 listens: `HOST:PORT`, or `@NAME` for a Unix socket on this host.
+    /// Where process 0 listens: `HOST:PORT`, or `@NAME` for a Unix socket that only this user
+    /// can join by.
     ROOT root(impl Into<String>): String = "";
     /// The job's secret, any text. A job that is formed by hand needs it unless the root is on
     /// loopback.
@@ -99,13 +101,13 @@ settings! {
     /// How long to wait for the job's other processes.
     JOIN_TIMEOUT join_timeout(Duration): Duration = "60s";
     /// The service level on verbs, from 0 to 15.
-    SERVICE_LEVEL service_level(u32): u32 = "0";
+    SERVICE_LEVEL service_level(u8): u8 = "0";
     /// A file of service levels for particular destinations.
-    SERVICE_LEVEL_FILE service_level_file(impl Into<String>): String = "";
+    SERVICE_LEVEL_FILE service_level_file(impl Into<PathBuf>): PathBuf = "";
     /// The traffic class on RoCE and UDP, from 0 to 255: four times the DSCP.
-    TRAFFIC_CLASS traffic_class(u32): u32 = "0";
+    TRAFFIC_CLASS traffic_class(u8): u8 = "0";
     /// The InfiniBand partition key, such as `0x8001`. Without it, the port's first is used.
-    PARTITION_KEY partition_key(u32): Option<u32> = "";
+    PARTITION_KEY partition_key(u16): Option<u16> = "";
     /// The GID to send from, as an address or an index. Without it, one is chosen for each peer.
     GID gid(impl Into<String>): String = "";
     /// Faults to inject into what a network fabric receives, as

@@ -48,12 +48,19 @@ impl Environment {
             let Some(rest) = upper.strip_prefix(PREFIX) else { continue };
             let meant = nearest(rest, valid().map(|variable| &variable[PREFIX.len()..]));
             match valid().find(|variable| Some(&variable[PREFIX.len()..]) == meant) {
-                Some(meant) => {
+                // Short names are one letter from too many others to be sure.
+                Some(meant)
+                    if upper == meant
+                        || (rest.len() > 4 && strsim::damerau_levenshtein(&upper, meant) <= 2) =>
+                {
                     return Err(Error::setting(
                         meant,
                         format!("{name:?} is set, which looks like a slip for it"),
                     ));
                 }
+                Some(meant) => tracing::warn!(
+                    "{name:?} is not a setting, and is ignored (did you mean {meant}?)"
+                ),
                 None => tracing::warn!("{name:?} is not a setting, and is ignored"),
             }
         }
@@ -74,6 +81,7 @@ pub(crate) fn read_text(path: impl AsRef<std::path::Path>) -> Result<String, Str
 fn apply_file(config: &mut Config, path: &str) -> Result<()> {
     let text = read_text(path).map_err(|problem| Error::setting(CONFIG, problem))?;
     apply_toml(config, &text)
+        .and_then(|()| config.parse().map(drop).map_err(|error| error.to_string()))
         .map_err(|problem| Error::setting(CONFIG, format!("in {path:?}, {problem}")))
 }
 
@@ -98,6 +106,14 @@ fn apply_toml(config: &mut Config, text: &str) -> Result<(), String> {
             return Err(format!("{} is set twice", setting.key));
         }
         seen.push(setting.key);
+        let leaves_out =
+            |item: &toml::Value| item.as_str().is_some_and(|item| item.trim().starts_with('^'));
+        if value
+            .as_array()
+            .is_some_and(|list| list.iter().any(leaves_out) && !list.iter().all(leaves_out))
+        {
+            return Err(format!("{} mixes names to use with names to leave out", setting.key));
+        }
         let text = as_text(value)
             .ok_or_else(|| format!("{} must be text, a number or a list", setting.key))?;
         if !text.trim().is_empty() {

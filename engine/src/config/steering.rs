@@ -8,7 +8,7 @@ use super::sources::read_text;
 use super::value::number;
 use crate::error::{Error, Result};
 
-pub(super) const MAX_SERVICE_LEVEL: u32 = 15;
+pub(super) const MAX_SERVICE_LEVEL: u8 = 15;
 
 /// A port, as a file of service levels names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,17 +41,17 @@ impl Steering {
             "" => None,
             text => Some(gid_choice(text).map_err(|problem| Error::setting(GID, problem))?),
         };
-        let service_levels = match config.service_level_file.trim() {
-            "" => Ok(HashMap::new()),
+        let service_levels = match &config.service_level_file {
+            path if path.as_os_str().is_empty() => Ok(HashMap::new()),
             path => read_text(path).and_then(|text| {
                 service_levels(&text).map_err(|problem| format!("in {path:?}, {problem}"))
             }),
         };
         Ok(Steering {
-            traffic_class: config.traffic_class as u8,
-            partition_key: config.partition_key.map(|key| key as u16),
+            traffic_class: config.traffic_class,
+            partition_key: config.partition_key,
             gid,
-            service_level: config.service_level as u8,
+            service_level: config.service_level,
             service_levels: service_levels
                 .map_err(|problem| Error::setting(SERVICE_LEVEL_FILE, problem))?,
         })
@@ -92,9 +92,9 @@ fn service_levels(text: &str) -> Result<HashMap<(Option<End>, End), u8>, String>
             text.split(|c: char| c == ',' || c.is_whitespace()).filter(|w| !w.is_empty()).collect();
         let mut add = |from: Option<&str>, to, level| {
             let level =
-                number(level).ok().filter(|&level| level <= MAX_SERVICE_LEVEL).ok_or_else(|| {
-                    format!("{level:?} is not a service level from 0 to {MAX_SERVICE_LEVEL}")
-                })? as u8;
+                number(level).ok().filter(|&level| level <= MAX_SERVICE_LEVEL.into()).ok_or_else(
+                    || format!("{level:?} is not a service level from 0 to {MAX_SERVICE_LEVEL}"),
+                )? as u8;
             match levels.insert((from.map(end).transpose()?, end(to)?), level) {
                 Some(earlier) if earlier != level => {
                     Err(format!("an earlier line gives level {earlier}"))

@@ -90,7 +90,9 @@ fn a_bad_variable_is_named_with_the_cause_and_the_nearest_valid_one() {
         let message = read(variables).unwrap_err().to_string();
         assert!(message.starts_with(expected), "{message}");
     }
-    assert!(read(&[("SPINWIRE_MY_OWN_THING", "1")]).is_ok());
+    assert!(
+        read(&[("SPINWIRE_MY_OWN_THING", "1"), ("SPINWIRE_BIN", "x"), (FABRIC, "^xdp")]).is_ok()
+    );
 }
 
 #[test]
@@ -98,6 +100,9 @@ fn a_bad_file_is_named_with_the_cause() {
     let cases: &[(&[u8], &str)] = &[
         (b"peer_timout = \"1s\"", "\"peer_timout\" is not a setting (did you mean peer_timeout?)"),
         (b"cores = 1\nkey = hunter2", "line 2: "),
+        (b"cores = 0", "\", SPINWIRE_CORES: is 0"),
+        (b"fabric = ['^udp', 'shm']", "fabric mixes names to use with names to leave out"),
+        (b"log = 'warning'", "(did you mean warn?)"),
         (b"cores = 1\nCORES = 2", "cores is set twice"),
         (b"peer_timeout = 10", "peer_timeout: \"10\" is not a time with a unit"),
         (b"[cores]\nx = 1", "cores must be text, a number or a list"),

@@ -1,6 +1,7 @@
 //! Reading a setting's value from text, as people type it.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub(super) trait Value: Sized {
@@ -48,6 +49,9 @@ values! {
     Secret: String => Secret, |text| Ok(Secret(text.into()));
     u32: u32 => Self::from, |text| number(text);
     Option<u32>: u32 => Some, |text| unless_empty(text, number);
+    u8: u8 => Self::from, |text| narrow(text);
+    Option<u16>: u16 => Some, |text| unless_empty(text, narrow);
+    PathBuf: PathBuf => Self::from, |text| Ok(text.into());
     Size: usize => |bytes| Size(Some(bytes)), |text| unless_empty(text, size).map(Size);
     bool: bool => Self::from, |text| switch(text);
     Duration: Duration => Self::from, |text| duration(text);
@@ -66,10 +70,16 @@ pub(crate) fn number(text: &str) -> Result<u32, String> {
     parsed.map_err(|_| format!("{text:?} is not a whole number from 0 up"))
 }
 
+fn narrow<T: TryFrom<u32>>(text: &str) -> Result<T, String> {
+    let most = (1_u64 << (8 * size_of::<T>())) - 1;
+    number(text)?.try_into().map_err(|_| format!("is {text}, but must be at most {most}"))
+}
+
 fn size(text: &str) -> Result<usize, String> {
     let tidy = text.to_ascii_lowercase();
     let digits = tidy.trim_end_matches('b').trim_end_matches('i');
-    let (digits, unit) = digits.strip_suffix('k').map_or((digits, 1), |digits| (digits, 1024));
+    let scaled = |suffix, unit| digits.strip_suffix(suffix).map(|digits| (digits, unit));
+    let (digits, unit) = scaled('k', 1 << 10).or(scaled('m', 1 << 20)).unwrap_or((digits, 1));
     let bytes = digits.trim().parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
     bytes.ok_or_else(|| format!("{text:?} is not a whole size, such as 1472 or 4KiB"))
 }
@@ -90,9 +100,21 @@ fn duration(text: &str) -> Result<Duration, String> {
 /// The valid name that `name` is most likely a slip for, if any is close.
 pub(crate) fn nearest<'a>(name: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase();
+    let valid: Vec<_> = valid.into_iter().collect();
+    let overlaps = |long: &str, short: &str| {
+        short.len() > 3 && (long.starts_with(short) || long.ends_with(short))
+    };
+    let partial = valid
+        .iter()
+        .copied()
+        .find(|v| overlaps(&name, &v.to_lowercase()) || overlaps(&v.to_lowercase(), &name));
     let distances =
         valid.into_iter().map(|v| (strsim::damerau_levenshtein(&name, &v.to_lowercase()), v));
-    distances.min().filter(|&(distance, v)| distance <= (v.len() / 3).clamp(1, 3)).map(|(_, v)| v)
+    distances
+        .min()
+        .filter(|&(distance, v)| distance <= (v.len() / 3).clamp(1, 3))
+        .map(|(_, v)| v)
+        .or(partial)
 }
 
 /// Says that `name` is no valid `what`, which one may have been meant, and which there are.

@@ -12,10 +12,21 @@ pub(crate) type Offer = Result<Address, String>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
-    /// The places that it can reach. Two cores can use a fabric if they have one in common.
+    /// The places that it can reach. Two cores can use a fabric if they have one in common. What
+    /// follows a `#` is left out of messages.
     pub reach: Vec<String>,
     /// For the fabric to read.
     pub bytes: Vec<u8>,
+}
+
+impl Address {
+    fn places(&self) -> String {
+        self.reach
+            .iter()
+            .filter_map(|place| place.split('#').next())
+            .collect::<Vec<_>>()
+            .join(" and ")
+    }
 }
 
 /// How to reach one core.
@@ -75,8 +86,8 @@ impl Directory {
             (Ok(ours), Ok(theirs)) => {
                 format!(
                     "rank {own} reaches {}, but rank {other} {}",
-                    ours.reach.join(" and "),
-                    theirs.reach.join(" and ")
+                    ours.places(),
+                    theirs.places()
                 )
             }
             (Err(ours), Err(theirs)) if ours == theirs => format!("on both ranks, {ours}"),

@@ -12,7 +12,7 @@ use super::connection::{Connection, Phase};
 use super::roster::Roster;
 use super::table::{Fate, Table};
 use crate::counters::{Counter, Counters};
-use crate::fabric::{BATCH, Fabric};
+use crate::fabric::{BATCH, Fabric, Path};
 use crate::link::{Link, Moment, Patience};
 use crate::memory::Pool;
 use crate::names::{FabricKind, Peer};
@@ -46,6 +46,8 @@ pub(crate) struct Network {
     quiet_at: Time,
     /// Greetings of the last poll, which need the fabric and so wait until it is free.
     greetings: VecDeque<(Result<Greeting, Refusal>, Option<SocketAddr>)>,
+    /// Likewise, where the first datagram of each link came from.
+    first_heard: Vec<(Path, SocketAddr)>,
     leaving: Option<Farewell>,
     incarnation: u64,
     patience: Patience,
@@ -71,6 +73,7 @@ impl Network {
             next_timer: Time::NEVER,
             last_poll: Time::default(),
             greetings: VecDeque::with_capacity(BATCH),
+            first_heard: Vec::with_capacity(BATCH),
             leaving: None,
             incarnation,
             patience: Patience { timeout: peer_timeout },
@@ -130,7 +133,7 @@ impl Network {
         }
         let before = std::mem::replace(&mut self.last_poll, now);
         let at = Moment { now, arrival: if now.since(before) > ABSENCE { before } else { now } };
-        let Network { fabric, roster, stash, greetings, counters, .. } = self;
+        let Network { fabric, roster, stash, greetings, first_heard, counters, .. } = self;
         let (kind, sizes) = (self.kind, [fabric.safe_datagram(), fabric.max_datagram()]);
         let completions = fabric.poll(&mut |datagram, origin, pool| {
             if Greeting::is_one(datagram) {
@@ -165,11 +168,17 @@ impl Network {
                 link.clear(pool, stash);
                 connection.on_goodbye();
             }
+            first_heard.extend(
+                origin.filter(|_| !connection.heard).map(|origin| (connection.path, origin)),
+            );
             (connection.heard, connection.heard_lately) = (true, true);
         });
         while let Some((greeting, origin)) = self.greetings.pop_front() {
             self.on_greeting(greeting, origin, table);
         }
+        self.first_heard
+            .drain(..)
+            .for_each(|(path, origin)| self.fabric.on_heard(path, origin, true));
         if completions > 0 {
             self.stir(now);
         }
@@ -205,9 +214,9 @@ impl Network {
                         &greeting,
                         [self.fabric.safe_datagram(), self.fabric.max_datagram()],
                     );
-                    origin
-                        .into_iter()
-                        .for_each(|origin| self.fabric.on_greeting(connection.path, origin));
+                    origin.into_iter().for_each(|origin| {
+                        self.fabric.on_heard(connection.path, origin, !greeting.is_hello)
+                    });
                 }
             }
             Err(Refusal::Version { version, .. }) => {

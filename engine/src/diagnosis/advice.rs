@@ -28,7 +28,13 @@ pub(super) fn problems(diagnosis: &Diagnosis, kernel_ports: &[String]) -> Vec<Pr
         };
         problem(format!("{name} is active, but spinwire cannot see it and would use UDP"), remedy)
     });
-    let others = [memlock(diagnosis), cpus(diagnosis), quota(diagnosis), udp_buffer(diagnosis)];
+    let others = [
+        fabrics(diagnosis),
+        memlock(diagnosis),
+        cpus(diagnosis),
+        quota(diagnosis),
+        udp_buffer(diagnosis),
+    ];
     diagnosis
         .ports
         .iter()
@@ -53,6 +59,12 @@ fn port(port: &PortInfo) -> Option<Problem> {
         _ => "change the setting, or use another port",
     };
     problem(format!("{} {fault}", port.name()), remedy)
+}
+
+fn fabrics(diagnosis: &Diagnosis) -> Option<Problem> {
+    let remedy = "allow more in SPINWIRE_FABRIC and SPINWIRE_DEVICE, or unset them";
+    problem("no fabric is usable".into(), remedy)
+        .filter(|_| diagnosis.fabrics.iter().all(|fabric| !fabric.usable))
 }
 
 fn memlock(diagnosis: &Diagnosis) -> Option<Problem> {

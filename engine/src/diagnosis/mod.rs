@@ -62,6 +62,7 @@ impl Diagnosis {
     /// Looks at this host as a process with these settings would. It joins no job, and plans as if
     /// the process had the host to itself.
     pub fn of_this_host(config: &Config) -> Result<Diagnosis> {
+        config.check_place()?;
         let settings = config.parse()?;
         let (survey, interfaces) = (Survey::of_this_host(&settings)?, interfaces());
         survey
@@ -150,6 +151,12 @@ fn fabric_row(
         FabricKind::Verbs => Ok("for ranks on the same RDMA network"),
         FabricKind::Udp if interfaces.is_some_and(|all| !all.iter().any(is_allowed)) => {
             Err(format!("no network interface is both up and allowed by {DEVICE}"))
+        }
+        FabricKind::Udp
+            if interfaces
+                .is_some_and(|all| !all.iter().any(|i| is_allowed(i) && i.is_outward())) =>
+        {
+            Ok("for ranks on this host, since it has only loopback to use")
         }
         FabricKind::Udp => Ok("for any other rank"),
     };

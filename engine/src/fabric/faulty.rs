@@ -117,7 +117,7 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.safe_datagram()
     }
 
-    fn path_limit(&self, path: Path) -> usize {
+    fn path_limit(&self, path: Path) -> Option<usize> {
         self.inner.path_limit(path)
     }
 
@@ -125,8 +125,8 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.open_path(address)
     }
 
-    fn on_greeting(&mut self, path: Path, origin: SocketAddr) {
-        self.inner.on_greeting(path, origin);
+    fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
+        self.inner.on_heard(path, origin, proves);
     }
 
     fn describe(&self, path: Path) -> String {

@@ -51,16 +51,18 @@ pub(crate) trait Fabric: Send {
         self.max_datagram()
     }
 
-    /// The longest that a path's first hop takes. It may enter the kernel.
-    fn path_limit(&self, _: Path) -> usize {
-        self.max_datagram()
+    /// The longest that a path's first hop takes. `None` until the path is settled. It may enter
+    /// the kernel.
+    fn path_limit(&self, _: Path) -> Option<usize> {
+        Some(self.max_datagram())
     }
 
     /// The places that this end can reach. It can talk to an end that shares one.
     fn reach(&self) -> Vec<String>;
 
-    /// Notes that the path's peer has proved itself in a datagram from `origin`.
-    fn on_greeting(&mut self, _: Path, _origin: SocketAddr) {}
+    /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears
+    /// us that way too.
+    fn on_heard(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
 
     /// Whether a poll is a system call, and so is worth sparing while nothing happens.
     fn polls_the_kernel(&self) -> bool {

@@ -9,7 +9,7 @@ use crate::wire::key::Key;
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_VERDICT: usize = 1 << 30;
-const WRONG_KEY: &str = "this process's SPINWIRE_KEY differs from process 0's";
+const WRONG_KEY: &str = "this process's SPINWIRE_KEY differs from process 0's (under srun and torchrun, its default is in ~/.config/spinwire/key)";
 
 pub(super) struct Member {
     stream: Stream,
@@ -36,9 +36,10 @@ impl Member {
     ) -> Result<(Member, Verdict), String> {
         let deadline = Instant::now() + timeout;
         let mut pause = Duration::from_micros(500);
+        // What a stranger said tells more than that it has gone since.
+        let mut causes = vec![(false, String::new()); roots.len()];
         loop {
-            let mut causes = Vec::new();
-            for root in roots {
+            for (root, known) in roots.iter().zip(&mut causes) {
                 // An address that swallows calls must not keep the others from being tried.
                 let patience = (Duration::from_millis(250) + 16 * pause).min(timeout);
                 let answer_by =
@@ -49,14 +50,15 @@ impl Member {
                         return Err(format!("at {root}, {cause}"));
                     }
                     Err(Miss::Failed(cause)) => return Err(cause),
-                    Err(Miss::Absent(cause) | Miss::Stranger(cause)) => {
-                        causes.push(format!("at {root}, {cause}"))
-                    }
+                    Err(Miss::Absent(_)) if known.0 => {}
+                    Err(Miss::Absent(cause)) => known.1 = format!("at {root}, {cause}"),
+                    Err(Miss::Stranger(cause)) => *known = (true, format!("at {root}, {cause}")),
                 }
             }
             if roots.is_empty() {
                 return Err("process 0 has no address that this host could reach".into());
             } else if Instant::now() >= deadline {
+                let causes: Vec<_> = causes.into_iter().map(|(_, cause)| cause).collect();
                 return Err(format!(
                     "process 0 did not answer within {timeout:?}: {}",
                     causes.join("; ")

@@ -52,14 +52,24 @@ impl Venue {
     }
 }
 
+/// The root of a job that is formed by hand.
+fn root_by_hand(config: &Config) -> Result<RootAddress> {
+    let root = RootAddress::parse(&config.root)?;
+    if config.key.0.is_empty() && !root.is_loopback() {
+        let problem = "is needed unless the root is a loopback address: give every process the same secret text";
+        return Err(Error::setting(KEY, problem));
+    }
+    Ok(root)
+}
+
+pub(crate) fn check_root(config: &Config) -> Result<()> {
+    root_by_hand(config).map(drop)
+}
+
 impl Meeting {
     fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
-        let root = RootAddress::parse(&config.root)?;
-        if config.key.0.is_empty() && !root.is_loopback() {
-            let problem = "is needed unless the root is a loopback address: give every process the same secret text";
-            return Err(Error::setting(KEY, problem));
-        }
-        let (venue, secret) = (Venue::at(vec![root], process)?, Key::new(config.key.0.as_bytes()));
+        let (venue, secret) =
+            (Venue::at(vec![root_by_hand(config)?], process)?, Key::new(config.key.0.as_bytes()));
         Ok(Meeting { process, processes, venue, secret, _board: None })
     }
 }

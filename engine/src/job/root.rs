@@ -132,7 +132,9 @@ impl Root {
             {
                 if !is_ready {
                     self.callers.push_back(caller);
-                } else if let Err(reason) = self.hear_caller(caller) {
+                } else if let Err(reason) = self.hear_caller(caller)
+                    && self.last_refusal.as_ref() != Some(&reason)
+                {
                     tracing::warn!("refused a caller at the job's root: {reason}");
                     self.last_refusal = Some(reason);
                 }

@@ -23,7 +23,7 @@ pub(super) enum RootAddress {
         host: String,
         port: u16,
     },
-    /// `@NAME`: an abstract Unix socket, for a job on one host. It needs no free port.
+    /// `@NAME`: an abstract Unix socket, for a job of one user on one host. It needs no free port.
     Local(String),
 }
 
@@ -139,7 +139,11 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    fn new(socket: OwnedFd) -> io::Result<Stream> {
+    fn new(mut socket: OwnedFd) -> io::Result<Stream> {
+        if rustix::net::sockopt::socket_domain(&socket)? == AddressFamily::UNIX {
+            socket = crate::sys::unix::same_user(socket)
+                .map_err(|_| io::Error::other("the other end is another user"))?;
+        }
         rustix::io::ioctl_fionbio(&socket, true)?;
         // This fails on a Unix socket, which has no delay to turn off.
         let _ = rustix::net::sockopt::set_tcp_nodelay(&socket, true);

@@ -28,27 +28,25 @@ pub(super) struct Sizing {
 
 impl Sizing {
     pub fn new(safe: usize, ceiling: usize) -> Sizing {
-        let deadline = if ceiling > safe { Time::default() } else { Time::NEVER };
         Sizing {
             carried: safe,
             hoped: ceiling,
             ceiling,
             trial: None,
             has_started: false,
-            deadline,
+            deadline: Time::NEVER,
             owed: 0,
         }
     }
 
-    /// The size to try now, if one is due. `first_hop` is asked once.
+    /// The size to try now, if one is due. `first_hop` is asked until the path is settled.
     #[inline]
-    pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> usize) -> Option<usize> {
-        if now < self.deadline {
+    pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        if !self.has_started {
+            self.ceiling = self.ceiling.min(first_hop()?);
+            (self.hoped, self.has_started) = (self.ceiling, true);
+        } else if now < self.deadline {
             return None;
-        }
-        if !std::mem::replace(&mut self.has_started, true) {
-            self.ceiling = self.ceiling.min(first_hop());
-            self.hoped = self.ceiling;
         }
         if let Some((size, ATTEMPTS)) = self.trial {
             (self.hoped, self.trial) = (size - 1, None);
@@ -84,7 +82,7 @@ impl Sizing {
     }
 
     pub fn stop(&mut self) {
-        (self.trial, self.deadline) = (None, Time::NEVER);
+        (self.trial, self.deadline, self.has_started) = (None, Time::NEVER, true);
     }
 }
 
@@ -95,8 +93,10 @@ mod tests {
     /// Returns the size that is found, and the number of trials.
     fn search(first_hop: usize, path: usize) -> (usize, usize) {
         let (mut sizing, mut trials) = (Sizing::new(548, 8972), 0);
-        while sizing.deadline != Time::NEVER {
-            if let Some(size) = sizing.due(sizing.deadline, || first_hop) {
+        while !sizing.has_started || sizing.deadline != Time::NEVER {
+            if let Some(size) =
+                sizing.due(if trials == 0 { Time(0) } else { sizing.deadline }, || Some(first_hop))
+            {
                 assert!(size <= first_hop);
                 trials += 1;
                 // Every other trial is lost, whatever its size.

@@ -98,10 +98,6 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
     config.check_place()?;
     let settings = &config.parse()?;
     let survey = &Survey::of_this_host(settings)?;
-    survey.check_devices(
-        settings,
-        sys::interfaces::interfaces().into_iter().map(|interface| interface.name),
-    )?;
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
@@ -141,10 +137,14 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
     };
 
     let ranks = (cores(before) as u32..).map(Rank);
-    let openings: Result<Vec<_>> =
-        ranks.zip(places).map(|(rank, place)| site.open(rank, place)).collect();
+    // What is wrong on this host alone is found only now, so that the others hear of it.
+    let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
+    let openings: Result<Vec<_>> = survey
+        .check_devices(settings, interfaces)
+        .and_then(|()| ranks.zip(places).map(|(rank, place)| site.open(rank, place)).collect());
     let cards: Result<Vec<Card>, String> = match &openings {
         Ok(openings) => Ok(openings.iter().map(|opening| opening.card.clone()).collect()),
+        Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),
         Err(error) => Err(error.to_string()),
     };
     let everyone = exchange.round(&cards);

@@ -65,6 +65,15 @@ impl Survey {
         valid.dedup();
         if !settings.devices.insists() || valid.iter().any(|name| settings.devices.allows(&[name]))
         {
+            for name in settings
+                .devices
+                .names()
+                .filter(|name| !valid.iter().any(|v| v.eq_ignore_ascii_case(name)))
+            {
+                if let Some(meant) = nearest(name, valid.iter().map(String::as_str)) {
+                    tracing::warn!("{DEVICE}: there is no {name:?} here (did you mean {meant}?)");
+                }
+            }
             return Ok(());
         }
         let guess = settings
@@ -88,6 +97,7 @@ impl Survey {
         };
         Demand {
             cpus: self.cpus.clone(),
+            nodes: self.cpus.iter().filter_map(|&cpu| self.machine.cpu(cpu).node).collect(),
             cores: config.cores,
             ports: self.ports.iter().map(port).collect(),
         }

@@ -1,5 +1,7 @@
 //! The host's network interfaces and their addresses.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::net::IpAddr;
 
 use if_addrs::IfAddr;
@@ -11,6 +13,9 @@ pub(crate) struct Interface {
     pub address: IpAddr,
     pub prefix: u8,
     pub mtu: Option<u32>,
+    /// In Mbit/s.
+    #[serde(skip)]
+    pub speed: Option<u32>,
     pub is_up: bool,
     /// Bridges for containers and virtual machines lead nowhere more often than not.
     pub is_bridge: bool,
@@ -47,20 +52,22 @@ impl Interface {
     }
 }
 
-/// One entry for each address, bridges last. Link-local IPv6 addresses are left out, since they
+/// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left out, since they
 /// mean nothing without the other host's interface.
 pub(crate) fn interfaces() -> Vec<Interface> {
     let found = if_addrs::get_if_addrs()
         .inspect_err(|error| tracing::warn!("cannot list network interfaces: {error}"));
+    let fact = |name: &str, fact| {
+        std::fs::read_to_string(format!("/sys/class/net/{name}/{fact}")).ok()?.trim().parse().ok()
+    };
     let describe = |found: if_addrs::Interface| Interface {
         address: found.ip(),
         prefix: match &found.addr {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         },
-        mtu: std::fs::read_to_string(format!("/sys/class/net/{}/mtu", found.name))
-            .ok()
-            .and_then(|text| text.trim().parse().ok()),
+        mtu: fact(&found.name, "mtu"),
+        speed: fact(&found.name, "speed"),
         is_up: found.is_oper_up(),
         is_bridge: std::fs::exists(format!("/sys/class/net/{}/bridge", found.name))
             .unwrap_or(false),
@@ -70,8 +77,21 @@ pub(crate) fn interfaces() -> Vec<Interface> {
     all.retain(
         |interface| !matches!(interface.address, IpAddr::V6(ip) if ip.is_unicast_link_local()),
     );
-    all.sort_by_key(|interface| (interface.is_bridge, interface.address.is_ipv6()));
-    all
+    best_first(all)
+}
+
+/// Lists of addresses get cut short, so no one interface may fill the front of one.
+fn best_first(all: Vec<Interface>) -> Vec<Interface> {
+    let mut seen = HashMap::<String, u32>::new();
+    let mut ranked: Vec<_> = all
+        .into_iter()
+        .map(|i| (*seen.entry(i.name.clone()).and_modify(|n| *n += 1).or_default(), i))
+        .collect();
+    ranked.sort_by_key(|(nth, i)| {
+        let is_lone = i.prefix == if i.address.is_ipv4() { 32 } else { 128 };
+        (i.is_bridge, is_lone, *nth, Reverse((i.speed, i.mtu)), i.address.is_ipv6())
+    });
+    ranked.into_iter().map(|(_, interface)| interface).collect()
 }
 
 /// Those of a peer's addresses that are worth trying from here, likeliest first: one on a subnet of
@@ -99,6 +119,7 @@ mod tests {
             address: address.parse().unwrap(),
             prefix,
             mtu: None,
+            speed: None,
             is_up: true,
             is_bridge,
         };

@@ -42,7 +42,7 @@ pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
 }
 
 /// Abstract sockets have no permissions of their own.
-fn same_user(socket: OwnedFd) -> Result<OwnedFd> {
+pub(crate) fn same_user(socket: OwnedFd) -> Result<OwnedFd> {
     if peer(&socket)?.uid == rustix::process::geteuid().as_raw() {
         Ok(socket)
     } else {

@@ -24,11 +24,40 @@ impl Machine {
 
     /// The machine that `lstopo` described.
     pub fn from_xml(xml: &str) -> Result<Machine, String> {
+        check_attributes(xml)?;
         let builder = Topology::builder().from_xml(xml.trim_start()).map_err(Into::into);
         let machine =
             builder.and_then(|builder| load(builder, true)).ok().filter(|m| !m.cpus.is_empty());
         machine.ok_or_else(|| "hwloc cannot read it; make one with `lstopo --of xml`".into())
     }
+}
+
+/// hwloc trusts its files, and crashes on one that lacks these.
+fn check_attributes(xml: &str) -> Result<(), String> {
+    for tag in xml.split("<object").skip(1).filter_map(|rest| rest.split('>').next()) {
+        let has = |name: &str| {
+            tag.split_whitespace()
+                .any(|word| word.strip_prefix(name).is_some_and(|rest| rest.starts_with('=')))
+        };
+        let is =
+            |kinds: &[&str]| kinds.iter().any(|kind| tag.contains(&format!(" type=\"{kind}\"")));
+        let needs = [
+            ("type", true),
+            ("cpuset", !is(&["Bridge", "PCIDev", "OSDev", "Misc"])),
+            ("complete_cpuset", has("cpuset")),
+            ("nodeset", is(&["NUMANode"]) || has("complete_nodeset")),
+            ("complete_nodeset", has("nodeset")),
+            ("os_index", is(&["PU", "NUMANode"])),
+        ];
+        if let Some((name, _)) =
+            needs.into_iter().find(|&(name, is_needed)| is_needed && !has(name))
+        {
+            return Err(format!(
+                "an object lacks its {name}; make the file anew with `lstopo --of xml`"
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// CPUs outside this process's cgroup are kept, so that all processes of a host see the same.

@@ -48,6 +48,8 @@ impl Port {
 pub(crate) struct Demand {
     /// Its mask, which is not empty.
     pub cpus: Vec<u32>,
+    /// The NUMA nodes of those CPUs.
+    pub nodes: BTreeSet<u32>,
     pub cores: u32,
     pub ports: Vec<Port>,
 }
@@ -74,23 +76,28 @@ pub(crate) struct Place {
     pub reason: String,
 }
 
-/// The subnet on which the most hosts have a usable port. A core has one port and must reach every
-/// other, so a job keeps to one subnet. `None` if no two hosts share any, as on a routed network.
+/// The subnet on which the most hosts have a usable port, and of those the one with the most ports
+/// near the processes. A core has one port and must reach every other, so a job keeps to one subnet.
+/// `None` if no two hosts share any, as on a routed network.
 pub(crate) fn shared_subnet<'a>(
     processes: impl IntoIterator<Item = (&'a str, &'a Demand)>,
 ) -> Option<String> {
     let (mut hosts, mut members) =
-        (BTreeSet::new(), BTreeMap::<&str, (BTreeSet<&str>, usize)>::new());
+        (BTreeSet::new(), BTreeMap::<&str, (BTreeSet<&str>, usize, usize)>::new());
     for (host, demand) in processes {
         hosts.insert(host);
-        for subnet in demand.candidates(None).into_iter().flat_map(|port| &port.subnets) {
-            let (hosts, ports) = members.entry(subnet).or_default();
-            hosts.insert(host);
-            *ports += 1;
+        for port in demand.candidates(None) {
+            for subnet in &port.subnets {
+                let (hosts, near, ports) = members.entry(subnet).or_default();
+                hosts.insert(host);
+                *near += usize::from(port.nodes.iter().any(|node| demand.nodes.contains(node)));
+                *ports += 1;
+            }
         }
     }
-    let (subnet, (on_it, _)) =
-        members.iter().min_by_key(|(_, (hosts, ports))| Reverse((hosts.len(), *ports)))?;
+    let (subnet, (on_it, ..)) = members
+        .iter()
+        .min_by_key(|(_, (hosts, near, ports))| Reverse((hosts.len(), *near, *ports)))?;
     (on_it.len() > 1 || hosts.len() == 1).then(|| subnet.to_string())
 }
 
@@ -212,7 +219,12 @@ mod tests {
     }
 
     fn demand(cpus: impl IntoIterator<Item = u32>, cores: u32, ports: &[Port]) -> Demand {
-        Demand { cpus: cpus.into_iter().collect(), cores, ports: ports.into() }
+        Demand {
+            cpus: cpus.into_iter().collect(),
+            nodes: BTreeSet::new(),
+            cores,
+            ports: ports.into(),
+        }
     }
 
     /// Each core as its CPU and device, with `-` for none, and processes apart by `|`.
@@ -298,6 +310,16 @@ mod tests {
         assert_eq!(
             plan(&machine, &[&demand([0], 1, &[port("b", &[1], ""), port("c", &[2], "")])], None),
             "0c"
+        );
+    }
+
+    #[test]
+    fn of_two_shared_rails_the_one_near_the_job_is_taken() {
+        let rails = [port("a", &[0], "A"), port("b", &[1], "B")];
+        let confined = Demand { nodes: [1].into(), ..demand(2..4, 1, &rails) };
+        assert_eq!(
+            shared_subnet([("here", &confined), ("there", &confined)]).as_deref(),
+            Some("B")
         );
     }
 

@@ -156,7 +156,7 @@ impl Fabric for Udp {
         let family = |name: &str, is_v4| {
             self.own.ips.iter().any(|ip| ip.is_ipv4() == is_v4).then(|| name.into())
         };
-        let loopback = format!("loopback of {}", self.own.stack);
+        let loopback = format!("its own loopback#{}", self.own.stack);
         [family("IPv4", true), family("IPv6", false), Some(loopback)]
             .into_iter()
             .flatten()
@@ -171,8 +171,8 @@ impl Fabric for Udp {
         SAFE_DATAGRAM.min(self.max_datagram)
     }
 
-    fn path_limit(&self, path: Path) -> usize {
-        self.routes[path.0 as usize].limit().unwrap_or(self.max_datagram)
+    fn path_limit(&self, path: Path) -> Option<usize> {
+        self.routes[path.0 as usize].limit()
     }
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
@@ -182,8 +182,8 @@ impl Fabric for Udp {
         Ok(Path(self.routes.len() as u32 - 1))
     }
 
-    fn on_greeting(&mut self, path: Path, origin: SocketAddr) {
-        self.routes[path.0 as usize].settle(&self.socket, origin);
+    fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
+        self.routes[path.0 as usize].on_heard(&self.socket, origin, proves);
     }
 
     fn describe(&self, path: Path) -> String {

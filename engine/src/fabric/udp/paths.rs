@@ -1,7 +1,7 @@
 //! Which of a peer's addresses reaches it.
 //!
-//! Until a greeting has come from the peer, each hello goes to one more of its addresses than the
-//! last. From then on, datagrams go to where that greeting came from.
+//! Each hello goes to one more of the peer's addresses than the last, and is answered where it came
+//! from. Anything but a hello shows that its way works in both directions, and settles the path.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -27,7 +27,8 @@ pub(super) struct Address {
 pub(super) struct Route {
     pub candidates: Vec<(SocketAddr, SocketAddrAny)>,
     /// How many of the candidates a datagram goes to.
-    pub fan: usize,
+    fan: usize,
+    has_heard: bool,
     is_settled: bool,
     pub last_error: Option<io::Error>,
 }
@@ -45,7 +46,10 @@ impl Route {
         ips.retain(|ip| socket.is_dual || ip.is_ipv4());
         ips.truncate(MAX_ADDRESSES);
         if ips.is_empty() {
-            return Err(format!("this host has all of its addresses too: {:?}", theirs.ips));
+            return Err(format!(
+                "this host has each of the addresses that it gave, {:?}; name another interface in SPINWIRE_DEVICE",
+                theirs.ips
+            ));
         }
         let candidate = |ip| {
             (SocketAddr::new(ip, theirs.port), socket.target(SocketAddr::new(ip, theirs.port)))
@@ -53,6 +57,7 @@ impl Route {
         Ok(Route {
             candidates: ips.into_iter().map(candidate).collect(),
             fan: 0,
+            has_heard: false,
             is_settled: false,
             last_error: None,
         })
@@ -65,19 +70,29 @@ impl Route {
         self.fan
     }
 
-    pub fn settle(&mut self, socket: &Socket, origin: SocketAddr) {
-        if !std::mem::replace(&mut self.is_settled, true) {
-            let plain = match origin.ip().to_canonical() {
-                ip @ IpAddr::V4(_) => SocketAddr::new(ip, origin.port()),
-                IpAddr::V6(_) => origin,
-            };
-            self.candidates = vec![(plain, socket.target(plain))];
+    /// Notes a datagram from the peer. `proves` that the peer hears us that way too.
+    pub fn on_heard(&mut self, socket: &Socket, origin: SocketAddr, proves: bool) {
+        let plain = match origin.ip().to_canonical() {
+            ip @ IpAddr::V4(_) => SocketAddr::new(ip, origin.port()),
+            IpAddr::V6(_) => origin,
+        };
+        if self.is_settled {
+            return;
+        } else if proves || !self.has_heard {
+            self.candidates.clear();
             self.last_error = None;
         }
+        if self.candidates.len() < MAX_ADDRESSES
+            && self.candidates.iter().all(|known| known.0 != plain)
+        {
+            self.candidates.push((plain, socket.target(plain)));
+        }
+        (self.fan, self.has_heard, self.is_settled) = (self.candidates.len(), true, proves);
     }
 
     pub fn limit(&self) -> Option<usize> {
-        route_to(self.candidates[0].0).ok().map(|(_, limit)| limit)
+        self.is_settled
+            .then(|| route_to(self.candidates[0].0).map_or(usize::MAX, |(_, limit)| limit))
     }
 
     pub fn describe(&self) -> String {

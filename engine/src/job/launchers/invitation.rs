@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, PoisonError};
 
-use crate::config::Config;
+use crate::config::{Config, Selection};
 use crate::error::{During, Result};
 use crate::job::socket::{RootAddress, listen_everywhere};
 use crate::job::{Meeting, Venue};
@@ -41,7 +41,8 @@ pub(super) fn meet_by_board<B: Board + 'static>(
             if board.place().0 == 0 {
                 let (socket, port) =
                     listen_everywhere(0).during("listen for the job's processes")?;
-                (listener, own) = (Some(socket), Some(write(port, board.room())?));
+                (listener, own) =
+                    (Some(socket), Some(write(port, board.room(), &config.parse()?.devices)?));
             }
             let found = (board.place(), board.share(own.as_deref()).during(ACTION)?);
             kept = Some(Box::new(board));
@@ -69,10 +70,13 @@ fn stack_hash() -> String {
     format!("{:x}", u64::from_le_bytes([a, b, c, d, e, f, g, h]))
 }
 
-fn write(port: u16, room: usize) -> Result<String> {
+fn write(port: u16, room: usize, devices: &Selection) -> Result<String> {
     let mut text =
         format!("{:032x},{},{port}", u128::from_le_bytes(crate::sys::random()?), stack_hash());
-    for interface in interfaces().into_iter().filter(|interface| interface.is_outward()) {
+    let mut outward: Vec<_> =
+        interfaces().into_iter().filter(|interface| interface.is_outward()).collect();
+    outward.sort_by_key(|interface| !devices.allows(&[&interface.name]));
+    for interface in outward {
         let address = format!(",{}", interface.address);
         if text.len() + address.len() <= room {
             text += &address;

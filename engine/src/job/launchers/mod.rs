@@ -43,59 +43,20 @@ impl Launcher {
     /// Launchers run inside each other, so the one that is usually innermost is looked for first.
     /// A job of one process, such as a shell under `srun`, is no job.
     pub fn detect(environment: &Environment) -> Result<Option<Launcher>> {
-        let text = |name| environment.get(name);
-        let whole = |name| {
-            text(name)?
-                .map(|t| number(t).map_err(|problem| Error::setting(name, problem)))
-                .transpose()
+        type Look = fn(&Marks<'_>) -> Result<Option<Launcher>>;
+        // Job scripts set torch's variables by hand too, so only its own id puts it ahead.
+        let order: [Look; 4] = match environment.get("TORCHELASTIC_RUN_ID")? {
+            Some(_) => [torchrun, pmi, pmix, srun],
+            None => [pmi, pmix, torchrun, srun],
         };
-        let place = |rank, size| match (whole(rank)?, whole(size)?) {
-            (Some(process), Some(processes @ ..=MAX_RANKS)) if process < processes => {
-                Ok((process, processes))
-            }
-            _ => Err(Error::setting(rank, format!("must be set, and less than {size}"))),
+        let is_alone = |found: &Result<Launcher>| {
+            matches!(
+                found,
+                Ok(Launcher::Pmi { processes: 1, .. } | Launcher::Plain { processes: 1, .. })
+            )
         };
-        let launcher = if let (Some(host), Some(port), Some(_)) =
-            (text("MASTER_ADDR")?, text("MASTER_PORT")?, text("WORLD_SIZE")?)
-            && text("RANK")?.is_some()
-        {
-            let (process, processes) = place("RANK", "WORLD_SIZE")?;
-            let taken: u16 = port
-                .parse()
-                .map_err(|_| Error::setting("MASTER_PORT", format!("{port:?} is not a port")))?;
-            let first = if taken > u16::MAX - PORTS { taken - PORTS } else { taken + 1 };
-            let root =
-                (whole("LOCAL_WORLD_SIZE")? != Some(processes)).then(|| (host.to_owned(), first));
-            let restarts = text("TORCHELASTIC_RESTART_COUNT")?.unwrap_or("0");
-            Launcher::Plain {
-                process,
-                processes,
-                root,
-                name: format!("torchrun/{taken}/{restarts}"),
-            }
-        } else if let Some(socket) = whole("PMI_FD")? {
-            let (process, processes) = place("PMI_RANK", "PMI_SIZE")?;
-            Launcher::Pmi { socket: socket as i32, process, processes }
-        } else if text("PMIX_NAMESPACE")?.is_some() {
-            let size = whole("OMPI_COMM_WORLD_SIZE")?.or(whole("SLURM_STEP_NUM_TASKS")?);
-            return Ok((size != Some(1)).then_some(Launcher::Pmix));
-        } else if let Some(hosts) = text("SLURM_STEP_NODELIST")? {
-            let (process, processes) = place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
-            let (job, step) =
-                (whole("SLURM_JOB_ID")?.unwrap_or(0), whole("SLURM_STEP_ID")?.unwrap_or(0));
-            // Below the ports that Linux gives out by itself.
-            let port = 20_000 + (job.wrapping_mul(16).wrapping_add(step) % 3000) as u16 * PORTS;
-            let root =
-                (whole("SLURM_STEP_NUM_NODES")? != Some(1)).then(|| (first_host(hosts), port));
-            Launcher::Plain { process, processes, root, name: format!("srun/{job}/{step}") }
-        } else {
-            return Ok(None);
-        };
-        let is_alone = matches!(
-            launcher,
-            Launcher::Pmi { processes: 1, .. } | Launcher::Plain { processes: 1, .. }
-        );
-        Ok((!is_alone).then_some(launcher))
+        let mut found = order.iter().filter_map(|look| look(&Marks(environment)).transpose());
+        found.find(|found| !is_alone(found)).transpose()
     }
 
     pub(super) fn meet(&self, config: &Config) -> Result<Meeting> {
@@ -115,7 +76,7 @@ impl Launcher {
                     None => vec![RootAddress::Local(format!("spinwire/{user}/{name}"))],
                 };
                 let secret = match config.key.0.as_str() {
-                    "" if roots[0].is_loopback() => String::new(),
+                    "" if matches!(roots[0], RootAddress::Local(_)) => String::new(),
                     "" => key_file::read_or_make()?,
                     given => given.to_owned(),
                 };
@@ -130,6 +91,76 @@ impl Launcher {
             }
         }
     }
+}
+
+/// The variables that launchers set.
+struct Marks<'a>(&'a Environment);
+
+impl Marks<'_> {
+    fn whole(&self, name: &'static str) -> Result<Option<u32>> {
+        self.0
+            .get(name)?
+            .map(|text| number(text).map_err(|problem| Error::setting(name, problem)))
+            .transpose()
+    }
+
+    fn place(&self, rank: &'static str, size: &'static str) -> Result<(u32, u32)> {
+        match (self.whole(rank)?, self.whole(size)?) {
+            (Some(process), Some(processes @ ..=MAX_RANKS)) if process < processes => {
+                Ok((process, processes))
+            }
+            _ => Err(Error::setting(rank, format!("must be set, and less than {size}"))),
+        }
+    }
+}
+
+fn torchrun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
+    let [host, port, rank, size] =
+        ["MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"].map(|name| marks.0.get(name));
+    let (Ok(Some(host)), Ok(Some(port)), Ok(Some(_)), Ok(Some(_))) = (host, port, rank, size)
+    else {
+        return Ok(None);
+    };
+    let (process, processes) = marks.place("RANK", "WORLD_SIZE")?;
+    let taken: u16 = port
+        .parse()
+        .map_err(|_| Error::setting("MASTER_PORT", format!("{port:?} is not a port")))?;
+    let first = if taken > u16::MAX - PORTS { taken - PORTS } else { taken + 1 };
+    let root =
+        (marks.whole("LOCAL_WORLD_SIZE")? != Some(processes)).then(|| (host.to_owned(), first));
+    let restarts = marks.whole("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
+    Ok(Some(Launcher::Plain {
+        process,
+        processes,
+        root,
+        name: format!("torchrun/{taken}/{restarts}"),
+    }))
+}
+
+fn pmi(marks: &Marks<'_>) -> Result<Option<Launcher>> {
+    let Some(socket) = marks.whole("PMI_FD")? else { return Ok(None) };
+    let (process, processes) = marks.place("PMI_RANK", "PMI_SIZE")?;
+    Ok(Some(Launcher::Pmi { socket: socket as i32, process, processes }))
+}
+
+fn pmix(marks: &Marks<'_>) -> Result<Option<Launcher>> {
+    let size = marks.whole("OMPI_COMM_WORLD_SIZE")?.or(marks.whole("SLURM_STEP_NUM_TASKS")?);
+    Ok(marks.0.get("PMIX_NAMESPACE")?.filter(|_| size != Some(1)).map(|_| Launcher::Pmix))
+}
+
+fn srun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
+    // MPI launchers start their own daemons with `srun`, and the program inherits that step.
+    let is_under_mpi = marks.0.get("PMI_FD")?.or(marks.0.get("PMIX_NAMESPACE")?).is_some();
+    let Some(hosts) = marks.0.get("SLURM_STEP_NODELIST")?.filter(|_| !is_under_mpi) else {
+        return Ok(None);
+    };
+    let (process, processes) = marks.place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
+    let (job, step) =
+        (marks.whole("SLURM_JOB_ID")?.unwrap_or(0), marks.whole("SLURM_STEP_ID")?.unwrap_or(0));
+    // Below the ports that Linux gives out by itself.
+    let port = 20_000 + (job.wrapping_mul(16).wrapping_add(step) % 3000) as u16 * PORTS;
+    let root = (marks.whole("SLURM_STEP_NUM_NODES")? != Some(1)).then(|| (first_host(hosts), port));
+    Ok(Some(Launcher::Plain { process, processes, root, name: format!("srun/{job}/{step}") }))
 }
 
 /// The first name in a Slurm host list, such as `n07` in `n[07-09,12],m1`.
@@ -187,6 +218,9 @@ mod tests {
         assert_eq!(pmi, Ok(Some(Launcher::Pmi { socket: 9, process: 1, processes: 2 })));
         let torchrun =
             detect(&format!("{SRUN} RANK=7 WORLD_SIZE=8 MASTER_ADDR=head MASTER_PORT=29500"));
+        let inherited = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=head MASTER_PORT=29500";
+        assert_eq!(detect(&format!("{inherited} PMI_FD=9 PMI_RANK=1 PMI_SIZE=2")), pmi);
+        assert_eq!(detect(&format!("{inherited} {SRUN}")), detect(SRUN));
         assert_eq!(torchrun, plain(7, 8, ("head", 29_501), "torchrun/29500/0"));
     }
 
