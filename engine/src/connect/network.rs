@@ -36,6 +36,8 @@ pub(crate) struct Network {
     pub kind: FabricKind,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
+    /// The fabric's safe and longest datagram.
+    sizes: [usize; 2],
     roster: Roster,
     /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
     stash: Pool,
@@ -66,6 +68,7 @@ impl Network {
         Ok(Network {
             stash: Pool::new(fabric.pool().capacity(), fabric.max_datagram(), node)?,
             kind: fabric.kind(),
+            sizes: [fabric.safe_datagram(), fabric.max_datagram()],
             is_fallback: false,
             quiet_at: if fabric.polls_the_kernel() { Time::default() } else { Time::NEVER },
             fabric,
@@ -134,7 +137,7 @@ impl Network {
         let before = std::mem::replace(&mut self.last_poll, now);
         let at = Moment { now, arrival: if now.since(before) > ABSENCE { before } else { now } };
         let Network { fabric, roster, stash, greetings, first_heard, counters, .. } = self;
-        let (kind, sizes) = (self.kind, [fabric.safe_datagram(), fabric.max_datagram()]);
+        let (kind, sizes) = (self.kind, self.sizes);
         let completions = fabric.poll(&mut |datagram, origin, pool| {
             if Greeting::is_one(datagram) {
                 let greeting =
@@ -210,10 +213,7 @@ impl Network {
                     self.dial(peer, table);
                 }
                 if let Some(connection) = self.roster.touch(peer) {
-                    connection.on_greeting(
-                        &greeting,
-                        [self.fabric.safe_datagram(), self.fabric.max_datagram()],
-                    );
+                    connection.on_greeting(&greeting, self.sizes);
                     origin.into_iter().for_each(|origin| {
                         self.fabric.on_heard(connection.path, origin, !greeting.is_hello)
                     });

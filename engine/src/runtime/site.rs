@@ -96,7 +96,7 @@ impl Site<'_> {
     }
 
     fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
-        let socket = format!("spinwire-{:032x}", u128::from_le_bytes(sys::random()?));
+        let socket = format!("spinwire-{}", sys::token()?);
         let local = Local::listen(&socket, self.neighbours, self.node(opening), &opening.counters);
         opening.local = Some(local.during("set up shared memory")?);
         Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))

@@ -71,8 +71,7 @@ fn stack_hash() -> String {
 }
 
 fn write(port: u16, room: usize, devices: &Selection) -> Result<String> {
-    let mut text =
-        format!("{:032x},{},{port}", u128::from_le_bytes(crate::sys::random()?), stack_hash());
+    let mut text = format!("{},{},{port}", crate::sys::token()?, stack_hash());
     let mut outward: Vec<_> =
         interfaces().into_iter().filter(|interface| interface.is_outward()).collect();
     outward.sort_by_key(|interface| !devices.allows(&[&interface.name]));

@@ -15,7 +15,7 @@ pub(super) fn read_or_make() -> Result<String> {
         .ok_or_else(|| needed("there is no home folder to keep one in".into()))?;
     let path: PathBuf = home.join(".config/spinwire/key");
     if !path.exists() {
-        let secret = format!("{:032x}", u128::from_le_bytes(crate::sys::random()?));
+        let secret = crate::sys::token()?;
         make(&path, &secret)
             .map_err(|error| needed(format!("{path:?} cannot be made: {error}")))?;
     }
