@@ -2,13 +2,17 @@
 //!
 //! This is the inside of `spinwire bench`. The command line and the JSON are what is kept stable.
 
+mod calls;
+mod collective;
 mod contents;
 mod pair;
 mod plan;
 mod report;
+mod share;
 mod steps;
+mod timing;
 
-pub use plan::{Buffers, Length, Plan, Sizes, Test};
+pub use plan::{Buffers, Form, Kind, Length, Plan, Sizes, Test};
 pub use report::Report;
 use spinwire::{Core, Rank};
 
@@ -20,6 +24,7 @@ mod tags {
     pub const REPLY: Tag = Tag(1);
     pub const COUNT: Tag = Tag(2);
     pub const SHARE: Tag = Tag(3);
+    pub const PLAN: Tag = Tag(4);
 }
 
 /// Why a benchmark did not finish.
@@ -32,20 +37,17 @@ pub enum Error {
     /// The job does not suit the plan.
     #[error("{0}")]
     Unsuitable(String),
-    /// A message was not what was sent.
+    /// A message was not what was sent, or a result not what it should be.
     #[error("validation failed: {0}")]
     Difference(String),
 }
 
 /// Runs the plan. Every rank of the job calls this, and rank 0 gets the report.
-///
-/// Of `n` ranks, rank `i` is paired with rank `i + n / 2`, and all pairs run at once. With an odd
-/// number, the last rank sits out.
 pub fn run(core: &mut Core, plan: &Plan) -> Result<Option<Report>, Error> {
     if core.size() < 2 {
         return Err(Error::Unsuitable("a benchmark needs at least 2 ranks; the job has 1".into()));
     }
-    let share = pair::take_part(core, plan)?;
+    let share = share::take_part(core, plan)?;
     let malformed =
         |error: serde_json::Error| Error::Unsuitable(format!("a rank's results: {error}"));
     if core.rank() != Rank(0) {

@@ -15,15 +15,82 @@ pub enum Test {
     Rate,
     /// Windows of non-blocking messages of every size.
     Bandwidth,
+    /// One call of all ranks after another.
+    Collective(Kind),
+}
+
+macro_rules! kinds {
+    ($($variant:ident = $name:literal,)+) => {
+        /// A collective.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Kind {
+            $(#[doc = $name] $variant,)+
+        }
+
+        impl Kind {
+            const ALL: &[Kind] = &[$(Kind::$variant),+];
+
+            fn name(self) -> &'static str {
+                match self {
+                    $(Kind::$variant => $name,)+
+                }
+            }
+        }
+    };
+}
+
+kinds! {
+    Barrier = "barrier",
+    Broadcast = "broadcast",
+    Reduce = "reduce",
+    Allreduce = "allreduce",
+    Gather = "gather",
+    Gatherv = "gatherv",
+    Scatter = "scatter",
+    Scatterv = "scatterv",
+    Allgather = "allgather",
+    Allgatherv = "allgatherv",
+    Alltoall = "alltoall",
+    Alltoallv = "alltoallv",
+    ReduceScatter = "reduce-scatter",
+    ReduceScatterv = "reduce-scatterv",
+    Scan = "scan",
+    ExclusiveScan = "exclusive-scan",
+}
+
+impl Kind {
+    /// Those that do are sums of `f64`. The others move bytes.
+    pub(crate) fn reduces(self) -> bool {
+        use Kind::*;
+        matches!(self, Reduce | Allreduce | ReduceScatter | ReduceScatterv | Scan | ExclusiveScan)
+    }
+}
+
+/// How a collective is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// On slices.
+    Blocking,
+    /// Started anew each time, and waited for.
+    NonBlocking,
+    /// Prepared once, and then started and waited for.
+    Prepared,
 }
 
 impl Test {
+    /// Every benchmark.
+    pub fn all() -> impl Iterator<Item = Test> {
+        let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
+        [Test::Latency, Test::Rate, Test::Bandwidth].into_iter().chain(collectives)
+    }
+
     /// The name on the command line and in reports.
     pub fn name(self) -> &'static str {
         match self {
             Test::Latency => "latency",
             Test::Rate => "rate",
             Test::Bandwidth => "bandwidth",
+            Test::Collective(kind) => kind.name(),
         }
     }
 
@@ -31,7 +98,7 @@ impl Test {
     pub fn default_sizes(self) -> Sizes {
         match self {
             Test::Rate => Sizes { min: 8, max: 8 },
-            Test::Latency | Test::Bandwidth => Sizes { min: 1, max: 1 << 20 },
+            _ => Sizes { min: 1, max: 1 << 20 },
         }
     }
 
@@ -40,9 +107,13 @@ impl Test {
         if self == Test::Latency { 2 } else { 1 }
     }
 
-    /// The messages in an iteration, not counting a window's reply.
+    /// The messages in an iteration, not counting a window's reply. A call counts as one.
     pub(crate) fn messages(self) -> u64 {
-        if self == Test::Latency { 2 } else { WINDOW as u64 }
+        match self {
+            Test::Latency => 2,
+            Test::Rate | Test::Bandwidth => WINDOW as u64,
+            Test::Collective(_) => 1,
+        }
     }
 }
 
@@ -79,9 +150,23 @@ pub struct Plan {
     pub validate: bool,
     /// Where buffers come from.
     pub buffers: Buffers,
+    /// How a collective is called.
+    pub form: Form,
 }
 
 impl Plan {
+    /// A barrier has no size, and a sum has whole numbers.
+    pub(crate) fn each_size(&self) -> Vec<usize> {
+        let fit = |size: usize| match self.test {
+            Test::Collective(Kind::Barrier) => 0,
+            Test::Collective(kind) if kind.reduces() => size.saturating_add(7) & !7,
+            _ => size,
+        };
+        let mut sizes: Vec<_> = self.sizes.iter().map(fit).collect();
+        sizes.dedup();
+        sizes
+    }
+
     pub(crate) fn warmup_length(&self) -> Length {
         match (self.warmup, self.length) {
             (Some(iterations), _) => Length::Iterations(iterations),
@@ -99,7 +184,7 @@ pub struct Sizes {
 }
 
 impl Sizes {
-    pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
+    fn iter(self) -> impl Iterator<Item = usize> {
         let next = |&size: &usize| size.checked_mul(2).map(|double| double.max(1));
         std::iter::successors(Some(self.min), next).take_while(move |&size| size <= self.max)
     }

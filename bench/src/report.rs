@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::pair::{Share, Timing, histogram};
 use crate::plan::{Plan, Test};
+use crate::share::Share;
+use crate::timing::{Timing, histogram};
 
 /// Goes up only if a field changes its meaning or goes away.
 const SCHEMA: u32 = 1;
@@ -40,12 +41,15 @@ struct Row {
 }
 
 impl Row {
-    /// Times are over all pairs, rates are their sum, and `iters` is the mean for a pair.
-    fn new(test: Test, size: usize, pairs: &[&Timing]) -> Row {
+    /// Times are over all pairs, rates are their sum, and `iters` is the mean for a pair. For a
+    /// collective, percentiles are over all ranks, and the rest is the slowest rank's.
+    fn new(test: Test, size: usize, timings: &[&Timing]) -> Row {
         let mut times = histogram();
-        for &(time, count) in pairs.iter().flat_map(|pair| &pair.samples) {
+        for &(time, count) in timings.iter().flat_map(|timing| &timing.samples) {
             times.saturating_record_n(time, count);
         }
+        let slowest = timings.iter().copied().max_by_key(|timing| timing.elapsed);
+        let pairs = if matches!(test, Test::Collective(_)) { slowest.as_slice() } else { timings };
         let iterations: u64 = pairs.iter().map(|pair| pair.iterations).sum();
         let nanos: f64 = pairs.iter().map(|pair| pair.elapsed.as_nanos() as f64).sum();
         let rate = |pair: &&Timing| {
@@ -81,18 +85,25 @@ impl Report {
             }
             sums
         };
-        let fabrics: BTreeSet<_> =
-            shares.iter().filter_map(|share| share.fabric.as_deref()).collect();
+        let pairs_by_fabric = sum(|share| &share.reaches);
+        let fabrics: BTreeSet<_> = match plan.test {
+            Test::Collective(_) => pairs_by_fabric.keys().map(String::as_str).collect(),
+            _ => shares.iter().filter_map(|share| share.fabric.as_deref()).collect(),
+        };
         Report {
             schema: SCHEMA,
             test: plan.test.name(),
             fabric: Vec::from_iter(fabrics).join(","),
             ranks: shares.len(),
             validated: plan.validate,
-            results: plan.sizes.iter().enumerate().map(row).collect(),
+            results: plan.each_size().into_iter().enumerate().map(row).collect(),
             counters: sum(|share| &share.counters),
-            pairs_by_fabric: sum(|share| &share.reaches),
-            timed: if plan.test == Test::Latency { "half a round trip" } else { "a window of 64" },
+            pairs_by_fabric,
+            timed: match plan.test {
+                Test::Latency => "half a round trip",
+                Test::Rate | Test::Bandwidth => "a window of 64",
+                Test::Collective(_) => "a call, and the mean is the slowest rank's",
+            },
         }
     }
 
@@ -171,6 +182,16 @@ mod tests {
         let row = Row::new(Test::Latency, 8, &[&timing()]);
         assert_eq!((row.mean_ns, row.p50_ns, row.p99_ns, row.max_ns), (250.0, 200, 500, 1000));
         assert_eq!((row.msgs_per_s, row.mb_per_s), (4e6, 32.0));
+    }
+
+    #[test]
+    fn the_mean_of_a_collective_is_the_slowest_ranks() {
+        let slow = Timing { elapsed: Duration::from_micros(800), ..timing() };
+        let row = Row::new(Test::Collective(crate::Kind::Scan), 8, &[&timing(), &slow, &timing()]);
+        assert_eq!(
+            (row.iters, row.mean_ns, row.p50_ns, row.msgs_per_s),
+            (1000, 800.0, 400, 1.25e6)
+        );
     }
 
     #[test]

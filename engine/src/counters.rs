@@ -29,7 +29,7 @@ macro_rules! counters {
 }
 
 counters! {
-    /// Messages sent eagerly or announced.
+    /// Messages sent eagerly or announced, those within collectives included.
     MessagesSent = "messages_sent",
     /// Messages that arrived, eagerly or as an announcement.
     MessagesReceived = "messages_received",
@@ -41,6 +41,12 @@ counters! {
     CreditShortfalls = "credit_shortfalls",
     /// Times that sends began to wait because a peer held too many announcements.
     SendStalls = "send_stalls",
+    /// Collectives that this core started.
+    Collectives = "collectives",
+    /// Times that a stalled collective asked a peer which call it had made.
+    CollectiveQueries = "collective_queries",
+    /// Groups that were revoked.
+    GroupsRevoked = "groups_revoked",
     /// Datagrams of every kind handed to a network fabric.
     DatagramsSent = "datagrams_sent",
     /// Datagrams of every kind taken from a network fabric.

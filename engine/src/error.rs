@@ -130,6 +130,27 @@ pub enum Error {
         reason: Arc<str>,
     },
 
+    /// Two ranks of a group made different calls for the same collective. The group is revoked.
+    #[error("the ranks of a group disagree: {calls}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The two ranks, as the job numbers them.
+        ranks: [Rank; 2],
+        /// What each of them called.
+        calls: Arc<str>,
+    },
+
+    /// A member of the group died, left or gave up, so none of the group's collectives can finish
+    /// any more. [`Group::shrink`](crate::Group::shrink) makes a new group of those that remain.
+    #[error("the group is revoked: {reason}")]
+    #[non_exhaustive]
+    Revoked {
+        /// That member, as the job numbers it.
+        rank: Rank,
+        /// What became of it.
+        reason: Arc<str>,
+    },
+
     /// There was no memory for a message.
     #[error("cannot allocate {bytes} bytes for a message")]
     #[non_exhaustive]

@@ -30,6 +30,12 @@ mod diagnosis;
 // The core, its loop and the public calls. Only this layer blocks or reads the clock.
 mod runtime;
 
+// Groups, and collectives as schedules of transfers.
+mod collective;
+
+// The types that collectives carry, and the operations that combine them.
+mod reduction;
+
 // Tags, matching, eager and rendezvous transfers, credit.
 mod message;
 
@@ -66,6 +72,10 @@ pub use config::Config;
 pub use counters::{Counter, Counters};
 pub use diagnosis::Diagnosis;
 pub use error::{Error, Result};
+pub use half::{bf16, f16};
 pub use memory::Buffer;
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
-pub use runtime::{Completion, Core, Payload, Request, Seat, join, run};
+pub use reduction::{CustomOp, Element, Located, Op, Operator};
+pub use runtime::{
+    Barrier, Collective, Completion, Core, Group, Operation, Payload, Request, Seat, join, run,
+};

@@ -6,7 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::Duration;
 
-use spinwire::{Buffer, Config, Core, Error, Rank, Request, Result, Source, Tag, Tags};
+use spinwire::{Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Tag, Tags};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -88,18 +88,51 @@ fn steady_traffic_allocates_nothing(fabric: &str, rounds: usize) {
     assert_eq!(counts, Ok(vec![0, 0]));
 }
 
+/// A prepared collective allocates nothing even at its first start, and other forms after theirs.
+fn collectives_allocate_nothing(fabric: &str, rounds: usize) {
+    let counts = spinwire::run(Config::default().cores(3).fabric(fabric), |core| {
+        let (world, mut data, mut vector) = (core.world(), vec![1.0_f32; 30_000], vec![0_u8; 3]);
+        let mut round = |core: &mut Core| {
+            core.barrier()?;
+            core.allreduce(&mut data[..1], Op::Max)?;
+            core.allreduce(&mut data, Op::Min)?;
+            (0..50).try_for_each(|_| core.broadcast(&mut data[..500], Rank(1)))?;
+            world.allgatherv(&[1, 0, 2]).run_in_place(core, &mut data[..3])?;
+            let mut exchange = world.alltoall().start_in_place(core, std::mem::take(&mut vector));
+            exchange.wait(core)?;
+            vector = exchange.into_vectors().1;
+            Ok::<_, Error>(())
+        };
+        let mut prepared =
+            [1, 30_000].map(|len| world.scan(Op::Sum).prepare(core, vec![1; len], vec![0; len]));
+        round(core)?;
+        let before = ALLOCATIONS.get();
+        for _ in 0..rounds {
+            prepared.iter_mut().try_for_each(|scan| scan.start(core))?;
+            round(core)?;
+            prepared.iter_mut().try_for_each(|scan| scan.wait(core).map(drop))?;
+        }
+        let count = ALLOCATIONS.get() - before;
+        core.barrier().map(|()| count)
+    });
+    assert_eq!(counts, Ok(vec![0; 3]));
+}
+
 #[test]
 fn on_shm() {
+    collectives_allocate_nothing("shm", 100);
     steady_traffic_allocates_nothing("shm", 200);
 }
 
 #[test]
 fn on_udp() {
+    collectives_allocate_nothing("udp", 50);
     steady_traffic_allocates_nothing("udp", 100);
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
 fn on_verbs() {
+    collectives_allocate_nothing("verbs", 5);
     steady_traffic_allocates_nothing("verbs", 40);
 }

@@ -3,21 +3,41 @@
 use std::time::Duration;
 
 use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use spinwire::Config;
-use spinwire_bench::{Buffers, Error, Length, Plan, Sizes, Test};
+use spinwire_bench::{Buffers, Error, Form, Length, Plan, Sizes, Test};
 
 use crate::{Failure, Format, launch, print};
 
 const DEFAULT_DURATION: Duration = Duration::from_millis(200);
 
+/// Takes any case, `_` for `-`, and MPI's short names.
+fn test_parser() -> impl TypedValueParser<Value = Test> {
+    let value = |test: Test| match test.name() {
+        name @ "latency" => {
+            PossibleValue::new(name).help("Blocking ping-pong; times are half the round trip")
+        }
+        name @ "rate" => PossibleValue::new(name)
+            .help("Windows of 64 non-blocking messages, 8 bytes each by default"),
+        name @ "bandwidth" => PossibleValue::new(name).help("The same over a range of sizes"),
+        name @ "broadcast" => PossibleValue::new(name).alias("bcast"),
+        name @ "exclusive-scan" => PossibleValue::new(name).aliases(["exclusive_scan", "exscan"]),
+        name @ "reduce-scatter" => PossibleValue::new(name).alias("reduce_scatter"),
+        name @ "reduce-scatterv" => PossibleValue::new(name).alias("reduce_scatterv"),
+        name => PossibleValue::new(name),
+    };
+    PossibleValuesParser::new(Test::all().map(value)).try_map(move |name| {
+        Test::all().find(|&test| value(test).matches(&name, true)).ok_or("no such test")
+    })
+}
+
 #[derive(Clone, Copy, ValueEnum)]
-enum TestName {
-    /// Blocking ping-pong; times are half the round trip
-    Latency,
-    /// Windows of 64 non-blocking messages, 8 bytes each by default
-    Rate,
-    /// The same over a range of sizes
-    Bandwidth,
+enum FormName {
+    Blocking,
+    #[value(alias = "nonblocking")]
+    NonBlocking,
+    #[value(alias = "persistent")]
+    Prepared,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -28,15 +48,16 @@ enum BufferSource {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(ignore_case = true)]
-    test: TestName,
+    /// A test of pairs, or a collective of all ranks
+    #[arg(ignore_case = true, value_parser = test_parser())]
+    test: Test,
     /// Processes to start, when not inside a job [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(2..=launch::MAX_PROCESSES))]
     ranks: Option<u32>,
     /// Fabrics to use (shm,verbs) or to leave out (^shm) [default: SPINWIRE_FABRIC]
     #[arg(long, value_name = "F")]
     fabric: Option<String>,
-    /// A size (4KiB), or a range that doubles [default: 1:1M, and 8 for rate]
+    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M, and 8 for rate]
     #[arg(long, value_name = "BYTES|MIN:MAX")]
     size: Option<Sizes>,
     /// Timed iterations at each size
@@ -48,12 +69,15 @@ pub struct Arguments {
     /// Untimed iterations at each size [default: a tenth of the timed part]
     #[arg(long, value_name = "N")]
     warmup: Option<u64>,
-    /// Give each message its own contents, and check every byte and the order
+    /// Give each message its own contents, and check every byte and the order, or each result
     #[arg(long)]
     validate: bool,
     /// Where the buffers come from
     #[arg(long, ignore_case = true, default_value = "heap")]
     buffers: BufferSource,
+    /// How a collective is called
+    #[arg(long, ignore_case = true, default_value = "blocking")]
+    form: FormName,
     /// How to print the results
     #[arg(long, ignore_case = true, default_value = "table")]
     format: Format,
@@ -66,11 +90,7 @@ fn parse_duration(text: &str) -> Result<Duration, &'static str> {
 
 impl Arguments {
     fn plan(&self) -> Plan {
-        let test = match self.test {
-            TestName::Latency => Test::Latency,
-            TestName::Rate => Test::Rate,
-            TestName::Bandwidth => Test::Bandwidth,
-        };
+        let test = self.test;
         let time = Length::Time(self.duration.unwrap_or(DEFAULT_DURATION));
         Plan {
             test,
@@ -81,6 +101,11 @@ impl Arguments {
             buffers: match self.buffers {
                 BufferSource::Heap => Buffers::Heap,
                 BufferSource::Engine => Buffers::Engine,
+            },
+            form: match self.form {
+                FormName::Blocking => Form::Blocking,
+                FormName::NonBlocking => Form::NonBlocking,
+                FormName::Prepared => Form::Prepared,
             },
         }
     }

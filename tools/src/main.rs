@@ -24,7 +24,7 @@ struct Arguments {
 enum Command {
     /// Start a job on this host
     Run(launch::Arguments),
-    /// Measure latency, message rate or bandwidth
+    /// Measure latency, message rate, bandwidth or a collective
     Bench(bench::Arguments),
     /// Show this machine, the plan that an engine would follow on it, and what to mend
     Doctor(doctor::Arguments),

@@ -30,6 +30,30 @@ fn the_json_has_every_field_that_scripts_rely_on() {
 }
 
 #[test]
+fn every_collective_is_validated_in_every_form() {
+    let tests = "barrier broadcast reduce allreduce gather gatherv scatter scatterv allgather allgatherv \
+                 alltoall alltoallv reduce-scatter reduce-scatterv scan exclusive-scan";
+    let ways =
+        ["--ranks 2", "--ranks 3 --form prepared", "--ranks 5 --form non-blocking --fabric udp"];
+    for (test, way) in tests.split_whitespace().flat_map(|test| ways.map(|way| (test, way))) {
+        let report = report(&format!("$S bench {test} {way} --size 0:256KiB --iters 2 --validate"));
+        assert_eq!((&report["test"], &report["validated"]), (&test.into(), &true.into()));
+        assert_eq!(report["fabric"], if way.contains("udp") { "udp" } else { "shm" });
+        let sizes = column(&report, "size");
+        match test {
+            "barrier" => assert_eq!(sizes, [0]),
+            _ if test.contains("reduce") || test.contains("scan") => {
+                assert_eq!(sizes[..3], [0, 8, 16])
+            }
+            _ => assert_eq!((sizes.len(), sizes[1]), (20, 1)),
+        }
+        assert_eq!(column(&report, "iters"), vec![2; sizes.len()]);
+        assert!(counter(&report, "collectives") > 0.0);
+    }
+    assert_eq!(report("$S bench Reduce_Scatter --size 8 --duration 5ms")["test"], "reduce-scatter");
+}
+
+#[test]
 fn the_table_has_a_line_for_each_size() {
     let ended = run("$S bench Latency --size 512:2k --duration 5ms");
     let lines: Vec<_> = ended.stdout.lines().map(str::trim).collect();

@@ -10,7 +10,7 @@ use crate::wire::Farewell;
 use crate::wire::datagram::{
     ACK_NOW, Bitmap, CONTINUES, FAILED, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq, WINDOW,
 };
-use crate::wire::frame::{EAGER_MAX, HEAD};
+use crate::wire::frame::MAX_FRAME;
 
 /// A stream is acknowledged at least this often, so that its window keeps moving.
 const ACK_EVERY: u32 = 16;
@@ -104,7 +104,7 @@ impl Receiver {
         } else {
             self.partial.extend_from_slice(body);
             // An overlong frame is passed on too, to be found malformed.
-            if flags & CONTINUES == 0 || self.partial.len() > HEAD + EAGER_MAX {
+            if flags & CONTINUES == 0 || self.partial.len() > MAX_FRAME {
                 deliver(&self.partial);
                 self.partial.clear();
             }

@@ -9,7 +9,7 @@ use super::Link;
 use super::queue::Datagram;
 use super::receiver::Early;
 use crate::wire::datagram::WINDOW;
-use crate::wire::frame::{EAGER_MAX, HEAD};
+use crate::wire::frame::MAX_FRAME;
 
 pub(crate) struct Workspace {
     datagrams: VecDeque<Datagram>,
@@ -23,7 +23,7 @@ impl Workspace {
             // A goodbye may follow a full window.
             datagrams: VecDeque::with_capacity(WINDOW + 1),
             early: VecDeque::with_capacity(WINDOW),
-            partial: Vec::with_capacity(HEAD + EAGER_MAX),
+            partial: Vec::with_capacity(MAX_FRAME),
         }
     }
 }

@@ -3,14 +3,15 @@
 //! A blocking call's slices are never stored. The call lends them to each turn of the loop as a
 //! [`Lent`], and its request keeps only its place in them, so nothing can outlive the call.
 
-use super::store::{Store, Stored};
-use crate::memory::{Buffer, copy};
+use crate::memory::{Buffer, Store, Stored, copy};
 
 /// The slices of the blocking call that is running, if there is one.
 pub(crate) enum Lent<'a, 'b> {
     Nothing,
     Source(&'a [&'b [u8]]),
     Target(&'a mut [&'b mut [u8]]),
+    /// A collective's input and output.
+    Both(&'a [u8], &'a mut [u8]),
 }
 
 /// A place in a list of slices.

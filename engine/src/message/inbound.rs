@@ -6,8 +6,8 @@ use super::limits::{Limits, cost};
 use super::matching::{Envelope, Pattern, Posted, Waiting};
 use super::outbound::Outbound;
 use super::requests::{Failure, Outcome, Requests, State, Transfer};
-use super::store::{Store, Stored};
 use crate::counters::{Counter, Counters};
+use crate::memory::{Store, Stored};
 use crate::names::{Peer, PerPeer};
 use crate::wire::frame::{Control, EAGER_MAX, Label, RequestId};
 

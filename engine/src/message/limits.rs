@@ -1,11 +1,11 @@
 //! The bounds on what a core holds for messages that have not been received yet.
 
-use super::store::CHUNK;
+use crate::memory::CHUNK;
 use crate::wire::frame::EAGER_MAX;
 
 /// The credit that an eager message uses: about the memory that its receiver needs to keep it.
 #[inline]
-pub(super) fn cost(len: usize) -> u64 {
+pub(crate) fn cost(len: usize) -> u64 {
     (CHUNK + len.next_multiple_of(CHUNK)) as u64
 }
 

@@ -7,8 +7,8 @@
 
 use slab::Slab;
 
-use super::chains::Chains;
 use super::requests::{Requests, State};
+use crate::memory::Chains;
 use crate::names::Peer;
 use crate::wire::frame::Label;
 

@@ -8,20 +8,17 @@
 //!                                      ◀────── Confirm
 //! ```
 
-mod chains;
 mod credit;
 mod data;
 mod inbound;
 mod limits;
 mod matching;
 mod outbound;
-mod queues;
 mod requests;
-mod store;
 
 pub use data::Memory;
 pub(crate) use data::{Cursor, Data, Lent, total_len};
-pub(crate) use limits::Limits;
+pub(crate) use limits::{Limits, cost};
 pub(crate) use matching::{Envelope, Pattern};
 pub(crate) use requests::{Failure, Outcome};
 
@@ -29,6 +26,7 @@ use crate::connect::{Departure, Flow, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
+use crate::wire::collective::Raw;
 use crate::wire::frame::{Control, Frame, Label, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
@@ -247,9 +245,16 @@ impl Messages {
         slot.is_some_and(|slot| self.outbound.try_copy_aside(&mut self.requests, slot, parts))
     }
 
-    /// Takes in a record of frames from `peer`.
+    /// Takes in a record of frames from `peer`. Those of collectives go to `above`, which answers
+    /// `None` if one is impossible.
     #[inline]
-    pub fn on_record(&mut self, peer: Peer, mut record: &[u8], lent: &mut Lent<'_, '_>) -> Flow {
+    pub fn on_record(
+        &mut self,
+        peer: Peer,
+        mut record: &[u8],
+        lent: &mut Lent<'_, '_>,
+        mut above: impl FnMut(Raw<'_>, &mut Lent<'_, '_>) -> Option<Flow>,
+    ) -> Flow {
         let mut flow = Flow::More;
         if self.expelled.contains(&peer) {
             return flow;
@@ -270,6 +275,9 @@ impl Messages {
                 }
                 Frame::Data { receive, bytes } => inbound::on_data(around, peer, receive, bytes),
                 Frame::Control(control) => self.on_control(peer, control, lent),
+                Frame::Collective(raw) => {
+                    above(raw, lent).map(|wish| flow = flow.max(wish)).is_some()
+                }
             };
             if !is_sound {
                 return self.expel(peer);

@@ -6,12 +6,11 @@
 use super::data::{Data, Lent};
 use super::limits::{Limits, cost};
 use super::matching::Envelope;
-use super::queues::{Nodes, Queue};
 use super::requests::{Failure, Outcome, Requests, State, Transfer};
-use super::store::Store;
 use crate::connect::Peers;
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
+use crate::memory::{Nodes, Queue, Store};
 use crate::names::{Peer, PerPeer};
 use crate::wire::frame::{Control, EAGER_MAX, Head, RequestId};
 

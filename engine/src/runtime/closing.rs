@@ -13,6 +13,9 @@ use crate::wire::Farewell;
 pub(super) const LINGER: Duration = Duration::from_millis(500);
 
 pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Result<()> {
+    if farewell == Farewell::Failed {
+        driver.engine.collectives.fail(&driver.engine.peers.table);
+    }
     // A neighbour whose call has not been answered yet is owed a goodbye too.
     driver.attend();
     driver.engine.messages.close();
@@ -21,7 +24,11 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
         // Anyone may be waiting for this core, whether there has been contact or not.
         driver.engine.peers.contact_strangers(usize::MAX);
     }
+    driver.engine.collectives.close(&mut driver.engine.peers);
     wait_for(driver, wait, Engine::is_drained);
+    // A notice may be for a stranger that has long gone.
+    wait_for(driver, linger(wait), |engine| engine.collectives.is_idle());
+    let mismatch = driver.engine.collectives.unreported(&driver.engine.peers.table);
     let overdue = driver.engine.unflushed().map(|peer| Error::Undelivered {
         rank: driver.engine.peers.table.rank(peer),
         reason: "the time for closing ran out".into(),
@@ -31,9 +38,12 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     driver.turn(&mut Lent::Nothing);
     // To a peer that is short of messages, this is no orderly end.
     driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
-    let linger = Wait { deadline: Some(Instant::now() + LINGER), ..wait };
-    wait_for(driver, linger, |engine| engine.peers.has_left());
-    undelivered.and(overdue.map_or(Ok(()), Err))
+    wait_for(driver, linger(wait), |engine| engine.peers.has_left());
+    mismatch.map_or(undelivered, Err).and(overdue.map_or(Ok(()), Err))
+}
+
+fn linger(wait: Wait) -> Wait {
+    Wait { deadline: Some(Instant::now() + LINGER), ..wait }
 }
 
 /// Waits until `test` holds or the deadline passes.

@@ -5,11 +5,14 @@ use std::fmt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use super::collective::Collective;
 use super::driver::Driver;
+use super::group::Group;
 use super::request::{Completion, Home, Payload, Progress, Request, Sealed};
 use super::setup::{Identity, Seat, join};
 use super::waiting::{Idling, Wait};
 use super::{blocking, closing, nonblocking};
+use crate::collective::{GroupId, Kind};
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
@@ -17,6 +20,7 @@ use crate::housekeeping::Housekeeper;
 use crate::memory::Buffer;
 use crate::message::{Awaits, Data, Lent, Memory, total_len};
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
+use crate::reduction::{Element, Operator};
 use crate::sys::cpu::Pinned;
 use crate::wire::Farewell;
 
@@ -36,6 +40,8 @@ pub struct Core {
     // The housekeeper comes first, so that it stops before the engine is dropped.
     housekeeper: Housekeeper,
     home: Rc<Home>,
+    // After the engine, so that it finds nothing left to release.
+    world: Group,
     identity: Identity,
     wait: Wait,
     is_closed: bool,
@@ -56,10 +62,17 @@ impl Core {
     pub(super) fn take(Seat { housekeeper, owner, identity }: Seat) -> Result<Core> {
         let pin =
             |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
+        let home = Rc::new(RefCell::new(owner));
         Ok(Core {
             _pinned: identity.cpu.map(pin).transpose()?,
             housekeeper,
-            home: Rc::new(RefCell::new(owner)),
+            world: Group::new(
+                GroupId::WORLD,
+                identity.world.clone(),
+                identity.rank.0 as usize,
+                &home,
+            ),
+            home,
             wait: Wait { idling: identity.idling, deadline: None },
             identity,
             is_closed: false,
@@ -69,6 +82,16 @@ impl Core {
     #[inline(always)]
     pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
         call(&mut self.home.borrow_mut().enter())
+    }
+
+    #[inline]
+    pub(super) fn home(&self) -> &Rc<Home> {
+        &self.home
+    }
+
+    #[inline]
+    pub(super) fn waiting(&self) -> Wait {
+        self.wait
     }
 
     /// This core's number. A process's cores have consecutive ranks.
@@ -229,6 +252,45 @@ impl Core {
         self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
     }
 
+    /// The group of all the job's ranks, which has every collective.
+    #[inline]
+    pub fn world(&self) -> Group {
+        self.world.clone()
+    }
+
+    /// Returns when every rank of the job has called it.
+    #[inline]
+    pub fn barrier(&mut self) -> Result<()> {
+        self.world().barrier().run(self)
+    }
+
+    /// Replaces `data` on every rank of the job with that of `root`.
+    #[inline]
+    pub fn broadcast<T: Element>(&mut self, data: &mut [T], root: Rank) -> Result<()> {
+        self.world().broadcast(root).run_in_place(self, data)
+    }
+
+    /// Replaces `data` on every rank of the job with that of all, combined element by element.
+    ///
+    /// ```
+    /// use spinwire::{Config, Op};
+    ///
+    /// let sums = spinwire::run(Config::default().cores(3), |core| {
+    ///     let mut sum = [f64::from(core.rank().0), 1.0];
+    ///     core.allreduce(&mut sum, Op::Sum).map(|()| sum)
+    /// })?;
+    /// assert_eq!(sums, [[3.0, 3.0]; 3]);
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn allreduce<'a, T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: impl Operator<'a, T>,
+    ) -> Result<()> {
+        Collective::new(&self.world(), Kind::Allreduce).method(op.method()).run_in_place(self, data)
+    }
+
     /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
     /// and the core shares its CPU with other ranks, it yields.
     pub fn poll(&mut self) -> bool {
@@ -319,7 +381,8 @@ impl Core {
     }
 
     /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
-    /// messages that were not received are dropped.
+    /// messages that were not received are dropped. Collectives are let finish, and a mismatch
+    /// that none of them has reported is reported now.
     ///
     /// Dropping a core closes it too, as [`Core::close_within`] does with the peer time-out, but
     /// can only log what was not delivered. In a forked child, neither does anything.

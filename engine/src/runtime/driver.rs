@@ -49,7 +49,10 @@ impl Driver {
     pub fn stand_in(&mut self) -> usize {
         self.counters.bump(Counter::HousekeepingTurns);
         (self.now, self.is_packing) = (read_clock(self.origin), false);
-        self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing)
+        self.engine.collectives.is_standing_in = true;
+        let work = self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing);
+        self.engine.collectives.is_standing_in = false;
+        work
     }
 
     /// A turn that looks at rare events without waiting for the housekeeper to flag them.
@@ -103,6 +106,19 @@ impl Driver {
         }
     }
 
+    /// Sends the first frames of a collective that has begun, without the delay of a poll.
+    #[inline]
+    pub fn launch(&mut self, lent: &mut Lent<'_, '_>) {
+        let Engine { peers, collectives, .. } = &mut self.engine;
+        collectives.advance(self.now, peers, lent);
+        peers.transmit(|| read_clock(self.origin));
+        self.is_packing = false;
+        // Calls that only send would otherwise never see an acknowledgement.
+        if !peers.networks.is_empty() {
+            self.turn(lent);
+        }
+    }
+
     /// Comes before a wait that takes no turns: nothing may be left packed, or be neglected for
     /// long. A send is the better moment for the turn, so it gets the first chance.
     #[inline]
@@ -116,7 +132,7 @@ impl Driver {
     /// Ends a blocking call: nothing that could leave now is left waiting for the next one.
     #[inline]
     pub fn settle(&mut self) {
-        if self.is_packing || !self.engine.messages.is_idle() {
+        if self.is_packing || !self.engine.is_idle() {
             self.turn(&mut Lent::Nothing);
         }
     }

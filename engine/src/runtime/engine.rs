@@ -1,6 +1,7 @@
 //! All that a core does, as a step function. It has no clock and never blocks, so the core, its
 //! housekeeper and the simulator can each drive it.
 
+use crate::collective::Collectives;
 use crate::connect::{Peers, Route};
 use crate::error::{Error, Result};
 use crate::message::{Envelope, Failure, Lent, Messages, Outcome, Pattern};
@@ -16,6 +17,7 @@ const CHECKS: Nanos = 8;
 pub(crate) struct Engine {
     pub peers: Peers,
     pub messages: Messages,
+    pub collectives: Collectives,
     check_every: Nanos,
     next_check: Time,
     /// The sources of probes that found nothing since the last check. `None` is any source.
@@ -25,23 +27,42 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub fn new(peers: Peers, messages: Messages, peer_timeout: Nanos) -> Engine {
+    pub fn new(
+        peers: Peers,
+        messages: Messages,
+        collectives: Collectives,
+        peer_timeout: Nanos,
+    ) -> Engine {
         let check_every = peer_timeout / CHECKS;
         let probed = Vec::with_capacity(peers.table.directory.cards.len() + 1);
-        Engine { peers, messages, check_every, next_check: Time(check_every), probed, search: 0 }
+        Engine {
+            peers,
+            messages,
+            collectives,
+            check_every,
+            next_check: Time(check_every),
+            probed,
+            search: 0,
+        }
     }
 
     /// One turn of the loop. Returns how much there was to do.
     #[inline]
     pub fn turn(&mut self, now: Time, attend: bool, lent: &mut Lent<'_, '_>) -> usize {
         // Take a batch from each fabric, match what is in it, and run the links' timers.
-        let deliver = &mut |peer, record: &[u8]| self.messages.on_record(peer, record, lent);
+        let deliver = &mut |peer, record: &[u8]| {
+            self.messages.on_record(peer, record, lent, |raw, lent| {
+                self.collectives.on_frame(peer, raw, lent)
+            })
+        };
         let received = self.peers.poll(now, attend, deliver);
         if now >= self.next_check {
             self.check_on_peers(now);
         }
-        // Fail what depended on peers that have gone, and pack replies and waiting sends.
-        let packed = self.messages.advance(&mut self.peers, lent);
+        // Fail what depended on peers that have gone, and pack the next steps of collectives,
+        // replies and waiting sends.
+        let packed = self.collectives.advance(now, &mut self.peers, lent)
+            + self.messages.advance(&mut self.peers, lent);
         // Send it all, with acknowledgements and repairs, behind one doorbell.
         self.peers.transmit(|| now);
         received + packed
@@ -58,6 +79,7 @@ impl Engine {
                 None => awaits_any = true,
             }
         }
+        self.collectives.awaited().for_each(|peer| self.peers.await_news(peer));
         self.peers.check_on_awaited(awaits_any);
         // One live peer shows that a wait for any source is not hopeless. Without one, look ever
         // wider, starting once the wait has lasted a whole period.
@@ -161,9 +183,18 @@ impl Engine {
         self.messages.is_flushed() && self.peers.undelivered().is_none()
     }
 
+    /// Whether every frame that could be packed has been.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.messages.is_idle() && self.collectives.is_idle()
+    }
+
     /// Whether no peer needs anything more from this core.
     pub fn is_drained(&self) -> bool {
-        self.is_flushed() && self.messages.is_idle() && self.peers.is_idle()
+        self.is_flushed()
+            && self.messages.is_idle()
+            && self.collectives.is_finished()
+            && self.peers.is_idle()
     }
 
     /// Reports, once, sends that failed after their calls had returned.
@@ -184,6 +215,6 @@ impl Engine {
             .networks
             .iter()
             .map(|network| network.next_timer())
-            .fold(self.next_check, Time::min)
+            .fold(self.next_check.min(self.collectives.next_timer()), Time::min)
     }
 }

@@ -2,10 +2,15 @@
 
 mod blocking;
 mod closing;
+mod collecting;
+mod collective;
 mod core;
 mod driver;
 pub(crate) mod engine;
+mod forming;
+mod group;
 mod nonblocking;
+mod operation;
 mod request;
 pub(crate) mod setup;
 mod site;
@@ -14,6 +19,9 @@ pub(crate) mod threads;
 mod waiting;
 
 pub use self::core::Core;
+pub use collective::{Barrier, Collective};
+pub use group::Group;
+pub use operation::Operation;
 pub use request::{Completion, Payload, Request};
 pub use setup::{Seat, join};
 pub use threads::run;

@@ -15,6 +15,7 @@ use super::engine::Engine;
 use super::site::{Opener, Opening, Site};
 use super::survey::Survey;
 use super::waiting::Idling;
+use crate::collective::{Collectives, Layout};
 use crate::config::{Config, MAX_RANKS};
 use crate::connect::{Card, Directory, Peers, Table};
 use crate::counters::Counters;
@@ -41,6 +42,7 @@ pub(super) struct Identity {
     pub idling: Idling,
     pub peer_timeout: Duration,
     pub directory: Arc<Directory>,
+    pub world: Arc<Layout>,
     pub counters: Counters,
 }
 
@@ -152,10 +154,16 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
     let cards =
         everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
     let directory = Arc::new(Directory { cards, key });
-    openings.into_iter().map(|opening| seat(opening, &site, &directory)).collect()
+    let world = Arc::new(Layout::of_job(&directory));
+    openings.into_iter().map(|opening| seat(opening, &site, &directory, world.clone())).collect()
 }
 
-fn seat(opening: Opening, site: &Site<'_>, directory: &Arc<Directory>) -> Result<Seat> {
+fn seat(
+    opening: Opening,
+    site: &Site<'_>,
+    directory: &Arc<Directory>,
+    world: Arc<Layout>,
+) -> Result<Seat> {
     let Opening { rank, place, local, mut networks, counters, .. } = opening;
     let others = (0..directory.size()).map(Rank).filter(|&other| other != rank);
     networks.retain(|network| {
@@ -165,8 +173,10 @@ fn seat(opening: Opening, site: &Site<'_>, directory: &Arc<Directory>) -> Result
         Peers { table: Table::new(rank, directory.clone(), counters.clone()), local, networks };
     let watch = Watch::new(peers.events()).during("watch for events")?;
     let (peer_timeout, signals) = (site.config.peer_timeout, Arc::new(Signals::default()));
-    let messages = Messages::new(Limits::for_job(directory.size()), &counters);
-    let engine = Engine::new(peers, messages, nanos(peer_timeout));
+    let limits = Limits::for_job(directory.size());
+    let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
+    let engine =
+        Engine::new(peers, Messages::new(limits, &counters), collectives, nanos(peer_timeout));
     let (owner, borrower) = share(Driver::new(engine, signals.clone(), counters.clone()));
     let housekeeper =
         Housekeeper::start((borrower, Driver::stand_in), watch, signals, site.mask.clone())
@@ -175,6 +185,6 @@ fn seat(opening: Opening, site: &Site<'_>, directory: &Arc<Directory>) -> Result
     let cpu = place.cpu.filter(|_| site.config.pin);
     tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
     let identity =
-        Identity { rank, cpu, idling, peer_timeout, directory: directory.clone(), counters };
+        Identity { rank, cpu, idling, peer_timeout, directory: directory.clone(), world, counters };
     Ok(Seat { housekeeper, owner, identity })
 }

@@ -1,5 +1,6 @@
 //! Tests that span the layers.
 
+mod cases;
 mod conformance;
 mod simulation;
 

@@ -5,13 +5,18 @@
 //! | kind | body len | context | word | body
 //! ```
 //!
-//! The body is payload in `Eager` and `Data` frames, and two more words in every other.
+//! The body is payload in `Eager` and `Data` frames, and two more words in a control frame. The
+//! frames of collectives have the same head, and [their own module](super::collective).
+
+use super::collective::{self, SIGNATURE, Stamp};
 
 pub(crate) const HEAD: usize = 16;
 pub(crate) const CONTROL_BODY: usize = 16;
 /// The longest message that travels in one frame, the same on every fabric so that a program
 /// which does not deadlock on one does not on another.
 pub(crate) const EAGER_MAX: usize = 8192;
+/// The longest frame that is spread over datagrams.
+pub(crate) const MAX_FRAME: usize = HEAD + SIGNATURE + EAGER_MAX;
 
 const EAGER: u8 = 1;
 const DATA: u8 = 2;
@@ -51,6 +56,7 @@ pub(crate) enum Frame<'a> {
         bytes: &'a [u8],
     },
     Control(Control),
+    Collective(collective::Raw<'a>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,12 +108,12 @@ pub(crate) enum Control {
 }
 
 /// A frame's first 16 bytes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Head([u64; 2]);
 
 impl Head {
     #[inline]
-    fn new(kind: u8, body_len: usize, context: u32, word: u64) -> Head {
+    pub(super) fn new(kind: u8, body_len: usize, context: u32, word: u64) -> Head {
         debug_assert!(body_len < 1 << 24);
         Head([u64::from(kind) | (body_len as u64) << 8 | u64::from(context) << 32, word])
     }
@@ -119,6 +125,12 @@ impl Head {
 
     pub fn data(receive: RequestId, len: usize) -> Head {
         Head::new(DATA, len, 0, receive.0)
+    }
+
+    /// Splits a head from what follows it.
+    #[inline]
+    pub(super) fn parse(record: &[u8]) -> Option<(Head, &[u8])> {
+        record.split_first_chunk::<HEAD>().map(|(head, rest)| (Head(split(*head)), rest))
     }
 
     #[inline]
@@ -201,21 +213,23 @@ impl<'a> Frame<'a> {
     /// The message in a record that holds one eager frame and nothing else.
     #[inline]
     pub fn lone_eager(record: &'a [u8]) -> Option<(Label, &'a [u8])> {
-        let (head, bytes) = record.split_first_chunk::<HEAD>()?;
-        let head = Head(split(*head));
+        let (head, bytes) = Head::parse(record)?;
         (head.is_eager() && head.body_len() == bytes.len()).then_some((head.label(), bytes))
     }
 
     /// Splits the first frame from the rest. `None` if it is malformed.
     #[inline]
     pub fn parse(record: &'a [u8]) -> Option<(Frame<'a>, &'a [u8])> {
-        let (head, rest) = record.split_first_chunk::<HEAD>()?;
-        let head = Head(split(*head));
+        let (head, rest) = Head::parse(record)?;
         let (bytes, rest) = rest.split_at_checked(head.body_len())?;
         let label = head.label();
         let frame = match head.kind() {
             EAGER if bytes.len() <= EAGER_MAX => Frame::Eager { label, bytes },
             DATA => Frame::Data { receive: RequestId(label.tag), bytes },
+            kind @ collective::FIRST_KIND.. => {
+                let stamp = Stamp { group: label.tag, seq: label.context };
+                Frame::Collective(collective::Raw { kind, stamp, body: bytes })
+            }
             kind => Frame::Control(Control::decode(kind, label, bytes)?),
         };
         Some((frame, rest))

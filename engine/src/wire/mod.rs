@@ -1,6 +1,7 @@
 //! The bytes that cores exchange. Every number is little-endian; `docs/protocol.md` gives the
 //! rules that go with the formats.
 
+pub(crate) mod collective;
 pub(crate) mod datagram;
 pub(crate) mod frame;
 pub(crate) mod greeting;

@@ -22,7 +22,7 @@ const SWEEP: u32 = 4096;
 const ALWAYS_POLLED: usize = 4;
 
 /// What the reader of a record wants next.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Flow {
     More,
     /// A blocking call is done. Later records stay in the ring, and are not copied aside.
@@ -151,6 +151,26 @@ impl Inlets {
             }
         }
         None
+    }
+
+    /// Like [`Inlets::snatch`], for the ring of `peer` alone. It looks again for as long as
+    /// `is_patient` says so.
+    #[inline(always)]
+    pub fn snatch_from(
+        &mut self,
+        peer: Peer,
+        mut is_patient: impl FnMut() -> bool,
+        take: impl FnOnce(&[u8]) -> Option<()>,
+    ) -> Option<()> {
+        let inlet = self.polled.iter_mut().find(|inlet| inlet.peer == peer)?;
+        loop {
+            if let Some(record) = inlet.reader.peek().ok()? {
+                take(inlet.reader.shared.bytes(record.offset, record.len))?;
+                inlet.release(record);
+                return Some(());
+            }
+            is_patient().then_some(())?;
+        }
     }
 
     #[cold]

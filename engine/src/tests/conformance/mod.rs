@@ -3,7 +3,9 @@
 //! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
 //! in a Soft-RoCE guest.
 
+mod collectives;
 mod failures;
+mod groups;
 mod lossy;
 mod messages;
 mod progress;

@@ -2,13 +2,16 @@
 //!
 //! `SIMULATION_SEED=N` replays one seed, and `SIMULATION_SEEDS=N` runs that many of each test.
 
+mod collectives;
 mod link;
 mod matching;
+mod revocation;
 mod storms;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use crate::collective::{Collectives, Layout};
 use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::{Counter, Counters};
 use crate::error::Result;
@@ -54,19 +57,31 @@ struct World {
 }
 
 impl World {
-    /// A rank for each MTU.
+    /// A rank for each MTU, each on a host of its own.
     fn new(seed: u64, faults: Faults, mtus: &[usize], limits: Limits, blocks: usize) -> World {
+        World::on_hosts(seed, faults, (mtus, &Vec::from_iter(0..mtus.len())), limits, blocks)
+    }
+
+    /// Ranks on one host still reach each other through the network.
+    fn on_hosts(
+        seed: u64,
+        faults: Faults,
+        (mtus, hosts): (&[usize], &[usize]),
+        limits: Limits,
+        blocks: usize,
+    ) -> World {
         let switch = Switch::new(seed, faults, None);
         let card = |port: u32| {
             let address =
                 Address { reach: vec!["simulation".into()], bytes: port.to_le_bytes().into() };
             Card {
-                host: format!("host{port}").into(),
+                host: format!("host{}", hosts[port as usize]).into(),
                 offers: [Err("none".into()), Ok(address), Err("none".into())],
             }
         };
         let cards = (0..mtus.len() as u32).map(card).collect();
         let directory = Arc::new(Directory { cards, key: Key::new(b"simulated") });
+        let everyone = Arc::new(Layout::of_job(&directory));
         let node = |(rank, &mtu): (u32, &usize)| {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
@@ -76,8 +91,9 @@ impl World {
             let table = Table::new(Rank(rank), directory.clone(), counters.clone());
             let (peers, messages) =
                 (Peers { table, local: None, networks }, Messages::new(limits, &counters));
+            let collectives = Collectives::new(everyone.clone(), rank as usize, limits, &counters);
             Node {
-                engine: Engine::new(peers, messages, PEER_TIMEOUT),
+                engine: Engine::new(peers, messages, collectives, PEER_TIMEOUT),
                 counters,
                 away_until: Time(0),
             }
@@ -202,11 +218,17 @@ impl World {
 
     /// Closes every node in the steps that a core takes, and checks that nothing has leaked.
     fn close(&mut self) {
-        self.nodes.iter_mut().for_each(|node| node.engine.messages.close());
+        for Engine { peers, messages, collectives, .. } in
+            self.nodes.iter_mut().map(|node| &mut node.engine)
+        {
+            messages.close();
+            collectives.close(peers);
+        }
+        self.step(Time::NEVER);
         let mut is_leaving = vec![false; self.nodes.len()];
         self.run_until(|world| {
             for (node, is_leaving) in world.nodes.iter_mut().zip(&mut is_leaving) {
-                if !*is_leaving && node.engine.is_drained() {
+                if !*is_leaving && node.engine.is_drained() && node.engine.is_idle() {
                     node.engine.peers.leave(Farewell::Closed);
                     *is_leaving = true;
                 }

@@ -20,7 +20,7 @@ struct Bucket {
 
 const EMPTY: Bucket = Bucket { first: NONE, last: NONE };
 
-pub(super) struct Chains {
+pub(crate) struct Chains {
     links: Vec<Link>,
     /// A power of two of them, and no fewer than there are entries.
     buckets: Vec<Bucket>,

@@ -3,12 +3,12 @@
 //! Chunks of one size cannot fragment, so the room that credit promises is really there. The
 //! arena is reserved at the start and takes up memory only as far as it has been used.
 
-pub(super) const CHUNK: usize = 128;
+pub(crate) const CHUNK: usize = 128;
 const END: u32 = u32::MAX;
 
 /// The bytes of one message.
 #[must_use]
-pub(super) struct Stored {
+pub(crate) struct Stored {
     first: u32,
     len: u32,
 }
@@ -19,7 +19,7 @@ impl Stored {
     }
 }
 
-pub(super) struct Store {
+pub(crate) struct Store {
     chunks: Vec<[u8; CHUNK]>,
     /// The chunk that follows each one, in its message or among the free.
     next: Vec<u32>,

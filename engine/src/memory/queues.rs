@@ -5,7 +5,7 @@ use slab::Slab;
 
 const NONE: u32 = u32::MAX;
 
-pub(super) struct Queue {
+pub(crate) struct Queue {
     first: u32,
     last: u32,
 }
@@ -23,7 +23,7 @@ impl Queue {
     }
 }
 
-pub(super) struct Nodes<T>(Slab<(T, u32)>);
+pub(crate) struct Nodes<T>(Slab<(T, u32)>);
 
 impl<T: Copy> Nodes<T> {
     pub fn new(reserve: usize) -> Self {

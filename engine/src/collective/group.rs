@@ -1,0 +1,188 @@
+//! A group as one member sees it: the calls so far, and whether it has been revoked.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::layout::Layout;
+use super::tasks::TaskId;
+use crate::wire::collective::{Call, Cause, Stamp};
+
+/// So many changes of call are remembered, to show this rank's side of a late mismatch.
+const HISTORY: usize = 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Revocation {
+    /// Calls before this one may still finish.
+    pub from: u64,
+    pub cause: Cause,
+    /// The other members have been told.
+    pub is_spread: bool,
+    /// The program has been told.
+    pub is_reported: bool,
+}
+
+pub(super) struct Group {
+    pub id: u64,
+    /// The members and this core's number among them, once it is formed and until it is buried.
+    pub seat: Option<(Arc<Layout>, usize)>,
+    /// The number of calls so far.
+    pub next: u64,
+    pub digest: u32,
+    /// By number.
+    pub running: VecDeque<(u64, TaskId)>,
+    pub revocation: Option<Revocation>,
+    /// A call that ends the group has been heard of: its number, and who began it.
+    pub closing: Option<(u64, u32)>,
+    /// The program has no handle for it any more.
+    pub is_released: bool,
+    last: Call,
+    last_hash: u32,
+    /// The number from which each call was repeated.
+    history: VecDeque<(u64, Call)>,
+}
+
+impl Group {
+    fn new(id: u64) -> Group {
+        let (last, mut history) = (Call::default(), VecDeque::with_capacity(HISTORY));
+        history.push_back((0, last));
+        Group {
+            id,
+            seat: None,
+            next: 0,
+            digest: 0,
+            running: VecDeque::new(),
+            revocation: None,
+            closing: None,
+            is_released: false,
+            last,
+            last_hash: last.hash(),
+            history,
+        }
+    }
+
+    #[inline]
+    pub fn stamp(&self, seq: u64) -> Stamp {
+        Stamp { group: self.id, seq: seq as u32 }
+    }
+
+    /// The call that a stamp's low bits stand for: the nearest to this rank's next.
+    #[inline]
+    pub fn number(&self, stamp: Stamp) -> u64 {
+        self.next.saturating_add_signed((stamp.seq.wrapping_sub(self.next as u32) as i32).into())
+    }
+
+    /// Counts a call.
+    #[inline(always)]
+    pub fn note(&mut self, call: Call) {
+        if call != self.last {
+            self.remember(call);
+        }
+        self.digest = (self.digest.rotate_left(13) ^ self.last_hash).wrapping_mul(0x9e37_79b1);
+        self.next += 1;
+    }
+
+    fn remember(&mut self, call: Call) {
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back((self.next, call));
+        (self.last, self.last_hash) = (call, call.hash());
+    }
+
+    /// This rank's call with a number before `next`, unless that is too long ago.
+    pub fn call(&self, seq: u64) -> Option<Call> {
+        self.history.iter().rev().find(|&&(first, _)| first <= seq).map(|&(_, call)| call)
+    }
+
+    #[inline]
+    pub fn task(&self, seq: u64) -> Option<TaskId> {
+        self.running.binary_search_by_key(&seq, |known| known.0).ok().map(|at| self.running[at].1)
+    }
+
+    #[inline]
+    pub fn bars(&self, seq: u64) -> bool {
+        self.revocation.is_some_and(|revocation| seq >= revocation.from)
+    }
+
+    /// Returns whether that is news. The first cause stands, since later ones are mostly its
+    /// echoes, but a mismatch may come to light only after someone has left.
+    pub fn revoke(&mut self, from: u64, cause: Cause) -> bool {
+        let (from, cause, is_reported) = match self.revocation {
+            None => (from, cause, false),
+            Some(old) if matches!(old.cause, Cause::Left { .. }) && cause.is_mismatch() => {
+                (from.min(old.from), cause, false)
+            }
+            Some(old) if from < old.from => (from, old.cause, old.is_reported),
+            Some(_) => return false,
+        };
+        self.revocation = Some(Revocation { from, cause, is_spread: false, is_reported });
+        true
+    }
+
+    /// Who it is that the group should now be closed for, if anyone.
+    pub fn closer(&self, own: u32) -> Option<u32> {
+        let asked = self.closing.filter(|&(seq, _)| seq == self.next).map(|(_, rank)| rank);
+        let is_unchecked = self.is_released && !self.last.checks_everyone();
+        asked.or(is_unchecked.then_some(own)).filter(|_| self.revocation.is_none())
+    }
+
+    /// Keeps only the revocation, to answer those who still wait for this rank.
+    pub fn bury(&mut self) {
+        (self.seat, self.running, self.history) = Default::default();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Groups {
+    pub slots: Slab<Group>,
+    by_id: BTreeMap<u64, usize>,
+}
+
+impl Groups {
+    #[inline]
+    pub fn find(&self, id: u64) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub fn find_or_add(&mut self, id: u64) -> usize {
+        *self.by_id.entry(id).or_insert_with(|| self.slots.insert(Group::new(id)))
+    }
+
+    pub fn remove(&mut self, slot: usize) {
+        self.by_id.remove(&self.slots.remove(slot).id);
+    }
+
+    /// The slots of the groups that pass `test`.
+    pub fn those(&self, test: impl Fn(&Group) -> bool) -> Vec<usize> {
+        self.slots.iter().filter(|(_, group)| test(group)).map(|(slot, _)| slot).collect()
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = TaskId> {
+        self.slots.iter().flat_map(|(_, group)| group.running.iter().map(|&(_, task)| task))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn call_numbers_outgrow_their_stamps() {
+        let mut group = Group::new(0);
+        group.next = (3 << 32) - 2;
+        for seq in [group.next - 9, group.next, group.next + 9] {
+            assert_eq!(group.number(group.stamp(seq)), seq);
+        }
+    }
+
+    #[test]
+    fn a_repeated_call_takes_one_place_in_the_history() {
+        let (mut group, call) = (Group::new(0), |count| Call { count, ..Call::default() });
+        (0..10_000).for_each(|seq| group.note(call(1 + seq / 5000)));
+        assert_eq!([0, 4999, 5000].map(|seq| group.call(seq)), [1, 1, 2].map(|n| Some(call(n))));
+        (3..1000).for_each(|count| group.note(call(count)));
+        assert_eq!((group.call(5000), group.call(group.next - 1)), (None, Some(call(999))));
+    }
+}

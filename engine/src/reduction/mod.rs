@@ -1,0 +1,18 @@
+//! The types that collectives carry, and the operations that combine them.
+//!
+//! Every built-in operation commutes bit for bit, and gives the same bits with any instruction set.
+
+mod arithmetic;
+mod element;
+#[allow(unsafe_code)]
+mod kernel;
+mod operator;
+
+pub use element::{Element, Located};
+pub(crate) use element::{Form, type_name};
+pub(crate) use kernel::Kernel;
+pub(crate) use operator::{Custom, Method};
+pub use operator::{CustomOp, Op, Operator};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,91 @@
+//! Blocking collectives, which use the caller's slices only while they wait.
+
+use super::driver::Driver;
+use super::engine::Engine;
+use super::waiting::{Idling, Wait};
+use crate::collective::{GroupId, Lengths, Order, TaskId};
+use crate::error::{Error, Result};
+use crate::message::Lent;
+use crate::wire::collective::Why;
+
+/// How often a call looks at an empty ring before it takes turns instead: for a few microseconds,
+/// or while the other ranks on its CPU run a few times.
+const LOOKS: u32 = 4096;
+const YIELDS: u32 = 16;
+
+/// Without `input`, the call is in place.
+#[inline(always)]
+pub(super) fn run(
+    driver: &mut Driver,
+    wait: Wait,
+    (group, order): (GroupId, &Order<'_>),
+    input: Option<&[u8]>,
+    output: &mut [u8],
+) -> Result<()> {
+    driver.keep_up();
+    let lengths = Lengths { input: input.map(<[u8]>::len), output: output.len() };
+    let Engine { peers, collectives, .. } = &mut driver.engine;
+    match collectives.recall(group, order, lengths, peers) {
+        Ok(task) => run_task(driver, wait, task, input.unwrap_or_default(), output),
+        Err(error) => {
+            driver.settle();
+            Err(error)
+        }
+    }
+}
+
+#[inline(never)]
+fn run_task(
+    driver: &mut Driver,
+    wait: Wait,
+    task: TaskId,
+    input: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    let mut looks = 0;
+    let is_patient = || {
+        looks += 1;
+        match wait.idling {
+            Idling::Spin => looks < LOOKS,
+            // A yield can take a whole time slice, which a deadline has no room for.
+            Idling::Yield => {
+                (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some()
+            }
+        }
+    };
+    let Engine { peers, collectives, .. } = &mut driver.engine;
+    if !collectives.try_run(task, (input, output), peers, is_patient) {
+        return finish(driver, wait, task, &mut Lent::Both(input, output));
+    }
+    driver.settle();
+    Ok(())
+}
+
+#[inline(never)]
+fn finish(driver: &mut Driver, wait: Wait, task: TaskId, lent: &mut Lent<'_, '_>) -> Result<()> {
+    let guard = AbortOnUnwind { driver: &mut *driver, task };
+    guard.driver.launch(lent);
+    let has_ended = |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
+    let waited = wait.until(guard.driver, lent, has_ended, |_| wait.overdue());
+    std::mem::forget(guard);
+    let Engine { peers, collectives, .. } = &mut driver.engine;
+    if waited == Err(Error::TimedOut) {
+        collectives.abort(task, Why::Deadline, peers);
+    }
+    let result = collectives.collect(task, &peers.table).0;
+    driver.settle();
+    waited.and(result)
+}
+
+/// A log subscriber can panic inside a turn. The task must not outlive its call's slices then.
+struct AbortOnUnwind<'a> {
+    driver: &'a mut Driver,
+    task: TaskId,
+}
+
+impl Drop for AbortOnUnwind<'_> {
+    fn drop(&mut self) {
+        let Engine { peers, collectives, .. } = &mut self.driver.engine;
+        collectives.abort(self.task, Why::Panic, peers);
+    }
+}

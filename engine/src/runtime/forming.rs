@@ -1,0 +1,93 @@
+//! Making a group out of another.
+
+use std::sync::Arc;
+
+use super::collective::Collective;
+use super::core::Core;
+use super::engine::Engine;
+use super::group::Group;
+use crate::collective::{Decision, GroupId, Kind, Layout, fingerprint};
+use crate::error::{Error, Result};
+use crate::message::Lent;
+use crate::names::Rank;
+
+pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> Result<Group> {
+    let parent_id = parent.id_at(core)?;
+    let id = core.enter(|driver| driver.engine.collectives.expect(parent_id, colour));
+    let mut wishes = vec![[0; 2]; parent.members().len()];
+    let gathered =
+        Collective::new(parent, Kind::Split).run(core, &[[colour, key as u64]], &mut wishes);
+    let ranks = gathered.map(|()| {
+        let members = wishes.iter().zip(parent.members());
+        let mut members: Vec<_> = members.filter(|(wish, _)| wish[0] == colour).collect();
+        members.sort_by_key(|(wish, _)| wish[1] as i64);
+        members.into_iter().map(|(_, &rank)| rank).collect()
+    });
+    form(core, (id, parent_id), ranks)
+}
+
+pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Result<Option<Group>> {
+    let parent_id = parent.id_at(core)?;
+    let mut unlisted: Vec<_> = parent.members().iter().copied().map(Some).collect();
+    let ranks: Option<Vec<_>> =
+        members.iter().map(|member| unlisted.get_mut(member.0 as usize)?.take()).collect();
+    let Some(ranks) = ranks else {
+        let error = Error::InvalidArgument {
+            reason: "the list must hold ranks of the group, each at most once",
+        };
+        core.enter(|driver| {
+            driver.engine.collectives.refuse(parent_id, &error, &mut driver.engine.peers);
+            driver.settle();
+        });
+        return Err(error);
+    };
+    let is_listed = ranks.contains(&core.rank());
+    let id = is_listed.then(|| core.enter(|driver| driver.engine.collectives.expect(parent_id, 0)));
+    let list = Rank(fingerprint(members.iter().map(|member| member.0.into())));
+    let met = Collective::<u8>::new(parent, Kind::Subgroup).root(list).run_in_place(core, &mut []);
+    match id {
+        Some(id) => form(core, (id, parent_id), met.map(|()| ranks)).map(Some),
+        None => met.map(|()| None),
+    }
+}
+
+pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
+    let (parent_id, wait) = (parent.id_at(core)?, core.waiting());
+    let (id, decision) = core.enter(|driver| {
+        let id =
+            driver.engine.collectives.shrink(parent_id, parent.layout(), &mut driver.engine.peers);
+        let decided = |engine: &mut Engine| engine.collectives.take_decision(parent_id);
+        let decision = wait.until(driver, &mut Lent::Nothing, decided, |_| wait.overdue());
+        driver.settle();
+        (id, decision)
+    });
+    let ranks = match decision? {
+        Decision::Without(excluded) => {
+            let remains = |rank: &Rank| excluded.binary_search(rank).is_err();
+            Ok(parent.members().iter().copied().filter(remains).collect())
+        }
+        Decision::Excluded => {
+            let reason =
+                format!("the others count rank {} as lost, and go on without it", core.rank());
+            Err(Error::Revoked { rank: core.rank(), reason: reason.into() })
+        }
+    };
+    form(core, (id, parent_id), ranks)
+}
+
+/// Gives an expected group its members, among whom this core is, or gives it up.
+fn form(
+    core: &mut Core,
+    (id, parent): (GroupId, GroupId),
+    ranks: Result<Vec<Rank>>,
+) -> Result<Group> {
+    core.enter(|driver| {
+        let Engine { peers, collectives, .. } = &mut driver.engine;
+        let ranks = ranks.inspect_err(|_| collectives.abandon(id, parent))?;
+        let layout = Arc::new(Layout::new(ranks, &peers.table.directory));
+        let me = layout.find(core.rank()).unwrap_or_default();
+        collectives.form(id, layout.clone(), me, peers);
+        driver.settle();
+        Ok(Group::new(id, layout, me, core.home()))
+    })
+}

@@ -1,0 +1,280 @@
+//! Collectives in all their forms, and what goes on around them.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use zerocopy::IntoBytes;
+
+use super::*;
+use crate::tests::cases::{self, Case, Visitor};
+use crate::{CustomOp, Element, Group, Op};
+
+over! { [shm, storm, udp, verbs]:
+    every_collective_matches_a_sequential_reference,
+    many_in_flight_may_be_waited_for_in_any_order,
+    a_flood_of_messages_or_broadcasts_holds_up_no_other_group,
+    a_collective_goes_on_while_its_core_computes,
+    a_custom_operation_runs_only_on_its_cores_thread,
+    ranks_that_disagree_see_both_calls,
+    ranks_that_only_send_learn_of_a_mismatch_at_close,
+    a_rank_that_gives_up_releases_the_others,
+}
+
+/// Plays this rank's part of each case, in a form that it chooses for itself.
+struct Player<'a> {
+    core: &'a mut Core,
+    group: Group,
+    random: fastrand::Rng,
+}
+
+impl Visitor for Player<'_> {
+    fn visit<T: Element>(&mut self, case: Case<T>) {
+        let (core, me) = (&mut *self.core, self.group.rank().0 as usize);
+        let Some(collective) = case.describe(&self.group) else {
+            let barrier = self.group.barrier();
+            return match self.random.bool() {
+                true => barrier.run(core).unwrap(),
+                false => _ = barrier.start(core).wait(core).unwrap(),
+            };
+        };
+        // Each is made twice, to try a plan that is kept.
+        let (part, is_blocking) = (&case.parts[me], self.random.bool());
+        let mut prepared = match part.input.clone() {
+            Some(input) => collective.prepare(core, input, part.output.clone()),
+            None => collective.prepare_in_place(core, part.output.clone()),
+        };
+        for _ in 0..2 {
+            let mut output = part.output.clone();
+            match (&part.input, is_blocking) {
+                (Some(input), true) => collective.run(core, input, &mut output).unwrap(),
+                (None, true) => collective.run_in_place(core, &mut output).unwrap(),
+                (input, false) => {
+                    prepared.input_mut().copy_from_slice(input.as_ref().unwrap_or(&output));
+                    prepared.start(core).unwrap();
+                    output = prepared.wait(core).unwrap().to_vec();
+                }
+            }
+            case.check(me, output.as_bytes());
+        }
+    }
+}
+
+fn every_collective_matches_a_sequential_reference(over: Over) {
+    // Emulated guests are a hundred times slower.
+    let count = if matches!(over, Over::Shm | Over::Udp) { 150 } else { 40 };
+    for size in [1, 2, 5] {
+        over.job(size, move |core| {
+            let (group, random) = (core.world(), fastrand::Rng::with_seed(core.rank().0.into()));
+            let (mut player, mut shared) =
+                (Player { core, group, random }, fastrand::Rng::with_seed(size.into()));
+            for case in 0..count {
+                let most = if case % 5 == 0 { 20_000 } else { 200 };
+                cases::random(&mut shared, size as usize, most, &mut player);
+            }
+            Ok(())
+        });
+    }
+}
+
+fn many_in_flight_may_be_waited_for_in_any_order(over: Over) {
+    over.job(3, |core| {
+        let (world, own) = (core.world(), u64::from(core.rank().0));
+        let len = |n: u64| if n % 16 == 0 { 5000 } else { 3 };
+        let start =
+            |n| (n, world.allreduce(Op::Sum).start_in_place(core, vec![n * 10 + own; len(n)]));
+        let mut flying: Vec<_> = (0..100).map(start).collect();
+        assert!(matches!(flying[0].1.start(core), Err(Error::InvalidArgument { .. })));
+        fastrand::Rng::with_seed(own).shuffle(&mut flying);
+        // One that is dropped still takes part.
+        flying.truncate(90);
+        for (n, mut sum) in flying {
+            while n % 2 == 0 && !sum.test(core) {}
+            assert_eq!(sum.wait(core)?, vec![n * 30 + 3; len(n)]);
+            assert_eq!(sum.into_vectors().1.len(), len(n));
+        }
+        Ok(())
+    });
+}
+
+fn a_flood_of_messages_or_broadcasts_holds_up_no_other_group(over: Over) {
+    over.job(2, |core| {
+        let world = core.world();
+        let copy = world.split(core, 0, 0)?;
+        let flood = |core: &mut Core| {
+            let data = |n| if is_first(core) { pattern(n, 4000) } else { vec![0; 4000] };
+            let data: Vec<_> = (0..300).map(data).collect();
+            data.into_iter()
+                .map(|data| copy.broadcast(Rank(0)).start_in_place(core, data))
+                .collect::<Vec<_>>()
+        };
+        // Each is more than its credit.
+        let early = is_first(core).then(|| flood(core));
+        (0..300).try_for_each(|n| core.send(other(core), Tag(n), &pattern(n, 4000)))?;
+        core.barrier()?;
+        for (n, mut broadcast) in (0..).zip(early.unwrap_or_else(|| flood(core))) {
+            assert!(broadcast.wait(core)? == pattern(n, 4000));
+            expect(core, other(core), n, n, 4000)?;
+        }
+        assert_eq!(core.try_probe(other(core), Tags::Any).ok().flatten(), None);
+        Ok(())
+    });
+}
+
+fn a_collective_goes_on_while_its_core_computes(over: Over) {
+    let is_done = AtomicBool::new(false);
+    over.job(3, move |core| {
+        let mut sum = core.world().allreduce(Op::Sum).start_in_place(core, vec![1_u8; LARGE]);
+        while is_first(core) && !is_done.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        assert!(sum.wait(core)?.iter().all(|&sum| sum == 3));
+        is_done.store(true, SeqCst);
+        Ok(())
+    });
+}
+
+fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
+    over.job(2, |core| {
+        let home = std::thread::current().id();
+        let last = CustomOp::new(move |_, higher: u32| {
+            assert_eq!(std::thread::current().id(), home);
+            higher
+        });
+        let own = core.rank().0;
+        let mut result = core.world().allreduce(&last).start_in_place(core, vec![own; 9000]);
+        std::thread::sleep(A_WHILE * own);
+        assert_eq!(result.wait(core)?, [1; 9000]);
+
+        let panics =
+            CustomOp::new(
+                move |a: u8, _| if own == 1 { std::panic::resume_unwind(Box::new(())) } else { a },
+            );
+        let error = core.allreduce(&mut [0], &panics).and_then(|()| core.barrier()).unwrap_err();
+        assert_eq!(error.to_string(), "the group is revoked: rank 1 panicked within a collective");
+        Ok(())
+    });
+}
+
+fn ranks_that_disagree_see_both_calls(over: Over) {
+    type Call = fn(&mut Core, &Group, u32) -> Result<()>;
+    let calls: [(Call, [&str; 2]); 6] = [
+        (
+            |core, group, odd| {
+                group
+                    .allreduce(Op::Sum)
+                    .run_in_place(core, &mut vec![1.0; 1 + 99_999 * odd as usize])
+            },
+            ["allreduce(1 f64, Sum)", "rank 2 called allreduce(100000 f64, Sum)"],
+        ),
+        (
+            |core, group, odd| {
+                group
+                    .allreduce([Op::Min, Op::Max][odd as usize])
+                    .run_in_place(core, &mut [[1_u8; 2]])
+            },
+            ["allreduce(1 [u8; 2], Min)", "rank 2 called allreduce(1 [u8; 2], Max)"],
+        ),
+        (
+            |core, group, odd| match odd {
+                0 => group.scan(Op::Sum).run_in_place(core, &mut [1_u32]),
+                _ => group.barrier().run(core),
+            },
+            ["scan(1 u32, Sum)", "rank 2 called barrier"],
+        ),
+        (
+            |core, group, odd| {
+                group.broadcast::<i64>(Rank(2 - 2 * odd)).run_in_place(core, &mut [])
+            },
+            ["broadcast(0 i64, root 2)", "rank 2 called broadcast(0 i64, root 0)"],
+        ),
+        (
+            |core, group, odd| {
+                let own = vec![1_u16; 1 + odd as usize];
+                group.gatherv(Rank(0), &[1; 3]).run(core, &own, &mut [0; 3])
+            },
+            [
+                "rank 2 called gatherv(u16, root 0) with a count of 2 for rank 0",
+                "a count of 1 from rank 2",
+            ],
+        ),
+        (
+            |core, group, odd| group.subgroup(core, &[Rank(0), Rank(1 + odd)]).map(drop),
+            ["called subgroup(a list", "rank 2 called subgroup("],
+        ),
+    ];
+    over.job(3, move |core| {
+        for (call, parts) in calls {
+            let group = core.world().split(core, 0, 0)?;
+            let odd = core.rank().0 / 2;
+            let error =
+                call(core, &group, odd).and_then(|()| group.barrier().run(core)).unwrap_err();
+            assert!(matches!(error, Error::Mismatch { .. }), "{error}");
+            assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+            assert_eq!(group.barrier().run(core), Err(error));
+        }
+        core.barrier()
+    });
+}
+
+fn ranks_that_only_send_learn_of_a_mismatch_at_close(over: Over) {
+    let test = |seats: Vec<Seat>, _: &[Arc<Mischief>]| {
+        let close = |seat: Seat| {
+            let mut core = seat.open()?;
+            let own = core.rank();
+            std::thread::sleep(A_WHILE * own.0);
+            core.broadcast(&mut [1_u8], own).and_then(|()| core.close())
+        };
+        let threads: Vec<_> =
+            seats.into_iter().map(|seat| std::thread::spawn(move || close(seat))).collect();
+        for thread in threads {
+            assert!(matches!(thread.join().unwrap(), Err(Error::Mismatch { .. })));
+        }
+        Ok(())
+    };
+    over.with_seats(Config::default().cores(2), test).unwrap();
+}
+
+fn a_rank_that_gives_up_releases_the_others(over: Over) {
+    type GiveUp = fn(&mut Core, Group);
+    let ways: [(GiveUp, &str); 5] = [
+        (|core, group| group.revoke(core).unwrap(), "rank 0 revoked it"),
+        (|_, group| drop(group), "rank 0 closed, or dropped the group, before this call"),
+        (
+            |core, group| {
+                let result = group.allgather().run(core, &[0_u8; 2], &mut [0; 3]);
+                assert!(matches!(result, Err(Error::InvalidArgument { .. })));
+            },
+            "rank 0 called a collective with an invalid argument",
+        ),
+        (
+            |core, group| {
+                let mut bitwise = group.allreduce(Op::BitOr).start_in_place(core, vec![1.5_f32]);
+                assert!(matches!(bitwise.wait(core), Err(Error::InvalidArgument { .. })));
+                assert_eq!(bitwise.output(), [1.5]);
+            },
+            "rank 0 called a collective with an invalid argument",
+        ),
+        (
+            |core, group| {
+                let result = core.with_timeout(A_WHILE, |core| group.barrier().run(core));
+                assert_eq!(result, Err(Error::TimedOut));
+            },
+            "rank 0 gave up on a collective at its deadline",
+        ),
+    ];
+    over.job(3, move |core| {
+        for (give_up, reason) in ways {
+            let group = core.world().split(core, 0, 0)?;
+            if is_first(core) {
+                give_up(core, group);
+                core.send(Rank(2), Tag(0), &[])?;
+            } else {
+                if core.rank() == Rank(2) {
+                    core.recv(Rank(0), Tag(0), &mut [])?;
+                }
+                let error = group.barrier().run(core).unwrap_err();
+                assert_eq!(error.to_string(), format!("the group is revoked: {reason}"));
+            }
+        }
+        core.barrier()
+    });
+}
