@@ -108,8 +108,7 @@ impl Board {
                 None | Some(Ok(Standing::Listening)) => {}
                 Some(Ok(Standing::Finished)) => {
                     work += 1;
-                    self.end(id, State::Idle);
-                    self.review(slot, peers);
+                    self.finish(id, peers);
                 }
                 Some(Err(cause)) => self.revoke(slot, self.tasks[id].task.seq, cause, peers),
             }
@@ -123,6 +122,12 @@ impl Board {
         }
         self.tasks.sweep();
         work
+    }
+
+    /// Ends a task that has taken its last step.
+    pub fn finish(&mut self, id: TaskId, peers: &mut Peers) {
+        self.end(id, State::Idle);
+        self.review(self.tasks[id].group, peers);
     }
 
     fn end(&mut self, id: TaskId, state: State) {

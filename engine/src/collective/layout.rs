@@ -18,6 +18,8 @@ pub(crate) struct Layout {
     pub(super) is_ordered: bool,
     /// Whether each host has as many members as any other.
     pub(super) is_even: bool,
+    /// Whether any member shares its CPU.
+    pub(super) is_crowded: bool,
 }
 
 impl Layout {
@@ -41,7 +43,16 @@ impl Layout {
         hosts.iter().for_each(|host| starts.push(starts[starts.len() - 1] + host.len()));
         let by_host = hosts.concat();
         let is_even = hosts.iter().all(|host| host.len() == hosts[0].len());
-        Layout { ranks, seats, is_ordered: by_host.is_sorted(), by_host, starts, is_even }
+        let is_crowded = ranks.iter().any(|&rank| directory.card(rank).is_crowded);
+        Layout {
+            ranks,
+            seats,
+            is_ordered: by_host.is_sorted(),
+            by_host,
+            starts,
+            is_even,
+            is_crowded,
+        }
     }
 
     pub fn size(&self) -> usize {

@@ -32,7 +32,7 @@ pub(crate) use plan::Tuning;
 pub(crate) use tasks::TaskId;
 
 use crate::connect::{Flow, Peers, Route, Table};
-use crate::counters::{Counter, Counters};
+use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::message::{Lent, Limits};
@@ -42,7 +42,6 @@ use crate::time::Time;
 use crate::wire::collective::{Cause, Raw, Why};
 use agreement::Agreement;
 use board::Board;
-use buffers::Buffers;
 use call::mix;
 use inbox::{Arrival, News};
 use tasks::{Key, State};
@@ -212,40 +211,21 @@ impl Collectives {
     }
 
     /// Runs a blocking call the short way, and returns whether that finished it. If not, the call
-    /// has begun, and needs turns to which these slices are lent.
+    /// has begun, and needs turns to which its slices are lent.
     #[inline(always)]
     pub fn try_run(
         &mut self,
         id: TaskId,
-        (input, output): (&[u8], &mut [u8]),
+        lent: &mut Lent<'_, '_>,
         peers: &mut Peers,
         is_patient: impl FnMut() -> bool,
     ) -> bool {
-        let Board { groups, tasks, channel, stash, counters, .. } = &mut self.board;
-        let (slot, scratch) = tasks.blocking(id);
-        let (group, plan, mut taken) = (&mut groups.slots[slot.group], &slot.task.plan, 0);
-        let stamp = group.stamp(group.next);
-        if let Some(local) = &mut peers.local
-            && group.revocation.is_none()
-            && group.closing.is_none()
-            && (stash.is_empty() || stash.senders(stamp).next().is_none())
-        {
-            let buffers = &mut Buffers { input, output, scratch };
-            taken = sprint::sprint(
-                plan,
-                (stamp, group.digest),
-                (local, channel, counters),
-                buffers,
-                is_patient,
-            );
-            if taken == plan.steps.len() {
-                group.note(plan.call);
-                counters.bump(Counter::Collectives);
-                return true;
-            }
-        }
-        self.board.begin(id, taken, peers);
-        false
+        sprint::begin(&mut self.board, id, lent, peers, is_patient)
+    }
+
+    /// Takes a started task as far as the short way leads.
+    pub fn hurry(&mut self, id: TaskId, peers: &mut Peers, is_patient: impl FnMut() -> bool) {
+        sprint::resume(&mut self.board, id, peers, is_patient);
     }
 
     /// A task that can be started many times.
@@ -264,7 +244,7 @@ impl Collectives {
     /// The task is not running, and the vectors have the lengths that it was prepared for.
     pub fn start(&mut self, id: TaskId, vectors: [Erased; 2], peers: &mut Peers) {
         self.board.tasks[id].vectors = vectors;
-        self.board.begin(id, 0, peers);
+        sprint::begin(&mut self.board, id, &mut Lent::Nothing, peers, || false);
     }
 
     /// This rank cannot make the group's next call, and the others must not wait for it.

@@ -3,27 +3,85 @@
 //! It takes no turn and keeps no state. At the first thing out of the ordinary it stops, and a task
 //! takes over from that step.
 
+use super::board::Board;
 use super::buffers::Buffers;
 use super::channel::Channel;
 use super::plan::{Action, Plan};
 use super::task::{copy_span, take_in};
-use crate::connect::Local;
+use super::tasks::{State, TaskId};
+use crate::connect::{Local, Peers};
 use crate::counters::{Counter, Counters};
 use crate::memory::copy;
+use crate::message::Lent;
 use crate::wire::collective::{SIGNATURE, Signature, Stamp};
 
-/// Returns the number of steps taken. After each look at an empty ring, `is_patient` says whether
+/// Makes a task its group's next call, and returns whether that has finished already.
+#[inline(always)]
+pub(super) fn begin(
+    board: &mut Board,
+    id: TaskId,
+    lent: &mut Lent<'_, '_>,
+    peers: &mut Peers,
+    is_patient: impl FnMut() -> bool,
+) -> bool {
+    let Board { groups, tasks, channel, stash, counters, .. } = board;
+    let (group, mut taken) = (&mut groups.slots[tasks[id].group], 0);
+    let stamp = group.stamp(group.next);
+    if let Some(local) = &mut peers.local
+        && group.revocation.is_none()
+        && group.closing.is_none()
+        && !stash.holds(stamp)
+        && let Some((task, mut buffers)) = tasks.open(id, lent)
+    {
+        let (plan, around) = (&task.plan, (local, channel, &*counters));
+        taken = sprint((plan, 0), (stamp, group.digest), around, &mut buffers, is_patient);
+        if taken == plan.steps.len() {
+            group.note(plan.call);
+            counters.bump(Counter::Collectives);
+            return true;
+        }
+    }
+    board.begin(id, taken, peers);
+    false
+}
+
+/// Goes on with a task that only listens.
+#[inline]
+pub(super) fn resume(
+    board: &mut Board,
+    id: TaskId,
+    peers: &mut Peers,
+    is_patient: impl FnMut() -> bool,
+) {
+    let (Board { tasks, channel, stash, counters, .. }, lent) = (&mut *board, &mut Lent::Nothing);
+    if let Some(local) = &mut peers.local
+        && tasks[id].state == State::Running
+        && let Some((task, mut buffers)) = tasks.open(id, lent)
+        && let Some(first) = task.listens_from().filter(|_| !stash.holds(task.stamp))
+    {
+        let (call, around) = ((task.stamp, task.digest), (local, channel, &*counters));
+        let next = sprint((&task.plan, first), call, around, &mut buffers, is_patient);
+        if next == task.plan.steps.len() {
+            board.finish(id, peers);
+        } else if next > first {
+            task.begin((task.seq, task.stamp, task.digest), next);
+            tasks.wake(id);
+        }
+    }
+}
+
+/// Starts at step `first`, and returns the first that it did not take. After each look at an empty ring, `is_patient` says whether
 /// to look again.
 #[inline(always)]
-pub(super) fn sprint(
-    plan: &Plan,
+fn sprint(
+    (plan, first): (&Plan, usize),
     (stamp, digest): (Stamp, u32),
     (local, channel, counters): (&mut Local, &mut Channel, &Counters),
     buffers: &mut Buffers<'_>,
     mut is_patient: impl FnMut() -> bool,
 ) -> usize {
     let signature = Signature { call: plan.call, digest };
-    for (at, step) in plan.steps.iter().enumerate() {
+    for (at, step) in plan.steps.iter().enumerate().skip(first) {
         let (peer, len) = (step.peer, step.to.len);
         match step.action {
             Action::Send => {

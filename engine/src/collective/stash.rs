@@ -63,6 +63,12 @@ impl Stash {
         self.entries.is_empty()
     }
 
+    /// Whether anything has come for this call.
+    #[inline]
+    pub fn holds(&self, stamp: Stamp) -> bool {
+        !self.is_empty() && self.senders(stamp).next().is_some()
+    }
+
     /// Who has sent something for this call, and with what signature.
     pub fn senders(&self, stamp: Stamp) -> impl Iterator<Item = (Peer, Signature)> {
         let entries = self.by_stamp.candidates(hash(stamp, None)).map(|entry| &self.entries[entry]);

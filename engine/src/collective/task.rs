@@ -65,8 +65,8 @@ pub(super) struct Task {
     pub ticks: u32,
     /// A rank that made this call, but some earlier one differently. Its data is not taken.
     pub doubted: Option<Rank>,
+    pub digest: u32,
     own: u32,
-    digest: u32,
     round: Range<usize>,
     /// One for each step of the round.
     stages: Vec<Stage>,
@@ -298,6 +298,16 @@ impl Task {
             self.set(at, Stage::Flowing(end));
         }
         fits
+    }
+
+    /// The step from which the rest of the round only waits for transfers to begin, if all
+    /// before it are done.
+    pub fn listens_from(&self) -> Option<usize> {
+        let first = self.stages.iter().position(|&stage| stage != Stage::Done)?;
+        let listens =
+            |at: usize| self.stages[at] == Stage::Waiting && self.step(at).action != Action::Send;
+        (self.doubted.is_none() && (first..self.stages.len()).all(listens))
+            .then_some(self.round.start + first)
     }
 
     pub fn is_between_rounds(&self) -> bool {

@@ -135,14 +135,8 @@ impl Tasks {
         Ok(())
     }
 
-    /// A blocking call's task and its scratch.
+    /// A task and its memory. `None` for a blocking call's outside of that call.
     #[inline(always)]
-    pub fn blocking(&mut self, id: TaskId) -> (&Slot, &mut [u8]) {
-        (&self.slots[id.0], &mut self.scratch)
-    }
-
-    /// A running task and its memory. `None` for a blocking call's outside of that call.
-    #[inline]
     pub fn open<'a>(
         &'a mut self,
         id: TaskId,

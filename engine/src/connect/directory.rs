@@ -33,6 +33,8 @@ impl Address {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub host: Arc<str>,
+    /// It has no CPU to itself.
+    pub is_crowded: bool,
     /// In the order of [`FabricKind::ALL`].
     pub offers: [Offer; FabricKind::ALL.len()],
 }
@@ -121,7 +123,11 @@ mod tests {
             Some(reason) => Err(reason.into()),
             None => Ok(Address { reach: vec![text.into()], bytes: Vec::new() }),
         };
-        let card = |offers: &[&str; 3]| Card { host: "host".into(), offers: offers.map(offer) };
+        let card = |offers: &[&str; 3]| Card {
+            host: "host".into(),
+            is_crowded: false,
+            offers: offers.map(offer),
+        };
         Directory { cards: cards.iter().map(card).collect(), key: Key::new(b"") }
     }
 

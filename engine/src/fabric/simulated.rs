@@ -18,6 +18,8 @@ use crate::time::{MICROSECOND, Nanos, Time, nanos};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Faults {
     pub latency: Nanos,
+    /// How long a port is busy with a datagram at the least, and with each 1000 bytes of one.
+    pub pace: [Nanos; 2],
     pub loss: f64,
     /// The chance that everything is lost from now for up to 50 latencies.
     pub burst: f64,
@@ -36,6 +38,7 @@ pub(crate) struct Faults {
 impl Faults {
     pub const NONE: Faults = Faults {
         latency: 5 * MICROSECOND,
+        pace: [0; 2],
         loss: 0.0,
         burst: 0.0,
         duplicate: 0.0,
@@ -52,6 +55,7 @@ impl Faults {
         let (reorder, late_read) = (chance(0.3), chance(0.2));
         Faults {
             latency: random.u64(1..100) * MICROSECOND,
+            pace: [0; 2],
             loss,
             burst,
             duplicate,
@@ -80,6 +84,8 @@ pub(crate) struct Wire {
     inboxes: Vec<Inbox>,
     /// For each port, when its oldest staged datagram will be read.
     next_reads: Vec<Time>,
+    /// For each port, until when it is busy sending and receiving.
+    busy_until: Vec<[Time; 2]>,
     carried: u64,
     burst_until: Time,
 }
@@ -102,16 +108,27 @@ impl Wire {
         if in_burst || filtered || self.happens(self.faults.loss) {
             return;
         }
-        if self.happens(self.faults.duplicate) {
-            self.inject(to, datagram.clone());
+        let ([least, rate], mut start) = (self.faults.pace, self.now());
+        for (way, port) in [from, to].into_iter().enumerate() {
+            let busy_until = &mut self.busy_until[port as usize][way];
+            start = start.max(*busy_until);
+            *busy_until = start + least.max(rate * datagram.len() as u64 / 1000);
         }
-        self.inject(to, datagram);
+        let through = self.busy_until[to as usize][1];
+        if self.happens(self.faults.duplicate) {
+            self.deliver(through, to, datagram.clone());
+        }
+        self.deliver(through, to, datagram);
     }
 
     pub fn inject(&mut self, to: u32, datagram: Vec<u8>) {
+        self.deliver(self.now(), to, datagram);
+    }
+
+    fn deliver(&mut self, sent: Time, to: u32, datagram: Vec<u8>) {
         let Faults { latency, reorder, .. } = self.faults;
         let detour = if self.happens(reorder) { self.random.u64(..20 * latency) } else { 0 };
-        let arrival = self.now() + latency + detour;
+        let arrival = sent + latency + detour;
         self.carried += 1;
         self.inboxes[to as usize].push(Reverse((arrival, self.carried, datagram)));
     }
@@ -136,6 +153,7 @@ impl Switch {
             random: fastrand::Rng::with_seed(seed),
             inboxes: Vec::new(),
             next_reads: Vec::new(),
+            busy_until: Vec::new(),
             carried: 0,
             burst_until: Time::default(),
         })))
@@ -150,6 +168,7 @@ impl Switch {
         let mut wire = self.wire();
         wire.inboxes.push(Inbox::new());
         wire.next_reads.push(Time::NEVER);
+        wire.busy_until.push([Time::default(); 2]);
         Box::new(Port {
             switch: self.clone(),
             number: wire.inboxes.len() as u32 - 1,

@@ -13,6 +13,22 @@ use crate::wire::collective::Why;
 const LOOKS: u32 = 4096;
 const YIELDS: u32 = 16;
 
+/// Says, after each look at an empty ring, whether to look again.
+#[inline(always)]
+pub(super) fn patience(wait: Wait) -> impl FnMut() -> bool {
+    let mut looks = 0;
+    move || {
+        looks += 1;
+        match wait.idling {
+            Idling::Spin => looks < LOOKS,
+            // A yield can take a whole time slice, which a deadline has no room for.
+            Idling::Yield => {
+                (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some()
+            }
+        }
+    }
+}
+
 /// Without `input`, the call is in place.
 #[inline(always)]
 pub(super) fn run(
@@ -42,19 +58,8 @@ fn run_task(
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
-    let mut looks = 0;
-    let is_patient = || {
-        looks += 1;
-        match wait.idling {
-            Idling::Spin => looks < LOOKS,
-            // A yield can take a whole time slice, which a deadline has no room for.
-            Idling::Yield => {
-                (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some()
-            }
-        }
-    };
     let Engine { peers, collectives, .. } = &mut driver.engine;
-    if !collectives.try_run(task, (input, output), peers, is_patient) {
+    if !collectives.try_run(task, &mut Lent::Both(input, output), peers, patience(wait)) {
         return finish(driver, wait, task, &mut Lent::Both(input, output));
     }
     driver.settle();

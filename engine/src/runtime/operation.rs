@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::collecting::patience;
 use super::core::Core;
 use super::engine::Engine;
 use super::group::Group;
@@ -126,6 +127,8 @@ impl<T: Element> Operation<T> {
         if let Some(task) = self.running() {
             let wait = core.waiting();
             core.enter(|driver| {
+                driver.keep_up();
+                driver.engine.collectives.hurry(task, &mut driver.engine.peers, patience(wait));
                 let has_ended =
                     |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
                 let waited = wait.until(driver, &mut Lent::Nothing, has_ended, |_| wait.overdue());

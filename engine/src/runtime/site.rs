@@ -45,6 +45,7 @@ impl Site<'_> {
         let host = sys::host_name();
         let card = Card {
             host: host.as_str().into(),
+            is_crowded: place.cpu.is_none(),
             offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out"))),
         };
         let mut opening = Opening {

@@ -152,12 +152,13 @@ fn rooted_blocks(
     if team.me == root {
         own = own_block(blocks, root, (whole, own))?;
     }
-    let algorithm = match (order.kind, order.counts.is_none() && choice::suits_a_tree(b, own.len)) {
-        (Kind::Gather, true) => tree::gather,
-        (Kind::Gather, false) => direct::gather,
-        (_, true) => tree::scatter,
-        (_, false) => direct::scatter,
-    };
+    let algorithm =
+        match (order.kind, order.counts.is_none() && choice::suits_bundles(b, team, own.len)) {
+            (Kind::Gather, true) => tree::gather,
+            (Kind::Gather, false) => direct::gather,
+            (_, true) => tree::scatter,
+            (_, false) => direct::scatter,
+        };
     algorithm(b, (team, root), blocks, (own, (team.me == root).then_some(whole)));
     Ok(if order.counts.is_none() { own.len } else { 0 })
 }

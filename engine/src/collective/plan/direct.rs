@@ -8,7 +8,7 @@ use super::team::Team;
 use crate::collective::buffers::Span;
 
 /// How many peers a member deals with in one round, which bounds what converges on it.
-pub(super) const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 8;
 
 /// The distances to all others, a round at a time.
 fn rounds(team: Team<'_>) -> impl Iterator<Item = Range<usize>> {

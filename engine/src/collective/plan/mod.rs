@@ -98,8 +98,10 @@ impl Plan {
             }
         };
         self.steps.clear();
+        let radix = if member.layout.is_crowded { tree::MAX_RADIX } else { member.tuning.radix };
+        let tuning = Tuning { radix, ..*member.tuning };
         let mut builder =
-            Builder::new(&mut self.steps, *member.tuning, order.form.width, self.custom.is_some());
+            Builder::new(&mut self.steps, tuning, order.form.width, self.custom.is_some());
         self.call = arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?;
         (self.staging, self.scratch) = builder.finish();
         Ok(())

@@ -13,7 +13,7 @@ use super::team::Team;
 use crate::collective::buffers::Span;
 
 /// With at most 2²⁴ ranks, this bounds the children of a member at 15 on each of 6 levels.
-const MAX_RADIX: usize = 16;
+pub(super) const MAX_RADIX: usize = 16;
 
 struct Place {
     parent: Option<usize>,
@@ -43,13 +43,8 @@ fn place(team: Team<'_>, root: usize, radix: usize) -> Place {
     place
 }
 
-/// A parent sends to its children one after another, so long messages are better off with fewer.
-fn radix(b: &Builder<'_>, len: usize) -> usize {
-    if len <= b.tuning.wide_tree { b.tuning.radix } else { 2 }
-}
-
 pub(super) fn broadcast(b: &mut Builder<'_>, team: Team<'_>, root: usize, data: Span) {
-    let place = place(team, root, radix(b, data.len));
+    let place = place(team, root, b.tuning.radix);
     if let Some(parent) = place.parent {
         b.receive(team, parent, data);
         b.wait();
@@ -66,7 +61,8 @@ pub(super) fn reduce(
     mut own: Span,
     mut work: Option<Span>,
 ) {
-    let place = place(team, root, radix(b, own.len));
+    let place =
+        place(team, root, if own.len <= b.tuning.wide_reduction { b.tuning.radix } else { 2 });
     for &(child, _) in &place.children {
         let into = *work.get_or_insert_with(|| b.scratch(own.len));
         b.absorb(team, child, own, into);

@@ -92,12 +92,15 @@ pub(super) fn random_tuning(random: &mut fastrand::Rng) -> Tuning {
     let mut point = || [0, 40, 700, 1 << 30][random.usize(..4)];
     Tuning {
         radix,
-        wide_tree: point(),
-        short_reduction: point(),
-        short_broadcast: point(),
+        wide_reduction: point(),
+        short_allreduce: point(),
+        short_rooted_for_few: point(),
+        short_rooted: point(),
+        ring_allreduce: point(),
+        ring_allgather: point(),
+        ring_reduce_scatter: point(),
         short_block: point(),
-        short_gather: point(),
-        short_alltoall: point(),
+        many: point() / 20,
         segment: point() + 64,
     }
 }

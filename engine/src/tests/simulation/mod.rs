@@ -7,6 +7,7 @@ mod link;
 mod matching;
 mod revocation;
 mod storms;
+mod tuning;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -54,6 +55,8 @@ enum Sent {
 struct World {
     switch: Switch,
     nodes: Vec<Node>,
+    /// How long a turn takes.
+    turn: Nanos,
 }
 
 impl World {
@@ -76,6 +79,7 @@ impl World {
                 Address { reach: vec!["simulation".into()], bytes: port.to_le_bytes().into() };
             Card {
                 host: format!("host{}", hosts[port as usize]).into(),
+                is_crowded: seed % 5 == 4,
                 offers: [Err("none".into()), Ok(address), Err("none".into())],
             }
         };
@@ -99,7 +103,7 @@ impl World {
             }
         };
         let nodes = (0..).zip(mtus).map(node).collect();
-        World { switch, nodes }
+        World { switch, nodes, turn: MICROSECOND }
     }
 
     /// A faultless network on which rank 0 and each other rank know their round trip.
@@ -140,7 +144,7 @@ impl World {
             next =
                 next.min(node.engine.next_timer().min(wire.next_event(port)).max(node.away_until));
         }
-        wire.now = if work > 0 { now + MICROSECOND } else { next.max(now + MICROSECOND) };
+        wire.now = if work > 0 { now + self.turn } else { next.max(now + self.turn) };
     }
 
     /// Returns how long it took.
