@@ -1,4 +1,4 @@
-//! Reliable tagged messages between pinned cores, over shared memory, RDMA and UDP.
+//! Reliable tagged messages and collectives between pinned cores, over shared memory, RDMA and UDP.
 //!
 //! Each core is a rank with its own queues. After set-up, a message takes no lock, allocates
 //! nothing and, except on UDP, makes no system call.
@@ -19,7 +19,7 @@
 //! ```
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
-//! has the calls, and [`Config`] the settings.
+//! has the calls, [`Group`] the collectives, and [`Config`] the settings.
 
 // A map of the source. A module uses only those below it. The loop is `Engine::turn`, in
 // `runtime/engine.rs`.

@@ -57,6 +57,15 @@ fn two_hosts_talk_over_udp_with_no_settings_and_no_fragments() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn collectives_use_shared_memory_within_hosts_and_udp_between() {
+    for test in ["barrier", "allreduce", "reduce", "broadcast", "reduce-scatter", "alltoall"] {
+        let bench = format!("export SPINWIRE_CORES=3; BENCH='{test} --size 8:512KiB --iters 2'");
+        assert_eq!(report(&format!("{PAIR}; {bench}; job a b"))["fabric"], "shm,udp");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn hosts_with_only_ipv6_talk_too() {
     let script = "host a b; wire a b eth0 1280 fd00::1/64 fd00::2/64; ROOT=[fd00::1]:7000; job a b
         [ $(counter a Ip6FragCreates) = 0 ]";

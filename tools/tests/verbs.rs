@@ -159,6 +159,7 @@ mod two_guests {
         for (port, bench) in [
             (7001, "latency --size 1:256KiB --iters 30"),
             (7002, "bandwidth --size 1:16KiB --iters 2"),
+            (7004, "allreduce --size 8:128KiB --iters 5"),
         ] {
             let line = format!(
                 "tc qdisc replace dev eth0 root netem loss 2% && \
