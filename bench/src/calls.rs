@@ -61,7 +61,7 @@ impl<'a, T: Sample> Calls<'a, T> {
         counts: &'a [usize],
     ) -> Result<Self, Error> {
         let (root, ranks) = (Rank(0), counts.len());
-        let at_root = |blocks| if group.rank() == root { blocks } else { 0 };
+        let at_root = |blocks| if group.index() == 0 { blocks } else { 0 };
         let (collective, blocks) = match kind {
             Kind::Barrier => (None, [0, 0]),
             Kind::Broadcast => (Some(group.broadcast(root)), [0, 1]),
@@ -112,7 +112,7 @@ impl<'a, T: Sample> Calls<'a, T> {
     pub fn call(&mut self, core: &mut Core) -> Result<(), Error> {
         let Some(number) = self.number else { return Ok(self.call_unchecked(core)?) };
         self.number = Some(number + 1);
-        let own = self.group.rank().0 as usize;
+        let own = self.group.index();
         let input = match &mut self.prepared {
             Some(prepared) => prepared.input_mut(),
             None => self.input.as_mut().unwrap_or(&mut self.output),
@@ -152,8 +152,7 @@ impl<'a, T: Sample> Calls<'a, T> {
 
     fn check(&self, number: u64, output: &[T]) -> Result<(), Error> {
         use Kind::*;
-        let (own, ranks, count) =
-            (self.group.rank().0 as usize, self.group.size() as usize, self.count);
+        let (own, ranks, count) = (self.group.index(), self.group.size(), self.count);
         let sum =
             |ranks: usize, at: usize| T::total((0..ranks).map(|rank| value(number, rank, at)));
         let expected = |at: usize| match self.kind {

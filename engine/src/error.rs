@@ -134,7 +134,7 @@ pub enum Error {
     #[error("the ranks of a group disagree: {calls}")]
     #[non_exhaustive]
     Mismatch {
-        /// The two ranks, as the job numbers them.
+        /// The two ranks.
         ranks: [Rank; 2],
         /// What each of them called.
         calls: Arc<str>,
@@ -145,8 +145,10 @@ pub enum Error {
     #[error("the group is revoked: {reason}")]
     #[non_exhaustive]
     Revoked {
-        /// That member, as the job numbers it.
+        /// That member.
         rank: Rank,
+        /// Whether it died or cannot be reached, as opposed to having left or given up.
+        is_lost: bool,
         /// What became of it.
         reason: Arc<str>,
     },

@@ -150,3 +150,22 @@ fn a_rank_learns_that_its_neighbour_was_killed() {
         "{stderr}"
     );
 }
+
+#[test]
+fn every_rank_of_a_collective_names_the_one_that_was_killed() {
+    let _alone = alone();
+    let script =
+        "[ $SPINWIRE_RANK = 3 ] && echo $$; exec $S bench allreduce --size 8 --duration 200s";
+    let (launcher, _stdout, pid) =
+        start(&format!("$S run -n 6 --keep-going -- sh -c '{script}'"), 1);
+    // Its bell, and three mappings each for the ranks on either side and for the root.
+    let mappings = || std::fs::read_to_string(format!("/proc/{}/maps", pid[0])).unwrap();
+    while mappings().matches("memfd:spinwire").count() < 10 {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    // Every rank gets past the comparison of arguments, which is no collective.
+    std::thread::sleep(Duration::from_millis(300));
+    signal(&pid[0], Signal::KILL);
+    let stderr = finish(launcher).stderr;
+    assert_eq!(stderr.matches("the group is revoked: rank 3 on ").count(), 5, "{stderr}");
+}

@@ -154,8 +154,7 @@ impl Agreement {
         }
         let own = peers.table.rank(Peer::OWN);
         if !self.sitting.is_decided {
-            let members = self.sitting.members.iter().take_while(|&&rank| rank != own);
-            match members.copied().find_map(|rank| Some((rank, self.sitting.live(rank, peers)?))) {
+            match self.sitting.leader(own, peers) {
                 Some(leader) => return self.follow(leader, channel),
                 None if self.lead(own, peers, channel) => {}
                 None => return,
@@ -182,7 +181,6 @@ impl Agreement {
     fn follow(&mut self, (rank, peer): (Rank, Peer), channel: &mut Channel) {
         if std::mem::replace(&mut self.sitting.role, Role::Following(rank)) != Role::Following(rank)
         {
-            self.sitting.awaited = vec![peer];
             self.send(channel, peer, Vote::Present);
         }
     }
@@ -221,6 +219,25 @@ impl Sitting {
         let peer = peers.reach(rank).ok()?;
         let is_there = peers.table.route(peer) != Route::Gone;
         (is_there && self.heard.get(&rank) != Some(&Vote::Absent)).then_some(peer)
+    }
+
+    /// The first live member before `own`. For each that has gone, more of those after it are
+    /// watched too, so that the death of a whole host does not cost a time-out for each rank.
+    fn leader(&mut self, own: Rank, peers: &mut Peers) -> Option<(Rank, Peer)> {
+        const WATCHED_FOR_EACH: usize = 128;
+        let (mut candidates, mut wanted) = (Vec::new(), 1);
+        for &rank in self.members.iter().take_while(|&&rank| rank != own) {
+            match self.live(rank, peers) {
+                Some(peer) => candidates.push((rank, peer)),
+                None if candidates.is_empty() => wanted += WATCHED_FOR_EACH,
+                None => {}
+            }
+            if candidates.len() == wanted {
+                break;
+            }
+        }
+        self.awaited = candidates.iter().map(|&(_, peer)| peer).collect();
+        candidates.first().copied()
     }
 
     /// The other live members, less any that the last proposal leaves out.

@@ -6,11 +6,11 @@ use super::call::{Kind, Lengths, Order};
 use super::channel::Channel;
 use super::group::Groups;
 use super::layout::Layout;
-use super::plan::{Member, Tuning};
+use super::plan::{Action, Member, Tuning};
 use super::stash::Stash;
 use super::task::{Around, Standing};
 use super::tasks::{State, TaskId, Tasks};
-use crate::connect::{Peers, Table};
+use crate::connect::Peers;
 use crate::counters::{Counter, Counters};
 use crate::error::{Error, Result};
 use crate::message::{Lent, Limits};
@@ -144,15 +144,21 @@ impl Board {
     }
 
     /// How the task's last run ended.
-    pub fn collect(&mut self, id: TaskId, table: &Table) -> Result<()> {
+    pub fn collect(&mut self, id: TaskId, peers: &mut Peers) -> Result<()> {
         let task = &mut self.tasks[id];
-        match (std::mem::take(&mut task.state), &mut self.groups.slots[task.group].revocation) {
-            (State::Failed, Some(revocation)) => {
-                revocation.is_reported = true;
-                Err(revocation.cause.error(table))
-            }
-            _ => Ok(()),
+        if task.is_blocking {
+            task.task.plan.custom = None;
         }
+        let failed = (std::mem::take(&mut task.state) == State::Failed).then_some(task.group);
+        failed.and_then(|slot| self.report(slot, peers)).map_or(Ok(()), Err)
+    }
+
+    /// The error of a group that is revoked, for the program.
+    pub fn report(&mut self, slot: usize, peers: &mut Peers) -> Option<Error> {
+        self.spread(slot, peers);
+        let revocation = self.groups.slots[slot].revocation.as_mut()?;
+        revocation.is_reported = true;
+        Some(revocation.cause.error(&peers.table))
     }
 
     /// Gives up on the group from call `from` on, or from the next.
@@ -220,7 +226,7 @@ impl Board {
     /// Revokes the groups that a lost peer was in. One that is revoked already lets its earlier
     /// calls go on, since the loss is most likely an echo.
     #[cold]
-    pub fn on_loss(&mut self, peer: Peer, peers: &mut Peers) {
+    pub fn on_loss(&mut self, peer: Peer, is_watching: bool, peers: &mut Peers) {
         let (rank, cause) = (peers.table.rank(peer), Cause::of_departure(peer, &peers.table));
         let has_it = |(layout, _): &(Arc<Layout>, usize)| layout.find(rank).is_some();
         for slot in self
@@ -228,7 +234,7 @@ impl Board {
             .those(|group| group.revocation.is_none() && group.seat.as_ref().is_some_and(has_it))
         {
             // A program that uses no collectives is spared the notices.
-            if self.groups.slots[slot].next == 0 {
+            if self.groups.slots[slot].next == 0 && !is_watching {
                 self.revoke_here(slot, 0, cause);
             } else {
                 self.revoke(slot, 0, cause, peers);
@@ -239,20 +245,14 @@ impl Board {
     /// Once no call is running, closes the group if that is due, or frees it if it was released.
     pub fn review(&mut self, slot: usize, peers: &mut Peers) {
         let group = &mut self.groups.slots[slot];
-        if !group.running.is_empty() {
+        if !group.running.is_empty() || group.is_buried() {
             return;
         }
-        let is_telling =
-            group.revocation.is_some_and(|known| !matches!(known.cause, Cause::Left { .. }));
         let id = group.id;
         match group.closer(peers.table.rank(Peer::OWN).0).filter(|_| group.seat.is_some()) {
             Some(closer) => self.close(slot, closer, peers),
             None if group.is_released => {
-                if is_telling {
-                    group.bury()
-                } else {
-                    self.groups.remove(slot)
-                }
+                self.groups.retire(slot);
                 self.stash.purge(&mut self.channel, |stamp| stamp.group == id);
             }
             None => {}
@@ -271,6 +271,11 @@ impl Board {
         let group = &mut self.groups.slots[slot];
         group.revoke(group.next + 1, Cause::Left { rank: closer });
         group.revocation.iter_mut().for_each(|revocation| revocation.is_spread = true);
+        // Asking every round's peer now draws all members in within logarithmically many hops.
+        let (stamp, plan) = (group.stamp(group.next), &self.tasks[id].task.plan);
+        for step in plan.steps.iter().filter(|step| step.action == Action::Send) {
+            self.channel.notify(step.peer, stamp, Notice::Query(plan.call));
+        }
         self.tasks[id].is_detached = true;
         self.begin(id, 0, peers);
     }

@@ -55,6 +55,7 @@ const KINDS: [(Kind, &str); 14] = [
 #[derive(Clone, Copy)]
 pub(crate) struct Order<'a> {
     pub kind: Kind,
+    /// Its rank in the job.
     pub root: u32,
     pub form: Form,
     pub method: Method<'a>,
@@ -85,7 +86,7 @@ impl Order<'_> {
         let op = match self.method {
             Method::None => NO_OP,
             Method::Builtin(op, _) => op as u8,
-            Method::Custom(_) => CUSTOM_OP,
+            Method::Custom(..) => CUSTOM_OP,
         };
         let high = [self.kind as u8, self.form.scalar, op, self.counts.is_some().into()];
         u64::from(self.root) | u64::from(u32::from_le_bytes(high)) << 32
@@ -138,7 +139,7 @@ impl Call {
     }
 
     pub(super) fn hash(self) -> u32 {
-        mix(mix(self.count, self.shape), self.width.into()) as u32
+        mix(mix(self.count, self.shape), u64::from(self.width) << 16 | u64::from(self.name)) as u32
     }
 
     /// The call, much as a program would write it.
@@ -158,7 +159,10 @@ impl Call {
             _ => format!("{count} {element}"),
         }];
         arguments.extend(Op::ALL.get(usize::from(op)).map(|op| format!("{op:?}")));
-        arguments.extend((op == CUSTOM_OP).then(|| "a custom operation".into()));
+        arguments.extend(
+            (op == CUSTOM_OP)
+                .then(|| format!("a custom operation whose name has checksum {:04x}", self.name)),
+        );
         if matches!(kind, Broadcast | Reduce | Gather | Scatter) {
             arguments.push(format!("root {root}"));
         }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::agreement::Agreement;
 use super::layout::Layout;
 use super::tasks::TaskId;
 use crate::wire::collective::{Call, Cause, Stamp};
 
 /// So many changes of call are remembered, to show this rank's side of a late mismatch.
 const HISTORY: usize = 256;
+/// So many groups are kept after their release, for their revocation or their agreement.
+const GRAVES: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Revocation {
@@ -37,6 +40,8 @@ pub(super) struct Group {
     pub closing: Option<(u64, u32)>,
     /// The program has no handle for it any more.
     pub is_released: bool,
+    /// Made by the first vote on shrinking it.
+    pub agreement: Option<Box<Agreement>>,
     last: Call,
     last_hash: u32,
     /// The number from which each call was repeated.
@@ -56,6 +61,7 @@ impl Group {
             revocation: None,
             closing: None,
             is_released: false,
+            agreement: None,
             last,
             last_hash: last.hash(),
             history,
@@ -125,12 +131,30 @@ impl Group {
     pub fn closer(&self, own: u32) -> Option<u32> {
         let asked = self.closing.filter(|&(seq, _)| seq == self.next).map(|(_, rank)| rank);
         let is_unchecked = self.is_released && !self.last.checks_everyone();
-        asked.or(is_unchecked.then_some(own)).filter(|_| self.revocation.is_none())
+        asked.or(is_unchecked.then_some(own)).filter(|_| !self.bars(self.next))
     }
 
-    /// Keeps only the revocation, to answer those who still wait for this rank.
-    pub fn bury(&mut self) {
-        (self.seat, self.running, self.history) = Default::default();
+    pub fn agreement(&mut self) -> &mut Agreement {
+        self.agreement.get_or_insert_with(|| Box::new(Agreement::new(self.id)))
+    }
+
+    pub fn is_shrinking(&self) -> bool {
+        self.agreement.as_ref().is_some_and(|agreement| agreement.is_sitting())
+    }
+
+    /// Whether its revocation says more than that someone has left.
+    pub fn has_failed(&self) -> bool {
+        self.revocation.is_some_and(|known| !matches!(known.cause, Cause::Left { .. }))
+    }
+
+    /// A mismatch in one of this rank's calls that the program has not been told of.
+    pub fn unreported(&self) -> Option<Cause> {
+        let known = self.revocation.filter(|known| known.from < self.next && !known.is_reported);
+        known.map(|known| known.cause).filter(|cause| cause.is_mismatch())
+    }
+
+    pub fn is_buried(&self) -> bool {
+        self.history.is_empty()
     }
 }
 
@@ -138,6 +162,8 @@ impl Group {
 pub(super) struct Groups {
     pub slots: Slab<Group>,
     by_id: BTreeMap<u64, usize>,
+    /// Oldest first.
+    graves: VecDeque<usize>,
 }
 
 impl Groups {
@@ -150,7 +176,21 @@ impl Groups {
         *self.by_id.entry(id).or_insert_with(|| self.slots.insert(Group::new(id)))
     }
 
-    pub fn remove(&mut self, slot: usize) {
+    /// Frees a released group. What others may still ask about is kept for a while, and so is a
+    /// mismatch that closing has to report.
+    pub fn retire(&mut self, mut slot: usize) {
+        let group = &mut self.slots[slot];
+        if group.has_failed() || group.agreement.is_some() {
+            (group.seat, group.running, group.history) = Default::default();
+            self.graves.push_back(slot);
+            let is_void = |&slot: &usize| {
+                !self.slots[slot].is_shrinking() && self.slots[slot].unreported().is_none()
+            };
+            let oldest =
+                self.graves.iter().take(self.graves.len().saturating_sub(GRAVES)).position(is_void);
+            let Some(oldest) = oldest.and_then(|at| self.graves.remove(at)) else { return };
+            slot = oldest;
+        }
         self.by_id.remove(&self.slots.remove(slot).id);
     }
 

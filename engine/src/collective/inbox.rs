@@ -102,6 +102,14 @@ impl Arrival<'_> {
         agrees
     }
 
+    /// The peer has made a call that this rank has not reached.
+    fn on_early(&mut self, slot: usize, seq: u64, theirs: Call) {
+        if let Some(closer) = theirs.closer() {
+            self.board.groups.slots[slot].closing = Some((seq, closer));
+            self.report(News::Closing);
+        }
+    }
+
     /// Returns whether the frame was put in the stash.
     fn on_opening(
         &mut self,
@@ -110,15 +118,12 @@ impl Arrival<'_> {
         (signature, opening): (Signature, Opening<'_>),
         lent: &mut Lent<'_, '_>,
     ) -> bool {
-        let group = &mut self.board.groups.slots[slot];
-        if group.bars(seq) || (group.is_released && group.seat.is_none()) {
+        let group = &self.board.groups.slots[slot];
+        if group.bars(seq) || group.is_buried() {
             return false;
         }
         if seq >= group.next {
-            if let Some(closer) = signature.call.closer() {
-                group.closing = Some((seq, closer));
-                self.report(News::Closing);
-            }
+            self.on_early(slot, seq, signature.call);
         } else {
             let agrees = self.agrees((slot, seq), id, signature.call);
             if agrees.is_none() {
@@ -173,9 +178,11 @@ impl Arrival<'_> {
             Some(known) if seq >= known.from => {
                 Some(Notice::Revoke { from: known.from, cause: known.cause })
             }
-            _ if group.is_released && group.seat.is_none() => Some(Notice::Unknown),
+            _ if group.is_buried() => Some(Notice::Unknown),
             _ if seq >= group.next => {
-                (group.is_released && theirs.closer().is_none()).then_some(Notice::Unknown)
+                let will_never_come = group.is_released && theirs.closer().is_none();
+                self.on_early(slot, seq, theirs);
+                will_never_come.then_some(Notice::Unknown)
             }
             _ => self.agrees((slot, seq), id, theirs).and(None),
         }

@@ -21,7 +21,6 @@ mod task;
 mod tasks;
 mod verdict;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub(crate) use agreement::Decision;
@@ -43,6 +42,7 @@ use crate::wire::collective::{Cause, Raw, Why};
 use agreement::Agreement;
 use board::Board;
 use call::mix;
+use group::Group;
 use inbox::{Arrival, News};
 use tasks::{Key, State};
 
@@ -61,9 +61,10 @@ impl GroupId {
 pub(crate) struct Collectives {
     board: Board,
     news: Vec<(Peer, u64, News)>,
-    /// By group id. They outlive their groups, to answer those who missed a decision.
-    agreements: BTreeMap<u64, Agreement>,
-    is_shrinking: bool,
+    /// The ids of the groups that this core is shrinking.
+    shrinking: Vec<u64>,
+    /// Waits end when one of these groups fails.
+    pub watched: Vec<GroupId>,
     next_tick: Time,
     /// The housekeeper is taking this turn, and must run none of the program's code.
     pub is_standing_in: bool,
@@ -77,8 +78,8 @@ impl Collectives {
         Collectives {
             board,
             news: Vec::with_capacity(16),
-            agreements: BTreeMap::new(),
-            is_shrinking: false,
+            shrinking: Vec::new(),
+            watched: Vec::new(),
             next_tick: Time::default(),
             is_standing_in: false,
         }
@@ -114,7 +115,11 @@ impl Collectives {
         work += self.board.run(peers, lent, !self.is_standing_in);
         for at in 0..peers.table.departures.len() {
             if peers.table.departures[at].is_loss {
-                self.board.on_loss(peers.table.departures[at].peer, peers);
+                self.board.on_loss(
+                    peers.table.departures[at].peer,
+                    !self.watched.is_empty(),
+                    peers,
+                );
             }
         }
         if has_news {
@@ -130,8 +135,11 @@ impl Collectives {
         let slot = board.groups.find(id);
         match (news, slot) {
             (News::Vote { attempt, vote }, _) => {
-                let agreement = self.agreements.entry(id).or_insert_with(|| Agreement::new(id));
-                if slot.is_none_or(|slot| board.groups.slots[slot].is_released) {
+                let mut forgotten = Agreement::new(id);
+                let group = slot.map(|slot| &mut board.groups.slots[slot]);
+                let is_released = group.as_ref().is_none_or(|group| group.is_released);
+                let agreement = group.map_or(&mut forgotten, Group::agreement);
+                if is_released {
                     agreement.release(&mut board.channel);
                 }
                 agreement.on_vote((peer, ranks[1]), attempt, vote, &mut board.channel);
@@ -155,12 +163,13 @@ impl Collectives {
     }
 
     fn deliberate(&mut self, peers: &mut Peers) {
-        if self.is_shrinking {
-            self.agreements
-                .values_mut()
-                .for_each(|one| one.advance(peers, &mut self.board.channel));
-            self.is_shrinking = self.agreements.values().any(Agreement::is_sitting);
-        }
+        let Board { groups, channel, .. } = &mut self.board;
+        self.shrinking.retain(|&id| {
+            groups.find(id).is_some_and(|slot| {
+                groups.slots[slot].agreement().advance(peers, channel);
+                groups.slots[slot].is_shrinking()
+            })
+        });
     }
 
     /// Whether nothing can be done until a frame arrives.
@@ -172,7 +181,9 @@ impl Collectives {
     /// The peers that a call or an agreement is waiting for.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
         let calls = self.board.groups.running().flat_map(|id| self.board.tasks[id].task.awaited());
-        calls.chain(self.agreements.values().flat_map(Agreement::awaited))
+        let agreements =
+            self.board.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
+        calls.chain(agreements.flat_map(Agreement::awaited))
     }
 
     // Calls.
@@ -204,7 +215,7 @@ impl Collectives {
         let id = self.board.tasks.evict();
         let planned = self.board.plan((id, group.slot), order, key.lengths, peers);
         planned.inspect_err(|error| self.refuse(group, error, peers))?;
-        if order.counts.is_none() && !matches!(order.method, Method::Custom(_)) {
+        if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
             self.board.tasks.remember(id, key);
         }
         Ok(id)
@@ -260,18 +271,37 @@ impl Collectives {
         self.board.tasks[id].state != State::Running
     }
 
-    /// Ends a task now, if it has not ended.
+    /// Ends a task now, if it has not ended. If a watched group has failed, that is the cause.
     #[cold]
     pub fn abort(&mut self, id: TaskId, why: Why, peers: &mut Peers) {
         if !self.has_ended(id) {
-            let slot = &self.board.tasks[id];
-            self.board.give_up(slot.group, Some(slot.task.seq), why, peers);
+            let (slot, seq) = (self.board.tasks[id].group, self.board.tasks[id].task.seq);
+            match self
+                .failed_watch(Some(id))
+                .and_then(|failed| self.board.groups.slots[failed].revocation)
+            {
+                Some(known) => self.board.revoke(slot, seq, known.cause, peers),
+                None => self.board.give_up(slot, Some(seq), why, peers),
+            }
         }
     }
 
+    /// A task's own group ends it in good time anyway.
+    fn failed_watch(&self, waited_for: Option<TaskId>) -> Option<usize> {
+        let own = waited_for.map(|id| self.board.tasks[id].group);
+        let mut slots = self.watched.iter().map(|group| group.slot);
+        slots.find(|&slot| Some(slot) != own && self.board.groups.slots[slot].has_failed())
+    }
+
+    /// The error of a watched group that has failed.
+    pub fn alarm(&mut self, waited_for: Option<TaskId>, peers: &mut Peers) -> Option<Error> {
+        let slot = self.failed_watch(waited_for)?;
+        self.board.report(slot, peers)
+    }
+
     /// How a task ended, and its vectors.
-    pub fn collect(&mut self, id: TaskId, table: &Table) -> (Result<()>, &mut [Erased; 2]) {
-        (self.board.collect(id, table), &mut self.board.tasks[id].vectors)
+    pub fn collect(&mut self, id: TaskId, peers: &mut Peers) -> (Result<()>, &mut [Erased; 2]) {
+        (self.board.collect(id, peers), &mut self.board.tasks[id].vectors)
     }
 
     /// Frees a prepared task, once it has ended.
@@ -280,14 +310,21 @@ impl Collectives {
             true => self.board.tasks.recycle(id),
             false => self.board.tasks[id].is_detached = true,
         }
+        self.board.tasks.retired.clear();
     }
 
     // Groups.
 
     /// Makes ready for the group that the next call on `parent` will give those with this colour.
     /// Nobody can finish that call and use the group before all have done so.
-    pub fn expect(&mut self, parent: GroupId, colour: u64) -> GroupId {
-        self.add(mix(mix(parent.id, self.board.groups.slots[parent.slot].next), colour))
+    pub fn expect(&mut self, parent: GroupId, colour: u64, peers: &mut Peers) -> Result<GroupId> {
+        let group = &self.board.groups.slots[parent.slot];
+        let (next, is_barred) = (group.next, group.bars(group.next));
+        // A call that is barred takes no number, so the id would not be a new one.
+        match is_barred.then(|| self.board.report(parent.slot, peers)).flatten() {
+            Some(error) => Err(error),
+            None => Ok(self.add(mix(mix(parent.id, next), colour))),
+        }
     }
 
     fn add(&mut self, id: u64) -> GroupId {
@@ -325,7 +362,7 @@ impl Collectives {
     pub fn release(&mut self, group: GroupId) {
         self.board.groups.slots[group.slot].is_released = true;
         self.news.push((Peer::OWN, group.id, News::Closing));
-        let Some(agreement) = self.agreements.get_mut(&group.id) else { return };
+        let Some(agreement) = &mut self.board.groups.slots[group.slot].agreement else { return };
         agreement.release(&mut self.board.channel);
         if agreement.is_sitting() || agreement.decision.is_some() {
             let successor = successor(group, agreement);
@@ -339,16 +376,16 @@ impl Collectives {
         self.board.give_up(group.slot, None, Why::Shrink, peers);
         let revocation = &mut self.board.groups.slots[group.slot].revocation;
         revocation.iter_mut().for_each(|revocation| revocation.is_reported = true);
-        let agreement = self.agreements.entry(group.id).or_insert_with(|| Agreement::new(group.id));
+        let agreement = self.board.groups.slots[group.slot].agreement();
         agreement.join(&members.ranks);
         let successor = successor(group, agreement);
-        self.is_shrinking = true;
+        self.shrinking.push(group.id);
         self.deliberate(peers);
         self.add(successor)
     }
 
     pub fn take_decision(&mut self, group: GroupId) -> Option<Decision> {
-        self.agreements.get_mut(&group.id)?.decision.take()
+        self.board.groups.slots[group.slot].agreement().decision.take()
     }
 
     // Closing.
@@ -382,10 +419,20 @@ impl Collectives {
 
     /// A mismatch in a call of this core's that the program has not been told of.
     pub fn unreported(&self, table: &Table) -> Option<Error> {
-        self.board.groups.slots.iter().find_map(|(_, group)| {
-            let known = group.revocation.filter(|known| known.from < group.next)?;
-            (known.cause.is_mismatch() && !known.is_reported).then(|| known.cause.error(table))
-        })
+        self.board
+            .groups
+            .slots
+            .iter()
+            .find_map(|(_, group)| group.unreported())
+            .map(|cause| cause.error(table))
+    }
+
+    /// A peer that one of the program's calls is still waiting for.
+    pub fn unfinished(&self) -> Option<Peer> {
+        let tasks = self.board.groups.running().map(|id| &self.board.tasks[id].task);
+        tasks
+            .filter(|task| task.plan.call.closer().is_none())
+            .find_map(|task| task.awaited().next())
     }
 
     #[cfg(test)]
@@ -395,7 +442,7 @@ impl Collectives {
 
     #[cfg(test)]
     pub fn next_timer(&self) -> Time {
-        if self.is_finished() && !self.is_shrinking { Time::NEVER } else { self.next_tick }
+        if self.is_finished() && self.shrinking.is_empty() { Time::NEVER } else { self.next_tick }
     }
 
     /// The groups and early frames that are held.

@@ -21,6 +21,9 @@ const GRACE: u32 = 5;
 const DOUBT: u32 = 100;
 
 pub(super) fn check(board: &mut Board, table: &Table, news: &mut Vec<(Peer, u64, News)>) {
+    if board.running == 0 {
+        return;
+    }
     for id in board.groups.running() {
         let task = &mut board.tasks[id].task;
         task.ticks += 1;

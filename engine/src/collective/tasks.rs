@@ -8,6 +8,7 @@ use super::task::Task;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::message::Lent;
+use crate::reduction::Custom;
 
 /// How many plans of blocking calls are kept.
 const RECENT: usize = 8;
@@ -57,6 +58,8 @@ pub(super) struct Tasks {
     /// Those of blocking calls. Without a key, a plan is not used again.
     recent: Vec<(Option<Key>, TaskId)>,
     evictions: usize,
+    /// Custom operations that are done with. The housekeeper must not run their destructors.
+    pub retired: Vec<Custom>,
     /// Only one call blocks at a time.
     scratch: Vec<u8>,
 }
@@ -95,6 +98,8 @@ impl Tasks {
     pub fn recycle(&mut self, id: TaskId) {
         let slot = &mut self[id];
         (slot.state, slot.is_detached, slot.vectors) = (State::Idle, false, Default::default());
+        let custom = slot.task.plan.custom.take();
+        self.retired.extend(custom);
         self.free.push(id);
     }
 

@@ -28,8 +28,12 @@ impl Cause {
     }
 
     pub(super) fn error(self, table: &Table) -> Error {
-        let revoked =
-            |rank, reason: String| Error::Revoked { rank: Rank(rank), reason: reason.into() };
+        let is_lost = matches!(self, Cause::Lost { .. });
+        let revoked = |rank, reason: String| Error::Revoked {
+            rank: Rank(rank),
+            is_lost,
+            reason: reason.into(),
+        };
         let mismatch = |ranks: [u32; 2], calls: String| Error::Mismatch {
             ranks: ranks.map(Rank),
             calls: calls.into(),

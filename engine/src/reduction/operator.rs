@@ -46,7 +46,7 @@ pub(crate) type Custom = Arc<dyn Fn(&mut [u8], Option<&[u8]>, &[u8], bool) + Sen
 /// use spinwire::{Config, CustomOp};
 ///
 /// // [a, b] stands for x ↦ ax + b. Lower ranks are applied first.
-/// let then = CustomOp::new(|f: [i64; 2], g: [i64; 2]| [g[0] * f[0], g[0] * f[1] + g[1]]);
+/// let then = CustomOp::new("then", |f: [i64; 2], g: [i64; 2]| [g[0] * f[0], g[0] * f[1] + g[1]]);
 /// let composed = spinwire::run(Config::default().cores(2), |core| {
 ///     let mut map = [[2, i64::from(core.rank().0)]];
 ///     core.allreduce(&mut map, &then).map(|()| map[0])
@@ -55,21 +55,28 @@ pub(crate) type Custom = Arc<dyn Fn(&mut [u8], Option<&[u8]>, &[u8], bool) + Sen
 /// # Ok::<(), spinwire::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct CustomOp<T>(Custom, PhantomData<fn(T, T) -> T>);
+pub struct CustomOp<T> {
+    apply: Custom,
+    checksum: u16,
+    element: PhantomData<fn(T, T) -> T>,
+}
 
 impl<T: Element> CustomOp<T> {
-    /// The first argument of `combine` always comes from lower ranks than the second.
+    /// The first argument of `combine` always comes from lower members than the second. Ranks
+    /// that give a collective operations with different names get a mismatch.
     ///
     /// It runs only on the core's thread, within calls into the core. If it panics, the collective
     /// fails and the group is revoked.
-    pub fn new(combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> CustomOp<T> {
+    pub fn new(name: &str, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> CustomOp<T> {
         let apply = move |out: &mut [u8], own: Option<&[u8]>, other: &[u8], other_is_higher| {
             match other_is_higher {
                 true => sweep(out, own, other, &combine),
                 false => sweep(out, own, other, |own, other| combine(other, own)),
             }
         };
-        CustomOp(Arc::new(apply), PhantomData)
+        let checksum =
+            name.bytes().fold(0_u16, |sum, byte| sum.wrapping_mul(251).wrapping_add(byte.into()));
+        CustomOp { apply: Arc::new(apply), checksum, element: PhantomData }
     }
 }
 
@@ -98,8 +105,8 @@ pub enum Method<'a> {
     None,
     /// The operation, and where to get its kernel.
     Builtin(Op, fn(Op) -> Option<Kernel>),
-    /// The program's own.
-    Custom(&'a Custom),
+    /// The program's own, and the checksum of its name.
+    Custom(&'a Custom, u16),
 }
 
 impl<'a, T: Element> Sealed<'a, T> for Op {
@@ -112,6 +119,6 @@ impl<'a, T: Element> Sealed<'a, T> for Op {
 impl<'a, T: Element> Sealed<'a, T> for &'a CustomOp<T> {
     #[inline]
     fn method(self) -> Method<'a> {
-        Method::Custom(&self.0)
+        Method::Custom(&self.apply, self.checksum)
     }
 }

@@ -69,8 +69,9 @@ pub(super) fn receive(
 
 pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
     let pattern = driver.engine.pattern(source, tags)?;
-    let review =
-        |engine: &mut Engine| wait.hopeless(engine, pattern.source()).or_else(|| wait.overdue());
+    let review = |engine: &mut Engine| {
+        wait.hopeless(engine, pattern.source()).or_else(|| wait.called_off(engine))
+    };
     let found = wait.until(driver, &mut Lent::Nothing, |engine| engine.probe(&pattern), review);
     driver.settle();
     found?
@@ -79,7 +80,7 @@ pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags)
 pub(super) fn flush(driver: &mut Driver, wait: Wait) -> Result<()> {
     driver.turn(&mut Lent::Nothing);
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.until(driver, &mut Lent::Nothing, flushed, |_| wait.overdue())?;
+    wait.until(driver, &mut Lent::Nothing, flushed, |engine| wait.called_off(engine))?;
     driver.engine.take_undelivered()
 }
 

@@ -29,7 +29,8 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     // A notice may be for a stranger that has long gone.
     wait_for(driver, linger(wait), |engine| engine.collectives.is_idle());
     let mismatch = driver.engine.collectives.unreported(&driver.engine.peers.table);
-    let overdue = driver.engine.unflushed().map(|peer| Error::Undelivered {
+    let unfinished = driver.engine.unflushed().or_else(|| driver.engine.collectives.unfinished());
+    let overdue = unfinished.map(|peer| Error::Undelivered {
         rank: driver.engine.peers.table.rank(peer),
         reason: "the time for closing ran out".into(),
     });

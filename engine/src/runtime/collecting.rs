@@ -4,7 +4,7 @@ use super::driver::Driver;
 use super::engine::Engine;
 use super::waiting::{Idling, Wait};
 use crate::collective::{GroupId, Lengths, Order, TaskId};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::message::Lent;
 use crate::wire::collective::Why;
 
@@ -70,16 +70,29 @@ fn run_task(
 fn finish(driver: &mut Driver, wait: Wait, task: TaskId, lent: &mut Lent<'_, '_>) -> Result<()> {
     let guard = AbortOnUnwind { driver: &mut *driver, task };
     guard.driver.launch(lent);
-    let has_ended = |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
-    let waited = wait.until(guard.driver, lent, has_ended, |_| wait.overdue());
+    let waited = wait_for(guard.driver, wait, task, lent);
     std::mem::forget(guard);
     let Engine { peers, collectives, .. } = &mut driver.engine;
-    if waited == Err(Error::TimedOut) {
+    if waited.is_err() {
         collectives.abort(task, Why::Deadline, peers);
     }
-    let result = collectives.collect(task, &peers.table).0;
+    let result = collectives.collect(task, peers).0;
     driver.settle();
     waited.and(result)
+}
+
+/// Takes turns until the task ends, the deadline passes or a watched group fails.
+#[inline]
+pub(super) fn wait_for(
+    driver: &mut Driver,
+    wait: Wait,
+    task: TaskId,
+    lent: &mut Lent<'_, '_>,
+) -> Result<()> {
+    let has_ended = |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
+    wait.until(driver, lent, has_ended, |engine| {
+        engine.collectives.alarm(Some(task), &mut engine.peers).or_else(|| wait.overdue())
+    })
 }
 
 /// A log subscriber can panic inside a turn. The task must not outlive its call's slices then.

@@ -347,9 +347,10 @@ impl Core {
     /// Runs `calls`, in which blocking calls fail with [`Error::TimedOut`] rather than wait past
     /// `deadline`. Of nested deadlines the earliest counts.
     ///
-    /// A call that times out has sent or received nothing. For that, a long send first hears from
-    /// its peer that it was not matched, and a message that was matched is let finish. Only if the
-    /// peer stands still for a second is that given up, with [`Error::Abandoned`].
+    /// A blocking collective that times out revokes its group. Any other call that does has sent
+    /// or received nothing. For that, a long send first hears from its peer that it was not
+    /// matched, and a message that was matched is let finish. Only if the peer stands still for a
+    /// second is that given up, with [`Error::Abandoned`].
     pub fn with_deadline<T>(&mut self, deadline: Instant, calls: impl FnOnce(&mut Core) -> T) -> T {
         struct Restore<'a>(&'a mut Core, Option<Instant>);
         impl Drop for Restore<'_> {

@@ -1,5 +1,6 @@
 //! Making a group out of another.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::collective::Collective;
@@ -13,7 +14,7 @@ use crate::names::Rank;
 
 pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> Result<Group> {
     let parent_id = parent.id_at(core)?;
-    let id = core.enter(|driver| driver.engine.collectives.expect(parent_id, colour));
+    let id = expect(core, parent_id, colour)?;
     let mut wishes = vec![[0; 2]; parent.members().len()];
     let gathered =
         Collective::new(parent, Kind::Split).run(core, &[[colour, key as u64]], &mut wishes);
@@ -28,25 +29,23 @@ pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> R
 
 pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Result<Option<Group>> {
     let parent_id = parent.id_at(core)?;
-    let mut unlisted: Vec<_> = parent.members().iter().copied().map(Some).collect();
-    let ranks: Option<Vec<_>> =
-        members.iter().map(|member| unlisted.get_mut(member.0 as usize)?.take()).collect();
-    let Some(ranks) = ranks else {
+    let mut unlisted: HashSet<_> = parent.members().iter().collect();
+    if !members.iter().all(|member| unlisted.remove(member)) {
         let error = Error::InvalidArgument {
-            reason: "the list must hold ranks of the group, each at most once",
+            reason: "the list must hold members of the group, each at most once",
         };
         core.enter(|driver| {
             driver.engine.collectives.refuse(parent_id, &error, &mut driver.engine.peers);
             driver.settle();
         });
         return Err(error);
-    };
-    let is_listed = ranks.contains(&core.rank());
-    let id = is_listed.then(|| core.enter(|driver| driver.engine.collectives.expect(parent_id, 0)));
+    }
+    let is_listed = members.contains(&core.rank());
+    let id = is_listed.then(|| expect(core, parent_id, 0)).transpose()?;
     let list = Rank(fingerprint(members.iter().map(|member| member.0.into())));
     let met = Collective::<u8>::new(parent, Kind::Subgroup).root(list).run_in_place(core, &mut []);
     match id {
-        Some(id) => form(core, (id, parent_id), met.map(|()| ranks)).map(Some),
+        Some(id) => form(core, (id, parent_id), met.map(|()| members.to_vec())).map(Some),
         None => met.map(|()| None),
     }
 }
@@ -69,10 +68,18 @@ pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
         Decision::Excluded => {
             let reason =
                 format!("the others count rank {} as lost, and go on without it", core.rank());
-            Err(Error::Revoked { rank: core.rank(), reason: reason.into() })
+            Err(Error::Revoked { rank: core.rank(), is_lost: true, reason: reason.into() })
         }
     };
     form(core, (id, parent_id), ranks)
+}
+
+fn expect(core: &Core, parent: GroupId, colour: u64) -> Result<GroupId> {
+    core.enter(|driver| {
+        let id = driver.engine.collectives.expect(parent, colour, &mut driver.engine.peers);
+        driver.settle();
+        id
+    })
 }
 
 /// Gives an expected group its members, among whom this core is, or gives it up.

@@ -17,8 +17,9 @@ use crate::reduction::{Element, Operator};
 /// Ranks that run collectives together, as one member holds them. [`Core::world`] is the first.
 ///
 /// Every member must make the same collectives in the same order; if not, they get
-/// [`Error::Mismatch`]. Those of one group touch no other group's, and no tagged message. Within a
-/// group, members are numbered from 0, and roots and counts go by those numbers.
+/// [`Error::Mismatch`]. Those of one group touch no other group's, and no tagged message. Blocks
+/// and counts are in the order of [`Group::members`]. A [`Rank`], such as a root, is always the
+/// job's.
 ///
 /// The methods that return a [`Collective`] only describe one. Below, `n` is the group's size.
 ///
@@ -35,7 +36,8 @@ use crate::reduction::{Element, Operator};
 /// # Ok::<(), spinwire::Error>(())
 /// ```
 ///
-/// Clones are the same group. When the last is dropped, this rank has left the group.
+/// Clones are the same group. When the last is dropped, and every [`Operation`](crate::Operation)
+/// on it, this rank has left the group.
 #[derive(Clone)]
 pub struct Group(Rc<Membership>);
 
@@ -67,17 +69,17 @@ impl Group {
         self.0.tidy(work);
     }
 
-    /// This core's number in the group.
-    pub fn rank(&self) -> Rank {
-        Rank(self.0.me as u32)
+    /// This core's place among the members.
+    pub fn index(&self) -> usize {
+        self.0.me
     }
 
     /// The number of members.
-    pub fn size(&self) -> u32 {
-        self.0.layout.size() as u32
+    pub fn size(&self) -> usize {
+        self.0.layout.size()
     }
 
-    /// Each member's rank in the job, which is what tagged messages and errors go by.
+    /// The members, in the group's order.
     pub fn members(&self) -> &[Rank] {
         &self.0.layout.ranks
     }
@@ -201,7 +203,7 @@ impl Group {
     }
 
     /// A blocking collective that puts the members with each `colour` into a new group. They are
-    /// numbered in order of `key`, and where that is equal as they are here.
+    /// in order of `key`, and where that is equal as they are here.
     pub fn split(&self, core: &mut Core, colour: u64, key: i64) -> Result<Group> {
         forming::split(core, self, colour, key)
     }
@@ -221,6 +223,26 @@ impl Group {
             driver.settle();
         });
         Ok(())
+    }
+
+    /// Runs `calls`, in which every wait ends with this group's error once it is revoked, as it
+    /// would at a deadline. So a rank that waits for a message, or in another group, also finds its
+    /// way to [`Group::shrink`]. A member that merely leaves does not set this off.
+    pub fn watch<T, E: From<Error>>(
+        &self,
+        core: &mut Core,
+        calls: impl FnOnce(&mut Core) -> Result<T, E>,
+    ) -> Result<T, E> {
+        struct Unwatch<'a>(&'a Group);
+        impl Drop for Unwatch<'_> {
+            fn drop(&mut self) {
+                self.0.tidy(|driver| _ = driver.engine.collectives.watched.pop());
+            }
+        }
+        let id = self.id_at(core)?;
+        core.enter(|driver| driver.engine.collectives.watched.push(id));
+        let _unwatch = Unwatch(self);
+        calls(core)
     }
 
     /// Makes a new group of the members that remain, in their old order, and revokes this one.
@@ -254,6 +276,6 @@ impl Drop for Membership {
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut group = f.debug_struct("Group");
-        group.field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        group.field("index", &self.index()).field("size", &self.size()).finish_non_exhaustive()
     }
 }

@@ -116,7 +116,7 @@ pub(super) fn wait_any<B>(
             Awaits::Message(source) => wait.hopeless(engine, source),
             _ => None,
         };
-        requests.iter().try_fold(Error::NoSender, hopeless).or_else(|| wait.overdue())
+        requests.iter().try_fold(Error::NoSender, hopeless).or_else(|| wait.called_off(engine))
     };
     let found = wait.until(driver, &mut Lent::Nothing, ready, review);
     driver.settle();

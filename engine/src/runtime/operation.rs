@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::collecting::patience;
+use super::collecting::{patience, wait_for};
 use super::core::Core;
 use super::engine::Engine;
 use super::group::Group;
@@ -16,7 +16,8 @@ use crate::reduction::Element;
 ///
 /// It runs from a start until a [`wait`](Operation::wait) has seen it end. Meanwhile the engine has
 /// the vectors, and they look empty. It goes on while the core's thread does other things, except
-/// for the steps that apply a [`CustomOp`](crate::CustomOp). Dropping it lets it finish.
+/// for the steps that apply a [`CustomOp`](crate::CustomOp). Dropping it lets it finish. Until
+/// then, it keeps this rank in its group.
 ///
 /// ```
 /// use spinwire::{Config, Op};
@@ -129,12 +130,10 @@ impl<T: Element> Operation<T> {
             core.enter(|driver| {
                 driver.keep_up();
                 driver.engine.collectives.hurry(task, &mut driver.engine.peers, patience(wait));
-                let has_ended =
-                    |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
-                let waited = wait.until(driver, &mut Lent::Nothing, has_ended, |_| wait.overdue());
+                let waited = wait_for(driver, wait, task, &mut Lent::Nothing);
                 if waited.is_ok() {
                     let Engine { peers, collectives, .. } = &mut driver.engine;
-                    let (outcome, [input, output]) = collectives.collect(task, &peers.table);
+                    let (outcome, [input, output]) = collectives.collect(task, peers);
                     self.input
                         .iter_mut()
                         .for_each(|vector| *vector = input.take().unwrap_or_default());

@@ -70,6 +70,11 @@ impl Wait {
         self.deadline.filter(|&deadline| Instant::now() >= deadline).map(|_| Error::TimedOut)
     }
 
+    /// The deadline has passed, or a watched group has failed.
+    pub fn called_off(self, engine: &mut Engine) -> Option<Error> {
+        engine.collectives.alarm(None, &mut engine.peers).or_else(|| self.overdue())
+    }
+
     /// Why there is no point in waiting for a message from `source`.
     pub fn hopeless(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
         // Someone who waits a while for a message to self expects the time to run out.
@@ -101,12 +106,15 @@ impl Wait {
             waited => {
                 let (outcome, memory) = driver.engine.messages.collect(id);
                 let status = driver.engine.status(outcome);
-                // Only the deadline can have cancelled it, here or by asking the receiver.
-                let cause = waited.err().unwrap_or(Error::TimedOut);
-                (
-                    status.map_err(|error| if error == Error::Cancelled { cause } else { error }),
-                    memory,
-                )
+                // Only calling off the wait can have cancelled it, here or by asking the receiver.
+                let explain = |error| match error {
+                    Error::Cancelled => waited
+                        .err()
+                        .or_else(|| self.called_off(&mut driver.engine))
+                        .unwrap_or(Error::TimedOut),
+                    other => other,
+                };
+                (status.map_err(explain), memory)
             }
         };
         driver.settle();
@@ -119,13 +127,13 @@ impl Wait {
     fn review(self, engine: &mut Engine, id: RequestId, late: &mut Option<Late>) -> Option<Error> {
         let (peer, error) = match engine.messages.awaits(id) {
             Awaits::Message(source) => {
-                return self.hopeless(engine, source).or_else(|| self.overdue());
+                return self.hopeless(engine, source).or_else(|| self.called_off(engine));
             }
-            Awaits::Room | Awaits::Nothing => return self.overdue(),
-            Awaits::Match(peer) => (peer, Error::TimedOut),
+            Awaits::Room | Awaits::Nothing => return self.called_off(engine),
+            Awaits::Match(peer) => (peer, self.called_off(engine)?),
             Awaits::Bytes(peer) => (peer, Error::Abandoned { rank: engine.peers.table.rank(peer) }),
         };
-        self.overdue()?;
+        self.called_off(engine)?;
         if late.is_none() {
             engine.messages.ask_to_withdraw(id);
         }

@@ -98,7 +98,7 @@ pub(super) fn random(
                 [g[0].wrapping_mul(f[0]), g[0].wrapping_mul(f[1]).wrapping_add(g[1])]
             };
             let value = |r: &mut fastrand::Rng| [r.u32(..) | 1, r.u32(..)];
-            visitor.visit(Case::new(random, shape, value, Err(CustomOp::new(then)), then));
+            visitor.visit(Case::new(random, shape, value, Err(CustomOp::new("then", then)), then));
         }
     }
 }
@@ -202,7 +202,7 @@ impl<T: Element> Case<T> {
     }
 
     /// For the step functions.
-    pub fn order(&self, rank: usize) -> Order<'_> {
+    pub fn order(&self, rank: usize, members: &[Rank]) -> Order<'_> {
         use Kind::*;
         let [first, second] = &self.parts[rank].counts;
         let method = match (self.kind, &self.op) {
@@ -211,8 +211,10 @@ impl<T: Element> Case<T> {
             (_, Err(custom)) => method(custom),
         };
         let has_root = matches!(self.kind, Broadcast | Reduce | Gather | Scatter);
-        let (root, counts) =
-            (self.root as u32 * u32::from(has_root), self.varies.then_some([&first[..], second]));
+        let (root, counts) = (
+            members[self.root].0 * u32::from(has_root),
+            self.varies.then_some([&first[..], second]),
+        );
         Order { root, method, counts, ..Order::new(self.kind, Form::of::<T>()) }
     }
 
@@ -230,7 +232,7 @@ impl<T: Element> Case<T> {
         op: impl Operator<'a, T>,
     ) -> Option<Collective<'a, T>> {
         let ([counts, received], root) =
-            (&self.parts[group.rank().0 as usize].counts, Rank(self.root as u32));
+            (&self.parts[group.index()].counts, group.members()[self.root]);
         Some(match (self.kind, self.varies) {
             (Kind::Broadcast, _) => group.broadcast(root),
             (Kind::Reduce, _) => group.reduce(op, root),

@@ -2,8 +2,8 @@
 //! `word` is the group's id.
 //!
 //! ```text
-//!   0       8       16      20       24
-//!   | count | shape | width | digest | payload (Whole), or its length (Offer)
+//!   0       8       16      18     20       24
+//!   | count | shape | width | name | digest | payload (Whole), or its length (Offer)
 //! ```
 //!
 //! `Accept` has no body, `Piece` only payload, and `Notice` a [`Notice`] in postcard form.
@@ -36,7 +36,9 @@ pub(crate) struct Stamp {
 pub(crate) struct Call {
     pub count: u64,
     pub shape: u64,
-    pub width: u32,
+    pub width: u16,
+    /// The checksum of a custom operation's name.
+    pub name: u16,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -191,18 +193,23 @@ impl Stamp {
 impl Signature {
     #[inline(always)]
     pub fn write(self, out: &mut [u8; SIGNATURE]) {
-        let Signature { call: Call { count, shape, width }, digest } = self;
+        let Signature { call: Call { count, shape, width, name }, digest } = self;
         out[..8].copy_from_slice(&count.to_le_bytes());
         out[8..16].copy_from_slice(&shape.to_le_bytes());
-        out[16..20].copy_from_slice(&width.to_le_bytes());
-        out[20..].copy_from_slice(&digest.to_le_bytes());
+        let last = u64::from(width) | u64::from(name) << 16 | u64::from(digest) << 32;
+        out[16..].copy_from_slice(&last.to_le_bytes());
     }
 
     #[inline(always)]
     fn parse(body: &[u8]) -> Option<(Signature, &[u8])> {
         let (front, rest) = body.split_first_chunk::<SIGNATURE>()?;
         let word = |at: usize| u64::from_le_bytes(front.as_chunks().0[at]);
-        let call = Call { count: word(0), shape: word(1), width: word(2) as u32 };
+        let call = Call {
+            count: word(0),
+            shape: word(1),
+            width: word(2) as u16,
+            name: (word(2) >> 16) as u16,
+        };
         Some((Signature { call, digest: (word(2) >> 32) as u32 }, rest))
     }
 }
@@ -250,12 +257,13 @@ mod tests {
 
     #[test]
     fn the_layout_is_the_documented_one() {
-        let signature = Signature { call: Call { count: 1, shape: 2, width: 3 }, digest: 4 };
+        let signature =
+            Signature { call: Call { count: 1, shape: 2, width: 3, name: 5 }, digest: 4 };
         let mut front = [0; SIGNATURE];
         signature.write(&mut front);
         let record = [&STAMP.whole(1).to_bytes()[..], &front, &[9]].concat();
         assert_eq!(record[..16], [32, 25, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]);
-        assert_eq!([16, 24, 32, 36, 40].map(|at| record[at]), [1, 2, 3, 4, 9]);
+        assert_eq!([16, 24, 32, 34, 36, 40].map(|at| record[at]), [1, 2, 3, 5, 4, 9]);
         assert_eq!(body_of(&record), Some(Body::Opening(signature, Opening::Whole(&[9]))));
         assert_eq!(STAMP.find_whole(signature, 1, &record), Some(&[9][..]));
         for at in 0..record.len() - 1 {
@@ -267,7 +275,7 @@ mod tests {
 
     #[test]
     fn the_longest_notices_read_back() {
-        let call = Call { count: u64::MAX, shape: u64::MAX, width: u32::MAX };
+        let call = Call { count: u64::MAX, shape: u64::MAX, width: u16::MAX, name: u16::MAX };
         let (seq, ranks) = (u64::MAX, [u32::MAX; 2]);
         for cause in [
             Cause::Calls { seq, ranks, calls: [call; 2] },

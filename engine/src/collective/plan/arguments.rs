@@ -1,21 +1,24 @@
 //! Checks a call's arguments against each other, and hands its buffers to an algorithm.
 
 use super::builder::{Blocks, Builder};
-use super::{Member, choice, direct, hierarchy, tree};
+use super::{Member, choice, direct, doubling, hierarchy, tree};
 use crate::collective::buffers::{Area, Span};
 use crate::collective::call::{Kind, Lengths, Order, fingerprint};
 use crate::error::{Error, Result};
+use crate::names::Rank;
+use crate::reduction::Method;
 use crate::wire::collective::Call;
 
 fn require(holds: bool, reason: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::InvalidArgument { reason }) }
 }
 
-/// A call's buffers. In place, they are the same.
+/// A call's buffers, which in place are the same, and its root's number in the group.
 #[derive(Clone, Copy)]
 struct Spans {
     input: Span,
     output: Span,
+    root: usize,
 }
 
 /// Writes the steps, and returns the call's signature.
@@ -26,17 +29,23 @@ pub(super) fn plan(
     lengths: Lengths,
     offsets: &mut [Vec<usize>; 2],
 ) -> Result<Call> {
-    let width = u32::try_from(b.unit).unwrap_or(0);
-    require(width > 0, "an element must have at least one byte, and less than 4 GiB")?;
+    let width = u16::try_from(b.unit).unwrap_or(0);
+    require(width > 0, "an element must have at least one byte, and less than 64 KiB")?;
     let output = Span { area: Area::Output, start: 0, len: lengths.output };
     let input = lengths.input.map_or(output, |len| Span { area: Area::Input, start: 0, len });
-    let (spans, root) = (Spans { input, output }, order.root as usize);
-    if matches!(order.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter) {
-        require(root < member.layout.size(), "the root is not a rank of the group")?;
-    }
+    let has_root =
+        matches!(order.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter);
+    let root = if has_root { member.layout.find(Rank(order.root)) } else { Some(0) };
+    let reason = "the root is not a member of the group; it goes by its rank in the job";
+    let spans = Spans { input, output, root: root.ok_or(Error::InvalidArgument { reason })? };
     let mut shape = order.shape();
     let bytes = match order.kind {
-        Kind::Barrier | Kind::Subgroup | Kind::Close => {
+        // Members are drawn into it by its frames, so it must spread from any one of them.
+        Kind::Close => {
+            doubling::barrier(b, member.everyone());
+            0
+        }
+        Kind::Barrier | Kind::Subgroup => {
             hierarchy::barrier(b, member);
             0
         }
@@ -50,7 +59,8 @@ pub(super) fn plan(
         Kind::Alltoall => alltoall(b, member, order, spans, offsets)?,
         _ => vectors(b, member, order, spans)?,
     };
-    Ok(Call { count: (bytes / b.unit) as u64, shape, width })
+    let name = if let Method::Custom(_, name) = order.method { name } else { 0 };
+    Ok(Call { count: (bytes / b.unit) as u64, shape, width, name })
 }
 
 /// The collectives whose input and output have one length. Returns that.
@@ -60,8 +70,12 @@ fn vectors(
     order: &Order<'_>,
     spans: Spans,
 ) -> Result<usize> {
-    let (Spans { input, output }, root) = (spans, order.root as usize);
-    let has_both = member.me == root || !matches!(order.kind, Kind::Broadcast | Kind::Reduce);
+    let Spans { input, output, root } = spans;
+    let has_both = match order.kind {
+        Kind::Broadcast | Kind::Reduce => member.me == root,
+        Kind::ExclusiveScan => member.me > 0,
+        _ => true,
+    };
     require(!has_both || input.len == output.len, "the input and the output differ in length")?;
     match order.kind {
         Kind::Broadcast => {
@@ -141,7 +155,7 @@ fn rooted_blocks(
     offsets: &mut Vec<usize>,
 ) -> Result<usize> {
     let (team, root, (whole, mut own)) =
-        (member.everyone(), order.root as usize, spans.whole_and_own(order.kind));
+        (member.everyone(), spans.root, spans.whole_and_own(order.kind));
     let cut = match team.me == root {
         true => {
             Cut::new((team.size, b.unit), whole, order.counts.map(|[counts, _]| counts), offsets)?
@@ -190,7 +204,7 @@ fn alltoall(
     b: &mut Builder<'_>,
     member: Member<'_>,
     order: &Order<'_>,
-    Spans { input, output }: Spans,
+    Spans { input, output, .. }: Spans,
     [first, second]: &mut [Vec<usize>; 2],
 ) -> Result<usize> {
     let team = member.everyone();

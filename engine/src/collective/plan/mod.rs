@@ -90,7 +90,7 @@ impl Plan {
     pub fn make(&mut self, member: Member<'_>, order: &Order<'_>, lengths: Lengths) -> Result<()> {
         (self.kernel, self.custom) = match order.method {
             Method::None => (None, None),
-            Method::Custom(custom) => (None, Some(custom.clone())),
+            Method::Custom(custom, _) => (None, Some(custom.clone())),
             Method::Builtin(op, kernel) => {
                 let reason = "the operation does not suit the type: bitwise operations need \
                               integers, and `Located` values have only Min and Max";

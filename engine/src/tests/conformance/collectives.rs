@@ -28,7 +28,7 @@ struct Player<'a> {
 
 impl Visitor for Player<'_> {
     fn visit<T: Element>(&mut self, case: Case<T>) {
-        let (core, me) = (&mut *self.core, self.group.rank().0 as usize);
+        let (core, me) = (&mut *self.core, self.group.index());
         let Some(collective) = case.describe(&self.group) else {
             let barrier = self.group.barrier();
             return match self.random.bool() {
@@ -78,7 +78,7 @@ fn every_collective_matches_a_sequential_reference(over: Over) {
 fn many_in_flight_may_be_waited_for_in_any_order(over: Over) {
     over.job(3, |core| {
         let (world, own) = (core.world(), u64::from(core.rank().0));
-        let len = |n: u64| if n % 16 == 0 { 5000 } else { 3 };
+        let len = |n: u64| if n.is_multiple_of(16) { 5000 } else { 3 };
         let start =
             |n| (n, world.allreduce(Op::Sum).start_in_place(core, vec![n * 10 + own; len(n)]));
         let mut flying: Vec<_> = (0..100).map(start).collect();
@@ -135,7 +135,7 @@ fn a_collective_goes_on_while_its_core_computes(over: Over) {
 fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
     over.job(2, |core| {
         let home = std::thread::current().id();
-        let last = CustomOp::new(move |_, higher: u32| {
+        let last = CustomOp::new("last", move |_, higher: u32| {
             assert_eq!(std::thread::current().id(), home);
             higher
         });
@@ -144,10 +144,9 @@ fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
         std::thread::sleep(A_WHILE * own);
         assert_eq!(result.wait(core)?, [1; 9000]);
 
-        let panics =
-            CustomOp::new(
-                move |a: u8, _| if own == 1 { std::panic::resume_unwind(Box::new(())) } else { a },
-            );
+        let panics = CustomOp::new("panics", move |a: u8, _| {
+            if own == 1 { std::panic::resume_unwind(Box::new(())) } else { a }
+        });
         let error = core.allreduce(&mut [0], &panics).and_then(|()| core.barrier()).unwrap_err();
         assert_eq!(error.to_string(), "the group is revoked: rank 1 panicked within a collective");
         Ok(())
@@ -156,7 +155,14 @@ fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
 
 fn ranks_that_disagree_see_both_calls(over: Over) {
     type Call = fn(&mut Core, &Group, u32) -> Result<()>;
-    let calls: [(Call, [&str; 2]); 6] = [
+    let calls: [(Call, [&str; 2]); 7] = [
+        (
+            |core, group, odd| {
+                let op = CustomOp::new(["a", "b"][odd as usize], u8::max);
+                group.allreduce(&op).run_in_place(core, &mut [1])
+            },
+            ["name has checksum 0061)", "name has checksum 0062)"],
+        ),
         (
             |core, group, odd| {
                 group

@@ -9,14 +9,16 @@ over! { [shm, storm, udp, verbs]:
     a_rank_that_fails_is_named_and_one_that_closes_is_left_out,
     a_shrink_and_an_operation_outlive_a_deadline,
     closing_after_a_broadcast_waits_for_nobodys_close,
+    closing_in_time_reports_an_unfinished_collective,
+    a_watch_ends_waits_for_messages_and_in_other_groups,
 }
 
 /// The members' ranks in the job, as a collective finds them.
 fn census(core: &mut Core, group: &Group) -> Result<Vec<u32>> {
-    let mut ranks = vec![0; group.size() as usize];
+    let mut ranks = vec![0; group.size()];
     group.allgather().run(core, &[core.rank().0], &mut ranks)?;
     assert!(ranks.iter().eq(group.members().iter().map(|rank| &rank.0)));
-    assert_eq!(group.members()[group.rank().0 as usize], core.rank());
+    assert_eq!(group.members()[group.index()], core.rank());
     Ok(ranks)
 }
 
@@ -25,13 +27,19 @@ fn groups_have_the_members_and_order_that_were_asked_for(over: Over) {
         let (world, own) = (core.world(), core.rank().0);
         let half = world.split(core, u64::from(own % 2), -i64::from(own))?;
         assert_eq!(census(core, &half)?, [&[4, 2, 0][..], &[3, 1]][own as usize % 2]);
-        let first = half.split(core, u64::from(half.rank().0 / 2), 7)?;
+        let first = half.split(core, half.index() as u64 / 2, 7)?;
         assert_eq!(
             census(core, &first)?,
             [&[0][..], &[3, 1], &[4, 2], &[3, 1], &[4, 2]][own as usize]
         );
         match world.subgroup(core, &[Rank(3), Rank(0), Rank(4)])? {
-            Some(some) => assert_eq!(census(core, &some)?, [3, 0, 4]),
+            Some(some) => {
+                assert_eq!(census(core, &some)?, [3, 0, 4]);
+                let (mut root, mut before) = ([own], vec![0; some.index().min(1)]);
+                some.broadcast(Rank(4)).run_in_place(core, &mut root)?;
+                some.exclusive_scan(Op::Sum).run(core, &[own], &mut before)?;
+                assert_eq!((root, before), ([4], vec![3; some.index().min(1)]));
+            }
             None => assert!([1, 2].contains(&own)),
         }
         assert!(world.subgroup(core, &[])?.is_none());
@@ -101,7 +109,7 @@ fn a_rank_that_fails_is_named_and_one_that_closes_is_left_out(over: Over) {
             return Err(Error::Cancelled);
         }
         let error = core.barrier().unwrap_err();
-        assert!(matches!(error, Error::Revoked { rank: Rank(3), .. }), "{error}");
+        assert!(matches!(error, Error::Revoked { rank: Rank(3), is_lost: true, .. }), "{error}");
         if !is_first(core) {
             let rest = core.world().shrink(core).unwrap();
             assert_eq!(census(core, &rest), Ok(vec![1, 2]));
@@ -141,8 +149,56 @@ fn closing_after_a_broadcast_waits_for_nobodys_close(over: Over) {
         assert_eq!(data, [7]);
         if !is_first(core) {
             assert_eq!(core.recv(Rank(0), Tag(0), &mut []), Err(Error::PeerLeft { rank: Rank(0) }));
-            assert!(matches!(core.barrier(), Err(Error::Revoked { rank: Rank(0), .. })));
+            for _ in 0..3 {
+                let split = core.world().split(core, 0, 0).map(drop);
+                for result in [split, core.barrier()] {
+                    assert!(matches!(
+                        result,
+                        Err(Error::Revoked { rank: Rank(0), is_lost: false, .. })
+                    ));
+                }
+            }
         }
+        Ok(())
+    });
+}
+
+fn closing_in_time_reports_an_unfinished_collective(over: Over) {
+    let program = |mut core: Core| {
+        if !is_first(&core) {
+            assert!(matches!(core.recv(Rank(0), Tag(0), &mut []), Err(Error::PeerLost { .. })));
+            return Ok(());
+        }
+        core.ping(Rank(1))?;
+        drop(core.world().broadcast(Rank(0)).start_in_place(&mut core, vec![0_u8; LARGE]));
+        assert!(matches!(
+            core.close_within(A_WHILE),
+            Err(Error::Undelivered { rank: Rank(1), .. })
+        ));
+        Ok(())
+    };
+    over.with_seats(Config::default().cores(2), move |seats, _| on_threads(seats, program))
+        .unwrap();
+}
+
+fn a_watch_ends_waits_for_messages_and_in_other_groups(over: Over) {
+    over.job(4, |core| {
+        let world = core.world();
+        let other = world.split(core, 0, 0)?;
+        let result = world.watch(core, |core| match core.rank().0 {
+            0 => {
+                (1..4).try_for_each(|rank| core.recv(Rank(rank), Tag(1), &mut []).map(drop))?;
+                world.revoke(core).and_then(|()| core.barrier())
+            }
+            rank => core.send(Rank(0), Tag(1), &[]).and_then(|()| match rank {
+                1 => core.recv(Rank(0), Tag(0), &mut []).map(drop),
+                2 => core.send(Rank(0), Tag(0), &[0; LARGE]),
+                _ => other.barrier().run(core),
+            }),
+        });
+        assert_eq!(result.unwrap_err().to_string(), "the group is revoked: rank 0 revoked it");
+        let all = world.shrink(core)?;
+        assert_eq!(census(core, &all)?, [0, 1, 2, 3]);
         Ok(())
     });
 }

@@ -50,7 +50,7 @@ impl World {
     pub(super) fn outcome(&mut self, rank: usize, task: TaskId) -> Result<Vec<u8>> {
         self.run_until(|world| world.has_ended(rank, task));
         let Engine { peers, collectives, .. } = &mut self.nodes[rank].engine;
-        let (result, [_, output]) = collectives.collect(task, &peers.table);
+        let (result, [_, output]) = collectives.collect(task, peers);
         let result = result.map(|()| output.bytes().to_vec());
         collectives.discard(task);
         result
@@ -107,14 +107,19 @@ pub(super) fn random_tuning(random: &mut fastrand::Rng) -> Tuning {
 
 /// A case, whatever its type.
 trait Script {
-    fn start(&self, world: &mut World, rank: usize, group: (usize, GroupId)) -> TaskId;
+    fn start(&self, world: &mut World, member: (usize, &[Rank]), at: (usize, GroupId)) -> TaskId;
     fn check(&self, rank: usize, output: &[u8]);
 }
 
 impl<T: Element> Script for Case<T> {
-    fn start(&self, world: &mut World, member: usize, at: (usize, GroupId)) -> TaskId {
+    fn start(
+        &self,
+        world: &mut World,
+        (member, members): (usize, &[Rank]),
+        at: (usize, GroupId),
+    ) -> TaskId {
         let part = &self.parts[member];
-        world.start(at, &self.order(member), part.input.clone(), part.output.clone())
+        world.start(at, &self.order(member, members), part.input.clone(), part.output.clone())
     }
 
     fn check(&self, member: usize, output: &[u8]) {
@@ -158,7 +163,7 @@ fn every_collective_matches_a_sequential_reference() {
             (0..size).map(|rank| player((rank, GroupId::WORLD), rank, 0)).collect();
         for (member, rank) in some.iter().map(|rank| rank.0 as usize).enumerate() {
             let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
-            let group = collectives.expect(GroupId::WORLD, 0);
+            let group = collectives.expect(GroupId::WORLD, 0, peers).unwrap();
             collectives.form(group, layout.clone(), member, peers);
             players.push(player((rank, group), member, 1));
         }
@@ -168,12 +173,13 @@ fn every_collective_matches_a_sequential_reference() {
             script
         });
 
+        let members = [(0..size as u32).map(Rank).collect(), some];
         let depth = random.usize(1..6);
         while !players.is_empty() {
             assert!(world.now().0 < 10 * PEER_TIMEOUT, "no progress");
             let mut latest = Time::NEVER;
             players.retain_mut(|Player { at, member, script, started, flying }| {
-                let script = &scripts[*script];
+                let (script, members) = (&scripts[*script], &members[*script][..]);
                 for (case, task) in flying
                     .extract_if(.., |(_, task)| world.has_ended(at.0, *task))
                     .collect::<Vec<_>>()
@@ -183,7 +189,10 @@ fn every_collective_matches_a_sequential_reference() {
                 if *started < script.len() && flying.len() < depth {
                     latest = world.now() + faults.latency;
                     if random.u8(..4) == 0 {
-                        flying.push((*started, script[*started].start(&mut world, *member, *at)));
+                        flying.push((
+                            *started,
+                            script[*started].start(&mut world, (*member, members), *at),
+                        ));
                         *started += 1;
                     }
                 }
@@ -295,4 +304,18 @@ fn across_hosts_the_network_carries_each_hosts_data_once() {
         let bytes = crossed.swap(0, relaxed);
         assert!((least * len..least * len * 3 / 2).contains(&bytes), "{kind:?}: {bytes}");
     }
+}
+
+#[test]
+fn any_rank_can_close_after_a_broadcast_without_the_others_programs() {
+    for_each_seed(66, |seed| {
+        let size = 1 + seed as usize % 33;
+        let mut world = World::for_collectives(seed, size, Faults::NONE);
+        world.everywhere(&Order::new(Kind::Broadcast, Form::of::<u8>()), |_| vec![0_u8]);
+        let closer = fastrand::Rng::with_seed(seed).usize(..size);
+        let Engine { peers, collectives, .. } = &mut world.nodes[closer].engine;
+        collectives.close(peers);
+        let time = world.run_until(|world| world.nodes[closer].engine.collectives.holds().0 == 0);
+        assert!(time < 40 * Faults::NONE.latency, "{time} ns");
+    });
 }

@@ -5,6 +5,7 @@ use super::*;
 use crate::collective::{Decision, GroupId, Kind, Order, Tuning};
 use crate::reduction::{Form, Method};
 use crate::tests::cases::method;
+use crate::wire::collective::{Cause, MAX_NOTICE, Notice, Stamp};
 use crate::{Error, Op};
 
 const KINDS: [Kind; 10] = [
@@ -117,13 +118,13 @@ fn every_rank_learns_of_a_mismatch_and_none_takes_data_from_it() {
                 errors[rank] = Some(world.outcome(rank, task).unwrap_err());
             }
         } else {
-            for rank in 0..size {
+            for (rank, error) in errors.iter_mut().enumerate() {
                 let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
                 collectives.close(peers);
                 world.step(world.now());
                 world.run_until(|world| world.nodes[rank].engine.collectives.is_finished());
                 let Engine { peers, collectives, .. } = &world.nodes[rank].engine;
-                errors[rank] = errors[rank].take().or(collectives.unreported(&peers.table));
+                *error = error.take().or(collectives.unreported(&peers.table));
             }
         }
         for error in errors {
@@ -307,4 +308,65 @@ fn a_network_that_falls_in_two_leaves_nobody_waiting() {
         let others = [0, 2, 4].map(|even| Rank(even + 1 - rank as u32 % 2));
         assert!(matches!(decision, Some(Decision::Without(excluded)) if excluded == others));
     }
+}
+
+#[test]
+fn the_death_of_the_leaders_whole_host_costs_no_time_out_for_each_rank() {
+    let mut world = World::new(0, Faults::NONE, &[1024; 48], Limits::for_job(48), 64);
+    let everyone = Layout::of_job(&world.nodes[0].engine.peers.table.directory);
+    (0..40).for_each(|rank| world.kill(rank));
+    for Engine { peers, collectives, .. } in
+        world.nodes[40..].iter_mut().map(|node| &mut node.engine)
+    {
+        collectives.shrink(GroupId::WORLD, &everyone, peers);
+    }
+    let time = world.run_until(|world| {
+        world.nodes[47].engine.collectives.take_decision(GroupId::WORLD).is_some()
+    });
+    assert!(time < 3 * PEER_TIMEOUT);
+}
+
+#[test]
+fn a_late_member_joins_a_close_although_later_calls_are_revoked() {
+    let mut world = World::warm(2);
+    let broadcast =
+        Wish { kind: Kind::Broadcast, count: 1, is_signed: false, op: Op::Max, root: 0 };
+    let first = broadcast.start(&mut world, 0, 1);
+    world.outcome(0, first).unwrap();
+    let Engine { peers, collectives, .. } = &mut world.nodes[0].engine;
+    collectives.close(peers);
+    world.idle_for(MILLISECOND);
+    // As from a third member, which has joined and then made another call.
+    let Engine { peers, .. } = &mut world.nodes[0].engine;
+    let (notice, mut room) =
+        (Notice::Revoke { from: 2, cause: Cause::Left { rank: 0 } }, [0; MAX_NOTICE]);
+    let (head, body) = Stamp::default().notice(&notice, &mut room);
+    let peer = peers.reach(Rank(1)).unwrap();
+    assert!(peers.push(peer, head, |out| out.copy_from_slice(body)));
+    world.idle_for(MILLISECOND);
+    let second = broadcast.start(&mut world, 1, 0);
+    assert_eq!(world.outcome(1, second), Ok(vec![1]));
+    world.run_until(|world| world.nodes[0].engine.collectives.is_finished());
+}
+
+#[test]
+fn groups_that_were_shrunk_and_dropped_are_not_kept_for_ever() {
+    let mut world = World::warm(2);
+    let everyone = Arc::new(Layout::of_job(&world.nodes[0].engine.peers.table.directory));
+    let mut groups = [GroupId::WORLD; 2];
+    for _ in 0..600 {
+        let old = groups;
+        for (node, group) in world.nodes.iter_mut().zip(&mut groups) {
+            *group = node.engine.collectives.shrink(*group, &everyone, &mut node.engine.peers);
+        }
+        for rank in 0..2 {
+            world.run_until(|world| {
+                world.nodes[rank].engine.collectives.take_decision(old[rank]).is_some()
+            });
+            let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
+            collectives.form(groups[rank], everyone.clone(), rank, peers);
+            collectives.release(old[rank]);
+        }
+    }
+    assert!(world.nodes.iter().all(|node| node.engine.collectives.holds().0 < 300));
 }
