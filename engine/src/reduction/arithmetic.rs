@@ -1,11 +1,11 @@
 //! What each built-in operation does to two values, and to two runs of them.
 
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use zerocopy::{FromBytes, Immutable, IntoBytes, Unalign};
 
 use super::element::Located;
 use super::operator::Op;
+use super::short::Short;
 
 /// `pub` only to appear in a sealed trait.
 pub trait Scalar: Copy + FromBytes + IntoBytes + Immutable + Send + 'static {
@@ -15,15 +15,11 @@ pub trait Scalar: Copy + FromBytes + IntoBytes + Immutable + Send + 'static {
     fn supports(op: Op) -> bool;
 
     fn combine(op: Op, a: Self, b: Self) -> Self;
-
-    /// Writes to `out` the combination of `other` with `own` or, without that, with `out` itself.
-    /// It is inlined into a function for each operation and instruction set, to be vectorised.
-    #[inline(always)]
-    fn sweep(op: Op, out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
-        sweep(out, own, other, |a, b| Self::combine(op, a, b));
-    }
 }
 
+/// Writes to `out` the combination of `other` with `own` or, without that, with `out` itself. It is
+/// inlined into a function for each operation and instruction set, to be vectorised.
+///
 /// The bytes need no alignment, so `other` can lie in a ring or a receive buffer.
 #[inline(always)]
 pub(super) fn sweep<T: Copy + FromBytes + IntoBytes + Immutable>(
@@ -116,49 +112,24 @@ floats!(12: f32, 0x7fc0_0000; 13: f64, 0x7ff8_0000_0000_0000);
 
 // An f32 has over twice the digits of either short type, so a sum or product that is rounded to it
 // first still comes out correctly rounded.
-impl Scalar for f16 {
-    const CODE: u8 = 14;
+macro_rules! short_floats {
+    ($($code:literal: $type:ty),+) => {$(
+        impl Scalar for $type {
+            const CODE: u8 = $code;
 
-    fn supports(op: Op) -> bool {
-        is_arithmetic(op)
-    }
+            fn supports(op: Op) -> bool {
+                is_arithmetic(op)
+            }
 
-    #[inline(always)]
-    fn combine(op: Op, a: Self, b: Self) -> Self {
-        f16::from_f32(f32::combine(op, a.to_f32(), b.to_f32()))
-    }
-
-    /// Only slices are converted with vector instructions.
-    #[inline(always)]
-    fn sweep(op: Op, out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
-        const BLOCK: usize = 128;
-        let (mut short, mut wide) = ([f16::ZERO; BLOCK], [[0.0_f32; BLOCK]; 2]);
-        for (at, out) in (0..).step_by(2 * BLOCK).zip(out.chunks_mut(2 * BLOCK)) {
-            let (range, short) = (at..at + out.len(), &mut short[..out.len() / 2]);
-            let [a, b] = wide.each_mut().map(|wide| &mut wide[..short.len()]);
-            short.as_mut_bytes().copy_from_slice(own.map_or(out, |own| &own[range.clone()]));
-            short.convert_to_f32_slice(a);
-            short.as_mut_bytes().copy_from_slice(&other[range]);
-            short.convert_to_f32_slice(b);
-            f32::sweep(op, a.as_mut_bytes(), None, b.as_bytes());
-            short.convert_from_f32_slice(a);
-            out.copy_from_slice(short.as_bytes());
+            #[inline(always)]
+            fn combine(op: Op, a: Self, b: Self) -> Self {
+                Self::narrow(f32::combine(op, a.widen(), b.widen()))
+            }
         }
-    }
+    )+};
 }
 
-impl Scalar for bf16 {
-    const CODE: u8 = 15;
-
-    fn supports(op: Op) -> bool {
-        is_arithmetic(op)
-    }
-
-    #[inline(always)]
-    fn combine(op: Op, a: Self, b: Self) -> Self {
-        bf16::from_f32(f32::combine(op, a.to_f32(), b.to_f32()))
-    }
-}
+short_floats!(14: f16, 15: bf16);
 
 /// Added to the code of a value that has its location with it.
 pub(super) const LOCATED: u8 = 0x80;

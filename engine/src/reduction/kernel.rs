@@ -1,6 +1,6 @@
 //! A loop for each type and operation, compiled for each instruction set and chosen at run time.
 
-use super::arithmetic::Scalar;
+use super::arithmetic::{Scalar, sweep};
 use super::operator::Op;
 
 type Sweep = unsafe fn(&mut [u8], Option<&[u8]>, &[u8]);
@@ -49,19 +49,19 @@ impl Level {
 }
 
 fn portable<T: Scalar, const OP: usize>(out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
-    T::sweep(Op::ALL[OP], out, own, other);
+    sweep(out, own, other, |a, b| T::combine(Op::ALL[OP], a, b));
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 fn avx2<T: Scalar, const OP: usize>(out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
-    T::sweep(Op::ALL[OP], out, own, other);
+    sweep(out, own, other, |a, b| T::combine(Op::ALL[OP], a, b));
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
 fn avx512<T: Scalar, const OP: usize>(out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
-    T::sweep(Op::ALL[OP], out, own, other);
+    sweep(out, own, other, |a, b| T::combine(Op::ALL[OP], a, b));
 }
 
 /// `pub` only to appear in a sealed trait.
@@ -91,7 +91,7 @@ impl Kernel {
         T::supports(op).then_some(Kernel { sweep, grain: size_of::<T>() })
     }
 
-    /// As [`Scalar::sweep`].
+    /// As [`sweep`].
     #[inline]
     pub(crate) fn apply(self, out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
         // SAFETY: the function is safe but for the instructions that it uses, and a `Level` is

@@ -7,6 +7,7 @@ mod element;
 #[allow(unsafe_code)]
 mod kernel;
 mod operator;
+mod short;
 
 pub use element::{Element, Located};
 pub(crate) use element::{Form, type_name};
