@@ -81,6 +81,8 @@ counters! {
     RingsParked = "rings_parked",
     /// Peers that crashed, failed or fell silent.
     PeersLost = "peers_lost",
+    /// Times that the core slept in one of its own calls.
+    Sleeps = "sleeps",
     /// Turns of the loop that the housekeeper took while the core was in user code.
     HousekeepingTurns = "housekeeping_turns",
 }

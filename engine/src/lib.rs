@@ -30,6 +30,8 @@ mod diagnosis;
 // The core, its loop and the public calls. Only this layer blocks or reads the clock.
 mod runtime;
 
+pub mod handoff;
+
 // Groups, and collectives as schedules of transfers.
 mod collective;
 

@@ -440,7 +440,6 @@ impl Collectives {
         self.board.tuning = tuning;
     }
 
-    #[cfg(test)]
     pub fn next_timer(&self) -> Time {
         if self.is_finished() && self.shrinking.is_empty() { Time::NEVER } else { self.next_tick }
     }

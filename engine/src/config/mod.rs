@@ -37,8 +37,32 @@ const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(50);
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 const LOG_LEVELS: [&str; 6] = ["off", "error", "warn", "info", "debug", "trace"];
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Idle {
+    Auto,
+    Spin,
+    Yield,
+    Sleep,
+}
+
+impl Idle {
+    fn parse(text: &str) -> Result<Idle> {
+        let all = [
+            ("auto", Idle::Auto),
+            ("spin", Idle::Spin),
+            ("yield", Idle::Yield),
+            ("sleep", Idle::Sleep),
+        ];
+        let found = all.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim()));
+        let unknown =
+            || Error::setting(IDLE, value::unknown("policy", text, all.map(|(name, _)| name)));
+        found.map(|&(_, idle)| idle).ok_or_else(unknown)
+    }
+}
+
 /// What the settings that are kept as text say.
 pub(crate) struct Parsed {
+    pub idle: Idle,
     pub fabrics: Selection,
     pub devices: Selection,
     pub faults: Option<FaultRates>,
@@ -112,6 +136,7 @@ impl Config {
             return Err(Error::setting(LOG, value::unknown("level", &self.log, LOG_LEVELS)));
         }
         Ok(Parsed {
+            idle: Idle::parse(&self.idle)?,
             fabrics: self.fabric_selection()?,
             devices: Selection::parse(DEVICE, &self.device)?,
             faults: FaultRates::parse(&self.faults)

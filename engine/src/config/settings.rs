@@ -88,6 +88,9 @@ settings! {
     CORES cores(u32): u32 = "1";
     /// Whether a core pins its thread to a CPU.
     PIN pin(bool): bool = "true";
+    /// What a waiting core does: `spin`, `yield` or `sleep`. With `auto`, it spins if it has a CPU
+    /// to itself, and otherwise yields.
+    IDLE idle(impl Into<String>): String = "auto";
     /// The fabrics to use (`shm,verbs`) or to leave out (`^udp`). Each pair of ranks takes the best
     /// that it shares.
     FABRIC fabric(impl Into<String>): String = "";

@@ -56,11 +56,12 @@ impl Local {
         socket: &str,
         neighbours: usize,
         node: Option<u32>,
+        may_sleep: bool,
         counters: &Counters,
     ) -> io::Result<Local> {
         Ok(Local {
             outlets: Outlets::new(neighbours, node, counters.clone()),
-            inlets: Inlets::new(neighbours, counters.clone())?,
+            inlets: Inlets::new(neighbours, may_sleep, counters.clone())?,
             switchboard: Switchboard::listen(socket)?,
             contacts: PerPeer::default(),
             offers: Vec::new(),
@@ -116,6 +117,7 @@ impl Local {
         let (is_hello, fabric) = (!self.contacts[offer.peer].attached, FabricKind::Shm);
         let greeting = Greeting { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
         let mut files = vec![offer.ring.as_fd(), self.inlets.bell_file()];
+        files.extend(self.inlets.buzzer_file());
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));
         self.switchboard.send(line, &greeting.seal(&table.directory.key), &files)
     }
@@ -201,10 +203,11 @@ impl Local {
         if !self.contacts[peer].offered {
             self.offer(peer, Some(line), table);
         }
+        self.outlets.attach_bell(peer, &bell, &mut files)?;
         if let Some(process) = files.next().filter(|_| !self.contacts[peer].watched) {
             self.contacts[peer].watched = self.switchboard.watch_process(line, Some(process))?;
         }
-        self.outlets.attach_bell(peer, &bell)
+        Ok(())
     }
 
     fn part(

@@ -110,7 +110,7 @@ impl Peers {
         attend: bool,
         deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
     ) -> usize {
-        let mut work = usize::from(attend);
+        let mut work = 0;
         if let Some(local) = &mut self.local {
             if attend || local.needs_attention() {
                 local.attend(&mut self.table, &mut |peer, record| _ = deliver(peer, record));
@@ -132,6 +132,29 @@ impl Peers {
     pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let network = self.networks.iter().filter_map(|network| network.fabric.events());
         self.local.as_ref().map(Local::events).into_iter().chain(network)
+    }
+
+    /// Descriptors that become readable when a poll has work, between [`Peers::arm`] and
+    /// [`Peers::disarm`].
+    pub fn arrivals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let network = self.networks.iter().filter_map(|network| network.fabric.arrivals());
+        self.local.iter().filter_map(|local| local.inlets.buzzer_file()).chain(network)
+    }
+
+    /// Comes before the last poll ahead of a sleep. False if there must be no sleep now.
+    pub fn arm(&mut self) -> bool {
+        self.local.iter_mut().for_each(|local| local.inlets.arm());
+        self.networks.iter_mut().all(Network::arm)
+    }
+
+    pub fn disarm(&mut self) {
+        self.local.iter().for_each(|local| local.inlets.disarm());
+    }
+
+    /// Whether something has to be tried again that no descriptor will announce.
+    pub fn is_held_up(&self) -> bool {
+        self.local.as_ref().is_some_and(Local::needs_attention)
+            || self.networks.iter().any(Network::has_due)
     }
 
     /// Notes, for [`Peers::check_on_awaited`], that something waits for `peer`.

@@ -46,6 +46,7 @@ pub(crate) struct Network {
     last_poll: Time,
     /// When it counts as quiet. Never, if polls are cheap.
     quiet_at: Time,
+    is_armed: bool,
     /// Greetings of the last poll, which need the fabric and so wait until it is free.
     greetings: VecDeque<(Result<Greeting, Refusal>, Option<SocketAddr>)>,
     /// Likewise, where the first datagram of each link came from.
@@ -71,6 +72,7 @@ impl Network {
             sizes: [fabric.safe_datagram(), fabric.max_datagram()],
             is_fallback: false,
             quiet_at: if fabric.polls_the_kernel() { Time::default() } else { Time::NEVER },
+            is_armed: false,
             fabric,
             roster: Roster::default(),
             next_timer: Time::NEVER,
@@ -131,7 +133,10 @@ impl Network {
         table: &mut Table,
         deliver: &mut impl FnMut(Peer, &[u8]),
     ) -> usize {
-        if now >= self.quiet_at && now.since(self.last_poll) < SPARING {
+        if !std::mem::take(&mut self.is_armed)
+            && now >= self.quiet_at
+            && now.since(self.last_poll) < SPARING
+        {
             return 0;
         }
         let before = std::mem::replace(&mut self.last_poll, now);
@@ -356,7 +361,12 @@ impl Network {
         })
     }
 
-    #[cfg(test)]
+    /// The last poll before a sleep is not spared.
+    pub fn arm(&mut self) -> bool {
+        self.is_armed = true;
+        self.fabric.arm()
+    }
+
     pub fn next_timer(&self) -> Time {
         self.next_timer
     }

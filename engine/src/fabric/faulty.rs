@@ -149,6 +149,14 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.events()
     }
 
+    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
+        self.inner.arrivals()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.polls_left == 0 && self.inner.arm()
+    }
+
     fn attend(&mut self) {
         self.inner.attend();
     }

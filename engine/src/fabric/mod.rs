@@ -94,6 +94,17 @@ pub(crate) trait Fabric: Send {
         None
     }
 
+    /// A descriptor that becomes readable when a poll has work, once [`Fabric::arm`] was called.
+    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the fabric
+    /// has to be polled whatever its descriptor says.
+    fn arm(&mut self) -> bool {
+        self.arrivals().is_some()
+    }
+
     /// Handles rare events. Unlike the other calls, this one may enter the kernel.
     fn attend(&mut self) {}
 

@@ -80,7 +80,7 @@ pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags)
 pub(super) fn flush(driver: &mut Driver, wait: Wait) -> Result<()> {
     driver.turn(&mut Lent::Nothing);
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.until(driver, &mut Lent::Nothing, flushed, |engine| wait.called_off(engine))?;
+    wait.napping().until(driver, &mut Lent::Nothing, flushed, |engine| wait.called_off(engine))?;
     driver.engine.take_undelivered()
 }
 

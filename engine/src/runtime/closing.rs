@@ -17,7 +17,7 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
         driver.engine.collectives.fail(&driver.engine.peers.table);
     }
     // A neighbour whose call has not been answered yet is owed a goodbye too.
-    driver.attend();
+    driver.attend(&mut Lent::Nothing);
     driver.engine.messages.close();
     if farewell == Farewell::Failed {
         driver.engine.messages.cancel_sends();
@@ -51,5 +51,5 @@ fn linger(wait: Wait) -> Wait {
 fn wait_for(driver: &mut Driver, wait: Wait, test: impl Fn(&Engine) -> bool) {
     driver.turn(&mut Lent::Nothing);
     let ready = |engine: &mut Engine| test(engine).then_some(());
-    let _ = wait.until(driver, &mut Lent::Nothing, ready, |_| wait.overdue());
+    let _ = wait.napping().until(driver, &mut Lent::Nothing, ready, |_| wait.overdue());
 }

@@ -22,9 +22,7 @@ pub(super) fn patience(wait: Wait) -> impl FnMut() -> bool {
         match wait.idling {
             Idling::Spin => looks < LOOKS,
             // A yield can take a whole time slice, which a deadline has no room for.
-            Idling::Yield => {
-                (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some()
-            }
+            _ => (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some(),
         }
     }
 }

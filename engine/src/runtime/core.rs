@@ -2,7 +2,10 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::collective::Collective;
@@ -10,10 +13,11 @@ use super::driver::Driver;
 use super::group::Group;
 use super::request::{Completion, Home, Payload, Progress, Request, Sealed};
 use super::setup::{Identity, Seat, join};
+use super::sleeping::Bed;
 use super::waiting::{Idling, Wait};
 use super::{blocking, closing, nonblocking};
 use crate::collective::{GroupId, Kind};
-use crate::config::Config;
+use crate::config::{Config, IDLE};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::Housekeeper;
@@ -299,6 +303,49 @@ impl Core {
             std::thread::yield_now();
         }
         worked
+    }
+
+    /// Waits, by spinning, yielding or sleeping, until something has happened since this last
+    /// returned: a message, the end of a request, or a use of [`Core::waker`]. It may return for
+    /// nothing, and a core that never sleeps only polls once. It fails at a deadline.
+    ///
+    /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
+    pub fn idle(&mut self) -> Result<()> {
+        if self.identity.bed.is_none() {
+            self.poll();
+            return self.wait.overdue().map_or(Ok(()), Err);
+        }
+        self.enter(|driver| self.wait.for_news(driver))
+    }
+
+    /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.identity.bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
+    }
+
+    /// A descriptor for the program's own `epoll` loop, if the `idle` setting is `sleep`. Wait for
+    /// it to be readable only after [`Core::arm`] has returned true, and never read from it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.bed().map(|bed| bed.descriptor())
+    }
+
+    /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
+    /// when the core has work or a timer runs out. False means that something has happened since
+    /// the last call: poll, look at it, and call again. Make no other call before sleeping.
+    pub fn arm(&mut self) -> Result<bool> {
+        let bed = self.bed()?;
+        Ok(self.enter(|driver| {
+            let is_armed = !driver.has_news && bed.arm(driver, &mut Lent::Nothing, None);
+            driver.has_news = false;
+            is_armed
+        }))
+    }
+
+    fn bed(&self) -> Result<&Arc<Bed>> {
+        self.identity
+            .bed
+            .as_ref()
+            .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
     }
 
     /// Whether the request has ended, so that [`Core::wait`] would return at once. If it has not,

@@ -1,9 +1,10 @@
 //! The engine with a clock: what a core and its housekeeper take turns to hold.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use super::sleeping::Bed;
 use crate::connect::Route;
 use crate::counters::{Counter, Counters};
 use crate::housekeeping::Signals;
@@ -18,19 +19,38 @@ const TURN_EVERY: u32 = 128;
 
 pub(super) struct Driver {
     pub engine: Engine,
+    /// There is one if the core may sleep.
+    pub bed: Option<Arc<Bed>>,
+    /// A turn has had work, or a waker was used, since the program last idled.
+    pub has_news: bool,
     origin: Instant,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
     is_packing: bool,
     calls_since_turn: u32,
     signals: Arc<Signals>,
-    counters: Counters,
+    pub counters: Counters,
 }
 
 impl Driver {
-    pub fn new(engine: Engine, signals: Arc<Signals>, counters: Counters) -> Driver {
+    pub fn new(
+        engine: Engine,
+        bed: Option<Arc<Bed>>,
+        signals: Arc<Signals>,
+        counters: Counters,
+    ) -> Driver {
         let (origin, now) = (Instant::now(), Time::default());
-        Driver { engine, origin, now, is_packing: false, calls_since_turn: 0, signals, counters }
+        Driver {
+            engine,
+            bed,
+            has_news: false,
+            origin,
+            now,
+            is_packing: false,
+            calls_since_turn: 0,
+            signals,
+            counters,
+        }
     }
 
     /// A turn that the core takes itself.
@@ -41,7 +61,15 @@ impl Driver {
             self.now = read_clock(self.origin);
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);
-        self.engine.turn(self.now, self.signals.take_attention(), lent)
+        let work = self.engine.turn(self.now, self.signals.take_attention(), lent);
+        self.note(work)
+    }
+
+    #[inline]
+    fn note(&mut self, work: usize) -> usize {
+        let work = work + usize::from(self.bed.as_ref().is_some_and(|bed| bed.take_call()));
+        self.has_news |= work > 0;
+        work
     }
 
     /// A turn that the housekeeper takes.
@@ -52,14 +80,29 @@ impl Driver {
         self.engine.collectives.is_standing_in = true;
         let work = self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing);
         self.engine.collectives.is_standing_in = false;
+        // The program may be asleep on the descriptor, which no longer shows what this turn took.
+        if work > 0 {
+            self.has_news = true;
+            self.bed.iter().for_each(|bed| bed.call());
+        }
         work
     }
 
     /// A turn that looks at rare events without waiting for the housekeeper to flag them.
     #[cold]
-    pub fn attend(&mut self) {
+    pub fn attend(&mut self, lent: &mut Lent<'_, '_>) -> usize {
+        self.signals.count_turn();
+        (self.now, self.is_packing) = (read_clock(self.origin), false);
+        let work = self.engine.turn(self.now, true, lent);
+        self.note(work)
+    }
+
+    pub fn read_clock(&mut self) {
         self.now = read_clock(self.origin);
-        self.engine.turn(self.now, true, &mut Lent::Nothing);
+    }
+
+    pub fn until_next_timer(&self) -> Duration {
+        Duration::from_nanos(self.engine.next_timer().since(self.now))
     }
 
     /// The short way for a small blocking send to a neighbour, which does nothing if it fails.

@@ -61,11 +61,12 @@ impl Engine {
         }
         // Fail what depended on peers that have gone, and pack the next steps of collectives,
         // replies and waiting sends.
+        let departures = self.peers.table.departures.len();
         let packed = self.collectives.advance(now, &mut self.peers, lent)
             + self.messages.advance(&mut self.peers, lent);
         // Send it all, with acknowledgements and repairs, behind one doorbell.
         self.peers.transmit(|| now);
-        received + packed
+        received + departures + packed
     }
 
     /// A receive sends nothing, so without this it would never notice that its sender has died.
@@ -209,7 +210,12 @@ impl Engine {
         Err(Error::Undelivered { rank: table.rank(peer), reason })
     }
 
-    #[cfg(test)]
+    /// Whether something waits for room, which wakes no sleeper.
+    pub fn is_held_up(&self) -> bool {
+        !self.is_idle() || self.peers.is_held_up()
+    }
+
+    /// No timer runs out before this.
     pub fn next_timer(&self) -> Time {
         self.peers
             .networks

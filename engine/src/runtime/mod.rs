@@ -14,6 +14,7 @@ mod operation;
 mod request;
 pub(crate) mod setup;
 mod site;
+mod sleeping;
 pub(crate) mod survey;
 pub(crate) mod threads;
 mod waiting;

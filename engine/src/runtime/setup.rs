@@ -13,10 +13,11 @@ use super::core::Core;
 use super::driver::Driver;
 use super::engine::Engine;
 use super::site::{Opener, Opening, Site};
+use super::sleeping::Bed;
 use super::survey::Survey;
 use super::waiting::Idling;
 use crate::collective::{Collectives, Layout};
-use crate::config::{Config, MAX_RANKS};
+use crate::config::{Config, Idle, MAX_RANKS};
 use crate::connect::{Card, Directory, Peers, Table};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
@@ -40,6 +41,7 @@ pub(super) struct Identity {
     pub rank: Rank,
     pub cpu: Option<u32>,
     pub idling: Idling,
+    pub bed: Option<Arc<Bed>>,
     pub peer_timeout: Duration,
     pub directory: Arc<Directory>,
     pub world: Arc<Layout>,
@@ -172,19 +174,37 @@ fn seat(
     let peers =
         Peers { table: Table::new(rank, directory.clone(), counters.clone()), local, networks };
     let watch = Watch::new(peers.events()).during("watch for events")?;
+    let bed = (site.settings.idle == Idle::Sleep)
+        .then(|| Bed::new(&peers))
+        .transpose()
+        .during("prepare for sleep")?;
     let (peer_timeout, signals) = (site.config.peer_timeout, Arc::new(Signals::default()));
     let limits = Limits::for_job(directory.size());
     let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
     let engine =
         Engine::new(peers, Messages::new(limits, &counters), collectives, nanos(peer_timeout));
-    let (owner, borrower) = share(Driver::new(engine, signals.clone(), counters.clone()));
+    let (owner, borrower) =
+        share(Driver::new(engine, bed.clone(), signals.clone(), counters.clone()));
     let housekeeper =
         Housekeeper::start((borrower, Driver::stand_in), watch, signals, site.mask.clone())
             .during("start a housekeeping thread")?;
-    let idling = if place.cpu.is_some() { Idling::Spin } else { Idling::Yield };
+    let idling = match site.settings.idle {
+        Idle::Auto if place.cpu.is_some() => Idling::Spin,
+        Idle::Spin => Idling::Spin,
+        Idle::Auto | Idle::Yield => Idling::Yield,
+        Idle::Sleep => Idling::Sleep,
+    };
     let cpu = place.cpu.filter(|_| site.config.pin);
     tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
-    let identity =
-        Identity { rank, cpu, idling, peer_timeout, directory: directory.clone(), world, counters };
+    let identity = Identity {
+        rank,
+        cpu,
+        idling,
+        bed,
+        peer_timeout,
+        directory: directory.clone(),
+        world,
+        counters,
+    };
     Ok(Seat { housekeeper, owner, identity })
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 
 use super::survey::Survey;
-use crate::config::{Config, FABRIC, FAULTS, Parsed};
+use crate::config::{Config, FABRIC, FAULTS, Idle, Parsed};
 use crate::connect::{Address, Card, Local, Network, Offer};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
@@ -98,7 +98,13 @@ impl Site<'_> {
 
     fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
         let socket = format!("spinwire-{}", sys::token()?);
-        let local = Local::listen(&socket, self.neighbours, self.node(opening), &opening.counters);
+        let local = Local::listen(
+            &socket,
+            self.neighbours,
+            self.node(opening),
+            self.settings.idle == Idle::Sleep,
+            &opening.counters,
+        );
         opening.local = Some(local.during("set up shared memory")?);
         Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
     }

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use super::engine::Engine;
+use super::sleeping::NAP;
+use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::message::{Awaits, Lent, Memory};
 use crate::names::{Peer, Status};
@@ -14,6 +16,8 @@ const REVIEW_EVERY: u32 = 64;
 /// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
 /// core there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
+/// A core that may sleep first stays awake for this long, since waking takes about as long.
+const DROWSE: Duration = Duration::from_micros(20);
 /// How long a peer may stand still past the deadline before a message is given up without it.
 const STANDSTILL: Duration = Duration::from_secs(1);
 
@@ -23,6 +27,10 @@ pub(super) enum Idling {
     Spin,
     /// It shares its CPU with other ranks.
     Yield,
+    /// It yields for a moment, and then sleeps until there is work.
+    Sleep,
+    /// The same in short spells, for what wakes nobody.
+    Nap,
 }
 
 #[derive(Clone, Copy)]
@@ -39,19 +47,38 @@ impl Wait {
         driver: &mut Driver,
         lent: &mut Lent<'_, '_>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        review: impl FnMut(&mut Engine) -> Option<Error>,
+    ) -> Result<T> {
+        self.watching(driver, lent, |driver| ready(&mut driver.engine), review)
+    }
+
+    /// Takes turns until one has had work, unless one has since this last returned.
+    pub fn for_news(self, driver: &mut Driver) -> Result<()> {
+        let has_news = |driver: &mut Driver| std::mem::take(&mut driver.has_news).then_some(());
+        self.watching(driver, &mut Lent::Nothing, has_news, |engine| self.called_off(engine))?;
+        self.overdue().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    fn watching<T>(
+        self,
+        driver: &mut Driver,
+        lent: &mut Lent<'_, '_>,
+        mut ready: impl FnMut(&mut Driver) -> Option<T>,
         mut review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
         let (mut turns, mut empty_turns) = (0_u32, 0_u32);
-        if let Some(value) = ready(&mut driver.engine) {
+        let mut idle_since = None;
+        if let Some(value) = ready(driver) {
             return Ok(value);
         }
         loop {
             let work = driver.turn(lent);
-            if let Some(value) = ready(&mut driver.engine) {
+            if let Some(value) = ready(driver) {
                 return Ok(value);
             }
             turns = turns.wrapping_add(1);
-            let is_slow = work > 0 || self.idling == Idling::Yield;
+            let is_slow = work > 0 || self.idling != Idling::Spin;
             if (turns.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
                 && let Some(error) = review(&mut driver.engine)
             {
@@ -59,10 +86,43 @@ impl Wait {
             }
             empty_turns = if work == 0 { empty_turns.wrapping_add(1) } else { 0 };
             match self.idling {
-                _ if work > 0 => {}
+                _ if work > 0 => idle_since = None,
+                Idling::Sleep | Idling::Nap
+                    if idle_since.get_or_insert_with(Instant::now).elapsed() >= DROWSE =>
+                {
+                    if let Some(error) = review(&mut driver.engine) {
+                        return Err(error);
+                    }
+                    if !self.sleep(driver, lent) {
+                        idle_since = None;
+                    }
+                }
                 Idling::Spin if !empty_turns.is_multiple_of(LONG_IDLE) => std::hint::spin_loop(),
-                Idling::Spin | Idling::Yield => std::thread::yield_now(),
+                _ => std::thread::yield_now(),
             }
+        }
+    }
+
+    /// False if there turned out to be work instead.
+    #[cold]
+    fn sleep(self, driver: &mut Driver, lent: &mut Lent<'_, '_>) -> bool {
+        let nap = (self.idling == Idling::Nap).then(|| Instant::now() + NAP);
+        let Some(bed) = driver.bed.clone() else { return false };
+        let is_armed = bed.arm(driver, lent, nap.or(self.deadline));
+        if is_armed {
+            driver.counters.bump(Counter::Sleeps);
+            bed.sleep();
+            bed.rise(&mut driver.engine.peers);
+            driver.read_clock();
+        }
+        is_armed
+    }
+
+    /// For a wait whose end may come without any event, such as a neighbour's reading.
+    pub fn napping(self) -> Wait {
+        Wait {
+            idling: if self.idling == Idling::Sleep { Idling::Nap } else { self.idling },
+            ..self
         }
     }
 

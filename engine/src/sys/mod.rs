@@ -1,5 +1,6 @@
 //! Thin safe wrappers over the kernel and C libraries.
 
+pub(crate) mod alarm;
 pub(crate) mod cpu;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
@@ -14,6 +15,7 @@ pub(crate) mod unix;
 #[cfg(feature = "verbs")]
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
+pub(crate) mod vigil;
 
 use std::path::PathBuf;
 

@@ -10,6 +10,10 @@ use rustix::thread::{MembarrierCommand, membarrier};
 pub(crate) trait Word: Default {
     fn get(&self, order: Ordering) -> u64;
     fn set(&self, value: u64, order: Ordering);
+    /// Swaps in a zero.
+    fn take(&self) -> u64;
+    /// A sequentially consistent one.
+    fn fence();
 }
 
 /// A lock, and a pair of fences that together act as two sequentially consistent ones.
@@ -24,6 +28,16 @@ pub(crate) trait Barriers: Default {
 }
 
 impl Word for AtomicU64 {
+    #[inline]
+    fn take(&self) -> u64 {
+        self.swap(0, Ordering::AcqRel)
+    }
+
+    #[inline]
+    fn fence() {
+        fence(Ordering::SeqCst);
+    }
+
     #[inline]
     fn get(&self, order: Ordering) -> u64 {
         self.load(order)
@@ -72,6 +86,14 @@ pub(crate) mod modelled {
     use loom::sync::atomic::{AtomicU64, Ordering, fence};
 
     impl super::Word for AtomicU64 {
+        fn take(&self) -> u64 {
+            self.swap(0, Ordering::AcqRel)
+        }
+
+        fn fence() {
+            fence(Ordering::SeqCst);
+        }
+
         fn get(&self, order: Ordering) -> u64 {
             self.load(order)
         }

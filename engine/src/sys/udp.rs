@@ -42,6 +42,11 @@ pub(crate) struct Socket {
 }
 
 impl Socket {
+    /// Readable when a datagram waits.
+    pub fn arrivals(&self) -> std::os::fd::BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&self.socket)
+    }
+
     /// Binds a free port, on loopback or on every interface.
     pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
         let make = |family| {

@@ -4,6 +4,9 @@
 //! core's bell. It leaves the polled set one sweep later. Neither side fences: a writer that
 //! missed the mark stored its record a whole sweep before the last poll, and should even that not
 //! be seen, each sweep also looks into one parked ring. So a race can cost time but no message.
+//!
+//! A core that sleeps cannot come back to look, so for that both sides fence, as `sys::vigil` does.
+//! Only writers to a core that may sleep pay for it.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -14,6 +17,8 @@ use super::segment::{Bell, Segment};
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
 use crate::names::Peer;
+use crate::sys::alarm::Buzzer;
+use crate::sys::vigil;
 use crate::wire::Farewell;
 
 /// Polls between two sweeps: some tens of microseconds.
@@ -80,19 +85,37 @@ pub(crate) struct Inlets {
     parked: Vec<Inlet>,
     bell: Bell,
     bell_file: OwnedFd,
+    /// What writers wake this core by, if it may sleep.
+    buzzer: Option<Buzzer>,
     polls: u32,
     counters: Counters,
 }
 
 impl Inlets {
-    pub fn new(neighbours: usize, counters: Counters) -> io::Result<Inlets> {
-        let (bell, bell_file) = Bell::create()?;
+    pub fn new(neighbours: usize, may_sleep: bool, counters: Counters) -> io::Result<Inlets> {
+        let (bell, bell_file) = Bell::create(may_sleep)?;
+        let buzzer = may_sleep.then(Buzzer::new).transpose()?;
         let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
-        Ok(Inlets { polled, parked, bell, bell_file, polls: 0, counters })
+        Ok(Inlets { polled, parked, bell, bell_file, buzzer, polls: 0, counters })
     }
 
     pub fn bell_file(&self) -> BorrowedFd<'_> {
         self.bell_file.as_fd()
+    }
+
+    pub fn buzzer_file(&self) -> Option<BorrowedFd<'_>> {
+        self.buzzer.as_ref().map(|buzzer| buzzer.0.as_fd())
+    }
+
+    /// From now on, a record rings the buzzer. The next poll finds all that came before.
+    pub fn arm(&mut self) {
+        self.buzzer.iter().for_each(Buzzer::silence);
+        vigil::doze(self.bell.is_asleep());
+        self.wake(u64::MAX);
+    }
+
+    pub fn disarm(&self) {
+        self.bell.is_asleep().store(0, Relaxed);
     }
 
     pub fn attach(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {

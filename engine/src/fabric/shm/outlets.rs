@@ -8,6 +8,8 @@ use super::ring::Writer;
 use super::segment::{Bell, MIN_RING, Segment};
 use crate::counters::{Counter, Counters};
 use crate::names::{Peer, PerPeer};
+use crate::sys::alarm::Buzzer;
+use crate::sys::vigil;
 use crate::wire::Farewell;
 use crate::wire::frame::{HEAD, Head};
 
@@ -23,6 +25,8 @@ const PIECE: usize = 16 << 10;
 struct Outlet {
     writer: Writer<Segment>,
     bell: Option<Bell>,
+    /// There is one if the reader may sleep.
+    buzzer: Option<Buzzer>,
     /// The reader has had every eager message once it passes this position.
     messages_end: u64,
     unflushed: bool,
@@ -39,6 +43,11 @@ impl Outlet {
             && let Some(bell) = &self.bell
         {
             bell.ring(parked);
+        }
+        if let (Some(buzzer), Some(bell)) = (&self.buzzer, &self.bell)
+            && vigil::rouse(bell.is_asleep())
+        {
+            buzzer.ring();
         }
     }
 
@@ -70,13 +79,21 @@ impl Outlets {
         let (segment, file) = Segment::create(self.ring_bytes, self.node)?;
         let writer = Writer::new(segment);
         *self.outlets.entry(peer) =
-            Some(Outlet { writer, bell: None, messages_end: 0, unflushed: false });
+            Some(Outlet { writer, bell: None, buzzer: None, messages_end: 0, unflushed: false });
         Ok(file)
     }
 
-    pub fn attach_bell(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
+    /// Takes the reader's buzzer from `files`, if it has one.
+    pub fn attach_bell(
+        &mut self,
+        peer: Peer,
+        bell: &OwnedFd,
+        files: &mut impl Iterator<Item = OwnedFd>,
+    ) -> io::Result<()> {
+        let bell = Bell::attach(bell)?;
+        let buzzer = bell.may_sleep().then(|| files.next()).flatten().map(Buzzer);
         if let Some(outlet) = self.outlets.entry(peer) {
-            outlet.bell = Some(Bell::attach(file)?);
+            (outlet.bell, outlet.buzzer) = (Some(bell), buzzer);
             // The ring may have been parked while there was no bell to ring.
             outlet.flush();
         }

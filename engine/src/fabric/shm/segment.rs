@@ -83,12 +83,17 @@ impl Shared for Segment {
     }
 }
 
-/// One word for each core, in which writers tell it of records in parked rings.
+/// One line for each core. In its first word, writers tell the core of records in parked rings.
 pub(super) struct Bell(Mapping);
 
+/// Whether the core sleeps now, and whether it ever does.
+const IS_ASLEEP: usize = 8;
+const MAY_SLEEP: usize = 16;
+
 impl Bell {
-    pub fn create() -> io::Result<(Bell, OwnedFd)> {
+    pub fn create(may_sleep: bool) -> io::Result<(Bell, OwnedFd)> {
         let (mapping, file) = Mapping::shareable(LINE, None)?;
+        mapping.word(MAY_SLEEP).store(may_sleep.into(), Ordering::Release);
         Ok((Bell(mapping), file))
     }
 
@@ -98,6 +103,15 @@ impl Bell {
             return Err(io::Error::other("its bell has an impossible size"));
         }
         Ok(Bell(mapping))
+    }
+
+    pub fn may_sleep(&self) -> bool {
+        self.0.word(MAY_SLEEP).load(Ordering::Acquire) != 0
+    }
+
+    #[inline]
+    pub fn is_asleep(&self) -> &AtomicU64 {
+        self.0.word(IS_ASLEEP)
     }
 
     pub fn ring(&self, bits: u64) {

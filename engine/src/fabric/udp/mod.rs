@@ -5,6 +5,7 @@ mod paths;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
 
@@ -224,6 +225,10 @@ impl Fabric for Udp {
             .drain(..)
             .filter_map(|staged| staged.body)
             .for_each(|loan| self.pool.end_loan(loan));
+    }
+
+    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.socket.arrivals())
     }
 
     fn polls_the_kernel(&self) -> bool {

@@ -199,6 +199,14 @@ impl Fabric for Verbs {
         Some(self.domain.device.events())
     }
 
+    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.queues.queue_pair.arrivals())
+    }
+
+    fn arm(&mut self) -> bool {
+        !self.is_broken && self.queues.queue_pair.arm().is_ok()
+    }
+
     fn attend(&mut self) {
         while let Some((kind, text)) = self.domain.device.next_event() {
             let port = &self.queues.paths.own;

@@ -2,6 +2,7 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -15,14 +16,44 @@ use super::{Domain, checked, made};
 /// Devices refuse an inline size that they lack, and do not say what they have.
 const INLINE_SIZES: [u32; 5] = [220, 128, 64, 32, 0];
 
+/// Where an armed completion queue reports its next completion.
+struct Channel {
+    channel: NonNull<ffi::ibv_comp_channel>,
+    domain: Arc<Domain>,
+}
+
+impl Channel {
+    fn new(domain: &Arc<Domain>) -> io::Result<Channel> {
+        // SAFETY: the context is open.
+        let channel =
+            made(unsafe { ffi::ibv_create_comp_channel(domain.device.context.as_ptr()) })?;
+        let channel = Channel { channel, domain: domain.clone() };
+        rustix::io::ioctl_fionbio(channel.descriptor(), true)?;
+        Ok(channel)
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel is live, and keeps the descriptor open until it is destroyed.
+        unsafe { BorrowedFd::borrow_raw(self.channel.as_ref().fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: the channel is live, and the queue that used it has been destroyed.
+        unsafe { ffi::ibv_destroy_comp_channel(self.channel.as_ptr()) };
+    }
+}
+
 struct CompletionQueue {
     cq: NonNull<ffi::ibv_cq>,
-    domain: Arc<Domain>,
+    channel: Channel,
 }
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: the queue is live, and the queue pair that used it has been destroyed.
+        // SAFETY: the queue is live, the queue pair that used it has been destroyed, and every
+        // event that was taken from its channel has been acknowledged.
         unsafe { ffi::ibv_destroy_cq(self.cq.as_ptr()) };
     }
 }
@@ -46,9 +77,12 @@ impl QueuePair {
         let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
         // An overrun is fatal, so there is room for every work request to complete at once.
         let entries = (sends + receives) as i32;
-        // SAFETY: the context is open, and the queue needs no channel or user pointer.
-        let cq = made(unsafe { ffi::ibv_create_cq(context, entries, none, none.cast(), 0) })?;
-        let completions = CompletionQueue { cq, domain: domain.clone() };
+        let channel = Channel::new(domain)?;
+        // SAFETY: the context and the channel are live, and the queue needs no user pointer.
+        let cq = made(unsafe {
+            ffi::ibv_create_cq(context, entries, none, channel.channel.as_ptr(), 0)
+        })?;
+        let completions = CompletionQueue { cq, channel };
         let thread_domain = ThreadDomain::new(domain);
         let pd = thread_domain.as_ref().map_or(domain.pd, |within| within.parent);
         let mut refusal = io::Error::other("no inline size was tried");
@@ -117,7 +151,7 @@ impl QueuePair {
     #[inline]
     fn operations(&self) -> &ffi::ibv_context_ops {
         // SAFETY: the context is open while `self` lives, and its table never changes.
-        unsafe { &(*self.completions.domain.device.context.as_ptr()).ops }
+        unsafe { &(*self.completions.channel.domain.device.context.as_ptr()).ops }
     }
 
     /// Posts a chain of sends with one doorbell. After an error, some may have been posted.
@@ -152,6 +186,30 @@ impl QueuePair {
         let count =
             unsafe { poll(self.completions.cq.as_ptr(), into.len() as i32, into.as_mut_ptr()) };
         Ok(usize::try_from(count).map_err(|_| io::ErrorKind::InvalidData)?)
+    }
+
+    /// Readable once something has completed after [`QueuePair::arm`].
+    pub fn arrivals(&self) -> BorrowedFd<'_> {
+        self.completions.channel.descriptor()
+    }
+
+    /// What has completed before this is not reported, so a poll must follow.
+    pub fn arm(&mut self) -> io::Result<()> {
+        let notify = self.operations().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
+        let (mut cq, mut user) = (self.completions.cq.as_ptr(), std::ptr::null_mut());
+        // SAFETY: the channel and its one queue are live, the channel does not block, and each
+        // event that is taken is acknowledged once.
+        unsafe {
+            while ffi::ibv_get_cq_event(
+                self.completions.channel.channel.as_ptr(),
+                &mut cq,
+                &mut user,
+            ) == 0
+            {
+                ffi::ibv_ack_cq_events(cq, 1);
+            }
+            checked(notify(self.completions.cq.as_ptr(), 0))
+        }
     }
 
     pub fn describe_status(status: ffi::ibv_wc_status::Type) -> String {

@@ -9,6 +9,7 @@ mod groups;
 mod lossy;
 mod messages;
 mod progress;
+mod sleeping;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex, PoisonError};
