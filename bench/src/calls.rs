@@ -211,6 +211,7 @@ mod tests {
             validate: true,
             buffers,
             form,
+            rate: None,
         };
         let mut calls = Calls::<f64>::new(&mut core, &plan, (&world, kind), &[9]).unwrap();
         calls.call(&mut core).unwrap();

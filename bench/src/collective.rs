@@ -10,7 +10,7 @@ use spinwire::{Core, Rank};
 use crate::Error;
 use crate::calls::{Calls, Sample};
 use crate::plan::{Kind, Length, Plan};
-use crate::timing::{Timing, histogram, next_count, samples};
+use crate::timing::{Timing, next_count, sample};
 
 pub(crate) fn take_part(core: &mut Core, plan: &Plan, kind: Kind) -> Result<Vec<Timing>, Error> {
     let measure = if kind.reduces() { measure::<f64> } else { measure::<u8> };
@@ -26,20 +26,10 @@ fn measure<T: Sample>(
     let (world, count) = (core.world(), size / size_of::<T>());
     let counts = vec![count; core.size() as usize];
     let mut calls = Calls::<T>::new(core, plan, (&world, kind), &counts)?;
-    let length = match plan.length {
-        Length::Time(time) => Length::Time(time / 2),
-        iterations => iterations,
-    };
     back_to_back(core, &mut calls, plan.warmup_length())?;
-    let (timing, mut times) = (back_to_back(core, &mut calls, length)?, histogram());
+    let timing = back_to_back(core, &mut calls, plan.half_length())?;
     core.barrier()?;
-    let mut last = Instant::now();
-    for _ in 0..timing.iterations {
-        calls.call(core)?;
-        let now = Instant::now();
-        times.saturating_record((now - std::mem::replace(&mut last, now)).as_nanos() as u64);
-    }
-    Ok(Timing { samples: samples(&times), ..timing })
+    Ok(Timing { samples: sample(timing.iterations, || calls.call(core))?, ..timing })
 }
 
 fn back_to_back<T: Sample>(

@@ -5,9 +5,11 @@
 mod calls;
 mod collective;
 mod contents;
+mod handoff;
 mod pair;
 mod plan;
 mod report;
+mod rpc;
 mod share;
 mod steps;
 mod timing;

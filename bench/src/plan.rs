@@ -15,6 +15,10 @@ pub enum Test {
     Rate,
     /// Windows of non-blocking messages of every size.
     Bandwidth,
+    /// Echo calls.
+    Rpc,
+    /// A value to another core of the process, and back.
+    Handoff,
     /// One call of all ranks after another.
     Collective(Kind),
 }
@@ -81,7 +85,9 @@ impl Test {
     /// Every benchmark.
     pub fn all() -> impl Iterator<Item = Test> {
         let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
-        [Test::Latency, Test::Rate, Test::Bandwidth].into_iter().chain(collectives)
+        [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff]
+            .into_iter()
+            .chain(collectives)
     }
 
     /// The name on the command line and in reports.
@@ -90,6 +96,8 @@ impl Test {
             Test::Latency => "latency",
             Test::Rate => "rate",
             Test::Bandwidth => "bandwidth",
+            Test::Rpc => "rpc",
+            Test::Handoff => "handoff",
             Test::Collective(kind) => kind.name(),
         }
     }
@@ -97,22 +105,22 @@ impl Test {
     /// The sizes that are measured unless others are asked for.
     pub fn default_sizes(self) -> Sizes {
         match self {
-            Test::Rate => Sizes { min: 8, max: 8 },
+            Test::Rate | Test::Rpc | Test::Handoff => Sizes { min: 8, max: 8 },
             _ => Sizes { min: 1, max: 1 << 20 },
         }
     }
 
     /// How many of the times that are reported make up an iteration.
     pub(crate) fn legs(self) -> u64 {
-        if self == Test::Latency { 2 } else { 1 }
+        if matches!(self, Test::Latency | Test::Handoff) { 2 } else { 1 }
     }
 
     /// The messages in an iteration, not counting a window's reply. A call counts as one.
     pub(crate) fn messages(self) -> u64 {
         match self {
-            Test::Latency => 2,
+            Test::Latency | Test::Handoff => 2,
             Test::Rate | Test::Bandwidth => WINDOW as u64,
-            Test::Collective(_) => 1,
+            Test::Rpc | Test::Collective(_) => 1,
         }
     }
 }
@@ -152,19 +160,30 @@ pub struct Plan {
     pub buffers: Buffers,
     /// How a collective is called.
     pub form: Form,
+    /// The calls that fall due each second, which makes [`Test::Rpc`] open-loop.
+    pub rate: Option<f64>,
 }
 
 impl Plan {
-    /// A barrier has no size, and a sum has whole numbers.
+    /// A barrier has no size, a value that is handed off has one, and a sum has whole numbers.
     pub(crate) fn each_size(&self) -> Vec<usize> {
         let fit = |size: usize| match self.test {
             Test::Collective(Kind::Barrier) => 0,
+            Test::Handoff => size_of::<u64>(),
             Test::Collective(kind) if kind.reduces() => size.saturating_add(7) & !7,
             _ => size,
         };
         let mut sizes: Vec<_> = self.sizes.iter().map(fit).collect();
         sizes.dedup();
         sizes
+    }
+
+    /// For a test that takes its mean and its percentiles from separate iterations.
+    pub(crate) fn half_length(&self) -> Length {
+        match self.length {
+            Length::Time(time) => Length::Time(time / 2),
+            iterations => iterations,
+        }
     }
 
     pub(crate) fn warmup_length(&self) -> Length {

@@ -21,6 +21,8 @@ pub struct Report {
     ranks: usize,
     pairs_by_fabric: BTreeMap<String, u64>,
     validated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rate: Option<f64>,
     results: Vec<Row>,
     counters: BTreeMap<String, u64>,
     #[serde(skip)]
@@ -51,7 +53,8 @@ impl Row {
         let slowest = timings.iter().copied().max_by_key(|timing| timing.elapsed);
         let pairs = if matches!(test, Test::Collective(_)) { slowest.as_slice() } else { timings };
         let iterations: u64 = pairs.iter().map(|pair| pair.iterations).sum();
-        let nanos: f64 = pairs.iter().map(|pair| pair.elapsed.as_nanos() as f64).sum();
+        let time = |pair: &&Timing| pair.waited.unwrap_or(pair.elapsed).as_nanos() as f64;
+        let nanos: f64 = pairs.iter().map(time).sum();
         let rate = |pair: &&Timing| {
             (pair.iterations * test.messages()) as f64 / pair.elapsed.as_secs_f64()
         };
@@ -88,6 +91,7 @@ impl Report {
         let pairs_by_fabric = sum(|share| &share.reaches);
         let fabrics: BTreeSet<_> = match plan.test {
             Test::Collective(_) => pairs_by_fabric.keys().map(String::as_str).collect(),
+            Test::Handoff => ["ring"].into(),
             _ => shares.iter().filter_map(|share| share.fabric.as_deref()).collect(),
         };
         Report {
@@ -96,11 +100,14 @@ impl Report {
             fabric: Vec::from_iter(fabrics).join(","),
             ranks: shares.len(),
             validated: plan.validate,
+            rate: plan.rate,
             results: plan.each_size().into_iter().enumerate().map(row).collect(),
             counters: sum(|share| &share.counters),
             pairs_by_fabric,
             timed: match plan.test {
-                Test::Latency => "half a round trip",
+                Test::Latency | Test::Handoff => "half a round trip",
+                Test::Rpc if plan.rate.is_some() => "a call, from when it was due",
+                Test::Rpc => "a round trip",
                 Test::Rate | Test::Bandwidth => "a window of 64",
                 Test::Collective(_) => "a call, and the mean is the slowest rank's",
             },
@@ -127,6 +134,15 @@ impl fmt::Display for Report {
                 (format!("{:.0}", row.msgs_per_s), format!("{:.1}", row.mb_per_s));
             let (size, iters, mean) = (bytes(row.size), row.iters.to_string(), time(row.mean_ns));
             write_line(f, [size, iters, mean, p50, p99, p999, max, messages, megabytes])?;
+        }
+        let pairs = (ranks / 2) as f64;
+        let is_behind =
+            |rate: &f64| self.results.iter().any(|row| row.msgs_per_s < 0.9 * rate * pairs);
+        if let Some(rate) = self.rate.filter(is_behind) {
+            writeln!(
+                f,
+                "the calls did not keep up with {rate} a second, so the times grow with the run"
+            )?;
         }
         let count = |name| self.counters.get(name).copied().unwrap_or(0);
         if count("datagrams_sent") > 0 {
@@ -174,7 +190,7 @@ mod tests {
 
     fn timing() -> Timing {
         let samples = vec![(400, 980), (1000, 19), (2000, 1)];
-        Timing { iterations: 1000, elapsed: Duration::from_micros(500), samples }
+        Timing { iterations: 1000, elapsed: Duration::from_micros(500), waited: None, samples }
     }
 
     #[test]

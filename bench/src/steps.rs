@@ -102,7 +102,7 @@ impl Steps {
 }
 
 /// Written all over, so that its pages are real ones and are faulted in before the clock starts.
-fn buffer(from: Buffers, size: usize) -> Result<Buffer, Error> {
+pub(crate) fn buffer(from: Buffers, size: usize) -> Result<Buffer, Error> {
     let mut buffer = match from {
         Buffers::Engine => Buffer::zeroed(size)?,
         Buffers::Heap => {

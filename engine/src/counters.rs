@@ -47,6 +47,14 @@ counters! {
     CollectiveQueries = "collective_queries",
     /// Groups that were revoked.
     GroupsRevoked = "groups_revoked",
+    /// Calls that this core made.
+    CallsMade = "calls_made",
+    /// Calls whose handlers this core started.
+    CallsServed = "calls_served",
+    /// Calls that this core ended without starting a handler.
+    CallsRefused = "calls_refused",
+    /// Answers that were dropped because their calls had been given up.
+    LateReplies = "late_replies",
     /// Datagrams of every kind handed to a network fabric.
     DatagramsSent = "datagrams_sent",
     /// Datagrams of every kind taken from a network fabric.

@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
+use crate::calls::Failure;
 use crate::names::{Rank, Tag};
 
 /// The result of a call into the engine.
@@ -153,6 +154,32 @@ pub enum Error {
         reason: Arc<str>,
     },
 
+    /// A call has failed.
+    #[error(
+        "the call failed, and {}: {}",
+        if *may_have_run { "may have run" } else { "never ran" },
+        cause.as_ref().map_or_else(|| failure.to_string(), ToString::to_string)
+    )]
+    #[non_exhaustive]
+    Call {
+        /// Why.
+        failure: Failure,
+        /// If not, its handler was never started, and it is safe to make the call again.
+        may_have_run: bool,
+        /// What became of the peer, if its connection has ended.
+        cause: Option<Arc<str>>,
+    },
+
+    /// No connection to a service was made.
+    #[error("cannot connect to {address}: {reason}")]
+    #[non_exhaustive]
+    Connect {
+        /// The service's address.
+        address: Arc<str>,
+        /// What went wrong.
+        reason: Arc<str>,
+    },
+
     /// There was no memory for a message.
     #[error("cannot allocate {bytes} bytes for a message")]
     #[non_exhaustive]
@@ -165,7 +192,7 @@ pub enum Error {
     #[error("{name}: {problem}")]
     #[non_exhaustive]
     Setting {
-        /// The setting's environment variable.
+        /// The setting's environment variable, or `address` or `key` for those of a service.
         name: &'static str,
         /// What is wrong, and what would be right.
         problem: Arc<str>,

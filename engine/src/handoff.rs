@@ -28,7 +28,8 @@ use crossbeam_utils::CachePadded;
 use crate::error::{Error, Result};
 use crate::sys::vigil;
 
-/// Looks before a blocking call sleeps: a few microseconds.
+/// A blocking call spins for so many looks, and yields for as many more. That outlasts waking the
+/// other end, so two that trade values do not both keep falling asleep.
 const LOOKS: u32 = 128;
 /// More than this in one ring is taken for a mistake.
 const MAX_BYTES: usize = 1 << 32;
@@ -117,12 +118,14 @@ impl End {
             static WAKER: Waker = Arc::new(Unpark(std::thread::current())).into();
         }
         let mut is_over = || is_ready() || self.is_alone();
-        let mut looks = 0;
+        let mut looks = 0_u32;
         while !is_over() {
-            looks += 1;
-            // A thread that is ending has no waker any more.
-            if looks < LOOKS || WAKER.try_with(|waker| self.doze(waker)).is_err() {
+            looks = looks.saturating_add(1);
+            if looks < LOOKS {
                 std::hint::spin_loop();
+            // A thread that is ending has no waker any more.
+            } else if looks < 2 * LOOKS || WAKER.try_with(|waker| self.doze(waker)).is_err() {
+                std::thread::yield_now();
             } else if !is_over() {
                 std::thread::park();
             }

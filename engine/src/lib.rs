@@ -31,6 +31,13 @@ mod diagnosis;
 mod runtime;
 
 pub mod handoff;
+pub mod rpc;
+
+// Meeting peers outside the job, at a service's address.
+mod service;
+
+// Calls and replies.
+mod calls;
 
 // Groups, and collectives as schedules of transfers.
 mod collective;

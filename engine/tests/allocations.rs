@@ -3,9 +3,12 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
 
+use spinwire::handoff;
+use spinwire::rpc::{Bytes, Call, Procedure};
 use spinwire::{Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Tag, Tags};
 
 thread_local! {
@@ -118,14 +121,67 @@ fn collectives_allocate_nothing(fabric: &str, rounds: usize) {
     assert_eq!(counts, Ok(vec![0; 3]));
 }
 
+/// Short and long, blocking, started and one-way, and answered at once or after a hand-off.
+fn calls_allocate_nothing(fabric: &str, rounds: usize) {
+    const ECHO: Procedure = Procedure::new(1, 1, 0);
+    const LATER: Procedure = Procedure::new(1, 1, 1);
+    const MARK: Procedure = Procedure::new(1, 1, 2);
+    let counts = spinwire::run(Config::default().cores(2).fabric(fabric), |core| {
+        let marks = Rc::new(RefCell::new(Vec::with_capacity(2)));
+        let (peer, own) = (core.peer(Rank(core.rank().0 ^ 1))?, marks.clone());
+        if core.rank() == Rank(1) {
+            let (mut put_off, mut deferred) = handoff::ring(64)?;
+            core.register(ECHO, |request: Bytes, call: Call| call.reply(&request))?;
+            core.register(LATER, move |_: Bytes, call: Call| {
+                put_off.try_send(call.defer().0).unwrap()
+            })?;
+            core.register(MARK, move |_: Bytes, call: Call| {
+                own.borrow_mut().push(ALLOCATIONS.get());
+                call.reply(&[]);
+            })?;
+            while marks.borrow().len() < 2 {
+                core.idle()?;
+                while let Ok(call) = deferred.try_recv() {
+                    core.with_context(|context| context.reply(call, b"later"));
+                }
+            }
+        } else {
+            let (request, mut reply) = (vec![0; 100_000], Vec::new());
+            let mut buffers: Vec<_> = (0..20).map(|_| Buffer::from(vec![0; 8])).collect();
+            let mut pending = Vec::with_capacity(buffers.len());
+            for rounds in [3, rounds] {
+                for _ in 0..rounds {
+                    SIZES.iter().try_for_each(|&size| {
+                        core.call(peer, ECHO, &request[..size], &mut reply)
+                    })?;
+                    pending.extend(
+                        buffers.drain(..).map(|buffer| core.start_call(peer, LATER, buffer)),
+                    );
+                    buffers.extend(
+                        pending.drain(..).map(|call| call.wait(core).into_result().unwrap()),
+                    );
+                    (0..20).try_for_each(|_| core.notify(peer, ECHO, &request[..900]))?;
+                    core.flush()?;
+                }
+                core.call(peer, MARK, &[], &mut reply)?;
+                own.borrow_mut().push(ALLOCATIONS.get());
+            }
+        }
+        core.barrier().map(|()| marks.borrow()[1] - marks.borrow()[0])
+    });
+    assert_eq!(counts, Ok(vec![0, 0]));
+}
+
 #[test]
 fn on_shm() {
+    calls_allocate_nothing("shm", 200);
     collectives_allocate_nothing("shm", 100);
     steady_traffic_allocates_nothing("shm", 200);
 }
 
 #[test]
 fn on_udp() {
+    calls_allocate_nothing("udp", 100);
     collectives_allocate_nothing("udp", 50);
     steady_traffic_allocates_nothing("udp", 100);
 }
@@ -133,6 +189,7 @@ fn on_udp() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn on_verbs() {
+    calls_allocate_nothing("verbs", 5);
     collectives_allocate_nothing("verbs", 5);
     steady_traffic_allocates_nothing("verbs", 40);
 }

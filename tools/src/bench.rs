@@ -7,7 +7,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use spinwire::Config;
 use spinwire_bench::{Buffers, Error, Form, Length, Plan, Sizes, Test};
 
-use crate::{Failure, Format, launch, print};
+use crate::{Failure, Format, launch, parse_duration, print};
 
 const DEFAULT_DURATION: Duration = Duration::from_millis(200);
 
@@ -20,6 +20,10 @@ fn test_parser() -> impl TypedValueParser<Value = Test> {
         name @ "rate" => PossibleValue::new(name)
             .help("Windows of 64 non-blocking messages, 8 bytes each by default"),
         name @ "bandwidth" => PossibleValue::new(name).help("The same over a range of sizes"),
+        name @ "rpc" => PossibleValue::new(name).help("Echo calls; times are the round trip"),
+        name @ "handoff" => PossibleValue::new(name)
+            .alias("hand-off")
+            .help("A value to another core of the process and back; times are half of that"),
         name @ "broadcast" => PossibleValue::new(name).alias("bcast"),
         name @ "exclusive-scan" => PossibleValue::new(name).aliases(["exclusive_scan", "exscan"]),
         name @ "reduce-scatter" => PossibleValue::new(name).alias("reduce_scatter"),
@@ -57,7 +61,7 @@ pub struct Arguments {
     /// Fabrics to use (shm,verbs) or to leave out (^shm) [default: SPINWIRE_FABRIC]
     #[arg(long, value_name = "F")]
     fabric: Option<String>,
-    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M, and 8 for rate]
+    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M, and 8 for rate and rpc]
     #[arg(long, value_name = "BYTES|MIN:MAX")]
     size: Option<Sizes>,
     /// Timed iterations at each size
@@ -78,14 +82,22 @@ pub struct Arguments {
     /// How a collective is called
     #[arg(long, ignore_case = true, default_value = "blocking")]
     form: FormName,
+    /// For rpc: start so many calls a second whatever the replies do, and time each from when it was due
+    #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate)]
+    rate: Option<f64>,
     /// How to print the results
     #[arg(long, ignore_case = true, default_value = "table")]
     format: Format,
 }
 
-fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(&text.trim().to_lowercase())
-        .map_err(|_| "give a time with a unit, such as 500ms or 10s")
+fn parse_rate(text: &str) -> Result<f64, &'static str> {
+    let tidy = text.trim().trim_end_matches("/s").replace('_', "");
+    let scaled = |(suffixes, unit): ([char; 2], f64)| Some((tidy.strip_suffix(suffixes)?, unit));
+    let units = [(['k', 'K'], 1e3), (['M', 'M'], 1e6)];
+    let (number, unit) = units.into_iter().find_map(scaled).unwrap_or((&tidy, 1.0));
+    let rate = number.trim().parse().ok().map(|number: f64| number * unit);
+    rate.filter(|rate| (0.01..=1e10).contains(rate))
+        .ok_or("give calls a second, such as 5000, 100k or 1.5M")
 }
 
 impl Arguments {
@@ -98,6 +110,7 @@ impl Arguments {
             length: self.iters.map_or(time, Length::Iterations),
             warmup: self.warmup,
             validate: self.validate,
+            rate: self.rate,
             buffers: match self.buffers {
                 BufferSource::Heap => Buffers::Heap,
                 BufferSource::Engine => Buffers::Engine,
@@ -123,6 +136,9 @@ impl From<Error> for Failure {
 
 pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
     config.check()?;
+    if arguments.rate.is_some() && arguments.test != Test::Rpc {
+        return Err(Failure::Usage("--rate is for the rpc test alone".into()));
+    }
     if let Some(fabric) = &arguments.fabric {
         config = config.fabric(fabric);
         let renamed =
@@ -131,6 +147,8 @@ pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
     }
     if config.is_in_job() {
         take_part(arguments, config)
+    } else if arguments.test == Test::Handoff {
+        take_part(arguments, config.cores(arguments.ranks.unwrap_or(2)))
     } else {
         // A setting that names no device here is a wrong call, and not a failure of each rank.
         spinwire::Diagnosis::of_this_host(&config)?;

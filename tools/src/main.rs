@@ -3,10 +3,12 @@
 mod bench;
 mod doctor;
 mod launch;
+mod ping;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use spinwire::Config;
@@ -24,10 +26,12 @@ struct Arguments {
 enum Command {
     /// Start a job on this host
     Run(launch::Arguments),
-    /// Measure latency, message rate, bandwidth or a collective
+    /// Measure latency, message rate, bandwidth, calls, hand-off or a collective
     Bench(bench::Arguments),
     /// Show this machine, the plan that an engine would follow on it, and what to mend
     Doctor(doctor::Arguments),
+    /// Connect to a service with SPINWIRE_KEY, and time calls to it
+    Ping(ping::Arguments),
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -70,6 +74,11 @@ fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
+fn parse_duration(text: &str) -> Result<Duration, &'static str> {
+    humantime::parse_duration(&text.trim().to_lowercase())
+        .map_err(|_| "give a time with a unit, such as 500ms or 10s")
+}
+
 /// Reads the settings, and logs as much as they ask for.
 fn configure() -> Result<Config, Failure> {
     let log = |level| {
@@ -91,6 +100,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => launch::run(&arguments),
         Command::Bench(arguments) => bench::run(&arguments, config),
         Command::Doctor(arguments) => doctor::run(&arguments, config),
+        Command::Ping(arguments) => ping::run(&arguments, config),
     });
     let (status, message) = match outcome {
         Ok(()) => (0, None),

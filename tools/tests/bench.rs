@@ -54,6 +54,38 @@ fn every_collective_is_validated_in_every_form() {
 }
 
 #[test]
+fn calls_are_validated_in_a_closed_and_an_open_loop() {
+    for way in ["", "--rate 20k", "--ranks 5 --fabric udp", "--rate 1e9 --fabric udp"] {
+        let report = report(&format!("$S bench rpc {way} --size 0:256KiB --iters 5 --validate"));
+        assert_eq!(report["fabric"], if way.contains("udp") { "udp" } else { "shm" });
+        assert_eq!(column(&report, "iters"), [5; 20]);
+        assert!(counter(&report, "calls_served") >= 100.0);
+    }
+    assert_eq!(run("$S bench latency --rate 5").status, Some(2));
+    assert_eq!(run("$S bench rpc --rate 0").status, Some(2));
+}
+
+#[test]
+fn an_open_loop_counts_the_time_that_a_call_was_overdue() {
+    // All are due at once, so the last has waited for the whole run, and the mean for a good part.
+    let late = report("$S bench rpc --rate 10000M --iters 5000");
+    let value = |field: &str| late["results"][0][field].as_f64().unwrap();
+    assert!(value("mean_ns") > 20.0 * 1e9 / value("msgs_per_s"), "{late}");
+    let paced = report("$S bench rpc --rate 1_000/s --iters 30");
+    assert!(paced["rate"] == 1000.0 && paced["results"][0]["msgs_per_s"].as_f64() <= Some(1000.1));
+}
+
+#[test]
+fn hand_off_needs_both_cores_in_one_process() {
+    for line in ["$S bench handoff --ranks 3", "$S run -n 2 --cores 2 -- $S bench handoff"] {
+        let report = report(&format!("{line} --iters 50 --validate"));
+        assert_eq!((column(&report, "size"), column(&report, "iters")), (vec![8], vec![50]));
+    }
+    let ended = run("$S run -n 2 -- $S bench handoff");
+    assert!(ended.stderr.contains("ranks 0 and 1 are not in one process"), "{}", ended.stderr);
+}
+
+#[test]
 fn the_table_has_a_line_for_each_size() {
     let ended = run("$S bench Latency --size 512:2k --duration 5ms");
     let lines: Vec<_> = ended.stdout.lines().map(str::trim).collect();

@@ -73,17 +73,31 @@ impl Config {
     /// Reads the file that `SPINWIRE_CONFIG` names, and then the `SPINWIRE_` variables. Without a
     /// rank among them, it looks for the marks of `mpirun`, `mpiexec`, `srun` and `torchrun`.
     pub fn from_env() -> Result<Config> {
-        Config::from_variables(&Environment::new(std::env::vars_os()))
+        Config::default().with_env()
     }
 
-    fn from_variables(environment: &Environment) -> Result<Config> {
-        let mut config = Config::default();
-        environment.apply(&mut config)?;
-        config.parse()?;
-        if config.rank.is_none() {
-            config.launcher = Launcher::detect(environment)?;
+    /// Like [`Config::from_env`], but what has been set so far stands in for the defaults.
+    pub fn with_env(self) -> Result<Config> {
+        self.with_variables(&Environment::new(std::env::vars_os()))
+    }
+
+    /// Makes this process a job of its own, whatever started it: a client, say.
+    pub fn alone(self) -> Config {
+        Config { rank: None, size: None, launcher: None, ..self }
+    }
+
+    /// The value of the `key` setting, for a program that uses it for a service too.
+    pub fn secret(&self) -> &str {
+        &self.key.0
+    }
+
+    fn with_variables(mut self, environment: &Environment) -> Result<Config> {
+        environment.apply(&mut self)?;
+        self.parse()?;
+        if self.rank.is_none() {
+            self.launcher = Launcher::detect(environment)?;
         }
-        Ok(config)
+        Ok(self)
     }
 
     /// Whether this process has a place in a job that was started for it, by hand or by a launcher.
@@ -130,6 +144,7 @@ impl Config {
         within(PEER_TIMEOUT, self.peer_timeout, MIN_PEER_TIMEOUT, MAX_TIMEOUT)?;
         within(JOIN_TIMEOUT, self.join_timeout, Duration::from_millis(1), MAX_TIMEOUT)?;
         within(MTU, self.mtu.0.unwrap_or(MIN_DATAGRAM), MIN_DATAGRAM, usize::MAX)?;
+        within(CALL_MEMORY, self.call_memory.0.unwrap_or(0), 64 << 10, isize::MAX as usize / 2)?;
         within(SERVICE_LEVEL, self.service_level, 0, steering::MAX_SERVICE_LEVEL)?;
         within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX)?;
         if !self.log_level().eq_ignore_ascii_case(self.log.trim()) {

@@ -1,7 +1,8 @@
 use super::*;
 
 fn read(variables: &[(&str, &str)]) -> Result<Config> {
-    Config::from_variables(&Environment::new(variables.iter().copied()))
+    Config::default()
+        .with_variables(&Environment::new(variables.iter().copied()))
         .and_then(|config| config.check().map(|()| config))
 }
 

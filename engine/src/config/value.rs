@@ -79,7 +79,10 @@ fn size(text: &str) -> Result<usize, String> {
     let tidy = text.to_ascii_lowercase();
     let digits = tidy.trim_end_matches('b').trim_end_matches('i');
     let scaled = |suffix, unit| digits.strip_suffix(suffix).map(|digits| (digits, unit));
-    let (digits, unit) = scaled('k', 1 << 10).or(scaled('m', 1 << 20)).unwrap_or((digits, 1));
+    let (digits, unit) = scaled('k', 1 << 10)
+        .or(scaled('m', 1 << 20))
+        .or(scaled('g', 1 << 30))
+        .unwrap_or((digits, 1));
     let bytes = digits.trim().parse::<usize>().ok().and_then(|count| count.checked_mul(unit));
     bytes.ok_or_else(|| format!("{text:?} is not a whole size, such as 1472 or 4KiB"))
 }

@@ -112,11 +112,16 @@ impl Connection {
     ) -> bool {
         let (path, link_id) = (self.path, self.link_id);
         let mut greet = |is_hello| {
-            let (from, to) = (table.rank(Peer::OWN), table.rank(peer));
             let max_datagram = fabric.max_datagram() as u32;
-            let greeting =
-                Greeting { is_hello, fabric: fabric.kind(), from, to, link_id, max_datagram };
-            fabric.stage(path, &greeting.seal(&table.directory.key), None)
+            let greeting = |from, to| Greeting {
+                is_hello,
+                fabric: fabric.kind(),
+                from,
+                to,
+                link_id,
+                max_datagram,
+            };
+            fabric.stage(path, &table.greet(peer, greeting), None)
         };
         match &mut self.phase {
             Phase::Calling(calling) => {

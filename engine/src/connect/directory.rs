@@ -44,6 +44,32 @@ impl Card {
         &self.offers[fabric as usize]
     }
 
+    /// The fabric of highest priority that two cores share, which is the same seen from either.
+    pub fn choose(&self, other: &Card) -> Option<FabricKind> {
+        let is_shared = |&fabric: &FabricKind| match (self.offer(fabric), other.offer(fabric)) {
+            (Ok(ours), Ok(theirs)) => ours.reach.iter().any(|place| theirs.reach.contains(place)),
+            _ => false,
+        };
+        FabricKind::ALL.into_iter().filter(is_shared).max_by_key(|fabric| fabric.priority())
+    }
+
+    /// Why this core shares no fabric with that of a service.
+    pub fn why_none(&self, service: &Card) -> String {
+        let reasons =
+            FabricKind::ALL.map(|fabric| match (self.offer(fabric), service.offer(fabric)) {
+                (Err(reason), _) => format!("{fabric}: here, {reason}"),
+                (_, Err(reason)) => format!("{fabric}: there, {}", reason.escape_debug()),
+                (Ok(ours), Ok(theirs)) => {
+                    format!(
+                        "{fabric}: this end reaches {}, but that {}",
+                        ours.places(),
+                        theirs.places().escape_debug()
+                    )
+                }
+            });
+        format!("there is no fabric in common ({})", reasons.join("; "))
+    }
+
     fn offered(&self) -> String {
         let open = FabricKind::ALL.into_iter().filter(|&fabric| self.offer(fabric).is_ok());
         let names = open.map(FabricKind::name).collect::<Vec<_>>().join(", ");
@@ -67,16 +93,8 @@ impl Directory {
         &self.cards[rank.0 as usize]
     }
 
-    /// The fabric of highest priority that two ranks share, which is the same seen from either.
     pub fn choose(&self, own: Rank, other: Rank) -> Option<FabricKind> {
-        let is_shared = |&fabric: &FabricKind| match (
-            self.card(own).offer(fabric),
-            self.card(other).offer(fabric),
-        ) {
-            (Ok(ours), Ok(theirs)) => ours.reach.iter().any(|place| theirs.reach.contains(place)),
-            _ => false,
-        };
-        FabricKind::ALL.into_iter().filter(is_shared).max_by_key(|fabric| fabric.priority())
+        self.card(own).choose(self.card(other))
     }
 
     /// Why two ranks do not share a fabric.

@@ -97,10 +97,8 @@ impl Local {
     }
 
     fn try_offer(&mut self, offer: &mut Offer, table: &Table) -> Result<(), Errno> {
-        let (from, to) = (table.rank(Peer::OWN), table.rank(offer.peer));
         let address = table
-            .directory
-            .card(to)
+            .card(offer.peer)
             .offer(FabricKind::Shm)
             .as_ref()
             .map_err(|_| Errno::CONNREFUSED)?;
@@ -115,11 +113,12 @@ impl Local {
             contact.watched = contact.watched || self.switchboard.watch_process(line, None)?;
         }
         let (is_hello, fabric) = (!self.contacts[offer.peer].attached, FabricKind::Shm);
-        let greeting = Greeting { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
+        let greeting =
+            |from, to| Greeting { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
         let mut files = vec![offer.ring.as_fd(), self.inlets.bell_file()];
         files.extend(self.inlets.buzzer_file());
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));
-        self.switchboard.send(line, &greeting.seal(&table.directory.key), &files)
+        self.switchboard.send(line, &table.greet(offer.peer, greeting), &files)
     }
 
     /// Passes on what is in the rings, and returns the number of records.
@@ -160,9 +159,8 @@ impl Local {
     }
 
     fn on_packet(&mut self, line: Line, packet: Packet, table: &mut Table) {
-        let (own, fabric) = (table.rank(Peer::OWN), FabricKind::Shm);
-        let (from, version) = match Greeting::open(&packet.bytes, &table.directory.key, fabric, own)
-        {
+        let fabric = FabricKind::Shm;
+        let (from, version) = match table.open_greeting(&packet.bytes, fabric) {
             Ok(greeting) => (Some(greeting.from), None),
             Err(Refusal::Version { from, version }) => (Some(from), Some(version)),
             Err(Refusal::Foreign) => (None, None),
@@ -230,6 +228,22 @@ impl Local {
         self.offers.retain(|offer| offer.peer != peer);
         self.switchboard.hang_up_on(peer);
         table.depart(peer, fate, self.outlets.close(peer));
+    }
+
+    /// Says goodbye to one peer, and reads nothing more from it.
+    pub fn dismiss(&mut self, peer: Peer, table: &mut Table) {
+        self.outlets.say_goodbye(peer);
+        table.depart(peer, Fate::Left, self.outlets.close(peer));
+        self.forget(peer);
+    }
+
+    /// Leaves nothing of a peer that has gone for the next with its number.
+    pub fn forget(&mut self, peer: Peer) {
+        self.inlets.close(peer, &mut |_, _| {});
+        self.switchboard.hang_up_on(peer);
+        self.offers.retain(|offer| offer.peer != peer);
+        self.partings.retain(|parting| parting.0 != peer);
+        *self.contacts.entry(peer) = Contact::default();
     }
 
     /// Whether every peer holds its ring, and so keeps what is in it when this core has gone.

@@ -2,6 +2,7 @@
 
 mod connection;
 mod directory;
+mod guests;
 mod local;
 mod network;
 mod roster;
@@ -10,6 +11,7 @@ mod table;
 use std::os::fd::BorrowedFd;
 
 pub(crate) use directory::{Address, Card, Directory, Offer};
+pub(crate) use guests::{Guest, fresh_name};
 pub(crate) use local::Local;
 pub(crate) use network::Network;
 pub(crate) use table::{Departure, Route, Table};
@@ -59,6 +61,43 @@ impl Peers {
             ),
         }
         Ok(peer)
+    }
+
+    /// Makes contact with a service, without waiting for it.
+    pub fn visit(&mut self, service: Guest) -> Peer {
+        let (peer, table) = (self.table.admit_guest(service), &mut self.table);
+        match (network_of(&mut self.networks, table, peer), &mut self.local) {
+            (Some(network), _) => network.dial(peer, table),
+            (None, Some(local)) => local.offer(peer, None, table),
+            (None, None) => table.depart(peer, Fate::Left, true),
+        }
+        peer
+    }
+
+    /// Ends the connection to a guest.
+    pub fn dismiss(&mut self, peer: Peer) {
+        match (network_of(&mut self.networks, &self.table, peer), &mut self.local) {
+            _ if !self.table.is_guest(peer) => {}
+            (Some(network), _) => {
+                network.dismiss(peer);
+                self.table.depart(peer, Fate::Left, true);
+            }
+            (None, Some(local)) => local.dismiss(peer, &mut self.table),
+            (None, None) => {}
+        }
+    }
+
+    /// Frees all that was kept for guests that have gone.
+    #[inline]
+    pub fn retire_guests(&mut self) {
+        for at in (0..self.table.retiring.len()).rev() {
+            let peer = self.table.retiring[at];
+            if self.networks.iter_mut().all(|network| network.try_forget(peer)) {
+                self.local.iter_mut().for_each(|local| local.forget(peer));
+                self.table.retiring.swap_remove(at);
+                self.table.vacate(peer);
+            }
+        }
     }
 
     #[inline]
@@ -167,7 +206,10 @@ impl Peers {
     /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
     /// the kernel reports it anyway.
     pub fn check_on_awaited(&mut self, everyone: bool) {
+        self.table.lobby.check();
         for network in &mut self.networks {
+            // A guest that has died holds memory here, whether anything waits for it or not.
+            self.table.guests().for_each(|guest| network.await_news(guest));
             network.check_on_awaited(everyone);
         }
     }

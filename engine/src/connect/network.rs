@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use super::connection::{Connection, Phase};
 use super::roster::Roster;
-use super::table::{Fate, Table};
+use super::table::{Fate, Route, Table};
 use crate::counters::{Counter, Counters};
 use crate::fabric::{BATCH, Fabric, Path};
-use crate::link::{Link, Moment, Patience};
+use crate::link::{Moment, Patience};
 use crate::memory::Pool;
 use crate::names::{FabricKind, Peer};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
@@ -89,17 +89,19 @@ impl Network {
     /// Starts the handshake.
     pub fn dial(&mut self, peer: Peer, table: &mut Table) {
         let (own, rank) = (table.rank(Peer::OWN), table.rank(peer));
-        if self.is_fallback {
+        if self.is_fallback && !table.is_guest(peer) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
                 let reason = table.directory.why_not(FabricKind::Verbs, own, rank);
                 tracing::warn!("rank {own} uses UDP to rank {rank}, although this host has an active RDMA port: {reason}");
             });
         }
-        let address = table.directory.card(rank).offer(self.kind).as_ref().map_err(String::clone);
+        let address = table.card(peer).offer(self.kind).as_ref().map_err(String::clone);
         match address.and_then(|address| self.fabric.open_path(&address.bytes)) {
             Ok(path) => {
-                let link_id = self.incarnation & !PEER_MASK | u64::from(peer.0);
+                // Guests take each other's numbers, but never their names.
+                let link_id =
+                    (self.incarnation ^ u64::from(rank.0) << 32) & !PEER_MASK | u64::from(peer.0);
                 self.roster.add(peer, Connection::new(path, link_id));
             }
             Err(reason) => table.depart(peer, Fate::Unreachable(reason.into()), true),
@@ -145,12 +147,11 @@ impl Network {
         let (kind, sizes) = (self.kind, self.sizes);
         let completions = fabric.poll(&mut |datagram, origin, pool| {
             if Greeting::is_one(datagram) {
-                let greeting =
-                    Greeting::open(datagram, &table.directory.key, kind, table.rank(Peer::OWN));
+                let greeting = table.open_greeting(datagram, kind);
                 // Data may follow in this very batch, so a link that can open does so now.
                 if let Ok(greeting) = &greeting
                     && let Some(connection) =
-                        table.find(greeting.from).and_then(|peer| roster.get(peer))
+                        table.find_any(greeting.from).and_then(|peer| roster.get(peer))
                 {
                     connection.on_greeting(greeting, sizes);
                 }
@@ -168,8 +169,11 @@ impl Network {
             tracing::trace!(from = %table.rank(peer), header = ?parts.0, len = parts.1.len());
             let had_left = matches!(connection.phase, Phase::Left(_));
             let Some(link) = connection.link() else { return counters.bump(Counter::Rejected) };
+            let is_there = table.route(peer) != Route::Gone;
             link.on_datagram(parts, at, (pool, stash), counters, &mut |record| {
-                deliver(peer, record)
+                if is_there {
+                    deliver(peer, record)
+                }
             });
             if let Some(farewell) = link.farewell().filter(|_| !had_left) {
                 table.depart(peer, Fate::after(farewell), !link.holds_messages());
@@ -263,13 +267,38 @@ impl Network {
     /// Forgets a peer without a word. If it lives, it will find this core silent.
     #[cold]
     pub fn sever(&mut self, peer: Peer, fate: Fate, table: &mut Table) {
-        let mut connection = self.roster.connections.entry(peer).take();
-        let link = connection.as_deref_mut().and_then(Connection::link);
-        table.depart(peer, fate, !link.as_deref().is_some_and(Link::holds_messages));
-        if let Some(link) = link {
+        let link = self.roster.get(peer).and_then(Connection::link);
+        table.depart(peer, fate, !link.is_some_and(|link| link.holds_messages()));
+        self.forget(peer);
+    }
+
+    fn forget(&mut self, peer: Peer) {
+        let Some(mut connection) = self.roster.remove(peer) else { return };
+        if let Some(link) = connection.link() {
             link.clear(self.fabric.pool(), &mut self.stash);
             link.rest(&mut self.roster.workspaces);
         }
+        self.fabric.close_path(connection.path);
+    }
+
+    /// Says goodbye to one peer.
+    pub fn dismiss(&mut self, peer: Peer) {
+        self.roster
+            .touch(peer)
+            .into_iter()
+            .for_each(|connection| connection.say_goodbye(Farewell::Closed));
+    }
+
+    /// Forgets a peer that has gone, unless a goodbye to it is still on its way.
+    pub fn try_forget(&mut self, peer: Peer) -> bool {
+        let is_leaving = self
+            .roster
+            .get(peer)
+            .is_some_and(|known| matches!(&known.phase, Phase::Leaving(link) if !link.is_idle()));
+        if !is_leaving {
+            self.forget(peer);
+        }
+        !is_leaving
     }
 
     #[inline]

@@ -18,6 +18,7 @@ pub(super) struct Roster {
     pub awaited: Vec<Peer>,
     pub workspaces: Vec<Workspace>,
     added: usize,
+    made: usize,
 }
 
 impl Roster {
@@ -26,13 +27,23 @@ impl Roster {
         *self.connections.entry(peer) = Some(Box::new(connection));
         self.added += 1;
         for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
-            list.reserve(self.added - list.len());
+            list.reserve(self.added.saturating_sub(list.len()));
         }
         self.workspaces.reserve(self.added);
-        if self.added <= READY_WORKSPACES {
+        if self.made < self.added.min(READY_WORKSPACES) {
+            self.made += 1;
             self.workspaces.push(Workspace::new());
         }
         self.touch(peer);
+    }
+
+    pub fn remove(&mut self, peer: Peer) -> Option<Box<Connection>> {
+        let connection = self.connections.entry(peer).take()?;
+        self.added -= 1;
+        for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
+            list.retain(|&listed| listed != peer);
+        }
+        Some(connection)
     }
 
     #[inline]

@@ -125,6 +125,10 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.open_path(address)
     }
 
+    fn close_path(&mut self, path: Path) {
+        self.inner.close_path(path);
+    }
+
     fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
         self.inner.on_heard(path, origin, proves);
     }

@@ -72,6 +72,9 @@ pub(crate) trait Fabric: Send {
     /// Starts to find the way to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
 
+    /// Frees a path. Nothing for it is staged.
+    fn close_path(&mut self, _: Path) {}
+
     /// Both ends of a path, for someone who wants to know why it does not work.
     fn describe(&self, path: Path) -> String;
 

@@ -58,15 +58,22 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
-    pub fn new<'a>(events: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Watch> {
+    pub fn new<'a>(mut events: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Watch> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
         epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
-        for event in events {
-            // By edge, since it stays readable until the core has had time to attend to it.
-            epoll::add(&epoll, event, EventData::new_u64(EVENT), EventFlags::IN | EventFlags::ET)?;
-        }
-        Ok(Watch { epoll, stop })
+        let watch = Watch { epoll, stop };
+        events.try_for_each(|event| watch.add(event)).map(|()| watch)
+    }
+
+    pub fn add(&self, event: BorrowedFd<'_>) -> io::Result<()> {
+        // By edge, since it stays readable until the core has had time to attend to it.
+        Ok(epoll::add(
+            &self.epoll,
+            event,
+            EventData::new_u64(EVENT),
+            EventFlags::IN | EventFlags::ET,
+        )?)
     }
 
     /// Sleeps until an event or for `pause`. False if it is time to stop.
@@ -86,7 +93,7 @@ impl Watch {
 
 /// Stops its thread when dropped.
 pub(crate) struct Housekeeper {
-    watch: Arc<Watch>,
+    pub watch: Arc<Watch>,
     thread: Option<JoinHandle<()>>,
     process: u32,
 }

@@ -3,8 +3,8 @@
 mod launchers;
 mod member;
 mod root;
-mod session;
-mod socket;
+pub(crate) mod session;
+pub(crate) mod socket;
 
 use std::os::fd::OwnedFd;
 use std::time::Duration;

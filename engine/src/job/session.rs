@@ -15,10 +15,10 @@ use crate::wire::{VERSION, encode, version_mismatch};
 
 const MAGIC: &[u8; 8] = b"spinwire";
 /// The most that is read from someone who has not shown the key.
-pub(super) const MAX_OPENING: usize = 256;
+pub(crate) const MAX_OPENING: usize = 256;
 pub(super) const MAX_CLAIM: usize = 1 << 20;
 
-pub(super) type Nonce = [u8; 16];
+pub(crate) type Nonce = [u8; 16];
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Claim {
@@ -39,11 +39,11 @@ pub(super) fn unpack(packed: &[u8]) -> Option<Vec<Vec<u8>>> {
     postcard::from_bytes(&miniz_oxide::inflate::decompress_to_vec(packed).ok()?).ok()
 }
 
-pub(super) fn opening(nonce: &Nonce) -> Vec<u8> {
+pub(crate) fn opening(nonce: &Nonce) -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes(), nonce].concat()
 }
 
-pub(super) fn read_opening(message: &[u8]) -> Result<Nonce, String> {
+pub(crate) fn read_opening(message: &[u8]) -> Result<Nonce, String> {
     let stranger = || "it does not speak spinwire's protocol".to_owned();
     let rest = message.strip_prefix(MAGIC).ok_or_else(stranger)?;
     match rest.split_first_chunk().map(|(version, nonce)| (u16::from_le_bytes(*version), nonce)) {
@@ -54,7 +54,7 @@ pub(super) fn read_opening(message: &[u8]) -> Result<Nonce, String> {
 }
 
 /// Seals the messages of one connection, each with a key that is good for it alone.
-pub(super) struct Session {
+pub(crate) struct Session {
     key: Key,
     messages: u32,
 }

@@ -16,9 +16,9 @@ use crate::error::{Error, Result};
 
 const PREFIX: usize = 4;
 
-/// Where process 0 listens.
+/// Where process 0, or a service, listens.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum RootAddress {
+pub(crate) enum RootAddress {
     Tcp {
         host: String,
         port: u16,
@@ -29,6 +29,10 @@ pub(super) enum RootAddress {
 
 impl RootAddress {
     pub fn parse(text: &str) -> Result<RootAddress> {
+        RootAddress::read(text, 1).map_err(|problem| Error::setting(ROOT, problem))
+    }
+
+    pub fn read(text: &str, least_port: u16) -> Result<RootAddress, String> {
         let text = text.trim();
         if let Some(name) = text.strip_prefix('@') {
             return Ok(RootAddress::Local(name.into()));
@@ -36,12 +40,10 @@ impl RootAddress {
         let parsed = text.rsplit_once(':').and_then(|(host, port)| {
             let host = host.trim().trim_start_matches('[').trim_end_matches(']').to_lowercase();
             let is_host = host.parse::<IpAddr>().is_ok() || !host.contains([':', '/', ' ']);
-            let port = port.trim().parse().ok().filter(|&port| port != 0)?;
+            let port = port.trim().parse().ok().filter(|&port| port >= least_port)?;
             (is_host && !host.is_empty()).then_some(RootAddress::Tcp { host, port })
         });
-        parsed.ok_or_else(|| {
-            Error::setting(ROOT, format!("{text:?} is not HOST:PORT, such as node1:7777"))
-        })
+        parsed.ok_or_else(|| format!("{text:?} is not HOST:PORT, such as node1:7777"))
     }
 
     /// Whether only this host can reach it.
@@ -133,7 +135,7 @@ fn prepare(listener: OwnedFd) -> io::Result<OwnedFd> {
     Ok(listener)
 }
 
-pub(super) struct Stream {
+pub(crate) struct Stream {
     pub socket: OwnedFd,
     inbox: Vec<u8>,
 }
@@ -207,7 +209,7 @@ impl Stream {
 }
 
 /// Sleeps until a socket is ready or the deadline passes, and tells for each whether it is.
-pub(super) fn wait<'a>(
+pub(crate) fn wait<'a>(
     sockets: impl IntoIterator<Item = &'a OwnedFd>,
     until: PollFlags,
     deadline: Instant,

@@ -3,15 +3,26 @@
 //! A blocking call's slices are never stored. The call lends them to each turn of the loop as a
 //! [`Lent`], and its request keeps only its place in them, so nothing can outlive the call.
 
+use std::any::Any;
+
 use crate::memory::{Buffer, Store, Stored, copy};
 
-/// The slices of the blocking call that is running, if there is one.
+/// What the call that is running lends to its turns.
 pub(crate) enum Lent<'a, 'b> {
     Nothing,
     Source(&'a [&'b [u8]]),
     Target(&'a mut [&'b mut [u8]]),
     /// A collective's input and output.
     Both(&'a [u8], &'a mut [u8]),
+    /// The program's handlers, whose type only the layer of calls knows.
+    Handlers(&'a mut dyn Any),
+}
+
+impl Lent<'_, '_> {
+    #[inline]
+    pub fn handlers<T: Any>(&mut self) -> Option<&mut T> {
+        if let Lent::Handlers(handlers) = self { handlers.downcast_mut() } else { None }
+    }
 }
 
 /// A place in a list of slices.

@@ -26,8 +26,7 @@ use crate::connect::{Departure, Flow, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
-use crate::wire::collective::Raw;
-use crate::wire::frame::{Control, Frame, Label, RequestId};
+use crate::wire::frame::{Control, Frame, Label, Other, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
 use requests::{Requests, State};
@@ -245,15 +244,15 @@ impl Messages {
         slot.is_some_and(|slot| self.outbound.try_copy_aside(&mut self.requests, slot, parts))
     }
 
-    /// Takes in a record of frames from `peer`. Those of collectives go to `above`, which answers
-    /// `None` if one is impossible.
+    /// Takes in a record of frames from `peer`. Those of other layers go to `above`, which
+    /// answers `None` if one is impossible.
     #[inline]
     pub fn on_record(
         &mut self,
         peer: Peer,
         mut record: &[u8],
         lent: &mut Lent<'_, '_>,
-        mut above: impl FnMut(Raw<'_>, &mut Lent<'_, '_>) -> Option<Flow>,
+        mut above: impl FnMut(Other<'_>, &mut Lent<'_, '_>) -> Option<Flow>,
     ) -> Flow {
         let mut flow = Flow::More;
         if self.expelled.contains(&peer) {
@@ -275,9 +274,7 @@ impl Messages {
                 }
                 Frame::Data { receive, bytes } => inbound::on_data(around, peer, receive, bytes),
                 Frame::Control(control) => self.on_control(peer, control, lent),
-                Frame::Collective(raw) => {
-                    above(raw, lent).map(|wish| flow = flow.max(wish)).is_some()
-                }
+                Frame::Other(raw) => above(raw, lent).map(|wish| flow = flow.max(wish)).is_some(),
             };
             if !is_sound {
                 return self.expel(peer);

@@ -77,10 +77,10 @@ pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags)
     found?
 }
 
-pub(super) fn flush(driver: &mut Driver, wait: Wait) -> Result<()> {
-    driver.turn(&mut Lent::Nothing);
+pub(super) fn flush(driver: &mut Driver, wait: Wait, lent: &mut Lent<'_, '_>) -> Result<()> {
+    driver.turn(lent);
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.napping().until(driver, &mut Lent::Nothing, flushed, |engine| wait.called_off(engine))?;
+    wait.napping().until(driver, lent, flushed, |engine| wait.called_off(engine))?;
     driver.engine.take_undelivered()
 }
 

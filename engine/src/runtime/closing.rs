@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::driver::Driver;
 use super::engine::Engine;
 use super::waiting::Wait;
+use crate::calls::Failure;
 use crate::error::{Error, Result};
 use crate::message::Lent;
 use crate::wire::Farewell;
@@ -19,6 +20,7 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     // A neighbour whose call has not been answered yet is owed a goodbye too.
     driver.attend(&mut Lent::Nothing);
     driver.engine.messages.close();
+    driver.engine.calls.close();
     if farewell == Farewell::Failed {
         driver.engine.messages.cancel_sends();
         // Anyone may be waiting for this core, whether there has been contact or not.
@@ -34,7 +36,9 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
         rank: driver.engine.peers.table.rank(peer),
         reason: "the time for closing ran out".into(),
     });
-    let undelivered = driver.engine.take_undelivered();
+    let unhandled =
+        (!driver.engine.calls.is_flushed()).then(|| Failure::TimedOut.error(true, None));
+    let undelivered = driver.engine.take_undelivered().and(unhandled.map_or(Ok(()), Err));
     driver.engine.messages.cancel_sends();
     driver.turn(&mut Lent::Nothing);
     // To a peer that is short of messages, this is no orderly end.

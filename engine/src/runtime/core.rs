@@ -2,10 +2,8 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::collective::Collective;
@@ -14,10 +12,12 @@ use super::group::Group;
 use super::request::{Completion, Home, Payload, Progress, Request, Sealed};
 use super::setup::{Identity, Seat, join};
 use super::sleeping::Bed;
-use super::waiting::{Idling, Wait};
+use super::waiting::Wait;
 use super::{blocking, closing, nonblocking};
+use crate::calls::Handlers;
 use crate::collective::{GroupId, Kind};
-use crate::config::{Config, IDLE};
+use crate::config::Config;
+use crate::connect::Card;
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::Housekeeper;
@@ -25,6 +25,7 @@ use crate::memory::Buffer;
 use crate::message::{Awaits, Data, Lent, Memory, total_len};
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::reduction::{Element, Operator};
+use crate::service::Desk;
 use crate::sys::cpu::Pinned;
 use crate::wire::Farewell;
 
@@ -48,6 +49,9 @@ pub struct Core {
     world: Group,
     identity: Identity,
     wait: Wait,
+    handlers: Handlers,
+    /// One for each listener that it serves.
+    desks: Vec<Arc<Desk>>,
     is_closed: bool,
     _pinned: Option<Pinned>,
 }
@@ -79,6 +83,8 @@ impl Core {
             home,
             wait: Wait { idling: identity.idling, deadline: None },
             identity,
+            handlers: Handlers::default(),
+            desks: Vec::new(),
             is_closed: false,
         })
     }
@@ -86,6 +92,39 @@ impl Core {
     #[inline(always)]
     pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
         call(&mut self.home.borrow_mut().enter())
+    }
+
+    /// Like [`Core::enter`], for a call that may run the program's handlers.
+    #[inline(always)]
+    pub(super) fn enter_serving<T>(
+        &mut self,
+        call: impl FnOnce(&mut Driver, Wait, &mut Handlers) -> T,
+    ) -> T {
+        call(&mut self.home.borrow_mut().enter(), self.wait, &mut self.handlers)
+    }
+
+    pub(super) fn desks(&mut self) -> &mut Vec<Arc<Desk>> {
+        &mut self.desks
+    }
+
+    #[inline]
+    pub(super) fn bed(&self) -> Option<&Arc<Bed>> {
+        self.identity.bed.as_ref()
+    }
+
+    pub(super) fn card(&self) -> &Card {
+        &self.identity.card
+    }
+
+    pub(super) fn peer_timeout(&self) -> Duration {
+        self.identity.peer_timeout
+    }
+
+    /// Opens the network fabrics that the job had no need of, and returns the card with them.
+    pub(super) fn open_networks(&mut self) -> Result<Card> {
+        let (mut owner, watch) = (self.home.borrow_mut(), &self.housekeeper.watch);
+        self.identity.open_networks(&mut owner, watch)?;
+        Ok(self.identity.card.clone())
     }
 
     #[inline]
@@ -295,59 +334,6 @@ impl Core {
         Collective::new(&self.world(), Kind::Allreduce).method(op.method()).run_in_place(self, data)
     }
 
-    /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
-    /// and the core shares its CPU with other ranks, it yields.
-    pub fn poll(&mut self) -> bool {
-        let worked = self.enter(|driver| driver.turn(&mut Lent::Nothing)) > 0;
-        if !worked && self.wait.idling == Idling::Yield {
-            std::thread::yield_now();
-        }
-        worked
-    }
-
-    /// Waits, by spinning, yielding or sleeping, until something has happened since this last
-    /// returned: a message, the end of a request, or a use of [`Core::waker`]. It may return for
-    /// nothing, and a core that never sleeps only polls once. It fails at a deadline.
-    ///
-    /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
-    pub fn idle(&mut self) -> Result<()> {
-        if self.identity.bed.is_none() {
-            self.poll();
-            return self.wait.overdue().map_or(Ok(()), Err);
-        }
-        self.enter(|driver| self.wait.for_news(driver))
-    }
-
-    /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
-    pub fn waker(&self) -> Waker {
-        self.identity.bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from)
-    }
-
-    /// A descriptor for the program's own `epoll` loop, if the `idle` setting is `sleep`. Wait for
-    /// it to be readable only after [`Core::arm`] has returned true, and never read from it.
-    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.bed().map(|bed| bed.descriptor())
-    }
-
-    /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
-    /// when the core has work or a timer runs out. False means that something has happened since
-    /// the last call: poll, look at it, and call again. Make no other call before sleeping.
-    pub fn arm(&mut self) -> Result<bool> {
-        let bed = self.bed()?;
-        Ok(self.enter(|driver| {
-            let is_armed = !driver.has_news && bed.arm(driver, &mut Lent::Nothing, None);
-            driver.has_news = false;
-            is_armed
-        }))
-    }
-
-    fn bed(&self) -> Result<&Arc<Bed>> {
-        self.identity
-            .bed
-            .as_ref()
-            .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
-    }
-
     /// Whether the request has ended, so that [`Core::wait`] would return at once. If it has not,
     /// this polls once and looks again.
     pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
@@ -382,8 +368,11 @@ impl Core {
 
     /// Waits until every message sent so far has reached its peer, and has been received there if
     /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
+    /// It does the same for one-way calls, and runs handlers meanwhile.
     pub fn flush(&mut self) -> Result<()> {
-        self.enter(|driver| blocking::flush(driver, self.wait))
+        self.enter_serving(|driver, wait, handlers| {
+            blocking::flush(driver, wait, &mut Lent::Handlers(handlers))
+        })
     }
 
     /// Times a round trip to `rank`, whose program need do nothing for it.
@@ -460,6 +449,7 @@ impl Core {
         if std::mem::replace(&mut self.is_closed, true) || self.housekeeper.is_forked() {
             return Ok(());
         }
+        self.desks.clear();
         let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
         self.enter(|driver| closing::close(driver, wait, farewell))
     }

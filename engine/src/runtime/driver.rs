@@ -35,11 +35,12 @@ pub(super) struct Driver {
 impl Driver {
     pub fn new(
         engine: Engine,
+        origin: Instant,
         bed: Option<Arc<Bed>>,
         signals: Arc<Signals>,
         counters: Counters,
     ) -> Driver {
-        let (origin, now) = (Instant::now(), Time::default());
+        let now = Time::default();
         Driver {
             engine,
             bed,
@@ -162,6 +163,28 @@ impl Driver {
         }
     }
 
+    /// Counts a call that took no turn, and tells whether it is time for one.
+    #[inline]
+    pub fn is_turn_due(&mut self) -> bool {
+        self.calls_since_turn += 1;
+        self.is_packing || self.calls_since_turn >= TURN_EVERY
+    }
+
+    /// Sends what calls have queued.
+    #[inline]
+    pub fn send_calls(&mut self) {
+        let Engine { peers, calls, .. } = &mut self.engine;
+        if !calls.is_idle() {
+            calls.pack(peers);
+            peers.transmit(|| read_clock(self.origin));
+        }
+    }
+
+    #[inline]
+    pub fn time_of(&self, deadline: Option<Instant>) -> Time {
+        deadline.map_or(Time::NEVER, |at| Time(nanos(at.saturating_duration_since(self.origin))))
+    }
+
     /// Comes before a wait that takes no turns: nothing may be left packed, or be neglected for
     /// long. A send is the better moment for the turn, so it gets the first chance.
     #[inline]
@@ -181,6 +204,6 @@ impl Driver {
     }
 }
 
-fn read_clock(origin: Instant) -> Time {
+pub(super) fn read_clock(origin: Instant) -> Time {
     Time(nanos(origin.elapsed()))
 }

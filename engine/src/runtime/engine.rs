@@ -1,13 +1,14 @@
 //! All that a core does, as a step function. It has no clock and never blocks, so the core, its
 //! housekeeper and the simulator can each drive it.
 
+use crate::calls::Calls;
 use crate::collective::Collectives;
-use crate::connect::{Peers, Route};
+use crate::connect::{Flow, Peers, Route};
 use crate::error::{Error, Result};
 use crate::message::{Envelope, Failure, Lent, Messages, Outcome, Pattern};
 use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
 use crate::time::{Nanos, Time};
-use crate::wire::frame::Label;
+use crate::wire::frame::{Label, Other};
 
 /// The context of the program's own messages.
 const USER: u32 = 0;
@@ -18,6 +19,7 @@ pub(crate) struct Engine {
     pub peers: Peers,
     pub messages: Messages,
     pub collectives: Collectives,
+    pub calls: Calls,
     check_every: Nanos,
     next_check: Time,
     /// The sources of probes that found nothing since the last check. `None` is any source.
@@ -31,6 +33,7 @@ impl Engine {
         peers: Peers,
         messages: Messages,
         collectives: Collectives,
+        calls: Calls,
         peer_timeout: Nanos,
     ) -> Engine {
         let check_every = peer_timeout / CHECKS;
@@ -39,6 +42,7 @@ impl Engine {
             peers,
             messages,
             collectives,
+            calls,
             check_every,
             next_check: Time(check_every),
             probed,
@@ -51,8 +55,11 @@ impl Engine {
     pub fn turn(&mut self, now: Time, attend: bool, lent: &mut Lent<'_, '_>) -> usize {
         // Take a batch from each fabric, match what is in it, and run the links' timers.
         let deliver = &mut |peer, record: &[u8]| {
-            self.messages.on_record(peer, record, lent, |raw, lent| {
-                self.collectives.on_frame(peer, raw, lent)
+            self.messages.on_record(peer, record, lent, |other, lent| match other {
+                Other::Collective(raw) => self.collectives.on_frame(peer, raw, lent),
+                Other::Call(raw) => {
+                    self.calls.on_frame(peer, raw, lent.handlers(), None).map(|()| Flow::More)
+                }
             })
         };
         let received = self.peers.poll(now, attend, deliver);
@@ -63,9 +70,11 @@ impl Engine {
         // replies and waiting sends.
         let departures = self.peers.table.departures.len();
         let packed = self.collectives.advance(now, &mut self.peers, lent)
-            + self.messages.advance(&mut self.peers, lent);
+            + self.messages.advance(&mut self.peers, lent)
+            + self.calls.advance(now, &mut self.peers, lent.handlers());
         // Send it all, with acknowledgements and repairs, behind one doorbell.
         self.peers.transmit(|| now);
+        self.peers.retire_guests();
         received + departures + packed
     }
 
@@ -80,7 +89,10 @@ impl Engine {
                 None => awaits_any = true,
             }
         }
-        self.collectives.awaited().for_each(|peer| self.peers.await_news(peer));
+        self.collectives
+            .awaited()
+            .chain(self.calls.awaited())
+            .for_each(|peer| self.peers.await_news(peer));
         self.peers.check_on_awaited(awaits_any);
         // One live peer shows that a wait for any source is not hopeless. Without one, look ever
         // wider, starting once the wait has lasted a whole period.
@@ -181,13 +193,13 @@ impl Engine {
 
     /// Whether every send has ended and every message has been acknowledged.
     pub fn is_flushed(&self) -> bool {
-        self.messages.is_flushed() && self.peers.undelivered().is_none()
+        self.messages.is_flushed() && self.calls.is_flushed() && self.peers.undelivered().is_none()
     }
 
     /// Whether every frame that could be packed has been.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.messages.is_idle() && self.collectives.is_idle()
+        self.messages.is_idle() && self.collectives.is_idle() && self.calls.is_idle()
     }
 
     /// Whether no peer needs anything more from this core.
@@ -195,6 +207,7 @@ impl Engine {
         self.is_flushed()
             && self.messages.is_idle()
             && self.collectives.is_finished()
+            && self.calls.is_drained()
             && self.peers.is_idle()
     }
 
@@ -202,7 +215,7 @@ impl Engine {
     pub fn take_undelivered(&mut self) -> Result<()> {
         let table = &mut self.peers.table;
         self.messages.take_undelivered().into_iter().for_each(|peer| table.note_undelivered(peer));
-        let Some(peer) = table.undelivered.take() else { return Ok(()) };
+        let Some(peer) = table.undelivered.take() else { return self.calls.take_failure() };
         let reason = match table.route(peer) {
             Route::Gone => table.error(peer).to_string().into(),
             _ => "it turned them away, by closing or by cancelling a receive".into(),
@@ -217,10 +230,9 @@ impl Engine {
 
     /// No timer runs out before this.
     pub fn next_timer(&self) -> Time {
-        self.peers
-            .networks
-            .iter()
-            .map(|network| network.next_timer())
-            .fold(self.next_check.min(self.collectives.next_timer()), Time::min)
+        self.peers.networks.iter().map(|network| network.next_timer()).fold(
+            self.next_check.min(self.collectives.next_timer()).min(self.calls.next_timer()),
+            Time::min,
+        )
     }
 }

@@ -1,6 +1,7 @@
 //! The core and its public calls. Only this layer blocks or reads the clock.
 
 mod blocking;
+mod calling;
 mod closing;
 mod collecting;
 mod collective;
@@ -9,9 +10,11 @@ mod driver;
 pub(crate) mod engine;
 mod forming;
 mod group;
+mod idling;
 mod nonblocking;
 mod operation;
 mod request;
+mod serving;
 pub(crate) mod setup;
 mod site;
 mod sleeping;
@@ -20,6 +23,7 @@ pub(crate) mod threads;
 mod waiting;
 
 pub use self::core::Core;
+pub use calling::{Answer, Pending};
 pub use collective::{Barrier, Collective};
 pub use group::Group;
 pub use operation::Operation;

@@ -5,17 +5,19 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Waker;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use super::core::Core;
-use super::driver::Driver;
+use super::driver::{Driver, read_clock};
 use super::engine::Engine;
 use super::site::{Opener, Opening, Site};
 use super::sleeping::Bed;
 use super::survey::Survey;
 use super::waiting::Idling;
+use crate::calls::Calls;
 use crate::collective::{Collectives, Layout};
 use crate::config::{Config, Idle, MAX_RANKS};
 use crate::connect::{Card, Directory, Peers, Table};
@@ -26,7 +28,7 @@ use crate::job::Exchange;
 use crate::message::{Limits, Messages};
 use crate::names::{FabricKind, Rank};
 use crate::time::nanos;
-use crate::topology::{Demand, place, shared_subnet};
+use crate::topology::{Demand, Place, place, shared_subnet};
 use crate::{fabric, sys};
 
 /// A core that has joined its job and waits for a thread. Until then, it is a busy peer.
@@ -36,7 +38,7 @@ pub struct Seat {
     pub(super) identity: Identity,
 }
 
-/// What never changes about a core.
+/// What a core is, apart from its engine.
 pub(super) struct Identity {
     pub rank: Rank,
     pub cpu: Option<u32>,
@@ -46,6 +48,39 @@ pub(super) struct Identity {
     pub directory: Arc<Directory>,
     pub world: Arc<Layout>,
     pub counters: Counters,
+    pub site: Arc<Site>,
+    pub place: Place,
+    /// With the fabrics that it has open now.
+    pub card: Card,
+}
+
+impl Identity {
+    /// Opens the network fabrics that are allowed and not open yet. Opening can take long, so the
+    /// housekeeper has the engine meanwhile.
+    pub fn open_networks(&mut self, owner: &mut Owner<Driver>, watch: &Watch) -> Result<()> {
+        let (rank, place, card, counters) =
+            (self.rank, self.place.clone(), self.card.clone(), self.counters.clone());
+        let mut opening =
+            Opening { rank, place, card, local: None, networks: Vec::new(), counters };
+        for kind in FabricKind::ALL.into_iter().filter(|&kind| kind != FabricKind::Shm) {
+            let is_open =
+                owner.enter().engine.peers.networks.iter().any(|network| network.kind == kind);
+            if is_open || !self.site.settings.fabrics.allows(&[kind.name()]) {
+                continue;
+            }
+            self.card.offers[kind as usize] =
+                self.site.open_network(kind, &mut opening, &fabric::open, false)?;
+            if let Some(network) = opening.networks.pop() {
+                let watched =
+                    network.fabric.events().into_iter().try_for_each(|event| watch.add(event));
+                watched
+                    .and_then(|()| self.bed.iter().try_for_each(|bed| bed.add(&*network.fabric)))
+                    .during("watch for events")?;
+                owner.enter().engine.peers.networks.push(network);
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Seat {
@@ -100,8 +135,8 @@ fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
 
 pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>> {
     config.check_place()?;
-    let settings = &config.parse()?;
-    let survey = &Survey::of_this_host(settings)?;
+    let settings = config.parse()?;
+    let survey = Survey::of_this_host(&settings)?;
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
@@ -128,24 +163,24 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
     );
     let key = exchange.job_key();
     let [a, b, c, d, ..] = key.digest(b"id");
-    let site = Site {
-        config,
+    let site = Arc::new(Site {
+        config: config.clone(),
+        mask: survey.cpus.as_slice().into(),
         settings,
         survey,
-        mask: survey.cpus.as_slice().into(),
         neighbours,
         needs_network: neighbours < size,
         is_one_stack: processes.iter().all(|process| process.stack == us.stack),
         job_id: u32::from_le_bytes([a, b, c, d]),
-        opener,
-    };
+    });
 
     let ranks = (cores(before) as u32..).map(Rank);
     // What is wrong on this host alone is found only now, so that the others hear of it.
     let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
-    let openings: Result<Vec<_>> = survey
-        .check_devices(settings, interfaces)
-        .and_then(|()| ranks.zip(places).map(|(rank, place)| site.open(rank, place)).collect());
+    let openings: Result<Vec<_>> =
+        site.survey.check_devices(&site.settings, interfaces).and_then(|()| {
+            ranks.zip(places).map(|(rank, place)| site.open(rank, place, opener)).collect()
+        });
     let cards: Result<Vec<Card>, String> = match &openings {
         Ok(openings) => Ok(openings.iter().map(|opening| opening.card.clone()).collect()),
         Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),
@@ -162,11 +197,11 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
 
 fn seat(
     opening: Opening,
-    site: &Site<'_>,
+    site: &Arc<Site>,
     directory: &Arc<Directory>,
     world: Arc<Layout>,
 ) -> Result<Seat> {
-    let Opening { rank, place, local, mut networks, counters, .. } = opening;
+    let Opening { rank, place, card, local, mut networks, counters } = opening;
     let others = (0..directory.size()).map(Rank).filter(|&other| other != rank);
     networks.retain(|network| {
         others.clone().any(|other| directory.choose(rank, other) == Some(network.kind))
@@ -181,10 +216,19 @@ fn seat(
     let (peer_timeout, signals) = (site.config.peer_timeout, Arc::new(Signals::default()));
     let limits = Limits::for_job(directory.size());
     let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
-    let engine =
-        Engine::new(peers, Messages::new(limits, &counters), collectives, nanos(peer_timeout));
+    let (origin, waker) =
+        (Instant::now(), bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+    let clock = Box::new(move || read_clock(origin));
+    let calls = Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, clock, &counters);
+    let engine = Engine::new(
+        peers,
+        Messages::new(limits, &counters),
+        collectives,
+        calls,
+        nanos(peer_timeout),
+    );
     let (owner, borrower) =
-        share(Driver::new(engine, bed.clone(), signals.clone(), counters.clone()));
+        share(Driver::new(engine, origin, bed.clone(), signals.clone(), counters.clone()));
     let housekeeper =
         Housekeeper::start((borrower, Driver::stand_in), watch, signals, site.mask.clone())
             .during("start a housekeeping thread")?;
@@ -205,6 +249,9 @@ fn seat(
         directory: directory.clone(),
         world,
         counters,
+        site: site.clone(),
+        place,
+        card,
     };
     Ok(Seat { housekeeper, owner, identity })
 }

@@ -1,4 +1,5 @@
-//! Opening the fabrics of a process's cores, between the two rounds of joining.
+//! Opening the fabrics of a process's cores: between the two rounds of joining, or later for peers
+//! outside the job.
 
 use std::sync::{Arc, Once};
 
@@ -15,11 +16,11 @@ use crate::topology::Place;
 
 pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &Wishes<'_>) -> Opened;
 
-/// What the cores of a process have in common while they are set up.
-pub(super) struct Site<'a> {
-    pub config: &'a Config,
-    pub settings: &'a Parsed,
-    pub survey: &'a Survey,
+/// What the cores of a process need to open their fabrics.
+pub(super) struct Site {
+    pub config: Config,
+    pub settings: Parsed,
+    pub survey: Survey,
     pub mask: Arc<[u32]>,
     /// The cores that shared memory reaches, this process's included.
     pub neighbours: usize,
@@ -27,7 +28,6 @@ pub(super) struct Site<'a> {
     /// Whether every process is in this network namespace.
     pub is_one_stack: bool,
     pub job_id: u32,
-    pub opener: Opener<'a>,
 }
 
 /// A core's open fabrics, before it knows of anyone else's.
@@ -40,8 +40,8 @@ pub(super) struct Opening {
     pub counters: Counters,
 }
 
-impl Site<'_> {
-    pub fn open(&self, rank: Rank, place: Place) -> Result<Opening> {
+impl Site {
+    pub fn open(&self, rank: Rank, place: Place, opener: Opener<'_>) -> Result<Opening> {
         let host = sys::host_name();
         let card = Card {
             host: host.as_str().into(),
@@ -56,12 +56,12 @@ impl Site<'_> {
             networks: Vec::new(),
             counters: Counters::new(),
         };
-        self.open_fabrics(&mut opening)
+        self.open_fabrics(&mut opening, opener)
             .map_err(|error| Error::setup(format_args!("rank {rank} on {host}: {error}")))?;
         Ok(opening)
     }
 
-    fn open_fabrics(&self, opening: &mut Opening) -> Result<()> {
+    fn open_fabrics(&self, opening: &mut Opening, opener: Opener<'_>) -> Result<()> {
         // What a device's driver allocates comes from the NUMA node of the CPU that asks.
         let _pinned = opening
             .place
@@ -77,7 +77,9 @@ impl Site<'_> {
         {
             let offer = match fabric {
                 FabricKind::Shm => self.open_shm(opening)?,
-                _ if self.needs_network => self.open_network(fabric, opening)?,
+                _ if self.needs_network => {
+                    self.open_network(fabric, opening, opener, self.is_one_stack)?
+                }
                 _ => Err("shared memory reaches every rank".into()),
             };
             unsupported.extend(
@@ -109,7 +111,14 @@ impl Site<'_> {
         Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
     }
 
-    fn open_network(&self, kind: FabricKind, opening: &mut Opening) -> Result<Offer> {
+    /// With `is_one_stack`, loopback is enough.
+    pub fn open_network(
+        &self,
+        kind: FabricKind,
+        opening: &mut Opening,
+        opener: Opener<'_>,
+        is_one_stack: bool,
+    ) -> Result<Offer> {
         let (counters, node) = (&opening.counters, self.node(opening));
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
         let wishes = Wishes {
@@ -118,13 +127,13 @@ impl Site<'_> {
             steering: &self.settings.steering,
             max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
             node,
-            is_one_stack: self.is_one_stack,
+            is_one_stack,
             cores: self.config.cores as usize,
             job_id: self.job_id,
             cpus: &self.mask,
             counters,
         };
-        let mut fabric = match (self.opener)(kind, &wishes).map_err(Error::setup)? {
+        let mut fabric = match opener(kind, &wishes).map_err(Error::setup)? {
             Ok(fabric) => fabric,
             Err(reason) => return Ok(Err(reason)),
         };

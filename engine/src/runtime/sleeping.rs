@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use crate::connect::Peers;
+use crate::fabric::Fabric;
 use crate::message::Lent;
 use crate::sys::alarm::{Alarm, Buzzer};
 use crate::sys::vigil;
@@ -35,6 +36,15 @@ impl Bed {
             is_asleep: AtomicU64::new(0),
             is_called: AtomicU64::new(0),
         }))
+    }
+
+    /// Makes a fabric that was opened later wake the core too.
+    pub fn add(&self, fabric: &dyn Fabric) -> io::Result<()> {
+        fabric
+            .events()
+            .into_iter()
+            .chain(fabric.arrivals())
+            .try_for_each(|event| self.alarm.add(event))
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {

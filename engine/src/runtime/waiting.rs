@@ -53,9 +53,11 @@ impl Wait {
     }
 
     /// Takes turns until one has had work, unless one has since this last returned.
-    pub fn for_news(self, driver: &mut Driver) -> Result<()> {
+    pub fn for_news(self, driver: &mut Driver, lent: &mut Lent<'_, '_>) -> Result<()> {
+        // News that came in other calls may be a request that has not been handled yet.
+        driver.turn(lent);
         let has_news = |driver: &mut Driver| std::mem::take(&mut driver.has_news).then_some(());
-        self.watching(driver, &mut Lent::Nothing, has_news, |engine| self.called_off(engine))?;
+        self.watching(driver, lent, has_news, |engine| self.called_off(engine))?;
         self.overdue().map_or(Ok(()), Err)
     }
 

@@ -67,7 +67,7 @@ fn is_on(port: &Port, subnet: Option<&str>) -> bool {
     port.subnets.iter().any(|own| Some(own.as_str()) == subnet)
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Place {
     /// `None` if there are too few CPUs for each core to have its own.
     pub cpu: Option<u32>,

@@ -245,12 +245,12 @@ impl<'a> Raw<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::frame::Frame;
+    use crate::wire::frame::{Frame, Other};
 
     const STAMP: Stamp = Stamp { group: 0x0c0b_0a09_0807_0605, seq: 0x0403_0201 };
 
     fn body_of(record: &[u8]) -> Option<Body<'_>> {
-        let (Frame::Collective(raw), []) = Frame::parse(record)? else { return None };
+        let (Frame::Other(Other::Collective(raw)), []) = Frame::parse(record)? else { return None };
         assert_eq!(raw.stamp, STAMP);
         raw.parse()
     }

@@ -6,9 +6,10 @@
 //! ```
 //!
 //! The body is payload in `Eager` and `Data` frames, and two more words in a control frame. The
-//! frames of collectives have the same head, and [their own module](super::collective).
+//! frames of [collectives](super::collective) and [calls](super::rpc) have the same head.
 
 use super::collective::{self, SIGNATURE, Stamp};
+use super::rpc;
 
 pub(crate) const HEAD: usize = 16;
 pub(crate) const CONTROL_BODY: usize = 16;
@@ -56,7 +57,14 @@ pub(crate) enum Frame<'a> {
         bytes: &'a [u8],
     },
     Control(Control),
+    Other(Other<'a>),
+}
+
+/// A frame for a layer beside that of messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Other<'a> {
     Collective(collective::Raw<'a>),
+    Call(rpc::Raw<'a>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,17 +137,17 @@ impl Head {
 
     /// Splits a head from what follows it.
     #[inline]
-    pub(super) fn parse(record: &[u8]) -> Option<(Head, &[u8])> {
+    pub fn parse(record: &[u8]) -> Option<(Head, &[u8])> {
         record.split_first_chunk::<HEAD>().map(|(head, rest)| (Head(split(*head)), rest))
     }
 
     #[inline]
-    fn kind(self) -> u8 {
+    pub(super) fn kind(self) -> u8 {
         self.0[0] as u8
     }
 
     #[inline]
-    fn label(self) -> Label {
+    pub(super) fn label(self) -> Label {
         Label { context: (self.0[0] >> 32) as u32, tag: self.0[1] }
     }
 
@@ -226,9 +234,15 @@ impl<'a> Frame<'a> {
         let frame = match head.kind() {
             EAGER if bytes.len() <= EAGER_MAX => Frame::Eager { label, bytes },
             DATA => Frame::Data { receive: RequestId(label.tag), bytes },
+            kind @ rpc::FIRST_KIND.. => Frame::Other(Other::Call(rpc::Raw {
+                kind,
+                context: label.context,
+                id: label.tag,
+                body: bytes,
+            })),
             kind @ collective::FIRST_KIND.. => {
                 let stamp = Stamp { group: label.tag, seq: label.context };
-                Frame::Collective(collective::Raw { kind, stamp, body: bytes })
+                Frame::Other(Other::Collective(collective::Raw { kind, stamp, body: bytes }))
             }
             kind => Frame::Control(Control::decode(kind, label, bytes)?),
         };

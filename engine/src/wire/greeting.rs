@@ -72,6 +72,11 @@ impl Greeting {
         matches!(datagram.first(), Some(&(HELLO | WELCOME)))
     }
 
+    /// Who a greeting claims to be from, which decides the key to open it with.
+    pub fn sender(sealed: &[u8]) -> Option<Rank> {
+        Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Rank(prefix.from.get()))
+    }
+
     pub fn seal(&self, key: &Key) -> Vec<u8> {
         let prefix = Prefix {
             kind: if self.is_hello { HELLO } else { WELCOME },

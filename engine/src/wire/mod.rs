@@ -6,6 +6,7 @@ pub(crate) mod datagram;
 pub(crate) mod frame;
 pub(crate) mod greeting;
 pub(crate) mod key;
+pub(crate) mod rpc;
 
 /// The version of everything in this module, of the shared-memory ring and of the job exchange.
 pub(crate) const VERSION: u16 = 1;

@@ -155,6 +155,15 @@ impl Outlets {
         self.outlets.entry(peer).take().is_none_or(|outlet| outlet.is_delivered())
     }
 
+    /// Leaves word for one reader.
+    pub fn say_goodbye(&mut self, peer: Peer) {
+        self.flush();
+        self.outlets
+            .entry(peer)
+            .iter()
+            .for_each(|outlet| outlet.writer.shared.set_farewell(Farewell::Closed));
+    }
+
     /// Leaves word for the readers, who look for it once the sockets hang up.
     pub fn set_farewell(&mut self, farewell: Farewell) {
         self.flush();

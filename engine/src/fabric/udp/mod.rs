@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 use arrayvec::ArrayVec;
+use slab::Slab;
 
 use super::{Fabric, MAX_HEADER, Opened, Path, Receiver, Wishes};
 use crate::config::DEVICE;
@@ -40,7 +41,7 @@ struct Udp {
     pool: Pool,
     own: Address,
     interfaces: Vec<Interface>,
-    routes: Vec<Route>,
+    routes: Slab<Route>,
     staged: Vec<Staged>,
     max_datagram: usize,
     /// Polls in a row that found something. A lone datagram is quicker to fetch alone.
@@ -74,7 +75,7 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
             inbox: Inbox::new(wishes.node)?,
             pool: Pool::new(BLOCKS, max_datagram, wishes.node)?,
             interfaces: interfaces.clone(),
-            routes: Vec::new(),
+            routes: Slab::new(),
             staged: Vec::with_capacity(MAX_MESSAGES),
             max_datagram,
             busy_polls: 0,
@@ -179,8 +180,12 @@ impl Fabric for Udp {
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
         let theirs = postcard::from_bytes(address)
             .map_err(|error| format!("its UDP address is malformed: {error}"))?;
-        self.routes.push(Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)?);
-        Ok(Path(self.routes.len() as u32 - 1))
+        let route = Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)?;
+        Ok(Path(self.routes.insert(route) as u32))
+    }
+
+    fn close_path(&mut self, path: Path) {
+        self.routes.remove(path.0 as usize);
     }
 
     fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {

@@ -96,6 +96,7 @@ pub(super) struct PortAddress {
 pub(super) struct Address {
     pub port: PortAddress,
     pub queue_pair: u32,
+    pub q_key: u32,
 }
 
 /// One way from a port to another.

@@ -28,7 +28,7 @@ pub(super) struct Queues {
     staged: Box<ArrayVec<(ffi::ibv_send_wr, [ffi::ibv_sge; 2]), BATCH>>,
     unsignalled: usize,
     partition_index: u16,
-    q_key: u32,
+    pub q_key: u32,
 }
 
 // SAFETY: the staged work requests point only to handles and memory that this value owns.
@@ -118,7 +118,7 @@ impl Queues {
     ) -> bool {
         assert!(header.len() <= MAX_HEADER);
         let Memory { slots, pool, slots_registration, pool_registration, .. } = &mut self.memory;
-        let Some((handle, remote_qpn)) = self.paths.target(path) else { return false };
+        let Some((handle, [remote_qpn, q_key])) = self.paths.target(path) else { return false };
         let Some((slot, wr_id)) = self.ledger.start_send(|| body.map(|block| pool.lend(block)))
         else {
             counters.bump(Counter::SendQueueFull);
@@ -143,7 +143,7 @@ impl Queues {
         };
         request.wr.ud.ah = handle.as_ptr();
         request.wr.ud.remote_qpn = remote_qpn;
-        request.wr.ud.remote_qkey = self.q_key;
+        request.wr.ud.remote_qkey = q_key;
         self.unsignalled += 1;
         if self.unsignalled == SIGNAL_EVERY {
             request.send_flags |= Flags::IBV_SEND_SIGNALED.0;

@@ -149,7 +149,7 @@ impl Fabric for Verbs {
 
     fn address(&self) -> Vec<u8> {
         let (port, queue_pair) = (self.queues.paths.own.clone(), self.queues.queue_pair.number);
-        crate::wire::encode(&Address { port, queue_pair })
+        crate::wire::encode(&Address { port, queue_pair, q_key: self.queues.q_key })
     }
 
     fn max_datagram(&self) -> usize {
@@ -162,6 +162,10 @@ impl Fabric for Verbs {
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
         self.queues.paths.open(address)
+    }
+
+    fn close_path(&mut self, path: Path) {
+        self.queues.paths.close(path);
     }
 
     fn describe(&self, path: Path) -> String {

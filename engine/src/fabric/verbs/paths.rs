@@ -8,6 +8,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
+use slab::Slab;
+
 use super::address::{Address, PortAddress, Route};
 use crate::config::Steering;
 use crate::fabric::Path;
@@ -31,8 +33,8 @@ struct Destination {
 pub(super) struct Paths {
     pub own: PortAddress,
     steering: Steering,
-    /// Each path's destination and queue pair.
-    paths: Vec<(usize, u32)>,
+    /// Each path's destination, with its queue pair and Q_Key.
+    paths: Slab<(usize, [u32; 2])>,
     destinations: Vec<Destination>,
     by_port: HashMap<Vec<u8>, usize>,
     questions: Sender<(usize, Vec<Route>)>,
@@ -62,7 +64,8 @@ impl Paths {
 
     pub fn open(&mut self, address: &[u8]) -> Result<Path, String> {
         let malformed = |error| format!("its verbs address is malformed: {error}");
-        let Address { port, queue_pair } = postcard::from_bytes(address).map_err(malformed)?;
+        let Address { port, queue_pair, q_key } =
+            postcard::from_bytes(address).map_err(malformed)?;
         let identity = postcard::to_stdvec(&port).map_err(malformed)?;
         let destination = match self.by_port.get(&identity) {
             Some(&known) => known,
@@ -79,13 +82,16 @@ impl Paths {
                 *self.by_port.entry(identity).or_insert(self.destinations.len() - 1)
             }
         };
-        self.paths.push((destination, queue_pair));
-        Ok(Path(self.paths.len() as u32 - 1))
+        Ok(Path(self.paths.insert((destination, [queue_pair, q_key])) as u32))
     }
 
-    /// The handle and queue pair to send to. `None` while the handle is being made.
+    pub fn close(&mut self, path: Path) {
+        self.paths.remove(path.0 as usize);
+    }
+
+    /// The handle, queue pair and Q_Key to send to. `None` while the handle is being made.
     #[inline]
-    pub fn target(&mut self, path: Path) -> Option<(&AddressHandle, u32)> {
+    pub fn target(&mut self, path: Path) -> Option<(&AddressHandle, [u32; 2])> {
         let (destination, queue_pair) = self.paths[path.0 as usize];
         if self.destinations[destination].resolved.is_none() {
             self.pursue(destination);

@@ -3,12 +3,14 @@
 //! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
 //! in a Soft-RoCE guest.
 
+mod calls;
 mod collectives;
 mod failures;
 mod groups;
 mod lossy;
 mod messages;
 mod progress;
+mod services;
 mod sleeping;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};

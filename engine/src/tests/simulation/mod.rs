@@ -11,7 +11,9 @@ mod tuning;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Waker;
 
+use crate::calls::Calls;
 use crate::collective::{Collectives, Layout};
 use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::{Counter, Counters};
@@ -96,8 +98,15 @@ impl World {
             let (peers, messages) =
                 (Peers { table, local: None, networks }, Messages::new(limits, &counters));
             let collectives = Collectives::new(everyone.clone(), rank as usize, limits, &counters);
+            let wire = switch.clone();
+            let calls = Calls::new(
+                1 << 20,
+                Waker::noop().clone(),
+                Box::new(move || wire.wire().now),
+                &counters,
+            );
             Node {
-                engine: Engine::new(peers, messages, collectives, PEER_TIMEOUT),
+                engine: Engine::new(peers, messages, collectives, calls, PEER_TIMEOUT),
                 counters,
                 away_until: Time(0),
             }

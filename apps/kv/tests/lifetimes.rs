@@ -1,0 +1,123 @@
+//! Clients and services that come, go and are killed.
+
+mod support;
+
+use std::fs::{read_dir, read_to_string};
+use std::time::Duration;
+
+use rustix::process::Signal;
+use spinwire::rpc::{Failure, Procedure};
+use spinwire::{Buffer, Config, Core, Error};
+use support::{KEY, Process, eventually};
+
+fn a_killed_service_fails_its_call_and_can_be_reached_again(fabric: &str) {
+    let (service, address) = Process::service(fabric, "127.0.0.1:0", "1");
+    let config = Config::default().fabric(fabric).idle("sleep").pin(false);
+    let mut core = Core::open(config.peer_timeout(Duration::from_secs(3))).unwrap();
+    let old = core.connect(&address, KEY).unwrap();
+    assert_eq!(core.fabric_of(old).unwrap().to_string(), fabric);
+
+    service.signal(Signal::STOP);
+    let state = |task: std::io::Result<std::fs::DirEntry>| {
+        read_to_string(task.unwrap().path().join("stat"))
+    };
+    eventually(|| {
+        read_dir(service.proc("task")).unwrap().all(|task| state(task).unwrap().contains(") T "))
+    });
+    let call = core.start_call(old, Procedure::PING, Buffer::default());
+    drop(service);
+    let _service = Process::service(fabric, &address, "1");
+
+    let new = core.connect(&address, KEY).unwrap();
+    let ping = |core: &mut Core, peer| core.call(peer, Procedure::PING, &[], &mut Vec::new());
+    let fate = |result| match result {
+        Err(Error::Call { failure, may_have_run, .. }) => (failure, may_have_run),
+        other => panic!("{other:?}"),
+    };
+    core.with_timeout(Duration::from_secs(60), |core| {
+        assert_eq!(fate(call.wait(core).result), (Failure::Disconnected, true));
+        assert_eq!(fate(ping(core, old)), (Failure::Disconnected, false));
+        assert_eq!(ping(core, new), Ok(()));
+    });
+}
+
+/// Descriptors, and KiB that are resident.
+fn usage(process: &Process) -> (usize, usize) {
+    let status = read_to_string(process.proc("status")).unwrap();
+    let resident = status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap();
+    (read_dir(process.proc("fd")).unwrap().count(), resident.parse().unwrap())
+}
+
+/// Every other client is killed, at any stage of a call.
+fn clients_leave_nothing_behind(fabric: &str, clients: usize) {
+    let (service, address) = Process::service(fabric, "127.0.0.1:0", "2");
+    let value = "v".repeat(20_000);
+    let client = |number: usize| {
+        let mut shell = Process::start(fabric, &["shell", &address]);
+        assert_eq!(shell.ask(&format!("put {} {value}", number % 7)), "ok");
+        match number % 4 {
+            0 => shell.tell(&format!("put 0 {value}")),
+            2 => shell.tell(&format!("get {}", number % 7)),
+            _ => assert!(shell.succeeds()),
+        }
+    };
+    let wave = |count: usize| {
+        std::thread::scope(|scope| {
+            (0..3).for_each(|first| {
+                drop(scope.spawn(move || (first..count).step_by(3).for_each(client)))
+            });
+        });
+        // On a network, the killed ones are known by their silence.
+        std::thread::sleep(Duration::from_secs(if fabric == "shm" { 1 } else { 5 }));
+    };
+    wave(clients / 4);
+    let before = usage(&service);
+    wave(clients);
+    eventually(|| usage(&service).0 <= before.0);
+    let after = usage(&service);
+    println!(
+        "{fabric}: descriptors and KiB were {before:?}, and are {after:?} after {clients} clients"
+    );
+    assert!(after.1 < before.1 + 1024, "from {before:?} to {after:?}");
+}
+
+#[test]
+fn on_shm() {
+    a_killed_service_fails_its_call_and_can_be_reached_again("shm");
+    clients_leave_nothing_behind("shm", 5000);
+}
+
+#[test]
+fn on_udp() {
+    a_killed_service_fails_its_call_and_can_be_reached_again("udp");
+    clients_leave_nothing_behind("udp", 5000);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn on_verbs() {
+    a_killed_service_fails_its_call_and_can_be_reached_again("verbs");
+}
+
+/// The first guest kills and restarts its service when it sees that the second is at work.
+#[test]
+#[ignore = "needs two Soft-RoCE guests"]
+fn across_two_guests() {
+    const ADDRESS: &str = "10.99.0.1:7100";
+    let once = |arguments: &[&str]| Process::start("verbs", arguments).succeeds();
+    if std::env::var("HOST").unwrap() == "1" {
+        for key in ["first", "second"] {
+            let _service = Process::service("verbs", ADDRESS, "1");
+            let mut shell = Process::start("verbs", &["shell", ADDRESS]);
+            eventually(|| shell.ask(&format!("get {key}")) != "no such key");
+            std::thread::sleep(Duration::from_secs(2));
+        }
+    } else {
+        eventually(|| once(&["put", ADDRESS, "up", "1"]));
+        let mut shell = Process::start("verbs", &["shell", ADDRESS]);
+        assert_eq!(shell.ask("put first 1"), "ok");
+        eventually(|| shell.ask("get first") != "\"1\"");
+        assert!(!shell.succeeds());
+        eventually(|| once(&["put", ADDRESS, "second", &"v".repeat(50_000)]));
+    }
+}

@@ -1,0 +1,70 @@
+//! The service as a user runs it.
+
+mod support;
+
+use std::io::Write;
+use std::process::{Output, Stdio};
+
+use rustix::process::Signal;
+use support::{Process, command};
+
+fn client(fabric: &str, arguments: &[&str], input: &[u8]) -> Output {
+    let mut child = command(fabric, arguments).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).unwrap();
+    child.wait_with_output().unwrap()
+}
+
+fn values_of_any_length_come_back_through_any_core(fabric: &str, longest: usize) {
+    let (_service, address) = Process::service(fabric, "127.0.0.1:0", "3");
+    // This one keeps the first core busy, so that the others go to another.
+    let mut first = Process::start(fabric, &["shell", &address]);
+    assert_eq!(first.ask("get none"), "no such key");
+    let mut random = fastrand::Rng::with_seed(1);
+    for len in [0, 1, 8189, 8193, 100_000, longest] {
+        let (key, mut value) = (len.to_string(), vec![0; len]);
+        random.fill(&mut value);
+        assert!(client(fabric, &["put", &address, &key], &value).status.success());
+        let got = client(fabric, &["get", &address, &key], &[]);
+        assert!(got.status.success() && got.stdout == value, "{len} bytes");
+        assert_eq!(first.ask(&format!("delete {key}")), "ok");
+        let gone = client(fabric, &["get", &address, &key], &[]);
+        assert_eq!(gone.status.code(), Some(1));
+        assert_eq!(gone.stderr, format!("spinwire-kv: there is no key \"{key}\"\n").as_bytes());
+    }
+}
+
+#[test]
+fn on_shm() {
+    values_of_any_length_come_back_through_any_core("shm", 40 << 20);
+}
+
+#[test]
+fn on_udp() {
+    values_of_any_length_come_back_through_any_core("udp", 10 << 20);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn on_verbs() {
+    values_of_any_length_come_back_through_any_core("verbs", 1 << 20);
+}
+
+#[test]
+fn one_core_forwards_to_all_shards_and_a_signal_drains_them() {
+    let (mut service, address) = Process::service("shm", "127.0.0.1:0", "3");
+    let mut shell = Process::start("shm", &["shell", &address]);
+    (0..90).for_each(|key| assert_eq!(shell.ask(&format!("put {key} v {key}")), "ok"));
+    (0..90)
+        .for_each(|key| assert_eq!(shell.ask(&format!(" GET  {key}\r")), format!("\"v {key}\"")));
+    assert!(shell.ask("got 1").starts_with("error: type"));
+    assert!(shell.ask(&format!("get {}", "k".repeat(256))).contains("at most 255 bytes"));
+    service.signal(Signal::TERM);
+    let number = |line: &str, at| line.split(' ').nth(at).unwrap().parse::<u32>().unwrap();
+    let mut shards =
+        [(); 3].map(|()| service.line()).map(|line| (number(&line, 2), number(&line, 5)));
+    shards.sort();
+    assert_eq!(shards.map(|(calls, _)| calls), [0, 0, 180]);
+    assert!(shards.iter().all(|&(_, keys)| keys > 10), "{shards:?}");
+    assert_eq!(shards.iter().map(|(_, keys)| keys).sum::<u32>(), 90);
+    assert!(service.succeeds() && shell.succeeds());
+}

@@ -1,0 +1,278 @@
+//! What a handler is given, and what it can do.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Waker;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::Calls;
+use super::caller::{Heir, Terms};
+use super::names::{Failure, PeerId, Procedure};
+use super::server::{CallId, Stage};
+use crate::error::Result;
+use crate::fabric::shm::Outlets;
+use crate::memory::Buffer;
+use crate::time::{Time, nanos};
+use crate::wire::frame::EAGER_MAX;
+use crate::wire::rpc::Body;
+
+/// Serves one procedure. Any `FnMut(Bytes, Call)` is one.
+///
+/// It runs on its core's thread, and must not block. If it panics, its call fails.
+pub trait Handler: 'static {
+    /// Handles a request that has arrived whole.
+    fn handle(&mut self, request: Bytes<'_>, call: Call<'_>);
+
+    /// Sees the start of a request of more than 8 KiB, before the rest is sent. Returns the buffer
+    /// for all of it, which is grown if it has too little room, or refuses it.
+    fn admit(&mut self, _head: &Head<'_>) -> Result<Buffer, Failure> {
+        Ok(Buffer::default())
+    }
+}
+
+impl<F: FnMut(Bytes<'_>, Call<'_>) + 'static> Handler for F {
+    #[inline]
+    fn handle(&mut self, request: Bytes<'_>, call: Call<'_>) {
+        self(request, call);
+    }
+}
+
+/// The start of a long request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Head<'a> {
+    /// Its first 256 bytes.
+    pub bytes: &'a [u8],
+    /// The length of all of it.
+    pub len: usize,
+    /// Who sends it.
+    pub peer: PeerId,
+    /// What [`Context::abort`] takes.
+    pub call: CallId,
+}
+
+/// A request, which is used like a slice. A short one usually lies where the fabric put it.
+#[derive(Debug)]
+pub struct Bytes<'a>(pub(super) Cow<'a, [u8]>);
+
+impl Bytes<'_> {
+    /// Keeps it past the handler's return. Only a short one is copied.
+    pub fn into_buffer(self) -> Buffer {
+        self.0.into_owned().into()
+    }
+}
+
+impl Deref for Bytes<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+pub(super) type Callback = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
+
+/// The calls that never wait, for handlers and callbacks. A core's own loop gets one from
+/// [`Core::with_context`](crate::Core::with_context).
+pub struct Context<'a> {
+    pub(super) calls: &'a mut Calls,
+    pub(super) callbacks: &'a mut Slab<Callback>,
+    pub(super) outlets: Option<&'a mut Outlets>,
+}
+
+impl Context<'_> {
+    /// Answers a deferred call. If that was cancelled, or its caller has gone, nothing is sent.
+    pub fn reply(&mut self, deferred: Deferred, bytes: &[u8]) {
+        deferred.redeem(self.calls).into_iter().for_each(|call| self.answer(call, bytes.into()));
+    }
+
+    /// Like [`Context::reply`], and does not copy a long reply.
+    pub fn reply_buffer(&mut self, deferred: Deferred, buffer: Buffer) {
+        if let Some(call) = deferred.redeem(self.calls) {
+            self.answer(call, buffer.into_vec().into());
+        }
+    }
+
+    /// Fails a deferred call.
+    pub fn fail(&mut self, deferred: Deferred, failure: Failure) {
+        if let Some(call) = deferred.redeem(self.calls) {
+            self.calls.server.fail(&mut self.calls.lanes, call, failure);
+        }
+    }
+
+    /// Whether anyone still waits for the answer to a deferred call.
+    pub fn is_wanted(&self, deferred: &Deferred) -> bool {
+        self.calls.server.is_running(deferred.call)
+    }
+
+    /// Gives up on a long request whose handler has not been started.
+    pub fn abort(&mut self, call: CallId) {
+        let stage = self.calls.server.open.get(&call).map(|served| served.stage);
+        if matches!(stage, Some(Stage::Receiving(_) | Stage::Ready)) {
+            self.calls.server.fail(&mut self.calls.lanes, call, Failure::Aborted);
+        }
+    }
+
+    /// Starts a call. `then` runs once it has ended, wherever a handler could, and gets the reply
+    /// in the request's buffer.
+    pub fn call(
+        &mut self,
+        peer: PeerId,
+        procedure: Procedure,
+        request: Buffer,
+        timeout: Option<Duration>,
+        then: impl FnOnce(Result<Buffer>, &mut Context<'_>) + 'static,
+    ) {
+        let deadline = timeout.map_or(Time::NEVER, |timeout| (self.calls.clock)() + nanos(timeout));
+        let heir = Heir::Callback(self.callbacks.insert(Box::new(then)));
+        self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec());
+    }
+
+    fn answer(&mut self, call: CallId, reply: Cow<'_, [u8]>) {
+        self.calls.server.reply((&mut self.calls.lanes, self.outlets.as_deref_mut()), call, reply);
+    }
+}
+
+/// The means to answer a call. Dropping it fails the call, unless that is one-way.
+pub struct Call<'a> {
+    pub(super) context: Context<'a>,
+    pub(super) call: CallId,
+    pub(super) procedure: Procedure,
+    pub(super) is_one_way: bool,
+    /// Whether the server has a record of it, which one that is answered at once does not need.
+    pub(super) is_open: bool,
+    pub(super) is_settled: &'a mut bool,
+}
+
+impl<'a> Call<'a> {
+    /// Who made it.
+    pub fn peer(&self) -> PeerId {
+        self.call.peer
+    }
+
+    /// Whether its caller wants no reply. Any is dropped.
+    pub fn is_one_way(&self) -> bool {
+        self.is_one_way
+    }
+
+    /// Answers it.
+    #[inline]
+    pub fn reply(mut self, bytes: &[u8]) {
+        if self.is_open || bytes.len() > EAGER_MAX {
+            return self.answer(bytes.into());
+        }
+        *self.is_settled = true;
+        let (Context { calls, outlets, .. }, bytes) =
+            (self.context, if self.is_one_way { &[] } else { bytes });
+        calls.lanes.send(outlets, self.call.peer.peer(), self.call.id, Body::Reply(bytes));
+    }
+
+    /// Like [`Call::reply`], and does not copy a long reply.
+    pub fn reply_buffer(mut self, buffer: Buffer) {
+        self.answer(buffer.into_vec().into());
+    }
+
+    /// Fails it, most often with a [`Failure::Code`].
+    pub fn fail(mut self, failure: Failure) {
+        self.open();
+        self.context.calls.server.fail(&mut self.context.calls.lanes, self.call, failure);
+    }
+
+    /// Puts off the answer, which may then be given through any [`Context`] of this core.
+    pub fn defer(mut self) -> (Deferred, Context<'a>) {
+        self.open();
+        (
+            Deferred { call: self.call, orphans: Some(self.context.calls.orphans.clone()) },
+            self.context,
+        )
+    }
+
+    /// For other calls that the handler makes.
+    pub fn context(&mut self) -> &mut Context<'a> {
+        &mut self.context
+    }
+
+    #[inline(never)]
+    fn answer(&mut self, reply: Cow<'_, [u8]>) {
+        self.open();
+        self.context.answer(self.call, reply);
+    }
+
+    fn open(&mut self) {
+        *self.is_settled = true;
+        if !self.is_open {
+            self.context.calls.server.keep(
+                self.call,
+                (self.procedure, self.is_one_way),
+                Stage::Running,
+                &[],
+            );
+        }
+    }
+}
+
+/// A call that is yet to be answered. It may visit other threads, but only the core that it came
+/// from can answer. Dropping it anywhere fails the call, unless that is one-way.
+#[must_use = "its caller is waiting"]
+pub struct Deferred {
+    call: CallId,
+    orphans: Option<Arc<Orphans>>,
+}
+
+impl Deferred {
+    /// On another core, it is dropped instead.
+    fn redeem(mut self, calls: &Calls) -> Option<CallId> {
+        self.orphans.take_if(|orphans| Arc::ptr_eq(orphans, &calls.orphans)).map(|_| self.call)
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        if let Some(orphans) = &self.orphans {
+            orphans.calls.lock().unwrap_or_else(PoisonError::into_inner).push(self.call);
+            orphans.has_any.store(true, Ordering::Release);
+            orphans.waker.wake_by_ref();
+        }
+    }
+}
+
+/// Deferred calls that were dropped. Only that failure takes the lock.
+pub(super) struct Orphans {
+    calls: Mutex<Vec<CallId>>,
+    has_any: AtomicBool,
+    waker: Waker,
+}
+
+impl Orphans {
+    pub fn new(waker: Waker) -> Arc<Orphans> {
+        Arc::new(Orphans { calls: Mutex::default(), has_any: AtomicBool::new(false), waker })
+    }
+
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.has_any.load(Ordering::Relaxed)
+    }
+
+    pub fn take(&self) -> Vec<CallId> {
+        self.has_any.swap(false, Ordering::Acquire);
+        std::mem::take(&mut self.calls.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+macro_rules! opaque {
+    ($($type:ty: $name:literal),+) => {$(
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct($name).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
+opaque!(Context<'_>: "Context", Call<'_>: "Call", Deferred: "Deferred");

@@ -1,0 +1,235 @@
+//! The serving side: the calls that are not answered the moment that they arrive.
+
+use std::collections::{HashMap, VecDeque};
+
+use super::lanes::{Bulk, Lanes};
+use super::names::{Failure, PeerId, Procedure};
+use crate::counters::{Counter, Counters};
+use crate::fabric::shm::Outlets;
+use crate::names::Peer;
+use crate::wire::frame::EAGER_MAX;
+use crate::wire::rpc::Body;
+
+/// What an open call counts for besides its bytes, which bounds their number too.
+const OVERHEAD: usize = 1024;
+/// Buffers that are kept for short requests that have to wait.
+const SPARE: usize = 256;
+
+/// Names a call that this core serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CallId {
+    pub(super) peer: PeerId,
+    pub(super) id: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// In the backlog, with its first bytes, for its handler to see those.
+    Offered(usize),
+    /// A request of this length is coming in.
+    Receiving(usize),
+    /// In the backlog, to be run.
+    Ready,
+    /// Its handler has been started.
+    Running,
+    /// A long reply waits to be accepted.
+    Replying,
+    /// So many bytes of it have gone.
+    Sending(usize),
+}
+
+pub(super) struct Served {
+    pub procedure: Procedure,
+    pub is_one_way: bool,
+    pub stage: Stage,
+    pub bytes: Vec<u8>,
+    /// Its share of the memory for calls.
+    held: usize,
+}
+
+pub(super) struct Server {
+    pub open: HashMap<CallId, Served>,
+    /// Those that wait for the program, oldest first. Any that have ended are skipped.
+    pub backlog: VecDeque<CallId>,
+    pub is_draining: bool,
+    held: usize,
+    memory: usize,
+    spare: Vec<Vec<u8>>,
+    pub counters: Counters,
+}
+
+impl Server {
+    pub fn new(memory: usize, counters: &Counters) -> Server {
+        let (open, backlog, spare) = Default::default();
+        Server {
+            open,
+            backlog,
+            is_draining: false,
+            held: 0,
+            memory,
+            spare,
+            counters: counters.clone(),
+        }
+    }
+
+    /// Why a request that has to keep `len` bytes here cannot be taken, if it cannot.
+    #[inline]
+    pub fn refusal(&self, lanes: &Lanes, len: usize) -> Option<Failure> {
+        // A cancelled call leaves its id in the backlog.
+        let used = self.held + lanes.queued + self.backlog.len() * size_of::<CallId>();
+        match len {
+            _ if self.is_draining => Some(Failure::Draining),
+            _ if len > self.memory => Some(Failure::TooLarge),
+            _ => (used > self.memory - len).then_some(Failure::Overloaded),
+        }
+    }
+
+    /// Opens a call, with a copy of `bytes`.
+    pub fn keep(
+        &mut self,
+        call: CallId,
+        (procedure, is_one_way): (Procedure, bool),
+        stage: Stage,
+        bytes: &[u8],
+    ) {
+        let mut copy =
+            if bytes.is_empty() { Vec::new() } else { self.spare.pop().unwrap_or_default() };
+        copy.extend_from_slice(bytes);
+        let held = OVERHEAD + if let Stage::Offered(len) = stage { len } else { copy.capacity() };
+        self.held += held;
+        let twin =
+            self.open.insert(call, Served { procedure, is_one_way, stage, bytes: copy, held });
+        self.held -= twin.map_or(0, |twin| twin.held);
+        self.backlog.extend((stage != Stage::Running).then_some(call));
+    }
+
+    pub fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if (1..=2 * EAGER_MAX).contains(&bytes.capacity()) && self.spare.len() < SPARE {
+            bytes.clear();
+            self.spare.push(bytes);
+        }
+    }
+
+    /// Returns the stage that the call was in, if it was open.
+    pub fn close(&mut self, call: CallId) -> Option<(Stage, bool)> {
+        let served = self.open.remove(&call)?;
+        self.held -= served.held;
+        self.recycle(served.bytes);
+        Some((served.stage, served.is_one_way))
+    }
+
+    pub fn is_running(&self, call: CallId) -> bool {
+        self.open.get(&call).is_some_and(|served| served.stage == Stage::Running)
+    }
+
+    /// Ends a call that is not open, or no longer.
+    #[cold]
+    pub fn refuse(&self, lanes: &mut Lanes, call: CallId, failure: Failure, has_run: bool) {
+        if !has_run {
+            self.counters.bump(Counter::CallsRefused);
+        }
+        let (kind, code) = failure.encode(has_run);
+        lanes.answer(call.peer, call.id, Body::Failure { kind, code });
+    }
+
+    /// Ends a call, if it is open.
+    pub fn fail(&mut self, lanes: &mut Lanes, call: CallId, failure: Failure) {
+        if let Some((stage, _)) = self.close(call) {
+            let has_run = matches!(stage, Stage::Running | Stage::Replying | Stage::Sending(_));
+            self.refuse(lanes, call, failure, has_run);
+        }
+    }
+
+    /// Answers a call that is running, and does nothing for any other.
+    pub fn reply(
+        &mut self,
+        (lanes, outlets): (&mut Lanes, Option<&mut Outlets>),
+        call: CallId,
+        reply: Reply<'_>,
+    ) {
+        let Some(served) = self.open.get_mut(&call).filter(|served| served.stage == Stage::Running)
+        else {
+            return;
+        };
+        let bytes = if served.is_one_way { &[] } else { &*reply };
+        if bytes.len() <= EAGER_MAX {
+            if lanes.find(call.peer).is_ok() {
+                lanes.send(outlets, call.peer.peer(), call.id, Body::Reply(bytes));
+            }
+            self.close(call);
+            return;
+        }
+        let len = bytes.len();
+        served.bytes = match reply {
+            Reply::Owned(bytes) => bytes,
+            Reply::Borrowed(bytes) => {
+                let mut copy = Vec::new();
+                if copy.try_reserve_exact(len).is_err() {
+                    return self.fail(lanes, call, Failure::Overloaded);
+                }
+                copy.extend_from_slice(bytes);
+                copy
+            }
+        };
+        self.held = self.held - served.held + OVERHEAD + len;
+        (served.stage, served.held) = (Stage::Replying, OVERHEAD + len);
+        lanes.queue(call.peer.peer(), call.id, Body::ReplyOffer(len as u64));
+    }
+
+    /// Offers `send` the rest of a long reply, and returns how much of it that took.
+    pub fn send_piece(
+        &mut self,
+        lanes: &mut Lanes,
+        call: CallId,
+        send: impl FnOnce(&[u8]) -> usize,
+    ) -> Option<usize> {
+        let served = self.open.get_mut(&call)?;
+        let Stage::Sending(before) = served.stage else { return None };
+        let sent = before + send(&served.bytes[before..]);
+        served.stage = Stage::Sending(sent);
+        if sent == served.bytes.len() {
+            self.close(call);
+            lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
+        }
+        Some(sent - before)
+    }
+
+    /// For a call that is open, or was. `None` if the frame is impossible.
+    pub fn on_frame(&mut self, lanes: &mut Lanes, call: CallId, body: Body<'_>) -> Option<()> {
+        let Some(served) = self.open.get_mut(&call) else { return Some(()) };
+        match (body, served.stage) {
+            (Body::Piece(bytes), Stage::Receiving(len))
+                if bytes.len() <= len - served.bytes.len() =>
+            {
+                served.bytes.extend_from_slice(bytes);
+                if served.bytes.len() == len {
+                    served.stage = Stage::Ready;
+                    self.backlog.push_back(call);
+                }
+            }
+            (Body::ReplyAccept, Stage::Replying) => {
+                served.stage = Stage::Sending(0);
+                lanes.lanes[call.peer.peer()].bulk.push_back(Bulk::Reply(call.id));
+                lanes.wake(call.peer.peer());
+            }
+            (Body::Cancel, _) => self.fail(lanes, call, Failure::Cancelled),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// A one-way call that has arrived whole still runs.
+    pub fn on_departure(&mut self, peer: Peer) {
+        let is_void = |call: &CallId, served: &Served| {
+            call.peer.peer() == peer && !(served.is_one_way && served.stage == Stage::Ready)
+        };
+        self.held -= self
+            .open
+            .extract_if(|call, served| is_void(call, served))
+            .map(|(_, served)| served.held)
+            .sum::<usize>();
+    }
+}
+
+/// The bytes of a reply. A long one that is owned is sent without a copy.
+pub(super) type Reply<'a> = std::borrow::Cow<'a, [u8]>;

@@ -1,0 +1,207 @@
+//! Making calls: blocking, started and one-way. Handlers run while these wait, so two cores may
+//! call each other.
+
+use std::fmt;
+use std::rc::{Rc, Weak};
+
+use super::collecting::patience;
+use super::core::Core;
+use super::driver::Driver;
+use super::engine::Engine;
+use super::request::Home;
+use super::waiting::Wait;
+use crate::calls::{Failure, Handlers, Heir, PeerId, Procedure, Shortcut, Terms};
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+use crate::message::Lent;
+use crate::names::{Peer, Rank};
+
+/// A call's outcome, and its bytes.
+type Ended = (Result<()>, Vec<u8>);
+
+/// A call that has been started. Dropping it cancels the call.
+#[must_use = "dropping it cancels the call"]
+pub struct Pending {
+    id: u64,
+    home: Weak<Home>,
+}
+
+/// How a call ended.
+#[derive(Debug)]
+#[must_use = "the call may have failed"]
+#[non_exhaustive]
+pub struct Answer {
+    /// Why there is no reply, if there is none.
+    pub result: Result<()>,
+    /// The request's buffer. It now holds the reply, or still the request if the call never ran.
+    pub buffer: Buffer,
+}
+
+impl Answer {
+    /// The reply, or the error alone.
+    pub fn into_result(self) -> Result<Buffer> {
+        self.result.map(|()| self.buffer)
+    }
+}
+
+impl Core {
+    /// Another rank of the job, as a peer to call.
+    pub fn peer(&mut self, rank: Rank) -> Result<PeerId> {
+        self.enter(|driver| {
+            let Engine { peers, calls, .. } = &mut driver.engine;
+            match peers.reach(rank)? {
+                Peer::OWN => Err(Error::InvalidArgument { reason: "a core cannot call itself" }),
+                peer => calls.identify(peer, peers),
+            }
+        })
+    }
+
+    /// Calls a procedure, and replaces the contents of `reply` with its answer.
+    ///
+    /// Every failure, a deadline's too, is an [`Error::Call`] that says whether the call may have
+    /// run. `reply` is then undefined.
+    #[inline]
+    pub fn call(
+        &mut self,
+        peer: PeerId,
+        procedure: Procedure,
+        request: &[u8],
+        reply: &mut Vec<u8>,
+    ) -> Result<()> {
+        self.enter_serving(|driver, wait, handlers| {
+            driver.keep_up();
+            let deadline = driver.time_of(wait.deadline);
+            let terms = || Terms { peer, procedure, deadline, heir: Heir::Handle };
+            let Engine { peers, calls, .. } = &mut driver.engine;
+            let shortcut = peers
+                .local
+                .as_mut()
+                .map(|local| calls.try_call(local, terms(), (request, reply), patience(wait)));
+            let id = match shortcut {
+                Some(Shortcut::Done) => return Ok(()),
+                Some(Shortcut::Started(id)) => id,
+                _ => calls.start(terms(), copied(std::mem::take(reply), request)?),
+            };
+            let result;
+            (result, *reply) = finish(driver, wait, handlers, id);
+            result
+        })
+    }
+
+    /// Starts a call, and returns at once. Replies may come in any order. The deadline that holds
+    /// now is the call's for good.
+    pub fn start_call(&mut self, peer: PeerId, procedure: Procedure, request: Buffer) -> Pending {
+        let id = self.enter(|driver| {
+            let terms = Terms {
+                peer,
+                procedure,
+                deadline: driver.time_of(self.waiting().deadline),
+                heir: Heir::Handle,
+            };
+            let id = driver.engine.calls.start(terms, request.into_vec());
+            driver.send_calls();
+            id
+        });
+        Pending { id, home: Rc::downgrade(self.home()) }
+    }
+
+    /// Makes a one-way call. It waits only while hundreds to this peer have not been handled.
+    ///
+    /// [`Core::flush`] waits until all have been, and reports the first that failed.
+    pub fn notify(&mut self, peer: PeerId, procedure: Procedure, request: &[u8]) -> Result<()> {
+        self.enter_serving(|driver, wait, handlers| {
+            let room = |engine: &mut Engine| engine.calls.room_for_one_way(peer);
+            let buffer = wait.until(driver, &mut Lent::Handlers(handlers), room, |engine| {
+                wait.called_off(engine)
+            })?;
+            let terms = Terms {
+                peer,
+                procedure,
+                deadline: driver.time_of(wait.deadline),
+                heir: Heir::Flush,
+            };
+            driver.engine.calls.start(terms, copied(buffer, request)?);
+            driver.send_calls();
+            Ok(())
+        })
+    }
+}
+
+impl Pending {
+    fn is_at(&self, core: &Core) -> bool {
+        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(core.home()))
+    }
+
+    /// Whether [`Pending::wait`] would return at once. This does not poll.
+    pub fn has_ended(&self, core: &Core) -> bool {
+        !self.is_at(core) || core.enter(|driver| driver.engine.calls.has_ended(self.id))
+    }
+
+    /// Waits for the call to end. If a deadline passes first, the call is given up.
+    pub fn wait(self, core: &mut Core) -> Answer {
+        self.end(core, finish)
+    }
+
+    /// Ends the call now, with [`Failure::Cancelled`] unless it has ended already. Its peer does
+    /// not start it, if it has not yet, and a reply that comes later is dropped.
+    pub fn cancel(self, core: &mut Core) -> Answer {
+        self.end(core, |driver, _, _, id| {
+            let ended = driver.engine.calls.collect(id, Failure::Cancelled);
+            driver.settle();
+            ended
+        })
+    }
+
+    fn end(
+        mut self,
+        core: &mut Core,
+        how: fn(&mut Driver, Wait, &mut Handlers, u64) -> Ended,
+    ) -> Answer {
+        if !self.is_at(core) {
+            let result = Err(Error::InvalidArgument { reason: "the call belongs to another core" });
+            return Answer { result, buffer: Buffer::default() };
+        }
+        self.home = Weak::new();
+        let (result, bytes) =
+            core.enter_serving(|driver, wait, handlers| how(driver, wait, handlers, self.id));
+        Answer { result, buffer: bytes.into() }
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        // Inside a handler the core is taken, and the call goes on until it closes.
+        if let Some(home) = self.home.upgrade()
+            && let Ok(mut owner) = home.try_borrow_mut()
+        {
+            owner.enter().engine.calls.abandon(self.id);
+        }
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+fn copied(mut buffer: Vec<u8>, bytes: &[u8]) -> Result<Vec<u8>> {
+    buffer.clear();
+    buffer.try_reserve(bytes.len()).map_err(|_| Failure::Overloaded.error(false, None))?;
+    buffer.extend_from_slice(bytes);
+    Ok(buffer)
+}
+
+#[inline(never)]
+fn finish(driver: &mut Driver, wait: Wait, handlers: &mut Handlers, id: u64) -> Ended {
+    driver.send_calls();
+    let has_ended = |engine: &mut Engine| engine.calls.has_ended(id).then_some(());
+    let waited = wait
+        .until(driver, &mut Lent::Handlers(handlers), has_ended, |engine| wait.called_off(engine));
+    // The only other thing that ends a wait is a watched group.
+    let failure =
+        if waited == Err(Error::TimedOut) { Failure::TimedOut } else { Failure::Cancelled };
+    let ended = driver.engine.calls.collect(id, failure);
+    driver.settle();
+    ended
+}

@@ -1,0 +1,89 @@
+//! The program's own loop: polling, idling, and sleeping on a descriptor.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::core::Core;
+use super::engine::Engine;
+use super::sleeping::Bed;
+use super::waiting::Idling;
+use crate::config::IDLE;
+use crate::error::{Error, Result};
+use crate::message::Lent;
+
+impl Core {
+    /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
+    /// and the core shares its CPU with other ranks, it yields.
+    pub fn poll(&mut self) -> bool {
+        let worked = self
+            .enter_serving(|driver, _, handlers| driver.turn(&mut Lent::Handlers(handlers)))
+            > 0;
+        if !worked && self.waiting().idling == Idling::Yield {
+            std::thread::yield_now();
+        }
+        worked
+    }
+
+    /// Waits, by spinning, yielding or sleeping, until something has happened since this last
+    /// returned: a message, the end of a request, or a use of [`Core::waker`]. It may return for
+    /// nothing, and a core that never sleeps only polls once. It fails at a deadline.
+    ///
+    /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
+    #[inline]
+    pub fn idle(&mut self) -> Result<()> {
+        if self.bed().is_some() {
+            return self.enter_serving(|driver, wait, handlers| {
+                wait.for_news(driver, &mut Lent::Handlers(handlers))
+            });
+        }
+        if !self.try_serve() {
+            self.poll();
+        }
+        self.waiting().overdue().map_or(Ok(()), Err)
+    }
+
+    /// The short way for a request from a neighbour.
+    #[inline(never)]
+    fn try_serve(&mut self) -> bool {
+        /// Some hundreds of nanoseconds, so that the program's loop is not held up for long.
+        const LOOKS: u32 = 256;
+        self.enter_serving(|driver, wait, handlers| {
+            let Engine { peers, calls, .. } = &mut driver.engine;
+            let local = peers
+                .local
+                .as_mut()
+                .filter(|_| wait.idling == Idling::Spin && !handlers.is_empty());
+            let has_served = local.is_some_and(|local| calls.try_serve(local, handlers, LOOKS));
+            has_served && calls.is_idle() && !calls.has_backlog() && !driver.is_turn_due()
+        })
+    }
+
+    /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.bed().cloned().map_or_else(|| Waker::noop().clone(), Waker::from)
+    }
+
+    /// A descriptor for the program's own `epoll` loop, if the `idle` setting is `sleep`. Wait for
+    /// it to be readable only after [`Core::arm`] has returned true, and never read from it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.needed_bed().map(|bed| bed.descriptor())
+    }
+
+    /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
+    /// when the core has work or a timer runs out. False means that something has happened since
+    /// the last call: poll, look at it, and call again. Make no other call before sleeping.
+    pub fn arm(&mut self) -> Result<bool> {
+        let bed = self.needed_bed()?;
+        Ok(self.enter(|driver| {
+            let is_armed = !driver.has_news && bed.arm(driver, &mut Lent::Nothing, None);
+            driver.has_news = false;
+            is_armed
+        }))
+    }
+
+    fn needed_bed(&self) -> Result<&Arc<Bed>> {
+        self.bed()
+            .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
+    }
+}
