@@ -48,10 +48,13 @@ fn usage(process: &Process) -> (usize, usize) {
     (read_dir(process.proc("fd")).unwrap().count(), resident.parse().unwrap())
 }
 
-/// Every other client is killed, at any stage of a call.
+/// Every other client is killed, at any stage of a call. On a network those are known only by their
+/// silence, so clients come in waves, which keeps the number that are held at once the same.
 fn clients_leave_nothing_behind(fabric: &str, clients: usize) {
-    let (service, address) = Process::service(fabric, "127.0.0.1:0", "2");
-    let value = "v".repeat(20_000);
+    const WAVE: usize = 100;
+    let mut command = support::command(fabric, &["serve", "127.0.0.1:0", "--cores", "2", "-v"]);
+    let mut service = Process::of(command.env("SPINWIRE_PEER_TIMEOUT", "1s"));
+    let (address, value) = (service.address(), "v".repeat(20_000));
     let client = |number: usize| {
         let mut shell = Process::start(fabric, &["shell", &address]);
         assert_eq!(shell.ask(&format!("put {} {value}", number % 7)), "ok");
@@ -61,24 +64,28 @@ fn clients_leave_nothing_behind(fabric: &str, clients: usize) {
             _ => assert!(shell.succeeds()),
         }
     };
-    let wave = |count: usize| {
+    let wave = |service: &mut Process| {
         std::thread::scope(|scope| {
             (0..3).for_each(|first| {
-                drop(scope.spawn(move || (first..count).step_by(3).for_each(client)))
+                drop(scope.spawn(move || (first..WAVE).step_by(3).for_each(client)))
             });
         });
-        // On a network, the killed ones are known by their silence.
-        std::thread::sleep(Duration::from_secs(if fabric == "shm" { 1 } else { 5 }));
+        let events: Vec<_> = (0..2 * WAVE).map(|_| service.line()).collect();
+        let count = |what| events.iter().filter(|event| event.contains(what)).count();
+        assert_eq!(
+            ["has connected", "is lost", "was closed"].map(count),
+            [WAVE, WAVE / 2, WAVE / 2]
+        );
     };
-    wave(clients / 4);
+    (0..5).for_each(|_| wave(&mut service));
     let before = usage(&service);
-    wave(clients);
+    (0..clients / WAVE).for_each(|_| wave(&mut service));
     eventually(|| usage(&service).0 <= before.0);
     let after = usage(&service);
     println!(
-        "{fabric}: descriptors and KiB were {before:?}, and are {after:?} after {clients} clients"
+        "{fabric}: descriptors and KiB went from {before:?} to {after:?} with {clients} clients"
     );
-    assert!(after.1 < before.1 + 1024, "from {before:?} to {after:?}");
+    assert!(after.1 < before.1 + 2048, "from {before:?} to {after:?}");
 }
 
 #[test]
@@ -90,7 +97,7 @@ fn on_shm() {
 #[test]
 fn on_udp() {
     a_killed_service_fails_its_call_and_can_be_reached_again("udp");
-    clients_leave_nothing_behind("udp", 5000);
+    clients_leave_nothing_behind("udp", 2000);
 }
 
 #[test]

@@ -1,18 +1,18 @@
 //! The program's handlers and callbacks, and running them. They stay with the core, which lends
 //! them to a turn, so the housekeeper never has them.
 
-use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use slab::Slab;
 
 use super::Calls;
 use super::caller::Heir;
-use super::handler::{Bytes, Call, Callback, Context, Handler, Head};
+use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Place};
 use super::names::{Failure, PeerEvent, Procedure};
 use super::server::{CallId, Stage};
 use crate::counters::Counter;
 use crate::fabric::shm::Outlets;
+use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
 
 type Listener = Box<dyn FnMut(PeerEvent, &mut Context<'_>)>;
@@ -75,7 +75,7 @@ impl Handlers {
         (calls, outlets): (&mut Calls, Option<&mut Outlets>),
         (call, is_open): (CallId, bool),
         (procedure, is_one_way): (Procedure, bool),
-        request: Cow<'_, [u8]>,
+        request: Place<'_>,
     ) {
         let mut is_settled = false;
         let outcome = find(&mut self.table, procedure).map(|handler| {
@@ -119,19 +119,24 @@ impl Handlers {
 
     fn take_up(&mut self, calls: &mut Calls, call: CallId) {
         let Some(served) = calls.server.open.get_mut(&call) else { return };
-        let (terms, bytes) =
+        let (terms, mut bytes) =
             ((served.procedure, served.is_one_way), std::mem::take(&mut served.bytes));
         let Stage::Offered(len) = served.stage else {
             served.stage = Stage::Running;
-            if bytes.len() > crate::wire::frame::EAGER_MAX {
-                return self.run((calls, None), (call, true), terms, Cow::Owned(bytes));
-            }
-            self.run((calls, None), (call, true), terms, Cow::Borrowed(&bytes));
-            return calls.server.recycle(bytes);
+            let request = if bytes.len() > EAGER_MAX {
+                Place::Long(&mut bytes)
+            } else {
+                Place::Short(&bytes)
+            };
+            self.run((calls, None), (call, true), terms, request);
+            return calls.server.spare.put(bytes);
         };
         let head = Head { bytes: &bytes, len, peer: call.peer, call };
         let admitted = find(&mut self.table, terms.0).and_then(|handler| {
             let mut room = guarded(|| handler.admit(&head))??.into_vec();
+            if room.capacity() == 0 {
+                room = calls.server.spare.long(len);
+            }
             room.clear();
             room.try_reserve_exact(len).map_err(|_| Failure::Overloaded)?;
             room.extend_from_slice(&bytes);
@@ -144,7 +149,7 @@ impl Handlers {
             }
             Err(failure) => calls.server.fail(&mut calls.lanes, call, failure),
         }
-        calls.server.recycle(bytes);
+        calls.server.spare.put(bytes);
     }
 }
 

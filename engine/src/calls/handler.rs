@@ -58,12 +58,22 @@ pub struct Head<'a> {
 
 /// A request, which is used like a slice. A short one usually lies where the fabric put it.
 #[derive(Debug)]
-pub struct Bytes<'a>(pub(super) Cow<'a, [u8]>);
+pub struct Bytes<'a>(pub(super) Place<'a>);
+
+#[derive(Debug)]
+pub(super) enum Place<'a> {
+    Short(&'a [u8]),
+    /// The buffer is used again, unless the handler takes it.
+    Long(&'a mut Vec<u8>),
+}
 
 impl Bytes<'_> {
     /// Keeps it past the handler's return. Only a short one is copied.
     pub fn into_buffer(self) -> Buffer {
-        self.0.into_owned().into()
+        match self.0 {
+            Place::Short(bytes) => bytes.to_vec().into(),
+            Place::Long(bytes) => std::mem::take(bytes).into(),
+        }
     }
 }
 
@@ -72,7 +82,10 @@ impl Deref for Bytes<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Place::Short(bytes) => bytes,
+            Place::Long(bytes) => bytes,
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod handler;
 mod lanes;
 mod names;
 mod server;
+mod spare;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -29,7 +30,7 @@ use crate::time::Time;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::{Body, Raw};
 use caller::{Caller, WINDOW};
-use handler::Orphans;
+use handler::{Orphans, Place};
 use lanes::{Bulk, Lanes, publish, push};
 use server::{Server, Stage};
 
@@ -79,7 +80,7 @@ impl Calls {
                     (self, outlets),
                     (call, false),
                     (Procedure(procedure), is_one_way),
-                    bytes.into(),
+                    Place::Short(bytes),
                 );
                 Some(())
             }

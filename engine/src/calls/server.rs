@@ -4,6 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use super::lanes::{Bulk, Lanes};
 use super::names::{Failure, PeerId, Procedure};
+use super::spare::Spare;
 use crate::counters::{Counter, Counters};
 use crate::fabric::shm::Outlets;
 use crate::names::Peer;
@@ -12,8 +13,6 @@ use crate::wire::rpc::Body;
 
 /// What an open call counts for besides its bytes, which bounds their number too.
 const OVERHEAD: usize = 1024;
-/// Buffers that are kept for short requests that have to wait.
-const SPARE: usize = 256;
 
 /// Names a call that this core serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -54,13 +53,13 @@ pub(super) struct Server {
     pub is_draining: bool,
     held: usize,
     memory: usize,
-    spare: Vec<Vec<u8>>,
+    pub spare: Spare,
     pub counters: Counters,
 }
 
 impl Server {
     pub fn new(memory: usize, counters: &Counters) -> Server {
-        let (open, backlog, spare) = Default::default();
+        let ((open, backlog), spare) = (Default::default(), Spare::new(memory));
         Server {
             open,
             backlog,
@@ -92,8 +91,8 @@ impl Server {
         stage: Stage,
         bytes: &[u8],
     ) {
-        let mut copy =
-            if bytes.is_empty() { Vec::new() } else { self.spare.pop().unwrap_or_default() };
+        let mut copy = if bytes.is_empty() { Vec::new() } else { self.spare.short() };
+        copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
         let held = OVERHEAD + if let Stage::Offered(len) = stage { len } else { copy.capacity() };
         self.held += held;
@@ -103,18 +102,11 @@ impl Server {
         self.backlog.extend((stage != Stage::Running).then_some(call));
     }
 
-    pub fn recycle(&mut self, mut bytes: Vec<u8>) {
-        if (1..=2 * EAGER_MAX).contains(&bytes.capacity()) && self.spare.len() < SPARE {
-            bytes.clear();
-            self.spare.push(bytes);
-        }
-    }
-
     /// Returns the stage that the call was in, if it was open.
     pub fn close(&mut self, call: CallId) -> Option<(Stage, bool)> {
         let served = self.open.remove(&call)?;
         self.held -= served.held;
-        self.recycle(served.bytes);
+        self.spare.put(served.bytes);
         Some((served.stage, served.is_one_way))
     }
 
@@ -163,7 +155,7 @@ impl Server {
         served.bytes = match reply {
             Reply::Owned(bytes) => bytes,
             Reply::Borrowed(bytes) => {
-                let mut copy = Vec::new();
+                let mut copy = self.spare.long(len);
                 if copy.try_reserve_exact(len).is_err() {
                     return self.fail(lanes, call, Failure::Overloaded);
                 }

@@ -8,9 +8,9 @@
 mod loan;
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,22 +20,53 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
+use crate::sys::alarm::Buzzer;
+
 /// A core is found to be away after one to two of these.
 const TICK: Duration = Duration::from_millis(7);
 /// The first pause after a turn that found nothing to do. Each further one is twice as long.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+/// Who sleeps.
+const NEITHER: u8 = 0;
+const CORE: u8 = 1;
+const BOTH: u8 = 2;
 
 const STOP: u64 = 0;
 const EVENT: u64 = 1;
 
 /// What a core and its housekeeper tell each other without a hand-over.
-#[derive(Default)]
 pub(crate) struct Signals {
     turns: CachePadded<AtomicU64>,
     attention: AtomicBool,
+    sleepers: AtomicU8,
+    /// Wakes a housekeeper that sleeps along with its core.
+    nudge: Option<Buzzer>,
 }
 
 impl Signals {
+    pub fn new(may_sleep: bool, watch: &Watch) -> io::Result<Signals> {
+        let nudge = may_sleep.then(Buzzer::new).transpose()?;
+        nudge.iter().try_for_each(|nudge| watch.add(nudge.0.as_fd()))?;
+        let (turns, attention) = Default::default();
+        Ok(Signals { turns, attention, sleepers: AtomicU8::new(NEITHER), nudge })
+    }
+
+    /// Runs the core's `sleep`. Its own timers wake it, so the housekeeper need not tick meanwhile.
+    pub fn while_asleep(&self, sleep: impl FnOnce()) {
+        self.sleepers.store(CORE, Ordering::Relaxed);
+        sleep();
+        if self.sleepers.swap(NEITHER, Ordering::Relaxed) == BOTH {
+            self.nudge.iter().for_each(Buzzer::ring);
+        }
+    }
+
+    fn join_sleep(&self) -> bool {
+        self.sleepers.compare_exchange(CORE, BOTH, Ordering::Relaxed, Ordering::Relaxed)
+            != Err(NEITHER)
+    }
+
     /// Notes a turn that the core took itself, and returns how many it has taken.
     #[inline]
     pub fn count_turn(&self) -> u64 {
@@ -120,6 +151,7 @@ impl Housekeeper {
                 pause = match is_away.then(|| borrower.try_with(turn)).flatten() {
                     Some(1..) => Duration::ZERO,
                     Some(0) => (2 * pause).clamp(SHORTEST_PAUSE, TICK),
+                    None if is_away && signals.join_sleep() => LONGEST_PAUSE,
                     None => TICK,
                 };
             }

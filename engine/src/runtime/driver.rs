@@ -28,7 +28,7 @@ pub(super) struct Driver {
     /// A non-blocking send has left since the last turn, so further ones are packed.
     is_packing: bool,
     calls_since_turn: u32,
-    signals: Arc<Signals>,
+    pub signals: Arc<Signals>,
     pub counters: Counters,
 }
 

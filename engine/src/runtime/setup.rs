@@ -213,7 +213,8 @@ fn seat(
         .then(|| Bed::new(&peers))
         .transpose()
         .during("prepare for sleep")?;
-    let (peer_timeout, signals) = (site.config.peer_timeout, Arc::new(Signals::default()));
+    let signals = Arc::new(Signals::new(bed.is_some(), &watch).during("prepare for sleep")?);
+    let peer_timeout = site.config.peer_timeout;
     let limits = Limits::for_job(directory.size());
     let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
     let (origin, waker) =

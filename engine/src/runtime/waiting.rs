@@ -113,7 +113,7 @@ impl Wait {
         let is_armed = bed.arm(driver, lent, nap.or(self.deadline));
         if is_armed {
             driver.counters.bump(Counter::Sleeps);
-            bed.sleep();
+            driver.signals.while_asleep(|| bed.sleep());
             bed.rise(&mut driver.engine.peers);
             driver.read_clock();
         }

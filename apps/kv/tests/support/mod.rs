@@ -29,15 +29,24 @@ pub fn command(fabric: &str, arguments: &[&str]) -> Command {
 
 impl Process {
     pub fn start(fabric: &str, arguments: &[&str]) -> Process {
-        let mut child = command(fabric, arguments).spawn().unwrap();
+        Process::of(&mut command(fabric, arguments))
+    }
+
+    pub fn of(command: &mut Command) -> Process {
+        let mut child = command.spawn().unwrap();
         Process { stdout: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
     /// With the address that it listens at.
     pub fn service(fabric: &str, address: &str, cores: &str) -> (Process, String) {
         let mut service = Process::start(fabric, &["serve", address, "--cores", cores]);
-        let address = service.line().split(' ').nth(2).unwrap().to_owned();
+        let address = service.address();
         (service, address)
+    }
+
+    /// From a service's first line.
+    pub fn address(&mut self) -> String {
+        self.line().split(' ').nth(2).unwrap().into()
     }
 
     pub fn line(&mut self) -> String {
