@@ -148,9 +148,10 @@ impl fmt::Display for Report {
         if count("datagrams_sent") > 0 {
             let [messages, datagrams, doorbells, retransmits] =
                 ["messages_sent", "datagrams_sent", "doorbells", "retransmits"].map(count);
+            let messages = messages + count("calls_made");
             writeln!(
                 f,
-                "{messages} messages, {datagrams} datagrams, {doorbells} doorbells, {retransmits} retransmits"
+                "{messages} messages and calls, {datagrams} datagrams, {doorbells} doorbells, {retransmits} retransmits"
             )?;
         }
         Ok(())

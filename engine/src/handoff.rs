@@ -17,8 +17,8 @@
 //! ```
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Wake, Waker};
 use std::thread::Thread;
 
@@ -44,7 +44,11 @@ pub fn ring<T: Send>(capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
     let ((producer, consumer), sides) =
         (rtrb::RingBuffer::new(capacity), Arc::<[CachePadded<Side>; 2]>::default());
     let end = |own| End { sides: sides.clone(), own, standing: None };
-    Ok((Sender { producer, end: end(0) }, Receiver { consumer, end: end(1) }))
+    let remains = Remains::default();
+    Ok((
+        Sender { producer, remains: remains.clone(), end: end(0) },
+        Receiver { consumer, remains, end: end(1) },
+    ))
 }
 
 /// Why a value was not sent. It comes back.
@@ -132,6 +136,11 @@ impl End {
         }
     }
 
+    fn close(&self) {
+        self.sides[self.own].is_closed.store(1, Ordering::Release);
+        self.rouse_other();
+    }
+
     fn set_waker(&mut self, waker: &Waker) {
         self.standing = (!waker.will_wake(Waker::noop())).then(|| waker.clone());
     }
@@ -139,9 +148,18 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        self.sides[self.own].is_closed.store(1, Ordering::Release);
-        self.rouse_other();
+        self.close();
     }
+}
+
+/// The reading end, once its receiver has gone. Values that nobody will read are dropped at once,
+/// since somebody may be waiting on that: the caller of a deferred call, say.
+type Remains<T> = Arc<Mutex<Option<rtrb::Consumer<T>>>>;
+
+#[cold]
+fn discard<T>(remains: &Remains<T>) {
+    let mut remains = remains.lock().unwrap_or_else(PoisonError::into_inner);
+    while remains.as_mut().is_some_and(|consumer| consumer.pop().is_ok()) {}
 }
 
 struct Unpark(Thread);
@@ -155,10 +173,21 @@ impl Wake for Unpark {
 /// The end of a ring that values go in by. Dropping it closes the ring.
 pub struct Sender<T> {
     producer: rtrb::Producer<T>,
+    remains: Remains<T>,
     end: End,
 }
 
 impl<T> Sender<T> {
+    /// The fence in waking the receiver also means that one of the two ends sees a value that was
+    /// sent just as the receiver went.
+    #[inline]
+    fn announce(&self) {
+        self.end.rouse_other();
+        if self.end.is_alone() {
+            discard(&self.remains);
+        }
+    }
+
     /// Sends a value if there is room.
     #[inline]
     pub fn try_send(&mut self, value: T) -> Result<(), SendError<T>> {
@@ -169,7 +198,7 @@ impl<T> Sender<T> {
             return Err(SendError::Full(value));
         }
         self.producer.push(value).map_err(|rtrb::PushError::Full(value)| SendError::Full(value))?;
-        self.end.rouse_other();
+        self.announce();
         Ok(())
     }
 
@@ -192,7 +221,7 @@ impl<T> Sender<T> {
         let room =
             self.producer.write_chunk_uninit(self.producer.slots()).ok().filter(|_| has_room);
         let count = room.ok_or(SendError::Full(()))?.fill_from_iter(values);
-        self.end.rouse_other();
+        self.announce();
         Ok(count)
     }
 
@@ -208,10 +237,20 @@ impl<T> Sender<T> {
     }
 }
 
-/// The end of a ring that values come out of. Dropping it closes the ring.
+/// The end of a ring that values come out of. Dropping it closes the ring, and drops them.
 pub struct Receiver<T> {
     consumer: rtrb::Consumer<T>,
+    remains: Remains<T>,
     end: End,
+}
+
+impl<T> Drop for Receiver<T> {
+    fn drop(&mut self) {
+        let consumer = std::mem::replace(&mut self.consumer, rtrb::RingBuffer::new(0).1);
+        *self.remains.lock().unwrap_or_else(PoisonError::into_inner) = Some(consumer);
+        self.end.close();
+        discard(&self.remains);
+    }
 }
 
 impl<T> Receiver<T> {

@@ -29,6 +29,7 @@
 
 pub use crate::calls::{
     Bytes, Call, CallId, Context, Deferred, Failure, Handler, Head, PeerEvent, PeerId, Procedure,
+    Started,
 };
 pub use crate::runtime::{Answer, Pending};
 pub use crate::service::Listener;

@@ -80,3 +80,15 @@ fn a_sleeping_core_and_a_sleeping_thread_lose_no_wake_up() {
     drop(jobs);
     worker.join().unwrap();
 }
+
+#[test]
+fn values_are_dropped_with_their_receiver_while_the_sender_lives() {
+    for _ in 0..2000 {
+        let ((mut sender, receiver), token) =
+            (spinwire::handoff::ring(64).unwrap(), std::sync::Arc::new(()));
+        let worker = std::thread::spawn(|| drop(receiver));
+        while sender.send(token.clone()).is_ok() {}
+        worker.join().unwrap();
+        assert_eq!(std::sync::Arc::strong_count(&token), 1);
+    }
+}

@@ -16,7 +16,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "N", default_value_t = 10, value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     count: u32,
     /// The longest wait for the connection, and for each reply
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_duration)]
     timeout: Duration,
     /// How to print the results
     #[arg(long, ignore_case = true, default_value = "table")]
@@ -25,8 +25,12 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, config: Config) -> Result<(), Failure> {
     let (address, key) = (arguments.address.trim(), config.secret().to_owned());
+    // Silence is reported with both ends' addresses, so that should come before the deadline.
+    let silence =
+        (arguments.timeout / 2).clamp(Duration::from_millis(50), Duration::from_secs(3600));
     // The service may be pinned to the CPU that this would choose.
-    let mut core = Core::open(config.alone().cores(1).pin(false).idle("yield"))?;
+    let mut core =
+        Core::open(config.peer_timeout(silence).alone().cores(1).pin(false).idle("yield"))?;
     let start = Instant::now();
     let service = core.with_timeout(arguments.timeout, |core| core.connect(address, &key))?;
     let (connecting, fabric) =
@@ -43,7 +47,7 @@ pub fn run(arguments: &Arguments, config: Config) -> Result<(), Failure> {
     print(&match arguments.format {
         Format::Table => format!(
             "{address} answers on {fabric}; connecting took {connecting:.1?}\n\
-             {count} calls, round trip: min {min:.1?}, median {median:.1?}, max {max:.1?}\n"
+             round trip of {count}: min {min:.1?}, median {median:.1?}, max {max:.1?}\n"
         ),
         Format::Json => {
             let [connecting, min, median, max] =

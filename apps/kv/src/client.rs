@@ -43,7 +43,7 @@ impl Client {
             let (key, value) = first_word(rest);
             let method = match (&command.to_ascii_lowercase()[..], key, value) {
                 (b"", ..) => continue,
-                (b"put", [_, ..], _) => Some(Method::Put),
+                (b"put", [_, ..], [_, ..]) => Some(Method::Put),
                 (b"get", [_, ..], []) => Some(Method::Get),
                 (b"delete", [_, ..], []) => Some(Method::Delete),
                 _ => None,

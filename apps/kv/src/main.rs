@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use spinwire::Config;
+use tracing_subscriber::filter::LevelFilter;
 
 use client::Client;
 use protocol::{Method, request};
@@ -78,6 +79,8 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 
 fn run(Arguments { command, timeout }: Arguments) -> Result<(), Error> {
     let config = Config::default().idle("sleep").with_env()?.alone();
+    let log = tracing_subscriber::fmt().with_max_level(config.log_level().parse::<LevelFilter>()?);
+    log.with_ansi(false).log_internal_errors(false).with_writer(std::io::stderr).try_init()?;
     let (method, place, value) = match command {
         Command::Serve { address, cores: Some(cores), verbose } => {
             return service::run(config.cores(cores), &address, verbose);

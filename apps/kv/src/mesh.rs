@@ -68,7 +68,7 @@ impl Ends {
 impl Route {
     pub fn forward(&mut self, job: Job, context: &mut Context<'_>) {
         if let Err(SendError::Full(job) | SendError::Closed(job)) = self.jobs.try_send(job) {
-            context.fail(job.call, Failure::Overloaded);
+            context.refuse(job.call, Failure::Overloaded);
         }
     }
 

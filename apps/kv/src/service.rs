@@ -42,7 +42,7 @@ pub fn run(config: Config, address: &str, is_verbose: bool) -> Result<(), Error>
     std::thread::spawn(move || signals.forever().for_each(|_| told.give()));
     let seats = spinwire::join(config)?;
     let cores = mesh(seats.len())?;
-    writeln!(std::io::stdout(), "serving at {} on {} cores", listener.address(), cores.len())?;
+    writeln!(std::io::stdout(), "serving at {} (cores: {})", listener.address(), cores.len())?;
     std::thread::scope(|scope| {
         let (listener, stop) = (&listener, &*stop);
         let start = |(seat, ends): (Seat, Ends)| {
@@ -128,5 +128,7 @@ fn serve(
     let (keys, calls) = (state.borrow().shard.len(), core.counters().get(Counter::CallsServed));
     let _ = writeln!(std::io::stdout(), "core {rank}: {calls} calls served, {keys} keys held");
     core.close_within(deadline.saturating_duration_since(Instant::now()))?;
-    drained.map_err(|_: spinwire::Error| "some clients did not take their replies in time".into())
+    drained.map_err(|_: spinwire::Error| {
+        "some calls had not ended when the time for draining ran out".into()
+    })
 }

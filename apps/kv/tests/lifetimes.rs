@@ -128,3 +128,22 @@ fn across_two_guests() {
         eventually(|| once(&["put", ADDRESS, "second", &"v".repeat(50_000)]));
     }
 }
+
+#[test]
+fn a_stopped_client_holds_the_memory_for_calls_only_for_the_peer_time_out() {
+    let mut command = support::command("shm", &["serve", "127.0.0.1:0"]);
+    let mut service = Process::of(command.env("SPINWIRE_CALL_MEMORY", "1M"));
+    let (address, put) = (service.address(), format!("put k {}", "v".repeat(900_000)));
+    let mut stopped = Process::start("shm", &["shell", &address]);
+    assert_eq!(stopped.ask(&put), "ok");
+    // The request waits in its ring until its caller can no longer take the reply.
+    service.signal(Signal::STOP);
+    stopped.tell("get k");
+    std::thread::sleep(Duration::from_millis(500));
+    stopped.signal(Signal::STOP);
+    std::thread::sleep(Duration::from_millis(100));
+    service.signal(Signal::CONT);
+    let ask = |line: &str| Process::start("shm", &["shell", &address]).ask(line);
+    assert_eq!(ask("put short 1"), "ok");
+    eventually(|| ask(&put) == "ok");
+}

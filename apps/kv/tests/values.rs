@@ -68,3 +68,29 @@ fn one_core_forwards_to_all_shards_and_a_signal_drains_them() {
     assert_eq!(shards.iter().map(|(_, keys)| keys).sum::<u32>(), 90);
     assert!(service.succeeds() && shell.succeeds());
 }
+
+#[test]
+#[ignore = "needs namespaces"]
+fn another_host_reaches_cores_that_talk_to_each_other_on_loopback() {
+    let script = "set -e; mount -t tmpfs none /run; ip link set lo up; ip netns add far
+        ip link add near type veth peer name far netns far
+        ip addr add 10.1.0.1/24 dev near; ip link set near up
+        ip -n far addr add 10.1.0.2/24 dev far; ip -n far link set far up
+        $KV serve 0.0.0.0:7000 --cores 2 >&2 &
+        for try in $(seq 50); do ip netns exec far $KV put 10.1.0.1:7000 k v && break; sleep 0.1; done
+        ip netns exec far $KV get 10.1.0.1:7000 k";
+    let output = std::process::Command::new("timeout")
+        .args(
+            "-s KILL 120 unshare --map-root-user --net --mount --pid --fork --kill-child bash -c"
+                .split(' '),
+        )
+        .arg(script)
+        .envs([
+            ("KV", env!("CARGO_BIN_EXE_spinwire-kv")),
+            ("SPINWIRE_KEY", "k"),
+            ("SPINWIRE_FABRIC", "udp"),
+        ])
+        .output()
+        .unwrap();
+    assert_eq!(output.stdout, b"v", "{}", String::from_utf8_lossy(&output.stderr));
+}

@@ -165,7 +165,10 @@ impl Caller {
         let Some(call) = self.find(id).filter(|call| call.stage != Stage::Ended) else { return };
         let peer = call.terms.peer.peer();
         match call.stage {
-            Stage::Waiting => lanes.lanes[peer].waiting.retain(|&waiting| waiting != id),
+            Stage::Waiting => {
+                let waiting = &mut lanes.lanes[peer].waiting;
+                waiting.iter().position(|&other| other == id).and_then(|at| waiting.remove(at));
+            }
             _ => lanes.queue(peer, id, Body::Cancel),
         }
         self.fail(id, failure, None);
@@ -271,7 +274,13 @@ impl Caller {
                         lanes.queue(peer.peer(), id, Body::ReplyAccept);
                     }
                     Some(_) => self.give_up(lanes, id, Failure::Overloaded),
-                    None => self.give_up(lanes, id, Failure::TooLarge),
+                    None => {
+                        lanes.queue(peer.peer(), id, Body::Cancel);
+                        let cause = format!(
+                            "the reply has {len} bytes, and SPINWIRE_CALL_MEMORY here is {longest}"
+                        );
+                        self.fail(id, Failure::TooLarge, Some(cause.into()));
+                    }
                 }
                 return Some(());
             }
@@ -290,7 +299,7 @@ impl Caller {
                 Some(Ok(()))
             }
             (Body::Failure { kind, code }, Some(_)) => {
-                let (failure, has_run) = Failure::decode(kind, code)?;
+                let (failure, has_run) = Failure::decode(kind, code);
                 Some(Err(failure.error(has_run, None)))
             }
             (Body::Reply(_) | Body::Failure { .. }, None) => None,

@@ -3,9 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::Waker;
+use std::sync::Arc;
 use std::time::Duration;
 
 use slab::Slab;
@@ -13,6 +11,7 @@ use slab::Slab;
 use super::Calls;
 use super::caller::{Heir, Terms};
 use super::names::{Failure, PeerId, Procedure};
+use super::orphans::{Orphan, Orphans};
 use super::server::{CallId, Stage};
 use crate::error::Result;
 use crate::fabric::shm::Outlets;
@@ -89,6 +88,13 @@ impl Deref for Bytes<'_> {
     }
 }
 
+/// Names a call that [`Context::call`] has started. Dropping it does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Started {
+    peer: PeerId,
+    id: u64,
+}
+
 pub(super) type Callback = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
 
 /// The calls that never wait, for handlers and callbacks. A core's own loop gets one from
@@ -115,7 +121,16 @@ impl Context<'_> {
     /// Fails a deferred call.
     pub fn fail(&mut self, deferred: Deferred, failure: Failure) {
         if let Some(call) = deferred.redeem(self.calls) {
-            self.calls.server.fail(&mut self.calls.lanes, call, failure);
+            self.calls.server.fail(&mut self.calls.lanes, call, failure.passed_on());
+        }
+    }
+
+    /// Fails a deferred call that has had no effect, so that its caller is told that it never ran.
+    pub fn refuse(&mut self, deferred: Deferred, failure: Failure) {
+        let call = deferred.redeem(self.calls);
+        let Calls { server, lanes, .. } = self.calls;
+        if let Some(call) = call.filter(|&call| server.close(call).is_some()) {
+            server.refuse(lanes, call, failure.passed_on(), false);
         }
     }
 
@@ -141,10 +156,20 @@ impl Context<'_> {
         request: Buffer,
         timeout: Option<Duration>,
         then: impl FnOnce(Result<Buffer>, &mut Context<'_>) + 'static,
-    ) {
+    ) -> Started {
         let deadline = timeout.map_or(Time::NEVER, |timeout| (self.calls.clock)() + nanos(timeout));
         let heir = Heir::Callback(self.callbacks.insert(Box::new(then)));
-        self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec());
+        Started {
+            peer,
+            id: self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec()),
+        }
+    }
+
+    /// Gives up a call that has not ended. Its callback gets [`Failure::Cancelled`].
+    pub fn cancel(&mut self, call: Started) {
+        if self.calls.lanes.find(call.peer).is_ok() {
+            self.calls.caller.give_up(&mut self.calls.lanes, call.id, Failure::Cancelled);
+        }
     }
 
     fn answer(&mut self, call: CallId, reply: Cow<'_, [u8]>) {
@@ -167,6 +192,11 @@ impl<'a> Call<'a> {
     /// Who made it.
     pub fn peer(&self) -> PeerId {
         self.call.peer
+    }
+
+    /// What [`Handler::admit`] knew it by.
+    pub fn id(&self) -> CallId {
+        self.call
     }
 
     /// Whether its caller wants no reply. Any is dropped.
@@ -192,9 +222,15 @@ impl<'a> Call<'a> {
     }
 
     /// Fails it, most often with a [`Failure::Code`].
-    pub fn fail(mut self, failure: Failure) {
-        self.open();
-        self.context.calls.server.fail(&mut self.context.calls.lanes, self.call, failure);
+    pub fn fail(self, failure: Failure) {
+        let (deferred, mut context) = self.defer();
+        context.fail(deferred, failure);
+    }
+
+    /// Fails it before it has had any effect, so that its caller is told that it never ran.
+    pub fn refuse(self, failure: Failure) {
+        let (deferred, mut context) = self.defer();
+        context.refuse(deferred, failure);
     }
 
     /// Puts off the answer, which may then be given through any [`Context`] of this core.
@@ -247,34 +283,7 @@ impl Deferred {
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        if let Some(orphans) = &self.orphans {
-            orphans.calls.lock().unwrap_or_else(PoisonError::into_inner).push(self.call);
-            orphans.has_any.store(true, Ordering::Release);
-            orphans.waker.wake_by_ref();
-        }
-    }
-}
-
-/// Deferred calls that were dropped. Only that failure takes the lock.
-pub(super) struct Orphans {
-    calls: Mutex<Vec<CallId>>,
-    has_any: AtomicBool,
-    waker: Waker,
-}
-
-impl Orphans {
-    pub fn new(waker: Waker) -> Arc<Orphans> {
-        Arc::new(Orphans { calls: Mutex::default(), has_any: AtomicBool::new(false), waker })
-    }
-
-    #[inline]
-    pub fn has_any(&self) -> bool {
-        self.has_any.load(Ordering::Relaxed)
-    }
-
-    pub fn take(&self) -> Vec<CallId> {
-        self.has_any.swap(false, Ordering::Acquire);
-        std::mem::take(&mut self.calls.lock().unwrap_or_else(PoisonError::into_inner))
+        self.orphans.iter().for_each(|orphans| orphans.add(Orphan::Served(self.call)));
     }
 }
 

@@ -28,13 +28,19 @@ pub(super) struct Lane {
     pub cause: Option<Arc<str>>,
     /// This core's calls that the peer has had, and has not ended.
     pub in_flight: usize,
-    /// Those that have not been sent. Ids of calls that have ended are skipped.
+    /// Those that have not been sent.
     pub waiting: VecDeque<u64>,
     pub bulk: VecDeque<Bulk>,
     /// Whole frames, from `packed` on.
     frames: Vec<u8>,
     packed: usize,
     is_busy: bool,
+}
+
+impl Lane {
+    pub fn queued(&self) -> usize {
+        self.frames.len() - self.packed
+    }
 }
 
 #[derive(Default)]
@@ -77,7 +83,7 @@ impl Lanes {
 
     pub fn close(&mut self, peer: Peer, is_lost: bool, reason: Arc<str>) {
         let Some(lane) = self.lanes.get_mut(peer).filter(|lane| lane.is_open) else { return };
-        self.queued -= lane.frames.len() - lane.packed;
+        self.queued -= lane.queued();
         *lane = Lane {
             serial: lane.serial,
             cause: Some(reason.clone()),

@@ -8,6 +8,7 @@ mod dispatch;
 mod handler;
 mod lanes;
 mod names;
+mod orphans;
 mod server;
 mod spare;
 
@@ -16,8 +17,9 @@ use std::task::Waker;
 
 pub(crate) use caller::{Heir, Terms};
 pub(crate) use dispatch::Handlers;
-pub use handler::{Bytes, Call, Context, Deferred, Handler, Head};
+pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Started};
 pub use names::{Failure, PeerEvent, PeerId, Procedure};
+pub(crate) use orphans::{Orphan, Orphans};
 pub use server::CallId;
 
 use crate::connect::{Local, Peers, Route};
@@ -30,15 +32,18 @@ use crate::time::Time;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::{Body, Raw};
 use caller::{Caller, WINDOW};
-use handler::{Orphans, Place};
+use handler::Place;
 use lanes::{Bulk, Lanes, publish, push};
 use server::{Server, Stage};
+
+/// More frames than this wait only for a peer that ignores its window.
+const MOST_QUEUED: usize = 4 * WINDOW * EAGER_MAX;
 
 pub(crate) struct Calls {
     lanes: Lanes,
     caller: Caller,
     server: Server,
-    orphans: Arc<Orphans>,
+    pub orphans: Arc<Orphans>,
     /// For a time-out that a handler gives, since the last turn may be long ago.
     clock: Box<dyn Fn() -> Time + Send>,
 }
@@ -93,7 +98,7 @@ impl Calls {
         let (Calls { lanes, caller, server, .. }, body) = (self, raw.parse()?);
         let (terms, stage, len, bytes) = match body {
             Body::Request { procedure, is_one_way, bytes } => {
-                ((procedure, is_one_way), Stage::Ready, bytes.len(), bytes)
+                ((procedure, is_one_way), Stage::Ready, 0, bytes)
             }
             Body::Offer { procedure, is_one_way, len, head } => {
                 let len = usize::try_from(len).unwrap_or(usize::MAX);
@@ -104,6 +109,9 @@ impl Calls {
             }
             _ => return caller.on_frame(lanes, call.peer, call.id, body),
         };
+        if server.open.contains_key(&call) || lanes.lanes[call.peer.peer()].queued() > MOST_QUEUED {
+            return None;
+        }
         match server.refusal(lanes, len) {
             _ if terms.0 == Procedure::PING.0 && stage == Stage::Ready => {
                 lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
@@ -157,12 +165,17 @@ impl Calls {
             self.server.on_departure(peer);
             self.lanes.close(peer, is_lost, reason);
         }
-        for &call in &orphans {
-            match self.server.open.get(&call) {
-                Some(served) if served.is_one_way => {
+        for &orphan in &orphans {
+            match orphan {
+                Orphan::Made(id) => self.abandon(id),
+                Orphan::Served(call)
+                    if self.server.open.get(&call).is_some_and(|served| served.is_one_way) =>
+                {
                     self.server.reply((&mut self.lanes, None), call, [][..].into())
                 }
-                _ => self.server.fail(&mut self.lanes, call, Failure::Unanswered),
+                Orphan::Served(call) => {
+                    self.server.fail(&mut self.lanes, call, Failure::Unanswered)
+                }
             }
         }
         let is_due = now >= self.caller.next_deadline;
@@ -355,8 +368,17 @@ impl Calls {
         self.server.is_draining = true;
     }
 
+    pub fn is_draining(&self) -> bool {
+        self.server.is_draining
+    }
+
     pub fn is_drained(&self) -> bool {
         self.server.open.is_empty() && self.is_idle()
+    }
+
+    /// To be called eight times in each peer time-out.
+    pub fn check(&mut self) {
+        self.server.check(&mut self.lanes);
     }
 
     /// Fails the calls that only the program could get any further. Replies go on.

@@ -80,7 +80,7 @@ pub enum Failure {
     /// The service takes no more calls, since it is about to close.
     #[error("the service is draining")]
     Draining,
-    /// The service gave up on a long request midway.
+    /// The service gave up on a long request or reply midway.
     #[error("the service aborted it")]
     Aborted,
     /// The handler panicked.
@@ -101,10 +101,13 @@ pub enum Failure {
     /// The connection has ended. A service that is there again needs a new one.
     #[error("the connection has ended")]
     Disconnected,
+    /// A peer of a later release gave a reason that this one does not know.
+    #[error("the peer gave a reason that this release does not know")]
+    Other,
 }
 
 /// A failure's place in this list is its number on the wire.
-const FAILURES: [Failure; 13] = [
+const FAILURES: [Failure; 14] = [
     Failure::Code(0),
     Failure::UnknownClass,
     Failure::UnknownVersion,
@@ -118,6 +121,7 @@ const FAILURES: [Failure; 13] = [
     Failure::TimedOut,
     Failure::Cancelled,
     Failure::Disconnected,
+    Failure::Other,
 ];
 /// Added to that number if the handler was started.
 const HAS_RUN: u32 = 1 << 31;
@@ -131,12 +135,20 @@ impl Failure {
         )
     }
 
-    pub(super) fn decode(kind: u32, code: u64) -> Option<(Failure, bool)> {
-        let failure = match *FAILURES.get((kind & !HAS_RUN) as usize)? {
+    pub(super) fn decode(kind: u32, code: u64) -> (Failure, bool) {
+        let failure = match *FAILURES.get((kind & !HAS_RUN) as usize).unwrap_or(&Failure::Other) {
             Failure::Code(_) => Failure::Code(code),
             failure => failure,
         };
-        Some((failure, kind & HAS_RUN != 0))
+        (failure, kind & HAS_RUN != 0)
+    }
+
+    /// What a handler's own call came to says nothing of its caller's deadline or connection.
+    pub(super) fn passed_on(self) -> Failure {
+        match self {
+            Failure::TimedOut | Failure::Cancelled | Failure::Disconnected => Failure::Unanswered,
+            other => other,
+        }
     }
 
     pub(crate) fn error(self, may_have_run: bool, cause: Option<Arc<str>>) -> Error {

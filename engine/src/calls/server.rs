@@ -13,6 +13,10 @@ use crate::wire::rpc::Body;
 
 /// What an open call counts for besides its bytes, which bounds their number too.
 const OVERHEAD: usize = 1024;
+/// Checks after which a transfer that has not moved is given up: a whole peer time-out.
+const PATIENCE: u32 = 9;
+const SHORT: usize = 0;
+const LONG: usize = 1;
 
 /// Names a call that this core serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,8 +46,10 @@ pub(super) struct Served {
     pub is_one_way: bool,
     pub stage: Stage,
     pub bytes: Vec<u8>,
-    /// Its share of the memory for calls.
-    held: usize,
+    /// Its share of the memory for short calls, and of that for long ones.
+    held: [usize; 2],
+    /// Checks since its transfer last moved.
+    standstill: u32,
 }
 
 pub(super) struct Server {
@@ -51,7 +57,7 @@ pub(super) struct Server {
     /// Those that wait for the program, oldest first. Any that have ended are skipped.
     pub backlog: VecDeque<CallId>,
     pub is_draining: bool,
-    held: usize,
+    held: [usize; 2],
     memory: usize,
     pub spare: Spare,
     pub counters: Counters,
@@ -64,23 +70,42 @@ impl Server {
             open,
             backlog,
             is_draining: false,
-            held: 0,
+            held: [0; 2],
             memory,
             spare,
             counters: counters.clone(),
         }
     }
 
-    /// Why a request that has to keep `len` bytes here cannot be taken, if it cannot.
+    /// Why a request cannot be taken, if it cannot. `len` is that of a long one, and otherwise 0.
+    /// Short calls have room of their own, so that no long ones can shut them out.
     #[inline]
     pub fn refusal(&self, lanes: &Lanes, len: usize) -> Option<Failure> {
         // A cancelled call leaves its id in the backlog.
-        let used = self.held + lanes.queued + self.backlog.len() * size_of::<CallId>();
+        let short = self.held[SHORT] + lanes.queued + self.backlog.len() * size_of::<CallId>();
         match len {
             _ if self.is_draining => Some(Failure::Draining),
             _ if len > self.memory => Some(Failure::TooLarge),
-            _ => (used > self.memory - len).then_some(Failure::Overloaded),
+            _ if short > self.memory / 4 => Some(Failure::Overloaded),
+            _ => (len > 0 && self.held[LONG] > self.memory - len).then_some(Failure::Overloaded),
         }
+    }
+
+    fn free(&mut self, held: [usize; 2]) {
+        self.held = [self.held[SHORT] - held[SHORT], self.held[LONG] - held[LONG]];
+    }
+
+    /// Gives up the transfers that their callers have stopped moving, which would hold their
+    /// memory for as long as such a caller is stopped.
+    pub fn check(&mut self, lanes: &mut Lanes) {
+        let mut stuck = Vec::new();
+        for (&call, served) in &mut self.open {
+            let is_moving =
+                matches!(served.stage, Stage::Receiving(_) | Stage::Replying | Stage::Sending(_));
+            served.standstill = if is_moving { served.standstill + 1 } else { 0 };
+            stuck.extend((served.standstill >= PATIENCE).then_some(call));
+        }
+        stuck.into_iter().for_each(|call| self.fail(lanes, call, Failure::Aborted));
     }
 
     /// Opens a call, with a copy of `bytes`.
@@ -94,18 +119,19 @@ impl Server {
         let mut copy = if bytes.is_empty() { Vec::new() } else { self.spare.short() };
         copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
-        let held = OVERHEAD + if let Stage::Offered(len) = stage { len } else { copy.capacity() };
-        self.held += held;
-        let twin =
-            self.open.insert(call, Served { procedure, is_one_way, stage, bytes: copy, held });
-        self.held -= twin.map_or(0, |twin| twin.held);
+        let held =
+            [OVERHEAD + copy.capacity(), if let Stage::Offered(len) = stage { len } else { 0 }];
+        self.held = [self.held[SHORT] + held[SHORT], self.held[LONG] + held[LONG]];
+        let served = Served { procedure, is_one_way, stage, bytes: copy, held, standstill: 0 };
+        let twin = self.open.insert(call, served);
+        self.free(twin.map_or([0; 2], |twin| twin.held));
         self.backlog.extend((stage != Stage::Running).then_some(call));
     }
 
     /// Returns the stage that the call was in, if it was open.
     pub fn close(&mut self, call: CallId) -> Option<(Stage, bool)> {
         let served = self.open.remove(&call)?;
-        self.held -= served.held;
+        self.free(served.held);
         self.spare.put(served.bytes);
         Some((served.stage, served.is_one_way))
     }
@@ -151,7 +177,10 @@ impl Server {
             self.close(call);
             return;
         }
-        let len = bytes.len();
+        let (len, others) = (bytes.len(), self.held[LONG] - served.held[LONG]);
+        if others > 0 && others + len > self.memory {
+            return self.fail(lanes, call, Failure::Overloaded);
+        }
         served.bytes = match reply {
             Reply::Owned(bytes) => bytes,
             Reply::Borrowed(bytes) => {
@@ -163,8 +192,7 @@ impl Server {
                 copy
             }
         };
-        self.held = self.held - served.held + OVERHEAD + len;
-        (served.stage, served.held) = (Stage::Replying, OVERHEAD + len);
+        (served.stage, served.held[LONG], self.held[LONG]) = (Stage::Replying, len, others + len);
         lanes.queue(call.peer.peer(), call.id, Body::ReplyOffer(len as u64));
     }
 
@@ -179,6 +207,9 @@ impl Server {
         let Stage::Sending(before) = served.stage else { return None };
         let sent = before + send(&served.bytes[before..]);
         served.stage = Stage::Sending(sent);
+        if sent > before {
+            served.standstill = 0;
+        }
         if sent == served.bytes.len() {
             self.close(call);
             lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
@@ -189,6 +220,7 @@ impl Server {
     /// For a call that is open, or was. `None` if the frame is impossible.
     pub fn on_frame(&mut self, lanes: &mut Lanes, call: CallId, body: Body<'_>) -> Option<()> {
         let Some(served) = self.open.get_mut(&call) else { return Some(()) };
+        served.standstill = 0;
         match (body, served.stage) {
             (Body::Piece(bytes), Stage::Receiving(len))
                 if bytes.len() <= len - served.bytes.len() =>
@@ -215,11 +247,8 @@ impl Server {
         let is_void = |call: &CallId, served: &Served| {
             call.peer.peer() == peer && !(served.is_one_way && served.stage == Stage::Ready)
         };
-        self.held -= self
-            .open
-            .extract_if(|call, served| is_void(call, served))
-            .map(|(_, served)| served.held)
-            .sum::<usize>();
+        let void: Vec<_> = self.open.extract_if(|call, served| is_void(call, served)).collect();
+        void.into_iter().for_each(|(_, served)| self.free(served.held));
     }
 }
 

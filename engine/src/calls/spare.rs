@@ -33,7 +33,7 @@ impl Spare {
         bytes.clear();
         match bytes.capacity() {
             0 => {}
-            ..=EAGER_MAX => self.short.extend((self.short.len() < SHORT).then_some(bytes)),
+            1..=EAGER_MAX => self.short.extend((self.short.len() < SHORT).then_some(bytes)),
             capacity if capacity <= self.room => {
                 self.long.push(bytes);
                 while self.long.len() > LONG

@@ -103,7 +103,7 @@ settings! {
     PEER_TIMEOUT peer_timeout(Duration): Duration = "10s";
     /// How long to wait for the job's other processes.
     JOIN_TIMEOUT join_timeout(Duration): Duration = "60s";
-    /// The most that a core holds for calls to it, and the longest request or reply that it takes.
+    /// The most that a core holds of long requests and replies, and the longest that it takes.
     /// At least `64KiB`.
     CALL_MEMORY call_memory(usize): Size = "256MiB";
     /// The service level on verbs, from 0 to 15.

@@ -142,23 +142,37 @@ impl Local {
         }
         // Only for these is it certain that all they sent is among the events collected next.
         let mut partings = std::mem::take(&mut self.partings);
+        // A line's number must not pass to another while events may still name it.
+        let mut strangers = Vec::new();
         for event in self.switchboard.collect() {
             match event {
-                Event::Packet(line, packet) => self.on_packet(line, packet, table),
+                Event::Packet(line, packet) => self.on_packet(line, packet, table, &mut strangers),
                 Event::Ended(line, error) => match self.switchboard.peer(line) {
                     Some(peer) => {
                         partings.push((peer, error.map(|e| cannot("hear it", &e.into()))))
                     }
-                    None => self.switchboard.hang_up(line),
+                    None => {
+                        error.into_iter().for_each(|e| {
+                            tracing::warn!("refusing a caller: {}", cannot("hear it", &e.into()))
+                        });
+                        strangers.push(line);
+                    }
                 },
             }
         }
+        strangers.into_iter().for_each(|line| self.switchboard.hang_up(line));
         for parting in partings {
             self.part(parting, table, deliver);
         }
     }
 
-    fn on_packet(&mut self, line: Line, packet: Packet, table: &mut Table) {
+    fn on_packet(
+        &mut self,
+        line: Line,
+        packet: Packet,
+        table: &mut Table,
+        strangers: &mut Vec<Line>,
+    ) {
         let fabric = FabricKind::Shm;
         let (from, version) = match table.open_greeting(&packet.bytes, fabric) {
             Ok(greeting) => (Some(greeting.from), None),
@@ -171,7 +185,7 @@ impl Local {
             self.counters.bump(Counter::Rejected);
             match self.switchboard.peer(line) {
                 Some(peer) => self.partings.push((peer, Some("a stranger has its socket".into()))),
-                None => self.switchboard.hang_up(line),
+                None => strangers.push(line),
             }
             return;
         };
@@ -196,7 +210,7 @@ impl Local {
         else {
             return Err(io::Error::other("its greeting is malformed"));
         };
-        self.inlets.attach(peer, &ring)?;
+        self.inlets.attach(peer, table.is_guest(peer), &ring)?;
         self.contacts[peer].attached = true;
         if !self.contacts[peer].offered {
             self.offer(peer, Some(line), table);
@@ -223,6 +237,9 @@ impl Local {
             (_, Some(reason)) if met => Fate::Lost(reason.into()),
             (_, Some(reason)) => Fate::Unreachable(reason.into()),
             (None, None) if met => Fate::Lost("its process ended without closing".into()),
+            (None, None) if table.is_guest(peer) => Fate::Unreachable(
+                "it hung up at once; it may be closing, or at its `ulimit -n`".into(),
+            ),
             (None, None) => Fate::Unreachable("it closed or ended before first contact".into()),
         };
         self.offers.retain(|offer| offer.peer != peer);

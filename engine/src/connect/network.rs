@@ -20,6 +20,7 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::datagram::Header;
 use crate::wire::frame::Head;
 use crate::wire::greeting::{Greeting, Refusal};
+use crate::wire::rpc::are_calls;
 use crate::wire::{Farewell, version_mismatch};
 
 /// The low bits of a link id are the peer's number, and the rest are random.
@@ -169,9 +170,11 @@ impl Network {
             tracing::trace!(from = %table.rank(peer), header = ?parts.0, len = parts.1.len());
             let had_left = matches!(connection.phase, Phase::Left(_));
             let Some(link) = connection.link() else { return counters.bump(Counter::Rejected) };
-            let is_there = table.route(peer) != Route::Gone;
+            let (is_there, is_guest) = (table.route(peer) != Route::Gone, table.is_guest(peer));
             link.on_datagram(parts, at, (pool, stash), counters, &mut |record| {
-                if is_there {
+                if is_guest && !are_calls(record) {
+                    counters.bump(Counter::Rejected);
+                } else if is_there {
                     deliver(peer, record)
                 }
             });
@@ -367,9 +370,9 @@ impl Network {
         })
     }
 
-    /// Whether every open link has had everything acknowledged.
+    /// Whether every open link has had every frame acknowledged.
     pub fn is_idle(&self) -> bool {
-        let is_busy = |phase: &Phase| matches!(phase, Phase::Open(link) if !link.is_idle());
+        let is_busy = |phase: &Phase| matches!(phase, Phase::Open(link) if link.holds_frames());
         !self.roster.iter().any(|(_, connection)| is_busy(&connection.phase))
     }
 

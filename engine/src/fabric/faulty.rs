@@ -109,6 +109,10 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.reach()
     }
 
+    fn face_outward(&mut self) -> std::io::Result<bool> {
+        self.inner.face_outward()
+    }
+
     fn max_datagram(&self) -> usize {
         self.inner.max_datagram()
     }

@@ -60,6 +60,12 @@ pub(crate) trait Fabric: Send {
     /// The places that this end can reach. It can talk to an end that shares one.
     fn reach(&self) -> Vec<String>;
 
+    /// Lets other hosts reach a fabric that was opened for this one alone. True if that has changed
+    /// its address and descriptors.
+    fn face_outward(&mut self) -> std::io::Result<bool> {
+        Ok(false)
+    }
+
     /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears
     /// us that way too.
     fn on_heard(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}

@@ -163,6 +163,10 @@ impl Link {
         self.try_sizes(now, fabric, path);
         let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
         self.receiver.stamp(&mut header, now);
+        let (is_silent, was_spilled) = (self.sender.is_silent(), self.sender.queue.is_spilled);
+        if was_spilled {
+            self.sender.queue.restore(fabric.pool(), if is_silent { 1 } else { usize::MAX });
+        }
         let mut carried_ack = false;
         let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
             let (seq, serial) = (datagram.seq.0.into(), datagram.serial.into());
@@ -172,6 +176,9 @@ impl Link {
             carried_ack |= staged && !header.has(GAPS);
             staged
         });
+        if is_silent && (was_spilled || 2 * fabric.pool().available() < fabric.pool().capacity()) {
+            self.sender.queue.spill(fabric.pool());
+        }
         if !carried_ack && now >= self.receiver.ack_at() {
             let mut ack = [0; HEADER + size_of::<Bitmap>()];
             ack[..HEADER].copy_from_slice(Header { kind: ACK, ..header }.as_bytes());
@@ -209,6 +216,11 @@ impl Link {
     /// Whether everything has been acknowledged.
     pub fn is_idle(&self) -> bool {
         self.sender.queue.datagrams.is_empty()
+    }
+
+    /// Whether any frame has not been acknowledged.
+    pub fn holds_frames(&self) -> bool {
+        self.sender.queue.holds_frames()
     }
 
     /// Whether an eager message has not been acknowledged.

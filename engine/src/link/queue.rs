@@ -28,6 +28,8 @@ pub(super) struct Transmission {
 
 pub(super) struct Datagram {
     pub body: Option<Block>,
+    /// The body, while it has given its block back.
+    pub spilled: Option<Box<[u8]>>,
     pub flags: u8,
     pub stage: Stage,
     pub first: Transmission,
@@ -42,11 +44,19 @@ pub(super) struct Queue {
     open: bool,
     /// How many datagrams, from the front, it takes to deliver every eager message.
     messages_end: usize,
+    /// Whether any datagram may be spilled.
+    pub is_spilled: bool,
 }
 
 impl Queue {
     pub fn new(max_body: usize) -> Queue {
-        Queue { datagrams: VecDeque::new(), max_body, open: false, messages_end: 0 }
+        Queue {
+            datagrams: VecDeque::new(),
+            max_body,
+            open: false,
+            messages_end: 0,
+            is_spilled: false,
+        }
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
@@ -109,7 +119,14 @@ impl Queue {
 
     fn append(&mut self, body: Option<Block>, flags: u8) {
         let never = Transmission::default();
-        let datagram = Datagram { body, flags, stage: Stage::Unsent, first: never, last: never };
+        let datagram = Datagram {
+            body,
+            spilled: None,
+            flags,
+            stage: Stage::Unsent,
+            first: never,
+            last: never,
+        };
         self.datagrams.push_back(datagram);
     }
 
@@ -118,6 +135,37 @@ impl Queue {
             pool.release(block);
         }
         self.messages_end = self.messages_end.saturating_sub(1);
+    }
+
+    /// Moves every body to the heap. Dead peers would otherwise hold the pool until their time-out.
+    #[cold]
+    pub fn spill(&mut self, pool: &mut Pool) {
+        self.is_spilled = true;
+        for datagram in &mut self.datagrams {
+            if let Some(block) = datagram.body.take() {
+                datagram.spilled = Some(pool.bytes(&block).into());
+                pool.release(block);
+            }
+        }
+    }
+
+    /// Gives blocks to up to `most` datagrams from the front, as far as there are any to spare.
+    #[cold]
+    pub fn restore(&mut self, pool: &mut Pool, most: usize) {
+        for (at, datagram) in self.datagrams.iter_mut().take(most).enumerate() {
+            if let Some(bytes) = &datagram.spilled
+                && (at == 0 || pool.available() > pool.capacity() / 4)
+                && let Some(block) = pool.take()
+            {
+                pool.extend(&block, bytes.len()).copy_from_slice(bytes);
+                (datagram.body, datagram.spilled) = (Some(block), None);
+            }
+        }
+        self.is_spilled = self.datagrams.iter().any(|datagram| datagram.spilled.is_some());
+    }
+
+    pub fn holds_frames(&self) -> bool {
+        self.datagrams.iter().any(|datagram| datagram.body.is_some() || datagram.spilled.is_some())
     }
 
     pub fn holds_messages(&self) -> bool {

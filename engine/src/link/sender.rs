@@ -10,7 +10,7 @@ use super::rtt::Rtt;
 use super::{Moment, Patience, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
-use crate::time::{MICROSECOND, Nanos, Time};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::datagram::{ACK_NOW, Bitmap, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq};
 
 /// RFC 9002's `kPacketThreshold`.
@@ -73,6 +73,11 @@ impl Sender {
         self.flying + self.lost + self.unsent() < self.congestion.window()
     }
 
+    /// Whether the peer has not answered for longer than a busy one would.
+    pub fn is_silent(&self) -> bool {
+        self.silence >= 30 * MILLISECOND
+    }
+
     pub fn deadline(&self) -> Time {
         self.loss_at.min(self.probe_at)
     }
@@ -96,6 +101,9 @@ impl Sender {
             return false;
         }
         self.probe_due = false;
+        if self.queue.is_spilled && self.is_silent() {
+            return true;
+        }
         let mut index = if self.lost > 0 { 0 } else { self.sent };
         while self.flying < self.congestion.window()
             && let Some(datagram) = self.queue.datagrams.get(index)
@@ -117,6 +125,9 @@ impl Sender {
         emit: &mut impl FnMut(Outgoing<'_>) -> bool,
     ) -> bool {
         let datagram = &mut self.queue.datagrams[index];
+        if datagram.spilled.is_some() {
+            return false;
+        }
         let is_repair = datagram.stage != Stage::Unsent;
         let fills_window = self.flying + 1 >= self.congestion.window();
         let urgent = is_repair || fills_window || datagram.flags & GOODBYE != 0;

@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use super::collecting::patience;
 use super::core::Core;
@@ -10,7 +11,7 @@ use super::driver::Driver;
 use super::engine::Engine;
 use super::request::Home;
 use super::waiting::Wait;
-use crate::calls::{Failure, Handlers, Heir, PeerId, Procedure, Shortcut, Terms};
+use crate::calls::{Failure, Handlers, Heir, Orphan, Orphans, PeerId, Procedure, Shortcut, Terms};
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::message::Lent;
@@ -24,6 +25,7 @@ type Ended = (Result<()>, Vec<u8>);
 pub struct Pending {
     id: u64,
     home: Weak<Home>,
+    orphans: Arc<Orphans>,
 }
 
 /// How a call ended.
@@ -91,7 +93,7 @@ impl Core {
     /// Starts a call, and returns at once. Replies may come in any order. The deadline that holds
     /// now is the call's for good.
     pub fn start_call(&mut self, peer: PeerId, procedure: Procedure, request: Buffer) -> Pending {
-        let id = self.enter(|driver| {
+        self.enter(|driver| {
             let terms = Terms {
                 peer,
                 procedure,
@@ -100,9 +102,9 @@ impl Core {
             };
             let id = driver.engine.calls.start(terms, request.into_vec());
             driver.send_calls();
-            id
-        });
-        Pending { id, home: Rc::downgrade(self.home()) }
+            let orphans = driver.engine.calls.orphans.clone();
+            Pending { id, home: Rc::downgrade(self.home()), orphans }
+        })
     }
 
     /// Makes a one-way call. It waits only while hundreds to this peer have not been handled.
@@ -111,9 +113,11 @@ impl Core {
     pub fn notify(&mut self, peer: PeerId, procedure: Procedure, request: &[u8]) -> Result<()> {
         self.enter_serving(|driver, wait, handlers| {
             let room = |engine: &mut Engine| engine.calls.room_for_one_way(peer);
-            let buffer = wait.until(driver, &mut Lent::Handlers(handlers), room, |engine| {
-                wait.called_off(engine)
-            })?;
+            let buffer = wait
+                .until(driver, &mut Lent::Handlers(handlers), room, |engine| {
+                    wait.called_off(engine)
+                })
+                .map_err(|error| why_given_up(&error).error(false, None))?;
             let terms = Terms {
                 peer,
                 procedure,
@@ -142,8 +146,8 @@ impl Pending {
         self.end(core, finish)
     }
 
-    /// Ends the call now, with [`Failure::Cancelled`] unless it has ended already. Its peer does
-    /// not start it, if it has not yet, and a reply that comes later is dropped.
+    /// Ends the call now, with [`Failure::Cancelled`] unless it has ended already. Its peer may
+    /// still run it, and a reply that comes later is dropped.
     pub fn cancel(self, core: &mut Core) -> Answer {
         self.end(core, |driver, _, _, id| {
             let ended = driver.engine.calls.collect(id, Failure::Cancelled);
@@ -170,11 +174,11 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        // Inside a handler the core is taken, and the call goes on until it closes.
-        if let Some(home) = self.home.upgrade()
-            && let Ok(mut owner) = home.try_borrow_mut()
-        {
-            owner.enter().engine.calls.abandon(self.id);
+        match self.home.upgrade().as_deref().map(Home::try_borrow_mut) {
+            Some(Ok(mut owner)) => owner.enter().engine.calls.abandon(self.id),
+            // Inside a handler, the core is taken.
+            Some(Err(_)) => self.orphans.add(Orphan::Made(self.id)),
+            None => {}
         }
     }
 }
@@ -192,15 +196,18 @@ fn copied(mut buffer: Vec<u8>, bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(buffer)
 }
 
+/// Besides a deadline, only a watched group ends a wait.
+fn why_given_up(error: &Error) -> Failure {
+    if *error == Error::TimedOut { Failure::TimedOut } else { Failure::Cancelled }
+}
+
 #[inline(never)]
 fn finish(driver: &mut Driver, wait: Wait, handlers: &mut Handlers, id: u64) -> Ended {
     driver.send_calls();
     let has_ended = |engine: &mut Engine| engine.calls.has_ended(id).then_some(());
     let waited = wait
         .until(driver, &mut Lent::Handlers(handlers), has_ended, |engine| wait.called_off(engine));
-    // The only other thing that ends a wait is a watched group.
-    let failure =
-        if waited == Err(Error::TimedOut) { Failure::TimedOut } else { Failure::Cancelled };
+    let failure = waited.err().as_ref().map_or(Failure::Cancelled, why_given_up);
     let ended = driver.engine.calls.collect(id, failure);
     driver.settle();
     ended

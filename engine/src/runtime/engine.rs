@@ -94,6 +94,7 @@ impl Engine {
             .chain(self.calls.awaited())
             .for_each(|peer| self.peers.await_news(peer));
         self.peers.check_on_awaited(awaits_any);
+        self.calls.check();
         // One live peer shows that a wait for any source is not hopeless. Without one, look ever
         // wider, starting once the wait has lasted a whole period.
         if awaits_any && self.peers.table.present().next().is_none() {

@@ -76,7 +76,8 @@ impl Core {
     pub fn arm(&mut self) -> Result<bool> {
         let bed = self.needed_bed()?;
         Ok(self.enter(|driver| {
-            let is_armed = !driver.has_news && bed.arm(driver, &mut Lent::Nothing, None);
+            let has_news = driver.has_news || driver.engine.calls.has_backlog();
+            let is_armed = !has_news && bed.arm(driver, &mut Lent::Nothing, None);
             driver.has_news = false;
             is_armed
         }))

@@ -67,9 +67,9 @@ impl Core {
         self.enter(|driver| driver.engine.calls.drain());
     }
 
-    /// Whether every call that has arrived has been answered.
+    /// Whether the core is draining, and every call that has arrived has been answered.
     pub fn is_drained(&self) -> bool {
-        self.enter(|driver| driver.engine.calls.is_drained())
+        self.enter(|driver| driver.engine.calls.is_draining() && driver.engine.calls.is_drained())
     }
 
     /// Connects to the service at `HOST:PORT`, through the best fabric that the two share.

@@ -20,7 +20,7 @@ use super::waiting::Idling;
 use crate::calls::Calls;
 use crate::collective::{Collectives, Layout};
 use crate::config::{Config, Idle, MAX_RANKS};
-use crate::connect::{Card, Directory, Peers, Table};
+use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::{Housekeeper, Owner, Signals, Watch, share};
@@ -62,6 +62,16 @@ impl Identity {
             (self.rank, self.place.clone(), self.card.clone(), self.counters.clone());
         let mut opening =
             Opening { rank, place, card, local: None, networks: Vec::new(), counters };
+        for Network { fabric, kind, .. } in &mut owner.enter().engine.peers.networks {
+            if fabric.face_outward().during("listen beyond this host")? {
+                self.card.offers[*kind as usize] =
+                    Ok(Address { reach: fabric.reach(), bytes: fabric.address() });
+                self.bed
+                    .iter()
+                    .try_for_each(|bed| bed.add(&**fabric))
+                    .during("watch for events")?;
+            }
+        }
         for kind in FabricKind::ALL.into_iter().filter(|&kind| kind != FabricKind::Shm) {
             let is_open =
                 owner.enter().engine.peers.networks.iter().any(|network| network.kind == kind);

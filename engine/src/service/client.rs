@@ -26,6 +26,9 @@ pub(crate) fn introduce(
         let reason = match error.kind() {
             ErrorKind::ConnectionRefused => "nothing listens there".into(),
             ErrorKind::TimedOut => "there was no answer in time".into(),
+            ErrorKind::PermissionDenied if key.is_empty() && error.raw_os_error().is_none() => {
+                "it needs a key, and none was given; see SPINWIRE_KEY".into()
+            }
             _ => error.to_string(),
         };
         Error::Connect { address: place.to_string().into(), reason: reason.into() }
@@ -63,5 +66,7 @@ fn hear<T: DeserializeOwned>(
     deadline: Instant,
 ) -> io::Result<T> {
     let answer = session.open(&stream.receive(MAX_CARD, deadline)?);
-    answer.ok_or_else(|| io::Error::other("it has another key, or is no service"))
+    answer.ok_or_else(|| {
+        io::Error::new(ErrorKind::PermissionDenied, "it has another key, or is no service")
+    })
 }

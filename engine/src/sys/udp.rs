@@ -49,6 +49,20 @@ impl Socket {
 
     /// Binds a free port, on loopback or on every interface.
     pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
+        Socket::at(loopback_only.then_some((Ipv4Addr::LOCALHOST, 0)), traffic_class)
+    }
+
+    /// Replaces a socket on loopback by one on all IPv4 addresses, with the same port.
+    pub fn widen(&mut self) -> io::Result<()> {
+        sockopt::set_socket_reuseaddr(&self.socket, true)?;
+        let wide =
+            Socket::at(Some((Ipv4Addr::UNSPECIFIED, self.port()?)), sockopt::ip_tos(&self.socket)?);
+        sockopt::set_socket_reuseaddr(&self.socket, false)?;
+        wide.map(|wide| *self = wide)
+    }
+
+    /// Without a place, on every address of both families.
+    fn at(place: Option<(Ipv4Addr, u16)>, traffic_class: u8) -> io::Result<Socket> {
         let make = |family| {
             rustix::net::socket_with(
                 family,
@@ -57,7 +71,7 @@ impl Socket {
                 None,
             )
         };
-        let dual = (!loopback_only).then(|| make(AddressFamily::INET6).ok()).flatten();
+        let dual = place.is_none().then(|| make(AddressFamily::INET6).ok()).flatten();
         let is_dual = dual.is_some();
         let socket = dual.map_or_else(|| make(AddressFamily::INET), Ok)?;
         // "Probe" forbids fragments, and leaves finding the path's size to the link.
@@ -70,12 +84,14 @@ impl Socket {
         sockopt::set_ip_tos(&socket, traffic_class)?;
         sockopt::set_socket_recv_buffer_size(&socket, WANTED_BUFFER)?;
         sockopt::set_socket_send_buffer_size(&socket, WANTED_BUFFER)?;
-        let ip: IpAddr = match (loopback_only, is_dual) {
-            (true, _) => Ipv4Addr::LOCALHOST.into(),
-            (_, true) => Ipv6Addr::UNSPECIFIED.into(),
-            (_, false) => Ipv4Addr::UNSPECIFIED.into(),
+        let address: SocketAddr = match place {
+            Some(place) => place.into(),
+            None if is_dual => (Ipv6Addr::UNSPECIFIED, 0).into(),
+            None => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
-        rustix::net::bind(&socket, &SocketAddr::new(ip, 0))?;
+        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+        rustix::net::bind(&socket, &address)?;
+        sockopt::set_socket_reuseaddr(&socket, false)?;
         let mut socket = Socket { socket: socket.into(), is_dual, can_segment: false };
         // Kernels before 5.0 lack one or both, and then work without.
         socket.can_segment = socket.set_option(libc::UDP_SEGMENT, 0);

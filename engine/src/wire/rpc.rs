@@ -101,6 +101,16 @@ impl<'a> Body<'a> {
     }
 }
 
+/// Whether a record holds frames of calls and nothing else, as a guest's must.
+pub(crate) fn are_calls(mut record: &[u8]) -> bool {
+    while let Some((head, rest)) = Head::parse(record).filter(|(head, _)| head.kind() >= FIRST_KIND)
+        && let Some(next) = rest.get(head.body_len()..)
+    {
+        record = next;
+    }
+    record.is_empty()
+}
+
 impl<'a> Raw<'a> {
     /// The frame of a record that holds one of these and nothing else.
     #[inline(always)]
@@ -118,7 +128,7 @@ impl<'a> Raw<'a> {
             bytes.split_first_chunk().map(|(word, rest)| (u64::from_le_bytes(*word), rest))
         };
         let short = |bytes: &'a [u8]| (bytes.len() <= EAGER_MAX).then_some(bytes);
-        let (Raw { body, .. }, is_one_way) = (self, self.context != 0);
+        let (Raw { body, .. }, is_one_way) = (self, self.context & 1 != 0);
         Some(match self.kind {
             REQUEST => {
                 let (procedure, bytes) = word(body)?;
@@ -163,6 +173,8 @@ mod tests {
         ] {
             let frame = body.encode(u64::MAX - 1);
             let record = [&frame.head.to_bytes()[..], frame.words(), frame.bytes].concat();
+            let eager = Head::eager(Default::default(), 0).to_bytes();
+            assert!(are_calls(&record.repeat(2)) && !are_calls(&[&record[..], &eager].concat()));
             let raw = Raw::lone(&record).unwrap();
             assert_eq!((raw.id, raw.parse()), (u64::MAX - 1, Some(body)));
         }

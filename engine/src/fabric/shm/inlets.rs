@@ -20,6 +20,7 @@ use crate::names::Peer;
 use crate::sys::alarm::Buzzer;
 use crate::sys::vigil;
 use crate::wire::Farewell;
+use crate::wire::rpc::are_calls;
 
 /// Polls between two sweeps: some tens of microseconds.
 const SWEEP: u32 = 4096;
@@ -38,11 +39,19 @@ struct Inlet {
     peer: Peer,
     reader: Reader<Segment>,
     quiet_sweeps: u32,
+    is_guest: bool,
 }
 
 impl Inlet {
     fn bell_bit(&self) -> u64 {
         1 << (self.peer.0 % u64::BITS)
+    }
+
+    /// `None` if they are more than a guest may send.
+    #[inline(always)]
+    fn frames(&self, record: &Record) -> Option<&[u8]> {
+        Some(self.reader.shared.bytes(record.offset, record.len))
+            .filter(|bytes| !self.is_guest || are_calls(bytes))
     }
 
     /// Returns the number of records read, or `None` if the ring is corrupt.
@@ -56,7 +65,7 @@ impl Inlet {
         while count < most
             && let Some(record) = self.reader.peek().ok()?
         {
-            let flow = deliver(self.peer, self.reader.shared.bytes(record.offset, record.len));
+            let flow = deliver(self.peer, self.frames(&record)?);
             self.release(record);
             count += 1;
             if flow == Flow::Enough {
@@ -118,9 +127,9 @@ impl Inlets {
         self.bell.is_asleep().store(0, Relaxed);
     }
 
-    pub fn attach(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
+    pub fn attach(&mut self, peer: Peer, is_guest: bool, file: &OwnedFd) -> io::Result<()> {
         let reader = Reader::new(Segment::attach(file)?);
-        self.polled.push(Inlet { peer, reader, quiet_sweeps: 0 });
+        self.polled.push(Inlet { peer, reader, quiet_sweeps: 0, is_guest });
         Ok(())
     }
 
@@ -163,8 +172,7 @@ impl Inlets {
         for _ in 0..looks.checked_div(rings as u32)?.max(1) {
             for inlet in &mut self.polled {
                 if let Some(record) = inlet.reader.peek().ok()? {
-                    let taken =
-                        take(inlet.peer, inlet.reader.shared.bytes(record.offset, record.len))?;
+                    let taken = take(inlet.peer, inlet.frames(&record)?)?;
                     inlet.release(record);
                     return Some(taken);
                 }

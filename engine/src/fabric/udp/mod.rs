@@ -3,7 +3,7 @@
 mod paths;
 
 use std::io::{self, IoSlice};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
@@ -40,6 +40,8 @@ struct Udp {
     inbox: Inbox,
     pool: Pool,
     own: Address,
+    /// The addresses that it would give out, were it not on loopback alone.
+    withheld: Vec<IpAddr>,
     interfaces: Vec<Interface>,
     routes: Slab<Route>,
     staged: Vec<Staged>,
@@ -52,7 +54,7 @@ struct Udp {
 pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
     let interfaces = interfaces();
     let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
-    let outward = allowed.clone().filter(|i| i.is_outward() && !wishes.is_one_stack);
+    let outward = allowed.clone().filter(|i| i.is_outward());
     if allowed.count() == 0 {
         let cause = if interfaces.iter().any(|i| i.is_up) {
             format!("{DEVICE} allows")
@@ -63,14 +65,17 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
     }
     let build = || -> io::Result<Udp> {
         let socket = Socket::open(wishes.is_one_stack, wishes.steering.traffic_class)?;
-        let ips = outward
+        let ips: Vec<_> = outward
             .map(|i| i.address)
             .filter(|ip| socket.is_dual || ip.is_ipv4())
             .take(MAX_ADDRESSES)
             .collect();
+        let (ips, withheld) =
+            if wishes.is_one_stack { (Vec::new(), ips) } else { (ips, Vec::new()) };
         let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
         Ok(Udp {
             own: Address { stack: crate::sys::network_stack(), ips, port: socket.port()? },
+            withheld,
             socket,
             inbox: Inbox::new(wishes.node)?,
             pool: Pool::new(BLOCKS, max_datagram, wishes.node)?,
@@ -146,6 +151,15 @@ impl Udp {
 }
 
 impl Fabric for Udp {
+    fn face_outward(&mut self) -> io::Result<bool> {
+        if self.withheld.is_empty() {
+            return Ok(false);
+        }
+        self.socket.widen()?;
+        self.own.ips = std::mem::take(&mut self.withheld);
+        Ok(true)
+    }
+
     fn kind(&self) -> FabricKind {
         FabricKind::Udp
     }

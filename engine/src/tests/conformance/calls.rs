@@ -17,6 +17,8 @@ over! { [shm, storm, udp, verbs]:
     a_handler_makes_calls_and_two_cores_call_each_other,
     a_worker_answers_through_hand_off,
     an_overloaded_service_refuses_and_recovers,
+    deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls,
+    a_handler_refuses_cancels_and_drops_calls,
 }
 
 pub(super) const ECHO: Procedure = Procedure::new(7, 1, 0);
@@ -352,5 +354,62 @@ fn an_overloaded_service_refuses_and_recovers(over: Over) {
         ask(core, peer, ECHO, &[0; 60_000])?;
         core.send(Rank(1), Tag(0), &[])
     };
-    over.try_job(Config::default().cores(2).call_memory(64 << 10), program).unwrap();
+    over.try_job(Config::default().cores(2).call_memory(256 << 10), program).unwrap();
+}
+
+fn deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls(over: Over) {
+    let server = |core: &mut Core| {
+        let mut held = Vec::new();
+        let handler = move |_: Bytes, call: Call| {
+            let (deferred, mut context) = call.defer();
+            held.push(deferred);
+            if held.len() == 10 {
+                held.drain(..).for_each(|call| context.reply(call, &[1; LARGE]));
+            }
+        };
+        core.register(WORK, handler).and_then(|()| no_chore())
+    };
+    pair((over, Config::default().call_memory(3 * LARGE)), server, |core, peer| {
+        let calls: Vec<_> =
+            (0..10).map(|_| core.start_call(peer, WORK, Buffer::default())).collect();
+        ask(core, peer, ECHO, &[1])?;
+        for (at, call) in calls.into_iter().enumerate() {
+            match call.wait(core).into_result() {
+                Ok(reply) => assert!(at < 3 && reply.len() == LARGE),
+                refused => assert!(at >= 3 && failure(refused) == (Failure::Overloaded, true)),
+            }
+        }
+        Ok(())
+    });
+}
+
+fn a_handler_refuses_cancels_and_drops_calls(over: Over) {
+    let server = |core: &mut Core| {
+        let mut held = Vec::new();
+        let handler = move |request: Bytes, call: Call| match request[..] {
+            [0] => call.refuse(Failure::Overloaded),
+            [1] => call.fail(Failure::Disconnected),
+            [2] => held.push(call.defer().0),
+            _ => {
+                let (own, mut context) = call.defer();
+                let wanted = held.iter().filter(|call| context.is_wanted(call)).count();
+                context.reply(own, &[wanted as u8]);
+            }
+        };
+        core.register(WORK, handler).and_then(|()| no_chore())
+    };
+    pair(plain(over), server, |core, peer| {
+        assert_eq!(failure(ask(core, peer, WORK, &[0])), (Failure::Overloaded, false));
+        assert_eq!(failure(ask(core, peer, WORK, &[1])), (Failure::Unanswered, true));
+        let (pending, (tell, told)) = (core.start_call(peer, WORK, vec![2].into()), channel());
+        let then = move |reply, _: &mut crate::rpc::Context| tell.send(failure(reply)).unwrap();
+        let started =
+            core.with_context(|context| context.call(peer, WORK, vec![2].into(), None, then));
+        assert_eq!(ask(core, peer, WORK, &[3])?, [2]);
+        core.with_context(|context| (drop(pending), context.cancel(started)));
+        core.poll();
+        assert_eq!(told.try_recv(), Ok((Failure::Cancelled, true)));
+        while ask(core, peer, WORK, &[3])? != [0] {}
+        Ok(())
+    });
 }

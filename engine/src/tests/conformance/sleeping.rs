@@ -95,6 +95,17 @@ fn a_sleeping_core_sends_again_what_was_lost(over: Over) {
 }
 
 #[test]
+fn a_callback_that_is_due_keeps_the_program_from_sleeping() {
+    let mut core = Core::open(sleepy(1)).unwrap();
+    let gone = crate::rpc::PeerId { slot: 9, serial: 0 };
+    while !core.arm().unwrap() {}
+    core.with_context(|context| {
+        context.call(gone, crate::rpc::Procedure::PING, Buffer::default(), None, |_, _| {})
+    });
+    assert_eq!([core.arm(), core.arm()], [Ok(false), Ok(false)]);
+}
+
+#[test]
 fn a_core_that_never_sleeps_has_no_descriptor() {
     let mut core = Core::open(Config::default().pin(false)).unwrap();
     assert!(

@@ -293,3 +293,22 @@ fn a_peer_that_sends_a_malformed_frame_is_lost() {
     let message = world.finish(1, receive).0.unwrap_err().to_string();
     assert_eq!(message, "rank 0 on host0 is lost: it sent a malformed frame");
 }
+
+#[test]
+fn silent_peers_leave_the_pool_to_live_ones_and_lose_nothing_if_they_return() {
+    const SILENT: std::ops::Range<usize> = 2..40;
+    let mut world = World::new(0, Faults::NONE, &[1024; 40], Limits::for_job(40), 64);
+    (1..40).for_each(|other| _ = world.transfer(0, other, 8));
+    world.idle_for(MILLISECOND);
+    for other in SILENT {
+        world.nodes[other].away_until = world.now() + PEER_TIMEOUT / 2;
+        (0..2).for_each(|tag| _ = world.send(0, other, tag, crate::tests::pattern(tag, 8000)));
+    }
+    world.idle_for(PEER_TIMEOUT / 5);
+    assert!(world.transfer(0, 1, 300_000) < 10 * MILLISECOND);
+    for (other, tag) in SILENT.flat_map(|other| [(other, 0), (other, 1)]) {
+        let receive = world.receive(other, Some(0), Some(tag));
+        assert!(world.finish(other, receive).1 == crate::tests::pattern(tag, 8000));
+    }
+    world.close();
+}
