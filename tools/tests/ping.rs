@@ -25,7 +25,8 @@ fn a_service_answers_without_its_program_and_a_failure_names_its_cause() {
         let ended = run(line);
         assert!(ended.status == Some(status) && ended.stderr.contains(cause), "{}", ended.stderr);
     };
-    fails(&ping, 1, "it has another key");
+    fails(&ping, 1, "it needs a key");
+    fails(&format!("SPINWIRE_KEY=other {ping}"), 1, "it has another key");
     fails("$S ping node1", 2, "is not HOST:PORT");
     drop(listener);
     fails(&ping, 1, "nothing listens there");

@@ -76,6 +76,7 @@ fn another_host_reaches_cores_that_talk_to_each_other_on_loopback() {
         ip link add near type veth peer name far netns far
         ip addr add 10.1.0.1/24 dev near; ip link set near up
         ip -n far addr add 10.1.0.2/24 dev far; ip -n far link set far up
+        until ip link show near | grep -q 'state UP'; do sleep 0.02; done
         $KV serve 0.0.0.0:7000 --cores 2 >&2 &
         for try in $(seq 50); do ip netns exec far $KV put 10.1.0.1:7000 k v && break; sleep 0.1; done
         ip netns exec far $KV get 10.1.0.1:7000 k";

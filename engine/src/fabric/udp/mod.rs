@@ -63,15 +63,15 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
         };
         return Ok(Err(format!("{cause} no network interface that is up")));
     }
+    let is_local = wishes.is_one_stack && interfaces.iter().any(|i| i.address.is_loopback());
     let build = || -> io::Result<Udp> {
-        let socket = Socket::open(wishes.is_one_stack, wishes.steering.traffic_class)?;
+        let socket = Socket::open(is_local, wishes.steering.traffic_class)?;
         let ips: Vec<_> = outward
             .map(|i| i.address)
             .filter(|ip| socket.is_dual || ip.is_ipv4())
             .take(MAX_ADDRESSES)
             .collect();
-        let (ips, withheld) =
-            if wishes.is_one_stack { (Vec::new(), ips) } else { (ips, Vec::new()) };
+        let (ips, withheld) = if is_local { (Vec::new(), ips) } else { (ips, Vec::new()) };
         let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
         Ok(Udp {
             own: Address { stack: crate::sys::network_stack(), ips, port: socket.port()? },

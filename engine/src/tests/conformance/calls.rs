@@ -183,7 +183,10 @@ fn a_call_that_is_given_up_runs_at_most_once(over: Over) {
         let timed =
             core.with_timeout(A_WHILE, |core| core.start_call(peer, WORK, Buffer::default()));
         assert_eq!(failure(timed.wait(core).result), (Failure::TimedOut, true));
-        // Two beyond the window are never sent.
+        // Once the window is free again, two beyond it are never sent.
+        while core.counters().get(Counter::LateReplies) < 2 {
+            core.idle()?;
+        }
         let mut calls: Vec<_> =
             (0..130).map(|_| core.start_call(peer, WORK, Buffer::default())).collect();
         let unsent = calls.split_off(128).into_iter().map(|call| failure(call.cancel(core).result));
@@ -285,7 +288,10 @@ fn a_handler_makes_calls_and_two_cores_call_each_other(over: Over) {
                 Some(timeout),
                 |result, context| match result {
                     Ok(reply) => context.reply(deferred, &reply.repeat(2)),
-                    failed => context.fail(deferred, failure(failed).0),
+                    failed => {
+                        assert_eq!(failure(failed), (Failure::TimedOut, true));
+                        context.fail(deferred, Failure::Code(8));
+                    }
                 },
             );
         })?;
@@ -295,7 +301,7 @@ fn a_handler_makes_calls_and_two_cores_call_each_other(over: Over) {
         let mut held = Vec::new();
         core.register(WORK, move |_: Bytes, call: Call| held.push(call.defer().0))?;
         assert_eq!(ask(core, peer, WORK, b"ab")?, b"abab");
-        assert_eq!(failure(ask(core, peer, WORK, &[])), (Failure::TimedOut, true));
+        assert_eq!(failure(ask(core, peer, WORK, &[])), (Failure::Code(8), true));
         Ok(())
     });
 }
