@@ -21,7 +21,7 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Err
     let (own, mut timings) = (core.rank(), Vec::new());
     let Some(partner) = partner(core) else { return Ok(timings) };
     for size in plan.each_size() {
-        let mut steps = Steps::new(plan, (own, partner), size)?;
+        let mut steps = Steps::new(core, plan, (own, partner), size)?;
         if own < partner {
             lead(core, partner, &mut steps, plan.warmup_length())?;
             timings.push(lead(core, partner, &mut steps, plan.length)?);

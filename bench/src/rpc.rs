@@ -90,7 +90,7 @@ impl Caller {
         plan: &Plan,
         size: usize,
     ) -> Result<Timing, Error> {
-        let (mut request, mut reply) = (buffer(plan.buffers, size)?, Vec::new());
+        let (mut request, mut reply) = (buffer(core, plan.buffers, size)?, Vec::new());
         measure(plan, || {
             self.fill(&mut request);
             core.call(self.peer, ECHO, &request, &mut reply)?;
@@ -106,7 +106,8 @@ impl Caller {
         rate: f64,
     ) -> Result<Timing, Error> {
         let count = (OPEN_BYTES / size.max(1)).clamp(1, OPEN_CALLS);
-        let mut spare = (0..count).map(|_| buffer(plan.buffers, size)).collect::<Result<_, _>>()?;
+        let mut spare =
+            (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
         self.as_due(core, (&mut spare, size), rate, plan.warmup_length())?;
         self.as_due(core, (&mut spare, size), rate, plan.length)
     }

@@ -31,7 +31,10 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
         _ => (pair::take_part(core, plan)?, pair::partner(core)),
     };
     let since = |(counter, before): (Counter, u64)| {
-        (counter.name().to_owned(), core.counters().get(counter) - before)
+        (
+            counter.name().to_owned(),
+            core.counters().get(counter) - if counter == Counter::PinnedBytes { 0 } else { before },
+        )
     };
     let counters = before.into_iter().map(since).collect();
     let mut reaches = BTreeMap::new();

@@ -18,9 +18,15 @@ pub(crate) struct Steps {
 }
 
 impl Steps {
-    pub fn new(plan: &Plan, (own, partner): (Rank, Rank), size: usize) -> Result<Steps, Error> {
+    pub fn new(
+        core: &mut Core,
+        plan: &Plan,
+        (own, partner): (Rank, Rank),
+        size: usize,
+    ) -> Result<Steps, Error> {
         let count = if plan.test == Test::Latency { 2 } else { WINDOW };
-        let buffers = (0..count).map(|_| buffer(plan.buffers, size)).collect::<Result<_, _>>()?;
+        let buffers =
+            (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
         let streams = plan.validate.then(|| (Stream::new(own), Stream::new(partner)));
         Ok(Steps {
             test: plan.test,
@@ -102,9 +108,9 @@ impl Steps {
 }
 
 /// Written all over, so that its pages are real ones and are faulted in before the clock starts.
-pub(crate) fn buffer(from: Buffers, size: usize) -> Result<Buffer, Error> {
+pub(crate) fn buffer(core: &mut Core, from: Buffers, size: usize) -> Result<Buffer, Error> {
     let mut buffer = match from {
-        Buffers::Engine => Buffer::zeroed(size)?,
+        Buffers::Engine => core.alloc(size)?,
         Buffers::Heap => {
             let mut bytes = Vec::new();
             let too_large =

@@ -41,6 +41,24 @@ counters! {
     CreditShortfalls = "credit_shortfalls",
     /// Times that sends began to wait because a peer held too many announcements.
     SendStalls = "send_stalls",
+    /// Long messages that were received from a neighbour in one copy.
+    SingleCopies = "single_copies",
+    /// Those that were offered for that, and came through the ring after all.
+    SingleCopyFallbacks = "single_copy_fallbacks",
+    /// Bytes that this core wrote straight into its neighbours' buffers.
+    BytesPushed = "bytes_pushed",
+    /// Bytes that an RDMA device was given where they lay, without a copy.
+    BytesGathered = "bytes_gathered",
+    /// Times that memory was found to be registered already.
+    RegistrationHits = "registration_hits",
+    /// Times that it had to be registered.
+    RegistrationMisses = "registration_misses",
+    /// Those of them that failed, so that the bytes were copied.
+    RegistrationFailures = "registration_failures",
+    /// Idle registrations that were given up to make room.
+    RegistrationEvictions = "registration_evictions",
+    /// The bytes of the program's memory that are registered now. This one also goes down.
+    PinnedBytes = "pinned_bytes",
     /// Collectives that this core started.
     Collectives = "collectives",
     /// Times that a stalled collective asked a peer which call it had made.
@@ -117,8 +135,17 @@ impl Counters {
     /// Only the thread that holds the engine counts, so this needs no locked instruction.
     #[inline]
     pub(crate) fn bump(&self, counter: Counter) {
-        let count = &self.0[counter as usize];
-        count.store(count.load(Relaxed) + 1, Relaxed);
+        self.add(counter, 1);
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, counter: Counter, more: u64) {
+        self.set(counter, self.get(counter) + more);
+    }
+
+    #[inline]
+    pub(crate) fn set(&self, counter: Counter, count: u64) {
+        self.0[counter as usize].store(count, Relaxed);
     }
 }
 

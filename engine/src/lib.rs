@@ -60,6 +60,9 @@ mod job;
 // Shared-memory rings, and one trait for batches of datagrams.
 mod fabric;
 
+// Registrations with an RDMA device: the cache, and the pools that share a budget.
+mod pinning;
+
 // Keeping a busy core alive; buffers and pools; the machine, and placement on it.
 mod housekeeping;
 mod memory;
@@ -82,9 +85,10 @@ pub use counters::{Counter, Counters};
 pub use diagnosis::Diagnosis;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
-pub use memory::Buffer;
+pub use memory::{Buffer, Pinning, SharedBuffer};
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
 pub use reduction::{CustomOp, Element, Located, Op, Operator};
 pub use runtime::{
-    Barrier, Collective, Completion, Core, Group, Operation, Payload, Request, Seat, join, run,
+    Barrier, Collective, Completion, Core, Group, Operation, Payload, PayloadMut, Request, Seat,
+    join, run,
 };

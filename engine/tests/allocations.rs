@@ -34,7 +34,9 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-const SIZES: [usize; 5] = [0, 8, 900, 8192, 100_000];
+/// Long enough for one copy between neighbours, and too short to be registered for a call.
+const LONG: usize = (256 << 10) - 1;
+const SIZES: [usize; 5] = [0, 8, 900, 8192, LONG];
 
 /// Eager and rendezvous, expected and unexpected, blocking and not, and the everyday errors.
 fn round(
@@ -43,7 +45,7 @@ fn round(
     requests: &mut Vec<Request>,
     depth: usize,
 ) -> Result<()> {
-    let (other, mut slice) = (Rank(core.rank().0 ^ 1), [0; 100_000]);
+    let (other, mut slice) = (Rank(core.rank().0 ^ 1), [0; LONG]);
     for size in SIZES {
         for sender in [Rank(0), Rank(1)] {
             match sender == other {
@@ -146,7 +148,7 @@ fn calls_allocate_nothing(fabric: &str, rounds: usize) {
                 }
             }
         } else {
-            let (request, mut reply) = (vec![0; 100_000], Vec::new());
+            let (request, mut reply) = (vec![0; LONG], Vec::new());
             let mut buffers: Vec<_> = (0..20).map(|_| Buffer::from(vec![0; 8])).collect();
             let mut pending = Vec::with_capacity(buffers.len());
             for rounds in [3, rounds] {

@@ -180,3 +180,17 @@ fn srun_and_torchrun_variables_are_enough_even_if_the_first_port_is_taken() {
         assert!(report["fabric"] == "udp" && report["ranks"] == 2);
     }
 }
+
+/// Both ranks are process 1, and neither has a number for the other.
+#[test]
+#[ignore = "needs namespaces"]
+fn across_pid_namespaces_only_engine_buffers_take_one_copy() {
+    for (buffers, is_direct) in [("heap", false), ("engine", true)] {
+        let bench =
+            format!("$S bench latency --size 1M --iters 200 --buffers {buffers} --validate");
+        let report = report(&format!("$S run -n 2 -- unshare --pid --fork {bench} --format json"));
+        assert_eq!(report["fabric"], "shm");
+        assert_eq!(counter(&report, "single_copies") > 0.0, is_direct, "{report}");
+        assert!(is_direct || counter(&report, "single_copy_fallbacks") >= 400.0, "{report}");
+    }
+}

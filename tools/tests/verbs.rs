@@ -128,6 +128,22 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
+    fn an_unprivileged_user_sends_64_mib_within_8_mib_of_locked_memory() {
+        // The copy is for a checkout that only its owner may enter.
+        let user = "cp $S /tmp/spinwire; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
+                    SPINWIRE_REGISTRATION_LIMIT=1G SPINWIRE_REGISTRATION_SUMMARY=yes \
+                    setpriv --reuid 65534 --regid 65534 --clear-groups /tmp/spinwire";
+        let ended = run(&format!(
+            "{user} bench latency --fabric verbs --size 64M --buffers engine --iters 1 --warmup 0 --validate"
+        ));
+        assert!(ended.status == Some(0) && ended.stdout.contains("64 MiB"), "{}", ended.stderr);
+        let summary =
+            "rank 0: registrations: hits 0, misses 3, failures 3, evictions 0, bytes pinned 0";
+        assert!(ended.stderr.contains(summary), "{}", ended.stderr);
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
     fn the_usual_memlock_limit_is_enough_and_a_lower_one_is_explained() {
         let limited = |kib| {
             format!(

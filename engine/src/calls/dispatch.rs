@@ -123,28 +123,35 @@ impl Handlers {
             ((served.procedure, served.is_one_way), std::mem::take(&mut served.bytes));
         let Stage::Offered(len) = served.stage else {
             served.stage = Stage::Running;
-            let request = if bytes.len() > EAGER_MAX {
-                Place::Long(&mut bytes)
-            } else {
-                Place::Short(&bytes)
+            let request = match served.given.take() {
+                Some((buffer, _)) => Place::Given(buffer),
+                None if bytes.len() > EAGER_MAX => Place::Long(&mut bytes),
+                None => Place::Short(&bytes),
             };
             self.run((calls, None), (call, true), terms, request);
             return calls.server.spare.put(bytes);
         };
         let head = Head { bytes: &bytes, len, peer: call.peer, call };
         let admitted = find(&mut self.table, terms.0).and_then(|handler| {
-            let mut room = guarded(|| handler.admit(&head))??.into_vec();
-            if room.capacity() == 0 {
-                room = calls.server.spare.long(len);
+            match guarded(|| handler.admit(&head))??.try_into_vec() {
+                Ok(room) => {
+                    served.bytes =
+                        if room.capacity() > 0 { room } else { calls.server.spare.long(len) };
+                    served.bytes.clear();
+                    served.bytes.try_reserve_exact(len).map_err(|_| Failure::Overloaded)
+                }
+                Err(room) if room.len() < len => Err(Failure::TooLarge),
+                Err(mut room) => {
+                    room.truncate(len);
+                    served.given = Some((room, 0));
+                    Ok(())
+                }
             }
-            room.clear();
-            room.try_reserve_exact(len).map_err(|_| Failure::Overloaded)?;
-            room.extend_from_slice(&bytes);
-            Ok(room)
         });
         match admitted {
-            Ok(room) => {
-                (served.stage, served.bytes) = (Stage::Receiving(len), room);
+            Ok(()) => {
+                served.stage = Stage::Receiving(len);
+                served.append(&bytes, len);
                 calls.lanes.queue(call.peer.peer(), call.id, Body::Accept);
             }
             Err(failure) => calls.server.fail(&mut calls.lanes, call, failure),

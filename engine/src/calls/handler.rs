@@ -1,6 +1,5 @@
 //! What a handler is given, and what it can do.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -12,10 +11,10 @@ use super::Calls;
 use super::caller::{Heir, Terms};
 use super::names::{Failure, PeerId, Procedure};
 use super::orphans::{Orphan, Orphans};
-use super::server::{CallId, Stage};
+use super::server::{CallId, Reply, Stage};
 use crate::error::Result;
 use crate::fabric::shm::Outlets;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, SharedBuffer};
 use crate::time::{Time, nanos};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
@@ -28,7 +27,8 @@ pub trait Handler: 'static {
     fn handle(&mut self, request: Bytes<'_>, call: Call<'_>);
 
     /// Sees the start of a request of more than 8 KiB, before the rest is sent. Returns the buffer
-    /// for all of it, which is grown if it has too little room, or refuses it.
+    /// for all of it, or refuses it. A vector is grown if it has too little room, and any other
+    /// buffer must be long enough. If the call ends before its handler runs, the buffer is dropped.
     fn admit(&mut self, _head: &Head<'_>) -> Result<Buffer, Failure> {
         Ok(Buffer::default())
     }
@@ -64,6 +64,7 @@ pub(super) enum Place<'a> {
     Short(&'a [u8]),
     /// The buffer is used again, unless the handler takes it.
     Long(&'a mut Vec<u8>),
+    Given(Buffer),
 }
 
 impl Bytes<'_> {
@@ -72,6 +73,7 @@ impl Bytes<'_> {
         match self.0 {
             Place::Short(bytes) => bytes.to_vec().into(),
             Place::Long(bytes) => std::mem::take(bytes).into(),
+            Place::Given(buffer) => buffer,
         }
     }
 }
@@ -84,6 +86,7 @@ impl Deref for Bytes<'_> {
         match &self.0 {
             Place::Short(bytes) => bytes,
             Place::Long(bytes) => bytes,
+            Place::Given(buffer) => buffer,
         }
     }
 }
@@ -108,14 +111,22 @@ pub struct Context<'a> {
 impl Context<'_> {
     /// Answers a deferred call. If that was cancelled, or its caller has gone, nothing is sent.
     pub fn reply(&mut self, deferred: Deferred, bytes: &[u8]) {
-        deferred.redeem(self.calls).into_iter().for_each(|call| self.answer(call, bytes.into()));
+        deferred
+            .redeem(self.calls)
+            .into_iter()
+            .for_each(|call| self.answer(call, Reply::Borrowed(bytes)));
     }
 
     /// Like [`Context::reply`], and does not copy a long reply.
     pub fn reply_buffer(&mut self, deferred: Deferred, buffer: Buffer) {
         if let Some(call) = deferred.redeem(self.calls) {
-            self.answer(call, buffer.into_vec().into());
+            self.answer(call, Reply::Owned(buffer));
         }
+    }
+
+    /// Like [`Context::reply_buffer`], for bytes that the service keeps.
+    pub fn reply_shared(&mut self, deferred: Deferred, bytes: SharedBuffer) {
+        self.reply_buffer(deferred, bytes.unwrap_to_read());
     }
 
     /// Fails a deferred call.
@@ -172,7 +183,7 @@ impl Context<'_> {
         }
     }
 
-    fn answer(&mut self, call: CallId, reply: Cow<'_, [u8]>) {
+    fn answer(&mut self, call: CallId, reply: Reply<'_>) {
         self.calls.server.reply((&mut self.calls.lanes, self.outlets.as_deref_mut()), call, reply);
     }
 }
@@ -208,7 +219,7 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn reply(mut self, bytes: &[u8]) {
         if self.is_open || bytes.len() > EAGER_MAX {
-            return self.answer(bytes.into());
+            return self.answer(Reply::Borrowed(bytes));
         }
         *self.is_settled = true;
         let (Context { calls, outlets, .. }, bytes) =
@@ -218,7 +229,7 @@ impl<'a> Call<'a> {
 
     /// Like [`Call::reply`], and does not copy a long reply.
     pub fn reply_buffer(mut self, buffer: Buffer) {
-        self.answer(buffer.into_vec().into());
+        self.answer(Reply::Owned(buffer));
     }
 
     /// Fails it, most often with a [`Failure::Code`].
@@ -248,7 +259,7 @@ impl<'a> Call<'a> {
     }
 
     #[inline(never)]
-    fn answer(&mut self, reply: Cow<'_, [u8]>) {
+    fn answer(&mut self, reply: Reply<'_>) {
         self.open();
         self.context.answer(self.call, reply);
     }

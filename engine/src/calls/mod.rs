@@ -34,7 +34,7 @@ use crate::wire::rpc::{Body, Raw};
 use caller::{Caller, WINDOW};
 use handler::Place;
 use lanes::{Bulk, Lanes, publish, push};
-use server::{Server, Stage};
+use server::{Reply, Server, Stage};
 
 /// More frames than this wait only for a peer that ignores its window.
 const MOST_QUEUED: usize = 4 * WINDOW * EAGER_MAX;
@@ -171,7 +171,7 @@ impl Calls {
                 Orphan::Served(call)
                     if self.server.open.get(&call).is_some_and(|served| served.is_one_way) =>
                 {
-                    self.server.reply((&mut self.lanes, None), call, [][..].into())
+                    self.server.reply((&mut self.lanes, None), call, Reply::Borrowed(&[]))
                 }
                 Orphan::Served(call) => {
                     self.server.fail(&mut self.lanes, call, Failure::Unanswered)

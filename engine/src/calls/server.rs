@@ -7,6 +7,7 @@ use super::names::{Failure, PeerId, Procedure};
 use super::spare::Spare;
 use crate::counters::{Counter, Counters};
 use crate::fabric::shm::Outlets;
+use crate::memory::Buffer;
 use crate::names::Peer;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
@@ -46,10 +47,28 @@ pub(super) struct Served {
     pub is_one_way: bool,
     pub stage: Stage,
     pub bytes: Vec<u8>,
+    /// In place of `bytes`: a buffer that is no vector, and how much of a request it has had.
+    pub given: Option<(Buffer, usize)>,
     /// Its share of the memory for short calls, and of that for long ones.
     held: [usize; 2],
     /// Checks since its transfer last moved.
     standstill: u32,
+}
+
+impl Served {
+    /// Takes the next bytes of a request of `len`, and returns how many it now has.
+    pub fn append(&mut self, bytes: &[u8], len: usize) -> Option<usize> {
+        let before = self.given.as_ref().map_or(self.bytes.len(), |&(_, filled)| filled);
+        let after = Some(before + bytes.len()).filter(|&after| after <= len)?;
+        match &mut self.given {
+            Some((buffer, filled)) => {
+                buffer[before..after].copy_from_slice(bytes);
+                *filled = after;
+            }
+            None => self.bytes.extend_from_slice(bytes),
+        }
+        Some(after)
+    }
 }
 
 pub(super) struct Server {
@@ -122,7 +141,8 @@ impl Server {
         let held =
             [OVERHEAD + copy.capacity(), if let Stage::Offered(len) = stage { len } else { 0 }];
         self.held = [self.held[SHORT] + held[SHORT], self.held[LONG] + held[LONG]];
-        let served = Served { procedure, is_one_way, stage, bytes: copy, held, standstill: 0 };
+        let served =
+            Served { procedure, is_one_way, stage, bytes: copy, given: None, held, standstill: 0 };
         let twin = self.open.insert(call, served);
         self.free(twin.map_or([0; 2], |twin| twin.held));
         self.backlog.extend((stage != Stage::Running).then_some(call));
@@ -169,7 +189,11 @@ impl Server {
         else {
             return;
         };
-        let bytes = if served.is_one_way { &[] } else { &*reply };
+        let bytes = match &reply {
+            _ if served.is_one_way => &[][..],
+            Reply::Borrowed(bytes) => bytes,
+            Reply::Owned(buffer) => buffer,
+        };
         if bytes.len() <= EAGER_MAX {
             if lanes.find(call.peer).is_ok() {
                 lanes.send(outlets, call.peer.peer(), call.id, Body::Reply(bytes));
@@ -182,7 +206,10 @@ impl Server {
             return self.fail(lanes, call, Failure::Overloaded);
         }
         served.bytes = match reply {
-            Reply::Owned(bytes) => bytes,
+            Reply::Owned(buffer) => buffer
+                .try_into_vec()
+                .map_err(|other| served.given = Some((other, 0)))
+                .unwrap_or_default(),
             Reply::Borrowed(bytes) => {
                 let mut copy = self.spare.long(len);
                 if copy.try_reserve_exact(len).is_err() {
@@ -205,12 +232,13 @@ impl Server {
     ) -> Option<usize> {
         let served = self.open.get_mut(&call)?;
         let Stage::Sending(before) = served.stage else { return None };
-        let sent = before + send(&served.bytes[before..]);
+        let bytes = served.given.as_ref().map_or(&served.bytes[..], |(buffer, _)| buffer);
+        let (sent, len) = (before + send(&bytes[before..]), bytes.len());
         served.stage = Stage::Sending(sent);
         if sent > before {
             served.standstill = 0;
         }
-        if sent == served.bytes.len() {
+        if sent == len {
             self.close(call);
             lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
         }
@@ -222,11 +250,8 @@ impl Server {
         let Some(served) = self.open.get_mut(&call) else { return Some(()) };
         served.standstill = 0;
         match (body, served.stage) {
-            (Body::Piece(bytes), Stage::Receiving(len))
-                if bytes.len() <= len - served.bytes.len() =>
-            {
-                served.bytes.extend_from_slice(bytes);
-                if served.bytes.len() == len {
+            (Body::Piece(bytes), Stage::Receiving(len)) => {
+                if served.append(bytes, len)? == len {
                     served.stage = Stage::Ready;
                     self.backlog.push_back(call);
                 }
@@ -253,4 +278,8 @@ impl Server {
 }
 
 /// The bytes of a reply. A long one that is owned is sent without a copy.
-pub(super) type Reply<'a> = std::borrow::Cow<'a, [u8]>;
+pub(super) enum Reply<'a> {
+    Borrowed(&'a [u8]),
+    /// It is only read.
+    Owned(Buffer),
+}

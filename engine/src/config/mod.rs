@@ -147,6 +147,12 @@ impl Config {
         within(CALL_MEMORY, self.call_memory.0.unwrap_or(0), 64 << 10, isize::MAX as usize / 2)?;
         within(SERVICE_LEVEL, self.service_level, 0, steering::MAX_SERVICE_LEVEL)?;
         within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX)?;
+        if self.registration_budget.0 > Some(0) && self.registration_pool.trim().is_empty() {
+            return Err(Error::setting(
+                REGISTRATION_POOL,
+                format!("is needed with {REGISTRATION_BUDGET}"),
+            ));
+        }
         if !self.log_level().eq_ignore_ascii_case(self.log.trim()) {
             return Err(Error::setting(LOG, value::unknown("level", &self.log, LOG_LEVELS)));
         }

@@ -106,6 +106,20 @@ settings! {
     /// The most that a core holds of long requests and replies, and the longest that it takes.
     /// At least `64KiB`.
     CALL_MEMORY call_memory(usize): Size = "256MiB";
+    /// Whether long messages between neighbours take one copy, in place of two through a ring.
+    SINGLE_COPY single_copy(bool): bool = "true";
+    /// The most of the program's memory that a core keeps registered with its RDMA device. Without
+    /// it, that is 1 GiB, or less to fit `ulimit -l`. With `0`, everything is copied.
+    REGISTRATION_LIMIT registration_limit(usize): Size = "";
+    /// Whether memory stays registered between sends.
+    REGISTRATION_CACHE registration_cache(bool): bool = "true";
+    /// A name under which one user's cores on a host share a budget for registrations, and give up
+    /// idle ones for each other.
+    REGISTRATION_POOL registration_pool(impl Into<String>): String = "";
+    /// The bytes that the pool's members may register between them, or `0` for no such limit.
+    REGISTRATION_BUDGET registration_budget(usize): Size = "0";
+    /// Whether a core prints its registration counters to standard error when it closes.
+    REGISTRATION_SUMMARY registration_summary(bool): bool = "false";
     /// The service level on verbs, from 0 to 15.
     SERVICE_LEVEL service_level(u8): u8 = "0";
     /// A file of service levels for particular destinations.

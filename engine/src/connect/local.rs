@@ -6,15 +6,18 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use super::table::{Fate, Route, Table};
 use crate::counters::{Counter, Counters};
-use crate::fabric::shm::{Event, Flow, Inlets, Line, Outlets, Switchboard};
+use crate::fabric::shm::{Bell, Event, Flow, Inlets, Line, Neighbour, Outlets, Switchboard};
+use crate::memory::{OwnHeap, addresses};
 use crate::names::{FabricKind, Peer, PerPeer};
 use crate::sys::unix::Packet;
+use crate::wire::frame::Place;
 use crate::wire::greeting::{Greeting, Refusal};
 use crate::wire::version_mismatch;
 
@@ -26,7 +29,13 @@ struct Contact {
     attached: bool,
     /// The end of its process will be reported.
     watched: bool,
+    /// The line on which it has been greeted, until it has been sent this process's heap.
+    heap_line: Option<Line>,
+    neighbour: Option<Arc<Neighbour>>,
 }
+
+/// The packet that comes with a heap. No greeting is so short.
+const HEAP: &[u8] = b"heap";
 
 /// A ring that its reader has not been sent yet.
 struct Offer {
@@ -47,6 +56,9 @@ pub(crate) struct Local {
     partings: Vec<Parting>,
     /// Sent with each greeting. Kernels before 5.3 have none, and leave it to the socket.
     own_process: Option<OwnedFd>,
+    own_id: u32,
+    /// The `single_copy` setting.
+    pub copies_once: bool,
     counters: Counters,
 }
 
@@ -67,6 +79,8 @@ impl Local {
             offers: Vec::new(),
             partings: Vec::new(),
             own_process: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
+            own_id: std::process::id(),
+            copies_once: false,
             counters: counters.clone(),
         })
     }
@@ -118,7 +132,26 @@ impl Local {
         let mut files = vec![offer.ring.as_fd(), self.inlets.bell_file()];
         files.extend(self.inlets.buzzer_file());
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));
-        self.switchboard.send(line, &table.greet(offer.peer, greeting), &files)
+        self.switchboard.send(line, &table.greet(offer.peer, greeting), &files)?;
+        self.contacts[offer.peer].heap_line = Some(line);
+        Ok(())
+    }
+
+    pub fn neighbour(&self, peer: Peer) -> Option<&Arc<Neighbour>> {
+        self.contacts.get(peer)?.neighbour.as_ref().filter(|_| self.copies_once)
+    }
+
+    /// Where `peer` finds these bytes. If that is in the heap, it is sent the heap, once.
+    pub fn place_for(&mut self, peer: Peer, bytes: &[u8]) -> Place {
+        let found = OwnHeap::locate(bytes, self.own_id);
+        if let Some((heap, _)) = found {
+            let line = &mut self.contacts.entry(peer).heap_line;
+            line.take_if(|line| self.switchboard.send(*line, HEAP, &[heap]).is_ok());
+        }
+        Place {
+            address: addresses(bytes).start as u64,
+            in_heap: found.map_or(0, |(_, offset)| offset as u64 + 1),
+        }
     }
 
     /// Passes on what is in the rings, and returns the number of records.
@@ -173,6 +206,17 @@ impl Local {
         table: &mut Table,
         strangers: &mut Vec<Line>,
     ) {
+        let known = self
+            .switchboard
+            .peer(line)
+            .and_then(|peer| self.contacts.get(peer)?.neighbour.as_ref());
+        if let Some(neighbour) = known.filter(|_| packet.bytes == HEAP) {
+            let attached =
+                packet.files.into_iter().try_for_each(|file| neighbour.attach_heap(file));
+            return attached.unwrap_or_else(|error| {
+                tracing::warn!("cannot map a neighbour's buffers: {error}")
+            });
+        }
         let fabric = FabricKind::Shm;
         let (from, version) = match table.open_greeting(&packet.bytes, fabric) {
             Ok(greeting) => (Some(greeting.from), None),
@@ -215,7 +259,10 @@ impl Local {
         if !self.contacts[peer].offered {
             self.offer(peer, Some(line), table);
         }
-        self.outlets.attach_bell(peer, &bell, &mut files)?;
+        let bell = Bell::attach(&bell)?;
+        self.contacts[peer].neighbour =
+            Some(Neighbour::new(bell.clone(), self.switchboard.process_id(line)));
+        self.outlets.attach_bell(peer, bell, &mut files);
         if let Some(process) = files.next().filter(|_| !self.contacts[peer].watched) {
             self.contacts[peer].watched = self.switchboard.watch_process(line, Some(process))?;
         }
@@ -231,7 +278,16 @@ impl Local {
         if table.route(peer) == Route::Gone {
             return;
         }
-        let met = self.contacts.entry(peer).attached;
+        let contact = self.contacts.entry(peer);
+        // Once a peer has gone, its receives hand back their buffers. One that has not hung up may
+        // still be writing to them.
+        if reason.is_some()
+            && contact.neighbour.as_ref().is_some_and(|known| known.may_be_writing())
+        {
+            return self.partings.push((peer, reason));
+        }
+        let met = contact.attached;
+        (contact.neighbour, contact.heap_line) = (None, None);
         let fate = match (self.inlets.close(peer, deliver), reason) {
             (Some(farewell), None) => Fate::after(farewell),
             (_, Some(reason)) if met => Fate::Lost(reason.into()),

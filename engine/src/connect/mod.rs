@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 pub(crate) use crate::fabric::shm::Flow;
 use crate::fabric::shm::Outlets;
 use crate::names::{FabricKind, Peer, Rank};
+use crate::pinning::Cache;
 use crate::time::Time;
 use crate::wire::Farewell;
 use crate::wire::frame::Head;
@@ -100,8 +101,13 @@ impl Peers {
         }
     }
 
+    /// The one network that registers memory, if there is such a one.
+    pub fn registering(&mut self) -> Option<&mut Network> {
+        self.networks.iter_mut().find(|network| network.cache.is_some())
+    }
+
     #[inline]
-    fn network(&mut self, peer: Peer) -> Option<&mut Network> {
+    pub fn network(&mut self, peer: Peer) -> Option<&mut Network> {
         network_of(&mut self.networks, &self.table, peer)
     }
 
@@ -163,6 +169,7 @@ impl Peers {
             work +=
                 network.poll(now, &mut self.table, &mut |peer, record| _ = deliver(peer, record));
             network.run_timers(now, &mut self.table);
+            network.cache.iter_mut().for_each(Cache::heed_pool);
         }
         work
     }
@@ -211,6 +218,7 @@ impl Peers {
             // A guest that has died holds memory here, whether anything waits for it or not.
             self.table.guests().for_each(|guest| network.await_news(guest));
             network.check_on_awaited(everyone);
+            network.cache.iter_mut().for_each(Cache::sweep);
         }
     }
 

@@ -14,8 +14,9 @@ use super::table::{Fate, Route, Table};
 use crate::counters::{Counter, Counters};
 use crate::fabric::{BATCH, Fabric, Path};
 use crate::link::{Moment, Patience};
-use crate::memory::Pool;
+use crate::memory::{Pool, Tail};
 use crate::names::{FabricKind, Peer};
+use crate::pinning::Cache;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::datagram::Header;
 use crate::wire::frame::Head;
@@ -34,6 +35,8 @@ const SPARING: Nanos = 5 * MICROSECOND;
 
 pub(crate) struct Network {
     pub fabric: Box<dyn Fabric>,
+    /// After the fabric, so that nothing is being sent when its registrations end.
+    pub cache: Option<Cache>,
     pub kind: FabricKind,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
@@ -75,6 +78,7 @@ impl Network {
             quiet_at: if fabric.polls_the_kernel() { Time::default() } else { Time::NEVER },
             is_armed: false,
             fabric,
+            cache: None,
             roster: Roster::default(),
             next_timer: Time::NEVER,
             last_poll: Time::default(),
@@ -113,6 +117,13 @@ impl Network {
     pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         match self.roster.touch(peer).map(|connection| &mut connection.phase) {
             Some(Phase::Open(link)) => link.push(self.fabric.pool(), head, fill),
+            _ => false,
+        }
+    }
+
+    pub fn push_tail(&mut self, peer: Peer, head: Head, tail: Tail) -> bool {
+        match self.roster.touch(peer).map(|connection| &mut connection.phase) {
+            Some(Phase::Open(link)) => link.push_tail(self.fabric.pool(), head, tail),
             _ => false,
         }
     }

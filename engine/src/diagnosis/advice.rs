@@ -34,6 +34,7 @@ pub(super) fn problems(diagnosis: &Diagnosis, kernel_ports: &[String]) -> Vec<Pr
         cpus(diagnosis),
         quota(diagnosis),
         udp_buffer(diagnosis),
+        single_copy(diagnosis),
     ];
     diagnosis
         .ports
@@ -105,6 +106,16 @@ fn quota(diagnosis: &Diagnosis) -> Option<Problem> {
     )
 }
 
+fn single_copy(diagnosis: &Diagnosis) -> Option<Problem> {
+    let obstacle = diagnosis.limits.as_ref()?.single_copy_obstacle.as_ref()?;
+    let remedy = match obstacle.rsplit(' ').next() {
+        Some("1") => "start the job with `spinwire run`, or sysctl -w kernel.yama.ptrace_scope=0",
+        Some("2" | "3") => "use buffers from Core::alloc, which do not need it",
+        _ => "allow it in the container (--cap-add SYS_PTRACE), or use buffers from Core::alloc",
+    };
+    problem(format!("long messages on this host take two copies, since {obstacle}"), remedy)
+}
+
 /// It matters only where UDP would carry the traffic.
 fn udp_buffer(diagnosis: &Diagnosis) -> Option<Problem> {
     let bytes =
@@ -163,16 +174,18 @@ mod tests {
 
     #[test]
     fn each_fault_comes_with_its_remedy() {
-        let limits = Limits { cpu_quota: Some(0.5), ..Limits::default() };
+        let single_copy_obstacle = Some("Yama's ptrace_scope is 1".into());
+        let limits = Limits { cpu_quota: Some(0.5), single_copy_obstacle, ..Limits::default() };
         let found = advice(&["down", "initializing"], limits, &["efa_0:1".into()]);
         let expected = [
             "mlx5_0:1 is down: check the cable",
             "mlx5_0:2 is initializing: start a subnet manager",
             "efa_0:1 is active, but spinwire cannot see it",
             "the CPU quota is 0.5 for 2 spinning cores",
+            "long messages on this host take two copies, since Yama's ptrace_scope is 1: start the",
         ];
         assert!(
-            found.len() == 4 && found.iter().zip(expected).all(|(f, e)| f.starts_with(e)),
+            found.len() == 5 && found.iter().zip(expected).all(|(f, e)| f.starts_with(e)),
             "{found:#?}"
         );
     }

@@ -15,6 +15,8 @@ pub(super) struct Limits {
     pub cpu_quota: Option<f64>,
     pub udp_buffer_bytes: Option<usize>,
     pub free_huge_pages: Option<usize>,
+    /// Why neighbours cannot copy from each other through the kernel.
+    pub single_copy_obstacle: Option<String>,
 }
 
 impl Limits {
@@ -28,6 +30,7 @@ impl Limits {
                 Path::new("/sys/fs/cgroup"),
             ),
             udp_buffer_bytes: number("/proc/sys/net/core/rmem_max"),
+            single_copy_obstacle: crate::sys::remote::obstacle(),
             free_huge_pages: number("/sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages"),
         }
     }

@@ -95,6 +95,7 @@ fn limit_rows(limits: &Limits) -> impl Iterator<Item = Vec<String>> {
         ("CPU quota", limits.cpu_quota.map_or("none".into(), |quota| format!("{quota} CPUs"))),
         ("socket buffers", shown(limits.udp_buffer_bytes.map(kib))),
         ("free huge pages", shown(limits.free_huge_pages)),
+        ("single copy", limits.single_copy_obstacle.clone().unwrap_or("allowed".into())),
     ]
     .into_iter()
     .map(|(name, value)| vec![name.into(), value])

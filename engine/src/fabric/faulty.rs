@@ -113,6 +113,14 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.face_outward()
     }
 
+    fn registrar(&self) -> Option<Box<dyn crate::pinning::Registrar>> {
+        self.inner.registrar()
+    }
+
+    fn discard_sends(&mut self) {
+        self.inner.discard_sends();
+    }
+
     fn max_datagram(&self) -> usize {
         self.inner.max_datagram()
     }

@@ -23,6 +23,7 @@ use crate::config::{Selection, Steering};
 use crate::counters::Counters;
 use crate::memory::{Block, Pool};
 use crate::names::FabricKind;
+use crate::pinning::Registrar;
 
 /// The most completions, or records of one ring, that a turn of the loop takes.
 pub(crate) const BATCH: usize = 40;
@@ -86,6 +87,14 @@ pub(crate) trait Fabric: Send {
 
     /// The memory that bodies are sent from.
     fn pool(&mut self) -> &mut Pool;
+
+    /// There is one if bodies may end in a tail.
+    fn registrar(&self) -> Option<Box<dyn Registrar>> {
+        None
+    }
+
+    /// Drops whatever the device has yet to send.
+    fn discard_sends(&mut self) {}
 
     /// Adds a datagram to the batch. The header is copied, and the body may be read at any time
     /// until its loan ends. False if the queue is full or the path is not ready: try again later.

@@ -12,6 +12,7 @@ use super::{BATCH, Fabric, MAX_HEADER, Path, Receiver};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Loan, Pool};
 use crate::names::FabricKind;
+use crate::pinning::{Pin, Registrar};
 use crate::time::{MICROSECOND, Nanos, Time, nanos};
 
 /// Chances are per datagram.
@@ -208,12 +209,28 @@ impl Port {
         {
             if let Some(loan) = body {
                 header.extend_from_slice(self.pool.lent_bytes(&loan));
+                header.extend_from_slice(self.pool.lent_tail(&loan));
                 self.pool.end_loan(loan);
             }
             wire.carry(self.number, to, header);
         }
         let next = self.staged.iter().map(|staged| staged.read_at).min();
         wire.next_reads[self.number as usize] = next.unwrap_or(Time::NEVER);
+    }
+}
+
+/// Registers any memory.
+struct Anything;
+
+impl Registrar for Anything {
+    fn register(&self, _: std::ops::Range<usize>) -> std::io::Result<Box<dyn Pin>> {
+        Ok(Box::new(Anything))
+    }
+}
+
+impl Pin for Anything {
+    fn key(&self) -> u32 {
+        0
     }
 }
 
@@ -244,6 +261,10 @@ impl Fabric for Port {
 
     fn describe(&self, path: Path) -> String {
         format!("from port {} to port {}", self.number, path.0)
+    }
+
+    fn registrar(&self) -> Option<Box<dyn Registrar>> {
+        Some(Box::new(Anything))
     }
 
     fn pool(&mut self) -> &mut Pool {

@@ -62,6 +62,7 @@ impl<B: Barriers> Handover<B> {
 struct Shared<T> {
     handover: Handover<Native>,
     value: UnsafeCell<T>,
+    process: u32,
 }
 
 // SAFETY: the hand-over gives the value to one thread at a time, as a mutex would.
@@ -72,7 +73,11 @@ pub(crate) struct Borrower<T>(Arc<Shared<T>>);
 pub(crate) struct Entered<'a, T>(&'a Shared<T>);
 
 pub(crate) fn share<T>(value: T) -> (Owner<T>, Borrower<T>) {
-    let shared = Arc::new(Shared { handover: Handover::default(), value: UnsafeCell::new(value) });
+    let shared = Arc::new(Shared {
+        handover: Handover::default(),
+        value: UnsafeCell::new(value),
+        process: std::process::id(),
+    });
     (Owner(shared.clone()), Borrower(shared))
 }
 
@@ -81,6 +86,13 @@ impl<T> Owner<T> {
     pub fn enter(&mut self) -> Entered<'_, T> {
         self.0.handover.enter();
         Entered(&self.0)
+    }
+
+    /// `None` in a forked child if the value was on loan, since no borrower is there to return it.
+    pub fn enter_to_drop(&mut self) -> Option<Entered<'_, T>> {
+        let is_lost =
+            self.0.handover.claimed.get(Relaxed) != 0 && self.0.process != std::process::id();
+        (!is_lost).then(|| self.enter())
     }
 }
 

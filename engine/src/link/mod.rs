@@ -15,7 +15,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use crate::counters::{Counter, Counters};
 use crate::fabric::{Fabric, Path};
-use crate::memory::Pool;
+use crate::memory::{Pool, Tail};
 use crate::time::{MICROSECOND, Nanos, Time};
 use crate::wire::Farewell;
 use crate::wire::datagram::{
@@ -76,6 +76,11 @@ impl Link {
     #[inline]
     pub fn push(&mut self, pool: &mut Pool, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         self.sender.queue.push(pool, head, fill)
+    }
+
+    /// Packs a frame whose body stays where it is, and is no longer than [`Link::piece`].
+    pub fn push_tail(&mut self, pool: &mut Pool, head: Head, tail: Tail) -> bool {
+        self.sender.queue.push_tail(pool, head, tail)
     }
 
     /// The payload that a frame of a large message may carry now, which may be none.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::memory::{Block, Pool};
+use crate::memory::{Block, Pool, Tail};
 use crate::time::Time;
 use crate::wire::datagram::{CONTINUES, WINDOW};
 use crate::wire::frame::{HEAD, Head};
@@ -80,6 +80,16 @@ impl Queue {
         true
     }
 
+    /// Packs a frame whose body stays where it is, and is no longer than a [piece](Queue::piece).
+    pub fn push_tail(&mut self, pool: &mut Pool, head: Head, tail: Tail) -> bool {
+        let Some(block) = pool.take() else { return false };
+        pool.extend(&block, HEAD).copy_from_slice(&head.to_bytes());
+        pool.attach(&block, tail);
+        self.append(Some(block), 0);
+        self.open = false;
+        true
+    }
+
     /// Puts a frame into as many new datagrams as it needs.
     fn spread(&mut self, pool: &mut Pool, head: Head, mut fill: impl FnMut(&mut [u8])) {
         let (mut front, mut left) = (Some(head.to_bytes()), head.body_len());
@@ -143,7 +153,11 @@ impl Queue {
         self.is_spilled = true;
         for datagram in &mut self.datagrams {
             if let Some(block) = datagram.body.take() {
-                datagram.spilled = Some(pool.bytes(&block).into());
+                datagram.spilled = Some(
+                    [pool.bytes(&block), pool.tail(&block).map_or(&[], Tail::bytes)]
+                        .concat()
+                        .into(),
+                );
                 pool.release(block);
             }
         }

@@ -1,38 +1,159 @@
 //! The memory of non-blocking calls.
 
+use std::any::Any;
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
 
+use super::region::{Pinning, Region};
 use crate::error::{Error, Result};
+
+/// The capacity of a buffer that is no vector.
+const ADOPTED: usize = usize::MAX;
 
 /// Bytes that a non-blocking call takes, and hands back when its request ends.
 ///
-/// It is used like a slice. One that is made from a `Vec<u8>` gives it back without copying.
+/// It is used like a slice. It comes from a `Vec<u8>`, from [`Core::alloc`](crate::Core::alloc), or
+/// from [any other owner of bytes](Buffer::adopt). Use it again: it is registered with an RDMA
+/// device only once.
 ///
 /// ```
 /// let mut buffer = spinwire::Buffer::from(vec![1, 2, 3]);
 /// buffer[0] = 7;
 /// assert_eq!(buffer.into_vec(), [7, 2, 3]);
 /// ```
-#[derive(Default)]
-pub struct Buffer(Vec<u8>);
+pub struct Buffer {
+    start: NonNull<u8>,
+    len: usize,
+    /// Unless this is `ADOPTED`, the three are a vector that the buffer owns.
+    capacity: usize,
+    /// It has the owner of adopted bytes. A vector gets one when it is first registered.
+    region: Option<Arc<Region>>,
+}
+
+// SAFETY: it owns its bytes as a vector does, or through a region, which is `Send` and `Sync`.
+unsafe impl Send for Buffer {}
+// SAFETY: a shared buffer only lends its bytes to be read.
+unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    /// A buffer of `len` zeroes.
+    /// A buffer of `len` zeroes on the heap.
     pub fn zeroed(len: usize) -> Result<Buffer> {
         let zeroes = <u8 as zerocopy::FromZeros>::new_vec_zeroed(len);
-        zeroes.map(Buffer).map_err(|_| Error::OutOfMemory { bytes: len })
+        zeroes.map(Buffer::from).map_err(|_| Error::OutOfMemory { bytes: len })
     }
 
-    /// The same bytes as a vector.
+    /// Takes over anything that owns bytes, such as a mapping, without copying them.
+    ///
+    /// ```
+    /// let mut buffer = spinwire::Buffer::adopt([0_u8; 4]);
+    /// buffer[3] = 1;
+    /// assert_eq!(buffer.into_owner::<[u8; 4]>().unwrap(), [0, 0, 0, 1]);
+    /// ```
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Buffer {
+        Buffer::over(Region::owning(Adopted(owner), |owner| owner.0.as_mut().into()))
+    }
+
+    pub(super) fn over((region, bytes): (Arc<Region>, NonNull<[u8]>)) -> Buffer {
+        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: Some(region) }
+    }
+
+    /// Gives back what was adopted, or else the buffer.
+    pub fn into_owner<T: Any>(mut self) -> Result<T, Buffer> {
+        let is_it = |region: &mut Arc<Region>| region.owns::<Adopted<T>>();
+        let Some(region) = self.region.take_if(is_it) else { return Err(self) };
+        let owner = Arc::into_inner(region).and_then(Region::into_owner);
+        let owner = owner.and_then(|owner| owner.downcast::<Adopted<T>>().ok());
+        owner.map(|owner| owner.0).ok_or_else(Buffer::default)
+    }
+
+    /// The same bytes as a vector. They are copied only if it was not made from one.
     pub fn into_vec(self) -> Vec<u8> {
-        self.0
+        self.try_into_vec().unwrap_or_else(|other| other.to_vec())
+    }
+
+    #[inline]
+    pub(crate) fn try_into_vec(mut self) -> Result<Vec<u8>, Buffer> {
+        if self.capacity == ADOPTED {
+            return Err(self);
+        }
+        self.region = None;
+        let parts = ManuallyDrop::new(self);
+        // SAFETY: these are the parts of a vector, and the buffer is not dropped.
+        Ok(unsafe { Vec::from_raw_parts(parts.start.as_ptr(), parts.len, parts.capacity) })
+    }
+
+    /// Shortens it to `len` bytes, unless it has no more. It keeps its memory.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    /// Says how long it stays registered.
+    pub fn set_pinning(&mut self, pinning: Pinning) {
+        self.region().set_pinning(pinning);
+    }
+
+    pub(crate) fn region(&mut self) -> &Arc<Region> {
+        let region = self.region.take().unwrap_or_else(|| Region::of(self));
+        self.region.insert(region)
+    }
+
+    /// A second buffer over a part of adopted bytes.
+    ///
+    /// # Safety
+    ///
+    /// Neither may be written to from now on.
+    pub(super) unsafe fn alias(&self, part: Range<usize>) -> Option<Buffer> {
+        let bytes = self.get(part)?.into();
+        Some(
+            self.region
+                .clone()
+                .map_or_else(Buffer::default, |region| Buffer::over((region, bytes))),
+        )
+    }
+
+    /// The same bytes, kept by a region. A vector is registered anew.
+    pub(super) fn into_adopted(self) -> Buffer {
+        let pinning = self.existing_region().map_or_else(Pinning::default, Region::pinning);
+        let mut adopted = self.try_into_vec().map_or_else(|adopted| adopted, Buffer::adopt);
+        adopted.set_pinning(pinning);
+        adopted
+    }
+
+    pub(super) fn existing_region(&self) -> Option<&Region> {
+        self.region.as_deref()
+    }
+}
+
+/// Tells an owner that the program gave from those of the engine's own.
+struct Adopted<T>(T);
+
+impl Default for Buffer {
+    #[inline]
+    fn default() -> Buffer {
+        Vec::new().into()
     }
 }
 
 impl From<Vec<u8>> for Buffer {
+    #[inline]
     fn from(bytes: Vec<u8>) -> Self {
-        Buffer(bytes)
+        let mut bytes = ManuallyDrop::new(bytes);
+        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        Buffer { start, len: bytes.len(), capacity: bytes.capacity(), region: None }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        self.region = None;
+        if self.capacity != ADOPTED {
+            // SAFETY: these are the parts of a vector, which nothing uses after this.
+            drop(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, self.capacity) });
+        }
     }
 }
 
@@ -41,14 +162,17 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        // SAFETY: the vector or the region keeps so many initialised bytes there.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        // SAFETY: as for `deref`. Only a buffer inside a `SharedBuffer` shares its bytes or may not
+        // write them, and that is never lent out to be written.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }
 

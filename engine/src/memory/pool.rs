@@ -3,8 +3,11 @@
 //! A link owns a [`Block`] until its datagram is acknowledged. A fabric that sends straight from
 //! the block holds a [`Loan`] for each transmission, and the block is free only when all have
 //! ended: a retransmission may still sit in the device's queue when the acknowledgement arrives.
+//!
+//! A block may end in a [`Tail`], which is sent from where it lies in the program's memory.
 
 use std::io;
+use std::ptr::NonNull;
 
 use crate::sys::mapping::Mapping;
 
@@ -21,12 +24,43 @@ struct Usage {
     len: u32,
     /// The owner, if there is one, and the loans.
     holders: u32,
+    loans: u32,
+}
+
+/// Registered bytes that a block ends in.
+pub(crate) struct Tail {
+    bytes: NonNull<[u8]>,
+    /// The device's name for the registration.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+    pub key: u32,
+    /// What [`Pool::recall`] finds it by.
+    send: u32,
+}
+
+// SAFETY: it stands for a `&[u8]`.
+unsafe impl Send for Tail {}
+
+impl Tail {
+    /// # Safety
+    ///
+    /// The bytes must stay as they are until [`Pool::recall`] has returned true for `send`, or the
+    /// pool is used no more.
+    pub unsafe fn new(bytes: &[u8], key: u32, send: u32) -> Tail {
+        Tail { bytes: bytes.into(), key, send }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: a tail exists only until it is recalled, and its maker vouches for that time.
+        unsafe { self.bytes.as_ref() }
+    }
 }
 
 pub(crate) struct Pool {
     memory: Mapping,
     block_size: usize,
     usage: Box<[Usage]>,
+    /// By block. It is empty until there has been a tail.
+    tails: Vec<Option<Tail>>,
     /// A stack, so that the block used next is the one most likely to be cached.
     free: Vec<u32>,
 }
@@ -37,6 +71,7 @@ impl Pool {
             memory: Mapping::private(blocks * block_size, node)?,
             block_size,
             usage: vec![Usage::default(); blocks].into(),
+            tails: Vec::new(),
             free: (0..blocks as u32).rev().collect(),
         })
     }
@@ -57,7 +92,7 @@ impl Pool {
     /// An empty block.
     pub fn take(&mut self) -> Option<Block> {
         let index = self.free.pop()?;
-        self.usage[index as usize] = Usage { len: 0, holders: 1 };
+        self.usage[index as usize] = Usage { len: 0, holders: 1, loans: 0 };
         Some(Block(index))
     }
 
@@ -84,6 +119,7 @@ impl Pool {
 
     pub fn lend(&mut self, block: &Block) -> Loan {
         self.usage[block.0 as usize].holders += 1;
+        self.usage[block.0 as usize].loans += 1;
         Loan(block.0)
     }
 
@@ -92,7 +128,43 @@ impl Pool {
     }
 
     pub fn end_loan(&mut self, loan: Loan) {
+        self.usage[loan.0 as usize].loans -= 1;
         self.let_go(loan.0);
+    }
+
+    /// Ends a block that has room for these bytes, and takes no more.
+    pub fn attach(&mut self, block: &Block, tail: Tail) {
+        assert!(self.len(block) + tail.bytes.len() <= self.block_size);
+        self.tails.resize_with(self.usage.len(), || None);
+        self.tails[block.0 as usize] = Some(tail);
+    }
+
+    #[inline]
+    pub fn tail(&self, block: &Block) -> Option<&Tail> {
+        self.tails.get(block.0 as usize)?.as_ref()
+    }
+
+    #[cfg(test)]
+    pub fn lent_tail(&self, loan: &Loan) -> &[u8] {
+        self.tail(&Block(loan.0)).map_or(&[], Tail::bytes)
+    }
+
+    /// Copies the tails of a send into their blocks. False if the device may still read some, which
+    /// are then left unless this `insists`.
+    pub fn recall(&mut self, send: u32, insists: bool) -> bool {
+        let mut is_free = true;
+        for (index, (place, usage)) in self.tails.iter_mut().zip(&mut self.usage).enumerate() {
+            let Some(tail) = place.as_ref().filter(|tail| tail.send == send) else { continue };
+            if usage.loans > 0 && !insists {
+                is_free = false;
+                continue;
+            }
+            let (at, bytes) = (index * self.block_size + usage.len as usize, tail.bytes());
+            self.memory.bytes_mut(at, bytes.len()).copy_from_slice(bytes);
+            usage.len += bytes.len() as u32;
+            *place = None;
+        }
+        is_free
     }
 
     fn contents(&self, index: u32) -> &[u8] {
@@ -105,6 +177,7 @@ impl Pool {
         usage.holders -= 1;
         if usage.holders == 0 {
             self.free.push(index);
+            self.tails.get_mut(index as usize).and_then(Option::take);
         }
     }
 }

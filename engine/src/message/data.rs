@@ -1,7 +1,8 @@
 //! The memory that a request sends from or receives into, always front to back.
 //!
 //! A blocking call's slices are never stored. The call lends them to each turn of the loop as a
-//! [`Lent`], and its request keeps only its place in them, so nothing can outlive the call.
+//! [`Lent`], and its request keeps only its place in them, so nothing can outlive the call. Where a
+//! device or a neighbour has been told their address, the call stays until that is taken back.
 
 use std::any::Any;
 
@@ -88,6 +89,8 @@ pub(crate) struct Data {
     pub memory: Memory,
     /// The length of a send, or the most that a receive takes.
     pub len: usize,
+    /// Whether a neighbour may be given it to write to.
+    pub may_be_written: bool,
     cursor: Cursor,
     /// The engine's copy of a send whose call has returned.
     copy: Option<Stored>,
@@ -96,7 +99,7 @@ pub(crate) struct Data {
 impl Data {
     #[inline]
     pub fn new(memory: Memory, len: usize) -> Data {
-        Data { memory, len, cursor: Cursor::default(), copy: None }
+        Data { memory, len, may_be_written: true, cursor: Cursor::default(), copy: None }
     }
 
     /// Fills `out` with the next bytes of a send.
@@ -111,6 +114,32 @@ impl Data {
             (_, Memory::List(buffers), _) => self.cursor.gather(buffers, out),
             (_, Memory::Lent, Lent::Source(parts)) => self.cursor.gather(parts, out),
             _ => debug_assert!(false, "a send outlived its call"),
+        }
+    }
+
+    /// The bytes of a send, if they are in one piece.
+    pub(super) fn source<'a>(&'a self, lent: &'a Lent<'_, '_>) -> Option<&'a [u8]> {
+        match (&self.memory, lent) {
+            _ if self.copy.is_some() => None,
+            (Memory::One(buffer), _) => Some(buffer),
+            (Memory::Lent, Lent::Source([only])) => Some(only),
+            _ => None,
+        }
+    }
+
+    /// The room of a receive of `len` bytes that has had none yet, if that is in one piece.
+    pub(super) fn target<'a>(
+        &'a mut self,
+        lent: &'a mut Lent<'_, '_>,
+        len: usize,
+    ) -> Option<&'a mut [u8]> {
+        if let Memory::Fresh(_) = self.memory {
+            self.memory = Memory::One(Buffer::zeroed(len).ok()?);
+        }
+        match (&mut self.memory, lent) {
+            (Memory::One(buffer), _) => buffer.get_mut(..len),
+            (Memory::Lent, Lent::Target([only])) => only.get_mut(..len),
+            _ => None,
         }
     }
 

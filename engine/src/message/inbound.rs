@@ -5,11 +5,12 @@ use super::data::{Data, Lent};
 use super::limits::{Limits, cost};
 use super::matching::{Envelope, Pattern, Posted, Waiting};
 use super::outbound::Outbound;
+use super::pulls::Pulls;
 use super::requests::{Failure, Outcome, Requests, State, Transfer};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Store, Stored};
 use crate::names::{Peer, PerPeer};
-use crate::wire::frame::{Control, EAGER_MAX, Label, RequestId};
+use crate::wire::frame::{Control, EAGER_MAX, Label, RequestId, Ticket};
 
 /// Where the bytes of a waiting message are.
 enum Body {
@@ -17,7 +18,7 @@ enum Body {
     /// A large message to this core itself.
     Own(Vec<u8>),
     /// Still with the sender.
-    Announced(RequestId),
+    Announced(RequestId, Option<Ticket>),
 }
 
 #[derive(Default)]
@@ -37,6 +38,7 @@ pub(super) struct Around<'a, 'b, 'c> {
 }
 
 pub(super) struct Inbound {
+    pub pulls: Pulls,
     posted: Posted,
     waiting: Waiting<Body>,
     store: Store,
@@ -52,6 +54,7 @@ pub(super) struct Inbound {
 impl Inbound {
     pub fn new(limits: Limits, counters: Counters) -> Inbound {
         Inbound {
+            pulls: Pulls::new(limits.reserve, counters.clone()),
             posted: Posted::new(limits.reserve),
             waiting: Waiting::new(limits.reserve),
             store: Store::new(limits.budget),
@@ -96,7 +99,7 @@ impl Inbound {
         loop {
             let slot = self.waiting.find(pattern, |_| true)?;
             match self.waiting.get(slot) {
-                (envelope, Body::Announced(_))
+                (envelope, Body::Announced(..))
                     if pattern.source().is_none() && self.is_gone(envelope.peer) =>
                 {
                     self.waiting.remove(slot);
@@ -138,9 +141,9 @@ impl Inbound {
                 request.data.write(around.lent, &bytes);
                 request.state = State::Done(verdict(envelope, &request.data));
             }
-            Body::Announced(send) => {
+            Body::Announced(send, ticket) => {
                 self.senders[envelope.peer].announced -= 1;
-                self.reply(around, slot, envelope, send);
+                self.reply(around, slot, envelope, (send, ticket));
             }
         }
     }
@@ -248,16 +251,16 @@ impl Inbound {
         &mut self,
         around: &mut Around<'_, '_, '_>,
         envelope: Envelope,
-        send: RequestId,
+        (send, ticket): (RequestId, Option<Ticket>),
     ) {
         self.senders.entry(envelope.peer).stalled_at = None;
         if let Some(slot) = self.claim(around.requests, &envelope) {
-            self.reply(around, slot, envelope, send);
+            self.reply(around, slot, envelope, (send, ticket));
         } else if self.is_closing {
             around.outbound.control(envelope.peer, Control::Decline { send, closing: true });
         } else {
             self.senders[envelope.peer].announced += 1;
-            self.waiting.push(envelope, Body::Announced(send));
+            self.waiting.push(envelope, Body::Announced(send, ticket));
         }
     }
 
@@ -267,7 +270,7 @@ impl Inbound {
         around: &mut Around<'_, '_, '_>,
         slot: usize,
         envelope: Envelope,
-        send: RequestId,
+        (send, ticket): (RequestId, Option<Ticket>),
     ) {
         let (receive, peer) = (around.requests.id(slot), envelope.peer);
         let request = &mut around.requests[slot];
@@ -276,13 +279,18 @@ impl Inbound {
         }
         let left = envelope.len.min(request.data.len);
         request.state = State::Receiving(Transfer { envelope, other: send, left });
-        around.outbound.control(peer, Control::Reply { send, receive, len: left as u64 });
+        match ticket {
+            Some(ticket) => self.pulls.add(receive, ticket),
+            None => {
+                around.outbound.control(peer, Control::Reply { send, receive, len: left as u64 })
+            }
+        }
     }
 
     /// False if the announcement does not wait here.
     pub fn on_withdraw(&mut self, peer: Peer, label: Label, send: RequestId) -> bool {
         let pattern = Pattern::new(label.context, Some(peer), Some(label.tag));
-        let is_it = |body: &Body| matches!(body, Body::Announced(id) if *id == send);
+        let is_it = |body: &Body| matches!(body, Body::Announced(id, _) if *id == send);
         let Some(found) = self.waiting.find(&pattern, is_it) else { return false };
         self.waiting.remove(found);
         self.senders[peer].announced -= 1;
@@ -340,7 +348,7 @@ impl Inbound {
                     self.store.drain(stored, |_| {});
                     self.free_credit(outbound, envelope);
                 }
-                (Envelope { peer, .. }, Body::Announced(send)) if !self.is_gone(peer) => {
+                (Envelope { peer, .. }, Body::Announced(send, _)) if !self.is_gone(peer) => {
                     self.senders[peer].announced -= 1;
                     outbound.control(peer, Control::Decline { send, closing: true });
                 }
@@ -373,7 +381,7 @@ pub(super) fn on_data(
 }
 
 #[inline]
-fn verdict(envelope: Envelope, data: &Data) -> Outcome {
+pub(super) fn verdict(envelope: Envelope, data: &Data) -> Outcome {
     if envelope.len <= data.len {
         Ok(envelope)
     } else {

@@ -7,13 +7,20 @@
 //!                             Data ... ──────▶
 //!                                      ◀────── Confirm
 //! ```
+//!
+//! Between neighbours, a long message has no Data frames: `pulls` and `pushes` copy it once. On
+//! verbs, `gathers` has the device read it where it lies.
 
 mod credit;
 mod data;
+#[allow(unsafe_code)]
+mod gathers;
 mod inbound;
 mod limits;
 mod matching;
 mod outbound;
+mod pulls;
+mod pushes;
 mod requests;
 
 pub use data::Memory;
@@ -26,10 +33,11 @@ use crate::connect::{Departure, Flow, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
+use crate::time::Time;
 use crate::wire::frame::{Control, Frame, Label, Other, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
-use requests::{Requests, State};
+use requests::{Requests, State, Transfer, Way};
 
 /// What a request is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -154,13 +162,35 @@ impl Messages {
 
     #[inline]
     pub fn is_done(&self, id: RequestId) -> bool {
-        self.requests
-            .find(id)
-            .is_none_or(|slot| matches!(self.requests[slot].state, State::Done(_)))
+        let request = self.requests.find(id).map(|slot| &self.requests[slot]);
+        request.is_none_or(|request| matches!(request.state, State::Done(_)) && !request.is_exposed)
+    }
+
+    /// Whether something outside the engine may be using a request's memory.
+    #[inline]
+    pub fn is_exposed(&self, id: RequestId) -> bool {
+        self.requests.find(id).is_some_and(|slot| self.requests[slot].is_exposed)
+    }
+
+    /// Cancels a request, unless it is too late for that, and starts to take back its memory. Returns
+    /// its peer if it has to wait for that one, and the memory is its own.
+    #[cold]
+    pub fn recall(&mut self, id: RequestId) -> Option<Peer> {
+        let slot = self.requests.find(id)?;
+        let request = &mut self.requests[slot];
+        let is_owned = !matches!(request.data.memory, Memory::Lent);
+        let writer = request.state.peer().filter(|_| is_owned && !request.state.is_send());
+        match request.state {
+            State::Done(_) => {}
+            State::Confirming(_) => _ = self.outbound.withhold(request, false),
+            _ => self.cancel(slot),
+        }
+        writer
     }
 
     pub fn awaits(&self, id: RequestId) -> Awaits {
         match self.requests.find(id).map(|slot| &self.requests[slot].state) {
+            Some(State::Done(_)) if self.is_exposed(id) => Awaits::Room,
             None | Some(State::Done(_)) => Awaits::Nothing,
             Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
             Some(State::Queued(_) | State::Pinging(_)) => Awaits::Room,
@@ -172,9 +202,13 @@ impl Messages {
         }
     }
 
-    /// A number that changes whenever any large message to or from `peer` gets further.
-    pub fn moved(&self, peer: Peer) -> u64 {
-        self.outbound.moved(peer)
+    /// A number that changes whenever this request, or any other long one with `peer`, gets further.
+    pub fn moved(&self, id: RequestId, peer: Peer) -> u64 {
+        let own = match self.requests.find(id).map(|slot| self.requests[slot].way) {
+            Some(Way::Berth(ticket)) => self.outbound.pushes.progress(ticket),
+            _ => 0,
+        };
+        self.outbound.moved(peer).wrapping_add(own)
     }
 
     /// Asks for an announced send back. It ends as cancelled if it had not been matched yet, and
@@ -187,12 +221,24 @@ impl Messages {
         }
     }
 
-    /// Takes a request's outcome and memory. One that has not ended is cancelled first.
+    /// Takes a request's outcome and memory. One that has not ended is cancelled first. One that is
+    /// exposed keeps its memory, so a borrowed slice must have been [recalled](Messages::recall).
     #[inline]
     pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
         let Some(slot) = self.requests.find(id) else {
             return (Err(Failure::Cancelled), Memory::Lent);
         };
+        if self.requests[slot].is_exposed {
+            self.recall(id);
+            let request = &mut self.requests[slot];
+            request.is_detached = true;
+            let outcome = match request.state {
+                State::Done(outcome) => outcome,
+                State::Confirming(envelope) => Ok(envelope),
+                _ => Err(Failure::Cancelled),
+            };
+            return (outcome, Memory::Lent);
+        }
         let request = &mut self.requests[slot];
         match request.state {
             State::Done(_) => {}
@@ -295,19 +341,28 @@ impl Messages {
         let Messages { requests, outbound, inbound, .. } = self;
         let named = |id| requests.find_for(peer, id).map(|slot| (slot, requests[slot].state));
         match control {
-            Control::Announce { label, send, len } => {
+            Control::Announce { label, send, len, ticket } => {
                 let Ok(len) = usize::try_from(len) else { return false };
                 let around = &mut Around { requests, outbound, lent };
-                inbound.on_announce(around, Envelope { peer, label, len }, send);
+                inbound.on_announce(around, Envelope { peer, label, len }, (send, ticket));
             }
             Control::Reply { send, receive, len } => {
-                return outbound.on_reply(requests, peer, (send, receive), len);
+                return outbound.on_reply(requests, peer, (send, receive), (len, None));
             }
-            Control::Confirm { send } => {
-                if let Some((slot, State::Confirming(envelope))) = named(send) {
+            Control::Share { send, receive, len, target } => {
+                return outbound.on_reply(requests, peer, (send, receive), (len, Some(target)));
+            }
+            Control::Confirm { send } => match named(send) {
+                Some((slot, State::Confirming(envelope))) => {
+                    outbound.finish(requests, slot, Ok(envelope))
+                }
+                Some((slot, State::Sending(Transfer { envelope, .. })))
+                    if matches!(requests[slot].way, Way::Berth(_)) =>
+                {
                     outbound.finish(requests, slot, Ok(envelope));
                 }
-            }
+                _ => {}
+            },
             Control::Decline { send, closing } => {
                 if let Some((slot, state)) = named(send).filter(|(_, state)| state.is_send()) {
                     let failure = match state {
@@ -345,15 +400,21 @@ impl Messages {
     /// Fails what depends on peers that have gone, and packs what waits to be sent. Returns how
     /// much there was to do.
     #[inline]
-    pub fn advance(&mut self, peers: &mut Peers, lent: &Lent<'_, '_>) -> usize {
+    pub fn advance(&mut self, now: Time, peers: &mut Peers, lent: &mut Lent<'_, '_>) -> usize {
         if !(peers.table.departures.is_empty() && self.expelled.is_empty()) {
             self.see_off(peers);
         }
-        if self.outbound.is_busy() {
-            self.outbound.pack(peers, &mut self.requests, lent)
-        } else {
-            0
+        let (Messages { requests, outbound, inbound, .. }, mut work) = (self, 0);
+        if !inbound.pulls.is_idle() {
+            work += inbound.pulls.advance(peers, &mut Around { requests, outbound, lent });
         }
+        if !outbound.gathers.is_idle() {
+            work += outbound.gathers.advance(now, peers, requests);
+        }
+        if outbound.is_busy() {
+            work += outbound.pack(now, peers, requests, lent);
+        }
+        work
     }
 
     #[cold]
@@ -396,10 +457,10 @@ impl Messages {
         self.requests.states().find(|(_, state)| state.is_send())?.1.peer()
     }
 
-    /// Whether every frame, of any kind, has been packed.
+    /// Whether every frame, of any kind, has been packed, and no copy is left to this core.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        !self.outbound.is_busy()
+        !self.outbound.is_busy() && self.inbound.pulls.is_idle() && self.outbound.gathers.is_idle()
     }
 
     /// Peers for which a send failed after its call had returned.
@@ -419,6 +480,16 @@ impl Messages {
     pub fn cancel_sends(&mut self) {
         for slot in self.requests.slots_where(State::is_send) {
             self.cancel(slot);
+        }
+    }
+}
+
+impl Drop for Messages {
+    /// Neighbours must be done with the requests' memory before that is freed.
+    fn drop(&mut self) {
+        self.inbound.pulls.abandon(&mut self.requests);
+        for slot in self.requests.slots_where(State::is_send) {
+            self.outbound.withhold(&mut self.requests[slot], false);
         }
     }
 }

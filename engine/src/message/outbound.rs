@@ -4,15 +4,18 @@
 //! not started, and the data of matched ones. So a large message holds up nothing behind it.
 
 use super::data::{Data, Lent};
+use super::gathers::Gathers;
 use super::limits::{Limits, cost};
 use super::matching::Envelope;
-use super::requests::{Failure, Outcome, Requests, State, Transfer};
-use crate::connect::Peers;
+use super::pushes::Pushes;
+use super::requests::{Failure, Outcome, Request, Requests, State, Transfer, Way};
+use crate::connect::{Peers, Route};
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
 use crate::memory::{Nodes, Queue, Store};
 use crate::names::{Peer, PerPeer};
-use crate::wire::frame::{Control, EAGER_MAX, Head, RequestId};
+use crate::time::Time;
+use crate::wire::frame::{Control, EAGER_MAX, Head, Place, RequestId};
 
 #[derive(Default)]
 struct Lane {
@@ -56,6 +59,8 @@ pub(super) struct Outbound {
     controls: Nodes<Control>,
     ids: Nodes<RequestId>,
     copies: Store,
+    pub pushes: Pushes,
+    pub gathers: Gathers,
     copied: u64,
     unfinished: usize,
     /// Peers for which a detached send failed, until the runtime takes note.
@@ -72,6 +77,8 @@ impl Outbound {
             controls: Nodes::new(limits.reserve),
             ids: Nodes::new(limits.reserve),
             copies: Store::new(limits.allowance),
+            pushes: Pushes::default(),
+            gathers: Gathers::new(limits.reserve, counters.clone()),
             copied: 0,
             unfinished: 0,
             undelivered: Vec::new(),
@@ -133,6 +140,7 @@ impl Outbound {
     /// Packs what the fabrics have room for, and returns the number of frames.
     pub fn pack(
         &mut self,
+        now: Time,
         peers: &mut Peers,
         requests: &mut Requests,
         lent: &Lent<'_, '_>,
@@ -144,7 +152,7 @@ impl Outbound {
             // An announcement must not overtake the withdrawal that made room for it.
             if self.lanes[peer].controls.is_empty() {
                 frames += self.pack_queued(peer, peers, requests, lent);
-                frames += self.pack_data(peer, peers, requests, lent);
+                frames += self.pack_data(now, peer, peers, requests, lent);
             }
             let lane = &mut self.lanes[peer];
             lane.is_busy = lane.has_work();
@@ -211,12 +219,20 @@ impl Outbound {
             lane.spent += cost(len);
             self.finish(requests, slot, Ok(to));
         } else if lane.announced < self.limits.announcements {
-            let send = requests.id(slot);
-            if !push_control(peers, peer, Control::Announce { label, send, len: len as u64 }) {
+            let (send, request) = (requests.id(slot), &mut requests[slot]);
+            let local = peers.local.as_mut().filter(|_| peers.table.route(peer) == Route::Shm);
+            let ticket = local.and_then(|local| self.pushes.open(local, peer, &request.data, lent));
+            if !push_control(
+                peers,
+                peer,
+                Control::Announce { label, send, len: len as u64, ticket },
+            ) {
+                ticket.map(|ticket| self.pushes.close(ticket));
                 return false;
             }
             lane.announced += 1;
-            requests[slot].state = State::Announced(to);
+            (request.state, request.way) =
+                (State::Announced(to), ticket.map_or(Way::Undecided, Way::Berth));
             self.counters.bump(Counter::MessagesAnnounced);
             if len <= EAGER_MAX {
                 self.counters.bump(Counter::CreditShortfalls);
@@ -235,6 +251,7 @@ impl Outbound {
     /// Packs at most a batch, so that a fast reader cannot keep the core here.
     fn pack_data(
         &mut self,
+        now: Time,
         peer: Peer,
         peers: &mut Peers,
         requests: &mut Requests,
@@ -245,21 +262,35 @@ impl Outbound {
             && let Some(send) = self.ids.front(&self.lanes[peer].sending)
         {
             if let Some(request) = requests.find(send).map(|slot| &mut requests[slot])
-                && let State::Sending(transfer) = &mut request.state
+                && let State::Sending(mut transfer) = request.state
             {
-                // Even no bytes take a frame, which tells the receiver that the send still stands.
-                let piece = peers.piece(peer);
-                let len = transfer.left.min(piece);
-                let fill = |out: &mut [u8]| request.data.read(lent, &self.copies, out);
-                if piece == 0 || !peers.push(peer, Head::data(transfer.other, len), fill) {
-                    break;
+                if let Way::Berth(ticket) = request.way {
+                    let both = peers.local.as_ref().zip(request.data.source(lent));
+                    let push = |(local, bytes): (_, &[u8])| {
+                        self.pushes.push(
+                            ticket,
+                            (local, peer),
+                            &bytes[..transfer.left],
+                            &self.counters,
+                        )
+                    };
+                    if both.is_some_and(push) {
+                        frames = BATCH;
+                        break;
+                    }
+                } else {
+                    let Some(len) = self.pack_piece(now, peers, (send, request), transfer, lent)
+                    else {
+                        break;
+                    };
+                    frames += 1;
+                    transfer.left -= len;
+                    if transfer.left > 0 {
+                        request.state = State::Sending(transfer);
+                        continue;
+                    }
+                    request.state = State::Confirming(transfer.envelope);
                 }
-                frames += 1;
-                transfer.left -= len;
-                if transfer.left > 0 {
-                    continue;
-                }
-                request.state = State::Confirming(transfer.envelope);
             }
             self.ids.pop(&mut self.lanes[peer].sending);
         }
@@ -275,6 +306,46 @@ impl Outbound {
         frames
     }
 
+    /// Returns how many bytes the frame took, if there was room for one. Even no bytes take a frame,
+    /// which tells the receiver that the send still stands.
+    fn pack_piece(
+        &mut self,
+        now: Time,
+        peers: &mut Peers,
+        (send, request): (RequestId, &mut Request),
+        transfer: Transfer,
+        lent: &Lent<'_, '_>,
+    ) -> Option<usize> {
+        let peer = transfer.envelope.peer;
+        let len = transfer.left.min(Some(peers.piece(peer)).filter(|&piece| piece > 0)?);
+        if request.way == Way::Undecided {
+            let begin = |network| {
+                self.gathers.begin(now, network, (send, &mut *request), transfer.left, lent)
+            };
+            request.way = peers.network(peer).and_then(begin).unwrap_or(Way::Frames);
+        }
+        let head = Head::data(transfer.other, len);
+        let gathered = match request.way {
+            Way::Gather(entry) => {
+                self.gathers.pack(entry, (peers, peer), head, request.data.source(lent))
+            }
+            _ => None,
+        };
+        let copy = || peers.push(peer, head, |out| request.data.read(lent, &self.copies, out));
+        gathered.unwrap_or_else(copy).then_some(len)
+    }
+
+    /// Starts to take a send's memory back from a neighbour or a device. Returns whether the
+    /// neighbour has all of it.
+    pub fn withhold(&mut self, request: &mut Request, is_delivered: bool) -> bool {
+        match std::mem::replace(&mut request.way, Way::Frames) {
+            Way::Berth(ticket) => return self.pushes.close(ticket),
+            Way::Gather(entry) => self.gathers.end(entry, is_delivered),
+            Way::Undecided | Way::Frames => {}
+        }
+        false
+    }
+
     pub fn moved(&self, peer: Peer) -> u64 {
         self.lanes.get(peer).map_or(0, |lane| lane.moved)
     }
@@ -288,26 +359,42 @@ impl Outbound {
         self.retry(peer);
     }
 
+    /// With a target, the receiver copies the bytes itself. It may still ask for them after that.
     /// False if the peer asks for more than there is.
     pub fn on_reply(
         &mut self,
         requests: &mut Requests,
         peer: Peer,
         (send, receive): (RequestId, RequestId),
-        len: u64,
+        (len, target): (u64, Option<Place>),
     ) -> bool {
-        let found = requests.find_for(peer, send).map(|slot| (slot, requests[slot].state));
-        let Some((slot, State::Announced(envelope))) = found else {
-            // The reply crossed a withdrawal.
-            self.control(peer, Control::Abort { receive });
-            return true;
+        let found = requests
+            .find_for(peer, send)
+            .map(|slot| (slot, requests[slot].state, requests[slot].way));
+        let (slot, envelope, way) = match found {
+            Some((slot, State::Announced(envelope), way)) => (slot, envelope, way),
+            Some((slot, State::Sending(transfer), way @ Way::Berth(_))) => {
+                (slot, transfer.envelope, way)
+            }
+            _ => {
+                // The reply crossed a withdrawal.
+                self.control(peer, Control::Abort { receive });
+                return true;
+            }
         };
         let Some(left) = usize::try_from(len).ok().filter(|&len| len <= envelope.len) else {
             return false;
         };
-        self.lanes[peer].announced -= 1;
+        let request = &mut requests[slot];
+        match (way, target) {
+            (Way::Berth(ticket), Some(target)) => self.pushes.aim(ticket, target),
+            (Way::Berth(_), None) => _ = self.withhold(request, false),
+            (_, Some(_)) => return false,
+            (_, None) => {}
+        }
+        self.lanes[peer].announced -= u32::from(matches!(request.state, State::Announced(_)));
         self.retry(peer);
-        requests[slot].state = State::Sending(Transfer { envelope, other: receive, left });
+        request.state = State::Sending(Transfer { envelope, other: receive, left });
         self.ids.push(&mut self.lanes[peer].sending, send);
         self.wake(peer);
         true
@@ -328,8 +415,14 @@ impl Outbound {
     }
 
     /// Ends a send that has not ended.
-    pub fn finish(&mut self, requests: &mut Requests, slot: usize, outcome: Outcome) {
+    pub fn finish(&mut self, requests: &mut Requests, slot: usize, mut outcome: Outcome) {
         let request = &mut requests[slot];
+        if self.withhold(request, outcome.is_ok())
+            && let State::Announced(envelope) | State::Sending(Transfer { envelope, .. }) =
+                request.state
+        {
+            outcome = Ok(envelope);
+        }
         let state = std::mem::replace(&mut request.state, State::Done(outcome));
         let Some(peer) = state.peer() else { return };
         self.unfinished -= 1;
@@ -339,7 +432,9 @@ impl Outbound {
             self.copied -= cost(request.data.len);
         }
         if request.is_detached {
-            requests.remove(slot);
+            if !request.is_exposed {
+                requests.remove(slot);
+            }
             if outcome.is_err() && !self.undelivered.contains(&peer) {
                 self.undelivered.push(peer);
             }

@@ -7,7 +7,7 @@ use slab::Slab;
 use super::data::Data;
 use super::matching::{Envelope, Pattern};
 use crate::names::Peer;
-use crate::wire::frame::RequestId;
+use crate::wire::frame::{RequestId, Ticket};
 
 /// Why a request failed, in terms that the runtime turns into an `Error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,6 +76,21 @@ pub(super) struct Request {
     pub data: Data,
     /// Nobody will collect it.
     pub is_detached: bool,
+    /// A device may be reading its memory, or a neighbour writing it. Whatever its state, it keeps
+    /// that until this is cleared.
+    pub is_exposed: bool,
+    pub way: Way,
+}
+
+/// How the bytes of a long send leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Way {
+    Undecided,
+    Frames,
+    /// A neighbour takes them.
+    Berth(Ticket),
+    /// It has this entry among the sends that a device gathers, or that are timed.
+    Gather(u32),
 }
 
 pub(super) struct Requests {
@@ -91,7 +106,14 @@ impl Requests {
     #[inline]
     pub fn insert(&mut self, state: State, data: Data) -> usize {
         self.made += 1;
-        self.slots.insert(Request { number: self.made, state, data, is_detached: false })
+        self.slots.insert(Request {
+            number: self.made,
+            state,
+            data,
+            is_detached: false,
+            is_exposed: false,
+            way: Way::Undecided,
+        })
     }
 
     #[inline]
@@ -115,6 +137,14 @@ impl Requests {
     #[inline]
     pub fn remove(&mut self, slot: usize) -> Request {
         self.slots.remove(slot)
+    }
+
+    /// Notes that nothing else uses a request's memory any more.
+    pub fn cover(&mut self, slot: usize) {
+        self[slot].is_exposed = false;
+        if self[slot].is_detached && matches!(self[slot].state, State::Done(_)) {
+            self.remove(slot);
+        }
     }
 
     pub fn states(&self) -> impl Iterator<Item = (usize, &State)> {

@@ -55,9 +55,11 @@ pub(super) fn receive(
     driver: &mut Driver,
     wait: Wait,
     (source, tags): (Source, Tags),
-    data: Data,
+    mut data: Data,
     lent: &mut Lent<'_, '_>,
 ) -> (Result<Status>, Memory) {
+    // A sender that is stopped while it writes would keep the call past any deadline.
+    data.may_be_written = wait.deadline.is_none();
     match driver.engine.pattern(source, tags) {
         Ok(pattern) => {
             let id = driver.engine.messages.receive(pattern, data, lent);

@@ -175,7 +175,10 @@ impl Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         match self.home.upgrade().as_deref().map(Home::try_borrow_mut) {
-            Some(Ok(mut owner)) => owner.enter().engine.calls.abandon(self.id),
+            Some(Ok(mut owner)) => owner
+                .enter_to_drop()
+                .into_iter()
+                .for_each(|mut driver| driver.engine.calls.abandon(self.id)),
             // Inside a handler, the core is taken.
             Some(Err(_)) => self.orphans.add(Orphan::Made(self.id)),
             None => {}

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::collective::Collective;
 use super::driver::Driver;
 use super::group::Group;
-use super::request::{Completion, Home, Payload, Progress, Request, Sealed};
+use super::request::{Completion, Home, Payload, PayloadMut, Private, Progress, Request, Sealed};
 use super::setup::{Identity, Seat, join};
 use super::sleeping::Bed;
 use super::waiting::Wait;
@@ -21,7 +21,7 @@ use crate::connect::Card;
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::Housekeeper;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Region};
 use crate::message::{Awaits, Data, Lent, Memory, total_len};
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::reduction::{Element, Operator};
@@ -52,6 +52,8 @@ pub struct Core {
     handlers: Handlers,
     /// One for each listener that it serves.
     desks: Vec<Arc<Desk>>,
+    /// The memory that the program has vouched for.
+    foreign: Vec<Arc<Region>>,
     is_closed: bool,
     _pinned: Option<Pinned>,
 }
@@ -85,6 +87,7 @@ impl Core {
             identity,
             handlers: Handlers::default(),
             desks: Vec::new(),
+            foreign: Vec::new(),
             is_closed: false,
         })
     }
@@ -110,6 +113,14 @@ impl Core {
     #[inline]
     pub(super) fn bed(&self) -> Option<&Arc<Bed>> {
         self.identity.bed.as_ref()
+    }
+
+    pub(super) fn foreign(&mut self) -> &mut Vec<Arc<Region>> {
+        &mut self.foreign
+    }
+
+    pub(super) fn node(&self) -> Option<u32> {
+        self.identity.site.node(&self.identity.place)
     }
 
     pub(super) fn card(&self) -> &Card {
@@ -277,14 +288,15 @@ impl Core {
 
     /// Starts a receive. Receives that fit the same message are served in the order they started.
     #[inline]
-    pub fn irecv<B: Payload>(
+    pub fn irecv<B: PayloadMut>(
         &mut self,
         from: impl Into<Source>,
         tags: impl Into<Tags>,
         buffer: B,
     ) -> Request<B> {
         let len = total_len(Sealed::parts(&buffer)).unwrap_or(usize::MAX);
-        let (wanted, data) = ((from.into(), tags.into()), Data::new(buffer.into_memory(), len));
+        let (wanted, data) =
+            ((from.into(), tags.into()), Data::new(buffer.into_memory(Private(())), len));
         self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
     }
 
@@ -451,7 +463,11 @@ impl Core {
         }
         self.desks.clear();
         let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
-        self.enter(|driver| closing::close(driver, wait, farewell))
+        let closed = self.enter(|driver| closing::close(driver, wait, farewell));
+        if self.identity.site.config.registration_summary {
+            self.print_registrations();
+        }
+        closed
     }
 }
 

@@ -16,6 +16,7 @@ const USER: u32 = 0;
 const CHECKS: Nanos = 8;
 
 pub(crate) struct Engine {
+    /// First, so that the device is done with the requests' memory before that is freed.
     pub peers: Peers,
     pub messages: Messages,
     pub collectives: Collectives,
@@ -70,7 +71,7 @@ impl Engine {
         // replies and waiting sends.
         let departures = self.peers.table.departures.len();
         let packed = self.collectives.advance(now, &mut self.peers, lent)
-            + self.messages.advance(&mut self.peers, lent)
+            + self.messages.advance(now, &mut self.peers, lent)
             + self.calls.advance(now, &mut self.peers, lent.handlers());
         // Send it all, with acknowledgements and repairs, behind one doorbell.
         self.peers.transmit(|| now);

@@ -261,8 +261,9 @@ impl Membership {
     fn tidy(&self, work: impl FnOnce(&mut Driver)) {
         if let Some(home) = self.home.upgrade()
             && let Ok(mut owner) = home.try_borrow_mut()
+            && let Some(mut driver) = owner.enter_to_drop()
         {
-            work(&mut owner.enter());
+            work(&mut driver);
         }
     }
 }

@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::request::{Completion, Home, Payload, Progress, Request, Ticket};
-use super::waiting::Wait;
+use super::request::{Completion, Home, Payload, Private, Progress, Request, Ticket};
+use super::waiting::{Wait, collect};
 use crate::error::{Error, Result};
 use crate::message::{Awaits, Data, Lent, total_len};
 use crate::names::{Rank, Source, Status, Tag, Tags};
@@ -34,7 +34,7 @@ pub(super) fn send<B: Payload>(
         driver.send_soon(to.peer);
         return ended(driver.engine.status(outcome), buffer);
     }
-    let id = messages.send(to, buffer.into_memory());
+    let id = messages.send(to, buffer.into_memory(Private(())));
     driver.send_soon(to.peer);
     Request(Progress::Started(Ticket::new(id, home)))
 }
@@ -80,9 +80,9 @@ pub(super) fn end<B: Payload>(
             wait.finish(driver, id, &mut Lent::Nothing, |_| None)
         }
         _ => {
-            let (outcome, memory) = driver.engine.messages.collect(id);
+            let ended = collect(driver, id);
             driver.settle();
-            (driver.engine.status(outcome), memory)
+            ended
         }
     };
     Completion { result, buffer: B::from_memory(memory) }

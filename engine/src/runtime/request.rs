@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use super::driver::Driver;
 use crate::error::Result;
 use crate::housekeeping::Owner;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, SharedBuffer};
 use crate::message::Memory;
 use crate::names::Status;
 use crate::wire::frame::RequestId;
@@ -15,19 +15,34 @@ use crate::wire::frame::RequestId;
 /// A core's driver, which its requests can reach when they are dropped.
 pub(super) type Home = RefCell<Owner<Driver>>;
 
-/// What a non-blocking call sends from or receives into: a [`Buffer`], or a `Vec<Buffer>` as a
-/// gather or scatter list.
+/// What a non-blocking call sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>` as a
+/// gather list.
 pub trait Payload: Sealed {}
 
+/// What a non-blocking call receives into: a [`Buffer`], or a `Vec<Buffer>` as a scatter list.
+///
+/// ```compile_fail
+/// let mut core = spinwire::Core::open(spinwire::Config::default()).unwrap();
+/// let _ = core.irecv(core.rank(), spinwire::Tag(0), spinwire::SharedBuffer::default());
+/// ```
+pub trait PayloadMut: Payload {}
+
 impl Payload for Buffer {}
+impl Payload for SharedBuffer {}
 impl Payload for Vec<Buffer> {}
+impl PayloadMut for Buffer {}
+impl PayloadMut for Vec<Buffer> {}
+
+/// Generic code elsewhere could call the methods of [`Sealed`], and so make shared bytes writable,
+/// if it did not need one of these.
+pub struct Private(pub(super) ());
 
 /// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
 pub trait Sealed: Default {
     #[doc(hidden)]
     fn parts(&self) -> &[Buffer];
     #[doc(hidden)]
-    fn into_memory(self) -> Memory;
+    fn into_memory(self, _: Private) -> Memory;
     #[doc(hidden)]
     fn from_memory(memory: Memory) -> Self;
 }
@@ -39,7 +54,7 @@ impl Sealed for Buffer {
     }
 
     #[inline]
-    fn into_memory(self) -> Memory {
+    fn into_memory(self, _: Private) -> Memory {
         Memory::One(self)
     }
 
@@ -53,12 +68,26 @@ impl Sealed for Buffer {
     }
 }
 
+impl Sealed for SharedBuffer {
+    fn parts(&self) -> &[Buffer] {
+        std::slice::from_ref(self.as_buffer())
+    }
+
+    fn into_memory(self, _: Private) -> Memory {
+        Memory::One(self.unwrap_to_read())
+    }
+
+    fn from_memory(memory: Memory) -> Self {
+        SharedBuffer::rewrap(Buffer::from_memory(memory))
+    }
+}
+
 impl Sealed for Vec<Buffer> {
     fn parts(&self) -> &[Buffer] {
         self
     }
 
-    fn into_memory(self) -> Memory {
+    fn into_memory(self, _: Private) -> Memory {
         Memory::List(self)
     }
 
@@ -74,7 +103,9 @@ impl Sealed for Vec<Buffer> {
 pub struct Completion<B = Buffer> {
     /// The message, or why there is none.
     pub result: Result<Status>,
-    /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes.
+    /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes. It is
+    /// empty only after [`Error::Abandoned`](crate::Error::Abandoned), if a neighbour that was
+    /// stopped may still write to it.
     pub buffer: B,
 }
 
@@ -145,7 +176,9 @@ impl Drop for Ticket {
 #[cold]
 fn detach(home: &Home, id: RequestId) {
     // The core is taken only if this runs inside one of its calls. Closing collects it then.
-    if let Ok(mut owner) = home.try_borrow_mut() {
-        owner.enter().engine.messages.detach(id);
+    if let Ok(mut owner) = home.try_borrow_mut()
+        && let Some(mut driver) = owner.enter_to_drop()
+    {
+        driver.engine.messages.detach(id);
     }
 }

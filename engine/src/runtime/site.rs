@@ -10,6 +10,7 @@ use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::fabric::{Chance, Faulty, Opened, Wishes};
 use crate::names::{FabricKind, Rank};
+use crate::pinning::{Cache, Member, Policy, Registrar};
 use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
 use crate::topology::Place;
@@ -94,8 +95,8 @@ impl Site {
         Ok(())
     }
 
-    fn node(&self, opening: &Opening) -> Option<u32> {
-        opening.place.node.filter(|_| self.config.pin)
+    pub fn node(&self, place: &Place) -> Option<u32> {
+        place.node.filter(|_| self.config.pin)
     }
 
     fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
@@ -103,12 +104,34 @@ impl Site {
         let local = Local::listen(
             &socket,
             self.neighbours,
-            self.node(opening),
+            self.node(&opening.place),
             self.settings.idle == Idle::Sleep,
             &opening.counters,
         );
-        opening.local = Some(local.during("set up shared memory")?);
+        opening.local.insert(local.during("set up shared memory")?).copies_once =
+            self.config.single_copy;
         Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
+    }
+
+    fn cache(&self, registrar: Box<dyn Registrar>, counters: &Counters) -> Result<Cache> {
+        let config = &self.config;
+        // The other half of the limit on locked memory is left to the queues.
+        let share = sys::lock_limit().map_or(usize::MAX, |limit| limit / 2 / config.cores as usize);
+        let limit = config.registration_limit.0.unwrap_or(share.min(1 << 30));
+        let join = |name: &str| {
+            let (path, budget) = (Member::path(name), config.registration_budget.0.unwrap_or(0));
+            Member::join(&path, budget).during(format_args!("join the pool {name:?} at {path}"))
+        };
+        let pool = Some(config.registration_pool.trim())
+            .filter(|name| !name.is_empty())
+            .map(join)
+            .transpose()?;
+        Ok(Cache::new(
+            registrar,
+            Policy { limit, keeps_idle: config.registration_cache },
+            pool,
+            counters,
+        ))
     }
 
     /// With `is_one_stack`, loopback is enough.
@@ -119,7 +142,7 @@ impl Site {
         opener: Opener<'_>,
         is_one_stack: bool,
     ) -> Result<Offer> {
-        let (counters, node) = (&opening.counters, self.node(opening));
+        let (counters, node) = (&opening.counters, self.node(&opening.place));
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
         let wishes = Wishes {
             port: port.ok_or_else(|| self.survey.why_no_port()),
@@ -149,6 +172,8 @@ impl Site {
             (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
         let mut network = Network::new(fabric, incarnation, timeout, node, counters)
             .during("reserve memory for datagrams")?;
+        let registrar = network.fabric.registrar();
+        network.cache = registrar.map(|registrar| self.cache(registrar, counters)).transpose()?;
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =
             kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();

@@ -162,12 +162,11 @@ impl Wait {
         };
         let waited =
             self.until(guard.driver, lent, ready, |engine| self.review(engine, id, &mut late));
-        std::mem::forget(guard);
+        let driver = &mut *guard.driver;
         let ended = match waited {
             Ok(Some(status)) => (status, Memory::Lent),
             waited => {
-                let (outcome, memory) = driver.engine.messages.collect(id);
-                let status = driver.engine.status(outcome);
+                let (status, memory) = collect(driver, id);
                 // Only calling off the wait can have cancelled it, here or by asking the receiver.
                 let explain = |error| match error {
                     Error::Cancelled => waited
@@ -180,6 +179,7 @@ impl Wait {
             }
         };
         driver.settle();
+        std::mem::forget(guard);
         ended
     }
 
@@ -199,12 +199,37 @@ impl Wait {
         if late.is_none() {
             engine.messages.ask_to_withdraw(id);
         }
-        let moved = engine.messages.moved(peer);
+        let moved = engine.messages.moved(id, peer);
         let since =
             late.filter(|late| late.moved == moved).map_or_else(Instant::now, |late| late.since);
         *late = Some(Late { moved, since });
         (since.elapsed() >= STANDSTILL).then_some(error)
     }
+}
+
+/// Takes a request's result and memory. One that has not ended is cancelled first.
+#[inline]
+pub(super) fn collect(driver: &mut Driver, id: RequestId) -> (Result<Status>, Memory) {
+    let kept = if driver.engine.messages.is_exposed(id) { recall(driver, id) } else { Ok(()) };
+    let (outcome, memory) = driver.engine.messages.collect(id);
+    (kept.and_then(|()| driver.engine.status(outcome)), memory)
+}
+
+/// Waits until no device and no neighbour uses a request's memory, which as a rule takes some
+/// microseconds. A neighbour that has been stopped in the middle of a write keeps a buffer, and is
+/// waited for if the memory is borrowed.
+#[cold]
+fn recall(driver: &mut Driver, id: RequestId) -> Result<()> {
+    let (writer, start) = (driver.engine.messages.recall(id), Instant::now());
+    while driver.engine.messages.is_exposed(id) {
+        driver.turn(&mut Lent::Nothing);
+        if let Some(peer) = writer.filter(|_| start.elapsed() >= STANDSTILL) {
+            return Err(Error::Abandoned { rank: driver.engine.peers.table.rank(peer) });
+        } else if start.elapsed() >= NAP {
+            std::thread::sleep(NAP);
+        }
+    }
+    Ok(())
 }
 
 /// A request that has outlived its deadline, and since when its peer has not moved.
@@ -222,6 +247,6 @@ struct CancelOnUnwind<'a> {
 
 impl Drop for CancelOnUnwind<'_> {
     fn drop(&mut self) {
-        drop(self.driver.engine.messages.collect(self.id));
+        drop(collect(self.driver, self.id));
     }
 }

@@ -24,6 +24,8 @@ pub(crate) struct Mapping {
 
 // SAFETY: a mapping is owned like a `Box<[u8]>`, and belongs to no thread.
 unsafe impl Send for Mapping {}
+// SAFETY: a shared one lends only bytes to be read, atomic words and addresses.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Zeroed memory on a NUMA node, and on huge pages if it is large and there are any. On
@@ -42,7 +44,7 @@ impl Mapping {
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
         let base =
             unsafe { rustix::mm::mmap_anonymous(std::ptr::null_mut(), len, READ_WRITE, flags)? };
-        Mapping::adopt(base, len).inspect(|mapping| mapping.prefer(node))
+        Mapping::adopt(base, len).inspect(|mapping| mapping.prefer(0, len, node))
     }
 
     /// The pages are taken now, since a cgroup that has none to give answers a touch with SIGBUS.
@@ -57,18 +59,18 @@ impl Mapping {
 
     /// Asks for pages from `node`, whichever thread touches them first. A refusal, as in some
     /// containers, leaves them on the node of that thread.
-    fn prefer(&self, node: Option<u32>) {
+    pub fn prefer(&self, offset: usize, len: usize, node: Option<u32>) {
         let mut nodes = [0_u64; 16];
         let Some(node) = node.filter(|&node| node < u64::BITS * 16) else { return };
         nodes[node as usize / 64] = 1 << (node % 64);
         let (bits, no_flags) = (nodes.len() * 64 + 1, 0_u32);
-        // SAFETY: the range is this mapping, the mask has that many bits (the kernel counts one
+        // SAFETY: the range is in this mapping, the mask has that many bits (the kernel counts one
         // more), and a policy does not change the contents.
         unsafe {
             libc::syscall(
                 libc::SYS_mbind,
-                self.base.as_ptr(),
-                self.mapped,
+                self.address(offset, len),
+                len,
                 libc::MPOL_PREFERRED,
                 nodes.as_ptr(),
                 bits,
@@ -83,15 +85,31 @@ impl Mapping {
         let file = rustix::fs::memfd_create("spinwire", flags)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        Ok((Mapping::shared(&file).inspect(|mapping| mapping.prefer(node))?, file))
+        Ok((Mapping::shared(&file).inspect(|mapping| mapping.prefer(0, len, node))?, file))
     }
 
     /// Maps a whole file. It must be sealed, since touching a page that was cut off is a SIGBUS.
     pub fn shared(file: impl AsFd) -> io::Result<Mapping> {
+        let len = usize::try_from(rustix::fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
+        Mapping::sealed(file, len)
+    }
+
+    /// Maps a span that a sealed file may grow into. Children and core dumps get none of it.
+    pub fn growing(file: impl AsFd, span: usize) -> io::Result<Mapping> {
+        let mapping = Mapping::sealed(file, span)?;
+        mapping.advise(Advice::LinuxDontDump)?;
+        mapping.keep_from_children().map(|()| mapping)
+    }
+
+    fn sealed(file: impl AsFd, len: usize) -> io::Result<Mapping> {
         if !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             return Err(io::Error::other("the shared memory is not sealed"));
         }
-        let len = usize::try_from(rustix::fs::fstat(&file)?.st_size).map_err(io::Error::other)?;
+        Mapping::trusted(file, len)
+    }
+
+    /// Maps the start of a file that nobody cuts short.
+    pub fn trusted(file: impl AsFd, len: usize) -> io::Result<Mapping> {
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
         let base = unsafe {
             rustix::mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0)?

@@ -4,7 +4,11 @@ pub(crate) mod alarm;
 pub(crate) mod cpu;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
+pub(crate) mod locks;
+#[allow(unsafe_code)]
 pub(crate) mod mapping;
+#[allow(unsafe_code)]
+pub(crate) mod remote;
 pub(crate) mod sync;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
@@ -85,4 +89,16 @@ pub(crate) fn lock_limit() -> Option<usize> {
     let exempt =
         capabilities(None).is_ok_and(|set| set.effective.contains(CapabilitySet::IPC_LOCK));
     getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
+}
+
+/// Whether pinned private pages stay with the parent after a fork, as they do since Linux 5.12.
+/// Before, a device or a neighbour could be left using the child's.
+pub(crate) fn pins_survive_forks() -> bool {
+    static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let numbers =
+            release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+        numbers.take(2).ge([5_u32, 12])
+    });
+    *ANSWER
 }

@@ -5,14 +5,16 @@
 //! | kind | body len | context | word | body
 //! ```
 //!
-//! The body is payload in `Eager` and `Data` frames, and two more words in a control frame. The
+//! The body is payload in `Eager` and `Data` frames, and four more words in a control frame. The
 //! frames of [collectives](super::collective) and [calls](super::rpc) have the same head.
+
+use std::num::NonZeroU32;
 
 use super::collective::{self, SIGNATURE, Stamp};
 use super::rpc;
 
 pub(crate) const HEAD: usize = 16;
-pub(crate) const CONTROL_BODY: usize = 16;
+pub(crate) const CONTROL_BODY: usize = 32;
 /// The longest message that travels in one frame, the same on every fabric so that a program
 /// which does not deadlock on one does not on another.
 pub(crate) const EAGER_MAX: usize = 8192;
@@ -31,6 +33,7 @@ const CREDIT: u8 = 9;
 const STALLED: u8 = 10;
 const PING: u8 = 11;
 const PONG: u8 = 12;
+const SHARE: u8 = 13;
 
 /// What a message is matched by, besides its sender. Contexts keep separate users of one core
 /// from seeing each other's tags.
@@ -43,6 +46,19 @@ pub(crate) struct Label {
 /// Names a request by its index and generation. Only the core that made it reads into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RequestId(pub u64);
+
+/// Names one use of a berth, in which two neighbours share out the copying of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ticket(pub NonZeroU32);
+
+/// Where bytes lie in a neighbour. Only the kernel is given the address, and the offset is checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place {
+    /// 0 if they are not to be reached through the kernel.
+    pub address: u64,
+    /// One more than their offset in its heap of engine buffers, or 0.
+    pub in_heap: u64,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
@@ -74,12 +90,20 @@ pub(crate) enum Control {
         label: Label,
         send: RequestId,
         len: u64,
+        ticket: Option<Ticket>,
     },
     /// It was matched: send its first `len` bytes.
     Reply {
         send: RequestId,
         receive: RequestId,
         len: u64,
+    },
+    /// It was matched, and the receiver copies its first `len` bytes. The sender may help.
+    Share {
+        send: RequestId,
+        receive: RequestId,
+        len: u64,
+        target: Place,
     },
     /// They have all arrived.
     Confirm {
@@ -182,27 +206,50 @@ fn split(bytes: [u8; 16]) -> [u64; 2] {
 impl Control {
     pub fn encode(self) -> (Head, [u8; CONTROL_BODY]) {
         let (kind, context, word, body) = match self {
-            Control::Announce { label, send, len } => {
-                (ANNOUNCE, label.context, label.tag, [send.0, len])
+            Control::Announce { label, send, len, ticket } => (
+                ANNOUNCE,
+                label.context,
+                label.tag,
+                [send.0, len, ticket.map_or(0, |ticket| ticket.0.get().into()), 0],
+            ),
+            Control::Reply { send, receive, len } => (REPLY, 0, send.0, [receive.0, len, 0, 0]),
+            Control::Share { send, receive, len, target } => {
+                (SHARE, 0, send.0, [receive.0, len, target.address, target.in_heap])
             }
-            Control::Reply { send, receive, len } => (REPLY, 0, send.0, [receive.0, len]),
-            Control::Confirm { send } => (CONFIRM, 0, send.0, [0, 0]),
-            Control::Decline { send, closing } => (DECLINE, 0, send.0, [closing.into(), 0]),
-            Control::Withdraw { label, send } => (WITHDRAW, label.context, label.tag, [send.0, 0]),
-            Control::Abort { receive } => (ABORT, 0, receive.0, [0, 0]),
-            Control::Credit { limit } => (CREDIT, 0, limit, [0, 0]),
-            Control::Stalled { limit } => (STALLED, 0, limit, [0, 0]),
-            Control::Ping { request } => (PING, 0, request.0, [0, 0]),
-            Control::Pong { request } => (PONG, 0, request.0, [0, 0]),
+            Control::Confirm { send } => (CONFIRM, 0, send.0, [0, 0, 0, 0]),
+            Control::Decline { send, closing } => (DECLINE, 0, send.0, [closing.into(), 0, 0, 0]),
+            Control::Withdraw { label, send } => {
+                (WITHDRAW, label.context, label.tag, [send.0, 0, 0, 0])
+            }
+            Control::Abort { receive } => (ABORT, 0, receive.0, [0, 0, 0, 0]),
+            Control::Credit { limit } => (CREDIT, 0, limit, [0, 0, 0, 0]),
+            Control::Stalled { limit } => (STALLED, 0, limit, [0, 0, 0, 0]),
+            Control::Ping { request } => (PING, 0, request.0, [0, 0, 0, 0]),
+            Control::Pong { request } => (PONG, 0, request.0, [0, 0, 0, 0]),
         };
-        (Head::new(kind, CONTROL_BODY, context, word), join(body))
+        (
+            Head::new(kind, CONTROL_BODY, context, word),
+            zerocopy::transmute!(body.map(u64::to_le_bytes)),
+        )
     }
 
     fn decode(kind: u8, label: Label, body: &[u8]) -> Option<Control> {
-        let [first, second] = split(body.try_into().ok()?);
+        let body: [[u8; 8]; 4] = zerocopy::transmute!(<[u8; CONTROL_BODY]>::try_from(body).ok()?);
+        let [first, second, third, fourth] = body.map(u64::from_le_bytes);
         let (word, request) = (label.tag, RequestId(label.tag));
         Some(match kind {
-            ANNOUNCE => Control::Announce { label, send: RequestId(first), len: second },
+            ANNOUNCE => Control::Announce {
+                label,
+                send: RequestId(first),
+                len: second,
+                ticket: NonZeroU32::new(third as u32).map(Ticket),
+            },
+            SHARE => Control::Share {
+                send: request,
+                receive: RequestId(first),
+                len: second,
+                target: Place { address: third, in_heap: fourth },
+            },
             REPLY => Control::Reply { send: request, receive: RequestId(first), len: second },
             CONFIRM => Control::Confirm { send: request },
             DECLINE => Control::Decline { send: request, closing: first != 0 },
@@ -265,7 +312,8 @@ mod tests {
         let label = Label { context: 7, tag: u64::MAX };
         let (send, receive) = (RequestId(1 << 40), RequestId(3));
         for control in [
-            Control::Announce { label, send, len: 5 << 30 },
+            Control::Announce { label, send, len: 5 << 30, ticket: Some(Ticket(NonZeroU32::MAX)) },
+            Control::Share { send, receive, len: 1, target: Place { address: 2, in_heap: 3 } },
             Control::Reply { send, receive, len: 5 << 30 },
             Control::Confirm { send },
             Control::Decline { send, closing: true },
@@ -277,7 +325,7 @@ mod tests {
             Control::Pong { request: send },
         ] {
             let (head, body) = control.encode();
-            let bytes = [head.to_bytes(), body].concat();
+            let bytes = [&head.to_bytes()[..], &body].concat();
             assert_eq!(Frame::parse(&bytes), Some((Frame::Control(control), &[][..])));
             assert!((0..bytes.len()).all(|len| Frame::parse(&bytes[..len]).is_none()));
         }

@@ -6,8 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use rustix::process::{
-    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getpid, getppid, getrlimit,
-    kill_process_group, set_parent_process_death_signal, setrlimit, waitid,
+    PTracer, Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, getpid, getppid, getrlimit,
+    kill_process_group, set_parent_process_death_signal, set_ptracer, setrlimit, waitid,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,13 +41,15 @@ impl Process {
         let launcher = getpid();
         let die_with_launcher = move || {
             set_parent_process_death_signal(Some(Signal::KILL))?;
+            // Under Yama, this lets the job's processes copy from each other. Without, it fails.
+            let _ = set_ptracer(PTracer::ProcessID(launcher));
             if getppid() == Some(launcher) {
                 Ok(())
             } else {
                 Err(io::ErrorKind::Interrupted.into())
             }
         };
-        // SAFETY: between fork and exec, the closure makes two system calls and nothing else.
+        // SAFETY: between fork and exec, the closure makes three system calls and nothing else.
         let child = unsafe { command.process_group(0).pre_exec(die_with_launcher) }.spawn()?;
         Ok(Process { child, end: None, index, cores })
     }

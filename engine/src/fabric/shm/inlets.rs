@@ -18,6 +18,7 @@ use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
 use crate::names::Peer;
 use crate::sys::alarm::Buzzer;
+use crate::sys::remote::Token;
 use crate::sys::vigil;
 use crate::wire::Farewell;
 use crate::wire::rpc::are_calls;
@@ -92,7 +93,9 @@ impl Inlet {
 pub(crate) struct Inlets {
     polled: Vec<Inlet>,
     parked: Vec<Inlet>,
-    bell: Bell,
+    pub bell: Bell,
+    /// What neighbours know this process by.
+    _token: Token,
     bell_file: OwnedFd,
     /// What writers wake this core by, if it may sleep.
     buzzer: Option<Buzzer>,
@@ -102,10 +105,11 @@ pub(crate) struct Inlets {
 
 impl Inlets {
     pub fn new(neighbours: usize, may_sleep: bool, counters: Counters) -> io::Result<Inlets> {
-        let (bell, bell_file) = Bell::create(may_sleep)?;
+        let token = Token::new()?;
+        let (bell, bell_file) = Bell::create(may_sleep, token.proof())?;
         let buzzer = may_sleep.then(Buzzer::new).transpose()?;
         let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
-        Ok(Inlets { polled, parked, bell, bell_file, buzzer, polls: 0, counters })
+        Ok(Inlets { polled, parked, bell, _token: token, bell_file, buzzer, polls: 0, counters })
     }
 
     pub fn bell_file(&self) -> BorrowedFd<'_> {

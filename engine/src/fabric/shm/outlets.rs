@@ -87,17 +87,15 @@ impl Outlets {
     pub fn attach_bell(
         &mut self,
         peer: Peer,
-        bell: &OwnedFd,
+        bell: Bell,
         files: &mut impl Iterator<Item = OwnedFd>,
-    ) -> io::Result<()> {
-        let bell = Bell::attach(bell)?;
+    ) {
         let buzzer = bell.may_sleep().then(|| files.next()).flatten().map(Buzzer);
         if let Some(outlet) = self.outlets.entry(peer) {
             (outlet.bell, outlet.buzzer) = (Some(bell), buzzer);
             // The ring may have been parked while there was no bell to ring.
             outlet.flush();
         }
-        Ok(())
     }
 
     /// Adds a frame, whose body `fill` writes, and with `at_once` lets the reader see it. False if

@@ -10,11 +10,15 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::berth::{BERTHS, Berth};
 use super::ring::{LINE, Shared};
 use crate::sys::mapping::Mapping;
+use crate::sys::remote::Proof;
 use crate::wire::Farewell;
+use crate::wire::frame::Ticket;
 
 const PARKED: usize = 128;
 const FAREWELL: usize = 136;
@@ -83,26 +87,45 @@ impl Shared for Segment {
     }
 }
 
-/// One line for each core. In its first word, writers tell the core of records in parked rings.
-pub(super) struct Bell(Mapping);
+/// What a core shows all its neighbours: one line, and then a line for each berth. In the first word,
+/// writers tell the core of records in parked rings.
+#[derive(Clone)]
+pub(crate) struct Bell(Arc<Mapping>);
 
 /// Whether the core sleeps now, and whether it ever does.
 const IS_ASLEEP: usize = 8;
 const MAY_SLEEP: usize = 16;
+/// The address of its token, and the token's two words.
+const PROOF: [usize; 3] = [24, 32, 40];
+const BELL_LEN: usize = LINE * (1 + BERTHS as usize);
 
 impl Bell {
-    pub fn create(may_sleep: bool) -> io::Result<(Bell, OwnedFd)> {
-        let (mapping, file) = Mapping::shareable(LINE, None)?;
+    pub fn create(may_sleep: bool, proof: Proof) -> io::Result<(Bell, OwnedFd)> {
+        let (mapping, file) = Mapping::shareable(BELL_LEN, None)?;
         mapping.word(MAY_SLEEP).store(may_sleep.into(), Ordering::Release);
-        Ok((Bell(mapping), file))
+        for (offset, word) in PROOF.into_iter().zip([proof.address, proof.value[0], proof.value[1]])
+        {
+            mapping.word(offset).store(word, Ordering::Release);
+        }
+        Ok((Bell(mapping.into()), file))
     }
 
     pub fn attach(file: &OwnedFd) -> io::Result<Bell> {
         let mapping = Mapping::shared(file)?;
-        if mapping.len() < LINE {
+        if mapping.len() < BELL_LEN {
             return Err(io::Error::other("its bell has an impossible size"));
         }
-        Ok(Bell(mapping))
+        Ok(Bell(mapping.into()))
+    }
+
+    pub fn proof(&self) -> Proof {
+        let [address, value @ ..] = PROOF.map(|offset| self.0.word(offset).load(Ordering::Acquire));
+        Proof { address, value }
+    }
+
+    pub fn berth(&self, ticket: Ticket) -> Berth<'_> {
+        let line = LINE * (1 + ticket.berth() as usize);
+        Berth::new([0, 8, 16].map(|offset| self.0.word(line + offset)), ticket)
     }
 
     pub fn may_sleep(&self) -> bool {

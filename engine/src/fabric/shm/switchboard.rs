@@ -107,6 +107,11 @@ impl Switchboard {
         self.lines.get(line.0)?.peer
     }
 
+    /// The id of the process at the other end, or 0 if it has none here.
+    pub fn process_id(&self, line: Line) -> libc::pid_t {
+        unix::peer(&self.lines[line.0].file).map_or(0, |peer| peer.pid)
+    }
+
     pub fn assign(&mut self, line: Line, peer: Peer) {
         self.lines[line.0].peer = Some(peer);
     }

@@ -116,7 +116,6 @@ impl Queues {
         body: Option<&Block>,
         counters: &Counters,
     ) -> bool {
-        assert!(header.len() <= MAX_HEADER);
         let Memory { slots, pool, slots_registration, pool_registration, .. } = &mut self.memory;
         let Some((handle, [remote_qpn, q_key])) = self.paths.target(path) else { return false };
         let Some((slot, wr_id)) = self.ledger.start_send(|| body.map(|block| pool.lend(block)))
@@ -124,16 +123,23 @@ impl Queues {
             counters.bump(Counter::SendQueueFull);
             return false;
         };
-        let copy = slots.bytes_mut(Memory::header_offset(slot), header.len());
-        copy.copy_from_slice(header);
-        let body = body.map_or(&[][..], |block| pool.bytes(block));
+        // With a tail, the block holds only a frame's head, which goes with the header.
+        let block = body.map_or(&[][..], |block| pool.bytes(block));
+        let (head, body, key) = match body.and_then(|block| pool.tail(block)) {
+            Some(tail) => (block, tail.bytes(), tail.key),
+            None => (&[][..], block, pool_registration.key),
+        };
+        assert!(header.len() + head.len() <= MAX_HEADER);
+        let copy = slots.bytes_mut(Memory::header_offset(slot), header.len() + head.len());
+        copy[..header.len()].copy_from_slice(header);
+        copy[header.len()..].copy_from_slice(head);
         let piece = |bytes: &[u8], lkey| ffi::ibv_sge {
             addr: bytes.as_ptr() as u64,
             length: bytes.len() as u32,
             lkey,
         };
-        let pieces = [piece(copy, slots_registration.key), piece(body, pool_registration.key)];
-        let is_inline = header.len() + body.len() <= self.queue_pair.max_inline;
+        let pieces = [piece(copy, slots_registration.key), piece(body, key)];
+        let is_inline = copy.len() + body.len() <= self.queue_pair.max_inline;
         let mut request = ffi::ibv_send_wr {
             wr_id,
             num_sge: if body.is_empty() { 1 } else { 2 },
@@ -174,6 +180,7 @@ impl Queues {
         counters.bump(Counter::Doorbells);
         // SAFETY: `staged` is live and linked. Handles and mappings outlive the queue pair, and
         // the ledger keeps each header slot and lent block from reuse until its send completes.
+        // A tail stays registered until it is recalled, which waits for that too.
         let posted = unsafe { self.queue_pair.post_sends(first) };
         for (request, _) in self.staged.iter().filter(|(request, _)| is_inline(request)) {
             self.ledger.on_copied(request.wr_id, &mut self.memory.pool);

@@ -1,9 +1,11 @@
 //! The registered memory of one core, sized to fit the limit on locked memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::fabric::MAX_HEADER;
 use crate::memory::Pool;
+use crate::pinning::{Pin, Registrar};
 use crate::sys::lock_limit;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, Registration};
@@ -59,6 +61,18 @@ impl Memory {
     #[inline]
     pub fn datagram_offset(&self, slot: usize) -> usize {
         SEND_SLOTS * MAX_HEADER + slot * (LEAD + self.mtu) + LEAD
+    }
+}
+
+impl Registrar for Arc<Domain> {
+    fn register(&self, pages: Range<usize>) -> std::io::Result<Box<dyn Pin>> {
+        Ok(Box::new(Registration::to_read(self, pages)?))
+    }
+}
+
+impl Pin for Registration {
+    fn key(&self) -> u32 {
+        self.key
     }
 }
 

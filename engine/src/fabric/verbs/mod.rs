@@ -20,6 +20,7 @@ use super::{BATCH, Fabric, Path, Receiver, Wishes};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::names::FabricKind;
+use crate::pinning::Registrar;
 use crate::sys::verbs::{Device, Domain, QueuePair};
 use address::{Address, Gid};
 use batch::Queues;
@@ -174,6 +175,15 @@ impl Fabric for Verbs {
 
     fn pool(&mut self) -> &mut Pool {
         &mut self.queues.memory.pool
+    }
+
+    fn registrar(&self) -> Option<Box<dyn Registrar>> {
+        Some(Box::new(self.domain.clone()))
+    }
+
+    fn discard_sends(&mut self) {
+        self.on_failure("sends have not completed for a second");
+        self.recover();
     }
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {

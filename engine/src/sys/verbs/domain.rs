@@ -2,6 +2,7 @@
 
 use std::io;
 use std::mem::offset_of;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -35,7 +36,9 @@ impl Drop for Domain {
     }
 }
 
-/// Pins a mapping's pages for the device. No remote access is ever granted.
+const WRITABLE: i32 = ffi::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
+
+/// Pins pages for the device. No remote access is ever granted.
 pub(crate) struct Registration {
     mr: NonNull<ffi::ibv_mr>,
     pub key: u32,
@@ -48,10 +51,29 @@ unsafe impl Send for Registration {}
 impl Registration {
     pub fn new(domain: &Arc<Domain>, memory: &Mapping) -> io::Result<Registration> {
         memory.keep_from_children()?;
-        let (start, len) = (memory.address(0, memory.len()).cast(), memory.len());
-        let access = ffi::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
-        // SAFETY: the domain is live and the range is mapped. Registering alone touches no byte.
-        let mr = made(unsafe { ffi::ibv_reg_mr(domain.pd.as_ptr(), start, len, access) })?;
+        Registration::at(domain, memory.address(0, memory.len()), memory.len(), WRITABLE)
+    }
+
+    /// Pages that may be written are pinned as such, since the first write to one that is only
+    /// pinned to be read may give the program a copy.
+    pub fn to_read(domain: &Arc<Domain>, pages: Range<usize>) -> io::Result<Registration> {
+        let start = std::ptr::with_exposed_provenance_mut(pages.start);
+        match Registration::at(domain, start, pages.len(), WRITABLE) {
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+                Registration::at(domain, start, pages.len(), 0)
+            }
+            other => other,
+        }
+    }
+
+    fn at(
+        domain: &Arc<Domain>,
+        start: *mut u8,
+        len: usize,
+        access: i32,
+    ) -> io::Result<Registration> {
+        // SAFETY: the domain is live, and the kernel checks the range. Registering touches no byte.
+        let mr = made(unsafe { ffi::ibv_reg_mr(domain.pd.as_ptr(), start.cast(), len, access) })?;
         // SAFETY: the region has just been made.
         Ok(Registration { mr, key: unsafe { mr.as_ref() }.lkey, _domain: domain.clone() })
     }

@@ -17,6 +17,7 @@ over! { [shm, storm, udp, verbs]:
     a_handler_makes_calls_and_two_cores_call_each_other,
     a_worker_answers_through_hand_off,
     an_overloaded_service_refuses_and_recovers,
+    a_long_request_lands_in_adopted_memory_and_is_answered_from_there,
     deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls,
     a_handler_refuses_cancels_and_drops_calls,
 }
@@ -416,6 +417,27 @@ fn a_handler_refuses_cancels_and_drops_calls(over: Over) {
         core.poll();
         assert_eq!(told.try_recv(), Ok((Failure::Cancelled, true)));
         while ask(core, peer, WORK, &[3])? != [0] {}
+        Ok(())
+    });
+}
+
+fn a_long_request_lands_in_adopted_memory_and_is_answered_from_there(over: Over) {
+    struct Adopter;
+    impl Handler for Adopter {
+        fn admit(&mut self, _: &Head<'_>) -> Result<Buffer, Failure> {
+            Ok(Buffer::adopt(vec![0; LARGE].into_boxed_slice()))
+        }
+
+        fn handle(&mut self, request: Bytes<'_>, call: Call<'_>) {
+            let (len, (call, mut context)) = (request.len(), call.defer());
+            let room = request.into_buffer().into_owner::<Box<[u8]>>().unwrap();
+            context.reply_shared(call, crate::SharedBuffer::adopt(room).slice(..len).unwrap());
+        }
+    }
+    let server = |core: &mut Core| core.register(WORK, Adopter).and_then(|()| no_chore());
+    pair(plain(over), server, |core, peer| {
+        assert!(ask(core, peer, WORK, &pattern(1, LARGE - 1))? == pattern(1, LARGE - 1));
+        assert_eq!(failure(ask(core, peer, WORK, &[0; LARGE + 1])), (Failure::TooLarge, false));
         Ok(())
     });
 }

@@ -7,6 +7,8 @@ mod calls;
 mod collectives;
 mod failures;
 mod groups;
+#[allow(unsafe_code)]
+mod long;
 mod lossy;
 mod messages;
 mod progress;

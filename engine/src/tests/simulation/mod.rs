@@ -21,6 +21,7 @@ use crate::error::Result;
 use crate::fabric::simulated::{Faults, Switch};
 use crate::message::{Data, Lent, Limits, Memory, Messages};
 use crate::names::{Rank, Source, Status, Tag, Tags};
+use crate::pinning::{Cache, Policy};
 use crate::runtime::engine::Engine;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::Farewell;
@@ -92,8 +93,12 @@ impl World {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
             let fabric = switch.plug(mtu, blocks, &counters);
-            let networks =
+            let policy = Policy { limit: (seed as usize % 4) << 18, keeps_idle: true };
+            let cache =
+                fabric.registrar().map(|device| Cache::new(device, policy, None, &counters));
+            let mut networks =
                 vec![Network::new(fabric, incarnation, PEER_TIMEOUT, None, &counters).unwrap()];
+            networks[0].cache = cache;
             let table = Table::new(Rank(rank), directory.clone(), counters.clone());
             let (peers, messages) =
                 (Peers { table, local: None, networks }, Messages::new(limits, &counters));
@@ -196,10 +201,17 @@ impl World {
         self.nodes[at].engine.messages.is_done(id)
     }
 
-    /// Cancels the request if it has not ended.
+    /// Cancels the request if it has not ended. A send's buffer is spoilt as soon as it is back.
     fn collect(&mut self, at: usize, id: RequestId) -> (Result<Status>, Vec<u8>) {
+        if self.nodes[at].engine.messages.is_exposed(id) {
+            self.nodes[at].engine.messages.recall(id);
+        }
+        self.run_until(|world| !world.nodes[at].engine.messages.is_exposed(id));
         let engine = &mut self.nodes[at].engine;
-        let (outcome, memory) = engine.messages.collect(id);
+        let (outcome, mut memory) = engine.messages.collect(id);
+        if let Memory::One(buffer) = &mut memory {
+            std::hint::black_box(buffer).fill(0xdd);
+        }
         (engine.status(outcome), if let Memory::Fresh(bytes) = memory { bytes } else { Vec::new() })
     }
 

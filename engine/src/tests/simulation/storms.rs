@@ -41,8 +41,17 @@ fn dawdle(world: &mut World, random: &mut fastrand::Rng) {
 #[test]
 fn every_message_arrives_once_intact_and_in_order() {
     use Counter::*;
-    let expected =
-        [Retransmits, Probes, Duplicates, OutOfOrder, SendQueueFull, CreditShortfalls, SendStalls];
+    let expected = [
+        Retransmits,
+        Probes,
+        Duplicates,
+        OutOfOrder,
+        SendQueueFull,
+        CreditShortfalls,
+        SendStalls,
+        BytesGathered,
+        RegistrationFailures,
+    ];
     let seen = expected.map(|_| Cell::new(0));
     for_each_seed(300, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);

@@ -1,0 +1,205 @@
+//! The memory of engine buffers: one growing `memfd` for each process, which its neighbours map.
+//!
+//! Each process maps a fixed span of it, so a buffer's place is a subtraction. Only the part within
+//! the file may be touched, and the file never shrinks.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::buffer::Buffer;
+use super::region::Region;
+use crate::sys::mapping::Mapping;
+
+/// A host's worth of these must fit in 47 bits.
+const MAX_SPAN: usize = 1 << 38;
+
+pub(crate) struct Heap {
+    mapping: Mapping,
+    file: OwnedFd,
+    /// The file is at least so long.
+    known: AtomicUsize,
+}
+
+impl Heap {
+    /// A process maps each heap once, whichever of its cores hear of it.
+    pub fn attach(file: OwnedFd) -> io::Result<Arc<Heap>> {
+        static ALL: Mutex<BTreeMap<(u32, u64), Weak<Heap>>> = Mutex::new(BTreeMap::new());
+        let name = (std::process::id(), rustix::fs::fstat(&file)?.st_ino);
+        let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
+        all.retain(|_, heap| heap.strong_count() > 0);
+        if let Some(heap) = all.get(&name).and_then(Weak::upgrade) {
+            return Ok(heap);
+        }
+        let heap =
+            Arc::new(Heap { mapping: Mapping::growing(&file, span())?, file, known: 0.into() });
+        all.insert(name, Arc::downgrade(&heap));
+        Ok(heap)
+    }
+
+    /// It enters the kernel only if the file must have grown.
+    #[inline]
+    pub fn contains(&self, offset: usize, len: usize) -> bool {
+        let Some(end) = offset.checked_add(len).filter(|&end| end <= self.mapping.len()) else {
+            return false;
+        };
+        end <= self.known.load(Relaxed) || {
+            let size = rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_size as usize);
+            self.known.fetch_max(size, Relaxed);
+            end <= size
+        }
+    }
+
+    /// False if the range is not in the heap. Its owner may be changing it, if the send has been
+    /// cancelled, and the reader then drops what it got.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> bool {
+        let is_inside = self.contains(offset, into.len());
+        if is_inside {
+            // SAFETY: the range is mapped and within the file, and any bytes are valid.
+            unsafe {
+                self.mapping.address(offset, into.len()).copy_to(into.as_mut_ptr(), into.len())
+            };
+        }
+        is_inside
+    }
+
+    /// False if the range is not in the heap. Its owner has given it to be written.
+    pub fn write(&self, offset: usize, from: &[u8]) -> bool {
+        let is_inside = self.contains(offset, from.len());
+        if is_inside {
+            // SAFETY: the range is mapped and within the file. Its owner leaves it alone until the
+            // berth says that this writer is done.
+            unsafe {
+                self.mapping.address(offset, from.len()).copy_from(from.as_ptr(), from.len())
+            };
+        }
+        is_inside
+    }
+}
+
+/// All of the host's memory, unless address space is short.
+fn span() -> usize {
+    let info = rustix::system::sysinfo();
+    let memory = (info.totalram as usize).saturating_mul(info.mem_unit as usize);
+    let allowed = getrlimit(Resource::As).current.map_or(MAX_SPAN, |limit| limit as usize / 16);
+    memory.min(allowed).min(MAX_SPAN).next_multiple_of(rustix::param::page_size())
+}
+
+/// This process's heap.
+pub(crate) struct OwnHeap {
+    heap: Arc<Heap>,
+    /// A forked child has none of its memory.
+    process: u32,
+    /// Lengths by offset, with no two adjacent.
+    free: Mutex<BTreeMap<usize, usize>>,
+}
+
+static OWN: OnceLock<Result<OwnHeap, String>> = OnceLock::new();
+
+impl OwnHeap {
+    fn new() -> io::Result<OwnHeap> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = rustix::fs::memfd_create("spinwire-buffers", flags)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        let heap = Heap::attach(file)?;
+        let free = Mutex::new([(0, heap.mapping.len())].into());
+        Ok(OwnHeap { heap, process: std::process::id(), free })
+    }
+
+    /// The heap and the offset in it, if these bytes lie there. `process` is this one's id.
+    #[inline]
+    pub fn locate(bytes: &[u8], process: u32) -> Option<(BorrowedFd<'static>, usize)> {
+        let Heap { mapping, file, .. } =
+            &*OWN.get()?.as_ref().ok().filter(|own| own.process == process)?.heap;
+        let offset = bytes.as_ptr().addr().wrapping_sub(mapping.address(0, 0).addr());
+        (offset < mapping.len()).then(|| (file.as_fd(), offset))
+    }
+
+    /// `len` zeroes on a NUMA node, or why the heap cannot give them.
+    pub fn alloc(len: usize, node: Option<u32>) -> Result<Buffer, String> {
+        let own = OWN.get_or_init(|| OwnHeap::new().map_err(|error| error.to_string())).as_ref()?;
+        if own.process != std::process::id() {
+            return Err("this process was forked from one that has some".into());
+        }
+        let room = len.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX);
+        let lot = Lot { own, offset: own.take(room)?, len: room };
+        own.heap.mapping.prefer(lot.offset, room, node);
+        let bytes =
+            std::ptr::slice_from_raw_parts_mut(own.heap.mapping.address(lot.offset, len), len);
+        let bytes = std::ptr::NonNull::new(bytes).ok_or("it is mapped at zero")?;
+        Ok(Buffer::over(Region::owning(lot, |_| bytes)))
+    }
+
+    fn take(&self, len: usize) -> Result<usize, String> {
+        let mut free = self.free.lock().unwrap_or_else(PoisonError::into_inner);
+        let (&offset, &room) =
+            free.iter().find(|(_, room)| **room >= len).ok_or("there is no room for so much")?;
+        if !self.heap.contains(offset, len) {
+            let end = (offset + len) as u64;
+            // Passing that limit would raise a signal.
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+                return Err("they count as a file, and `ulimit -f` is too low".into());
+            }
+            rustix::fs::ftruncate(&self.heap.file, end).map_err(|error| error.to_string())?;
+        }
+        free.remove(&offset);
+        free.extend((room > len).then_some((offset + len, room - len)));
+        Ok(offset)
+    }
+}
+
+/// The pages of one buffer.
+struct Lot {
+    own: &'static OwnHeap,
+    offset: usize,
+    len: usize,
+}
+
+impl Drop for Lot {
+    fn drop(&mut self) {
+        let Lot { own, mut offset, mut len } = *self;
+        let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        // What could not be made zero again is not used again.
+        if own.process != std::process::id()
+            || rustix::fs::fallocate(&own.heap.file, hole, offset as u64, len as u64).is_err()
+        {
+            return;
+        }
+        let mut free = own.free.lock().unwrap_or_else(PoisonError::into_inner);
+        len += free.remove(&(offset + len)).unwrap_or(0);
+        if let Some((&before, &room)) =
+            free.range(..offset).next_back().filter(|&(at, room)| at + room == offset)
+        {
+            (offset, len) = (before, room + len);
+        }
+        free.insert(offset, len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_start_as_zeroes_and_never_overlap() {
+        let (mut random, mut live) = (fastrand::Rng::with_seed(1), Vec::<Buffer>::new());
+        for _ in 0..1000 {
+            let mut buffer = OwnHeap::alloc(random.usize(1..40_000), None).unwrap();
+            assert!(buffer.iter().all(|&byte| byte == 0));
+            assert!(OwnHeap::locate(&buffer[buffer.len() - 1..], std::process::id()).is_some());
+            buffer.fill(random.u8(1..));
+            live.push(buffer);
+            while live.len() > random.usize(5..30) {
+                let old = live.swap_remove(random.usize(..live.len()));
+                assert!(old[0] != 0 && old.iter().all(|&byte| byte == old[0]));
+            }
+        }
+        assert!(OwnHeap::locate(&[0; 8], std::process::id()).is_none());
+        assert!(OwnHeap::alloc(usize::MAX, None).is_err());
+    }
+}

@@ -1,0 +1,134 @@
+//! Long sends that an RDMA device reads where they lie.
+//!
+//! Such a request is exposed until it has ended and no transmission of it is in the device's queue.
+
+use slab::Slab;
+
+use super::data::{Lent, Memory};
+use super::requests::{Request, Requests, Way};
+use crate::connect::{Network, Peers};
+use crate::counters::{Counter, Counters};
+use crate::memory::{OwnHeap, Tail, addresses};
+use crate::names::Peer;
+use crate::pinning::{Lease, Race};
+use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::frame::{Head, RequestId};
+
+/// A shorter message is copied in less time than its registration is looked after.
+const SHORTEST: usize = 32 << 10;
+/// A device that has not read a datagram by then has its queue emptied.
+const PATIENCE: Nanos = 1000 * MILLISECOND;
+
+struct Gather {
+    send: RequestId,
+    /// `None` if the bytes are copied, and it is here only to be timed.
+    lease: Option<Lease>,
+    sent: usize,
+    /// For a borrowed slice: its length, whether it was to be registered, and when it began.
+    heat: Option<(usize, bool, Time)>,
+}
+
+pub(super) struct Gathers {
+    all: Slab<Gather>,
+    /// Those that have ended, each with when that was first seen.
+    ending: Vec<(u32, Option<Time>)>,
+    race: Race,
+    process: u32,
+    counters: Counters,
+}
+
+impl Gathers {
+    pub fn new(reserve: usize, counters: Counters) -> Gathers {
+        let (all, ending) = (Slab::with_capacity(reserve), Vec::with_capacity(reserve));
+        Gathers { all, ending, race: Race::default(), process: std::process::id(), counters }
+    }
+
+    /// Chooses the way for the first `len` bytes of a send that has been matched.
+    pub fn begin(
+        &mut self,
+        now: Time,
+        network: &mut Network,
+        (send, request): (RequestId, &mut Request),
+        len: usize,
+        lent: &Lent<'_, '_>,
+    ) -> Option<Way> {
+        let cache = network.cache.as_mut().filter(|_| len >= SHORTEST)?;
+        let is_safe = |bytes: &&[u8]| {
+            crate::sys::pins_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
+        };
+        let bytes = addresses(&request.data.source(lent).filter(is_safe)?[..len]);
+        let (lease, heat) = match &mut request.data.memory {
+            _ if cache.knows(&bytes) => (Some(cache.acquire(&bytes, None)?), None),
+            Memory::One(buffer) => (Some(cache.acquire(&bytes, Some(buffer.region()))?), None),
+            _ => {
+                let registers = self.race.choose(len)?;
+                (
+                    registers.then(|| cache.acquire_borrowed(bytes)).flatten(),
+                    Some((len, registers, now)),
+                )
+            }
+        };
+        request.is_exposed = lease.is_some();
+        Some(Way::Gather(self.all.insert(Gather { send, lease, sent: 0, heat }) as u32))
+    }
+
+    /// Packs a frame with the next bytes of `source`. `None` if they are to be copied.
+    pub fn pack(
+        &mut self,
+        entry: u32,
+        (peers, peer): (&mut Peers, Peer),
+        head: Head,
+        source: Option<&[u8]>,
+    ) -> Option<bool> {
+        let gather = &mut self.all[entry as usize];
+        let (key, bytes) = (gather.lease.as_ref()?.key, &source?[gather.sent..][..head.body_len()]);
+        // SAFETY: the request is exposed until `advance` has recalled this entry. Until then it keeps
+        // its buffer, and a blocking call does not return. The pool goes before the requests do.
+        let tail = unsafe { Tail::new(bytes, key, entry) };
+        let is_packed =
+            peers.network(peer).is_some_and(|network| network.push_tail(peer, head, tail));
+        if is_packed {
+            gather.sent += bytes.len();
+            self.counters.add(Counter::BytesGathered, bytes.len() as u64);
+        }
+        Some(is_packed)
+    }
+
+    pub fn end(&mut self, entry: u32, is_delivered: bool) {
+        self.all[entry as usize].heat.take_if(|_| !is_delivered);
+        self.ending.push((entry, None));
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.ending.is_empty()
+    }
+
+    /// Lets go of the memory of those that have ended, and returns their number.
+    #[inline(never)]
+    pub fn advance(&mut self, now: Time, peers: &mut Peers, requests: &mut Requests) -> usize {
+        let Some(Network { fabric, cache: Some(cache), .. }) = peers.registering() else {
+            return 0;
+        };
+        let before = self.ending.len();
+        self.ending.retain_mut(|(entry, since)| {
+            if !fabric.pool().recall(*entry, false) {
+                if now.since(*since.get_or_insert(now)) < PATIENCE {
+                    return true;
+                }
+                fabric.discard_sends();
+                fabric.pool().recall(*entry, true);
+            }
+            let Gather { send, lease, heat, .. } = self.all.remove(*entry as usize);
+            if let Some((len, was_registered, start)) = heat {
+                self.race.record(len, was_registered, now.since(start));
+            }
+            if let Some(lease) = lease {
+                cache.release(lease);
+                requests.find(send).into_iter().for_each(|slot| requests.cover(slot));
+            }
+            false
+        });
+        before - self.ending.len()
+    }
+}

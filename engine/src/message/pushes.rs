@@ -1,0 +1,79 @@
+//! The sender's part in the single copy to a neighbour: opening a berth, and helping.
+
+use super::data::{Data, Lent};
+use crate::connect::Local;
+use crate::counters::{Counter, Counters};
+use crate::fabric::shm::{BERTHS, Bell, Cut};
+use crate::names::Peer;
+use crate::wire::frame::{Place, Ticket};
+
+/// Shorter messages are quicker through the ring: those in engine buffers, and any others.
+const SHORTEST_MAPPED: usize = 16 << 10;
+const SHORTEST: usize = 64 << 10;
+
+/// This core's berths. They are made at the first use.
+#[derive(Default)]
+pub(super) struct Pushes {
+    bell: Option<Bell>,
+    free: Vec<Ticket>,
+    /// By berth.
+    targets: Vec<Place>,
+}
+
+impl Pushes {
+    /// Opens a berth for a send, if that is the better way for it.
+    pub fn open(
+        &mut self,
+        local: &mut Local,
+        peer: Peer,
+        data: &Data,
+        lent: &Lent<'_, '_>,
+    ) -> Option<Ticket> {
+        let bytes = data
+            .source(lent)
+            .filter(|bytes| local.copies_once && bytes.len() >= SHORTEST_MAPPED)?;
+        let source = local.place_for(peer, bytes);
+        if source.in_heap == 0 && bytes.len() < SHORTEST {
+            return None;
+        }
+        let bell = self.bell.get_or_insert_with(|| {
+            self.free.extend((0..BERTHS).rev().map(Ticket::first));
+            self.targets.resize(BERTHS as usize, Place::default());
+            local.inlets.bell.clone()
+        });
+        self.free.pop().inspect(|&ticket| bell.berth(ticket).open(source))
+    }
+
+    pub fn aim(&mut self, ticket: Ticket, target: Place) {
+        self.targets[ticket.berth() as usize] = target;
+    }
+
+    /// Writes a chunk of `bytes`, which are all that the receiver takes. False if there is no more
+    /// for this end to do.
+    pub fn push(
+        &self,
+        ticket: Ticket,
+        (local, peer): (&Local, Peer),
+        bytes: &[u8],
+        counters: &Counters,
+    ) -> bool {
+        let target = self.targets[ticket.berth() as usize];
+        let neighbour = local.neighbour(peer).filter(|known| known.reaches(target, bytes.len()));
+        let Some((bell, neighbour)) = self.bell.as_ref().zip(neighbour) else { return false };
+        bell.berth(ticket).push(Cut::of(bytes.len()), |chunk| {
+            let is_written = neighbour.write(target, chunk.start, &bytes[chunk.clone()]);
+            counters.add(Counter::BytesPushed, if is_written { chunk.len() as u64 } else { 0 });
+            is_written
+        })
+    }
+
+    pub fn progress(&self, ticket: Ticket) -> u64 {
+        self.bell.as_ref().map_or(0, |bell| bell.berth(ticket).progress())
+    }
+
+    /// Returns whether the receiver has the whole message.
+    pub fn close(&mut self, ticket: Ticket) -> bool {
+        self.free.push(ticket.next());
+        self.bell.as_ref().is_some_and(|bell| bell.berth(ticket).close())
+    }
+}

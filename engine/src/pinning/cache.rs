@@ -1,0 +1,263 @@
+//! One core's registrations.
+//!
+//! An entry stands for a region, and counts only while that lives. So nothing here watches the
+//! allocator, and yet no registration can go stale. An entry outlasts its eviction, so that a slice
+//! of the region is still known for what it is.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::{Member, Pin, Registrar};
+use crate::counters::{Counter, Counters};
+use crate::memory::{Pinning, Region, Witness};
+
+/// Regions seldom overlap, so one that holds an address is among the last few that start before it.
+const NEAREST: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Policy {
+    pub limit: usize,
+    /// Whether a registration stays when nothing uses it.
+    pub keeps_idle: bool,
+}
+
+/// Keeps a registration from eviction, until it is released.
+#[must_use]
+pub(crate) struct Lease {
+    entry: usize,
+    pub key: u32,
+}
+
+struct Entry {
+    bytes: Range<usize>,
+    /// `None` for memory that is borrowed for one call.
+    region: Option<Witness>,
+    pin: Option<Box<dyn Pin>>,
+    leases: u32,
+    used_at: u64,
+}
+
+impl Entry {
+    /// `None` once it can serve no new send.
+    fn pinning(&self) -> Option<Pinning> {
+        self.region.as_ref()?.pinning()
+    }
+
+    fn pages(&self) -> Range<usize> {
+        let page = rustix::param::page_size();
+        self.bytes.start / page * page..self.bytes.end.next_multiple_of(page)
+    }
+
+    fn is_evictable(&self) -> bool {
+        self.pin.is_some() && self.leases == 0 && self.pinning() != Some(Pinning::Persistent)
+    }
+}
+
+pub(crate) struct Cache {
+    entries: Slab<Entry>,
+    /// By first address and identity, which no other region has while a witness lasts.
+    index: BTreeMap<(usize, usize), usize>,
+    registrar: Box<dyn Registrar>,
+    policy: Policy,
+    pool: Option<Member>,
+    pinned: usize,
+    uses: u64,
+    learnt_since_sweep: usize,
+    counters: Counters,
+}
+
+impl Cache {
+    pub fn new(
+        registrar: Box<dyn Registrar>,
+        policy: Policy,
+        pool: Option<Member>,
+        counters: &Counters,
+    ) -> Cache {
+        let (entries, index, counters) =
+            (Slab::with_capacity(8), BTreeMap::new(), counters.clone());
+        Cache {
+            entries,
+            index,
+            registrar,
+            policy,
+            pool,
+            pinned: 0,
+            uses: 0,
+            learnt_since_sweep: 0,
+            counters,
+        }
+    }
+
+    fn find(&self, bytes: &Range<usize>) -> Option<usize> {
+        let nearest = self.index.range(..=(bytes.start, usize::MAX)).rev().take(NEAREST);
+        let holds = |entry: &Entry| bytes.end <= entry.bytes.end && entry.pinning().is_some();
+        let found = nearest.map(|(_, &at)| at).filter(|&at| holds(&self.entries[at]));
+        found.min_by_key(|&at| self.entries[at].pin.is_none())
+    }
+
+    /// Whether these addresses lie in a region that is known here.
+    pub fn knows(&self, bytes: &Range<usize>) -> bool {
+        self.find(bytes).is_some()
+    }
+
+    /// Makes a region known, without registering it.
+    pub fn learn(&mut self, region: &Arc<Region>) -> usize {
+        let name = (region.bytes.start, Arc::as_ptr(region).addr());
+        if let Some(&at) = self.index.get(&name) {
+            return at;
+        }
+        self.learnt_since_sweep += 1;
+        if self.learnt_since_sweep > self.entries.len() / 8 {
+            self.sweep();
+        }
+        let at = self.add(region.bytes.clone(), Some(Witness::of(region)));
+        self.index.insert(name, at);
+        at
+    }
+
+    fn add(&mut self, bytes: Range<usize>, region: Option<Witness>) -> usize {
+        self.entries.insert(Entry { bytes, region, pin: None, leases: 0, used_at: 0 })
+    }
+
+    /// A registration for bytes that are known here, or lie in `region`. `None` means: copy them.
+    pub fn acquire(&mut self, bytes: &Range<usize>, region: Option<&Arc<Region>>) -> Option<Lease> {
+        let found = self.find(bytes);
+        let pinned = found.filter(|&at| self.entries[at].pin.is_some());
+        let at = pinned.or(found).or_else(|| region.map(|region| self.learn(region)))?;
+        if self.entries[at].pin.is_some() {
+            self.counters.bump(Counter::RegistrationHits);
+        } else {
+            self.pin(at, true);
+        }
+        self.lease(at)
+    }
+
+    /// A registration for one call, if there is room for it as things are.
+    pub fn acquire_borrowed(&mut self, bytes: Range<usize>) -> Option<Lease> {
+        let at = self.add(bytes, None);
+        self.pin(at, false);
+        self.lease(at).or_else(|| {
+            self.entries.remove(at);
+            None
+        })
+    }
+
+    fn lease(&mut self, at: usize) -> Option<Lease> {
+        let entry = &mut self.entries[at];
+        let key = entry.pin.as_ref()?.key();
+        entry.leases += 1;
+        Some(Lease { entry: at, key })
+    }
+
+    pub fn release(&mut self, Lease { entry: at, .. }: Lease) {
+        self.uses += 1;
+        let entry = &mut self.entries[at];
+        (entry.leases, entry.used_at) = (entry.leases - 1, self.uses);
+        let stays = match entry.pinning() {
+            Some(Pinning::Cached) => self.policy.keeps_idle,
+            other => other == Some(Pinning::Persistent),
+        };
+        if entry.leases == 0 && !stays {
+            self.unpin(at);
+            if self.entries[at].region.is_none() {
+                self.entries.remove(at);
+            }
+        }
+    }
+
+    /// Tries, evicts and tries again. In the end it asks the pool's other members for next time.
+    #[cold]
+    fn pin(&mut self, at: usize, may_evict: bool) {
+        self.counters.bump(Counter::RegistrationMisses);
+        let pages = self.entries[at].pages();
+        let most = self.pool.as_ref().map_or(usize::MAX, Member::budget).min(self.policy.limit);
+        loop {
+            let shortfall = match self.try_pin(at, &pages, most) {
+                Ok(()) => return,
+                Err(shortfall) => shortfall,
+            };
+            let idle = self.entries.iter().filter(|(_, entry)| entry.is_evictable());
+            let kept = self.pinned - idle.map(|(_, entry)| entry.pages().len()).sum::<usize>();
+            if !may_evict || kept + pages.len() > most {
+                break;
+            } else if self.evict(shortfall) == 0 {
+                self.pool.iter_mut().for_each(|pool| pool.ask(shortfall));
+                break;
+            }
+        }
+        self.counters.bump(Counter::RegistrationFailures);
+    }
+
+    /// Fails with the bytes that should be freed first.
+    fn try_pin(&mut self, at: usize, pages: &Range<usize>, most: usize) -> Result<(), usize> {
+        let total = self.pinned + pages.len();
+        if total > most {
+            return Err(total - most);
+        }
+        self.pool.as_ref().map_or(Ok(()), |pool| pool.reserve(total))?;
+        let pin = self.registrar.register(pages.clone());
+        self.set_pinned(if pin.is_ok() { total } else { self.pinned });
+        self.entries[at].pin = Some(pin.map_err(|error| {
+            tracing::debug!("cannot register {} bytes: {error}", pages.len());
+            pages.len()
+        })?);
+        Ok(())
+    }
+
+    fn set_pinned(&mut self, bytes: usize) {
+        self.pinned = bytes;
+        self.counters.set(Counter::PinnedBytes, bytes as u64);
+        self.pool.iter().for_each(|pool| pool.hold(bytes));
+    }
+
+    fn unpin(&mut self, at: usize) {
+        if self.entries[at].pin.take().is_some() {
+            self.set_pinned(self.pinned - self.entries[at].pages().len());
+        }
+    }
+
+    /// Frees `wanted` bytes if it can, and returns how many it did. What has no owner any more goes
+    /// first, and then what has been idle longest.
+    fn evict(&mut self, wanted: usize) -> usize {
+        let before = self.pinned;
+        let idle = self.entries.iter().filter(|(_, entry)| entry.is_evictable());
+        let mut idle: Vec<_> =
+            idle.map(|(at, entry)| (entry.pinning().is_some(), entry.used_at, at)).collect();
+        idle.sort_unstable();
+        for (is_live, _, at) in idle {
+            if is_live && before - self.pinned >= wanted {
+                break;
+            }
+            self.unpin(at);
+            self.counters.add(Counter::RegistrationEvictions, is_live.into());
+        }
+        before - self.pinned
+    }
+
+    /// Forgets the regions that have ended, whose pages stay pinned until then.
+    pub fn sweep(&mut self) {
+        self.learnt_since_sweep = 0;
+        let mut index = std::mem::take(&mut self.index);
+        index.retain(|_, &mut at| {
+            let is_over = self.entries[at].leases == 0 && self.entries[at].pinning().is_none();
+            if is_over {
+                self.unpin(at);
+                self.entries.remove(at);
+            }
+            !is_over
+        });
+        self.index = index;
+    }
+
+    /// Gives up idle registrations, if another member of the pool has asked for that.
+    #[inline]
+    pub fn heed_pool(&mut self) {
+        if let Some(wanted) = self.pool.as_mut().and_then(Member::news) {
+            let freed = self.evict(wanted);
+            self.pool.iter().for_each(|pool| pool.answer(freed));
+        }
+    }
+}
