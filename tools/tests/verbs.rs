@@ -130,9 +130,9 @@ mod one_guest {
     #[ignore = "needs a Soft-RoCE guest"]
     fn an_unprivileged_user_sends_64_mib_within_8_mib_of_locked_memory() {
         // The copy is for a checkout that only its owner may enter.
-        let user = "cp $S /tmp/spinwire; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
+        let user = "mount -t tmpfs none /mnt; cp $S /mnt; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
                     SPINWIRE_REGISTRATION_LIMIT=1G SPINWIRE_REGISTRATION_SUMMARY=yes \
-                    setpriv --reuid 65534 --regid 65534 --clear-groups /tmp/spinwire";
+                    setpriv --reuid 65534 --regid 65534 --clear-groups /mnt/spinwire";
         let ended = run(&format!(
             "{user} bench latency --fabric verbs --size 64M --buffers engine --iters 1 --warmup 0 --validate"
         ));
