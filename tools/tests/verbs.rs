@@ -133,13 +133,16 @@ mod one_guest {
         let user = "mount -t tmpfs none /mnt; cp $S /mnt; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
                     SPINWIRE_REGISTRATION_LIMIT=1G SPINWIRE_REGISTRATION_SUMMARY=yes \
                     setpriv --reuid 65534 --regid 65534 --clear-groups /mnt/spinwire";
-        let ended = run(&format!(
-            "{user} bench latency --fabric verbs --size 64M --buffers engine --iters 1 --warmup 0 --validate"
-        ));
-        assert!(ended.status == Some(0) && ended.stdout.contains("64 MiB"), "{}", ended.stderr);
-        let summary =
-            "rank 0: registrations: hits 0, misses 3, failures 3, evictions 0, bytes pinned 0";
-        assert!(ended.stderr.contains(summary), "{}", ended.stderr);
+        // The shorter one is within the limit, but not beside the queues, so the kernel refuses it.
+        for size in ["64 MiB", "7 MiB"] {
+            let ended = run(&format!(
+                "{user} bench latency --fabric verbs --size '{size}' --buffers engine --iters 1 --warmup 0 --validate"
+            ));
+            assert!(ended.status == Some(0) && ended.stdout.contains(size), "{}", ended.stderr);
+            let summary =
+                "rank 0: registrations: hits 0, misses 3, failures 3, evictions 0, bytes pinned 0";
+            assert!(ended.stderr.contains(summary), "{}", ended.stderr);
+        }
     }
 
     #[test]

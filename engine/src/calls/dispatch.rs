@@ -9,7 +9,7 @@ use super::Calls;
 use super::caller::Heir;
 use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Place};
 use super::names::{Failure, PeerEvent, Procedure};
-use super::server::{CallId, Stage};
+use super::server::{CallId, Served, Stage};
 use crate::counters::Counter;
 use crate::fabric::shm::Outlets;
 use crate::wire::frame::EAGER_MAX;
@@ -118,7 +118,9 @@ impl Handlers {
     }
 
     fn take_up(&mut self, calls: &mut Calls, call: CallId) {
-        let Some(served) = calls.server.open.get_mut(&call) else { return };
+        // A caller that uses an id again after cancelling has it in the backlog twice.
+        let waits = |served: &&mut Served| matches!(served.stage, Stage::Offered(_) | Stage::Ready);
+        let Some(served) = calls.server.open.get_mut(&call).filter(waits) else { return };
         let (terms, mut bytes) =
             ((served.procedure, served.is_one_way), std::mem::take(&mut served.bytes));
         let Stage::Offered(len) = served.stage else {

@@ -398,3 +398,32 @@ pub(crate) enum Shortcut {
     Started(u64),
     Barred,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_id_that_is_used_again_runs_once_and_on_its_own_request() {
+        let mut calls =
+            Calls::new(1 << 20, Waker::noop().clone(), Box::new(Time::default), &Counters::new());
+        let (mut handlers, (tell, told)) = (Handlers::default(), std::sync::mpsc::channel());
+        let handler = move |request: Bytes<'_>, call: Call<'_>| {
+            tell.send(request.len()).unwrap();
+            let (call, mut context) = call.defer();
+            context.reply_shared(call, vec![0; 100_000].into());
+        };
+        handlers.set(Procedure(1), Some(Box::new(handler)));
+        let request = Body::Request { procedure: 1, is_one_way: false, bytes: &[1] };
+        let offer = Body::Offer { procedure: 1, is_one_way: false, len: 50_000, head: &[1] };
+        for (id, body) in
+            [request, Body::Cancel, request, offer, Body::Cancel, offer].into_iter().enumerate()
+        {
+            let frame = body.encode(id as u64 / 3);
+            let record = [&frame.head.to_bytes()[..], frame.words(), frame.bytes].concat();
+            calls.on_frame(Peer(1), Raw::lone(&record).unwrap(), None, None).unwrap();
+        }
+        handlers.catch_up(&mut calls);
+        assert_eq!(Vec::from_iter(told.try_iter()), [1]);
+    }
+}

@@ -177,7 +177,14 @@ impl Local {
         let mut partings = std::mem::take(&mut self.partings);
         // A line's number must not pass to another while events may still name it.
         let mut strangers = Vec::new();
-        for event in self.switchboard.collect() {
+        for mut event in self.switchboard.collect() {
+            // A heap can be done without.
+            if let Event::Packet(line, packet) = &event
+                && packet.lacks_files
+                && packet.bytes != HEAP
+            {
+                event = Event::Ended(*line, Some(Errno::MFILE));
+            }
             match event {
                 Event::Packet(line, packet) => self.on_packet(line, packet, table, &mut strangers),
                 Event::Ended(line, error) => match self.switchboard.peer(line) {
@@ -284,6 +291,7 @@ impl Local {
         if reason.is_some()
             && contact.neighbour.as_ref().is_some_and(|known| known.may_be_writing())
         {
+            self.partings.retain(|parting| parting.0 != peer || parting.1.is_none());
             return self.partings.push((peer, reason));
         }
         let met = contact.attached;

@@ -47,6 +47,9 @@ impl Buffer {
 
     /// Takes over anything that owns bytes, such as a mapping, without copying them.
     ///
+    /// If nobody collects its request, the owner is dropped inside the engine, perhaps on another
+    /// thread. So its `Drop` must not wait for a lock that is held round calls to the core.
+    ///
     /// ```
     /// let mut buffer = spinwire::Buffer::adopt([0_u8; 4]);
     /// buffer[3] = 1;

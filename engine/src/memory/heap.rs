@@ -35,6 +35,8 @@ impl Heap {
         all.retain(|_, heap| heap.strong_count() > 0);
         if let Some(heap) = all.get(&name).and_then(Weak::upgrade) {
             return Ok(heap);
+        } else if all.len() >= 4 && getrlimit(Resource::As).current.is_some() {
+            return Err(io::Error::other("a quarter of `ulimit -v` has gone to such mappings"));
         }
         let heap =
             Arc::new(Heap { mapping: Mapping::growing(&file, span())?, file, known: 0.into() });

@@ -6,6 +6,7 @@
 
 use std::any::{Any, TypeId};
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, UnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -36,6 +37,8 @@ pub(crate) struct Region {
 unsafe impl Send for Region {}
 // SAFETY: a shared region gives no access to its owner.
 unsafe impl Sync for Region {}
+impl UnwindSafe for Region {}
+impl RefUnwindSafe for Region {}
 
 impl Region {
     /// For memory that something else keeps.
@@ -89,8 +92,10 @@ impl Region {
 }
 
 impl Drop for Region {
+    /// This may be in the middle of a turn. A panic has been reported by its hook.
     fn drop(&mut self) {
-        self.take_owner();
+        let owner = AssertUnwindSafe(self.take_owner());
+        let _ = catch_unwind(move || drop(owner));
     }
 }
 

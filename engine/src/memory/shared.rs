@@ -28,6 +28,7 @@ pub struct SharedBuffer(Buffer);
 
 impl SharedBuffer {
     /// Takes over anything that keeps bytes, such as a read-only mapping, without copying them.
+    /// It is dropped as for [`Buffer::adopt`].
     pub fn adopt<T: AsRef<[u8]> + Send + 'static>(owner: T) -> SharedBuffer {
         SharedBuffer(Buffer::over(Region::owning(owner, |owner| (*owner).as_ref().into())))
     }

@@ -257,7 +257,10 @@ impl Inbound {
         if let Some(slot) = self.claim(around.requests, &envelope) {
             self.reply(around, slot, envelope, (send, ticket));
         } else if self.is_closing {
-            around.outbound.control(envelope.peer, Control::Decline { send, closing: true });
+            around.outbound.control(
+                envelope.peer,
+                Control::Decline { send, closing: true, was_matched: false },
+            );
         } else {
             self.senders[envelope.peer].announced += 1;
             self.waiting.push(envelope, Body::Announced(send, ticket));
@@ -323,8 +326,10 @@ impl Inbound {
             State::Receiving(Transfer { envelope, other: send, .. })
                 if failure == Failure::Cancelled =>
             {
-                outbound
-                    .control(envelope.peer, Control::Decline { send, closing: self.is_closing });
+                outbound.control(
+                    envelope.peer,
+                    Control::Decline { send, closing: self.is_closing, was_matched: true },
+                );
             }
             _ => {}
         }
@@ -350,7 +355,10 @@ impl Inbound {
                 }
                 (Envelope { peer, .. }, Body::Announced(send, _)) if !self.is_gone(peer) => {
                     self.senders[peer].announced -= 1;
-                    outbound.control(peer, Control::Decline { send, closing: true });
+                    outbound.control(
+                        peer,
+                        Control::Decline { send, closing: true, was_matched: false },
+                    );
                 }
                 _ => {}
             }

@@ -363,11 +363,11 @@ impl Messages {
                 }
                 _ => {}
             },
-            Control::Decline { send, closing } => {
+            Control::Decline { send, closing, was_matched } => {
                 if let Some((slot, state)) = named(send).filter(|(_, state)| state.is_send()) {
                     let failure = match state {
                         _ if closing => Failure::Gone(peer),
-                        State::Announced(_) => Failure::Cancelled,
+                        State::Announced(_) if !was_matched => Failure::Cancelled,
                         _ => Failure::Aborted(peer),
                     };
                     self.fail(slot, failure);
@@ -376,7 +376,10 @@ impl Messages {
             Control::Withdraw { label, send } => {
                 // Otherwise it was matched, and the reply is on its way.
                 if inbound.on_withdraw(peer, label, send) {
-                    outbound.control(peer, Control::Decline { send, closing: false });
+                    outbound.control(
+                        peer,
+                        Control::Decline { send, closing: false, was_matched: false },
+                    );
                 }
             }
             Control::Abort { receive } => {

@@ -1,5 +1,7 @@
 //! The sender's part in the single copy to a neighbour: opening a berth, and helping.
 
+use std::collections::VecDeque;
+
 use super::data::{Data, Lent};
 use crate::connect::Local;
 use crate::counters::{Counter, Counters};
@@ -15,7 +17,8 @@ const SHORTEST: usize = 64 << 10;
 #[derive(Default)]
 pub(super) struct Pushes {
     bell: Option<Bell>,
-    free: Vec<Ticket>,
+    /// Used in turn, so that their generations last.
+    free: VecDeque<Ticket>,
     /// By berth.
     targets: Vec<Place>,
 }
@@ -37,11 +40,11 @@ impl Pushes {
             return None;
         }
         let bell = self.bell.get_or_insert_with(|| {
-            self.free.extend((0..BERTHS).rev().map(Ticket::first));
+            self.free.extend((0..BERTHS).map(Ticket::first));
             self.targets.resize(BERTHS as usize, Place::default());
             local.inlets.bell.clone()
         });
-        self.free.pop().inspect(|&ticket| bell.berth(ticket).open(source))
+        self.free.pop_front().inspect(|&ticket| bell.berth(ticket).open(source))
     }
 
     pub fn aim(&mut self, ticket: Ticket, target: Place) {
@@ -73,7 +76,7 @@ impl Pushes {
 
     /// Returns whether the receiver has the whole message.
     pub fn close(&mut self, ticket: Ticket) -> bool {
-        self.free.push(ticket.next());
+        self.free.push_back(ticket.next());
         self.bell.as_ref().is_some_and(|bell| bell.berth(ticket).close())
     }
 }

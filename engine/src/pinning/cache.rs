@@ -5,6 +5,7 @@
 //! of the region is still known for what it is.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -104,7 +105,7 @@ impl Cache {
     }
 
     /// Makes a region known, without registering it.
-    pub fn learn(&mut self, region: &Arc<Region>) -> usize {
+    fn learn(&mut self, region: &Arc<Region>) -> usize {
         let name = (region.bytes.start, Arc::as_ptr(region).addr());
         if let Some(&at) = self.index.get(&name) {
             return at;
@@ -133,6 +134,18 @@ impl Cache {
             self.pin(at, true);
         }
         self.lease(at)
+    }
+
+    /// Makes a region known, and registers it if there is room as things are. Returns whether it is
+    /// registered now.
+    pub fn prepare(&mut self, region: &Arc<Region>) -> bool {
+        let at = self.learn(region);
+        let is_kept = region.pinning() == Pinning::Persistent
+            || (self.policy.keeps_idle && region.pinning() == Pinning::Cached);
+        if is_kept && !region.bytes.is_empty() {
+            self.pin(at, region.pinning() == Pinning::Persistent);
+        }
+        self.entries[at].pin.is_some()
     }
 
     /// A registration for one call, if there is room for it as things are.
@@ -181,7 +194,7 @@ impl Cache {
             };
             let idle = self.entries.iter().filter(|(_, entry)| entry.is_evictable());
             let kept = self.pinned - idle.map(|(_, entry)| entry.pages().len()).sum::<usize>();
-            if !may_evict || kept + pages.len() > most {
+            if !may_evict || shortfall == 0 || kept + pages.len() > most {
                 break;
             } else if self.evict(shortfall) == 0 {
                 self.pool.iter_mut().for_each(|pool| pool.ask(shortfall));
@@ -191,7 +204,7 @@ impl Cache {
         self.counters.bump(Counter::RegistrationFailures);
     }
 
-    /// Fails with the bytes that should be freed first.
+    /// Fails with the bytes that should be freed first, or 0 if that would not help.
     fn try_pin(&mut self, at: usize, pages: &Range<usize>, most: usize) -> Result<(), usize> {
         let total = self.pinned + pages.len();
         if total > most {
@@ -202,7 +215,8 @@ impl Cache {
         self.set_pinned(if pin.is_ok() { total } else { self.pinned });
         self.entries[at].pin = Some(pin.map_err(|error| {
             tracing::debug!("cannot register {} bytes: {error}", pages.len());
-            pages.len()
+            let is_full = matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::WouldBlock);
+            if is_full { pages.len() } else { 0 }
         })?);
         Ok(())
     }
@@ -243,7 +257,9 @@ impl Cache {
         let mut index = std::mem::take(&mut self.index);
         index.retain(|_, &mut at| {
             let is_over = self.entries[at].leases == 0 && self.entries[at].pinning().is_none();
-            if is_over {
+            if self.entries[at].leases == 0 && self.entries[at].pinning() == Some(Pinning::Bypass) {
+                self.unpin(at);
+            } else if is_over {
                 self.unpin(at);
                 self.entries.remove(at);
             }

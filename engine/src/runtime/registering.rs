@@ -1,18 +1,20 @@
 //! Memory that is ready for long messages: the engine's own, and what the program vouches for.
 
 use std::io::Write;
-use std::sync::{Arc, Once};
+use std::sync::Once;
 
 use super::core::Core;
 use crate::counters::Counter;
 use crate::error::Result;
 use crate::memory::{Buffer, OwnHeap, Pinning, Region};
+use crate::pinning::Cache;
 use crate::wire::frame::EAGER_MAX;
 
 impl Core {
     /// A buffer of `len` zeroes on this core's NUMA node, which is the fastest kind for long
     /// messages. Neighbours copy from and to it without the kernel, and it is registered with the
-    /// core's RDMA device. That holds for its slices in blocking calls too.
+    /// core's RDMA device. That holds for its slices in blocking calls too. One of up to 8 KiB is
+    /// ordinary memory, since such messages are always copied.
     ///
     /// This takes system calls, so use the buffer again. A forked child must not touch its bytes.
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
@@ -25,12 +27,13 @@ impl Core {
                 || tracing::warn!("using ordinary memory for engine buffers, since {reason}");
             Buffer::zeroed(len).inspect(|_| WARNED.call_once(warn))
         })?;
-        self.pin(buffer.region());
+        self.with_cache(|cache| cache.prepare(buffer.region()));
         Ok(buffer)
     }
 
     /// Registers memory that no [`Buffer`] owns, so that this core's long sends from slices of it
     /// need no copy on verbs. It is never needed, and where it cannot be done they are copied.
+    /// Returns whether a device has it now. If not, a send tries again.
     ///
     /// # Safety
     ///
@@ -38,11 +41,11 @@ impl Core {
     /// pages: they must not be freed, unmapped, remapped or discarded with `madvise`. Otherwise a
     /// later send from them may carry what the old pages hold. They may be written as usual.
     #[allow(unsafe_code)]
-    pub unsafe fn register_memory(&mut self, bytes: &[u8], pinning: Pinning) {
+    pub unsafe fn register_memory(&mut self, bytes: &[u8], pinning: Pinning) -> bool {
         let region = Region::of(bytes);
         region.set_pinning(pinning);
-        self.pin(&region);
-        self.foreign().push(region);
+        self.foreign().push(region.clone());
+        self.with_cache(|cache| cache.prepare(&region)) == Some(true)
     }
 
     /// Ends each registration by [`Core::register_memory`] that overlaps these addresses.
@@ -55,21 +58,8 @@ impl Core {
         self.with_cache(|cache| cache.sweep());
     }
 
-    fn with_cache(&self, call: impl FnOnce(&mut crate::pinning::Cache)) {
-        self.enter(|driver| {
-            driver.engine.peers.registering().and_then(|network| network.cache.as_mut()).map(call)
-        });
-    }
-
-    fn pin(&self, region: &Arc<Region>) {
-        self.with_cache(|cache| {
-            cache.learn(region);
-            if !region.bytes.is_empty()
-                && let Some(lease) = cache.acquire(&region.bytes, None)
-            {
-                cache.release(lease);
-            }
-        });
+    fn with_cache<T>(&self, call: impl FnOnce(&mut Cache) -> T) -> Option<T> {
+        self.enter(|driver| driver.engine.peers.registering()?.cache.as_mut().map(call))
     }
 
     pub(super) fn print_registrations(&self) {

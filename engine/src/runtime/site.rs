@@ -118,6 +118,7 @@ impl Site {
         // The other half of the limit on locked memory is left to the queues.
         let share = sys::lock_limit().map_or(usize::MAX, |limit| limit / 2 / config.cores as usize);
         let limit = config.registration_limit.0.unwrap_or(share.min(1 << 30));
+        let limit = limit.min(sys::lock_limit().unwrap_or(limit));
         let join = |name: &str| {
             let (path, budget) = (Member::path(name), config.registration_budget.0.unwrap_or(0));
             Member::join(&path, budget).during(format_args!("join the pool {name:?} at {path}"))

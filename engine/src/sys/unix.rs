@@ -17,6 +17,8 @@ const MAX_PACKET: usize = 256;
 pub(crate) struct Packet {
     pub bytes: Vec<u8>,
     pub files: Vec<OwnedFd>,
+    /// This process had no room for all its descriptors.
+    pub lacks_files: bool,
 }
 
 fn socket() -> Result<OwnedFd> {
@@ -98,8 +100,10 @@ pub(crate) fn receive(socket: &OwnedFd) -> Result<Option<Packet>> {
             files.extend(more);
         }
     }
-    if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(Errno::MFILE);
-    }
-    Ok((received.bytes > 0).then(|| Packet { bytes: bytes[..received.bytes].to_vec(), files }))
+    let lacks_files = received.flags.contains(ReturnFlags::CTRUNC);
+    Ok((received.bytes > 0).then(|| Packet {
+        bytes: bytes[..received.bytes].to_vec(),
+        files,
+        lacks_files,
+    }))
 }

@@ -113,6 +113,7 @@ pub(crate) enum Control {
     Decline {
         send: RequestId,
         closing: bool,
+        was_matched: bool,
     },
     /// The sender takes back an announcement.
     Withdraw {
@@ -217,7 +218,9 @@ impl Control {
                 (SHARE, 0, send.0, [receive.0, len, target.address, target.in_heap])
             }
             Control::Confirm { send } => (CONFIRM, 0, send.0, [0, 0, 0, 0]),
-            Control::Decline { send, closing } => (DECLINE, 0, send.0, [closing.into(), 0, 0, 0]),
+            Control::Decline { send, closing, was_matched } => {
+                (DECLINE, 0, send.0, [closing.into(), was_matched.into(), 0, 0])
+            }
             Control::Withdraw { label, send } => {
                 (WITHDRAW, label.context, label.tag, [send.0, 0, 0, 0])
             }
@@ -252,7 +255,9 @@ impl Control {
             },
             REPLY => Control::Reply { send: request, receive: RequestId(first), len: second },
             CONFIRM => Control::Confirm { send: request },
-            DECLINE => Control::Decline { send: request, closing: first != 0 },
+            DECLINE => {
+                Control::Decline { send: request, closing: first != 0, was_matched: second != 0 }
+            }
             WITHDRAW => Control::Withdraw { label, send: RequestId(first) },
             ABORT => Control::Abort { receive: request },
             CREDIT => Control::Credit { limit: word },
@@ -316,7 +321,7 @@ mod tests {
             Control::Share { send, receive, len: 1, target: Place { address: 2, in_heap: 3 } },
             Control::Reply { send, receive, len: 5 << 30 },
             Control::Confirm { send },
-            Control::Decline { send, closing: true },
+            Control::Decline { send, closing: true, was_matched: true },
             Control::Withdraw { label, send },
             Control::Abort { receive },
             Control::Credit { limit: 9 },

@@ -20,6 +20,7 @@ over! { [shm]:
     neighbours_copy_once_and_share_the_work,
     a_call_with_a_deadline_lends_its_slice_to_no_neighbour,
     without_single_copy_the_ring_serves,
+    a_receive_that_is_cancelled_just_after_its_match_aborts_the_send,
 }
 
 fn count<const N: usize>(core: &Core, counters: [Counter; N]) -> [u64; N] {
@@ -389,4 +390,20 @@ fn without_single_copy_the_ring_serves(over: Over) {
         Ok(())
     };
     over.try_job(Config::default().cores(2).single_copy(false), program).unwrap();
+}
+
+fn a_receive_that_is_cancelled_just_after_its_match_aborts_the_send(over: Over) {
+    over.job(2, |core| {
+        let long = || Buffer::zeroed(32 << 20);
+        if is_first(core) {
+            let first = core.isend(Rank(1), Tag(0), long()?);
+            assert_eq!(core.send(Rank(1), Tag(1), &long()?), Err(Error::Aborted { rank: Rank(1) }));
+            return core.wait(first).result.map(drop);
+        }
+        core.probe(Rank(0), Tag(1))?;
+        let [first, second] =
+            [(0, long()?), (1, long()?)].map(|(tag, room)| core.irecv(Rank(0), Tag(tag), room));
+        drop(second);
+        core.wait(first).result.map(drop)
+    });
 }
