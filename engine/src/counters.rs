@@ -77,6 +77,10 @@ counters! {
     DatagramsSent = "datagrams_sent",
     /// Datagrams of every kind taken from a network fabric.
     DatagramsReceived = "datagrams_received",
+    /// Of the datagrams sent, those that went past the kernel by AF_XDP.
+    XdpSent = "xdp_sent",
+    /// Of those received, likewise.
+    XdpReceived = "xdp_received",
     /// Batches of datagrams handed to a network fabric.
     Doorbells = "doorbells",
     /// Datagrams that carried an acknowledgement and nothing else.

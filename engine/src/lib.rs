@@ -1,7 +1,7 @@
 //! Reliable tagged messages and collectives between pinned cores, over shared memory, RDMA and UDP.
 //!
-//! Each core is a rank with its own queues. After set-up, a message takes no lock, allocates
-//! nothing and, except on UDP, makes no system call.
+//! Each core is a rank with its own queues. After set-up, a message takes no lock and allocates
+//! nothing, and a short one on shared memory or RDMA makes no system call.
 //!
 //! ```
 //! use spinwire::{Config, Rank, Source, Tag};

@@ -77,10 +77,12 @@ pub enum FabricKind {
     Verbs,
     /// UDP over IPv4 or IPv6, through the kernel.
     Udp,
+    /// The same UDP, which this end passes by AF_XDP. The other end may use either.
+    Xdp,
 }
 
 impl FabricKind {
-    /// In the order of their declaration.
+    /// Those that two cores agree on, in the order of their declaration.
     pub(crate) const ALL: [FabricKind; 3] = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Udp];
 
     /// A pair of cores uses the highest that both can run.
@@ -88,7 +90,7 @@ impl FabricKind {
         match self {
             FabricKind::Shm => 100,
             FabricKind::Verbs => 50,
-            FabricKind::Udp => 10,
+            FabricKind::Udp | FabricKind::Xdp => 10,
         }
     }
 
@@ -98,6 +100,7 @@ impl FabricKind {
             FabricKind::Shm => "shm",
             FabricKind::Verbs => "verbs",
             FabricKind::Udp => "udp",
+            FabricKind::Xdp => "xdp",
         }
     }
 }

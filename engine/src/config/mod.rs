@@ -167,13 +167,16 @@ impl Config {
     }
 
     fn fabric_selection(&self) -> Result<Selection> {
-        let selection = Selection::parse(FABRIC, &self.fabric)?;
-        let valid = FabricKind::ALL.map(FabricKind::name);
-        // Leaving out AF_XDP is harmless, and keeps a setting good for releases that have it.
-        let is_known =
-            |name: &&str| valid.contains(name) || (*name == "xdp" && !selection.insists());
-        if let Some(name) = selection.names().find(|name| !is_known(name)) {
-            return Err(Error::setting(FABRIC, value::unknown("fabric", name, valid)));
+        let mut selection = Selection::parse(FABRIC, &self.fabric)?;
+        let (valid, xdp) = (FabricKind::ALL.map(FabricKind::name), FabricKind::Xdp.name());
+        if let Some(name) = selection.names().find(|name| !valid.contains(name) && *name != xdp) {
+            return Err(Error::setting(
+                FABRIC,
+                value::unknown("fabric", name, valid.into_iter().chain([xdp])),
+            ));
+        }
+        if selection.asks_for(xdp) {
+            selection.add(FabricKind::Udp.name());
         }
         if !valid.iter().any(|name| selection.allows(&[name])) {
             return Err(Error::setting(FABRIC, "leaves out every fabric"));

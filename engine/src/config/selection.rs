@@ -34,6 +34,15 @@ impl Selection {
         aliases.iter().any(listed) != self.excludes
     }
 
+    /// Whether it is named among those to use, and not merely allowed.
+    pub fn asks_for(&self, name: &str) -> bool {
+        self.insists() && self.allows(&[name])
+    }
+
+    pub fn add(&mut self, name: &str) {
+        self.names.push(name.into());
+    }
+
     /// Whether the list names what to use, so that going without is a failure.
     pub fn insists(&self) -> bool {
         !self.excludes

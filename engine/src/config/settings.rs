@@ -92,7 +92,7 @@ settings! {
     /// to itself, and otherwise yields.
     IDLE idle(impl Into<String>): String = "auto";
     /// The fabrics to use (`shm,verbs`) or to leave out (`^udp`). Each pair of ranks takes the best
-    /// that it shares.
+    /// that it shares. `xdp` is used only if it is named, and includes `udp`.
     FABRIC fabric(impl Into<String>): String = "";
     /// The RDMA ports and network interfaces to choose from, as `mlx5_0`, `mlx5_0:1` or `eth0`: a
     /// list, or `^` and a list.

@@ -92,7 +92,7 @@ impl Local {
     /// Makes the ring to `peer` and sends it, on `line` if the peer called first.
     pub fn offer(&mut self, peer: Peer, line: Option<Line>, table: &Table) {
         self.contacts.entry(peer).offered = true;
-        match self.outlets.open(peer) {
+        match self.outlets.open(peer, table.is_guest(peer)) {
             Ok(ring) => self.send_offer(Offer { peer, ring, line }, table),
             Err(error) => self.partings.push((peer, Some(cannot("make a ring", &error)))),
         }

@@ -101,6 +101,16 @@ impl Peers {
         }
     }
 
+    /// What the program is told of the fabric that two cores have agreed on.
+    pub fn carrier(&self, fabric: FabricKind, own: &Card, theirs: &Card) -> FabricKind {
+        // The last place that UDP reaches is its own loopback, which AF_XDP does not serve.
+        let [own, theirs] = [own, theirs]
+            .map(|card| card.offer(fabric).as_ref().ok().map(|address| address.reach.last()));
+        let is_xdp =
+            self.networks.iter().any(|network| network.kind == fabric && network.fabric.is_xdp());
+        if is_xdp && own != theirs { FabricKind::Xdp } else { fabric }
+    }
+
     /// The one network that registers memory, if there is such a one.
     pub fn registering(&mut self) -> Option<&mut Network> {
         self.networks.iter_mut().find(|network| network.cache.is_some())
@@ -183,7 +193,7 @@ impl Peers {
     /// Descriptors that become readable when a poll has work, between [`Peers::arm`] and
     /// [`Peers::disarm`].
     pub fn arrivals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let network = self.networks.iter().filter_map(|network| network.fabric.arrivals());
+        let network = self.networks.iter().flat_map(|network| network.fabric.arrivals());
         self.local.iter().filter_map(|local| local.inlets.buzzer_file()).chain(network)
     }
 

@@ -155,7 +155,7 @@ impl Table {
         self.find(name).or_else(|| self.guests.get(&name).copied())
     }
 
-    pub(super) fn card(&self, peer: Peer) -> &Card {
+    pub fn card(&self, peer: Peer) -> &Card {
         let entry = &self.entries[peer];
         entry.guest.as_ref().map_or_else(|| self.directory.card(entry.rank), |guest| &guest.card)
     }

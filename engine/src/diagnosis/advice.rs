@@ -35,6 +35,7 @@ pub(super) fn problems(diagnosis: &Diagnosis, kernel_ports: &[String]) -> Vec<Pr
         quota(diagnosis),
         udp_buffer(diagnosis),
         single_copy(diagnosis),
+        xdp(diagnosis),
     ];
     diagnosis
         .ports
@@ -104,6 +105,18 @@ fn quota(diagnosis: &Diagnosis) -> Option<Problem> {
         ),
         remedy,
     )
+}
+
+fn xdp(diagnosis: &Diagnosis) -> Option<Problem> {
+    let row = diagnosis
+        .fabrics
+        .iter()
+        .find(|row| row.name == "xdp" && !row.usable && diagnosis.wants_xdp)?;
+    let remedy = match row.reason.contains("CAP_") {
+        true => "run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon+ep PROGRAM`",
+        false => "name udp in its place, or another interface in SPINWIRE_DEVICE",
+    };
+    problem(format!("cannot use xdp: {}", row.reason), remedy)
 }
 
 fn single_copy(diagnosis: &Diagnosis) -> Option<Problem> {

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::config::{Config, DEVICE, FABRIC, Parsed, read_text};
 use crate::error::{Error, Result};
-use crate::fabric::PortInfo;
+use crate::fabric::{PortInfo, xdp};
 use crate::names::FabricKind;
 use crate::runtime::survey::Survey;
 use crate::sys::interfaces::{Interface, interfaces};
@@ -39,6 +39,8 @@ pub struct Diagnosis {
     limits: Option<Limits>,
     cores: Vec<CoreRow>,
     problems: Vec<Problem>,
+    #[serde(skip)]
+    wants_xdp: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -118,8 +120,11 @@ impl Diagnosis {
             physical_cores: distinct(|cpu| Some(cpu.core)),
             numa_nodes: distinct(|cpu| cpu.node),
             fabrics: FabricKind::ALL
+                .into_iter()
+                .chain([FabricKind::Xdp])
                 .map(|kind| fabric_row(kind, settings, &survey, interfaces.as_deref()))
-                .into(),
+                .collect(),
+            wants_xdp: settings.fabrics.asks_for(FabricKind::Xdp.name()),
             cores: places.into_iter().map(core).collect(),
             allowed_cpus: survey.cpus,
             ports: survey.ports,
@@ -143,6 +148,7 @@ fn fabric_row(
     let is_allowed =
         |interface: &Interface| interface.is_up && settings.devices.allows(&[&interface.name]);
     let verdict = match kind {
+        FabricKind::Xdp => xdp_verdict(settings, interfaces, is_allowed),
         _ if !settings.fabrics.allows(&[kind.name()]) => Err(format!("{FABRIC} leaves it out")),
         FabricKind::Shm => Ok("for ranks on this host"),
         FabricKind::Verbs if survey.ports.iter().all(|port| port.problem.is_some()) => {
@@ -165,5 +171,21 @@ fn fabric_row(
         priority: kind.priority(),
         usable: verdict.is_ok(),
         reason: verdict.map_or_else(|why| why, Into::into),
+    }
+}
+
+fn xdp_verdict(
+    settings: &Parsed,
+    interfaces: Option<&[Interface]>,
+    is_allowed: impl Fn(&Interface) -> bool,
+) -> Result<&'static str, String> {
+    let obstacle = interfaces.and_then(|all| {
+        xdp::obstacle().or_else(|| xdp::choose(all.iter().filter(|i| is_allowed(i))).err())
+    });
+    match (settings.fabrics.asks_for(FabricKind::Xdp.name()), obstacle) {
+        (true, None) => Ok("for UDP to other hosts, past the kernel"),
+        (true, Some(obstacle)) => Err(obstacle),
+        (false, None) => Err(format!("it is used only if {FABRIC} names it")),
+        (false, Some(obstacle)) => Err(format!("{FABRIC} does not name it, and {obstacle}")),
     }
 }

@@ -121,6 +121,10 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.discard_sends();
     }
 
+    fn is_xdp(&self) -> bool {
+        self.inner.is_xdp()
+    }
+
     fn max_datagram(&self) -> usize {
         self.inner.max_datagram()
     }
@@ -165,7 +169,7 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.events()
     }
 
-    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
         self.inner.arrivals()
     }
 

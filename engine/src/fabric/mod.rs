@@ -10,6 +10,7 @@ pub(crate) mod simulated;
 mod udp;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
+pub(crate) mod xdp;
 
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
@@ -40,6 +41,11 @@ pub(crate) type Receiver<'a> = dyn FnMut(&[u8], Option<SocketAddr>, &mut Pool) +
 /// Datagrams that may be lost, repeated or reordered, but arrive whole. No call blocks.
 pub(crate) trait Fabric: Send {
     fn kind(&self) -> FabricKind;
+
+    /// Whether it is UDP that goes past the kernel by AF_XDP.
+    fn is_xdp(&self) -> bool {
+        false
+    }
 
     /// What a peer passes to [`Fabric::open_path`] to reach this core.
     fn address(&self) -> Vec<u8>;
@@ -112,15 +118,15 @@ pub(crate) trait Fabric: Send {
         None
     }
 
-    /// A descriptor that becomes readable when a poll has work, once [`Fabric::arm`] was called.
-    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
-        None
+    /// Descriptors that become readable when a poll has work, once [`Fabric::arm`] was called.
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
     }
 
     /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the fabric
     /// has to be polled whatever its descriptor says.
     fn arm(&mut self) -> bool {
-        self.arrivals().is_some()
+        false
     }
 
     /// Handles rare events. Unlike the other calls, this one may enter the kernel.
@@ -134,6 +140,7 @@ pub(crate) trait Fabric: Send {
 }
 
 /// What a core asks for when it opens a network fabric.
+#[derive(Clone)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "some of it is for verbs"))]
 pub(crate) struct Wishes<'a> {
     /// The RDMA device and port that the core was given, or why it has none.
@@ -145,6 +152,8 @@ pub(crate) struct Wishes<'a> {
     pub node: Option<u32>,
     /// Whether every rank is in this network namespace, so that loopback is enough.
     pub is_one_stack: bool,
+    /// Whether UDP is to go past the kernel.
+    pub wants_xdp: bool,
     /// How many cores share the process's limits.
     pub cores: usize,
     /// The same throughout a job, and most likely different in any other.

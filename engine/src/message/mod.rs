@@ -223,7 +223,7 @@ impl Messages {
 
     /// Takes a request's outcome and memory. One that has not ended is cancelled first. One that is
     /// exposed keeps its memory, so a borrowed slice must have been [recalled](Messages::recall).
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
         let Some(slot) = self.requests.find(id) else {
             return (Err(Failure::Cancelled), Memory::Lent);

@@ -167,7 +167,13 @@ impl Core {
     /// not in the job, and for one that shares no fabric with this.
     pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
         let is_other = rank != self.rank() && rank.0 < self.size();
-        is_other.then(|| self.identity.directory.choose(self.rank(), rank)).flatten()
+        let directory = Some(&self.identity.directory).filter(|_| is_other)?;
+        let fabric = directory.choose(self.rank(), rank)?;
+        Some(
+            self.enter(|driver| {
+                driver.engine.peers.carrier(fabric, self.card(), directory.card(rank))
+            }),
+        )
     }
 
     /// This core's counters. Clone them to read from another thread.

@@ -123,7 +123,12 @@ impl Core {
     /// The fabric that carries calls to and from a peer. `None` once the connection has ended.
     pub fn fabric_of(&self, peer: PeerId) -> Option<FabricKind> {
         self.enter(|driver| {
-            driver.engine.peers.table.route(driver.engine.calls.resolve(peer)?).fabric()
+            let (peer, peers) = (driver.engine.calls.resolve(peer)?, &driver.engine.peers);
+            Some(peers.carrier(
+                peers.table.route(peer).fabric()?,
+                self.card(),
+                peers.table.card(peer),
+            ))
         })
     }
 }

@@ -152,6 +152,7 @@ impl Site {
             max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
             node,
             is_one_stack,
+            wants_xdp: self.settings.fabrics.asks_for(FabricKind::Xdp.name()),
             cores: self.config.cores as usize,
             job_id: self.job_id,
             cpus: &self.mask,

@@ -208,11 +208,15 @@ impl Wait {
 }
 
 /// Takes a request's result and memory. One that has not ended is cancelled first.
-#[inline]
+#[inline(always)]
 pub(super) fn collect(driver: &mut Driver, id: RequestId) -> (Result<Status>, Memory) {
-    let kept = if driver.engine.messages.is_exposed(id) { recall(driver, id) } else { Ok(()) };
+    if driver.engine.messages.is_exposed(id)
+        && let Err(error) = recall(driver, id)
+    {
+        return (Err(error), driver.engine.messages.collect(id).1);
+    }
     let (outcome, memory) = driver.engine.messages.collect(id);
-    (kept.and_then(|()| driver.engine.status(outcome)), memory)
+    (driver.engine.status(outcome), memory)
 }
 
 /// Waits until no device and no neighbour uses a request's memory, which as a rule takes some

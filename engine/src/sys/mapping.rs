@@ -110,9 +110,14 @@ impl Mapping {
 
     /// Maps the start of a file that nobody cuts short.
     pub fn trusted(file: impl AsFd, len: usize) -> io::Result<Mapping> {
+        Mapping::of_device(file, 0, len)
+    }
+
+    /// Maps what the kernel offers at this offset.
+    pub fn of_device(file: impl AsFd, offset: u64, len: usize) -> io::Result<Mapping> {
         // SAFETY: the kernel chooses the address, so nothing that exists is replaced.
         let base = unsafe {
-            rustix::mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0)?
+            rustix::mm::mmap(std::ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, offset)?
         };
         Mapping::adopt(base, len)
     }

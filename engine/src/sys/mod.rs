@@ -1,12 +1,15 @@
 //! Thin safe wrappers over the kernel and C libraries.
 
 pub(crate) mod alarm;
+#[allow(unsafe_code)]
+pub(crate) mod bpf;
 pub(crate) mod cpu;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]
 pub(crate) mod locks;
 #[allow(unsafe_code)]
 pub(crate) mod mapping;
+pub(crate) mod netlink;
 #[allow(unsafe_code)]
 pub(crate) mod remote;
 pub(crate) mod sync;
@@ -20,6 +23,8 @@ pub(crate) mod unix;
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
 pub(crate) mod vigil;
+#[allow(unsafe_code)]
+pub(crate) mod xsk;
 
 use std::path::PathBuf;
 

@@ -63,7 +63,7 @@ fn fabric_id(fabric: FabricKind) -> u8 {
     match fabric {
         FabricKind::Shm => 1,
         FabricKind::Verbs => 2,
-        FabricKind::Udp => 3,
+        FabricKind::Udp | FabricKind::Xdp => 3,
     }
 }
 

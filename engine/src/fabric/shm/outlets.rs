@@ -13,8 +13,11 @@ use crate::sys::vigil;
 use crate::wire::Farewell;
 use crate::wire::frame::{HEAD, Head};
 
-/// A larger ring falls out of the second-level cache and gains nothing.
-const MAX_RING: usize = 256 << 10;
+/// Lines that have left their last reader's own cache are quicker to write again: on Zen 4, long
+/// transfers take twice as long through 256 KiB. Far larger rings leave the shared cache too.
+const MAX_RING: usize = 2 << 20;
+/// A service may have many clients.
+const GUEST_RING: usize = 256 << 10;
 /// What a core's rings take together if it writes to every neighbour, until they reach the minimum.
 const ALL_RINGS: usize = 4 << 20;
 /// A record of packed frames is published at this length, so that the reader works meanwhile.
@@ -75,8 +78,9 @@ impl Outlets {
     }
 
     /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
-    pub fn open(&mut self, peer: Peer) -> io::Result<OwnedFd> {
-        let (segment, file) = Segment::create(self.ring_bytes, self.node)?;
+    pub fn open(&mut self, peer: Peer, is_guest: bool) -> io::Result<OwnedFd> {
+        let (segment, file) =
+            Segment::create(if is_guest { GUEST_RING } else { self.ring_bytes }, self.node)?;
         let writer = Writer::new(segment);
         *self.outlets.entry(peer) =
             Some(Outlet { writer, bell: None, buzzer: None, messages_end: 0, unflushed: false });

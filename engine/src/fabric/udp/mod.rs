@@ -10,6 +10,7 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 use slab::Slab;
 
+use super::xdp::{self, Xdp};
 use super::{Fabric, MAX_HEADER, Opened, Path, Receiver, Wishes};
 use crate::config::DEVICE;
 use crate::counters::{Counter, Counters};
@@ -37,6 +38,7 @@ struct Staged {
 
 struct Udp {
     socket: Socket,
+    xdp: Option<Xdp>,
     inbox: Inbox,
     pool: Pool,
     own: Address,
@@ -55,7 +57,7 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
     let interfaces = interfaces();
     let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
     let outward = allowed.clone().filter(|i| i.is_outward());
-    if allowed.count() == 0 {
+    if allowed.clone().count() == 0 {
         let cause = if interfaces.iter().any(|i| i.is_up) {
             format!("{DEVICE} allows")
         } else {
@@ -63,7 +65,9 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
         };
         return Ok(Err(format!("{cause} no network interface that is up")));
     }
-    let is_local = wishes.is_one_stack && interfaces.iter().any(|i| i.address.is_loopback());
+    let is_local = wishes.is_one_stack
+        && !wishes.wants_xdp
+        && interfaces.iter().any(|i| i.address.is_loopback());
     let build = || -> io::Result<Udp> {
         let socket = Socket::open(is_local, wishes.steering.traffic_class)?;
         let ips: Vec<_> = outward
@@ -74,7 +78,13 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
         let (ips, withheld) = if is_local { (Vec::new(), ips) } else { (ips, Vec::new()) };
         let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
         Ok(Udp {
-            own: Address { stack: crate::sys::network_stack(), ips, port: socket.port()? },
+            own: Address {
+                stack: crate::sys::network_stack(),
+                ips,
+                port: socket.port()?,
+                takes_trains: !wishes.wants_xdp,
+            },
+            xdp: None,
             withheld,
             socket,
             inbox: Inbox::new(wishes.node)?,
@@ -88,7 +98,16 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
         })
     };
     match build() {
-        Ok(udp) => Ok(Ok(Box::new(udp))),
+        Ok(mut udp) => {
+            if wishes.wants_xdp {
+                let chosen =
+                    xdp::choose(allowed).map_err(|why| format!("cannot use xdp: {why}"))?;
+                udp.xdp = Xdp::open(chosen, udp.own.port, wishes)?;
+                udp.max_datagram =
+                    udp.xdp.iter().fold(udp.max_datagram, |most, xdp| most.min(xdp.max_datagram));
+            }
+            Ok(Ok(Box::new(udp)))
+        }
         Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
             Ok(Err("there is no IP".into()))
         }
@@ -101,7 +120,11 @@ impl Udp {
     /// one length but for a shorter last one.
     fn train(&self, start: usize) -> Range<usize> {
         let first = &self.staged[start];
-        let most = if self.socket.can_segment { MAX_TRAIN / first.len } else { 1 };
+        let most = if self.socket.can_segment && self.routes[first.to.0].takes_trains {
+            MAX_TRAIN / first.len
+        } else {
+            1
+        };
         let pairs = self.staged[start..].windows(2).take(most - 1);
         let joins = |pair: &&[Staged]| {
             pair[0].len == first.len && pair[1].len <= first.len && pair[1].to == first.to
@@ -216,6 +239,12 @@ impl Fabric for Udp {
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
         let route = path.0 as usize;
+        if let Some((xdp, SocketAddr::V4(to))) = self.xdp.as_mut().zip(self.routes[route].settled())
+            && let Some(is_staged) =
+                xdp.stage(path, to, [header, body.map_or(&[], |block| self.pool.bytes(block))])
+        {
+            return is_staged;
+        }
         for candidate in 0..self.routes[route].widen() {
             if self.staged.len() == MAX_MESSAGES {
                 self.ring_doorbell();
@@ -244,26 +273,42 @@ impl Fabric for Udp {
             .drain(..)
             .filter_map(|staged| staged.body)
             .for_each(|loan| self.pool.end_loan(loan));
+        self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
     }
 
-    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.socket.arrivals())
+    fn is_xdp(&self) -> bool {
+        self.xdp.is_some()
+    }
+
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+        self.xdp.iter().map(Xdp::arrivals).chain([self.socket.arrivals()]).collect()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.xdp.as_mut().is_none_or(Xdp::arm)
     }
 
     fn polls_the_kernel(&self) -> bool {
-        true
+        self.xdp.is_none()
     }
 
     fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize {
-        let count =
-            self.socket.receive(&mut self.inbox, self.busy_polls > 1, |datagram, origin| {
-                if datagram.len() > self.max_datagram {
-                    return self.counters.bump(Counter::Rejected);
-                }
-                self.counters.bump(Counter::DatagramsReceived);
-                deliver(datagram, origin, &mut self.pool);
-            });
-        self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
-        count
+        let mut take = |datagram: &[u8], origin| {
+            if datagram.len() > self.max_datagram {
+                return self.counters.bump(Counter::Rejected);
+            }
+            self.counters.bump(Counter::DatagramsReceived);
+            deliver(datagram, origin, &mut self.pool);
+        };
+        let past = self.xdp.as_mut().map_or(0, |xdp| xdp.poll(&mut take));
+        let mut through = || {
+            let count = self.socket.receive(&mut self.inbox, self.busy_polls > 1, &mut take);
+            self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
+            count
+        };
+        past + match &mut self.xdp {
+            Some(xdp) => xdp.sparingly(through),
+            None => through(),
+        }
     }
 }

@@ -22,6 +22,8 @@ pub(super) struct Address {
     pub stack: String,
     pub ips: Vec<IpAddr>,
     pub port: u16,
+    /// A virtual link may hand a train to AF_XDP uncut, where it would pass for one datagram.
+    pub takes_trains: bool,
 }
 
 pub(super) struct Route {
@@ -30,6 +32,7 @@ pub(super) struct Route {
     fan: usize,
     has_heard: bool,
     is_settled: bool,
+    pub takes_trains: bool,
     pub last_error: Option<io::Error>,
 }
 
@@ -59,6 +62,7 @@ impl Route {
             fan: 0,
             has_heard: false,
             is_settled: false,
+            takes_trains: theirs.takes_trains,
             last_error: None,
         })
     }
@@ -88,6 +92,11 @@ impl Route {
             self.candidates.push((plain, socket.target(plain)));
         }
         (self.fan, self.has_heard, self.is_settled) = (self.candidates.len(), true, proves);
+    }
+
+    #[inline]
+    pub fn settled(&self) -> Option<SocketAddr> {
+        self.is_settled.then(|| self.candidates[0].0)
     }
 
     pub fn limit(&self) -> Option<usize> {

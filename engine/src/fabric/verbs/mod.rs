@@ -213,8 +213,8 @@ impl Fabric for Verbs {
         Some(self.domain.device.events())
     }
 
-    fn arrivals(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.queues.queue_pair.arrivals())
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.queues.queue_pair.arrivals()]
     }
 
     fn arm(&mut self) -> bool {

@@ -165,7 +165,9 @@ fn a_peer_that_falls_silent_is_lost(over: Over) {
             "{message}"
         );
         assert!(
-            matches!(over, Over::Storm | Over::Udp) || message.matches("GID").count() == 2,
+            over == Over::Storm
+                || over.fabric() == FabricKind::Udp
+                || message.matches("GID").count() == 2,
             "{message}"
         );
         // Its last message may have been acknowledged just before the silence, or not.

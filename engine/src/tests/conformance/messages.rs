@@ -23,7 +23,7 @@ over! { [shm, storm, udp, verbs]:
 
 fn every_size_arrives_intact(over: Over) {
     over.job(2, move |core| {
-        assert_eq!(core.fabric_to(other(core)), Some(over.fabric()));
+        assert_eq!(core.fabric_to(other(core)), Some(over.carrier(core)));
         let edges =
             [40, 984, 4056, EAGER, 16 << 10, 1 << 20].into_iter().flat_map(|n| n - 1..=n + 1);
         for len in (0..34).chain(edges) {

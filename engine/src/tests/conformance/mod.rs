@@ -1,7 +1,7 @@
 //! One suite, through the public calls and with real threads, over every fabric.
 //!
 //! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
-//! in a Soft-RoCE guest.
+//! in a Soft-RoCE guest. Each `udp` test also runs on AF_XDP, within `scripts/veth`.
 
 mod calls;
 mod collectives;
@@ -14,6 +14,7 @@ mod messages;
 mod progress;
 mod services;
 mod sleeping;
+mod xdp;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -40,6 +41,12 @@ enum Over {
     /// The simulated network in real time, with every fault.
     Storm,
     Udp,
+    /// Even and odd ranks are in two network namespaces.
+    Xdp,
+    /// The same with `SPINWIRE_FAULTS`.
+    FaultyXdp,
+    /// The same, but odd ranks use the kernel's UDP.
+    XdpAndUdp,
     #[cfg(feature = "verbs")]
     Verbs,
 }
@@ -48,8 +55,17 @@ impl Over {
     fn fabric(self) -> FabricKind {
         match self {
             Over::Shm => FabricKind::Shm,
-            Over::Udp => FabricKind::Udp,
+            Over::Udp | Over::Xdp | Over::FaultyXdp | Over::XdpAndUdp => FabricKind::Udp,
             _ => FabricKind::Verbs,
+        }
+    }
+
+    /// What a rank of a pair says that it uses.
+    fn carrier(self, core: &Core) -> FabricKind {
+        match self {
+            Over::Xdp | Over::FaultyXdp => FabricKind::Xdp,
+            Over::XdpAndUdp if is_first(core) => FabricKind::Xdp,
+            _ => self.fabric(),
         }
     }
 
@@ -91,10 +107,17 @@ impl Over {
             };
             let (switch, opened) =
                 (Switch::new(1, faults, Some(Instant::now())), Mutex::new(mischief.iter()));
-            let config = config.fabric(self.fabric().name());
+            let mut config = config.fabric(self.fabric().name());
+            if self == Over::FaultyXdp {
+                config = config.faults("loss=2%,duplicate=2%,reorder=5%");
+            }
             let seats = join_with(&config, &|kind, wishes| {
                 let fabric = match self {
                     Over::Storm => switch.plug(1024, 512, wishes.counters),
+                    Over::Xdp | Over::FaultyXdp | Over::XdpAndUdp => {
+                        let is_odd = (mischief.len() - opened.lock().unwrap().len()) % 2 == 1;
+                        xdp::open(is_odd, !(is_odd && self == Over::XdpAndUdp), wishes)??
+                    }
                     _ => crate::fabric::open(kind, wishes)??,
                 };
                 Ok(Ok(Faulty::around(fabric, opened.lock().unwrap().next().unwrap().clone())))
@@ -152,6 +175,21 @@ macro_rules! over {
         fn storm() { super::$test(super::Over::Storm) }
     };
     (@one $test:ident udp) => {
+        super::over!(@one $test loopback);
+        super::over!(@one $test xdp);
+    };
+    (@one $test:ident xdp) => {
+        #[test]
+        #[ignore = "needs the namespaces of scripts/veth"]
+        fn xdp() { super::$test(super::Over::Xdp) }
+        #[test]
+        #[ignore = "needs the namespaces of scripts/veth"]
+        fn xdp_with_faults() { super::$test(super::Over::FaultyXdp) }
+        #[test]
+        #[ignore = "needs the namespaces of scripts/veth"]
+        fn xdp_and_udp() { super::$test(super::Over::XdpAndUdp) }
+    };
+    (@one $test:ident loopback) => {
         #[test]
         fn udp() { super::$test(super::Over::Udp) }
     };
