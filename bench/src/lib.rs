@@ -5,6 +5,7 @@
 mod calls;
 mod collective;
 mod contents;
+mod datagram;
 mod handoff;
 mod pair;
 mod plan;
@@ -39,6 +40,9 @@ pub enum Error {
     /// The job does not suit the plan.
     #[error("{0}")]
     Unsuitable(String),
+    /// A raw datagram did not get through, and nothing sends it again.
+    #[error("a datagram was lost: {0}")]
+    Lost(String),
     /// A message was not what was sent, or a result not what it should be.
     #[error("validation failed: {0}")]
     Difference(String),

@@ -19,6 +19,8 @@ pub enum Test {
     Rpc,
     /// A value to another core of the process, and back.
     Handoff,
+    /// Ping-pong on the raw datagram endpoint.
+    Datagram,
     /// One call of all ranks after another.
     Collective(Kind),
 }
@@ -85,7 +87,7 @@ impl Test {
     /// Every benchmark.
     pub fn all() -> impl Iterator<Item = Test> {
         let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
-        [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff]
+        [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff, Test::Datagram]
             .into_iter()
             .chain(collectives)
     }
@@ -98,6 +100,7 @@ impl Test {
             Test::Bandwidth => "bandwidth",
             Test::Rpc => "rpc",
             Test::Handoff => "handoff",
+            Test::Datagram => "datagram",
             Test::Collective(kind) => kind.name(),
         }
     }
@@ -105,20 +108,20 @@ impl Test {
     /// The sizes that are measured unless others are asked for.
     pub fn default_sizes(self) -> Sizes {
         match self {
-            Test::Rate | Test::Rpc | Test::Handoff => Sizes { min: 8, max: 8 },
+            Test::Rate | Test::Rpc | Test::Handoff | Test::Datagram => Sizes { min: 8, max: 8 },
             _ => Sizes { min: 1, max: 1 << 20 },
         }
     }
 
     /// How many of the times that are reported make up an iteration.
     pub(crate) fn legs(self) -> u64 {
-        if matches!(self, Test::Latency | Test::Handoff) { 2 } else { 1 }
+        if matches!(self, Test::Latency | Test::Handoff | Test::Datagram) { 2 } else { 1 }
     }
 
     /// The messages in an iteration, not counting a window's reply. A call counts as one.
     pub(crate) fn messages(self) -> u64 {
         match self {
-            Test::Latency | Test::Handoff => 2,
+            Test::Latency | Test::Handoff | Test::Datagram => 2,
             Test::Rate | Test::Bandwidth => WINDOW as u64,
             Test::Rpc | Test::Collective(_) => 1,
         }
@@ -162,6 +165,8 @@ pub struct Plan {
     pub form: Form,
     /// The calls that fall due each second, which makes [`Test::Rpc`] open-loop.
     pub rate: Option<f64>,
+    /// What [`Test::Datagram`] opens its endpoint with.
+    pub config: spinwire::Config,
 }
 
 impl Plan {

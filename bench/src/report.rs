@@ -105,7 +105,7 @@ impl Report {
             counters: sum(|share| &share.counters),
             pairs_by_fabric,
             timed: match plan.test {
-                Test::Latency | Test::Handoff => "half a round trip",
+                Test::Latency | Test::Handoff | Test::Datagram => "half a round trip",
                 Test::Rpc if plan.rate.is_some() => "a call, from when it was due",
                 Test::Rpc => "a round trip",
                 Test::Rate | Test::Bandwidth => "a window of 64",

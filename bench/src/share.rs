@@ -7,10 +7,10 @@ use spinwire::{Core, Counter, Rank};
 
 use crate::plan::{Plan, Test};
 use crate::timing::Timing;
-use crate::{Error, collective, handoff, pair, rpc, tags};
+use crate::{Error, collective, datagram, handoff, pair, rpc, tags};
 
 /// What one rank adds to the report.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Share {
     /// The fabric to its partner, in a test of pairs.
     pub fabric: Option<String>,
@@ -26,6 +26,7 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
     let before: Vec<_> = core.counters().iter().collect();
     let (timings, partner) = match plan.test {
         Test::Collective(kind) => (collective::take_part(core, plan, kind)?, None),
+        Test::Datagram => return datagram::take_part(core, plan),
         Test::Rpc => (rpc::take_part(core, plan)?, pair::partner(core)),
         Test::Handoff => (handoff::take_part(core, plan)?, None),
         _ => (pair::take_part(core, plan)?, pair::partner(core)),

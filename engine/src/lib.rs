@@ -30,6 +30,7 @@ mod diagnosis;
 // The core, its loop and the public calls. Only this layer blocks or reads the clock.
 mod runtime;
 
+pub mod datagram;
 pub mod handoff;
 pub mod rpc;
 

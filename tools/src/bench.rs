@@ -24,6 +24,8 @@ fn test_parser() -> impl TypedValueParser<Value = Test> {
         name @ "handoff" => PossibleValue::new(name)
             .alias("hand-off")
             .help("A value to another core of the process and back; times are half of that"),
+        name @ "datagram" => PossibleValue::new(name)
+            .help("Ping-pong on the raw endpoint; times are half the round trip"),
         name @ "broadcast" => PossibleValue::new(name).alias("bcast"),
         name @ "exclusive-scan" => PossibleValue::new(name).aliases(["exclusive_scan", "exscan"]),
         name @ "reduce-scatter" => PossibleValue::new(name).alias("reduce_scatter"),
@@ -61,7 +63,7 @@ pub struct Arguments {
     /// Fabrics to use (shm,verbs) or to leave out (^shm) [default: SPINWIRE_FABRIC]
     #[arg(long, value_name = "F")]
     fabric: Option<String>,
-    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M, and 8 for rate and rpc]
+    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M, and 8 for rate, rpc and datagram]
     #[arg(long, value_name = "BYTES|MIN:MAX")]
     size: Option<Sizes>,
     /// Timed iterations at each size
@@ -101,7 +103,7 @@ fn parse_rate(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Arguments {
-    fn plan(&self) -> Plan {
+    fn plan(&self, config: &Config) -> Plan {
         let test = self.test;
         let time = Length::Time(self.duration.unwrap_or(DEFAULT_DURATION));
         Plan {
@@ -111,6 +113,7 @@ impl Arguments {
             warmup: self.warmup,
             validate: self.validate,
             rate: self.rate,
+            config: config.clone(),
             buffers: match self.buffers {
                 BufferSource::Heap => Buffers::Heap,
                 BufferSource::Engine => Buffers::Engine,
@@ -149,6 +152,14 @@ pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
         take_part(arguments, config)
     } else if arguments.test == Test::Handoff {
         take_part(arguments, config.cores(arguments.ranks.unwrap_or(2)))
+    } else if arguments
+        .fabric
+        .as_ref()
+        .is_some_and(|fabrics| fabrics.trim().eq_ignore_ascii_case("xdp"))
+    {
+        Err(Failure::Usage(
+            "xdp is for ranks on different hosts; start this in a job on two".into(),
+        ))
     } else {
         // A setting that names no device here is a wrong call, and not a failure of each rank.
         spinwire::Diagnosis::of_this_host(&config)?;
@@ -165,7 +176,9 @@ pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
 }
 
 fn take_part(arguments: &Arguments, config: Config) -> Result<(), Failure> {
-    let plan = arguments.plan();
+    let plan = arguments.plan(&config);
+    // Its job must leave the interface's queues to the endpoints.
+    let config = if plan.test == Test::Datagram { config.fabric("^xdp") } else { config };
     let reports = spinwire::run(config, |core| match arguments.ranks {
         Some(ranks) if ranks != core.size() => {
             Err(Error::Unsuitable(format!("--ranks is {ranks}, but this job has {}", core.size())))

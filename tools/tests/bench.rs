@@ -76,6 +76,15 @@ fn an_open_loop_counts_the_time_that_a_call_was_overdue() {
 }
 
 #[test]
+fn raw_datagrams_are_validated_and_one_that_cannot_fit_is_explained() {
+    let report =
+        report("$S bench datagram --ranks 5 --fabric udp --size 0:8k --iters 20 --validate");
+    assert_eq!((&report["fabric"], column(&report, "iters")), (&"udp".into(), vec![20; 15]));
+    assert!(run("$S bench datagram --fabric udp --size 1M").stderr.contains("bytes that fit"));
+    assert_eq!(run("$S bench datagram --fabric xdp").status, Some(2));
+}
+
+#[test]
 fn hand_off_needs_both_cores_in_one_process() {
     for line in ["$S bench handoff --ranks 3", "$S run -n 2 --cores 2 -- $S bench handoff"] {
         let report = report(&format!("{line} --iters 50 --validate"));

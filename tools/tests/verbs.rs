@@ -43,6 +43,15 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
+    fn the_raw_endpoint_is_benchmarked() {
+        assert_eq!(
+            report("$S bench datagram --size 0:1k --iters 10 --validate")["fabric"],
+            "verbs"
+        );
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
     fn neighbours_prefer_shared_memory() {
         assert_eq!(report("$S bench latency --size 8 --iters 5")["fabric"], "shm");
     }

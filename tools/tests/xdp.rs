@@ -59,6 +59,17 @@ fn it_talks_to_itself_and_to_udp_in_native_and_generic_mode() {
 
 #[test]
 #[ignore = "needs root"]
+fn the_raw_endpoint_is_benchmarked() {
+    let script = "BENCH='datagram --size 1:1k --iters 500 --validate'; job a:xdp b:xdp";
+    let (report, _) = report("", script);
+    assert!(
+        report["fabric"] == "xdp" && shares(&report).iter().all(|&share| share > 0.8),
+        "{report}"
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
 fn it_is_not_used_unless_it_is_named() {
     let (report, _) = report("", "job a:^shm b:^verbs");
     assert!(report["fabric"] == "udp" && shares(&report) == [0.0; 2]);

@@ -210,7 +210,7 @@ impl Peers {
     /// Whether something has to be tried again that no descriptor will announce.
     pub fn is_held_up(&self) -> bool {
         self.local.as_ref().is_some_and(Local::needs_attention)
-            || self.networks.iter().any(Network::has_due)
+            || self.networks.iter().any(|network| network.has_due() || network.fabric.is_held_up())
     }
 
     /// Notes, for [`Peers::check_on_awaited`], that something waits for `peer`.

@@ -113,7 +113,9 @@ fn xdp(diagnosis: &Diagnosis) -> Option<Problem> {
         .iter()
         .find(|row| row.name == "xdp" && !row.usable && diagnosis.wants_xdp)?;
     let remedy = match row.reason.contains("CAP_") {
-        true => "run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon+ep PROGRAM`",
+        true => {
+            "run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon+ep PROGRAM`; several processes on one interface need cap_sys_admin too"
+        }
         false => "name udp in its place, or another interface in SPINWIRE_DEVICE",
     };
     problem(format!("cannot use xdp: {}", row.reason), remedy)

@@ -179,9 +179,7 @@ fn xdp_verdict(
     interfaces: Option<&[Interface]>,
     is_allowed: impl Fn(&Interface) -> bool,
 ) -> Result<&'static str, String> {
-    let obstacle = interfaces.and_then(|all| {
-        xdp::obstacle().or_else(|| xdp::choose(all.iter().filter(|i| is_allowed(i))).err())
-    });
+    let obstacle = interfaces.and_then(|all| xdp::obstacle(all.iter().filter(|i| is_allowed(i))));
     match (settings.fabrics.asks_for(FabricKind::Xdp.name()), obstacle) {
         (true, None) => Ok("for UDP to other hosts, past the kernel"),
         (true, Some(obstacle)) => Err(obstacle),

@@ -125,6 +125,10 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.is_xdp()
     }
 
+    fn is_held_up(&self) -> bool {
+        self.inner.is_held_up()
+    }
+
     fn max_datagram(&self) -> usize {
         self.inner.max_datagram()
     }

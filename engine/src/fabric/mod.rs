@@ -4,10 +4,11 @@
 //! top makes it reliable. [`shm`] loses nothing, so it carries frames without a link.
 
 mod faulty;
+pub(crate) mod raw;
 pub(crate) mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
-mod udp;
+pub(crate) mod udp;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 pub(crate) mod xdp;
@@ -126,6 +127,11 @@ pub(crate) trait Fabric: Send {
     /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the fabric
     /// has to be polled whatever its descriptor says.
     fn arm(&mut self) -> bool {
+        false
+    }
+
+    /// Whether it has datagrams that leave only if it is polled.
+    fn is_held_up(&self) -> bool {
         false
     }
 

@@ -63,6 +63,40 @@ impl Buffer {
         Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: Some(region) }
     }
 
+    /// `len` bytes at `start`, within a `whole` that `owner` keeps.
+    ///
+    /// # Safety
+    ///
+    /// Those bytes are initialised, and the buffer's alone until `owner` is dropped.
+    pub(crate) unsafe fn within<T: Any + Send>(
+        owner: T,
+        whole: NonNull<[u8]>,
+        start: usize,
+        len: usize,
+    ) -> Buffer {
+        let mut buffer = Buffer::over(Region::owning(owner, |_| whole));
+        buffer.len = len;
+        // SAFETY: the caller vouches for that place.
+        unsafe { buffer.move_to(whole, start) };
+        buffer
+    }
+
+    /// Makes a buffer that came from [`Buffer::within`] stand for other bytes of its whole.
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    pub(crate) unsafe fn move_to(&mut self, whole: NonNull<[u8]>, start: usize) {
+        assert!(start + self.len <= whole.len());
+        // SAFETY: that is within the whole.
+        self.start = unsafe { whole.cast::<u8>().add(start) };
+    }
+
+    #[inline]
+    pub(crate) fn is_owned_by<T: Any>(&self) -> bool {
+        self.region.as_ref().is_some_and(|region| region.owns::<T>())
+    }
+
     /// Gives back what was adopted, or else the buffer.
     pub fn into_owner<T: Any>(mut self) -> Result<T, Buffer> {
         let is_it = |region: &mut Arc<Region>| region.owns::<Adopted<T>>();

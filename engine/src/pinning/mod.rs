@@ -9,6 +9,10 @@ mod tests;
 use std::io;
 use std::ops::Range;
 
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::error::{During, Result};
+use crate::sys;
 pub(crate) use cache::{Cache, Lease, Policy};
 pub(crate) use pool::Member;
 pub(crate) use race::Race;
@@ -21,4 +25,30 @@ pub(crate) trait Pin: Send {
 pub(crate) trait Registrar: Send {
     /// Lets the device read the whole pages at these addresses.
     fn register(&self, pages: Range<usize>) -> io::Result<Box<dyn Pin>>;
+}
+
+/// A cache as the settings ask for it.
+pub(crate) fn cache_for(
+    config: &Config,
+    registrar: Box<dyn Registrar>,
+    counters: &Counters,
+) -> Result<Cache> {
+    // The other half of the limit on locked memory is left to the queues.
+    let share = sys::lock_limit().map_or(usize::MAX, |limit| limit / 2 / config.cores as usize);
+    let limit = config.registration_limit.0.unwrap_or(share.min(1 << 30));
+    let limit = limit.min(sys::lock_limit().unwrap_or(limit));
+    let join = |name: &str| {
+        let (path, budget) = (Member::path(name), config.registration_budget.0.unwrap_or(0));
+        Member::join(&path, budget).during(format_args!("join the pool {name:?} at {path}"))
+    };
+    let pool = Some(config.registration_pool.trim())
+        .filter(|name| !name.is_empty())
+        .map(join)
+        .transpose()?;
+    Ok(Cache::new(
+        registrar,
+        Policy { limit, keeps_idle: config.registration_cache },
+        pool,
+        counters,
+    ))
 }

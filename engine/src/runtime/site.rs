@@ -10,7 +10,7 @@ use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::fabric::{Chance, Faulty, Opened, Wishes};
 use crate::names::{FabricKind, Rank};
-use crate::pinning::{Cache, Member, Policy, Registrar};
+use crate::pinning::cache_for;
 use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
 use crate::topology::Place;
@@ -113,28 +113,6 @@ impl Site {
         Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
     }
 
-    fn cache(&self, registrar: Box<dyn Registrar>, counters: &Counters) -> Result<Cache> {
-        let config = &self.config;
-        // The other half of the limit on locked memory is left to the queues.
-        let share = sys::lock_limit().map_or(usize::MAX, |limit| limit / 2 / config.cores as usize);
-        let limit = config.registration_limit.0.unwrap_or(share.min(1 << 30));
-        let limit = limit.min(sys::lock_limit().unwrap_or(limit));
-        let join = |name: &str| {
-            let (path, budget) = (Member::path(name), config.registration_budget.0.unwrap_or(0));
-            Member::join(&path, budget).during(format_args!("join the pool {name:?} at {path}"))
-        };
-        let pool = Some(config.registration_pool.trim())
-            .filter(|name| !name.is_empty())
-            .map(join)
-            .transpose()?;
-        Ok(Cache::new(
-            registrar,
-            Policy { limit, keeps_idle: config.registration_cache },
-            pool,
-            counters,
-        ))
-    }
-
     /// With `is_one_stack`, loopback is enough.
     pub fn open_network(
         &self,
@@ -175,7 +153,8 @@ impl Site {
         let mut network = Network::new(fabric, incarnation, timeout, node, counters)
             .during("reserve memory for datagrams")?;
         let registrar = network.fabric.registrar();
-        network.cache = registrar.map(|registrar| self.cache(registrar, counters)).transpose()?;
+        network.cache =
+            registrar.map(|registrar| cache_for(&self.config, registrar, counters)).transpose()?;
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =
             kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();

@@ -142,6 +142,10 @@ impl Mapping {
         self.len
     }
 
+    pub fn whole(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.base, self.len)
+    }
+
     /// The address of a range, which is checked to lie inside the mapping.
     #[inline]
     pub fn address(&self, offset: usize, len: usize) -> *mut u8 {

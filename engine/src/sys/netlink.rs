@@ -91,7 +91,9 @@ pub(crate) struct Link {
     pub mac: Mac,
     pub mtu: usize,
     pub queues: u32,
-    pub is_veth: bool,
+    pub is_running: bool,
+    /// Such as `veth`. Empty for a card.
+    pub kind: String,
     /// The id of the XDP program that is attached.
     pub program: Option<u32>,
     /// Whether that runs in the driver.
@@ -107,7 +109,13 @@ pub(crate) fn link(name: &str) -> io::Result<Link> {
             mac: all.fixed(libc::IFLA_ADDRESS)?,
             mtu: all.number(libc::IFLA_MTU)? as usize,
             queues: all.number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1),
-            is_veth: all.within(libc::IFLA_LINKINFO).get(libc::IFLA_INFO_KIND) == Some(b"veth\0"),
+            is_running: u32::from_ne_bytes(*fixed[8..].first_chunk()?) & libc::IFF_RUNNING as u32
+                != 0,
+            kind: String::from_utf8_lossy(
+                all.within(libc::IFLA_LINKINFO).get(libc::IFLA_INFO_KIND).unwrap_or_default(),
+            )
+            .trim_end_matches('\0')
+            .into(),
             program: all.within(libc::IFLA_XDP).number(IFLA_XDP_PROG_ID),
             is_native: all.within(libc::IFLA_XDP).get(IFLA_XDP_DRV_PROG_ID).is_some(),
         })

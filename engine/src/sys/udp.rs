@@ -1,8 +1,8 @@
 //! A non-blocking UDP socket that sends and receives in batches, with segmentation offload.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
@@ -50,6 +50,25 @@ impl Socket {
     /// Binds a free port, on loopback or on every interface.
     pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
         Socket::at(loopback_only.then_some((Ipv4Addr::LOCALHOST, 0)), traffic_class)
+    }
+
+    /// For a program's own datagrams, which are to come one at a time.
+    pub fn plain(place: Option<SocketAddrV4>, traffic_class: u8) -> io::Result<Socket> {
+        let socket = Socket::at(place.map(|place| (*place.ip(), place.port())), traffic_class)?;
+        socket.set_option(libc::UDP_GRO, 0);
+        Ok(socket)
+    }
+
+    /// The next datagram's whole length, and its sender.
+    pub fn receive_into(
+        &self,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> Option<(usize, Option<SocketAddr>)> {
+        let no_control = &mut rustix::net::RecvAncillaryBuffer::default();
+        let received =
+            rustix::net::recvmsg(&self.socket, parts, no_control, rustix::net::RecvFlags::TRUNC)
+                .ok()?;
+        Some((received.bytes, received.address.and_then(|from| from.try_into().ok())))
     }
 
     /// Replaces a socket on loopback by one on all IPv4 addresses, with the same port.

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -17,6 +18,8 @@ use super::mapping::Mapping;
 pub(crate) const HEADROOM: usize = 256;
 const RECEIVES: u32 = 512;
 const SENDS: u32 = 256;
+/// What one call sends in copy mode.
+const BUDGET: u32 = 32;
 
 /// A ring whose entries are `WORDS` words, with the position of this end.
 struct Ring<const WORDS: usize> {
@@ -29,7 +32,8 @@ struct Ring<const WORDS: usize> {
 impl<const WORDS: usize> Ring<WORDS> {
     fn map(socket: &OwnedFd, which: u64, offsets: XdpRingOffset, size: u32) -> io::Result<Self> {
         let len = offsets.desc as usize + 8 * WORDS * size as usize;
-        Ok(Ring { memory: Mapping::of_device(socket, which, len)?, offsets, size, own: 0 })
+        let memory = Mapping::of_device(socket, which, len)?;
+        memory.keep_from_children().map(|()| Ring { memory, offsets, size, own: 0 })
     }
 
     #[inline]
@@ -90,21 +94,28 @@ pub(crate) struct Socket {
     received: Ring<2>,
     sending: Ring<2>,
     sent: Ring<1>,
-    frames: Mapping,
-    frame_len: usize,
+    frames: Arc<Mapping>,
+    pub frame_len: usize,
     /// Frames to send from.
     free: Vec<u64>,
+    /// Sends that the kernel has not finished with.
+    flying: u32,
+    /// The frames of those that it has, if they are not the socket's own.
+    pub returned: Vec<u64>,
     pub is_zero_copy: bool,
 }
 
-pub(crate) fn bare_socket() -> io::Result<OwnedFd> {
+fn bare_socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
 }
 
 impl Socket {
-    /// `frame_len` is 2 or 4 KiB.
-    pub fn new(frame_len: usize, node: Option<u32>) -> io::Result<Socket> {
-        let (socket, len) = (bare_socket()?, (RECEIVES + SENDS) as usize * frame_len);
+    /// `frame_len` is 2 or 4 KiB. The `spare` frames come last, and are the caller's.
+    pub fn new(frame_len: usize, spare: usize, node: Option<u32>) -> io::Result<Socket> {
+        // In zero-copy mode the card takes all of its queue's buffers from these, other traffic's
+        // too. So they should outlast a full ring of this socket's, and the card's own ring.
+        let fills = if super::lock_limit().is_none() { 8 * RECEIVES } else { 2 * RECEIVES };
+        let (socket, len) = (bare_socket()?, ((SENDS + fills) as usize + spare) * frame_len);
         let frames = Mapping::private(len, node)?;
         frames.keep_from_children()?;
         let memory = XdpUmemReg {
@@ -116,24 +127,25 @@ impl Socket {
             tx_metadata_len: 0,
         };
         sockopt::set_xdp_umem_reg(&socket, memory)?;
-        sockopt::set_xdp_umem_fill_ring_size(&socket, RECEIVES)?;
+        sockopt::set_xdp_umem_fill_ring_size(&socket, fills)?;
         sockopt::set_xdp_rx_ring_size(&socket, RECEIVES)?;
         sockopt::set_xdp_tx_ring_size(&socket, SENDS)?;
         sockopt::set_xdp_umem_completion_ring_size(&socket, SENDS)?;
         let offsets = sockopt::xdp_mmap_offsets(&socket)?;
         let frame = |number: u32| u64::from(number) * frame_len as u64;
-        let mut fill =
-            Ring::map(&socket, net::xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, RECEIVES)?;
-        (0..RECEIVES).for_each(|number| fill.push([frame(number)]));
+        let mut fill = Ring::map(&socket, net::xdp::XDP_UMEM_PGOFF_FILL_RING, offsets.fr, fills)?;
+        (SENDS..SENDS + fills).for_each(|number| fill.push([frame(number)]));
         fill.publish();
         Ok(Socket {
             fill,
             received: Ring::map(&socket, net::xdp::XDP_PGOFF_RX_RING, offsets.rx, RECEIVES)?,
             sending: Ring::map(&socket, net::xdp::XDP_PGOFF_TX_RING, offsets.tx, SENDS)?,
             sent: Ring::map(&socket, net::xdp::XDP_UMEM_PGOFF_COMPLETION_RING, offsets.cr, SENDS)?,
-            free: (RECEIVES..RECEIVES + SENDS).map(frame).collect(),
+            free: (0..SENDS).map(frame).collect(),
             socket,
-            frames,
+            frames: frames.into(),
+            flying: 0,
+            returned: Vec::with_capacity(spare),
             frame_len,
             is_zero_copy: false,
         })
@@ -154,17 +166,51 @@ impl Socket {
         self.socket.as_fd()
     }
 
-    /// Adds a packet of `len` bytes, which `fill` writes. False if no frame is free.
+    pub fn memory(&self) -> &Arc<Mapping> {
+        &self.frames
+    }
+
+    /// Takes back the frames that have been sent, and tells whether there is room for a send.
+    #[inline]
+    pub fn reap(&mut self) -> bool {
+        while let Some([start]) = self.sent.pop() {
+            let frame = start & !(self.frame_len as u64 - 1);
+            let is_own = frame < u64::from(SENDS) * self.frame_len as u64;
+            if is_own { &mut self.free } else { &mut self.returned }.push(frame);
+            self.flying -= 1;
+        }
+        self.flying < SENDS
+    }
+
+    /// Adds a packet of `len` bytes, which `fill` writes. False if there is no room.
     #[inline]
     pub fn stage(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         assert!(len <= self.frame_len);
-        while let Some([frame]) = self.sent.pop() {
-            self.free.push(frame);
+        let Some(frame) = self.reap().then(|| self.free.pop()).flatten() else { return false };
+        // SAFETY: a free frame is this socket's alone.
+        unsafe { self.stage_in_place(frame as usize, len, fill) }
+    }
+
+    /// The same for a packet that is to be sent from where it lies.
+    ///
+    /// # Safety
+    ///
+    /// The range is within one frame. Nothing else uses that until it has been returned.
+    #[inline]
+    pub unsafe fn stage_in_place(
+        &mut self,
+        start: usize,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let has_room = self.reap();
+        if has_room {
+            // SAFETY: the range is mapped, and the caller has it alone.
+            fill(unsafe { std::slice::from_raw_parts_mut(self.frames.address(start, len), len) });
+            self.sending.push([start as u64, zerocopy::transmute!([len as u32, 0])]);
+            self.flying += 1;
         }
-        let Some(frame) = self.free.pop() else { return false };
-        fill(self.frames.bytes_mut(frame as usize, len));
-        self.sending.push([frame, zerocopy::transmute!([len as u32, 0])]);
-        true
+        has_room
     }
 
     /// Whether there are packets that the kernel has not taken.
@@ -173,30 +219,51 @@ impl Socket {
         self.sending.untaken() > 0
     }
 
-    /// Has the kernel send. In copy mode one call takes only a batch, so this goes on while it does.
+    /// Has the kernel send, and tells whether it has taken any packet.
     #[inline]
-    pub fn send(&mut self) {
+    pub fn send(&mut self) -> bool {
         self.sending.publish();
-        let mut before = u32::MAX;
-        while (1..before).contains(&self.sending.untaken())
-            && (!self.is_zero_copy || self.sending.needs_waking())
-        {
-            before = self.sending.untaken();
-            // What was not taken stays in the ring, and what the device dropped is lost.
-            let _ = net::send(&self.socket, &[], SendFlags::DONTWAIT);
-        }
+        let before = self.sending.untaken();
+        let calls = if self.is_zero_copy {
+            self.sending.needs_waking().into()
+        } else {
+            before.div_ceil(BUDGET)
+        };
+        // What was not taken stays in the ring, and what the device dropped is lost.
+        (0..calls).for_each(|_| _ = net::send(&self.socket, &[], SendFlags::DONTWAIT));
+        self.sending.untaken() < before
     }
 
     /// Lends up to `most` packets, gives their frames back to the kernel, and returns their number.
     #[inline]
     pub fn receive(&mut self, most: usize, mut deliver: impl FnMut(&[u8])) -> usize {
+        let lend = |packet: &[u8], _| {
+            deliver(packet);
+            None
+        };
+        // SAFETY: no frame is exchanged.
+        unsafe { self.exchange(most, lend) }
+    }
+
+    /// The same, and `deliver` is told where each packet starts. It may keep that frame, and return
+    /// another for the kernel to have.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses a frame after returning it.
+    #[inline]
+    pub unsafe fn exchange(
+        &mut self,
+        most: usize,
+        mut deliver: impl FnMut(&[u8], usize) -> Option<u64>,
+    ) -> usize {
         let mut count = 0;
         while count < most
             && let Some([start, rest]) = self.received.pop()
         {
             let [len, _options]: [u32; 2] = zerocopy::transmute!(rest);
-            deliver(self.frames.bytes(start as usize, len as usize));
-            self.fill.push([start & !(self.frame_len as u64 - 1)]);
+            let other = deliver(self.frames.bytes(start as usize, len as usize), start as usize);
+            self.fill.push([other.unwrap_or(start & !(self.frame_len as u64 - 1))]);
             count += 1;
         }
         if count > 0 {

@@ -1,6 +1,7 @@
 //! UDP over IPv4 and IPv6, for hosts without RDMA: one socket for each core.
 
 mod paths;
+pub(crate) mod raw;
 
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
@@ -102,7 +103,7 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
             if wishes.wants_xdp {
                 let chosen =
                     xdp::choose(allowed).map_err(|why| format!("cannot use xdp: {why}"))?;
-                udp.xdp = Xdp::open(chosen, udp.own.port, wishes)?;
+                udp.xdp = Xdp::open(chosen, udp.own.port, 0, wishes)?;
                 udp.max_datagram =
                     udp.xdp.iter().fold(udp.max_datagram, |most, xdp| most.min(xdp.max_datagram));
             }
@@ -285,7 +286,12 @@ impl Fabric for Udp {
     }
 
     fn arm(&mut self) -> bool {
-        self.xdp.as_mut().is_none_or(Xdp::arm)
+        self.xdp.iter_mut().for_each(Xdp::arm);
+        true
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.xdp.as_ref().is_some_and(Xdp::is_held_up)
     }
 
     fn polls_the_kernel(&self) -> bool {

@@ -65,10 +65,7 @@ impl Queues {
     /// Recovers from any state: drains the queue pair, resets it and starts it again.
     pub fn restart(&mut self, scratch: &mut [ffi::ibv_wc]) -> io::Result<()> {
         self.staged.clear();
-        self.queue_pair.fail()?;
-        while self.queue_pair.poll(scratch)? > 0 {}
-        self.queue_pair.reset()?;
-        while self.queue_pair.poll(scratch)? > 0 {}
+        self.queue_pair.drain(scratch)?;
         self.ledger.reset(&mut self.memory.pool);
         self.unsignalled = 0;
         self.start()

@@ -7,6 +7,8 @@ mod ledger;
 mod memory;
 mod paths;
 mod ports;
+#[allow(unsafe_code)]
+pub(crate) mod raw;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -59,7 +61,7 @@ impl Verbs {
             |action| move |error| on_port(memory::explain(action, &error, mtu, wishes.cores));
         let domain = Domain::new(device).map_err(failed("make a protection domain"))?;
         let memory = Memory::new(&domain, mtu, wishes.cores, wishes.node).map_err(on_port)?;
-        let queue_pair = QueuePair::new(&domain, SEND_SLOTS as u32, memory.depth as u32)
+        let queue_pair = QueuePair::new(&domain, [SEND_SLOTS as u32, 2], [memory.depth as u32, 1])
             .map_err(failed("make a queue pair"))?;
         tracing::info!(
             "queue pair {} on {port}: {} receives, {} bytes inline",

@@ -4,6 +4,8 @@
 //! another queue, IPv6, other interfaces, and those to a neighbour that is not known yet. So on the
 //! wire, and to the layers above, this is plain UDP.
 
+#[allow(unsafe_code)]
+mod frames;
 mod packet;
 mod program;
 mod ways;
@@ -12,6 +14,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -21,14 +24,20 @@ use super::{BATCH, Path, Wishes};
 use crate::counters::{Counter, Counters};
 use crate::sys::interfaces::Interface;
 use crate::sys::netlink::{self, Link};
-use crate::sys::xsk::{self, HEADROOM, Socket};
-use packet::{HEADERS, IP};
+use crate::sys::xsk::{HEADROOM, Socket};
+pub(super) use frames::Frames;
+use packet::IP;
+pub(super) use packet::{HEADERS, headers_of};
 use program::Program;
 use ways::Ways;
 
 /// The kernel's socket is asked so often, or at every poll for `EAGER` after it had something.
-const SPARING: Duration = Duration::from_micros(20);
+const SPARING: Duration = Duration::from_micros(5);
 const EAGER: Duration = Duration::from_micros(200);
+/// If the kernel takes no packet for so long, datagrams go through its socket until it does.
+const STUCK: Duration = Duration::from_millis(100);
+/// Many cards reset their link when a program is attached or a socket is bound.
+const LINK_RESET: Duration = Duration::from_secs(15);
 
 pub(super) struct Xdp {
     socket: Socket,
@@ -41,13 +50,22 @@ pub(super) struct Xdp {
     kernel_due: Instant,
     eager_until: Instant,
     has_batch: bool,
+    unsent_since: Option<Instant>,
+    is_stuck: bool,
     counters: Counters,
 }
 
-/// Why this process cannot use AF_XDP at all, if it cannot. It touches no interface.
-pub(crate) fn obstacle() -> Option<String> {
-    let error = xsk::bare_socket().and_then(|_| Program::load(1)).err()?;
-    Some(explain(&error))
+/// Why this process cannot use AF_XDP on any of these, if it cannot. It attaches nothing.
+pub(crate) fn obstacle<'a>(allowed: impl Iterator<Item = &'a Interface>) -> Option<String> {
+    if let Err(error) = Socket::new(2048, 0, None).and_then(|_| Program::load(0, 1)) {
+        return Some(explain(&error));
+    }
+    let (interface, link) = match choose(allowed) {
+        Ok(chosen) => chosen,
+        Err(reason) => return Some(reason),
+    };
+    let error = Program::share(link.program?, link.is_native).err()?;
+    Some(format!("on {}, {error}", interface.name))
 }
 
 fn explain(error: &io::Error) -> String {
@@ -90,6 +108,7 @@ impl Xdp {
     pub fn open(
         (interface, link): (&Interface, Link),
         port: u16,
+        spare_frames: usize,
         wishes: &Wishes<'_>,
     ) -> Result<Option<Xdp>, String> {
         let (name, IpAddr::V4(address)) = (&interface.name, interface.address) else {
@@ -98,7 +117,8 @@ impl Xdp {
         let open = || {
             let frame_len = if HEADROOM + IP + link.mtu <= 2048 { 2048 } else { 4096 };
             let longest = link.mtu.min(frame_len - HEADROOM - IP);
-            let (mut socket, program) = (Socket::new(frame_len, wishes.node)?, Program::on(name)?);
+            let (mut socket, program) =
+                (Socket::new(frame_len, spare_frames, wishes.node)?, Program::on(name)?);
             let Some(queue) = take_queue(&mut socket, &link, program.is_native)? else {
                 tracing::warn!(
                     "every queue of {name} is taken, so this core uses the kernel's UDP; see `ethtool -L`"
@@ -116,6 +136,10 @@ impl Xdp {
             tracing::info!(
                 "AF_XDP for {address}:{port} on queue {queue} of {name}: {mode}, {copy} mode"
             );
+            let start = Instant::now();
+            while !netlink::link(name)?.is_running && start.elapsed() < LINK_RESET {
+                std::thread::sleep(Duration::from_millis(20));
+            }
             let now = Instant::now();
             Ok(Some(Xdp {
                 socket,
@@ -126,12 +150,14 @@ impl Xdp {
                     wishes.steering.traffic_class,
                     wishes.cpus.clone(),
                 )?,
-                is_virtual: link.is_veth,
+                is_virtual: link.kind == "veth",
                 max_datagram: longest + IP - HEADERS,
                 now,
                 kernel_due: now,
                 eager_until: now,
                 has_batch: false,
+                unsent_since: None,
+                is_stuck: false,
                 counters: wishes.counters.clone(),
             }))
         };
@@ -146,16 +172,36 @@ impl Xdp {
         to: SocketAddrV4,
         [header, body]: [&[u8]; 2],
     ) -> Option<bool> {
-        let template = self.ways.template(path, to, self.now)?;
+        let template = self.ways.template(path, to, self.now).filter(|_| !self.is_stuck)?;
         let is_staged = self.socket.stage(HEADERS + header.len() + body.len(), |packet| {
             packet[HEADERS..][..header.len()].copy_from_slice(header);
             packet[HEADERS + header.len()..].copy_from_slice(body);
             template.finish(packet);
         });
+        Some(self.note_staged(is_staged))
+    }
+
+    #[inline]
+    fn note_staged(&mut self, is_staged: bool) -> bool {
         self.has_batch |= is_staged;
         self.counters.add(Counter::DatagramsSent, is_staged.into());
         self.counters.bump(if is_staged { Counter::XdpSent } else { Counter::SendQueueFull });
-        Some(is_staged)
+        is_staged
+    }
+
+    #[inline]
+    fn send_leftovers(&mut self) {
+        if self.has_batch {
+            return;
+        }
+        if !self.socket.has_unsent() || self.socket.send() {
+            (self.unsent_since, self.is_stuck) = (None, false);
+        } else if !self.is_stuck && self.now - *self.unsent_since.get_or_insert(self.now) > STUCK {
+            tracing::warn!(
+                "AF_XDP sends nothing, so the kernel's UDP stands in; is the interface down?"
+            );
+            self.is_stuck = true;
+        }
     }
 
     #[inline]
@@ -169,9 +215,7 @@ impl Xdp {
     /// Lends a batch of datagrams, and returns how many packets there were.
     #[inline]
     pub fn poll(&mut self, mut deliver: impl FnMut(&[u8], Option<SocketAddr>)) -> usize {
-        if !self.has_batch && self.socket.has_unsent() {
-            self.socket.send();
-        }
+        self.send_leftovers();
         let count =
             self.socket.receive(BATCH, |packet| match packet::parse(packet, self.is_virtual) {
                 Some((datagram, from)) => {
@@ -203,16 +247,21 @@ impl Xdp {
         self.socket.descriptor()
     }
 
-    /// False if it has to be polled to get its sends out.
-    pub fn arm(&mut self) -> bool {
+    pub fn arm(&mut self) {
         self.kernel_due = self.now;
-        !self.socket.has_unsent()
+    }
+
+    /// Whether it has to be polled to get its sends out.
+    pub fn is_held_up(&self) -> bool {
+        self.socket.has_unsent() && !self.is_stuck
     }
 }
 
 /// The kernel frees a queue some time after its last socket has closed, so this waits for a while.
 fn take_queue(socket: &mut Socket, link: &Link, is_native: bool) -> io::Result<Option<u32>> {
-    for _ in 0..100 {
+    /// Then there are more cores than queues, and the others need not wait too.
+    static WAS_IN_VAIN: AtomicBool = AtomicBool::new(false);
+    for _ in 0..if WAS_IN_VAIN.load(Relaxed) { 1 } else { 100 } {
         for queue in 0..link.queues {
             match socket.bind(link.index, queue, is_native) {
                 Ok(()) => return Ok(Some(queue)),
@@ -224,5 +273,6 @@ fn take_queue(socket: &mut Socket, link: &Link, is_native: bool) -> io::Result<O
         }
         std::thread::sleep(Duration::from_millis(5));
     }
+    WAS_IN_VAIN.store(true, Relaxed);
     Ok(None)
 }

@@ -5,7 +5,7 @@
 //! | to | from | type | 45 | len | flags | TTL | proto | sum | from | to | port | port | len | sum |
 //! ```
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use crate::sys::netlink::Mac;
 
@@ -55,22 +55,37 @@ impl Template {
             &to.1.port().to_be_bytes(),
         ];
         let mut headers = [0; HEADERS];
-        headers.iter_mut().zip(parts.concat()).for_each(|(to, from)| *to = from);
+        headers.iter_mut().zip(parts.into_iter().flatten()).for_each(|(to, from)| *to = *from);
         Template(headers)
+    }
+
+    /// All but UDP's checksum, for a packet of `len` bytes.
+    #[inline]
+    fn with_len(&self, len: usize) -> [u8; HEADERS] {
+        let mut headers = self.0;
+        headers[16..18].copy_from_slice(&((len - IP) as u16).to_be_bytes());
+        headers[38..40].copy_from_slice(&((len - UDP) as u16).to_be_bytes());
+        let ip = !sum([&headers[IP..UDP], &[], &[]]);
+        headers[24..26].copy_from_slice(&ip.to_ne_bytes());
+        headers
     }
 
     /// Writes the headers of a packet whose payload is in place.
     #[inline]
     pub fn finish(&self, packet: &mut [u8]) {
-        let len = packet.len() as u16;
-        packet[..HEADERS].copy_from_slice(&self.0);
-        packet[16..18].copy_from_slice(&(len - IP as u16).to_be_bytes());
-        packet[38..40].copy_from_slice(&(len - UDP as u16).to_be_bytes());
-        let (ip, udp) = (!sum([&packet[IP..UDP], &[], &[]]), !udp_sum(packet, &packet[UDP..]));
-        packet[24..26].copy_from_slice(&ip.to_ne_bytes());
+        let headers = self.with_len(packet.len());
+        packet[..HEADERS].copy_from_slice(&headers);
+        let udp = !udp_sum(packet, &packet[UDP..]);
         // Zero would say that there is none.
         packet[40..42].copy_from_slice(&if udp == 0 { u16::MAX } else { udp }.to_ne_bytes());
     }
+}
+
+/// Stands in for the headers that the kernel has taken off a payload of `len` bytes. It has no
+/// Ethernet addresses and no UDP checksum, and is all zeroes for IPv6.
+pub(crate) fn headers_of(from: Option<SocketAddr>, to: SocketAddr, len: usize) -> [u8; HEADERS] {
+    let (Some(SocketAddr::V4(from)), SocketAddr::V4(to)) = (from, to) else { return [0; HEADERS] };
+    Template::new(([0; 6], from), ([0; 6], to), 0).with_len(HEADERS + len)
 }
 
 /// The payload and its sender, if the packet is whole and sound. A virtual link passes on what its

@@ -66,28 +66,44 @@ impl Program {
     }
 
     /// Loads it, which shows whether this process may, and touches no interface.
-    pub fn load(queues: u32) -> io::Result<(OwnedFd, Map<8>, Map<4>)> {
+    pub fn load(interface: u32, queues: u32) -> io::Result<(OwnedFd, Map<8>, Map<4>)> {
         let (owners, sockets) = (Map::new(ARRAY, queues)?, Map::new(SOCKETS, queues)?);
         Ok((
-            bpf::load_xdp(NAME, &code(owners.0.as_raw_fd(), sockets.0.as_raw_fd()))?,
+            bpf::load_xdp(NAME, &code(interface, owners.0.as_raw_fd(), sockets.0.as_raw_fd()))?,
             owners,
             sockets,
         ))
     }
 
     fn attach(link: &netlink::Link) -> io::Result<Program> {
-        let (program, owners, sockets) = Program::load(link.queues)?;
-        let (_link, is_native) = match bpf::attach(&program, link.index, true) {
+        let (program, owners, sockets) = Program::load(link.index, link.queues)?;
+        // A bond would run it on its members, whose packets no socket on the bond can take.
+        let native = if link.kind == "bond" {
+            Err(io::ErrorKind::Unsupported.into())
+        } else {
+            bpf::attach(&program, link.index, true)
+        };
+        let (_link, is_native) = match native {
             Ok(held) => (held, true),
-            Err(_) => (bpf::attach(&program, link.index, false)?, false),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EEXIST)) => {
+                return Err(error);
+            }
+            Err(error) => {
+                let held = bpf::attach(&program, link.index, false)?;
+                tracing::warn!(
+                    "using generic XDP, which slows the interface's other traffic, since at MTU {} the driver says: {error}",
+                    link.mtu
+                );
+                (held, false)
+            }
         };
         Ok(Program { owners, sockets, _link, is_native })
     }
 
-    fn share(id: u32, is_native: bool) -> io::Result<Program> {
+    pub fn share(id: u32, is_native: bool) -> io::Result<Program> {
         let explain = |error: io::Error| match error.kind() {
             io::ErrorKind::PermissionDenied => io::Error::other(
-                "it has an XDP program already, and sharing that with another process needs CAP_SYS_ADMIN",
+                "it has an XDP program already; if that is another spinwire process's, sharing it needs CAP_SYS_ADMIN",
             ),
             _ => error,
         };
@@ -120,7 +136,7 @@ impl Program {
 /// An operation, its two registers, an offset and a constant.
 type Instruction = (u8, u8, u8, i16, i32);
 
-fn code(owners: i32, sockets: i32) -> Vec<[u8; 8]> {
+fn code(interface: u32, owners: i32, sockets: i32) -> Vec<[u8; 8]> {
     const BYTE: u8 = 0x71;
     const HALF: u8 = 0x69;
     const WORD: u8 = 0x61;
@@ -148,8 +164,10 @@ fn code(owners: i32, sockets: i32) -> Vec<[u8; 8]> {
         [load(HALF, 2, PACKET, offset), load(HALF, 3, 0, theirs), (0x5d, 2, 3, PASS, 0)]
     };
 
-    let parts: [&[Instruction]; 16] = [
+    let parts: [&[Instruction]; 17] = [
         &[load(WORD, PACKET, 1, 0), load(WORD, END, 1, 4), load(WORD, QUEUE, 1, 16)],
+        // A socket takes packets of its own interface alone, and not of one beneath it.
+        &[load(WORD, 2, 1, 12), (0x55, 2, 0, PASS, interface as i32)],
         // It has all its headers, and is IPv4 without options, UDP, and no fragment.
         &[copy(2, PACKET), add(2, HEADERS as i32), pass_if_above(2, END)],
         &expect(HALF, 12, on_wire(0x0800)),

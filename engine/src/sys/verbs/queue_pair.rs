@@ -72,8 +72,12 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// Each send has up to two pieces, and each receive one.
-    pub fn new(domain: &Arc<Domain>, sends: u32, receives: u32) -> io::Result<QueuePair> {
+    /// For sends and for receives: how many, and the most pieces in each.
+    pub fn new(
+        domain: &Arc<Domain>,
+        [sends, max_send_sge]: [u32; 2],
+        [receives, max_recv_sge]: [u32; 2],
+    ) -> io::Result<QueuePair> {
         let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
         // An overrun is fatal, so there is room for every work request to complete at once.
         let entries = (sends + receives) as i32;
@@ -94,8 +98,8 @@ impl QueuePair {
                 cap: ffi::ibv_qp_cap {
                     max_send_wr: sends,
                     max_recv_wr: receives,
-                    max_send_sge: 2,
-                    max_recv_sge: 1,
+                    max_send_sge,
+                    max_recv_sge,
                     max_inline_data,
                 },
                 ..Default::default()
@@ -143,9 +147,14 @@ impl QueuePair {
         self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, Mask(0))
     }
 
-    /// Drops every work request. Afterwards the device touches none of their memory.
-    pub fn reset(&mut self) -> io::Result<()> {
-        self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, Mask(0))
+    /// Drops every work request and completion, from any state. Afterwards the device touches none
+    /// of their memory, and the queue pair can be started again.
+    pub fn drain(&mut self, scratch: &mut [ffi::ibv_wc]) -> io::Result<()> {
+        self.fail()?;
+        while self.poll(scratch)? > 0 {}
+        self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, Mask(0))?;
+        while self.poll(scratch)? > 0 {}
+        Ok(())
     }
 
     #[inline]

@@ -1,0 +1,126 @@
+//! Ping-pong between the raw endpoints of each pair. The cores only swap addresses, and say when to
+//! stop.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::{Duration, Instant};
+
+use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused, Work};
+use spinwire::{Core, FabricKind, Rank};
+
+use crate::contents::Stream;
+use crate::plan::Plan;
+use crate::share::Share;
+use crate::timing::{Timing, measure};
+use crate::{Error, pair, tags};
+
+/// A waiting rank polls its core after so many looks, which yields if it shares its CPU.
+const LOOKS: u32 = 256;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+impl From<Refused> for Error {
+    fn from(refused: Refused) -> Error {
+        Error::Unsuitable(refused.to_string())
+    }
+}
+
+pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
+    let Some(partner) = pair::partner(core) else { return Ok(Share::default()) };
+    let options = match core.fabric_to(partner) {
+        Some(FabricKind::Shm) => Options::default().bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)),
+        _ => Options::default(),
+    };
+    let mut endpoint = Endpoint::open(&plan.config, options)?;
+    let (count, longest) = (if core.rank() < partner { 1 } else { 2 }, endpoint.max_payload());
+    for _ in 0..count {
+        let inbox = endpoint.alloc(longest)?;
+        endpoint.receive(inbox, 0)?;
+    }
+    core.send(partner, tags::DATA, endpoint.address().to_string().as_bytes())?;
+    let address = String::from_utf8_lossy(&core.recv_alloc(partner, tags::DATA)?.1).parse()?;
+    let mut end = End { to: endpoint.insert(&address)?, endpoint, partner };
+    let timings = if core.rank() < partner { end.lead(core, plan)? } else { end.follow(core)? };
+    let counters = end
+        .endpoint
+        .counters()
+        .iter()
+        .map(|(counter, count)| (counter.name().into(), count))
+        .collect();
+    Ok(Share {
+        fabric: Some(end.endpoint.fabric().to_string()),
+        counters,
+        timings,
+        ..Share::default()
+    })
+}
+
+struct End {
+    endpoint: Endpoint,
+    to: Destination,
+    partner: Rank,
+}
+
+impl End {
+    /// The next completion, or `None` once the partner says stop.
+    #[inline]
+    fn next(&mut self, core: &mut Core) -> Result<Option<Completion>, Error> {
+        let mut since = None;
+        loop {
+            if let Some(done) = (0..LOOKS).find_map(|_| self.endpoint.poll()) {
+                return done
+                    .result
+                    .map(|()| Some(done))
+                    .map_err(|fault| Error::Lost(fault.to_string()));
+            } else if core.try_probe(self.partner, tags::COUNT)?.is_some() {
+                return Ok(None);
+            } else if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                return Err(Error::Lost(format!(
+                    "nothing has come from rank {} for {PATIENCE:?}",
+                    self.partner
+                )));
+            }
+        }
+    }
+
+    fn lead(&mut self, core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Error> {
+        let (mut sent, mut echoed) = (Stream::new(core.rank()), Stream::new(core.rank()));
+        let mut outbox = Some(Buffers::from(self.endpoint.alloc(self.endpoint.max_payload())?));
+        let mut step = |size: usize| {
+            if let Some(mut buffers) = outbox.take() {
+                buffers[0]
+                    .get_mut(..size)
+                    .filter(|_| plan.validate)
+                    .into_iter()
+                    .for_each(|bytes| sent.fill(bytes));
+                self.endpoint.send(self.to, buffers, size, 0)?;
+            }
+            for _ in 0..2 {
+                let Some(done) = self.next(core)? else { break };
+                if !done.is_receive {
+                    outbox = Some(done.buffers);
+                    continue;
+                } else if plan.validate {
+                    echoed.check(&done.buffers[0][..size], done.len)?;
+                }
+                self.endpoint.receive(done.buffers, Work::new(0).more(true))?;
+            }
+            Ok(())
+        };
+        let timings = plan
+            .each_size()
+            .into_iter()
+            .map(|size| measure(plan, || step(size)))
+            .collect::<Result<_, _>>()?;
+        core.send(self.partner, tags::COUNT, &[])?;
+        Ok(timings)
+    }
+
+    fn follow(&mut self, core: &mut Core) -> Result<Vec<Timing>, Error> {
+        while let Some(done) = self.next(core)? {
+            match done.is_receive {
+                true => self.endpoint.send(self.to, done.buffers, done.len, 0)?,
+                false => self.endpoint.receive(done.buffers, 0)?,
+            }
+        }
+        Ok(Vec::new())
+    }
+}
