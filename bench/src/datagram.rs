@@ -30,7 +30,8 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
         _ => Options::default(),
     };
     let mut endpoint = Endpoint::open(&plan.config, options)?;
-    let (count, longest) = (if core.rank() < partner { 1 } else { 2 }, endpoint.max_payload());
+    // An echo's buffer is posted again only once its send has completed, which may be late.
+    let (count, longest) = (if core.rank() < partner { 1 } else { 8 }, endpoint.max_payload());
     for _ in 0..count {
         let inbox = endpoint.alloc(longest)?;
         endpoint.receive(inbox, 0)?;

@@ -145,7 +145,7 @@ impl fmt::Display for Report {
             )?;
         }
         let count = |name| self.counters.get(name).copied().unwrap_or(0);
-        if count("datagrams_sent") > 0 {
+        if count("datagrams_sent") > 0 && *test != Test::Datagram.name() {
             let [messages, datagrams, doorbells, retransmits] =
                 ["messages_sent", "datagrams_sent", "doorbells", "retransmits"].map(count);
             let messages = messages + count("calls_made");
