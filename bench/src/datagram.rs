@@ -1,7 +1,7 @@
 //! Ping-pong between the raw endpoints of each pair. The cores only swap addresses, and say when to
 //! stop.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused, Work};
@@ -25,11 +25,11 @@ impl From<Refused> for Error {
 
 pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
     let Some(partner) = pair::partner(core) else { return Ok(Share::default()) };
-    let options = match core.fabric_to(partner) {
-        Some(FabricKind::Shm) => Options::default().bind(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)),
-        _ => Options::default(),
-    };
-    let mut endpoint = Endpoint::open(&plan.config, options)?;
+    let mut endpoint = Endpoint::open(&plan.config, Options::default())?;
+    if (endpoint.fabric(), core.fabric_to(partner)) == (FabricKind::Udp, Some(FabricKind::Shm)) {
+        endpoint =
+            Endpoint::open(&plan.config, Options::default().bind((Ipv4Addr::LOCALHOST, 0).into()))?;
+    }
     // An echo's buffer is posted again only once its send has completed, which may be late.
     let (count, longest) = (if core.rank() < partner { 1 } else { 8 }, endpoint.max_payload());
     for _ in 0..count {

@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use spinwire::datagram::{Buffers, Endpoint, Options};
 use spinwire::handoff;
 use spinwire::rpc::{Bytes, Call, Procedure};
 use spinwire::{Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Tag, Tags};
@@ -175,6 +176,29 @@ fn calls_allocate_nothing(fabric: &str, rounds: usize) {
     assert!(counts.as_ref().unwrap().iter().all(|&count| count < 40), "{counts:?}");
 }
 
+fn raw_datagrams_allocate_nothing(fabric: &str) {
+    let options = Options::default().bind("127.0.0.1:0".parse().unwrap());
+    let mut endpoint = Endpoint::open(&Config::default().fabric(fabric), options).unwrap();
+    let itself = endpoint.insert(&endpoint.address().clone()).unwrap();
+    let mut spare = Vec::from_iter((0..3).map(|_| Buffers::from(Buffer::zeroed(900).unwrap())));
+    let counts = [5, 100].map(|rounds| {
+        let before = ALLOCATIONS.get();
+        for _ in 0..rounds {
+            spare.drain(1..).for_each(|buffers| endpoint.receive(buffers, 0).unwrap());
+            endpoint.send(itself, spare.remove(0), 900, 0).unwrap();
+            endpoint.inject(itself, b"short", 0).unwrap();
+            spare.extend(
+                std::iter::repeat_with(|| endpoint.poll())
+                    .flatten()
+                    .take(3)
+                    .map(|done| done.buffers),
+            );
+        }
+        ALLOCATIONS.get() - before
+    });
+    assert_eq!(counts[1], 0);
+}
+
 #[test]
 fn on_shm() {
     calls_allocate_nothing("shm", 200);
@@ -184,6 +208,7 @@ fn on_shm() {
 
 #[test]
 fn on_udp() {
+    raw_datagrams_allocate_nothing("udp");
     calls_allocate_nothing("udp", 100);
     collectives_allocate_nothing("udp", 50);
     steady_traffic_allocates_nothing("udp", 100);
@@ -192,6 +217,7 @@ fn on_udp() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn on_verbs() {
+    raw_datagrams_allocate_nothing("verbs");
     calls_allocate_nothing("verbs", 45);
     collectives_allocate_nothing("verbs", 5);
     steady_traffic_allocates_nothing("verbs", 40);

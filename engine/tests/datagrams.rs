@@ -267,7 +267,7 @@ fn on_xdp_a_python_socket_is_answered_while_ping_and_tcp_go_on() {
 import os, socket, subprocess
 udp = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
 udp.settimeout(20)
-udp.connect(('10.1.0.1', 7000))
+udp.connect(('10.1.0.5', 7000))
 for size in range(1473):
     payload = os.urandom(size)
     udp.send(payload)
@@ -277,7 +277,15 @@ for size in range(1473):
         socket.create_connection(('10.1.0.1', 7000), 20).sendall(b'tcp')
 ";
     on_host("a", || {
-        let options = Options::default().bind("10.1.0.1:7000".parse().unwrap());
+        // A second address, which no route would choose to send from.
+        assert!(
+            Command::new("ip")
+                .args("addr add 10.1.0.5/24 dev eth0".split(' '))
+                .status()
+                .unwrap()
+                .success()
+        );
+        let options = Options::default().bind("10.1.0.5:7000".parse().unwrap());
         let mut endpoint = Endpoint::open(&Config::default().fabric("xdp"), options).unwrap();
         let tcp = std::net::TcpListener::bind("10.1.0.1:7000").unwrap();
         for _ in 0..2 {
@@ -306,4 +314,27 @@ for size in range(1473):
             .map(|counter| endpoint.counters().get(counter));
         assert!(counts[0] == 1473 && counts[1] > 700, "{counts:?}");
     });
+}
+
+/// Its name puts it last, since the link takes a while to come back.
+#[test]
+#[ignore = "needs the namespaces of scripts/veth"]
+fn then_on_xdp_sends_end_when_their_interface_goes_down() {
+    let mut ends = pair("xdp", Options::default());
+    let sender =
+        ends.iter_mut().find(|end| end.0.address().to_string().starts_with("10.1.0.2")).unwrap();
+    let set = |state| {
+        on_host("b", || Command::new("ip").args(["link", "set", "eth0", state]).status().unwrap())
+    };
+    assert!(set("down").success());
+    let ended = [(); 3].map(|()| {
+        let frame = sender.room(1, 1000);
+        sender.0.send(sender.1, frame, 1000, 0).unwrap();
+        sender.next()
+    });
+    assert!(set("up").success());
+    assert!(
+        ended.iter().all(|done| done.result.is_err() && done.buffers[0].len() == 1000),
+        "{ended:?}"
+    );
 }

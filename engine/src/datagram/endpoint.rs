@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::options::{Options, Work};
@@ -107,7 +108,7 @@ impl Endpoint {
     /// A buffer of `len` zeroes, prefix included, of the kind that this fabric is fastest with.
     ///
     /// On XDP, up to 512 of them are frames, which alone need no copy. A receive hands such a one
-    /// back at another address, and what follows the payload is then undefined.
+    /// back at another address, and what follows the payload is then left from earlier packets.
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
         self.fabric.alloc(len, self.queues.prefix).map_or_else(|| Buffer::zeroed(len), Ok)
     }
@@ -287,13 +288,22 @@ fn open_fabric(config: &Config, options: &Options, counters: &Counters) -> Resul
         cpus: &survey.cpus.as_slice().into(),
         counters,
     };
+    let bind = match options.bind {
+        Some(SocketAddr::V6(_)) => {
+            return Err(Error::InvalidArgument { reason: "only an IPv4 address can be bound" });
+        }
+        Some(SocketAddr::V4(address)) => Some(address),
+        None => None,
+    };
     let allows = |kind: FabricKind| settings.fabrics.allows(&[kind.name()]);
     let opened = match &wishes.port {
         #[cfg(feature = "verbs")]
-        Ok(port) if !wishes.wants_xdp => fabric::verbs::raw::open(*port, &wishes, |registrar| {
-            crate::pinning::cache_for(&config, registrar, counters)
-        }),
-        _ if allows(FabricKind::Udp) => fabric::udp::raw::open(options.bind, &wishes),
+        Ok(port) if !(allows(FabricKind::Udp) && (wishes.wants_xdp || bind.is_some())) => {
+            fabric::verbs::raw::open(*port, &wishes, |registrar| {
+                crate::pinning::cache_for(&config, registrar, counters)
+            })
+        }
+        _ if allows(FabricKind::Udp) => fabric::udp::raw::open(bind, &wishes),
         Err(reason) if allows(FabricKind::Verbs) => Err(format!("cannot use verbs: {reason}")),
         _ => {
             return Err(Error::setting(

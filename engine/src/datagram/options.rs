@@ -1,20 +1,20 @@
 //! The choices for an endpoint, and for each send and receive.
 
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 
 /// How an endpoint is opened, beyond what its [`Config`](crate::Config) says.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Options {
-    pub(super) bind: Option<SocketAddrV4>,
+    pub(super) bind: Option<SocketAddr>,
     pub(super) has_prefix: bool,
     pub(super) is_quiet: bool,
 }
 
 impl Options {
-    /// On UDP and XDP, binds this address, where port 0 takes a free one. Without it, that is any
-    /// port on every address, IPv6 too.
-    pub fn bind(self, address: SocketAddrV4) -> Options {
+    /// On UDP and XDP, binds this IPv4 address, where port 0 takes a free one. Without it, that is
+    /// any port on every address, IPv6 too. With it, UDP is preferred to verbs.
+    pub fn bind(self, address: SocketAddr) -> Options {
         Options { bind: Some(address), ..self }
     }
 

@@ -49,12 +49,13 @@ impl Socket {
 
     /// Binds a free port, on loopback or on every interface.
     pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
-        Socket::at(loopback_only.then_some((Ipv4Addr::LOCALHOST, 0)), traffic_class)
+        Socket::at(loopback_only.then_some((Ipv4Addr::LOCALHOST, 0)), traffic_class, false)
     }
 
     /// For a program's own datagrams, which are to come one at a time.
     pub fn plain(place: Option<SocketAddrV4>, traffic_class: u8) -> io::Result<Socket> {
-        let socket = Socket::at(place.map(|place| (*place.ip(), place.port())), traffic_class)?;
+        let socket =
+            Socket::at(place.map(|place| (*place.ip(), place.port())), traffic_class, false)?;
         socket.set_option(libc::UDP_GRO, 0);
         Ok(socket)
     }
@@ -74,14 +75,17 @@ impl Socket {
     /// Replaces a socket on loopback by one on all IPv4 addresses, with the same port.
     pub fn widen(&mut self) -> io::Result<()> {
         sockopt::set_socket_reuseaddr(&self.socket, true)?;
-        let wide =
-            Socket::at(Some((Ipv4Addr::UNSPECIFIED, self.port()?)), sockopt::ip_tos(&self.socket)?);
+        let wide = Socket::at(
+            Some((Ipv4Addr::UNSPECIFIED, self.port()?)),
+            sockopt::ip_tos(&self.socket)?,
+            true,
+        );
         sockopt::set_socket_reuseaddr(&self.socket, false)?;
         wide.map(|wide| *self = wide)
     }
 
     /// Without a place, on every address of both families.
-    fn at(place: Option<(Ipv4Addr, u16)>, traffic_class: u8) -> io::Result<Socket> {
+    fn at(place: Option<(Ipv4Addr, u16)>, traffic_class: u8, replaces: bool) -> io::Result<Socket> {
         let make = |family| {
             rustix::net::socket_with(
                 family,
@@ -108,7 +112,7 @@ impl Socket {
             None if is_dual => (Ipv6Addr::UNSPECIFIED, 0).into(),
             None => (Ipv4Addr::UNSPECIFIED, 0).into(),
         };
-        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+        sockopt::set_socket_reuseaddr(&socket, replaces)?;
         rustix::net::bind(&socket, &address)?;
         sockopt::set_socket_reuseaddr(&socket, false)?;
         let mut socket = Socket { socket: socket.into(), is_dual, can_segment: false };

@@ -19,6 +19,13 @@ pub(crate) enum Place {
     Verbs(Vec<u8>),
 }
 
+impl Address {
+    /// `None` on verbs.
+    pub fn socket(&self) -> Option<SocketAddr> {
+        if let Place::Ip(address) = self.0 { Some(address) } else { None }
+    }
+}
+
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Address {
         Address(Place::Ip(plain(address)))
@@ -189,14 +196,22 @@ pub enum Fault {
     #[error("the destination is another endpoint's")]
     ForeignDestination,
     /// The RDMA device could not be given the buffers.
-    #[error("a buffer cannot be registered; see `ulimit -l` and SPINWIRE_REGISTRATION_LIMIT")]
+    #[error(
+        "a buffer cannot be registered; see `ulimit -l` and SPINWIRE_REGISTRATION_LIMIT, and before Linux 5.12 use `alloc`"
+    )]
+    #[non_exhaustive]
     Unregistered,
     /// The datagram was longer than the buffers, which have its beginning.
     #[error("the datagram is longer than the buffers")]
     Truncated,
     /// The kernel or the device failed to send it.
     #[error("it could not be sent")]
+    #[non_exhaustive]
     Unsent,
+    /// The RDMA device has failed, and cannot be reset for now. It keeps the buffers that it has.
+    #[error("the device has failed")]
+    #[non_exhaustive]
+    Broken,
 }
 
 /// A send or a receive that was not taken.

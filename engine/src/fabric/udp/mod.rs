@@ -4,7 +4,7 @@ mod paths;
 pub(crate) mod raw;
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
@@ -103,7 +103,12 @@ pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
             if wishes.wants_xdp {
                 let chosen =
                     xdp::choose(allowed).map_err(|why| format!("cannot use xdp: {why}"))?;
-                udp.xdp = Xdp::open(chosen, udp.own.port, 0, wishes)?;
+                udp.xdp = Xdp::open(
+                    chosen,
+                    SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, udp.own.port),
+                    0,
+                    wishes,
+                )?;
                 udp.max_datagram =
                     udp.xdp.iter().fold(udp.max_datagram, |most, xdp| most.min(xdp.max_datagram));
             }

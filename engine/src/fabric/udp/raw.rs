@@ -1,6 +1,6 @@
 //! A raw endpoint on a UDP socket, with or without AF_XDP beside it.
 
-use std::io::{IoSlice, IoSliceMut};
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use arrayvec::ArrayVec;
@@ -57,7 +57,11 @@ pub(crate) fn open(
         let chosen =
             xdp::choose(all.iter().filter(fits)).map_err(|why| format!("cannot use xdp: {why}"))?;
         ip = chosen.0.address;
-        xdp = Frames::open(chosen, port, wishes)?;
+        xdp = Frames::open(
+            chosen,
+            SocketAddrV4::new(bind.map_or(Ipv4Addr::UNSPECIFIED, |at| *at.ip()), port),
+            wishes,
+        )?;
     }
     let max_payload =
         xdp.as_ref().map_or(MAX_DATAGRAM, Frames::max_payload).min(wishes.max_datagram);
@@ -66,8 +70,8 @@ pub(crate) fn open(
 }
 
 impl RawUdp {
-    /// Sends up to `most` with one call, and gives each a result.
-    fn send(&self, queues: &mut Queues, most: usize) {
+    /// Sends up to `most` with one call, and gives each a result. False if the socket has no room.
+    fn send(&self, queues: &mut Queues, most: usize) -> bool {
         let sends = queues.sends.range(queues.sends_posted..).take(most);
         let pieces =
             |send: &'_ _| crate::fabric::raw::Outgoing::pieces(send, queues.prefix).count();
@@ -92,6 +96,10 @@ impl RawUdp {
                 .inspect_err(|error| tracing::debug!("cannot send a datagram: {error}"))
         };
         self.counters.bump(Counter::Doorbells);
+        if sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            self.counters.bump(Counter::SendQueueFull);
+            return false;
+        }
         let (count, result) = sent.map_or((1, Err(Fault::Unsent)), |count| (count.max(1), Ok(())));
         self.counters.add(Counter::DatagramsSent, if result.is_ok() { count as u64 } else { 0 });
         queues
@@ -100,6 +108,7 @@ impl RawUdp {
             .take(count)
             .for_each(|send| send.result = Some(result));
         queues.sends_posted += count;
+        true
     }
 }
 
@@ -149,11 +158,16 @@ impl Raw for RawUdp {
         queues.receives_posted = queues.receives.len();
         while let Some(send) = queues.sends.get_mut(queues.sends_posted) {
             let to = self.destinations[send.to.index as usize].0;
-            match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, queues.prefix)) {
+            let had_room = match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, queues.prefix)) {
                 None => self.send(queues, SENDS),
                 Some(None) => self.send(queues, 1),
-                Some(Some(true)) => queues.sends_posted += 1,
-                Some(Some(false)) => break,
+                Some(Some(is_staged)) => {
+                    queues.sends_posted += usize::from(is_staged);
+                    is_staged
+                }
+            };
+            if !had_room {
+                break;
             }
         }
         self.xdp.iter_mut().for_each(Frames::ring_doorbell);

@@ -80,6 +80,8 @@ struct RawVerbs {
     partition_index: u16,
     q_key: u32,
     is_broken: bool,
+    /// The last reset failed.
+    is_dead: bool,
     max_payload: usize,
     node: Option<u32>,
     process: u32,
@@ -121,6 +123,7 @@ pub(crate) fn open(
         partition_index: port.partition_index,
         q_key,
         is_broken: false,
+        is_dead: false,
         max_payload: mtu.min(wishes.max_datagram),
         node: wishes.node,
         process: std::process::id(),
@@ -287,6 +290,9 @@ impl Raw for RawVerbs {
     }
 
     fn admit(&mut self, buffers: &mut [Buffer], is_receive: bool) -> Result<(), Fault> {
+        if self.is_dead {
+            return Err(Fault::Broken);
+        }
         let mut leases = ArrayVec::new();
         for buffer in buffers {
             let is_safe =
@@ -331,6 +337,12 @@ impl Raw for RawVerbs {
                 self.on_send(Ok(()), queues);
             }
         }
-        self.is_broken = self.is_broken && self.recover(queues).is_err();
+        if self.is_broken {
+            let failure = self.recover(queues).err();
+            if let Some(error) = failure.as_ref().filter(|_| !self.is_dead) {
+                tracing::warn!("cannot reset the queue pair on {}: {error}", self.paths.own);
+            }
+            (self.is_broken, self.is_dead) = (failure.is_some(), failure.is_some());
+        }
     }
 }

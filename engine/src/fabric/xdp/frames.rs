@@ -4,7 +4,7 @@
 //! receive gives its frame to the kernel, and takes the one that the packet is in. Any other memory
 //! is copied.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -12,7 +12,7 @@ use std::time::Instant;
 use super::Xdp;
 use super::packet::{self, HEADERS};
 use crate::counters::Counter;
-use crate::fabric::raw::{DEPTH, Origin, Outgoing, Queues};
+use crate::fabric::raw::{DEPTH, Fault, Origin, Outgoing, Queues};
 use crate::fabric::{Path, Wishes};
 use crate::memory::Buffer;
 use crate::sys::interfaces::Interface;
@@ -40,6 +40,8 @@ pub(crate) struct Frames {
     memory: Arc<Mapping>,
     /// By frame: whether a buffer has it. `None` if it is the socket's or the kernel's.
     lets: Vec<Option<Arc<AtomicBool>>>,
+    /// Frames that were in the ring when it got stuck.
+    stranded: Vec<Buffer>,
 }
 
 /// Where in `memory` the one buffer starts, if that is a frame of it.
@@ -52,16 +54,16 @@ fn start_of(buffers: &[Buffer], memory: &Mapping) -> Option<usize> {
 impl Frames {
     pub fn open(
         chosen: (&Interface, Link),
-        port: u16,
+        bound: SocketAddrV4,
         wishes: &Wishes<'_>,
     ) -> Result<Option<Frames>, String> {
-        Ok(Xdp::open(chosen, port, BUFFERS, wishes)?.map(|xdp| {
+        Ok(Xdp::open(chosen, bound, BUFFERS, wishes)?.map(|xdp| {
             let memory = xdp.socket.memory().clone();
             let lets = (0..memory.len() / xdp.socket.frame_len)
                 .rev()
                 .map(|after| (after < BUFFERS).then(Arc::default))
                 .collect();
-            Frames { xdp, memory, lets }
+            Frames { xdp, memory, lets, stranded: Vec::new() }
         }))
     }
 
@@ -135,7 +137,10 @@ impl Frames {
         most: usize,
         through: impl FnOnce(&mut Queues) -> usize,
     ) {
-        let Frames { xdp, memory, lets } = self;
+        let Frames { xdp, memory, lets, stranded } = self;
+        // It goes first, or a busy ring would leave it no receive.
+        xdp.now = Instant::now();
+        xdp.sparingly(|| through(queues));
         let (frame_len, most) = (xdp.socket.frame_len, most.min(queues.receives.len()));
         xdp.send_leftovers();
         xdp.socket.reap();
@@ -150,6 +155,14 @@ impl Frames {
                 .find(is_it)
                 .into_iter()
                 .for_each(|send| send.result = Some(Ok(())));
+        }
+        // The kernel may yet read those frames, so their sends end with copies in their place.
+        for send in queues.sends.iter_mut().take(if xdp.is_stuck { queues.sends_posted } else { 0 })
+        {
+            if let (None, Some([frame])) = (send.result, send.buffers.as_deref_mut()) {
+                stranded.push(std::mem::replace(frame, frame.to_vec().into()));
+                send.result = Some(Err(Fault::Unsent));
+            }
         }
         let deliver = |packet: &[u8], start: usize| {
             let Some((payload, from)) = packet::parse(packet, xdp.is_virtual) else {
@@ -174,7 +187,5 @@ impl Frames {
         };
         // SAFETY: a frame is returned only once its buffer has moved to another.
         unsafe { xdp.socket.exchange(most, deliver) };
-        xdp.now = Instant::now();
-        xdp.sparingly(|| through(queues));
     }
 }

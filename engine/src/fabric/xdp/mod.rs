@@ -107,13 +107,14 @@ impl Xdp {
     /// `None`, with a warning, if other cores have all of the interface's queues.
     pub fn open(
         (interface, link): (&Interface, Link),
-        port: u16,
+        bound: SocketAddrV4,
         spare_frames: usize,
         wishes: &Wishes<'_>,
     ) -> Result<Option<Xdp>, String> {
         let (name, IpAddr::V4(address)) = (&interface.name, interface.address) else {
             return Ok(None);
         };
+        let port = bound.port();
         let open = || {
             let frame_len = if HEADROOM + IP + link.mtu <= 2048 { 2048 } else { 4096 };
             let longest = link.mtu.min(frame_len - HEADROOM - IP);
@@ -146,7 +147,7 @@ impl Xdp {
                 _program: program,
                 ways: Ways::new(
                     link.clone(),
-                    port,
+                    bound,
                     wishes.steering.traffic_class,
                     wishes.cpus.clone(),
                 )?,

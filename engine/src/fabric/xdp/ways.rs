@@ -34,14 +34,20 @@ pub(super) struct Ways {
 }
 
 impl Ways {
-    /// The thread ends by itself once this is dropped.
-    pub fn new(link: Link, port: u16, traffic_class: u8, cpus: Arc<[u32]>) -> io::Result<Ways> {
+    /// Without an address in `own`, the route chooses one. The thread ends once this is dropped.
+    pub fn new(
+        link: Link,
+        own: SocketAddrV4,
+        traffic_class: u8,
+        cpus: Arc<[u32]>,
+    ) -> io::Result<Ways> {
         let ((questions, asked), (answer, answers)) = (sync_channel(DEPTH), sync_channel(DEPTH));
         let resolve = move |to: SocketAddrV4| {
             let (from, hop) = netlink::route(link.index, *to.ip()).ok()?;
+            let from = if own.ip().is_unspecified() { from } else { *own.ip() };
             let next = netlink::neighbour(link.index, hop).ok()?;
             Some(Template::new(
-                (link.mac, SocketAddrV4::new(from, port)),
+                (link.mac, SocketAddrV4::new(from, own.port())),
                 (next, to),
                 traffic_class,
             ))
