@@ -1,9 +1,9 @@
 //! Groups, and collectives as schedules of transfers.
 //!
-//! A call becomes a `plan`, which a `task` runs, or for a start a `sprint`. The `board` numbers each
-//! group's calls and revokes it when one fails. Frames come in through the `inbox`, and `stalls`
-//! finds the failures that no frame shows. Collectives have their own frames and credit, so nothing
-//! that the program sends or leaves unreceived can touch them.
+//! A call becomes a `plan`, which a `task` runs, or for a start a `sprint`. The `board` numbers
+//! each group's calls and revokes it when one fails. Frames come in through the `inbox`, and
+//! `stalls` finds the failures that no frame shows. Collectives have their own frames and credit,
+//! so nothing that the program sends or leaves unreceived can touch them.
 
 mod agreement;
 mod board;
@@ -371,7 +371,8 @@ impl Collectives {
         }
     }
 
-    /// Starts to agree on the group's survivors, or goes on with that. Returns their expected group.
+    /// Starts to agree on the group's survivors, or goes on with that. Returns their expected
+    /// group.
     pub fn shrink(&mut self, group: GroupId, members: &Layout, peers: &mut Peers) -> GroupId {
         self.board.give_up(group.slot, None, Why::Shrink, peers);
         let revocation = &mut self.board.groups.slots[group.slot].revocation;

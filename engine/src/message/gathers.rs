@@ -82,8 +82,9 @@ impl Gathers {
     ) -> Option<bool> {
         let gather = &mut self.all[entry as usize];
         let (key, bytes) = (gather.lease.as_ref()?.key, &source?[gather.sent..][..head.body_len()]);
-        // SAFETY: the request is exposed until `advance` has recalled this entry. Until then it keeps
-        // its buffer, and a blocking call does not return. The pool goes before the requests do.
+        // SAFETY: the request is exposed until `advance` has recalled this entry. Until then it
+        // keeps its buffer, and a blocking call does not return. The pool goes before the requests
+        // do.
         let tail = unsafe { Tail::new(bytes, key, entry) };
         let is_packed =
             peers.network(peer).is_some_and(|network| network.push_tail(peer, head, tail));

@@ -172,8 +172,8 @@ impl Messages {
         self.requests.find(id).is_some_and(|slot| self.requests[slot].is_exposed)
     }
 
-    /// Cancels a request, unless it is too late for that, and starts to take back its memory. Returns
-    /// its peer if it has to wait for that one, and the memory is its own.
+    /// Cancels a request, unless it is too late for that, and starts to take back its memory.
+    /// Returns its peer if it has to wait for that one, and the memory is its own.
     #[cold]
     pub fn recall(&mut self, id: RequestId) -> Option<Peer> {
         let slot = self.requests.find(id)?;
@@ -202,7 +202,8 @@ impl Messages {
         }
     }
 
-    /// A number that changes whenever this request, or any other long one with `peer`, gets further.
+    /// A number that changes whenever this request, or any other long one with `peer`, gets
+    /// further.
     pub fn moved(&self, id: RequestId, peer: Peer) -> u64 {
         let own = match self.requests.find(id).map(|slot| self.requests[slot].way) {
             Some(Way::Berth(ticket)) => self.outbound.pushes.progress(ticket),

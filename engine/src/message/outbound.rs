@@ -306,8 +306,8 @@ impl Outbound {
         frames
     }
 
-    /// Returns how many bytes the frame took, if there was room for one. Even no bytes take a frame,
-    /// which tells the receiver that the send still stands.
+    /// Returns how many bytes the frame took, if there was room for one. Even no bytes take a
+    /// frame, which tells the receiver that the send still stands.
     fn pack_piece(
         &mut self,
         now: Time,

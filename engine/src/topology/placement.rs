@@ -77,8 +77,8 @@ pub(crate) struct Place {
 }
 
 /// The subnet on which the most hosts have a usable port, and of those the one with the most ports
-/// near the processes. A core has one port and must reach every other, so a job keeps to one subnet.
-/// `None` if no two hosts share any, as on a routed network.
+/// near the processes. A core has one port and must reach every other, so a job keeps to one
+/// subnet. `None` if no two hosts share any, as on a routed network.
 pub(crate) fn shared_subnet<'a>(
     processes: impl IntoIterator<Item = (&'a str, &'a Demand)>,
 ) -> Option<String> {

@@ -12,8 +12,8 @@
 //!
 //! - The sender ends its part by ending the generation, and only then touches its bytes. The
 //!   receiver finishes only within it, so it never keeps what it read of a cancelled send.
-//! - The receiver ends its part by leaving. No chunk is claimed after that, so its buffer is its own
-//!   once `writing` is clear.
+//! - The receiver ends its part by leaving. No chunk is claimed after that, so its buffer is its
+//!   own once `writing` is clear.
 
 use std::num::NonZeroU32;
 use std::ops::Range;
@@ -84,7 +84,8 @@ impl Ticket {
         Ticket(NonZeroU32::MIN.saturating_add(BERTHS - 1 + berth))
     }
 
-    /// Generation 0 is skipped. A ticket's holder would have to miss millions of others to be fooled.
+    /// Generation 0 is skipped. A ticket's holder would have to miss millions of others to be
+    /// fooled.
     pub fn next(self) -> Ticket {
         self.0.checked_add(BERTHS).map_or(Ticket::first(self.berth()), Ticket)
     }

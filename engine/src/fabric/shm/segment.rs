@@ -87,8 +87,8 @@ impl Shared for Segment {
     }
 }
 
-/// What a core shows all its neighbours: one line, and then a line for each berth. In the first word,
-/// writers tell the core of records in parked rings.
+/// What a core shows all its neighbours: one line, and then a line for each berth. In the first
+/// word, writers tell the core of records in parked rings.
 #[derive(Clone)]
 pub(crate) struct Bell(Arc<Mapping>);
 

@@ -1,7 +1,7 @@
 //! A raw endpoint on a UD queue pair, whose work requests point at the program's buffers.
 //!
-//! Both queues complete in order. A receive ends in a piece of scratch memory, since a datagram that
-//! did not fit would otherwise fail the queue pair.
+//! Both queues complete in order. A receive ends in a piece of scratch memory, since a datagram
+//! that did not fit would otherwise fail the queue pair.
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,7 +27,8 @@ use crate::pinning::{Cache, Lease, Registrar};
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, QueuePair, Registration};
 
-/// The scratch memory has a slot for each send's copy, one for each receive's GRH, and the overflow.
+/// The scratch memory has a slot for each send's copy, one for each receive's GRH, and the
+/// overflow.
 const HEADERS: usize = DEPTH * MAX_INJECT;
 const OVERFLOW: usize = HEADERS + DEPTH * GRH;
 const PIECES: usize = MAX_PARTS + 2;

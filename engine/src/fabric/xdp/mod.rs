@@ -165,7 +165,8 @@ impl Xdp {
         open().map_err(|error| format!("cannot use xdp on {name}: {}", explain(&error)))
     }
 
-    /// Adds a datagram to the batch, unless no frame is free. `None` if it must go through the kernel.
+    /// Adds a datagram to the batch, unless no frame is free. `None` if it must go through the
+    /// kernel.
     #[inline]
     pub fn stage(
         &mut self,

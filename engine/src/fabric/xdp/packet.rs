@@ -16,7 +16,8 @@ const UDP: usize = 34;
 const PLAIN_IPV4: [u8; 3] = [0x08, 0x00, 0x45];
 const PROTOCOL: u8 = 17;
 
-/// The ones' complement sum of 16-bit words, as RFC 1071 has it. Any byte order gives the same bytes.
+/// The ones' complement sum of 16-bit words, as RFC 1071 has it. Any byte order gives the same
+/// bytes.
 #[inline]
 fn sum(parts: [&[u8]; 3]) -> u16 {
     let mut total = 0_u64;
