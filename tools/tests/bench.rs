@@ -85,6 +85,18 @@ fn raw_datagrams_are_validated_and_one_that_cannot_fit_is_explained() {
 }
 
 #[test]
+fn a_limit_on_the_size_of_files_is_kept_to_or_named() {
+    let bench = "$S bench latency --size 1M --iters 3 --buffers engine --validate";
+    let ended = run(&format!("ulimit -f 100; {bench}"));
+    assert!(
+        ended.status == Some(0) && ended.stderr.contains("using ordinary memory"),
+        "{}",
+        ended.stderr
+    );
+    assert!(run(&format!("ulimit -f 10; {bench}")).stderr.contains("more than `ulimit -f` allows"));
+}
+
+#[test]
 fn hand_off_needs_both_cores_in_one_process() {
     for line in ["$S bench handoff --ranks 3", "$S run -n 2 --cores 2 -- $S bench handoff"] {
         let report = report(&format!("{line} --iters 50 --validate"));

@@ -142,12 +142,10 @@ impl OwnHeap {
         let (&offset, &room) =
             free.iter().find(|(_, room)| **room >= len).ok_or("there is no room for so much")?;
         if !self.heap.contains(offset, len) {
-            let end = (offset + len) as u64;
-            // Passing that limit would raise a signal.
-            if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
-                return Err("they count as a file, and `ulimit -f` is too low".into());
-            }
-            rustix::fs::ftruncate(&self.heap.file, end).map_err(|error| error.to_string())?;
+            let grow = |()| Ok(rustix::fs::ftruncate(&self.heap.file, (offset + len) as u64)?);
+            crate::sys::check_file_len(offset + len)
+                .and_then(grow)
+                .map_err(|error| error.to_string())?;
         }
         free.remove(&offset);
         free.extend((room > len).then_some((offset + len, room - len)));

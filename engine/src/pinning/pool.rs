@@ -49,6 +49,7 @@ impl Board {
         if stat.st_uid != rustix::process::geteuid().as_raw() || stat.st_mode & 0o077 != 0 {
             return Err(io::Error::other("it is not this user's alone"));
         }
+        crate::sys::check_file_len(LEN)?;
         rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, LEN as u64)?;
         let board = Board { words: Mapping::trusted(&file, LEN)?, file, own: Mutex::default() };
         Ok(all.entry(name).or_insert(Box::leak(Box::new(board))))

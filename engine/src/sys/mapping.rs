@@ -81,6 +81,7 @@ impl Mapping {
 
     /// Zeroed memory on a NUMA node, and a descriptor with which another process can map it.
     pub fn shareable(len: usize, node: Option<u32>) -> io::Result<(Mapping, OwnedFd)> {
+        super::check_file_len(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = rustix::fs::memfd_create("spinwire", flags)?;
         rustix::fs::ftruncate(&file, len as u64)?;
@@ -131,6 +132,11 @@ impl Mapping {
     /// leave a device using the child's pages.
     pub fn keep_from_children(&self) -> io::Result<()> {
         self.advise(Advice::LinuxDontFork)
+    }
+
+    /// Maps every page now, where the kernel can, so that no later touch has to wait for that.
+    pub fn populate(&self) {
+        let _ = self.advise(Advice::LinuxPopulateWrite);
     }
 
     fn advise(&self, advice: Advice) -> io::Result<()> {

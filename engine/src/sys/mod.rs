@@ -107,3 +107,13 @@ pub(crate) fn pins_survive_forks() -> bool {
     });
     *ANSWER
 }
+
+/// Shared memory counts as a file, and making one longer than `ulimit -f` raises a fatal signal.
+pub(crate) fn check_file_len(len: usize) -> std::io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if len as u64 > limit => Err(std::io::Error::other(format!(
+            "{len} bytes of shared memory are more than `ulimit -f` allows"
+        ))),
+        _ => Ok(()),
+    }
+}

@@ -30,15 +30,27 @@ pub(super) const MIN_RING: usize = 64 << 10;
 pub(super) struct Segment(Mapping);
 
 impl Segment {
-    pub fn create(ring_bytes: usize, node: Option<u32>) -> io::Result<(Segment, OwnedFd)> {
+    /// A long ring would meet a page fault every 64 messages for its whole first lap. Short ones
+    /// may be many, and little used.
+    fn of(mapping: Mapping) -> Segment {
+        if mapping.len() > 512 << 10 {
+            mapping.populate();
+        }
+        Segment(mapping)
+    }
+
+    pub fn create(mut ring_bytes: usize, node: Option<u32>) -> io::Result<(Segment, OwnedFd)> {
+        while ring_bytes > MIN_RING && crate::sys::check_file_len(RING + ring_bytes).is_err() {
+            ring_bytes /= 2;
+        }
         let (mapping, file) = Mapping::shareable(RING + ring_bytes, node)?;
-        Ok((Segment(mapping), file))
+        Ok((Segment::of(mapping), file))
     }
 
     pub fn attach(file: &OwnedFd) -> io::Result<Segment> {
         let mapping = Mapping::shared(file)?;
         match mapping.len().checked_sub(RING) {
-            Some(ring) if ring >= MIN_RING && ring.is_power_of_two() => Ok(Segment(mapping)),
+            Some(ring) if ring >= MIN_RING && ring.is_power_of_two() => Ok(Segment::of(mapping)),
             _ => Err(io::Error::other("its ring has an impossible size")),
         }
     }

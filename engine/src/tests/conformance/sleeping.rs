@@ -18,7 +18,7 @@ fn sleepy(cores: u32) -> Config {
 }
 
 fn messages_at_random_gaps_lose_no_wake_up(over: Over) {
-    let count = if over.fabric() == FabricKind::Verbs { 2000 } else { 50_000 };
+    let count = if matches!(over, Over::Shm | Over::Udp | Over::Xdp) { 50_000 } else { 2000 };
     let program = move |core: &mut Core, _: &Mischief| {
         let mut random = fastrand::Rng::with_seed(core.rank().0.into());
         for number in 0..2 * count {
