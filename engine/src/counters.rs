@@ -16,7 +16,7 @@ macro_rules! counters {
         }
 
         impl Counter {
-            const ALL: &[Counter] = &[$(Counter::$variant),+];
+            pub(crate) const ALL: &[Counter] = &[$(Counter::$variant),+];
 
             /// The name that reports use, such as `messages_sent`.
             pub fn name(self) -> &'static str {
@@ -118,6 +118,16 @@ counters! {
 }
 
 /// A live view of one core's counters. Clones share them, and any thread may read.
+///
+/// ```
+/// use spinwire::{Config, Core, Counter, Tag};
+///
+/// let mut core = Core::open(Config::default())?;
+/// core.send(core.rank(), Tag(0), b"hello")?;
+/// let counters = core.counters().clone();
+/// assert_eq!(std::thread::spawn(move || counters.get(Counter::MessagesSent)).join().unwrap(), 1);
+/// # Ok::<(), spinwire::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Counters(Arc<CachePadded<[AtomicU64; Counter::ALL.len()]>>);
 

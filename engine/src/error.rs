@@ -10,6 +10,16 @@ use crate::names::{Rank, Tag};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call or a request failed. The core stays usable after any of these.
+///
+/// ```
+/// use spinwire::{Config, Core, Error, Tag};
+///
+/// let mut core = Core::open(Config::default())?;
+/// core.send(core.rank(), Tag(0), b"hello")?;
+/// let received = core.recv(core.rank(), Tag(0), &mut [0; 2]);
+/// assert!(matches!(received, Err(Error::Truncated { len: 5, .. })));
+/// # Ok::<(), spinwire::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -89,7 +89,9 @@ pub use half::{bf16, f16};
 pub use memory::{Buffer, Pinning, SharedBuffer};
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
 pub use reduction::{CustomOp, Element, Located, Op, Operator};
+#[doc(hidden)]
+pub use runtime::foreign;
 pub use runtime::{
     Barrier, Collective, Completion, Core, Group, Operation, Payload, PayloadMut, Request, Seat,
-    join, run,
+    join, join_by, run,
 };

@@ -1,13 +1,14 @@
-//! Forming a job over TCP on loopback, with a thread standing in for each process.
+//! Forming a job over TCP on loopback or by an allgather, with a thread standing in for each process.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::os::fd::OwnedFd;
+use std::sync::{Barrier, Mutex};
 use std::thread::{JoinHandle, sleep, spawn};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType};
-use spinwire::{Config, Core, Error, Rank, Result, Source, Tag};
+use spinwire::{Config, Core, Error, Op, Rank, Result, Source, Tag};
 
 /// A port that is bound, so that nothing else takes it, and that the root can still listen on.
 struct Root {
@@ -145,4 +146,61 @@ fn a_panic_on_one_core_ends_the_others_and_reaches_the_caller() {
     });
     assert_eq!(ended.join().unwrap_err().downcast_ref(), Some(&"on purpose"));
     assert!(matches!(told.recv(), Ok(Error::PeerLost { rank: Rank(1), .. })));
+}
+
+/// Joins each process by an allgather between threads, after which its rank sums the ranks.
+fn carried(processes: Vec<(u32, Config)>) -> Vec<Result<u32>> {
+    let count = processes.len();
+    let (table, barrier) = (Mutex::new(vec![Vec::new(); count]), Barrier::new(count));
+    let take_part = |place: usize, process, config: Config| {
+        let seats = spinwire::join_by(config.pin(false), process, count as u32, |own, all| {
+            table.lock().unwrap()[place] = own.to_vec();
+            barrier.wait();
+            all.copy_from_slice(&table.lock().unwrap().concat());
+            barrier.wait();
+            Ok(())
+        });
+        let mut core = seats?.remove(0).open()?;
+        let mut sum = [core.rank().0];
+        core.allreduce(&mut sum, Op::Sum).map(|()| sum[0])
+    };
+    std::thread::scope(|scope| {
+        let start =
+            |(place, (process, config))| scope.spawn(move || take_part(place, process, config));
+        let threads: Vec<_> = processes.into_iter().enumerate().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+#[test]
+fn the_programs_own_allgather_forms_a_job() {
+    for fabric in ["shm", "udp"] {
+        let processes = (0..4).map(|process| (process, Config::default().fabric(fabric)));
+        assert_eq!(carried(processes.collect()), [Ok(6), Ok(6), Ok(6), Ok(6)]);
+    }
+}
+
+#[test]
+fn one_process_that_cannot_join_leaves_nobody_waiting_in_the_allgather() {
+    let plain = Config::default;
+    for (odd, expected) in [
+        ((1, plain().idle("nap")), "SPINWIRE_IDLE: \"nap\" is not a policy"),
+        ((1, plain().device("nonesuch0")), "SPINWIRE_DEVICE"),
+        ((1, plain().key("other")), "the processes differ in SPINWIRE_KEY"),
+        ((7, plain()), "the exchange has process 7 of 3 in place 1 of 3"),
+    ] {
+        for outcome in carried(vec![(0, plain()), odd, (2, plain())]) {
+            let message = outcome.unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}
+
+#[test]
+fn an_allgather_that_fails_or_does_nothing_is_named() {
+    let join = |outcome: fn() -> std::io::Result<()>| {
+        spinwire::join_by(Config::default(), 0, 2, |_, _| outcome()).unwrap_err().to_string()
+    };
+    assert!(join(|| Err(std::io::Error::other("no route"))).ends_with("failed: no route"));
+    assert!(join(|| Ok(())).ends_with("process 0: it does not speak spinwire's protocol"));
 }

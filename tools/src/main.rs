@@ -3,10 +3,12 @@
 mod bench;
 mod doctor;
 mod launch;
+mod manual;
 mod ping;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -16,7 +18,7 @@ use tracing::level_filters::LevelFilter;
 
 /// Kernel-bypass messaging between pinned cores.
 #[derive(Parser)]
-#[command(name = "spinwire", version)]
+#[command(name = "spinwire", version, after_long_help = manual::MORE)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -32,6 +34,16 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Connect to a service with SPINWIRE_KEY, and time calls to it
     Ping(ping::Arguments),
+    /// Print the script that completes this command in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the manual pages into a folder
+    Manual {
+        /// The folder, which is made if it is missing
+        folder: PathBuf,
+    },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -94,15 +106,19 @@ fn configure() -> Result<Config, Failure> {
     Ok(config)
 }
 
+fn run(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Run(arguments) => configure().and_then(|_| launch::run(&arguments)),
+        Command::Bench(arguments) => bench::run(&arguments, configure()?),
+        Command::Doctor(arguments) => doctor::run(&arguments, configure()?),
+        Command::Ping(arguments) => ping::run(&arguments, configure()?),
+        Command::Completions { shell } => manual::print_completions(shell),
+        Command::Manual { folder } => manual::write_pages(&folder),
+    }
+}
+
 fn main() -> ExitCode {
-    let command = Arguments::parse().command;
-    let outcome = configure().and_then(|config| match command {
-        Command::Run(arguments) => launch::run(&arguments),
-        Command::Bench(arguments) => bench::run(&arguments, config),
-        Command::Doctor(arguments) => doctor::run(&arguments, config),
-        Command::Ping(arguments) => ping::run(&arguments, config),
-    });
-    let (status, message) = match outcome {
+    let (status, message) = match run(Arguments::parse().command) {
         Ok(()) => (0, None),
         Err(Failure::Reported) => (1, None),
         Err(Failure::Failed(message)) => (1, Some(message)),

@@ -245,6 +245,28 @@ impl<'a> Call<'a> {
     }
 
     /// Puts off the answer, which may then be given through any [`Context`] of this core.
+    ///
+    /// ```
+    /// use spinwire::rpc::{Bytes, Call, Procedure};
+    /// use spinwire::{Config, Rank};
+    ///
+    /// const LATER: Procedure = Procedure::new(1, 1, 0);
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     if core.rank() == Rank(0) {
+    ///         let (service, mut reply) = (core.peer(Rank(1))?, Vec::new());
+    ///         return core.call(service, LATER, b"", &mut reply).map(|()| assert_eq!(reply, b"now"));
+    ///     }
+    ///     let (mut queue, mut waiting) = spinwire::handoff::ring(1)?;
+    ///     core.register(LATER, move |_: Bytes, call: Call| drop(queue.try_send(call.defer().0)))?;
+    ///     loop {
+    ///         core.idle()?;
+    ///         if let Ok(deferred) = waiting.try_recv() {
+    ///             return Ok(core.with_context(|context| context.reply(deferred, b"now")));
+    ///         }
+    ///     }
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn defer(mut self) -> (Deferred, Context<'a>) {
         self.open();
         (

@@ -327,6 +327,13 @@ impl Collectives {
         }
     }
 
+    /// Makes ready for a group that has no parent. `None` if its label is in use.
+    pub fn expect_labelled(&mut self, label: u64) -> Option<GroupId> {
+        // No call of the world's has this number.
+        let id = mix(mix(GroupId::WORLD.id, u64::MAX - 1), label);
+        self.board.groups.find(id).is_none().then(|| self.add(id))
+    }
+
     fn add(&mut self, id: u64) -> GroupId {
         GroupId { slot: self.board.groups.find_or_add(id), id }
     }

@@ -150,7 +150,7 @@ impl Tasks {
         let Slot { task, is_blocking, vectors: [input, output], scratch, .. } =
             &mut self.slots[id.0];
         let buffers = match (is_blocking, lent) {
-            (false, _) => Buffers { input: input.bytes(), output: output.bytes(), scratch },
+            (false, _) => Buffers { input: input.read(), output: output.bytes(), scratch },
             (true, Lent::Both(input, output)) => {
                 Buffers { input, output, scratch: &mut self.scratch }
             }

@@ -12,14 +12,14 @@ pub(super) struct Setting {
     /// Its name in a file, and as a method.
     pub key: &'static str,
     pub read: fn(&mut Config, &str) -> Result<(), String>,
-    #[cfg(test)]
+    pub number: fn(&Config) -> Option<u64>,
     pub default: &'static str,
     #[cfg(test)]
     pub meaning: &'static str,
 }
 
 macro_rules! settings {
-    ($($(#[doc = $doc:literal])+ $variable:ident $key:ident($argument:ty): $kind:ty = $default:literal;)+) => {
+    ($($(#[doc = $doc:literal])+ $variable:ident $key:ident $(($argument:ty))?: $kind:ty = $default:literal;)+) => {
         /// How a process joins its job and sets up its cores.
         ///
         /// Start from [`Config::from_env`], so that the program joins the job that launched it.
@@ -44,7 +44,7 @@ macro_rules! settings {
             variable: $variable,
             key: stringify!($key),
             read: |config, text| Value::read(text).map(|value| config.$key = value),
-            #[cfg(test)]
+            number: |config| config.$key.number(),
             default: $default,
             #[cfg(test)]
             meaning: concat!($($doc),+),
@@ -60,15 +60,21 @@ macro_rules! settings {
         }
 
         impl Config {
-            $(
-                $(#[doc = $doc])+
-                #[doc = concat!("\n\nIts variable is `SPINWIRE_", stringify!($variable), "`.")]
-                #[allow(clippy::useless_conversion, reason = "text arguments need it")]
-                pub fn $key(mut self, $key: $argument) -> Self {
-                    self.$key = Value::given($key.into());
-                    self
-                }
-            )+
+            $(builder!($(#[doc = $doc])+ $variable $key $($argument)?);)+
+        }
+    };
+}
+
+/// A setting that only the C side reads has no method.
+macro_rules! builder {
+    ($(#[$doc:meta])+ $variable:ident $key:ident) => {};
+    ($(#[$doc:meta])+ $variable:ident $key:ident $argument:ty) => {
+        $(#[$doc])+
+        #[doc = concat!("\n\nIts variable is `SPINWIRE_", stringify!($variable), "`.")]
+        #[allow(clippy::useless_conversion, reason = "text arguments need it")]
+        pub fn $key(mut self, $key: $argument) -> Self {
+            self.$key = Value::given($key.into());
+            self
         }
     };
 }
@@ -86,7 +92,7 @@ settings! {
     KEY key(impl Into<String>): Secret = "";
     /// The number of cores in this process.
     CORES cores(u32): u32 = "1";
-    /// Whether a core pins its thread to a CPU.
+    /// Whether a core pins its thread to a CPU. In the C library it does not, unless this is set.
     PIN pin(bool): bool = "true";
     /// What a waiting core does: `spin`, `yield` or `sleep`. With `auto`, it spins if it has a CPU
     /// to itself, and otherwise yields.
@@ -133,7 +139,14 @@ settings! {
     /// Faults to inject into what a network fabric receives, as
     /// `loss=1%,duplicate=1%,reorder=5%,seed=7`.
     FAULTS faults(impl Into<String>): String = "";
-    /// How much the `spinwire` command logs: `off`, `error`, `warn`, `info`, `debug`, or `trace`
-    /// for each datagram.
+    /// How much the `spinwire` command and the C library log: `off`, `error`, `warn`, `info`,
+    /// `debug`, or `trace` for each datagram.
     LOG log(impl Into<String>): String = "warn";
+    /// Whether `libspinwire_mpi` has MPI repeat each call that it takes, and compares the results.
+    MPI_CHECK mpi_check: bool = "false";
+    /// Whether `libspinwire_mpi` prints how many calls it took, when MPI is finalised.
+    MPI_SUMMARY mpi_summary: bool = "false";
+    /// Tells `libspinwire_mpi` that a program with `MPI_THREAD_MULTIPLE` never has two threads in
+    /// collectives at once.
+    MPI_SERIALIZED mpi_serialized: bool = "false";
 }

@@ -1,9 +1,9 @@
-//! Where settings come from: a TOML file, and the environment, which wins.
+//! Where settings come from as text: a TOML file, the environment, which wins, and C programs.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use super::settings::{Config, SETTINGS};
+use super::settings::{Config, SETTINGS, Setting};
 use super::value::{nearest, unknown};
 use crate::error::{Error, Result};
 
@@ -68,6 +68,28 @@ impl Environment {
     }
 }
 
+impl Config {
+    /// An empty value stands for the default.
+    pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let setting = find(name).map_err(|problem| Error::setting("name", problem))?;
+        let text = Some(value.trim()).filter(|text| !text.is_empty()).unwrap_or(setting.default);
+        (setting.read)(self, text).map_err(|problem| Error::setting(setting.variable, problem))
+    }
+
+    pub(crate) fn number(&self, name: &str) -> Result<u64> {
+        let setting = find(name).map_err(|problem| Error::setting("name", problem))?;
+        (setting.number)(self).ok_or_else(|| Error::setting(setting.variable, "holds no number"))
+    }
+}
+
+/// The setting with this name, with or without the prefix.
+fn find(name: &str) -> Result<&'static Setting, String> {
+    let tidy = name.trim().to_lowercase().replace('-', "_");
+    let key = tidy.strip_prefix("spinwire_").unwrap_or(&tidy);
+    let setting = SETTINGS.iter().find(|setting| setting.key == key);
+    setting.ok_or_else(|| unknown("setting", key, SETTINGS.iter().map(|setting| setting.key)))
+}
+
 /// The text of a file that a person wrote, without a byte order mark.
 pub(crate) fn read_text(path: impl AsRef<std::path::Path>) -> Result<String, String> {
     let path = path.as_ref();
@@ -97,11 +119,7 @@ fn apply_toml(config: &mut Config, text: &str) -> Result<(), String> {
     })?;
     let mut seen = Vec::new();
     for (name, value) in &table {
-        let tidy = name.to_lowercase().replace('-', "_");
-        let key = tidy.strip_prefix("spinwire_").unwrap_or(&tidy);
-        let setting = SETTINGS.iter().find(|setting| setting.key == key);
-        let setting =
-            setting.ok_or_else(|| unknown("setting", key, SETTINGS.iter().map(|s| s.key)))?;
+        let setting = find(name)?;
         if seen.contains(&setting.key) {
             return Err(format!("{} is set twice", setting.key));
         }

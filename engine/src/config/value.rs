@@ -12,6 +12,9 @@ pub(super) trait Value: Sized {
 
     /// `text` has no spaces around it, and is empty only as a default.
     fn read(text: &str) -> Result<Self, String>;
+
+    /// `None` for text, and for what is unset.
+    fn number(&self) -> Option<u64>;
 }
 
 /// Text that stays out of debug output.
@@ -29,7 +32,7 @@ impl fmt::Debug for Secret {
 pub(crate) struct Size(pub Option<usize>);
 
 macro_rules! values {
-    ($($kind:ty: $given:ty => $convert:expr, |$text:ident| $read:expr;)+) => {$(
+    ($($kind:ty: $given:ty => $convert:expr, |$text:ident| $read:expr, |$value:pat_param| $number:expr;)+) => {$(
         impl Value for $kind {
             type Given = $given;
 
@@ -40,21 +43,27 @@ macro_rules! values {
             fn read($text: &str) -> Result<Self, String> {
                 $read
             }
+
+            fn number(&self) -> Option<u64> {
+                let $value = self;
+                $number
+            }
         }
     )+};
 }
 
 values! {
-    String: String => Self::from, |text| Ok(text.into());
-    Secret: String => Secret, |text| Ok(Secret(text.into()));
-    u32: u32 => Self::from, |text| number(text);
-    Option<u32>: u32 => Some, |text| unless_empty(text, number);
-    u8: u8 => Self::from, |text| narrow(text);
-    Option<u16>: u16 => Some, |text| unless_empty(text, narrow);
-    PathBuf: PathBuf => Self::from, |text| Ok(text.into());
-    Size: usize => |bytes| Size(Some(bytes)), |text| unless_empty(text, size).map(Size);
-    bool: bool => Self::from, |text| switch(text);
-    Duration: Duration => Self::from, |text| duration(text);
+    String: String => Self::from, |text| Ok(text.into()), |_| None;
+    Secret: String => Secret, |text| Ok(Secret(text.into())), |_| None;
+    u32: u32 => Self::from, |text| number(text), |&n| Some(n.into());
+    Option<u32>: u32 => Some, |text| unless_empty(text, number), |n| n.map(u64::from);
+    u8: u8 => Self::from, |text| narrow(text), |&n| Some(n.into());
+    Option<u16>: u16 => Some, |text| unless_empty(text, narrow), |n| n.map(u64::from);
+    PathBuf: PathBuf => Self::from, |text| Ok(text.into()), |_| None;
+    Size: usize => |bytes| Size(Some(bytes)), |text| unless_empty(text, size).map(Size),
+        |Size(bytes)| bytes.map(|bytes| bytes as u64);
+    bool: bool => Self::from, |text| switch(text), |&on| Some(on.into());
+    Duration: Duration => Self::from, |text| duration(text), |&time| Some(crate::time::nanos(time));
 }
 
 fn unless_empty<T>(text: &str, read: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {

@@ -1,5 +1,6 @@
 //! How the processes of a job find each other.
 
+mod carrier;
 mod launchers;
 mod member;
 mod root;
@@ -9,6 +10,7 @@ pub(crate) mod socket;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
+pub(crate) use carrier::Carrier;
 pub(crate) use launchers::Launcher;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +21,7 @@ use crate::wire::encode;
 use crate::wire::key::Key;
 use member::Member;
 use root::Root;
-use session::{Claim, Nonce, pack, unpack};
+use session::{Claim, Nonce, Verdict, unpack};
 use socket::RootAddress;
 
 /// A process's place in its job, and where it meets the others.
@@ -74,26 +76,48 @@ impl Meeting {
     }
 }
 
-enum Role {
+enum Role<'a> {
     Alone,
+    Carried(Carrier<'a>),
     Root(Root),
     Calling(Vec<RootAddress>),
     Member(Member),
 }
 
 /// Rounds in which each process gives one value and gets everyone's.
-pub(crate) struct Exchange {
+pub(crate) struct Exchange<'a> {
     process: u32,
     processes: u32,
-    role: Role,
+    role: Role<'a>,
     secret: Key,
     job_id: Nonce,
     timeout: Duration,
     _board: Option<Box<dyn launchers::Board>>,
 }
 
-impl Exchange {
-    pub fn open(config: &Config) -> Result<Exchange> {
+impl<'a> Exchange<'a> {
+    pub fn over(carrier: Carrier<'a>, config: &Config) -> Result<Exchange<'a>> {
+        Ok(Exchange {
+            process: carrier.process,
+            processes: carrier.processes,
+            role: Role::Carried(carrier),
+            secret: Key::new(config.key.0.as_bytes()),
+            job_id: crate::sys::random()?,
+            timeout: config.join_timeout,
+            _board: None,
+        })
+    }
+
+    /// Takes the place of the first round. The program's allgather has no time-out, so the others
+    /// must be told.
+    pub fn withdraw(&mut self, error: &Error) {
+        if let Role::Carried(carrier) = &mut self.role {
+            let _ = carrier.round(&self.secret, &self.job_id, Err(error.to_string()));
+        }
+    }
+
+    pub fn open(config: &Config) -> Result<Exchange<'a>> {
+        config.check_place()?;
         let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
         let Meeting { process, processes, venue, secret, _board } =
             match (config.rank.zip(config.size), &config.launcher) {
@@ -133,21 +157,27 @@ impl Exchange {
         const ACTION: &str = "join the job";
         let claim =
             Claim { process: self.process, processes: self.processes, contribution: encode(own) };
-        let verdict = match &mut self.role {
-            Role::Alone => Ok((self.job_id, pack(&[claim.contribution]))),
-            Role::Root(root) => root.round(claim.contribution, self.timeout),
-            Role::Member(member) => member.round(&claim, self.timeout),
+        let unpacked = |verdict: Verdict| {
+            let (job_id, packed) = verdict?;
+            let values = unpack(&packed).filter(|values| values.len() == self.processes as usize);
+            Ok((job_id, values.ok_or("process 0's answer is malformed")?))
+        };
+        let outcome: Result<_, String> = match &mut self.role {
+            Role::Alone => Ok((self.job_id, vec![claim.contribution])),
+            Role::Carried(carrier) => {
+                carrier.round(&self.secret, &self.job_id, Ok(claim.contribution))
+            }
+            Role::Root(root) => unpacked(root.round(claim.contribution, self.timeout)),
+            Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
             Role::Calling(roots) => {
                 let (member, verdict) =
                     Member::join(roots, &self.secret, &claim, self.timeout).during(ACTION)?;
                 self.role = Role::Member(member);
-                verdict
+                unpacked(verdict)
             }
         };
-        let (job_id, packed) = verdict.during(ACTION)?;
-        let values = unpack(&packed).filter(|values| values.len() == self.processes as usize);
+        let (job_id, values) = outcome.during(ACTION)?;
         self.job_id = job_id;
-        let values = values.ok_or("process 0's answer is malformed").during(ACTION)?;
         values.iter().map(|value| postcard::from_bytes(value).during(ACTION)).collect()
     }
 

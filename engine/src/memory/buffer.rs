@@ -59,6 +59,22 @@ impl Buffer {
         Buffer::over(Region::owning(Adopted(owner), |owner| owner.0.as_mut().into()))
     }
 
+    /// Bytes that something else keeps. The engine treats them as it does a blocking call's.
+    ///
+    /// # Safety
+    ///
+    /// They stay, and nothing else writes them, for as long as the buffer. If it is written to,
+    /// nothing else reads them either.
+    #[inline]
+    pub(crate) unsafe fn borrowed(bytes: NonNull<[u8]>) -> Buffer {
+        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: None }
+    }
+
+    #[inline]
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.capacity == ADOPTED && self.region.is_none()
+    }
+
     pub(super) fn over((region, bytes): (Arc<Region>, NonNull<[u8]>)) -> Buffer {
         Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: Some(region) }
     }

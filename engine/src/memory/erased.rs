@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -30,6 +31,16 @@ impl Erased {
         }
     }
 
+    /// Bytes that something else keeps, and that no type takes back.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Buffer::borrowed`](super::Buffer::borrowed).
+    pub unsafe fn borrowed(bytes: NonNull<[u8]>) -> Erased {
+        let (start, element) = (bytes.cast().as_ptr(), TypeId::of::<Erased>());
+        Erased { start, bytes: bytes.len(), len: 0, capacity: 0, element, free: |_| {} }
+    }
+
     /// Gives the vector back, and keeps an empty one. `None` if its type is another.
     pub fn take<T: FromBytes + IntoBytes + Send + 'static>(&mut self) -> Option<Vec<T>> {
         (self.element == TypeId::of::<T>()).then(|| {
@@ -40,9 +51,14 @@ impl Erased {
         })
     }
 
+    pub fn read(&self) -> &[u8] {
+        // SAFETY: the vector or the lender keeps that many bytes, which have no padding as their
+        // type is `IntoBytes`.
+        unsafe { std::slice::from_raw_parts(self.start, self.bytes) }
+    }
+
     pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the vector owns that many bytes, which have no padding as its type is
-        // `IntoBytes`, and may be given any values as it is `FromBytes`.
+        // SAFETY: as for `read`, and they may be given any values as their type is `FromBytes`.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
     }
 }

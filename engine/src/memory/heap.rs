@@ -6,7 +6,8 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
@@ -22,7 +23,7 @@ const MAX_SPAN: usize = 1 << 38;
 pub(crate) struct Heap {
     mapping: Mapping,
     file: OwnedFd,
-    /// The file is at least so long.
+    /// The file is at least so long, and the mapping is open that far.
     known: AtomicUsize,
 }
 
@@ -50,11 +51,16 @@ impl Heap {
         let Some(end) = offset.checked_add(len).filter(|&end| end <= self.mapping.len()) else {
             return false;
         };
-        end <= self.known.load(Relaxed) || {
-            let size = rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_size as usize);
-            self.known.fetch_max(size, Relaxed);
-            end <= size
-        }
+        end <= self.known.load(Acquire) || self.catch_up().is_ok_and(|size| end <= size)
+    }
+
+    /// Opens as much of the mapping as the file has now, and returns that.
+    #[cold]
+    fn catch_up(&self) -> io::Result<usize> {
+        let size = (rustix::fs::fstat(&self.file)?.st_size as usize).min(self.mapping.len());
+        self.mapping.open(size)?;
+        self.known.fetch_max(size, Release);
+        Ok(size)
     }
 
     /// False if the range is not in the heap. Its owner may be changing it, if the send has been
@@ -145,6 +151,7 @@ impl OwnHeap {
             let grow = |()| Ok(rustix::fs::ftruncate(&self.heap.file, (offset + len) as u64)?);
             crate::sys::check_file_len(offset + len)
                 .and_then(grow)
+                .and_then(|()| self.heap.catch_up())
                 .map_err(|error| error.to_string())?;
         }
         free.remove(&offset);

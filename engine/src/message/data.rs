@@ -85,6 +85,13 @@ pub enum Memory {
     Fresh(Vec<u8>),
 }
 
+impl Memory {
+    /// Whether the program gets it back when the request ends, whatever the engine does.
+    pub(super) fn is_borrowed(&self) -> bool {
+        matches!(self, Memory::Lent) || matches!(self, Memory::One(buffer) if buffer.is_borrowed())
+    }
+}
+
 pub(crate) struct Data {
     pub memory: Memory,
     /// The length of a send, or the most that a receive takes.

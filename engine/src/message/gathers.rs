@@ -8,7 +8,7 @@ use super::data::{Lent, Memory};
 use super::requests::{Request, Requests, Way};
 use crate::connect::{Network, Peers};
 use crate::counters::{Counter, Counters};
-use crate::memory::{OwnHeap, Tail, addresses};
+use crate::memory::{Tail, addresses};
 use crate::names::Peer;
 use crate::pinning::{Lease, Race};
 use crate::time::{MILLISECOND, Nanos, Time};
@@ -33,14 +33,13 @@ pub(super) struct Gathers {
     /// Those that have ended, each with when that was first seen.
     ending: Vec<(u32, Option<Time>)>,
     race: Race,
-    process: u32,
     counters: Counters,
 }
 
 impl Gathers {
     pub fn new(reserve: usize, counters: Counters) -> Gathers {
         let (all, ending) = (Slab::with_capacity(reserve), Vec::with_capacity(reserve));
-        Gathers { all, ending, race: Race::default(), process: std::process::id(), counters }
+        Gathers { all, ending, race: Race::default(), counters }
     }
 
     /// Chooses the way for the first `len` bytes of a send that has been matched.
@@ -53,13 +52,13 @@ impl Gathers {
         lent: &Lent<'_, '_>,
     ) -> Option<Way> {
         let cache = network.cache.as_mut().filter(|_| len >= SHORTEST)?;
-        let is_safe = |bytes: &&[u8]| {
-            crate::sys::pins_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
-        };
-        let bytes = addresses(&request.data.source(lent).filter(is_safe)?[..len]);
+        let bytes = request.data.source(lent).filter(|bytes| cache.may_pin(bytes))?;
+        let bytes = addresses(&bytes[..len]);
         let (lease, heat) = match &mut request.data.memory {
             _ if cache.knows(&bytes) => (Some(cache.acquire(&bytes, None)?), None),
-            Memory::One(buffer) => (Some(cache.acquire(&bytes, Some(buffer.region()))?), None),
+            Memory::One(buffer) if !buffer.is_borrowed() => {
+                (Some(cache.acquire(&bytes, Some(buffer.region()))?), None)
+            }
             _ => {
                 let registers = self.race.choose(len)?;
                 (

@@ -178,7 +178,7 @@ impl Messages {
     pub fn recall(&mut self, id: RequestId) -> Option<Peer> {
         let slot = self.requests.find(id)?;
         let request = &mut self.requests[slot];
-        let is_owned = !matches!(request.data.memory, Memory::Lent);
+        let is_owned = !request.data.memory.is_borrowed();
         let writer = request.state.peer().filter(|_| is_owned && !request.state.is_send());
         match request.state {
             State::Done(_) => {}

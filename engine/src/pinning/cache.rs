@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::{Member, Pin, Registrar};
 use crate::counters::{Counter, Counters};
-use crate::memory::{Pinning, Region, Witness};
+use crate::memory::{OwnHeap, Pinning, Region, Witness};
 
 /// Regions seldom overlap, so one that holds an address is among the last few that start before it.
 const NEAREST: usize = 8;
@@ -67,6 +67,7 @@ pub(crate) struct Cache {
     pinned: usize,
     uses: u64,
     learnt_since_sweep: usize,
+    process: u32,
     counters: Counters,
 }
 
@@ -88,6 +89,7 @@ impl Cache {
             pinned: 0,
             uses: 0,
             learnt_since_sweep: 0,
+            process: std::process::id(),
             counters,
         }
     }
@@ -97,6 +99,11 @@ impl Cache {
         let holds = |entry: &Entry| bytes.end <= entry.bytes.end && entry.pinning().is_some();
         let found = nearest.map(|(_, &at)| at).filter(|&at| holds(&self.entries[at]));
         found.min_by_key(|&at| self.entries[at].pin.is_none())
+    }
+
+    /// Whether a device would still see these bytes after a fork.
+    pub fn may_pin(&self, bytes: &[u8]) -> bool {
+        crate::sys::pins_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
     }
 
     /// Whether these addresses lie in a region that is known here.

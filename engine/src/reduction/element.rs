@@ -55,6 +55,18 @@ impl<T: Element, const N: usize> Sealed for [T; N] {
 ///
 /// [`Op::Min`](crate::Op::Min) and [`Op::Max`](crate::Op::Max) give the best value, with the lowest
 /// index that has it.
+///
+/// ```
+/// use spinwire::{Config, Located, Op};
+///
+/// let warmest = spinwire::run(Config::default().cores(3), |core| {
+///     let rank = core.rank().0;
+///     let mut best = [Located::new([18.5, 21.0, 19.5][rank as usize], rank.into())];
+///     core.allreduce(&mut best, Op::Max).map(|()| best[0])
+/// })?;
+/// assert_eq!(warmest, [Located::new(21.0, 1); 3]);
+/// # Ok::<(), spinwire::Error>(())
+/// ```
 #[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Located<T: Copy> {

@@ -74,7 +74,7 @@ pub struct Kernel {
 
 impl Kernel {
     /// `None` if the type has no such operation.
-    pub(super) fn best<T: Scalar>(op: Op) -> Option<Kernel> {
+    pub(crate) fn best<T: Scalar>(op: Op) -> Option<Kernel> {
         Kernel::at::<T>(Level::available().last()?, op)
     }
 

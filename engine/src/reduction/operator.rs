@@ -74,9 +74,13 @@ impl<T: Element> CustomOp<T> {
                 false => sweep(out, own, other, |own, other| combine(other, own)),
             }
         };
+        CustomOp::on_bytes(name, Arc::new(apply))
+    }
+
+    pub(crate) fn on_bytes(name: &str, apply: Custom) -> CustomOp<T> {
         let checksum =
             name.bytes().fold(0_u16, |sum, byte| sum.wrapping_mul(251).wrapping_add(byte.into()));
-        CustomOp { apply: Arc::new(apply), checksum, element: PhantomData }
+        CustomOp { apply, checksum, element: PhantomData }
     }
 }
 

@@ -92,6 +92,24 @@ impl Core {
 
     /// Starts a call, and returns at once. Replies may come in any order. The deadline that holds
     /// now is the call's for good.
+    ///
+    /// ```
+    /// use spinwire::rpc::{Bytes, Call, Procedure};
+    /// use spinwire::{Config, Rank};
+    ///
+    /// const DOUBLE: Procedure = Procedure::new(1, 1, 0);
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     core.register(DOUBLE, |request: Bytes, call: Call| call.reply(&request.repeat(2)))?;
+    ///     let other = core.peer(Rank(1 - core.rank().0))?;
+    ///     let pending = core.start_call(other, DOUBLE, b"ab".to_vec().into());
+    ///     assert_eq!(&*pending.wait(core).into_result()?, b"abab");
+    ///     // Testing goes on serving, until the other has its reply too.
+    ///     let mut done = core.world().barrier().start(core);
+    ///     while !done.test(core) {}
+    ///     done.wait(core).map(drop)
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn start_call(&mut self, peer: PeerId, procedure: Procedure, request: Buffer) -> Pending {
         self.enter(|driver| {
             let terms = Terms {

@@ -36,8 +36,8 @@ use crate::reduction::{Element, Form, Method};
 #[derive(Clone, Copy)]
 #[must_use = "nothing happens until it is run or started"]
 pub struct Collective<'a, T> {
-    group: &'a Group,
-    order: Order<'a>,
+    pub(super) group: &'a Group,
+    pub(super) order: Order<'a>,
     element: PhantomData<T>,
 }
 

@@ -245,6 +245,18 @@ impl Core {
 
     /// Waits for a message that fits, and describes it without receiving it. A receive for its
     /// rank and tag gets that very message, unless its sender cancels it first.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Source, Tag, Tags};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// core.send(core.rank(), Tag(4), b"hello")?;
+    /// let found = core.probe(Source::Any, Tags::Any)?;
+    /// let mut inbox = vec![0; found.len];
+    /// core.recv(found.rank, found.tag, &mut inbox)?;
+    /// assert_eq!(inbox, b"hello");
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn probe(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Result<Status> {
         let (from, tags) = (from.into(), tags.into());
         self.enter(|driver| blocking::probe(driver, self.wait, from, tags))
@@ -374,8 +386,24 @@ impl Core {
 
     /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
     /// they are, also after an error.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Error, Source, Tag};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let receives = [1, 2].map(|tag| core.irecv_alloc(Source::Any, Tag(tag)));
+    /// core.send(core.rank(), Tag(2), b"second")?;
+    /// assert_eq!(core.wait_any(&receives)?, 1);
+    /// let [first, second] = receives;
+    /// assert_eq!(&*core.wait(second).buffer, b"second");
+    /// assert_eq!(core.cancel(first).result, Err(Error::Cancelled));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
-        self.enter(|driver| nonblocking::wait_any(driver, &self.home, self.wait, requests))
+        let awaits = |engine: &_, request| nonblocking::awaits(engine, &self.home, request);
+        self.enter(|driver| {
+            nonblocking::wait_any(driver, self.wait, requests.iter().enumerate(), awaits)
+        })
     }
 
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its

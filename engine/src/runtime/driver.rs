@@ -23,6 +23,8 @@ pub(super) struct Driver {
     pub bed: Option<Arc<Bed>>,
     /// A turn has had work, or a waker was used, since the program last idled.
     pub has_news: bool,
+    /// What the program has asked to be run while it waits.
+    pub hook: Option<Box<dyn FnMut() + Send>>,
     origin: Instant,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
@@ -45,6 +47,7 @@ impl Driver {
             engine,
             bed,
             has_news: false,
+            hook: None,
             origin,
             now,
             is_packing: false,

@@ -29,15 +29,8 @@ pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> R
 
 pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Result<Option<Group>> {
     let parent_id = parent.id_at(core)?;
-    let mut unlisted: HashSet<_> = parent.members().iter().collect();
-    if !members.iter().all(|member| unlisted.remove(member)) {
-        let error = Error::InvalidArgument {
-            reason: "the list must hold members of the group, each at most once",
-        };
-        core.enter(|driver| {
-            driver.engine.collectives.refuse(parent_id, &error, &mut driver.engine.peers);
-            driver.settle();
-        });
+    if let Err(error) = check_list(parent, members) {
+        refuse(core, parent_id, &error);
         return Err(error);
     }
     let is_listed = members.contains(&core.rank());
@@ -48,6 +41,31 @@ pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Res
         Some(id) => form(core, (id, parent_id), met.map(|()| members.to_vec())).map(Some),
         None => met.map(|()| None),
     }
+}
+
+/// A group that each member makes by itself.
+pub(super) fn labelled(core: &mut Core, members: &[Rank], label: u64) -> Result<Group> {
+    check_list(&core.world(), members)?;
+    if !members.contains(&core.rank()) {
+        return Err(Error::InvalidArgument { reason: "the list must hold this core's own rank" });
+    }
+    let id = core.enter(|driver| driver.engine.collectives.expect_labelled(label));
+    let id = id.ok_or(Error::InvalidArgument { reason: "another group has that label" })?;
+    form(core, (id, GroupId::WORLD), Ok(members.to_vec()))
+}
+
+pub(super) fn refuse(core: &Core, group: GroupId, error: &Error) {
+    core.enter(|driver| {
+        driver.engine.collectives.refuse(group, error, &mut driver.engine.peers);
+        driver.settle();
+    });
+}
+
+fn check_list(parent: &Group, members: &[Rank]) -> Result<()> {
+    let mut unlisted: HashSet<_> = parent.members().iter().collect();
+    let reason = "the list must hold members of the group, each at most once";
+    let is_valid = members.iter().all(|member| unlisted.remove(member));
+    is_valid.then_some(()).ok_or(Error::InvalidArgument { reason })
 }
 
 pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {

@@ -251,6 +251,22 @@ impl Group {
     /// get the same members, even if more die meanwhile. One that dies late may be among them: the
     /// new group is then revoked, and can be shrunk in turn. If a deadline passes, the agreement
     /// goes on, and calling again waits for the same one.
+    ///
+    /// ```
+    /// use spinwire::{Config, Error, Rank};
+    ///
+    /// spinwire::run(Config::default().cores(3), |core| {
+    ///     let mut group = core.world();
+    ///     if core.rank() != Rank(1) {
+    ///         while let Err(Error::Revoked { .. }) = group.barrier().run(core) {
+    ///             group = group.shrink(core)?;
+    ///         }
+    ///         assert_eq!(group.members(), [Rank(0), Rank(2)]);
+    ///     }
+    ///     Ok::<_, Error>(())
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn shrink(&self, core: &mut Core) -> Result<Group> {
         forming::shrink(core, self)
     }

@@ -59,6 +59,27 @@ impl Core {
         })
     }
 
+    /// Has every blocking call run `hook` again and again while it waits, in place of any earlier
+    /// hook. That keeps a library going which needs to be called, such as MPI.
+    ///
+    /// A wait of a few microseconds runs no hook. The core stands still while one runs, so it must
+    /// return promptly. A core that sleeps wakes for it every 200 µs.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Source, Tags};
+    /// use std::{sync::mpsc, time::Duration};
+    ///
+    /// let (mut core, (ticks, ticked)) = (Core::open(Config::default())?, mpsc::sync_channel(1));
+    /// core.while_waiting(move || _ = ticks.try_send(()));
+    /// while ticked.try_recv().is_err() {
+    ///     _ = core.with_timeout(Duration::from_millis(1), |core| core.probe(Source::Any, Tags::Any));
+    /// }
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn while_waiting(&mut self, hook: impl FnMut() + Send + 'static) {
+        drop(self.enter(|driver| driver.hook.replace(Box::new(hook))));
+    }
+
     /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
     pub fn waker(&self) -> Waker {
         self.bed().cloned().map_or_else(|| Waker::noop().clone(), Waker::from)
@@ -73,6 +94,21 @@ impl Core {
     /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
     /// when the core has work or a timer runs out. False means that something has happened since
     /// the last call: poll, look at it, and call again. Make no other call before sleeping.
+    ///
+    /// ```
+    /// # fn wait_until_readable(_: std::os::fd::BorrowedFd<'_>) {}
+    /// use spinwire::{Config, Core, Source, Tag};
+    ///
+    /// let mut core = Core::open(Config::default().idle("sleep"))?;
+    /// let receive = core.irecv_alloc(Source::Any, Tag(0));
+    /// # core.send(core.rank(), Tag(0), b"")?;
+    /// while !core.test(&receive) {
+    ///     if core.arm()? {
+    ///         wait_until_readable(core.descriptor()?);
+    ///     }
+    /// }
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn arm(&mut self) -> Result<bool> {
         let bed = self.needed_bed()?;
         Ok(self.enter(|driver| {

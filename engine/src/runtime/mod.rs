@@ -8,6 +8,8 @@ mod collective;
 mod core;
 mod driver;
 pub(crate) mod engine;
+#[allow(unsafe_code)]
+pub mod foreign;
 mod forming;
 mod group;
 mod idling;
@@ -29,5 +31,5 @@ pub use collective::{Barrier, Collective};
 pub use group::Group;
 pub use operation::Operation;
 pub use request::{Completion, Payload, PayloadMut, Request};
-pub use setup::{Seat, join};
+pub use setup::{Seat, join, join_by};
 pub use threads::run;

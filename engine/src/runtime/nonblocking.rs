@@ -99,24 +99,26 @@ pub(super) fn awaits<B>(engine: &Engine, home: &Rc<Home>, request: &Request<B>) 
     }
 }
 
-pub(super) fn wait_any<B>(
+/// `awaits` tells what each of `requests` waits for. Returns the index of one that has ended.
+pub(super) fn wait_any<R>(
     driver: &mut Driver,
-    home: &Rc<Home>,
     wait: Wait,
-    requests: &[Request<B>],
+    requests: impl Iterator<Item = (usize, R)> + Clone,
+    awaits: impl Fn(&Engine, R) -> Awaits,
 ) -> Result<usize> {
-    if requests.is_empty() {
+    if requests.clone().next().is_none() {
         return Err(Error::InvalidArgument { reason: "there are no requests to wait for" });
     }
     let ready = |engine: &mut Engine| {
-        requests.iter().position(|request| awaits(engine, home, request) == Awaits::Nothing)
+        let ended = |(at, request)| (awaits(engine, request) == Awaits::Nothing).then_some(at);
+        requests.clone().find_map(ended)
     };
     let review = |engine: &mut Engine| {
-        let hopeless = |_, request| match awaits(engine, home, request) {
+        let hopeless = |_, (_, request)| match awaits(engine, request) {
             Awaits::Message(source) => wait.hopeless(engine, source),
             _ => None,
         };
-        requests.iter().try_fold(Error::NoSender, hopeless).or_else(|| wait.called_off(engine))
+        requests.clone().try_fold(Error::NoSender, hopeless).or_else(|| wait.called_off(engine))
     };
     let found = wait.until(driver, &mut Lent::Nothing, ready, review);
     driver.settle();

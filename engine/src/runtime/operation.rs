@@ -54,6 +54,13 @@ impl<T: Element> Operation<T> {
     ) -> Self {
         let lengths =
             Lengths { input: input.as_deref().map(size_of_val), output: size_of_val(&*output) };
+        let mut operation = Operation::plan(core, group, order, lengths);
+        (operation.input, operation.output) = (input, output);
+        operation
+    }
+
+    /// It has no vectors yet.
+    pub(super) fn plan(core: &Core, group: &Group, order: &Order<'_>, lengths: Lengths) -> Self {
         let task = group.id_at(core).and_then(|id| {
             core.enter(|driver| {
                 driver.engine.collectives.prepare(id, order, lengths, &mut driver.engine.peers)
@@ -61,7 +68,7 @@ impl<T: Element> Operation<T> {
         });
         let outcome =
             Some(Err(Error::InvalidArgument { reason: "the operation has not been started" }));
-        Operation { group: group.clone(), task, input, output, outcome }
+        Operation { group: group.clone(), task, input: None, output: Vec::new(), outcome }
     }
 
     pub(super) fn started(mut self, core: &mut Core) -> Self {
@@ -76,6 +83,18 @@ impl<T: Element> Operation<T> {
     /// It fails if the operation is running, or if its arguments were invalid, which revokes the
     /// group. Any other error comes from [`Operation::wait`].
     pub fn start(&mut self, core: &mut Core) -> Result<()> {
+        self.start_on(core, |operation| {
+            let input = operation.input.as_mut().map(std::mem::take).unwrap_or_default();
+            [input, std::mem::take(&mut operation.output)].map(Erased::new)
+        })
+    }
+
+    /// `vectors` gives the input and the output, at the lengths that were planned for.
+    pub(super) fn start_on(
+        &mut self,
+        core: &Core,
+        vectors: impl FnOnce(&mut Self) -> [Erased; 2],
+    ) -> Result<()> {
         let group = self.group.id_at(core)?;
         if self.outcome.is_none() {
             return Err(Error::InvalidArgument {
@@ -86,9 +105,7 @@ impl<T: Element> Operation<T> {
             let Engine { peers, collectives, .. } = &mut driver.engine;
             match &self.task {
                 Ok(task) => {
-                    let input = self.input.as_mut().map(std::mem::take).unwrap_or_default();
-                    let vectors = [input, std::mem::take(&mut self.output)].map(Erased::new);
-                    collectives.start(*task, vectors, peers);
+                    collectives.start(*task, vectors(self), peers);
                     self.outcome = None;
                 }
                 Err(error) => {
@@ -101,7 +118,7 @@ impl<T: Element> Operation<T> {
         self.outcome.clone().unwrap_or(Ok(()))
     }
 
-    fn running(&self) -> Option<TaskId> {
+    pub(super) fn running(&self) -> Option<TaskId> {
         self.task.as_ref().ok().copied().filter(|_| self.outcome.is_none())
     }
 

@@ -17,6 +17,20 @@ impl Core {
     /// ordinary memory, since such messages are always copied.
     ///
     /// This takes system calls, so use the buffer again. A forked child must not touch its bytes.
+    ///
+    /// ```
+    /// use spinwire::{Config, Rank, Tag};
+    ///
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     let mut block = core.alloc(1 << 20)?;
+    ///     if core.rank() == Rank(0) {
+    ///         block.fill(7);
+    ///         return core.send(Rank(1), Tag(0), &block);
+    ///     }
+    ///     core.recv(Rank(0), Tag(0), &mut block).map(|_| assert_eq!(block[99], 7))
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
         if len <= EAGER_MAX {
             return Buffer::zeroed(len);

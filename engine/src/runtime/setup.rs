@@ -4,6 +4,7 @@
 //! needed. The second spreads every core's addresses, or the reason why a process has none.
 
 use std::fmt;
+use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -19,12 +20,12 @@ use super::survey::Survey;
 use super::waiting::Idling;
 use crate::calls::Calls;
 use crate::collective::{Collectives, Layout};
-use crate::config::{Config, Idle, MAX_RANKS};
+use crate::config::{Config, Idle, MAX_RANKS, Parsed};
 use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::{Housekeeper, Owner, Signals, Watch, share};
-use crate::job::Exchange;
+use crate::job::{Carrier, Exchange};
 use crate::message::{Limits, Messages};
 use crate::names::{FabricKind, Rank};
 use crate::time::nanos;
@@ -129,6 +130,33 @@ pub fn join(config: Config) -> Result<Vec<Seat>> {
     join_with(&config, &fabric::open)
 }
 
+/// Like [`join`], for a program whose processes can already talk to each other. No launcher and no
+/// listening socket is used.
+///
+/// This is `process` of `processes`. `allgather(own, all)` must fill `all` with every process's
+/// `own`, in order; they have one length. Every process calls it as often as the others, also if
+/// its settings are wrong. What it carries includes the job's secret, unless the `key` setting adds
+/// to that.
+///
+/// ```
+/// let seats = spinwire::join_by(spinwire::Config::default(), 0, 1, |own, all| {
+///     all.copy_from_slice(own);
+///     Ok(())
+/// })?;
+/// assert_eq!(seats[0].rank(), spinwire::Rank(0));
+/// # Ok::<(), spinwire::Error>(())
+/// ```
+pub fn join_by(
+    config: Config,
+    process: u32,
+    processes: u32,
+    mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+) -> Result<Vec<Seat>> {
+    let mut exchange = Exchange::over(Carrier::new(process, processes, &mut allgather)?, &config)?;
+    let surroundings = look_around(&config).inspect_err(|error| exchange.withdraw(error))?;
+    meet(&config, surroundings, exchange, &fabric::open)
+}
+
 /// What a process says in the first round.
 #[derive(Serialize, Deserialize)]
 struct Process {
@@ -144,9 +172,20 @@ fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
 }
 
 pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>> {
-    config.check_place()?;
+    meet(config, look_around(config)?, Exchange::open(config)?, opener)
+}
+
+fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
     let settings = config.parse()?;
-    let survey = Survey::of_this_host(&settings)?;
+    Survey::of_this_host(&settings).map(|survey| (settings, survey))
+}
+
+fn meet(
+    config: &Config,
+    (settings, survey): (Parsed, Survey),
+    mut exchange: Exchange<'_>,
+    opener: Opener<'_>,
+) -> Result<Vec<Seat>> {
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
@@ -154,7 +193,6 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>
         demand: survey.demand(config),
     };
 
-    let mut exchange = Exchange::open(config)?;
     let processes = exchange.round(&us)?;
     let (size, before) = (cores(&processes), &processes[..exchange.process()]);
     if size > MAX_RANKS as usize {

@@ -13,6 +13,8 @@ use crate::wire::frame::RequestId;
 
 /// A spinning wait looks at the clock and at its prospects once in so many turns.
 const REVIEW_EVERY: u32 = 64;
+/// And runs the program's hook once in so many, which is about once a microsecond.
+const HOOK_EVERY: u32 = 32;
 /// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
 /// core there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
@@ -86,6 +88,11 @@ impl Wait {
             {
                 return Err(error);
             }
+            if let Some(hook) = &mut driver.hook
+                && (turns.is_multiple_of(HOOK_EVERY) || (work == 0 && is_slow))
+            {
+                hook();
+            }
             empty_turns = if work == 0 { empty_turns.wrapping_add(1) } else { 0 };
             match self.idling {
                 _ if work > 0 => idle_since = None,
@@ -108,7 +115,8 @@ impl Wait {
     /// False if there turned out to be work instead.
     #[cold]
     fn sleep(self, driver: &mut Driver, lent: &mut Lent<'_, '_>) -> bool {
-        let nap = (self.idling == Idling::Nap).then(|| Instant::now() + NAP);
+        let is_nap = self.idling == Idling::Nap || driver.hook.is_some();
+        let nap = is_nap.then(|| Instant::now() + NAP);
         let Some(bed) = driver.bed.clone() else { return false };
         let is_armed = bed.arm(driver, lent, nap.or(self.deadline));
         if is_armed {

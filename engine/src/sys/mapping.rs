@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const HUGE_PAGE: usize = 2 << 20;
@@ -95,11 +95,25 @@ impl Mapping {
         Mapping::sealed(file, len)
     }
 
-    /// Maps a span that a sealed file may grow into. Children and core dumps get none of it.
+    /// Reserves a span that a sealed file may grow into. Children and core dumps get none of it.
+    ///
+    /// None of it can be touched until it is opened. Otherwise a tool that reads all memory, such
+    /// as valgrind's leak check, would take a signal for each page beyond the file.
     pub fn growing(file: impl AsFd, span: usize) -> io::Result<Mapping> {
         let mapping = Mapping::sealed(file, span)?;
+        // SAFETY: the range is this mapping, and nothing has been lent from it.
+        unsafe {
+            rustix::mm::mprotect(mapping.base.as_ptr().cast(), span, MprotectFlags::empty())
+        }?;
         mapping.advise(Advice::LinuxDontDump)?;
         mapping.keep_from_children().map(|()| mapping)
+    }
+
+    /// Makes the first `len` bytes of a growing mapping usable.
+    pub fn open(&self, len: usize) -> io::Result<()> {
+        let access = MprotectFlags::READ | MprotectFlags::WRITE;
+        // SAFETY: the range is in this mapping, and only gains access.
+        Ok(unsafe { rustix::mm::mprotect(self.address(0, len).cast(), len, access) }?)
     }
 
     fn sealed(file: impl AsFd, len: usize) -> io::Result<Mapping> {

@@ -85,7 +85,6 @@ struct RawVerbs {
     is_dead: bool,
     max_payload: usize,
     node: Option<u32>,
-    process: u32,
     counters: Counters,
 }
 
@@ -127,7 +126,6 @@ pub(crate) fn open(
         is_dead: false,
         max_payload: mtu.min(wishes.max_datagram),
         node: wishes.node,
-        process: std::process::id(),
         counters: wishes.counters.clone(),
     }))
 }
@@ -296,8 +294,7 @@ impl Raw for RawVerbs {
         }
         let mut leases = ArrayVec::new();
         for buffer in buffers {
-            let is_safe =
-                crate::sys::pins_survive_forks() || OwnHeap::locate(buffer, self.process).is_some();
+            let is_safe = self.cache.may_pin(buffer);
             let bytes = addresses(buffer);
             let lease = (is_safe && !bytes.is_empty())
                 .then(|| self.cache.acquire(&bytes, Some(buffer.region())));

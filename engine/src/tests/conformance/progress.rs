@@ -1,12 +1,14 @@
 //! A call that has returned never needs its caller to call again.
 
 use std::io::{Read, Write, pipe};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::*;
 
 over! { [shm, storm, udp, verbs]:
     packed_and_large_sends_leave_while_their_core_is_away,
     a_core_that_is_away_is_busy_and_not_lost,
+    a_wait_that_only_its_hook_can_end_ends_under_each_policy,
 }
 over! { [storm, udp, verbs]:
     a_dropped_datagram_is_resent_while_its_core_blocks_on_a_pipe,
@@ -149,4 +151,21 @@ fn a_parked_ring_wakes_for_its_next_message(over: Over) {
         }
         Ok(())
     });
+}
+
+fn a_wait_that_only_its_hook_can_end_ends_under_each_policy(over: Over) {
+    for policy in ["spin", "yield", "sleep"] {
+        let runs = Arc::new(AtomicUsize::new(0));
+        let job = over.try_job(Config::default().cores(2).idle(policy), move |core, _| {
+            let counted = runs.clone();
+            if core.rank() == Rank(0) {
+                core.while_waiting(move || _ = counted.fetch_add(1, Relaxed));
+            }
+            while core.rank() == Rank(1) && runs.load(Relaxed) < 300 {
+                std::thread::yield_now();
+            }
+            core.barrier()
+        });
+        assert_eq!(job, Ok(()));
+    }
 }

@@ -1,0 +1,96 @@
+// libspinwire_mpi: an MPI program's MPI_Allreduce, MPI_Barrier and MPI_Bcast, run on spinwire.
+//
+// A collective works only if all its ranks take it the same way. So each choice here rests on what
+// MPI requires to be equal on all of them, or on what they have agreed on through MPI.
+#ifndef SPINWIRE_MPI_LAYER_H
+#define SPINWIRE_MPI_LAYER_H
+
+#include <mpi.h>
+#include <spinwire.h>
+#include <stdatomic.h>
+
+#pragma GCC visibility push(hidden)
+
+enum call { ALLREDUCE, BARRIER, BCAST, CALLS };
+
+// library.c
+
+#define LIBRARY_CALLS(X)                                                                           \
+  X(allreduce)                                                                                     \
+  X(barrier) X(broadcast) X(close) X(config_exchange) X(config_free) X(config_get) X(config_new)   \
+      X(config_set) X(error_message) X(group_free) X(group_member) X(group_of) X(open)             \
+          X(take_over) X(while_waiting)
+
+extern struct library {
+#define FIELD(name) __typeof__(spinwire_##name) *name;
+  LIBRARY_CALLS(FIELD)
+#undef FIELD
+} spinwire;
+
+// Fills in `spinwire`, or says why it cannot.
+const char *load_library(void);
+
+// setup.c
+
+extern struct layer {
+  spinwire_core *core; // NULL while MPI keeps every call
+  MPI_Comm world;      // a copy that carries none of the program's messages
+  MPI_Comm self;       // likewise
+  int rank;
+  bool checks;
+  bool is_multiple; // MPI lets several threads in at once
+  uint64_t taken[CALLS];
+  _Atomic uint64_t passed[CALLS];
+} layer;
+
+extern const char *const CALL_NAMES[CALLS];
+
+// Lets MPI move its own traffic along.
+void progress(void *unused);
+
+// Prints the reason, and hands the error to the communicator's handler. Returns it, if that does.
+int fail(MPI_Comm comm, enum call call, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+// routes.c
+
+// The group that stands for a communicator.
+struct route {
+  spinwire_group group;
+  int size;
+  struct route *next_freed;
+};
+
+void start_routes(int size);
+
+// NULL if MPI keeps the communicator's calls. The first time, this is a collective.
+const struct route *find_route(MPI_Comm comm);
+
+// datatypes.c
+
+// An allreduce in spinwire's terms.
+struct reduction {
+  spinwire_type type;
+  spinwire_op op;
+  size_t count;
+  size_t width; // of an element
+};
+
+void start_datatypes(void);
+
+// False if spinwire has no such type or operation.
+bool translate(MPI_Datatype type, MPI_Op op, size_t count, struct reduction *reduction);
+
+// Whether a buffer of this type is just its values' bytes, in order.
+bool is_plain(MPI_Datatype type);
+
+// check.c: each returns an MPI error code.
+
+// `input` is a copy of this rank's, and is overwritten.
+int check_allreduce(void *input, const void *result, int count, MPI_Datatype type, MPI_Op op,
+                    MPI_Comm comm, const struct reduction *reduction);
+int check_bcast(const void *bytes, int len, int root, MPI_Comm comm);
+
+#pragma GCC visibility pop
+
+#endif

@@ -1,0 +1,168 @@
+// Starting with MPI_Init, and ending with MPI_Finalize.
+#include "layer.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+struct layer layer;
+const char *const CALL_NAMES[CALLS] = {"MPI_Allreduce", "MPI_Barrier", "MPI_Bcast"};
+
+static bool prints_summary;
+
+static void say(const char *what, const char *why) {
+  fprintf(stderr, "spinwire: rank %d: %s: %s\n", layer.rank, what, why);
+}
+
+int fail(MPI_Comm comm, enum call call, const char *format, ...) {
+  char why[1024];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(why, sizeof why, format, arguments);
+  va_end(arguments);
+  say(CALL_NAMES[call], why);
+  PMPI_Comm_call_errhandler(comm, MPI_ERR_OTHER);
+  return MPI_ERR_OTHER;
+}
+
+// A probe that finds nothing has to look at the network.
+void progress(void *unused) {
+  (void)unused;
+  int found;
+  PMPI_Iprobe(MPI_ANY_SOURCE, 0, layer.world, &found, MPI_STATUS_IGNORE);
+}
+
+static int allgather(void *unused, const void *own, size_t len, void *all) {
+  (void)unused;
+  return PMPI_Allgather(own, (int)len, MPI_BYTE, all, (int)len, MPI_BYTE, layer.world);
+}
+
+static uint64_t setting(const spinwire_config *config, const char *name, uint64_t otherwise) {
+  uint64_t value;
+  return config && spinwire.config_get(config, name, &value) == SPINWIRE_OK ? value : otherwise;
+}
+
+static bool on_any_rank(bool holds) {
+  int any = holds;
+  PMPI_Allreduce(MPI_IN_PLACE, &any, 1, MPI_INT, MPI_MAX, layer.world);
+  return any;
+}
+
+// Whether no rank has a `problem`. If any has, the lowest tells of it.
+static bool all_can_go_on(const char *problem) {
+  int lowest = problem ? layer.rank : INT_MAX;
+  PMPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, layer.world);
+  if (lowest == layer.rank) say("MPI keeps all its collectives", problem);
+  return lowest == INT_MAX;
+}
+
+static const char *problem_of(spinwire_result result) {
+  return result == SPINWIRE_OK ? NULL : spinwire.error_message();
+}
+
+// A rank without this library takes part in nothing that follows.
+static bool all_arrive(double seconds) {
+  MPI_Request barrier;
+  PMPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+  double deadline = PMPI_Wtime() + seconds;
+  for (int has_ended; PMPI_Wtime() < deadline; sched_yield()) {
+    PMPI_Test(&barrier, &has_ended, MPI_STATUS_IGNORE);
+    if (has_ended) return true;
+  }
+  return false;
+}
+
+static void print_summary(void) {
+  uint64_t own[2 * CALLS], all[2 * CALLS];
+  for (int call = 0; call < CALLS; call++) {
+    own[call] = layer.taken[call];
+    own[CALLS + call] = layer.passed[call];
+  }
+  PMPI_Reduce(own, all, 2 * CALLS, MPI_UINT64_T, MPI_SUM, 0, layer.world);
+  for (int call = 0; call < CALLS && layer.rank == 0; call++)
+    fprintf(stderr, "spinwire: %s: took %" PRIu64 " of %" PRIu64 " calls, over all ranks\n",
+            CALL_NAMES[call], all[call], all[call] + all[CALLS + call]);
+}
+
+static void close_core(void) {
+  spinwire_core *core = layer.core;
+  layer.core = NULL;
+  if (core && spinwire.take_over(core) == SPINWIRE_OK && spinwire.close(core) != SPINWIRE_OK)
+    say("closing", spinwire.error_message());
+}
+
+// MPI_Finalize, in any language, first deletes the attributes of MPI_COMM_SELF. This one was set
+// first, and so goes after those of libraries that may still make collectives.
+static int stop(MPI_Comm comm, int key, void *value, void *unused) {
+  (void)comm, (void)key, (void)value, (void)unused;
+  if (prints_summary) print_summary();
+  PMPI_Barrier(layer.world);
+  close_core();
+  PMPI_Comm_free(&layer.world);
+  PMPI_Comm_free(&layer.self);
+  return MPI_SUCCESS;
+}
+
+static void open_core(spinwire_config *config, int size) {
+  spinwire.config_set(config, "cores", "1");
+  // MPI's launcher has placed the process, and any of its threads may make the next call.
+  spinwire.config_set(config, "pin", "false");
+  spinwire.config_exchange(config, (uint32_t)layer.rank, (uint32_t)size, allgather, NULL);
+  if (all_can_go_on(problem_of(spinwire.open(config, &layer.core)))) {
+    spinwire.while_waiting(layer.core, progress, NULL);
+    // A network that carries MPI need not carry spinwire.
+    if (all_can_go_on(problem_of(spinwire.barrier(layer.core, SPINWIRE_WORLD, NULL)))) {
+      start_datatypes();
+      start_routes(size);
+      return;
+    }
+  }
+  close_core();
+}
+
+static int start(spinwire_config *config, const char *problem) {
+  int size, level, key;
+  PMPI_Comm_rank(MPI_COMM_WORLD, &layer.rank);
+  PMPI_Comm_size(MPI_COMM_WORLD, &size);
+  PMPI_Query_thread(&level);
+  if (!all_arrive((double)setting(config, "join_timeout", 60000000000) / 1e9)) {
+    say("MPI_Init", "not every rank has started libspinwire_mpi within SPINWIRE_JOIN_TIMEOUT; "
+                    "have the launcher pass LD_PRELOAD to all of them");
+    PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
+    return MPI_ERR_OTHER;
+  }
+  PMPI_Comm_dup(MPI_COMM_WORLD, &layer.world);
+  PMPI_Comm_dup(MPI_COMM_SELF, &layer.self);
+  PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &key, NULL);
+  PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+
+  layer.checks = on_any_rank(setting(config, "mpi_check", false));
+  prints_summary = on_any_rank(setting(config, "mpi_summary", false));
+  layer.is_multiple = level == MPI_THREAD_MULTIPLE;
+  if (!problem && layer.is_multiple && !setting(config, "mpi_serialized", false))
+    problem = "the program has MPI_THREAD_MULTIPLE; if it never has two threads in collectives at "
+              "once, set SPINWIRE_MPI_SERIALIZED=true";
+  if (all_can_go_on(problem) && size > 1) open_core(config, size);
+  return MPI_SUCCESS;
+}
+
+static int after_init(int result) {
+  if (result != MPI_SUCCESS) return result;
+  spinwire_config *config = NULL;
+  const char *why = load_library();
+  if (!why) why = problem_of(spinwire.config_new(&config));
+  // MPI may load something, and so overwrite the loader's message.
+  char problem[1024];
+  snprintf(problem, sizeof problem, "%s", why ? why : "");
+  result = start(config, why ? problem : NULL);
+  if (config) spinwire.config_free(config);
+  return result;
+}
+
+int MPI_Init(int *argc, char ***argv) { return after_init(PMPI_Init(argc, argv)); }
+
+int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
+  return after_init(PMPI_Init_thread(argc, argv, required, provided));
+}

@@ -1,0 +1,215 @@
+//! Connecting to peers, and calling them.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use spinwire::foreign::{self, peer_from_bits, peer_to_bits};
+use spinwire::rpc::{Context, Failure, Procedure, Started};
+use spinwire::{Buffer, Error, Rank};
+
+use crate::arguments::{array, needed, out, text};
+use crate::callbacks::enter_context;
+use crate::core::{Kept, enter, spinwire_core};
+use crate::error::spinwire_result::{self, SPINWIRE_OK};
+use crate::error::{Fault, record};
+
+/// So many buffers of up to so many bytes are kept for later calls.
+const SPARE: (usize, usize) = (1024, 64 << 10);
+
+/// One connection of one core: to a rank of its job, a service or a client. Once that has ended, its
+/// calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
+pub type spinwire_peer = u64;
+
+/// What is called, from SPINWIRE_PROCEDURE().
+pub type spinwire_procedure = u64;
+
+/// A call that spinwire_start_call() has started, until its callback runs.
+pub type spinwire_outgoing = u64;
+
+/// Takes the end of a call. After an error, the spinwire_error_ functions tell of it. `reply` lasts
+/// until this returns.
+pub type spinwire_on_reply = Option<
+    extern "C" fn(
+        arg: *mut c_void,
+        core: &spinwire_core,
+        result: spinwire_result,
+        reply: *const c_void,
+        len: usize,
+    ),
+>;
+
+pub(crate) struct Outgoing {
+    started: Started,
+    on_reply: extern "C" fn(*mut c_void, &spinwire_core, spinwire_result, *const c_void, usize),
+    arg: *mut c_void,
+}
+
+impl Outgoing {
+    fn end(self, core: &spinwire_core, reply: Result<&[u8], Error>) {
+        let (result, reply) = match reply {
+            Ok(reply) => (SPINWIRE_OK, reply),
+            Err(error) => (record(Fault::Engine(error)), &[][..]),
+        };
+        (self.on_reply)(self.arg, core, result, reply.as_ptr().cast(), reply.len());
+    }
+
+    pub fn abandon(self, core: &spinwire_core) {
+        self.end(core, Err(foreign::call_error(Failure::Cancelled, true)));
+    }
+}
+
+#[inline]
+pub(crate) fn procedure_of(bits: spinwire_procedure) -> Procedure {
+    Procedure::new((bits >> 32) as u32, (bits >> 16) as u16, bits as u16)
+}
+
+/// Connects to the service at "HOST:PORT", through the best fabric that the two share. `key` is the
+/// service's. It tries once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_connect(
+    core: Option<&spinwire_core>,
+    address: *const c_char,
+    key: *const c_char,
+    peer: Option<&mut MaybeUninit<spinwire_peer>>,
+) -> spinwire_result {
+    let peer = out(peer, "peer");
+    enter(core, |core, _| {
+        // SAFETY: both are C strings.
+        let (peer, address, key) = unsafe { (peer?, text(address, "address")?, text(key, "key")?) };
+        *peer = peer_to_bits(core.connect(address, key)?);
+        Ok(())
+    })
+}
+
+/// Ends the connection to a service or a client, and with it the calls either way.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_disconnect(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+) -> spinwire_result {
+    enter(core, |core, _| {
+        core.disconnect(peer_from_bits(peer));
+        Ok(())
+    })
+}
+
+/// Gives another rank of the job as a peer to call.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_peer_of(
+    core: Option<&spinwire_core>,
+    rank: u32,
+    peer: Option<&mut MaybeUninit<spinwire_peer>>,
+) -> spinwire_result {
+    let peer = out(peer, "peer");
+    enter(core, |core, _| {
+        *peer? = peer_to_bits(core.peer(Rank(rank))?);
+        Ok(())
+    })
+}
+
+/// Calls a procedure, which runs at most once, and waits for its reply. That lasts until the core's
+/// next spinwire_call() has returned. Callbacks run meanwhile.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_call(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+    procedure: spinwire_procedure,
+    request: *const c_void,
+    len: usize,
+    reply: Option<&mut MaybeUninit<*const c_void>>,
+    reply_len: Option<&mut MaybeUninit<usize>>,
+) -> spinwire_result {
+    let (reply, reply_len) = (out(reply, "reply"), out(reply_len, "reply_len"));
+    enter(core, |core, Kept { replies, .. }| {
+        // SAFETY: it is the caller's for the length of the call, or the last reply, which stays.
+        let request = unsafe { array(request.cast(), len, "request") }?;
+        let (reply, reply_len) = (reply?, reply_len?);
+        replies.swap(0, 1);
+        core.call(peer_from_bits(peer), procedure_of(procedure), request, &mut replies[0])?;
+        (*reply, *reply_len) = (replies[0].as_ptr().cast(), replies[0].len());
+        Ok(())
+    })
+}
+
+/// Makes a one-way call. spinwire_flush() waits until all have been handled, and reports the first
+/// that failed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_notify(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+    procedure: spinwire_procedure,
+    request: *const c_void,
+    len: usize,
+) -> spinwire_result {
+    enter(core, |core, _| {
+        // SAFETY: it is the caller's buffer for the length of the call.
+        let request = unsafe { array(request.cast(), len, "request") }?;
+        Ok(core.notify(peer_from_bits(peer), procedure_of(procedure), request)?)
+    })
+}
+
+/// Copies the request and starts a call, with the core's time-out as it is now. `call` may be NULL.
+/// Also in a callback.
+///
+/// Unless this fails, `on_reply` runs exactly once: where a handler could, or else in
+/// spinwire_close(). Replies come in any order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_start_call(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+    procedure: spinwire_procedure,
+    request: *const c_void,
+    len: usize,
+    on_reply: spinwire_on_reply,
+    arg: *mut c_void,
+    call: Option<&mut MaybeUninit<spinwire_outgoing>>,
+) -> spinwire_result {
+    let call = out(call, "call");
+    enter_context(core, |link, context, calls| {
+        // SAFETY: it is the caller's buffer for the length of the call.
+        let request = unsafe { array(request.cast(), len, "request") }?;
+        let (on_reply, mut copy) =
+            (needed(on_reply, "on_reply")?, calls.spare.pop().unwrap_or_default());
+        copy.try_reserve(len).map_err(|_| foreign::call_error(Failure::Overloaded, false))?;
+        copy.extend_from_slice(request);
+        let handle = calls.outgoing.add(|handle| {
+            let then = move |reply, context: &mut Context<'_>| {
+                // SAFETY: this core runs it.
+                deliver(unsafe { link.get() }, context, handle, reply)
+            };
+            let (peer, timeout) = (peer_from_bits(peer), core.and_then(spinwire_core::timeout));
+            let started = context.call(peer, procedure_of(procedure), copy.into(), timeout, then);
+            Ok(Outgoing { started, on_reply, arg })
+        })?;
+        call.into_iter().for_each(|call| *call = handle);
+        Ok(())
+    })
+}
+
+fn deliver(
+    core: &spinwire_core,
+    context: &mut Context<'_>,
+    handle: spinwire_outgoing,
+    reply: spinwire::Result<Buffer>,
+) {
+    let Ok(outgoing) = core.callbacks.calls.borrow_mut().outgoing.take(handle) else { return };
+    core.callbacks.run(context, || outgoing.end(core, reply.as_deref().map_err(Error::clone)));
+    let (mut buffer, spare) =
+        (reply.unwrap_or_default().into_vec(), &mut core.callbacks.calls.borrow_mut().spare);
+    if spare.len() < SPARE.0 && buffer.capacity() <= SPARE.1 {
+        buffer.clear();
+        spare.push(buffer);
+    }
+}
+
+/// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already here.
+/// The peer may still run it. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_cancel_call(
+    core: Option<&spinwire_core>,
+    call: spinwire_outgoing,
+) -> spinwire_result {
+    enter_context(core, |_, context, calls| {
+        calls.outgoing.get(call).map(|outgoing| context.cancel(outgoing.started))
+    })
+}

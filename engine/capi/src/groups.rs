@@ -1,0 +1,148 @@
+//! Groups of ranks.
+
+use std::mem::MaybeUninit;
+
+use spinwire::{Core, Group, Rank, foreign};
+
+use crate::arguments::{array, out};
+use crate::core::{enter, spinwire_core};
+use crate::error::Outcome;
+use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
+use crate::handles::Handles;
+
+/// Ranks that run collectives together, as one member holds them. A root goes by its rank in the
+/// job, and blocks and counts are in the order of the members.
+pub type spinwire_group = u64;
+
+/// The group of all the job's ranks.
+pub const SPINWIRE_WORLD: spinwire_group = 1;
+
+pub(crate) struct Groups {
+    world: Group,
+    others: Handles<Group>,
+}
+
+impl Groups {
+    pub fn new(world: Group) -> Groups {
+        Groups { world, others: Handles::new("the group has been freed, or is not this core's") }
+    }
+
+    #[inline]
+    pub fn get(&self, group: spinwire_group) -> Outcome<&Group> {
+        if group == SPINWIRE_WORLD { Ok(&self.world) } else { self.others.get(group) }
+    }
+}
+
+/// The body of a call that makes a group out of `parent`.
+fn form(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+    make: impl FnOnce(&mut Core, &Group) -> Outcome<Group>,
+) -> spinwire_result {
+    let group = out(group, "group");
+    enter(core, |core, kept| {
+        let (group, parent) = (group?, kept.groups.get(parent)?.clone());
+        *group = kept.groups.others.add(|_| make(core, &parent))?;
+        Ok(())
+    })
+}
+
+/// A blocking collective that puts the members of `parent` with each `colour` into a new group. They
+/// are in order of `key`, and where that is equal as they were.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_split(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    colour: u64,
+    key: i64,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+) -> spinwire_result {
+    form(core, parent, group, |core, parent| Ok(parent.split(core, colour, key)?))
+}
+
+/// Makes a group of the listed ranks, for a program whose members can already talk to each other.
+///
+/// Only they call it, with the same list, and with a `label` that none of them has given another
+/// group. It sends nothing, so the program sees to it that all have returned before any uses it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_group_of(
+    core: Option<&spinwire_core>,
+    members: *const u32,
+    count: usize,
+    label: u64,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+) -> spinwire_result {
+    form(core, SPINWIRE_WORLD, group, |core, _| {
+        // SAFETY: it is the caller's array for the length of the call.
+        let members = unsafe { array(members, count, "members") }?;
+        let members: Vec<_> = members.iter().copied().map(Rank).collect();
+        Ok(foreign::labelled_group(core, &members, label)?)
+    })
+}
+
+/// Makes a new group of the members that remain, and revokes `parent`. It waits until each member has
+/// called it, died, closed or freed the group. All that return get the same members.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_shrink(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+) -> spinwire_result {
+    form(core, parent, group, |core, parent| Ok(parent.shrink(core)?))
+}
+
+/// Fails the group's pending and later collectives on every member, with SPINWIRE_ERR_REVOKED.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_revoke(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+) -> spinwire_result {
+    enter(core, |core, kept| Ok(kept.groups.get(group)?.revoke(core)?))
+}
+
+/// Gives the number of members, and this core's place among them. Either may be NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_size(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+    size: Option<&mut MaybeUninit<usize>>,
+    index: Option<&mut MaybeUninit<usize>>,
+) -> spinwire_result {
+    let places = [out(size, "size"), out(index, "index")];
+    enter(core, |_, kept| {
+        let group = kept.groups.get(group)?;
+        for (place, value) in places.into_iter().zip([group.size(), group.index()]) {
+            place.into_iter().for_each(|place| *place = value);
+        }
+        Ok(())
+    })
+}
+
+/// Gives the rank in the job of the member at `index`.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_member(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+    index: usize,
+    rank: Option<&mut MaybeUninit<u32>>,
+) -> spinwire_result {
+    let rank = out(rank, "rank");
+    enter(core, |_, kept| {
+        let member = kept.groups.get(group)?.members().get(index);
+        *rank? = member.ok_or(SPINWIRE_ERR_ARGUMENT.because("the group has no such member"))?.0;
+        Ok(())
+    })
+}
+
+/// Leaves a group, once the collectives that have been started on it are released. It does not wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_free(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+) -> spinwire_result {
+    enter(core, |_, kept| match group {
+        SPINWIRE_WORLD => Err(SPINWIRE_ERR_ARGUMENT.because("SPINWIRE_WORLD cannot be freed")),
+        _ => kept.groups.others.take(group).map(drop),
+    })
+}

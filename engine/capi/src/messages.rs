@@ -1,0 +1,200 @@
+//! Tagged messages.
+
+use std::ffi::{c_char, c_void};
+use std::mem::MaybeUninit;
+
+use spinwire::foreign::{self, Started};
+use spinwire::{Error, FabricKind, Rank, Source, Status, Tag, Tags};
+
+use crate::arguments::{array, out, span};
+use crate::core::{enter, spinwire_core};
+use crate::error::Outcome;
+use crate::error::spinwire_result::{self, SPINWIRE_AGAIN, SPINWIRE_ERR_ARGUMENT};
+use crate::requests::spinwire_request;
+
+/// As the source of a receive: any rank, this core included.
+pub const SPINWIRE_ANY_RANK: u32 = u32::MAX;
+/// As the tag of a receive: any. All other values are the program's.
+pub const SPINWIRE_ANY_TAG: u64 = u64::MAX;
+
+/// Describes a message. Wherever a call fills one in, it may be given NULL.
+#[repr(C)]
+#[derive(Default)]
+pub struct spinwire_status {
+    /// Its tag.
+    pub tag: u64,
+    /// Its length in bytes. After SPINWIRE_ERR_TRUNCATED, that is more than was received.
+    pub len: usize,
+    /// Who sent it or, for a send, who it went to.
+    pub rank: u32,
+}
+
+/// Where a status is to go, if anywhere.
+pub(crate) struct Report<'a>(Option<&'a mut spinwire_status>);
+
+impl<'a> Report<'a> {
+    #[inline]
+    pub fn to(status: Option<&'a mut MaybeUninit<spinwire_status>>) -> Report<'a> {
+        Report(out(status, "status").ok())
+    }
+
+    #[inline]
+    pub fn of(self, result: spinwire::Result<Status>) -> Outcome {
+        if let Some(status) = self.0
+            && let Ok(Status { rank, tag, len, .. }) | Err(Error::Truncated { rank, tag, len, .. }) =
+                result
+        {
+            *status = spinwire_status { tag: tag.0, len, rank: rank.0 };
+        }
+        Ok(result.map(drop)?)
+    }
+}
+
+#[inline]
+fn source(from: u32) -> Source {
+    if from == SPINWIRE_ANY_RANK { Source::Any } else { Rank(from).into() }
+}
+
+#[inline]
+fn tags(tag: u64) -> Tags {
+    if tag == SPINWIRE_ANY_TAG { Tags::Any } else { Tag(tag).into() }
+}
+
+#[inline]
+fn one_tag(tag: u64) -> Outcome<Tag> {
+    match tags(tag) {
+        Tags::Only(tag) => Ok(tag),
+        _ => Err(SPINWIRE_ERR_ARGUMENT.because("a send cannot have SPINWIRE_ANY_TAG")),
+    }
+}
+
+/// Sends a message, and returns when `data` may be used again. Up to 8 KiB, that is without waiting
+/// for a receive. Messages between two ranks arrive exactly once, and are matched in order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_send(
+    core: Option<&spinwire_core>,
+    to: u32,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+) -> spinwire_result {
+    enter(core, |core, _| {
+        // SAFETY: it is the caller's buffer for the length of the call.
+        let data = unsafe { array(data.cast(), len, "data") }?;
+        Ok(core.send(Rank(to), one_tag(tag)?, data)?)
+    })
+}
+
+/// Waits for the oldest message that fits `from` and `tag`, and writes it to `buffer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_recv(
+    core: Option<&spinwire_core>,
+    from: u32,
+    tag: u64,
+    buffer: *mut c_void,
+    capacity: usize,
+    status: Option<&mut MaybeUninit<spinwire_status>>,
+) -> spinwire_result {
+    let report = Report::to(status);
+    enter(core, |core, _| {
+        // SAFETY: it is the caller's buffer for the length of the call, which only writes it.
+        let buffer = unsafe { span(buffer.cast(), capacity, "buffer")?.as_mut() };
+        report.of(core.recv(source(from), tags(tag), buffer))
+    })
+}
+
+/// Waits for a message that fits, and describes it without receiving it.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_probe(
+    core: Option<&spinwire_core>,
+    from: u32,
+    tag: u64,
+    status: Option<&mut MaybeUninit<spinwire_status>>,
+) -> spinwire_result {
+    let report = Report::to(status);
+    enter(core, |core, _| report.of(core.probe(source(from), tags(tag))))
+}
+
+/// Like spinwire_probe(), but polls once and then returns SPINWIRE_AGAIN if there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_try_probe(
+    core: Option<&spinwire_core>,
+    from: u32,
+    tag: u64,
+    status: Option<&mut MaybeUninit<spinwire_status>>,
+) -> spinwire_result {
+    let report = Report::to(status);
+    enter(core, |core, _| {
+        let found = core.try_probe(source(from), tags(tag)).transpose();
+        report.of(found.ok_or(SPINWIRE_AGAIN.because("no such message has arrived"))?)
+    })
+}
+
+/// Starts a send. `data` must stay as it is until the request has been released.
+///
+/// The first after a poll leaves at once. Later ones are packed together, and leave when they fill a
+/// batch or at the next poll or wait.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_isend(
+    core: Option<&spinwire_core>,
+    to: u32,
+    tag: u64,
+    data: *const c_void,
+    len: usize,
+    request: Option<&mut MaybeUninit<spinwire_request>>,
+) -> spinwire_result {
+    let request = out(request, "request");
+    enter(core, |core, kept| {
+        let (request, tag) = (request?, one_tag(tag)?);
+        // SAFETY: the caller keeps it until the request is released, and a send only reads it.
+        let data = unsafe { foreign::borrow(span(data.cast(), len, "data")?) };
+        *request = kept.requests.add(|_| Ok(Started::Send(core.isend(Rank(to), tag, data))))?;
+        Ok(())
+    })
+}
+
+/// Starts a receive. `buffer` is the library's until the request has been released.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_irecv(
+    core: Option<&spinwire_core>,
+    from: u32,
+    tag: u64,
+    buffer: *mut c_void,
+    capacity: usize,
+    request: Option<&mut MaybeUninit<spinwire_request>>,
+) -> spinwire_result {
+    let request = out(request, "request");
+    enter(core, |core, kept| {
+        let request = request?;
+        // SAFETY: the caller leaves it alone until the request is released, by a wait or by
+        // cancelling, which closing does too.
+        let buffer = unsafe { foreign::borrow(span(buffer.cast(), capacity, "buffer")?) };
+        let start = |_| Ok(Started::Receive(core.irecv(source(from), tags(tag), buffer)));
+        *request = kept.requests.add(start)?;
+        Ok(())
+    })
+}
+
+/// Waits until every message and one-way call so far has reached its peer. Reports, once, those that
+/// could not be delivered.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_flush(core: Option<&spinwire_core>) -> spinwire_result {
+    enter(core, |core, _| Ok(core.flush()?))
+}
+
+/// Names the fabric that carries messages to `rank`: "shm", "verbs", "udp", "xdp", or else "none".
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_fabric_to(
+    core: Option<&spinwire_core>,
+    rank: u32,
+    name: Option<&mut MaybeUninit<*const c_char>>,
+) -> spinwire_result {
+    let name = out(name, "name");
+    enter(core, |core, _| {
+        let known = [c"shm", c"verbs", c"udp", c"xdp"];
+        let own = core.fabric_to(Rank(rank)).map(FabricKind::name).unwrap_or_default();
+        let found = known.into_iter().find(|known| known.to_bytes() == own.as_bytes());
+        *name? = found.unwrap_or(c"none").as_ptr();
+        Ok(())
+    })
+}

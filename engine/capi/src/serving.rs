@@ -1,0 +1,262 @@
+//! Serving calls.
+
+use std::ffi::{CString, c_char, c_void};
+use std::mem::MaybeUninit;
+
+use spinwire::foreign::peer_to_bits;
+use spinwire::rpc::{Bytes, Call, Deferred, Failure, Listener, PeerEvent};
+
+use self::spinwire_event::*;
+use crate::arguments::{array, c_text, handle, needed, out, text};
+use crate::callbacks::{Link, enter_context};
+use crate::calling::{procedure_of, spinwire_peer, spinwire_procedure};
+use crate::core::{enter, spinwire_core};
+use crate::error::boundary;
+use crate::error::spinwire_result::{self, SPINWIRE_AGAIN, SPINWIRE_ERR_CANCELLED};
+
+/// An address at which clients find a service. Any thread may use it.
+pub struct spinwire_listener {
+    listener: Listener,
+    address: CString,
+}
+
+/// A call that has come to this core, until it is answered. The number may visit other threads, but
+/// only its core can answer.
+pub type spinwire_incoming = u64;
+
+/// Serves a procedure, and must not block. `request` has no alignment, and lasts until this returns.
+/// By then the call is answered or deferred; otherwise its caller gets SPINWIRE_ERR_HANDLER, unless it
+/// is one-way.
+///
+/// Handlers, and the callbacks for replies and peers, run on the core's thread, within
+/// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call() and _notify().
+pub type spinwire_handler = Option<
+    extern "C" fn(
+        arg: *mut c_void,
+        core: &spinwire_core,
+        call: spinwire_incoming,
+        peer: spinwire_peer,
+        request: *const c_void,
+        len: usize,
+    ),
+>;
+
+/// News of a peer. Later releases may add kinds, which a program passes over.
+#[repr(C)]
+pub enum spinwire_event {
+    /// A connection has been made, or a rank has had its first call from or to this core.
+    SPINWIRE_PEER_JOINED = 1,
+    /// The connection has been closed.
+    SPINWIRE_PEER_LEFT = 2,
+    /// The peer has crashed or fallen silent.
+    SPINWIRE_PEER_LOST = 3,
+}
+
+/// Takes news of a peer. `reason` says who has gone and why, and lasts until this returns.
+pub type spinwire_on_event = Option<
+    extern "C" fn(
+        arg: *mut c_void,
+        core: &spinwire_core,
+        peer: spinwire_peer,
+        event: spinwire_event,
+        reason: *const c_char,
+    ),
+>;
+
+pub(crate) struct Incoming {
+    answer: Deferred,
+    is_deferred: bool,
+}
+
+/// Listens at "HOST:PORT", where port 0 takes a free one. Clients need the same `key`, which may be
+/// empty only on a loopback address.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_listen(
+    address: *const c_char,
+    key: *const c_char,
+    listener: Option<&mut MaybeUninit<*mut spinwire_listener>>,
+) -> spinwire_result {
+    boundary(|| {
+        let place = out(listener, "listener")?;
+        crate::log::start();
+        // SAFETY: both are C strings.
+        let (address, key) = unsafe { (text(address, "address")?, text(key, "key")?) };
+        let listener = Listener::bind(address, key)?;
+        *place = handle(spinwire_listener { address: c_text(listener.address()), listener });
+        Ok(())
+    })
+}
+
+/// The address that it listens at, with the real port. It lasts as long as the listener.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_listener_address(listener: Option<&spinwire_listener>) -> *const c_char {
+    listener.map_or(c"", |listener| &listener.address).as_ptr()
+}
+
+/// Frees it and its address, unless it is NULL. Clients that have connected stay.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_listener_free(listener: Option<Box<spinwire_listener>>) {
+    boundary(|| {
+        drop(listener);
+        Ok(())
+    });
+}
+
+/// Has this core take a share of the listener's clients, until it drains or closes.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_serve(
+    core: Option<&spinwire_core>,
+    listener: Option<&spinwire_listener>,
+) -> spinwire_result {
+    enter(core, |core, _| Ok(core.serve(&needed(listener, "listener")?.listener)?))
+}
+
+/// Has `handler` serve a procedure on this core, in place of any earlier one. With NULL, none does.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_register(
+    core: Option<&spinwire_core>,
+    procedure: spinwire_procedure,
+    handler: spinwire_handler,
+    arg: *mut c_void,
+) -> spinwire_result {
+    let link = needed(core.map(Link::to), "core");
+    enter(core, |core, _| {
+        let (link, Some(handler)) = (link?, handler) else {
+            core.unregister(procedure_of(procedure));
+            return Ok(());
+        };
+        let serve = move |request: Bytes<'_>, call: Call<'_>| {
+            // SAFETY: this core runs it.
+            let (core, peer) = (unsafe { link.get() }, peer_to_bits(call.peer()));
+            lend(core, call, |call| {
+                handler(arg, core, call, peer, request.as_ptr().cast(), request.len())
+            });
+        };
+        Ok(core.register(procedure_of(procedure), serve)?)
+    })
+}
+
+/// Gives a call a number for `handler`, and ends it if that has neither answered nor deferred it.
+#[inline]
+fn lend(core: &spinwire_core, call: Call<'_>, handler: impl FnOnce(spinwire_incoming)) {
+    let (is_one_way, (answer, mut context)) = (call.is_one_way(), call.defer());
+    let calls = &core.callbacks.calls;
+    let added = calls.borrow_mut().incoming.add(|_| Ok(Incoming { answer, is_deferred: false }));
+    let Ok(handle) = added else { return };
+    core.callbacks.run(&mut context, || handler(handle));
+    let incoming = &mut calls.borrow_mut().incoming;
+    if incoming.get(handle).is_ok_and(|call| !call.is_deferred)
+        && let Ok(Incoming { answer, .. }) = incoming.take(handle)
+    {
+        if is_one_way {
+            context.reply(answer, &[])
+        } else {
+            context.fail(answer, Failure::Unanswered)
+        }
+    }
+}
+
+/// Lets a call be answered after its handler has returned. It must be answered in the end, even if it
+/// is one-way or no longer wanted. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_defer(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+) -> spinwire_result {
+    enter_context(core, |_, _, calls| {
+        calls.incoming.get_mut(call).map(|call| call.is_deferred = true)
+    })
+}
+
+/// Answers a call with a copy of `reply`. If nobody waits for that, it is dropped. Also in a callback.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_reply(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+    reply: *const c_void,
+    len: usize,
+) -> spinwire_result {
+    enter_context(core, |_, context, calls| {
+        // SAFETY: it is the caller's buffer for the length of the call.
+        let reply = unsafe { array(reply.cast(), len, "reply") }?;
+        calls.incoming.take(call).map(|call| context.reply(call.answer, reply))
+    })
+}
+
+/// Answers a call with SPINWIRE_ERR_HANDLER, and a code of the program's. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_fail(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+    code: u64,
+) -> spinwire_result {
+    enter_context(core, |_, context, calls| {
+        calls.incoming.take(call).map(|call| context.fail(call.answer, Failure::Code(code)))
+    })
+}
+
+/// Answers a call that has had no effect with SPINWIRE_ERR_OVERLOADED, so that its caller knows that it
+/// can try again. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_refuse(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+) -> spinwire_result {
+    enter_context(core, |_, context, calls| {
+        calls.incoming.take(call).map(|call| context.refuse(call.answer, Failure::Overloaded))
+    })
+}
+
+/// Returns SPINWIRE_OK if anyone still waits for the answer to a call, and otherwise
+/// SPINWIRE_ERR_CANCELLED. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_check_wanted(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+) -> spinwire_result {
+    enter_context(core, |_, context, calls| {
+        let is_wanted = context.is_wanted(&calls.incoming.get(call)?.answer);
+        is_wanted
+            .then_some(())
+            .ok_or(SPINWIRE_ERR_CANCELLED.because("its caller has given up or gone"))
+    })
+}
+
+/// Has `on_event` told of each peer that joins or leaves from now on, in place of any earlier one.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_watch_peers(
+    core: Option<&spinwire_core>,
+    on_event: spinwire_on_event,
+    arg: *mut c_void,
+) -> spinwire_result {
+    let link = needed(core.map(Link::to), "core");
+    enter(core, |core, _| {
+        let (link, on_event) = (link?, needed(on_event, "on_event")?);
+        core.on_peer(move |event, context| {
+            let (peer, event, reason) = match event {
+                PeerEvent::Joined { peer, .. } => (peer, SPINWIRE_PEER_JOINED, CString::default()),
+                PeerEvent::Left { peer, is_lost, reason, .. } => (
+                    peer,
+                    if is_lost { SPINWIRE_PEER_LOST } else { SPINWIRE_PEER_LEFT },
+                    c_text(reason),
+                ),
+                _ => return,
+            };
+            // SAFETY: this core runs it.
+            let core = unsafe { link.get() };
+            core.callbacks
+                .run(context, || on_event(arg, core, peer_to_bits(peer), event, reason.as_ptr()));
+        });
+        Ok(())
+    })
+}
+
+/// Takes no more clients, and refuses new calls as never run. Returns SPINWIRE_AGAIN for as long as
+/// earlier ones have not been answered.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_drain(core: Option<&spinwire_core>) -> spinwire_result {
+    enter(core, |core, _| {
+        core.drain();
+        core.is_drained().then_some(()).ok_or(SPINWIRE_AGAIN.because("calls are still open"))
+    })
+}
