@@ -49,7 +49,7 @@ fn the_packages_hold_all_that_they_need() {
     let ended = succeed(&format!(
         r#"{QUICK}
         rm -rf "$CARGO_TARGET_DIR/package"
-        (cd "$ROOT"; cargo package --locked --allow-dirty --no-verify -p spinwire{{,-bench,-capi,-cli}})
+        (cd "$ROOT"; cargo package --locked --allow-dirty --no-verify --package=spinwire{{,-bench,-capi,-cli}})
         for package in "$CARGO_TARGET_DIR"/package/*.crate; do tar xf "$package"; done
         for folder in spinwire*; do mv "$folder" "${{folder%-*}}"; done
         ls spinwire{{,-bench,-capi,-cli}}/{{LICENSE-MIT,README.md}} spinwire-capi/{{include/spinwire.h,mpi/layer.h}}
