@@ -1,4 +1,5 @@
-//! Forming a job over TCP on loopback or by an allgather, with a thread standing in for each process.
+//! Forming a job over TCP on loopback or by an allgather, with a thread standing in for each
+//! process.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};

@@ -30,6 +30,9 @@
 #define SPINWIRE_PROCEDURE(service, version, method) \
   ((uint64_t)(uint32_t)(service) << 32 | (uint64_t)(uint16_t)(version) << 16 | (uint16_t)(method))
 
+// This header's release, with three digits for each part: 1002003 is 1.2.3.
+#define SPINWIRE_RELEASE 1000
+
 // As a time-out: none.
 #define SPINWIRE_FOREVER UINT64_MAX
 
@@ -40,10 +43,14 @@
 #define SPINWIRE_ANY_TAG UINT64_MAX
 
 // How a call ended. Later releases may add errors.
-typedef enum spinwire_result {
+enum spinwire_result
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
   // It did what was asked.
   SPINWIRE_OK = 0,
-  // There is no message, value or room for now.
+  // There is no message, value or room for now. This is no error, and has no message.
   SPINWIRE_AGAIN = 1,
   // A pointer is NULL, or an argument makes no sense.
   SPINWIRE_ERR_ARGUMENT = 2,
@@ -93,10 +100,21 @@ typedef enum spinwire_result {
   SPINWIRE_ERR_HANDLER = 24,
   // A fault in the library. Close the core.
   SPINWIRE_ERR_INTERNAL = 25,
-} spinwire_result;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum spinwire_result spinwire_result;
+#else
+typedef int32_t spinwire_result;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 // How much a line of the log matters.
-typedef enum spinwire_level {
+enum spinwire_level
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
   // Something has failed.
   SPINWIRE_LOG_ERROR = 1,
   // Something is not as it should be.
@@ -107,17 +125,35 @@ typedef enum spinwire_level {
   SPINWIRE_LOG_DEBUG = 4,
   // Each datagram.
   SPINWIRE_LOG_TRACE = 5,
-} spinwire_level;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum spinwire_level spinwire_level;
+#else
+typedef int32_t spinwire_level;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 // News of a peer. Later releases may add kinds, which a program passes over.
-typedef enum spinwire_event {
+enum spinwire_event
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : int32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
   // A connection has been made, or a rank has had its first call from or to this core.
   SPINWIRE_PEER_JOINED = 1,
   // The connection has been closed.
   SPINWIRE_PEER_LEFT = 2,
   // The peer has crashed or fallen silent.
   SPINWIRE_PEER_LOST = 3,
-} spinwire_event;
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum spinwire_event spinwire_event;
+#else
+typedef int32_t spinwire_event;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
 
 // How a process joins its job and sets up its cores. One thread at a time may change it.
 typedef struct spinwire_config spinwire_config;
@@ -138,7 +174,7 @@ typedef struct spinwire_receiver spinwire_receiver;
 typedef struct spinwire_sender spinwire_sender;
 
 // Takes one line of the log, without a newline. Any thread may call it, and several at once.
-typedef void (*spinwire_logger)(void *arg, enum spinwire_level level, const char *line);
+typedef void (*spinwire_logger)(void *arg, spinwire_level level, const char *line);
 
 // Fills `all` with the `len` bytes at `own` of every process, in order, as MPI_Allgather does.
 // Returns 0, or anything else if it has failed.
@@ -155,10 +191,13 @@ typedef struct spinwire_status {
   size_t len;
   // Who sent it or, for a send, who it went to.
   uint32_t rank;
+  // Zeroes, for later releases.
+  uint32_t reserved[3];
 } spinwire_status;
 
 // A send, receive or collective that has been started. It goes on while its thread does other
-// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those.
+// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
+// collective with an op from spinwire_op_new() goes on only within calls on its core.
 typedef uint64_t spinwire_request;
 
 // Ranks that run collectives together, as one member holds them. A root goes by its rank in the
@@ -167,6 +206,7 @@ typedef uint64_t spinwire_group;
 
 // Combines the elements in `len` bytes of `lower` with those of `higher`, one by one, into `out`,
 // which may be either of them. `lower` comes from lower members. It runs on the core's thread.
+// The pointers are aligned as the program's buffers and malloc() are.
 typedef void (*spinwire_combine)(void *arg,
                                  const void *lower,
                                  const void *higher,
@@ -179,18 +219,19 @@ typedef uint64_t spinwire_op;
 // What a collective's buffers hold: SPINWIRE_I8 or the like, or SPINWIRE_BYTES(size).
 typedef uint64_t spinwire_type;
 
-// One connection of one core: to a rank of its job, a service or a client. Once that has ended, its
-// calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
+// One connection of one core: to a rank of its job, a service or a client. Once that has ended,
+// its calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
 typedef uint64_t spinwire_peer;
 
-// What is called, from SPINWIRE_PROCEDURE().
+// What is called, from SPINWIRE_PROCEDURE(). Every core answers the highest number by itself, with
+// no bytes, so that cannot be registered.
 typedef uint64_t spinwire_procedure;
 
-// Takes the end of a call. After an error, the spinwire_error_ functions tell of it. `reply` lasts
-// until this returns.
+// Takes the end of a call. After an error, the spinwire_error_ functions tell of it. That, and
+// `reply`, last until this returns.
 typedef void (*spinwire_on_reply)(void *arg,
                                   spinwire_core *core,
-                                  enum spinwire_result result,
+                                  spinwire_result result,
                                   const void *reply,
                                   size_t len);
 
@@ -201,9 +242,9 @@ typedef uint64_t spinwire_outgoing;
 // only its core can answer.
 typedef uint64_t spinwire_incoming;
 
-// Serves a procedure, and must not block. `request` has no alignment, and lasts until this returns.
-// By then the call is answered or deferred; otherwise its caller gets SPINWIRE_ERR_HANDLER, unless it
-// is one-way.
+// Serves a procedure, and must not block. `request` has no alignment, and lasts until this
+// returns. By then the call is answered or deferred; otherwise its caller gets
+// SPINWIRE_ERR_HANDLER, unless it is one-way.
 //
 // Handlers, and the callbacks for replies and peers, run on the core's thread, within
 // spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call() and _notify().
@@ -218,7 +259,7 @@ typedef void (*spinwire_handler)(void *arg,
 typedef void (*spinwire_on_event)(void *arg,
                                   spinwire_core *core,
                                   spinwire_peer peer,
-                                  enum spinwire_event event,
+                                  spinwire_event event,
                                   const char *reason);
 
 // Takes a pointer that was sent and will never be received, on the thread of either end.
@@ -325,14 +366,15 @@ typedef struct spinwire_located_f64 {
 extern "C" {
 #endif // __cplusplus
 
-// Why the last call of this thread's that failed did so. Never NULL, and valid until another fails.
+// Why the last call of this thread's that failed did so. Never NULL, and valid until another
+// fails.
 const char *spinwire_error_message(void);
 
 // The other rank that this thread's last error is about, or else SPINWIRE_ANY_RANK.
 uint32_t spinwire_error_rank(void);
 
-// Whether the call to a peer that gave this thread's last error may have run. If not, it is safe to
-// make it again.
+// After an error of spinwire_call(), spinwire_notify() or a started call: whether the peer may
+// have run it. If not, it is safe to make it again.
 bool spinwire_error_may_have_run(void);
 
 // After SPINWIRE_ERR_HANDLER, the code that the handler gave spinwire_fail(), or else 0.
@@ -343,61 +385,60 @@ uint64_t spinwire_error_handler_code(void);
 //
 // The `log` setting of the last job that was joined says how much is logged. A logger must return
 // promptly, and should make no call into the library.
-enum spinwire_result spinwire_set_logger(spinwire_logger logger, void *arg);
+spinwire_result spinwire_set_logger(spinwire_logger logger, void *arg);
 
 // The library's release, such as "1.2.3".
 const char *spinwire_version(void);
 
-// Reads the file that SPINWIRE_CONFIG names and the SPINWIRE_ variables, and looks for the launcher
-// that started this process.
-enum spinwire_result spinwire_config_new(spinwire_config **config);
+// Reads the file that SPINWIRE_CONFIG names and the SPINWIRE_ variables, and looks for the
+// launcher that started this process.
+spinwire_result spinwire_config_new(spinwire_config **config);
 
 // Frees it, unless it is NULL. Cores that it has set up go on.
 void spinwire_config_free(spinwire_config *config);
 
 // Changes a setting, such as "peer_timeout" to "30s". Names and values are those of the variables,
 // with or without the prefix. Some values are found to be wrong only when the job is joined.
-enum spinwire_result spinwire_config_set(spinwire_config *config,
-                                         const char *name,
-                                         const char *value);
+spinwire_result spinwire_config_set(spinwire_config *config,
+                                    const char *name,
+                                    const char *value);
 
 // Reads a setting that is a number, a size in bytes, a time in nanoseconds, or a switch as 0 or 1.
-enum spinwire_result spinwire_config_get(const spinwire_config *config,
-                                         const char *name,
-                                         uint64_t *value);
+spinwire_result spinwire_config_get(const spinwire_config *config,
+                                    const char *name,
+                                    uint64_t *value);
 
 // Makes this process a job of its own, whatever started it: a client, say.
-enum spinwire_result spinwire_config_alone(spinwire_config *config);
+spinwire_result spinwire_config_alone(spinwire_config *config);
 
 // Has the job formed through `allgather` and no launcher, with this as `process` of `processes`.
 //
 // It is called while the job is joined, on that thread, and as often in every process, also if one
 // of them cannot join. What it carries includes the job's secret, unless the `key` setting adds to
 // that.
-enum spinwire_result spinwire_config_exchange(spinwire_config *config,
-                                              uint32_t process,
-                                              uint32_t processes,
-                                              spinwire_exchange allgather,
-                                              void *arg);
+spinwire_result spinwire_config_exchange(spinwire_config *config,
+                                         uint32_t process,
+                                         uint32_t processes,
+                                         spinwire_exchange allgather,
+                                         void *arg);
 
 // Joins the job with one core, on this thread. With a NULL `config`, the environment decides.
 //
 // The thread's affinity is left alone, unless the `pin` setting is on. A process may join any
 // number of jobs.
-enum spinwire_result spinwire_open(const spinwire_config *config,
-                                   spinwire_core **core);
+spinwire_result spinwire_open(const spinwire_config *config, spinwire_core **core);
 
-// Joins the job with as many cores as the `cores` setting says, and gives that number. `config` may
-// be NULL. Until a core is opened, its peers wait for it.
-enum spinwire_result spinwire_join(const spinwire_config *config,
-                                   spinwire_job **job,
-                                   uint32_t *cores);
+// Joins the job with as many cores as the `cores` setting says, and gives that number. `config`
+// may be NULL. Until a core is opened, its peers wait for it.
+spinwire_result spinwire_join(const spinwire_config *config,
+                              spinwire_job **job,
+                              uint32_t *cores);
 
 // Opens the process's core number `index` on this thread, which may be any. Cores open and close
 // independently of each other, and a thread may have several.
-enum spinwire_result spinwire_job_open(spinwire_job *job,
-                                       uint32_t index,
-                                       spinwire_core **core);
+spinwire_result spinwire_job_open(spinwire_job *job,
+                                  uint32_t index,
+                                  spinwire_core **core);
 
 // Frees it, unless it is NULL. Cores that are open go on, and the others count as lost.
 void spinwire_job_free(spinwire_job *job);
@@ -408,7 +449,7 @@ void spinwire_job_free(spinwire_job *job);
 //
 // The core is gone whatever this returns, except for SPINWIRE_ERR_WRONG_THREAD and
 // SPINWIRE_ERR_IN_CALLBACK. If its thread ends first, its peers wait for it for ever.
-enum spinwire_result spinwire_close(spinwire_core *core);
+spinwire_result spinwire_close(spinwire_core *core);
 
 // The core's number in its job, or SPINWIRE_ANY_RANK for NULL. Any thread.
 uint32_t spinwire_rank(spinwire_core *core);
@@ -418,177 +459,180 @@ uint32_t spinwire_size(spinwire_core *core);
 
 // Makes the core this thread's, unless it is pinned to another. The program sees to it, as by a
 // mutex, that the earlier thread's calls have all returned.
-enum spinwire_result spinwire_take_over(spinwire_core *core);
+spinwire_result spinwire_take_over(spinwire_core *core);
 
 // From now on, each call that waits gives SPINWIRE_ERR_TIMED_OUT after so many nanoseconds. At
 // first that is SPINWIRE_FOREVER. Also in a callback.
 //
 // A blocking collective that times out revokes its group. A send or receive that does has sent or
 // received nothing.
-enum spinwire_result spinwire_set_timeout(spinwire_core *core, uint64_t nanoseconds);
+spinwire_result spinwire_set_timeout(spinwire_core *core, uint64_t nanoseconds);
 
 // Has every call that waits for more than a few microseconds run `hook` again and again, on the
-// core's thread. The core stands still meanwhile, so it must return promptly.
-enum spinwire_result spinwire_while_waiting(spinwire_core *core,
-                                            spinwire_hook hook,
-                                            void *arg);
+// core's thread. The core stands still meanwhile, so it must return promptly. A core that sleeps
+// wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it, nor
+// does a wait for a neighbour that has been stopped in the middle of a write.
+spinwire_result spinwire_while_waiting(spinwire_core *core,
+                                       spinwire_hook hook,
+                                       void *arg);
 
 // Takes one turn of the core's loop, and runs the callbacks that are due.
-enum spinwire_result spinwire_poll(spinwire_core *core);
+spinwire_result spinwire_poll(spinwire_core *core);
 
-// Like spinwire_poll(), but if the `idle` setting is "sleep", it waits until something has happened
-// since it last returned. A loop looks at all that it cares for, and then idles.
-enum spinwire_result spinwire_idle(spinwire_core *core);
+// Like spinwire_poll(), but if the `idle` setting is "sleep", it waits until something has
+// happened since it last returned. A loop looks at all that it cares for, and then idles.
+spinwire_result spinwire_idle(spinwire_core *core);
 
 // Ends spinwire_idle(), or makes the descriptor readable. Any thread, and also a signal handler.
-enum spinwire_result spinwire_wake(spinwire_core *core);
+spinwire_result spinwire_wake(spinwire_core *core);
 
 // A descriptor for the program's own poll or epoll loop, if the `idle` setting is "sleep". Never
 // read from it or close it.
-enum spinwire_result spinwire_descriptor(spinwire_core *core, int *descriptor);
+spinwire_result spinwire_descriptor(spinwire_core *core, int *descriptor);
 
 // Returns SPINWIRE_OK if the program may now wait for the descriptor to be readable, with no other
 // call in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm again.
-enum spinwire_result spinwire_arm(spinwire_core *core);
+spinwire_result spinwire_arm(spinwire_core *core);
 
 // Reads the counter with this name, such as "retransmits". Any thread.
-enum spinwire_result spinwire_counter(spinwire_core *core,
-                                      const char *name,
-                                      uint64_t *value);
+spinwire_result spinwire_counter(spinwire_core *core,
+                                 const char *name,
+                                 uint64_t *value);
 
 // The name of each counter from 0 on, and then NULL. A later release may order them differently.
 const char *spinwire_counter_name(size_t index);
 
 // Sends a message, and returns when `data` may be used again. Up to 8 KiB, that is without waiting
 // for a receive. Messages between two ranks arrive exactly once, and are matched in order.
-enum spinwire_result spinwire_send(spinwire_core *core,
-                                   uint32_t to,
-                                   uint64_t tag,
-                                   const void *data,
-                                   size_t len);
+spinwire_result spinwire_send(spinwire_core *core,
+                              uint32_t to,
+                              uint64_t tag,
+                              const void *data,
+                              size_t len);
 
 // Waits for the oldest message that fits `from` and `tag`, and writes it to `buffer`.
-enum spinwire_result spinwire_recv(spinwire_core *core,
-                                   uint32_t from,
-                                   uint64_t tag,
-                                   void *buffer,
-                                   size_t capacity,
-                                   spinwire_status *status);
+spinwire_result spinwire_recv(spinwire_core *core,
+                              uint32_t from,
+                              uint64_t tag,
+                              void *buffer,
+                              size_t capacity,
+                              spinwire_status *status);
 
 // Waits for a message that fits, and describes it without receiving it.
-enum spinwire_result spinwire_probe(spinwire_core *core,
-                                    uint32_t from,
-                                    uint64_t tag,
-                                    spinwire_status *status);
+spinwire_result spinwire_probe(spinwire_core *core,
+                               uint32_t from,
+                               uint64_t tag,
+                               spinwire_status *status);
 
 // Like spinwire_probe(), but polls once and then returns SPINWIRE_AGAIN if there is none.
-enum spinwire_result spinwire_try_probe(spinwire_core *core,
-                                        uint32_t from,
-                                        uint64_t tag,
-                                        spinwire_status *status);
+spinwire_result spinwire_try_probe(spinwire_core *core,
+                                   uint32_t from,
+                                   uint64_t tag,
+                                   spinwire_status *status);
 
 // Starts a send. `data` must stay as it is until the request has been released.
 //
-// The first after a poll leaves at once. Later ones are packed together, and leave when they fill a
-// batch or at the next poll or wait.
-enum spinwire_result spinwire_isend(spinwire_core *core,
-                                    uint32_t to,
-                                    uint64_t tag,
-                                    const void *data,
-                                    size_t len,
-                                    spinwire_request *request);
+// The first after a poll leaves at once. Later ones are packed together, and leave when they fill
+// a batch or at the next poll or wait.
+spinwire_result spinwire_isend(spinwire_core *core,
+                               uint32_t to,
+                               uint64_t tag,
+                               const void *data,
+                               size_t len,
+                               spinwire_request *request);
 
 // Starts a receive. `buffer` is the library's until the request has been released.
-enum spinwire_result spinwire_irecv(spinwire_core *core,
-                                    uint32_t from,
-                                    uint64_t tag,
-                                    void *buffer,
-                                    size_t capacity,
-                                    spinwire_request *request);
+spinwire_result spinwire_irecv(spinwire_core *core,
+                               uint32_t from,
+                               uint64_t tag,
+                               void *buffer,
+                               size_t capacity,
+                               spinwire_request *request);
 
-// Waits until every message and one-way call so far has reached its peer. Reports, once, those that
-// could not be delivered.
-enum spinwire_result spinwire_flush(spinwire_core *core);
+// Waits until every message and one-way call so far has reached its peer. Reports, once, those
+// that could not be delivered.
+spinwire_result spinwire_flush(spinwire_core *core);
 
 // Names the fabric that carries messages to `rank`: "shm", "verbs", "udp", "xdp", or else "none".
-enum spinwire_result spinwire_fabric_to(spinwire_core *core,
-                                        uint32_t rank,
-                                        const char **name);
+spinwire_result spinwire_fabric_to(spinwire_core *core,
+                                   uint32_t rank,
+                                   const char **name);
 
-// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT it
-// is not released, and goes on. A collective has no status.
-enum spinwire_result spinwire_wait(spinwire_core *core,
-                                   spinwire_request request,
-                                   spinwire_status *status);
+// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
+// it is not released, and goes on. A collective has no status.
+spinwire_result spinwire_wait(spinwire_core *core,
+                              spinwire_request request,
+                              spinwire_status *status);
 
 // Returns SPINWIRE_OK if spinwire_wait() would return at once, and otherwise SPINWIRE_AGAIN, after
 // polling once. It does not release the request.
-enum spinwire_result spinwire_test(spinwire_core *core, spinwire_request request);
+spinwire_result spinwire_test(spinwire_core *core, spinwire_request request);
 
 // Waits until one of the requests has ended, and gives the lowest such index. It releases none.
 // Those that are 0 are passed over.
-enum spinwire_result spinwire_wait_any(spinwire_core *core,
-                                       const spinwire_request *requests,
-                                       size_t count,
-                                       size_t *index);
+spinwire_result spinwire_wait_any(spinwire_core *core,
+                                  const spinwire_request *requests,
+                                  size_t count,
+                                  size_t *index);
 
 // Ends a send or receive now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how it had
 // already ended. If a neighbour has been stopped while it writes to the buffer, this waits for it.
 //
 // A collective cannot be cancelled: revoke its group, and wait.
-enum spinwire_result spinwire_cancel(spinwire_core *core,
-                                     spinwire_request request,
-                                     spinwire_status *status);
+spinwire_result spinwire_cancel(spinwire_core *core,
+                                spinwire_request request,
+                                spinwire_status *status);
 
-// A blocking collective that puts the members of `parent` with each `colour` into a new group. They
-// are in order of `key`, and where that is equal as they were.
-enum spinwire_result spinwire_group_split(spinwire_core *core,
-                                          spinwire_group parent,
-                                          uint64_t colour,
-                                          int64_t key,
-                                          spinwire_group *group);
+// A blocking collective that puts the members of `parent` with each `colour` into a new group.
+// They are in order of `key`, and where that is equal as they were.
+spinwire_result spinwire_group_split(spinwire_core *core,
+                                     spinwire_group parent,
+                                     uint64_t colour,
+                                     int64_t key,
+                                     spinwire_group *group);
 
 // Makes a group of the listed ranks, for a program whose members can already talk to each other.
 //
 // Only they call it, with the same list, and with a `label` that none of them has given another
 // group. It sends nothing, so the program sees to it that all have returned before any uses it.
-enum spinwire_result spinwire_group_of(spinwire_core *core,
-                                       const uint32_t *members,
-                                       size_t count,
-                                       uint64_t label,
-                                       spinwire_group *group);
+spinwire_result spinwire_group_of(spinwire_core *core,
+                                  const uint32_t *members,
+                                  size_t count,
+                                  uint64_t label,
+                                  spinwire_group *group);
 
-// Makes a new group of the members that remain, and revokes `parent`. It waits until each member has
-// called it, died, closed or freed the group. All that return get the same members.
-enum spinwire_result spinwire_group_shrink(spinwire_core *core,
-                                           spinwire_group parent,
-                                           spinwire_group *group);
+// Makes a new group of the members that remain, and revokes `parent`. It waits until each member
+// has called it, died, closed or freed the group. All that return get the same members.
+spinwire_result spinwire_group_shrink(spinwire_core *core,
+                                      spinwire_group parent,
+                                      spinwire_group *group);
 
 // Fails the group's pending and later collectives on every member, with SPINWIRE_ERR_REVOKED.
-enum spinwire_result spinwire_group_revoke(spinwire_core *core, spinwire_group group);
+spinwire_result spinwire_group_revoke(spinwire_core *core, spinwire_group group);
 
 // Gives the number of members, and this core's place among them. Either may be NULL.
-enum spinwire_result spinwire_group_size(spinwire_core *core,
-                                         spinwire_group group,
-                                         size_t *size,
-                                         size_t *index);
+spinwire_result spinwire_group_size(spinwire_core *core,
+                                    spinwire_group group,
+                                    size_t *size,
+                                    size_t *index);
 
 // Gives the rank in the job of the member at `index`.
-enum spinwire_result spinwire_group_member(spinwire_core *core,
-                                           spinwire_group group,
-                                           size_t index,
-                                           uint32_t *rank);
+spinwire_result spinwire_group_member(spinwire_core *core,
+                                      spinwire_group group,
+                                      size_t index,
+                                      uint32_t *rank);
 
-// Leaves a group, once the collectives that have been started on it are released. It does not wait.
-enum spinwire_result spinwire_group_free(spinwire_core *core, spinwire_group group);
+// Leaves a group, once the collectives that have been started on it are released. It does not
+// wait.
+spinwire_result spinwire_group_free(spinwire_core *core, spinwire_group group);
 
-// Makes an op that lasts as long as the core. It must be associative, and need not commute. Members
-// whose ops have different names get SPINWIRE_ERR_MISMATCH.
-enum spinwire_result spinwire_op_new(spinwire_core *core,
-                                     const char *name,
-                                     spinwire_combine combine,
-                                     void *arg,
-                                     spinwire_op *op);
+// Makes an op that lasts as long as the core. It must be associative, and need not commute.
+// Members whose ops have different names get SPINWIRE_ERR_MISMATCH.
+spinwire_result spinwire_op_new(spinwire_core *core,
+                                const char *name,
+                                spinwire_combine combine,
+                                void *arg,
+                                spinwire_op *op);
 
 // No member gets past it until all have reached it.
 //
@@ -598,42 +642,21 @@ enum spinwire_result spinwire_op_new(spinwire_core *core,
 // buffer that a member does not need may be NULL. If `input` is `output`, the call is in place;
 // otherwise they must not overlap. A collective that fails, even for a bad argument, revokes its
 // group.
-enum spinwire_result spinwire_barrier(spinwire_core *core,
-                                      spinwire_group group,
-                                      spinwire_request *request);
+spinwire_result spinwire_barrier(spinwire_core *core,
+                                 spinwire_group group,
+                                 spinwire_request *request);
 
 // Replaces `data` on every member with that of `root`.
-enum spinwire_result spinwire_broadcast(spinwire_core *core,
-                                        spinwire_group group,
-                                        void *data,
-                                        size_t count,
-                                        spinwire_type type,
-                                        uint32_t root,
-                                        spinwire_request *request);
+spinwire_result spinwire_broadcast(spinwire_core *core,
+                                   spinwire_group group,
+                                   void *data,
+                                   size_t count,
+                                   spinwire_type type,
+                                   uint32_t root,
+                                   spinwire_request *request);
 
 // Every output becomes all inputs, combined element by element, with the same bits on each.
-enum spinwire_result spinwire_allreduce(spinwire_core *core,
-                                        spinwire_group group,
-                                        const void *input,
-                                        void *output,
-                                        size_t count,
-                                        spinwire_type type,
-                                        spinwire_op op,
-                                        spinwire_request *request);
-
-// Like spinwire_allreduce(), for the root's output alone.
-enum spinwire_result spinwire_reduce(spinwire_core *core,
-                                     spinwire_group group,
-                                     const void *input,
-                                     void *output,
-                                     size_t count,
-                                     spinwire_type type,
-                                     spinwire_op op,
-                                     uint32_t root,
-                                     spinwire_request *request);
-
-// Member i's output becomes the inputs of members 0 to i, combined.
-enum spinwire_result spinwire_scan(spinwire_core *core,
+spinwire_result spinwire_allreduce(spinwire_core *core,
                                    spinwire_group group,
                                    const void *input,
                                    void *output,
@@ -642,177 +665,197 @@ enum spinwire_result spinwire_scan(spinwire_core *core,
                                    spinwire_op op,
                                    spinwire_request *request);
 
+// Like spinwire_allreduce(), for the root's output alone.
+spinwire_result spinwire_reduce(spinwire_core *core,
+                                spinwire_group group,
+                                const void *input,
+                                void *output,
+                                size_t count,
+                                spinwire_type type,
+                                spinwire_op op,
+                                uint32_t root,
+                                spinwire_request *request);
+
+// Member i's output becomes the inputs of members 0 to i, combined.
+spinwire_result spinwire_scan(spinwire_core *core,
+                              spinwire_group group,
+                              const void *input,
+                              void *output,
+                              size_t count,
+                              spinwire_type type,
+                              spinwire_op op,
+                              spinwire_request *request);
+
 // Like spinwire_scan(), without the member's own input. Member 0's output is left alone.
-enum spinwire_result spinwire_exclusive_scan(spinwire_core *core,
-                                             spinwire_group group,
-                                             const void *input,
-                                             void *output,
-                                             size_t count,
-                                             spinwire_type type,
-                                             spinwire_op op,
-                                             spinwire_request *request);
-
-// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has its
-// own block filled in.
-enum spinwire_result spinwire_gather(spinwire_core *core,
-                                     spinwire_group group,
-                                     const void *input,
-                                     void *output,
-                                     size_t count,
-                                     spinwire_type type,
-                                     uint32_t root,
-                                     spinwire_request *request);
-
-// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call, blocks
-// follow each other without gaps.
-enum spinwire_result spinwire_gatherv(spinwire_core *core,
-                                      spinwire_group group,
-                                      const void *input,
-                                      size_t count,
-                                      void *output,
-                                      const size_t *counts,
-                                      spinwire_type type,
-                                      uint32_t root,
-                                      spinwire_request *request);
-
-// Each member's output becomes its one of the `n` blocks of `count` in the root's input. In place,
-// the root's stay as they are.
-enum spinwire_result spinwire_scatter(spinwire_core *core,
-                                      spinwire_group group,
-                                      const void *input,
-                                      void *output,
-                                      size_t count,
-                                      spinwire_type type,
-                                      uint32_t root,
-                                      spinwire_request *request);
-
-// spinwire_scatter() with `n` counts, which only the root needs.
-enum spinwire_result spinwire_scatterv(spinwire_core *core,
-                                       spinwire_group group,
-                                       const void *input,
-                                       const size_t *counts,
-                                       void *output,
-                                       size_t count,
-                                       spinwire_type type,
-                                       uint32_t root,
-                                       spinwire_request *request);
-
-// Every output, of `n` blocks of `count`, gets each member's input. In place, a member has its own
-// block filled in.
-enum spinwire_result spinwire_allgather(spinwire_core *core,
+spinwire_result spinwire_exclusive_scan(spinwire_core *core,
                                         spinwire_group group,
                                         const void *input,
                                         void *output,
                                         size_t count,
                                         spinwire_type type,
+                                        spinwire_op op,
                                         spinwire_request *request);
 
+// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has
+// its own block filled in.
+spinwire_result spinwire_gather(spinwire_core *core,
+                                spinwire_group group,
+                                const void *input,
+                                void *output,
+                                size_t count,
+                                spinwire_type type,
+                                uint32_t root,
+                                spinwire_request *request);
+
+// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call,
+// blocks follow each other without gaps.
+spinwire_result spinwire_gatherv(spinwire_core *core,
+                                 spinwire_group group,
+                                 const void *input,
+                                 size_t count,
+                                 void *output,
+                                 const size_t *counts,
+                                 spinwire_type type,
+                                 uint32_t root,
+                                 spinwire_request *request);
+
+// Each member's output becomes its one of the `n` blocks of `count` in the root's input. In place,
+// the root's stay as they are.
+spinwire_result spinwire_scatter(spinwire_core *core,
+                                 spinwire_group group,
+                                 const void *input,
+                                 void *output,
+                                 size_t count,
+                                 spinwire_type type,
+                                 uint32_t root,
+                                 spinwire_request *request);
+
+// spinwire_scatter() with `n` counts, which only the root needs.
+spinwire_result spinwire_scatterv(spinwire_core *core,
+                                  spinwire_group group,
+                                  const void *input,
+                                  const size_t *counts,
+                                  void *output,
+                                  size_t count,
+                                  spinwire_type type,
+                                  uint32_t root,
+                                  spinwire_request *request);
+
+// Every output, of `n` blocks of `count`, gets each member's input. In place, a member has its own
+// block filled in.
+spinwire_result spinwire_allgather(spinwire_core *core,
+                                   spinwire_group group,
+                                   const void *input,
+                                   void *output,
+                                   size_t count,
+                                   spinwire_type type,
+                                   spinwire_request *request);
+
 // spinwire_allgather() with `n` counts.
-enum spinwire_result spinwire_allgatherv(spinwire_core *core,
+spinwire_result spinwire_allgatherv(spinwire_core *core,
+                                    spinwire_group group,
+                                    const void *input,
+                                    void *output,
+                                    const size_t *counts,
+                                    spinwire_type type,
+                                    spinwire_request *request);
+
+// Both buffers have `n` blocks of `count`. Member i's block j becomes member j's block i.
+spinwire_result spinwire_alltoall(spinwire_core *core,
+                                  spinwire_group group,
+                                  const void *input,
+                                  void *output,
+                                  size_t count,
+                                  spinwire_type type,
+                                  spinwire_request *request);
+
+// spinwire_alltoall() with the `n` counts that this member sends, and the `n` that it receives.
+spinwire_result spinwire_alltoallv(spinwire_core *core,
+                                   spinwire_group group,
+                                   const void *input,
+                                   const size_t *sent,
+                                   void *output,
+                                   const size_t *received,
+                                   spinwire_type type,
+                                   spinwire_request *request);
+
+// Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In
+// place, the result replaces block i.
+spinwire_result spinwire_reduce_scatter(spinwire_core *core,
+                                        spinwire_group group,
+                                        const void *input,
+                                        void *output,
+                                        size_t count,
+                                        spinwire_type type,
+                                        spinwire_op op,
+                                        spinwire_request *request);
+
+// spinwire_reduce_scatter() with `n` counts.
+spinwire_result spinwire_reduce_scatterv(spinwire_core *core,
                                          spinwire_group group,
                                          const void *input,
                                          void *output,
                                          const size_t *counts,
                                          spinwire_type type,
+                                         spinwire_op op,
                                          spinwire_request *request);
-
-// Both buffers have `n` blocks of `count`. Member i's block j becomes member j's block i.
-enum spinwire_result spinwire_alltoall(spinwire_core *core,
-                                       spinwire_group group,
-                                       const void *input,
-                                       void *output,
-                                       size_t count,
-                                       spinwire_type type,
-                                       spinwire_request *request);
-
-// spinwire_alltoall() with the `n` counts that this member sends, and the `n` that it receives.
-enum spinwire_result spinwire_alltoallv(spinwire_core *core,
-                                        spinwire_group group,
-                                        const void *input,
-                                        const size_t *sent,
-                                        void *output,
-                                        const size_t *received,
-                                        spinwire_type type,
-                                        spinwire_request *request);
-
-// Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In place,
-// the result replaces block i.
-enum spinwire_result spinwire_reduce_scatter(spinwire_core *core,
-                                             spinwire_group group,
-                                             const void *input,
-                                             void *output,
-                                             size_t count,
-                                             spinwire_type type,
-                                             spinwire_op op,
-                                             spinwire_request *request);
-
-// spinwire_reduce_scatter() with `n` counts.
-enum spinwire_result spinwire_reduce_scatterv(spinwire_core *core,
-                                              spinwire_group group,
-                                              const void *input,
-                                              void *output,
-                                              const size_t *counts,
-                                              spinwire_type type,
-                                              spinwire_op op,
-                                              spinwire_request *request);
 
 // Connects to the service at "HOST:PORT", through the best fabric that the two share. `key` is the
 // service's. It tries once.
-enum spinwire_result spinwire_connect(spinwire_core *core,
-                                      const char *address,
-                                      const char *key,
-                                      spinwire_peer *peer);
+spinwire_result spinwire_connect(spinwire_core *core,
+                                 const char *address,
+                                 const char *key,
+                                 spinwire_peer *peer);
 
 // Ends the connection to a service or a client, and with it the calls either way.
-enum spinwire_result spinwire_disconnect(spinwire_core *core, spinwire_peer peer);
+spinwire_result spinwire_disconnect(spinwire_core *core, spinwire_peer peer);
 
 // Gives another rank of the job as a peer to call.
-enum spinwire_result spinwire_peer_of(spinwire_core *core,
-                                      uint32_t rank,
-                                      spinwire_peer *peer);
+spinwire_result spinwire_peer_of(spinwire_core *core,
+                                 uint32_t rank,
+                                 spinwire_peer *peer);
 
 // Calls a procedure, which runs at most once, and waits for its reply. That lasts until the core's
 // next spinwire_call() has returned. Callbacks run meanwhile.
-enum spinwire_result spinwire_call(spinwire_core *core,
-                                   spinwire_peer peer,
-                                   spinwire_procedure procedure,
-                                   const void *request,
-                                   size_t len,
-                                   const void **reply,
-                                   size_t *reply_len);
+spinwire_result spinwire_call(spinwire_core *core,
+                              spinwire_peer peer,
+                              spinwire_procedure procedure,
+                              const void *request,
+                              size_t len,
+                              const void **reply,
+                              size_t *reply_len);
 
 // Makes a one-way call. spinwire_flush() waits until all have been handled, and reports the first
 // that failed.
-enum spinwire_result spinwire_notify(spinwire_core *core,
-                                     spinwire_peer peer,
-                                     spinwire_procedure procedure,
-                                     const void *request,
-                                     size_t len);
+spinwire_result spinwire_notify(spinwire_core *core,
+                                spinwire_peer peer,
+                                spinwire_procedure procedure,
+                                const void *request,
+                                size_t len);
 
 // Copies the request and starts a call, with the core's time-out as it is now. `call` may be NULL.
 // Also in a callback.
 //
 // Unless this fails, `on_reply` runs exactly once: where a handler could, or else in
 // spinwire_close(). Replies come in any order.
-enum spinwire_result spinwire_start_call(spinwire_core *core,
-                                         spinwire_peer peer,
-                                         spinwire_procedure procedure,
-                                         const void *request,
-                                         size_t len,
-                                         spinwire_on_reply on_reply,
-                                         void *arg,
-                                         spinwire_outgoing *call);
+spinwire_result spinwire_start_call(spinwire_core *core,
+                                    spinwire_peer peer,
+                                    spinwire_procedure procedure,
+                                    const void *request,
+                                    size_t len,
+                                    spinwire_on_reply on_reply,
+                                    void *arg,
+                                    spinwire_outgoing *call);
 
-// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already here.
-// The peer may still run it. Also in a callback.
-enum spinwire_result spinwire_cancel_call(spinwire_core *core,
-                                          spinwire_outgoing call);
+// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already
+// here. The peer may still run it. Also in a callback.
+spinwire_result spinwire_cancel_call(spinwire_core *core, spinwire_outgoing call);
 
 // Listens at "HOST:PORT", where port 0 takes a free one. Clients need the same `key`, which may be
 // empty only on a loopback address.
-enum spinwire_result spinwire_listen(const char *address,
-                                     const char *key,
-                                     spinwire_listener **listener);
+spinwire_result spinwire_listen(const char *address,
+                                const char *key,
+                                spinwire_listener **listener);
 
 // The address that it listens at, with the real port. It lasts as long as the listener.
 const char *spinwire_listener_address(const spinwire_listener *listener);
@@ -821,81 +864,78 @@ const char *spinwire_listener_address(const spinwire_listener *listener);
 void spinwire_listener_free(spinwire_listener *listener);
 
 // Has this core take a share of the listener's clients, until it drains or closes.
-enum spinwire_result spinwire_serve(spinwire_core *core,
-                                    const spinwire_listener *listener);
+spinwire_result spinwire_serve(spinwire_core *core,
+                               const spinwire_listener *listener);
 
 // Has `handler` serve a procedure on this core, in place of any earlier one. With NULL, none does.
-enum spinwire_result spinwire_register(spinwire_core *core,
-                                       spinwire_procedure procedure,
-                                       spinwire_handler handler,
-                                       void *arg);
+spinwire_result spinwire_register(spinwire_core *core,
+                                  spinwire_procedure procedure,
+                                  spinwire_handler handler,
+                                  void *arg);
 
-// Lets a call be answered after its handler has returned. It must be answered in the end, even if it
-// is one-way or no longer wanted. Also in a callback.
-enum spinwire_result spinwire_defer(spinwire_core *core,
-                                    spinwire_incoming call);
+// Lets a call be answered after its handler has returned. It must be answered in the end, even if
+// it is one-way or no longer wanted. Also in a callback.
+spinwire_result spinwire_defer(spinwire_core *core, spinwire_incoming call);
 
-// Answers a call with a copy of `reply`. If nobody waits for that, it is dropped. Also in a callback.
-enum spinwire_result spinwire_reply(spinwire_core *core,
-                                    spinwire_incoming call,
-                                    const void *reply,
-                                    size_t len);
+// Answers a call with a copy of `reply`. If nobody waits for that, it is dropped. Also in a
+// callback.
+spinwire_result spinwire_reply(spinwire_core *core,
+                               spinwire_incoming call,
+                               const void *reply,
+                               size_t len);
 
 // Answers a call with SPINWIRE_ERR_HANDLER, and a code of the program's. Also in a callback.
-enum spinwire_result spinwire_fail(spinwire_core *core,
-                                   spinwire_incoming call,
-                                   uint64_t code);
+spinwire_result spinwire_fail(spinwire_core *core,
+                              spinwire_incoming call,
+                              uint64_t code);
 
-// Answers a call that has had no effect with SPINWIRE_ERR_OVERLOADED, so that its caller knows that it
-// can try again. Also in a callback.
-enum spinwire_result spinwire_refuse(spinwire_core *core,
-                                     spinwire_incoming call);
+// Answers a call that has had no effect with SPINWIRE_ERR_OVERLOADED, so that its caller knows
+// that it can try again. Also in a callback.
+spinwire_result spinwire_refuse(spinwire_core *core, spinwire_incoming call);
 
 // Returns SPINWIRE_OK if anyone still waits for the answer to a call, and otherwise
 // SPINWIRE_ERR_CANCELLED. Also in a callback.
-enum spinwire_result spinwire_check_wanted(spinwire_core *core,
-                                           spinwire_incoming call);
+spinwire_result spinwire_check_wanted(spinwire_core *core, spinwire_incoming call);
 
 // Has `on_event` told of each peer that joins or leaves from now on, in place of any earlier one.
-enum spinwire_result spinwire_watch_peers(spinwire_core *core,
-                                          spinwire_on_event on_event,
-                                          void *arg);
+// With NULL, nobody is.
+spinwire_result spinwire_watch_peers(spinwire_core *core,
+                                     spinwire_on_event on_event,
+                                     void *arg);
 
 // Takes no more clients, and refuses new calls as never run. Returns SPINWIRE_AGAIN for as long as
 // earlier ones have not been answered.
-enum spinwire_result spinwire_drain(spinwire_core *core);
+spinwire_result spinwire_drain(spinwire_core *core);
 
-// Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of either.
-// It takes no lock. `discard` may be NULL.
-enum spinwire_result spinwire_ring_new(size_t capacity,
-                                       spinwire_discard discard,
-                                       spinwire_sender **sender,
-                                       spinwire_receiver **receiver);
+// Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of
+// either. It takes no lock. `discard` may be NULL.
+spinwire_result spinwire_ring_new(size_t capacity,
+                                  spinwire_discard discard,
+                                  spinwire_sender **sender,
+                                  spinwire_receiver **receiver);
 
-// Sends a pointer, which may be NULL, or returns SPINWIRE_AGAIN if the ring is full. After any result
-// but SPINWIRE_OK, the pointer is still the caller's.
-enum spinwire_result spinwire_ring_try_send(spinwire_sender *sender,
-                                            void *value);
+// Sends a pointer, which may be NULL, or returns SPINWIRE_AGAIN if the ring is full. After any
+// result but SPINWIRE_OK, the pointer is still the caller's.
+spinwire_result spinwire_ring_try_send(spinwire_sender *sender, void *value);
 
 // Like spinwire_ring_try_send(), but waits for room. It is for a thread that has no core.
-enum spinwire_result spinwire_ring_send(spinwire_sender *sender, void *value);
+spinwire_result spinwire_ring_send(spinwire_sender *sender, void *value);
 
-// Gives the oldest pointer. If there is none, it returns SPINWIRE_AGAIN, or SPINWIRE_ERR_CLOSED once
-// the sender has been freed.
-enum spinwire_result spinwire_ring_try_recv(spinwire_receiver *receiver,
-                                            void **value);
+// Gives the oldest pointer. If there is none, it returns SPINWIRE_AGAIN, or SPINWIRE_ERR_CLOSED
+// once the sender has been freed.
+spinwire_result spinwire_ring_try_recv(spinwire_receiver *receiver, void **value);
 
 // Like spinwire_ring_try_recv(), but waits for a pointer. It is for a thread that has no core.
-enum spinwire_result spinwire_ring_recv(spinwire_receiver *receiver, void **value);
+spinwire_result spinwire_ring_recv(spinwire_receiver *receiver, void **value);
 
 // From now on, once a call has found the ring full, `core` is woken when there is room.
-enum spinwire_result spinwire_sender_wakes(spinwire_sender *sender,
-                                           spinwire_core *core);
+spinwire_result spinwire_sender_wakes(spinwire_sender *sender,
+                                      spinwire_core *core);
 
-// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core that
-// sleeps needs this, and reads until the ring is empty before it idles.
-enum spinwire_result spinwire_receiver_wakes(spinwire_receiver *receiver,
-                                             spinwire_core *core);
+// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core
+// that sleeps needs this, and reads until the ring is empty before it idles.
+spinwire_result spinwire_receiver_wakes(spinwire_receiver *receiver,
+                                        spinwire_core *core);
 
 // Frees this end, unless it is NULL. What it has sent can still be received.
 void spinwire_sender_free(spinwire_sender *sender);
@@ -903,30 +943,29 @@ void spinwire_sender_free(spinwire_sender *sender);
 // Frees this end, unless it is NULL, and discards what is in the ring.
 void spinwire_receiver_free(spinwire_receiver *receiver);
 
-// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the kernel,
-// and they are registered with the core's RDMA device. This takes system calls, so use them again.
-// They last until spinwire_free() or spinwire_close(), and a forked child must not touch them.
-enum spinwire_result spinwire_alloc(spinwire_core *core,
-                                    size_t len,
-                                    void **memory);
+// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the
+// kernel, and they are registered with the core's RDMA device. This takes system calls, so use
+// them again. They last until spinwire_free() or spinwire_close(), and a forked child must not
+// touch them.
+spinwire_result spinwire_alloc(spinwire_core *core, size_t len, void **memory);
 
 // Frees what spinwire_alloc() gave, unless it is NULL. No request may be using it.
-enum spinwire_result spinwire_free(spinwire_core *core, void *memory);
+spinwire_result spinwire_free(spinwire_core *core, void *memory);
 
-// Registers the program's own memory, so that long sends from it need no copy on verbs. That is never
-// needed, and where it cannot be done they are copied.
+// Registers the program's own memory, so that long sends from it need no copy on verbs. That is
+// never needed, and where it cannot be done they are copied.
 //
-// Until spinwire_invalidate_memory() or spinwire_close(), it must not be freed, unmapped, remapped or
-// discarded with madvise(). Otherwise a later send may carry what the old pages hold.
-enum spinwire_result spinwire_register_memory(spinwire_core *core,
-                                              const void *memory,
-                                              size_t len,
-                                              spinwire_pinning pinning);
+// Until spinwire_invalidate_memory() or spinwire_close(), it must not be freed, unmapped, remapped
+// or discarded with madvise(). Otherwise a later send may carry what the old pages hold.
+spinwire_result spinwire_register_memory(spinwire_core *core,
+                                         const void *memory,
+                                         size_t len,
+                                         spinwire_pinning pinning);
 
 // Ends each registration by spinwire_register_memory() that overlaps these addresses.
-enum spinwire_result spinwire_invalidate_memory(spinwire_core *core,
-                                                const void *memory,
-                                                size_t len);
+spinwire_result spinwire_invalidate_memory(spinwire_core *core,
+                                           const void *memory,
+                                           size_t len);
 
 #ifdef __cplusplus
 }  // extern "C"

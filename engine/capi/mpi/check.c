@@ -9,6 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+// The others are left in MPI's own collective, as when MPI itself runs out on one rank.
+static enum outcome no_memory(enum call call) { return fail(call, "out of memory for the check"); }
+
 // The first element in which the two differ, or `count`.
 static size_t first_difference(const char *one, const char *other, size_t count, size_t width) {
   if (memcmp(one, other, count * width) == 0) return count;
@@ -17,14 +20,14 @@ static size_t first_difference(const char *one, const char *other, size_t count,
   return at / width;
 }
 
-int check_bcast(const void *bytes, int len, int root, MPI_Comm comm) {
+enum outcome check_bcast(const void *bytes, int len, int root, MPI_Comm comm) {
   char *theirs = malloc((size_t)len);
-  if (!theirs) return fail(comm, BCAST, "out of memory");
-  int result = PMPI_Bcast(memcpy(theirs, bytes, (size_t)len), len, MPI_BYTE, root, comm);
+  if (!theirs) return no_memory(BCAST);
+  PMPI_Bcast(memcpy(theirs, bytes, (size_t)len), len, MPI_BYTE, root, comm);
   size_t at = first_difference(bytes, theirs, (size_t)len, 1);
   free(theirs);
-  if (result != MPI_SUCCESS || at == (size_t)len) return result;
-  return fail(comm, BCAST, "the check has failed: byte %zu of %d differs from MPI's", at, len);
+  if (at == (size_t)len) return DONE;
+  return fail(BCAST, "the check has failed: byte %zu of %d differs from MPI's", at, len);
 }
 
 static double real_at(const void *values, size_t at, const struct reduction *it) {
@@ -52,8 +55,8 @@ static bool is_explained(double ours, double theirs, double weight, int ranks,
   return false;
 }
 
-static int compare_reals(const void *ours, const void *theirs, double *weights, MPI_Comm comm,
-                         const struct reduction *it) {
+static enum outcome compare_reals(const void *ours, const void *theirs, double *weights,
+                                  MPI_Comm comm, const struct reduction *it) {
   int ranks;
   PMPI_Comm_size(comm, &ranks);
   // A complex count may be twice what an int holds.
@@ -63,33 +66,30 @@ static int compare_reals(const void *ours, const void *theirs, double *weights, 
   for (size_t at = 0; at < it->count; at++) {
     double one = real_at(ours, at, it), other = real_at(theirs, at, it);
     if (!is_explained(one, other, weights[at], ranks, it))
-      return fail(comm, ALLREDUCE,
-                  "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g", at,
-                  it->count, one, other);
+      return fail(ALLREDUCE, "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g",
+                  at, it->count, one, other);
   }
-  return MPI_SUCCESS;
+  return DONE;
 }
 
-static int compare_integers(const void *ours, const void *theirs, MPI_Comm comm,
-                            const struct reduction *it) {
+static enum outcome compare_integers(const void *ours, const void *theirs,
+                                     const struct reduction *it) {
   size_t at = first_difference(ours, theirs, it->count, it->width);
-  if (at == it->count) return MPI_SUCCESS;
-  return fail(comm, ALLREDUCE, "the check has failed: number %zu of %zu differs from MPI's", at,
+  if (at == it->count) return DONE;
+  return fail(ALLREDUCE, "the check has failed: number %zu of %zu differs from MPI's", at,
               it->count);
 }
 
-int check_allreduce(void *input, const void *result, int count, MPI_Datatype type, MPI_Op op,
-                    MPI_Comm comm, const struct reduction *it) {
+enum outcome check_allreduce(void *input, const void *result, int count, MPI_Datatype type,
+                             MPI_Op op, MPI_Comm comm, const struct reduction *it) {
   double *weights = NULL;
   if (it->type == SPINWIRE_F32 || it->type == SPINWIRE_F64) {
-    if (!(weights = calloc(it->count, sizeof *weights)))
-      return fail(comm, ALLREDUCE, "out of memory");
+    if (!(weights = calloc(it->count, sizeof *weights))) return no_memory(ALLREDUCE);
     for (size_t at = 0; at < it->count; at++) weights[at] = weight_of(real_at(input, at, it), it);
   }
-  int outcome = PMPI_Allreduce(MPI_IN_PLACE, input, count, type, op, comm);
-  if (outcome == MPI_SUCCESS)
-    outcome = weights ? compare_reals(result, input, weights, comm, it)
-                      : compare_integers(result, input, comm, it);
+  PMPI_Allreduce(MPI_IN_PLACE, input, count, type, op, comm);
+  enum outcome outcome = weights ? compare_reals(result, input, weights, comm, it)
+                                 : compare_integers(result, input, it);
   free(weights);
   return outcome;
 }

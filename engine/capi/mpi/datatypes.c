@@ -97,20 +97,38 @@ bool translate(MPI_Datatype type, MPI_Op op, size_t count, struct reduction *red
   return reduction->type && reduction->op;
 }
 
-bool is_plain(MPI_Datatype type) {
-  if (find(type)) return true;
-  int combiner, size;
-  MPI_Aint start, extent;
-  PMPI_Type_get_extent(type, &start, &extent);
-  PMPI_Type_size(type, &size);
-  if (start != 0 || extent != size) return false;
-    // A derived type can fill its extent in another order.
+// The way in which a type was made. Large counts are not looked into.
+static int combiner_of(MPI_Datatype type) {
+  int combiner;
 #if MPI_VERSION >= 4
   MPI_Count counts[4];
   PMPI_Type_get_envelope_c(type, &counts[0], &counts[1], &counts[2], &counts[3], &combiner);
+  return counts[2] ? MPI_UNDEFINED : combiner;
 #else
   int counts[3];
   PMPI_Type_get_envelope(type, &counts[0], &counts[1], &counts[2], &combiner);
+  return combiner;
 #endif
-  return combiner == MPI_COMBINER_NAMED;
+}
+
+// Filling its extent is not enough, since a derived type can do that in another order.
+bool is_plain(MPI_Datatype type) {
+  if (find(type)) return true;
+  int size, count, combiner = combiner_of(type);
+  MPI_Aint start, extent;
+  if (combiner == MPI_COMBINER_NAMED) {
+    PMPI_Type_get_extent(type, &start, &extent);
+    PMPI_Type_size(type, &size);
+    return start == 0 && extent == size;
+  }
+  if (combiner != MPI_COMBINER_CONTIGUOUS) return false;
+  MPI_Datatype inner;
+  PMPI_Type_get_contents(type, 1, 0, 1, &count, &start, &inner);
+  bool is_inner_plain = is_plain(inner);
+  // Those that MPI has made for Fortran's kinds count as predefined, and may not be freed.
+  combiner = combiner_of(inner);
+  if (combiner != MPI_COMBINER_NAMED && combiner != MPI_COMBINER_F90_REAL &&
+      combiner != MPI_COMBINER_F90_INTEGER && combiner != MPI_COMBINER_F90_COMPLEX)
+    PMPI_Type_free(&inner);
+  return is_inner_plain;
 }

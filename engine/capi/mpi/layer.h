@@ -13,13 +13,17 @@
 
 enum call { ALLREDUCE, BARRIER, BCAST, CALLS };
 
+// With PASS, the call is left to MPI.
+enum outcome { DONE, PASS, FAILED };
+
 // library.c
 
 #define LIBRARY_CALLS(X)                                                                           \
   X(allreduce)                                                                                     \
-  X(barrier) X(broadcast) X(close) X(config_exchange) X(config_free) X(config_get) X(config_new)   \
-      X(config_set) X(error_message) X(group_free) X(group_member) X(group_of) X(open)             \
-          X(take_over) X(while_waiting)
+  X(barrier)                                                                                       \
+  X(broadcast) X(close) X(config_exchange) X(config_free) X(config_get) X(config_new)              \
+      X(config_set) X(error_message) X(group_free) X(group_member) X(group_of) X(group_revoke)     \
+          X(open) X(take_over) X(while_waiting)
 
 extern struct library {
 #define FIELD(name) __typeof__(spinwire_##name) *name;
@@ -48,9 +52,8 @@ extern const char *const CALL_NAMES[CALLS];
 // Lets MPI move its own traffic along.
 void progress(void *unused);
 
-// Prints the reason, and hands the error to the communicator's handler. Returns it, if that does.
-int fail(MPI_Comm comm, enum call call, const char *format, ...)
-    __attribute__((format(printf, 3, 4)));
+// Prints the reason, and returns FAILED.
+enum outcome fail(enum call call, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 // routes.c
 
@@ -84,12 +87,12 @@ bool translate(MPI_Datatype type, MPI_Op op, size_t count, struct reduction *red
 // Whether a buffer of this type is just its values' bytes, in order.
 bool is_plain(MPI_Datatype type);
 
-// check.c: each returns an MPI error code.
+// check.c
 
 // `input` is a copy of this rank's, and is overwritten.
-int check_allreduce(void *input, const void *result, int count, MPI_Datatype type, MPI_Op op,
-                    MPI_Comm comm, const struct reduction *reduction);
-int check_bcast(const void *bytes, int len, int root, MPI_Comm comm);
+enum outcome check_allreduce(void *input, const void *result, int count, MPI_Datatype type,
+                             MPI_Op op, MPI_Comm comm, const struct reduction *reduction);
+enum outcome check_bcast(const void *bytes, int len, int root, MPI_Comm comm);
 
 #pragma GCC visibility pop
 

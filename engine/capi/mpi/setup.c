@@ -16,15 +16,14 @@ static void say(const char *what, const char *why) {
   fprintf(stderr, "spinwire: rank %d: %s: %s\n", layer.rank, what, why);
 }
 
-int fail(MPI_Comm comm, enum call call, const char *format, ...) {
+enum outcome fail(enum call call, const char *format, ...) {
   char why[1024];
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(why, sizeof why, format, arguments);
   va_end(arguments);
   say(CALL_NAMES[call], why);
-  PMPI_Comm_call_errhandler(comm, MPI_ERR_OTHER);
-  return MPI_ERR_OTHER;
+  return FAILED;
 }
 
 // A probe that finds nothing has to look at the network.
@@ -129,12 +128,13 @@ static int start(spinwire_config *config, const char *problem) {
   PMPI_Query_thread(&level);
   if (!all_arrive((double)setting(config, "join_timeout", 60000000000) / 1e9)) {
     say("MPI_Init", "not every rank has started libspinwire_mpi within SPINWIRE_JOIN_TIMEOUT; "
-                    "have the launcher pass LD_PRELOAD to all of them");
+                    "each needs LD_PRELOAD, and an MPI_Init that goes through C");
     PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
     return MPI_ERR_OTHER;
   }
   PMPI_Comm_dup(MPI_COMM_WORLD, &layer.world);
   PMPI_Comm_dup(MPI_COMM_SELF, &layer.self);
+  PMPI_Comm_set_errhandler(layer.self, MPI_ERRORS_RETURN);
   PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, stop, &key, NULL);
   PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
 

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 
+use spinwire::foreign::Standing;
 use spinwire::rpc::Context;
 
 use crate::arguments::needed;
@@ -24,6 +25,8 @@ pub(crate) struct Calls {
     pub outgoing: Handles<Outgoing>,
     /// The buffers of calls that have ended, for later ones.
     pub spare: Vec<Vec<u8>>,
+    /// What the engine runs when an outgoing call has ended.
+    pub deliverer: Option<Standing>,
 }
 
 impl Callbacks {
@@ -32,6 +35,7 @@ impl Callbacks {
             incoming: Handles::new("the call has been answered, or did not come to this core"),
             outgoing: Handles::new("the call has ended, or is not this core's"),
             spare: Vec::new(),
+            deliverer: None,
         };
         Callbacks { context: Cell::new(None), calls: RefCell::new(calls) }
     }

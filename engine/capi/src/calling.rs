@@ -2,32 +2,34 @@
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
+use std::rc::Rc;
 
-use spinwire::foreign::{self, peer_from_bits, peer_to_bits};
+use spinwire::foreign::{self, Standing, peer_from_bits, peer_to_bits};
 use spinwire::rpc::{Context, Failure, Procedure, Started};
 use spinwire::{Buffer, Error, Rank};
 
 use crate::arguments::{array, needed, out, text};
-use crate::callbacks::enter_context;
+use crate::callbacks::{Link, enter_context};
 use crate::core::{Kept, enter, spinwire_core};
 use crate::error::spinwire_result::{self, SPINWIRE_OK};
-use crate::error::{Fault, record};
+use crate::error::with_error;
 
 /// So many buffers of up to so many bytes are kept for later calls.
 const SPARE: (usize, usize) = (1024, 64 << 10);
 
-/// One connection of one core: to a rank of its job, a service or a client. Once that has ended, its
-/// calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
+/// One connection of one core: to a rank of its job, a service or a client. Once that has ended,
+/// its calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
 pub type spinwire_peer = u64;
 
-/// What is called, from SPINWIRE_PROCEDURE().
+/// What is called, from SPINWIRE_PROCEDURE(). Every core answers the highest number by itself, with
+/// no bytes, so that cannot be registered.
 pub type spinwire_procedure = u64;
 
 /// A call that spinwire_start_call() has started, until its callback runs.
 pub type spinwire_outgoing = u64;
 
-/// Takes the end of a call. After an error, the spinwire_error_ functions tell of it. `reply` lasts
-/// until this returns.
+/// Takes the end of a call. After an error, the spinwire_error_ functions tell of it. That, and
+/// `reply`, last until this returns.
 pub type spinwire_on_reply = Option<
     extern "C" fn(
         arg: *mut c_void,
@@ -46,11 +48,13 @@ pub(crate) struct Outgoing {
 
 impl Outgoing {
     fn end(self, core: &spinwire_core, reply: Result<&[u8], Error>) {
-        let (result, reply) = match reply {
-            Ok(reply) => (SPINWIRE_OK, reply),
-            Err(error) => (record(Fault::Engine(error)), &[][..]),
+        let tell = |result, reply: &[u8]| {
+            (self.on_reply)(self.arg, core, result, reply.as_ptr().cast(), reply.len());
         };
-        (self.on_reply)(self.arg, core, result, reply.as_ptr().cast(), reply.len());
+        match reply {
+            Ok(reply) => tell(SPINWIRE_OK, reply),
+            Err(error) => with_error(error, |result| tell(result, b"")),
+        }
     }
 
     pub fn abandon(self, core: &spinwire_core) {
@@ -172,18 +176,23 @@ pub unsafe extern "C" fn spinwire_start_call(
             (needed(on_reply, "on_reply")?, calls.spare.pop().unwrap_or_default());
         copy.try_reserve(len).map_err(|_| foreign::call_error(Failure::Overloaded, false))?;
         copy.extend_from_slice(request);
+        let then = calls.deliverer.get_or_insert_with(|| deliverer(link)).clone();
+        let (target, timeout) = (
+            (peer_from_bits(peer), procedure_of(procedure)),
+            core.and_then(spinwire_core::timeout),
+        );
         let handle = calls.outgoing.add(|handle| {
-            let then = move |reply, context: &mut Context<'_>| {
-                // SAFETY: this core runs it.
-                deliver(unsafe { link.get() }, context, handle, reply)
-            };
-            let (peer, timeout) = (peer_from_bits(peer), core.and_then(spinwire_core::timeout));
-            let started = context.call(peer, procedure_of(procedure), copy.into(), timeout, then);
+            let started = foreign::call(context, target, copy.into(), timeout, (then, handle));
             Ok(Outgoing { started, on_reply, arg })
         })?;
         call.into_iter().for_each(|call| *call = handle);
         Ok(())
     })
+}
+
+fn deliverer(link: Link) -> Standing {
+    // SAFETY: this core runs it.
+    Rc::new(move |handle, reply, context| deliver(unsafe { link.get() }, context, handle, reply))
 }
 
 fn deliver(
@@ -202,8 +211,8 @@ fn deliver(
     }
 }
 
-/// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already here.
-/// The peer may still run it. Also in a callback.
+/// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already
+/// here. The peer may still run it. Also in a callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_cancel_call(
     core: Option<&spinwire_core>,

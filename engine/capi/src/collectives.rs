@@ -127,8 +127,8 @@ pub unsafe extern "C" fn spinwire_exclusive_scan(
     })
 }
 
-/// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has its
-/// own block filled in.
+/// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has
+/// its own block filled in.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_gather(
     core: Option<&spinwire_core>,
@@ -147,8 +147,8 @@ pub unsafe extern "C" fn spinwire_gather(
     })
 }
 
-/// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call, blocks
-/// follow each other without gaps.
+/// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call,
+/// blocks follow each other without gaps.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_gatherv(
     core: Option<&spinwire_core>,
@@ -289,8 +289,8 @@ pub unsafe extern "C" fn spinwire_alltoallv(
     })
 }
 
-/// Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In place,
-/// the result replaces block i.
+/// Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In
+/// place, the result replaces block i.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_reduce_scatter(
     core: Option<&spinwire_core>,

@@ -10,6 +10,10 @@ use crate::arguments::{Arg, handle, needed, out, text};
 use crate::error::{Outcome, boundary, spinwire_result};
 use crate::log;
 
+/// This header's release, with three digits for each part: 1002003 is 1.2.3.
+#[allow(dead_code, reason = "it is for the header")]
+pub const SPINWIRE_RELEASE: u32 = 1000;
+
 /// How a process joins its job and sets up its cores. One thread at a time may change it.
 pub struct spinwire_config {
     pub(crate) settings: Config,
@@ -57,8 +61,8 @@ pub extern "C" fn spinwire_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }
 
-/// Reads the file that SPINWIRE_CONFIG names and the SPINWIRE_ variables, and looks for the launcher
-/// that started this process.
+/// Reads the file that SPINWIRE_CONFIG names and the SPINWIRE_ variables, and looks for the
+/// launcher that started this process.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_config_new(
     config: Option<&mut MaybeUninit<*mut spinwire_config>>,

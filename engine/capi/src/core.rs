@@ -178,7 +178,8 @@ pub extern "C" fn spinwire_take_over(core: Option<&spinwire_core>) -> spinwire_r
         } else if core.is_pinned {
             return Err(SPINWIRE_ERR_WRONG_THREAD.because("the core has pinned another thread"));
         }
-        // Besides its pin, only counts of references tie a core to a thread. All are in this handle.
+        // Besides its pin, only counts of references tie a core to a thread. All are in this
+        // handle.
         core.thread.store(thread, Relaxed);
         Ok(())
     })
@@ -207,7 +208,9 @@ pub extern "C" fn spinwire_set_timeout(
 pub type spinwire_hook = Option<extern "C" fn(arg: *mut c_void)>;
 
 /// Has every call that waits for more than a few microseconds run `hook` again and again, on the
-/// core's thread. The core stands still meanwhile, so it must return promptly.
+/// core's thread. The core stands still meanwhile, so it must return promptly. A core that sleeps
+/// wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it, nor
+/// does a wait for a neighbour that has been stopped in the middle of a write.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_while_waiting(
     core: Option<&spinwire_core>,
@@ -215,8 +218,10 @@ pub extern "C" fn spinwire_while_waiting(
     arg: *mut c_void,
 ) -> spinwire_result {
     enter(core, |core, _| {
-        let (hook, arg) = (needed(hook, "hook")?, Arg::new(arg));
-        core.while_waiting(move || hook(arg.get()));
+        match (hook, Arg::new(arg)) {
+            (Some(hook), arg) => core.while_waiting(move || hook(arg.get())),
+            (None, _) => spinwire::foreign::remove_hook(core),
+        }
         Ok(())
     })
 }
@@ -230,8 +235,8 @@ pub extern "C" fn spinwire_poll(core: Option<&spinwire_core>) -> spinwire_result
     })
 }
 
-/// Like spinwire_poll(), but if the `idle` setting is "sleep", it waits until something has happened
-/// since it last returned. A loop looks at all that it cares for, and then idles.
+/// Like spinwire_poll(), but if the `idle` setting is "sleep", it waits until something has
+/// happened since it last returned. A loop looks at all that it cares for, and then idles.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_idle(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| Ok(core.idle()?))
@@ -263,9 +268,7 @@ pub extern "C" fn spinwire_descriptor(
 pub extern "C" fn spinwire_arm(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| match core.arm()? {
         true => Ok(()),
-        false => {
-            Err(SPINWIRE_AGAIN.because("something has happened since the core was last armed"))
-        }
+        false => Err(Fault::Again),
     })
 }
 

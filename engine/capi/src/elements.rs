@@ -126,6 +126,7 @@ pub(crate) fn built_in(op: spinwire_op) -> Option<Op> {
 
 /// Combines the elements in `len` bytes of `lower` with those of `higher`, one by one, into `out`,
 /// which may be either of them. `lower` comes from lower members. It runs on the core's thread.
+/// The pointers are aligned as the program's buffers and malloc() are.
 pub type spinwire_combine = Option<
     extern "C" fn(
         arg: *mut c_void,
@@ -136,8 +137,8 @@ pub type spinwire_combine = Option<
     ),
 >;
 
-/// Makes an op that lasts as long as the core. It must be associative, and need not commute. Members
-/// whose ops have different names get SPINWIRE_ERR_MISMATCH.
+/// Makes an op that lasts as long as the core. It must be associative, and need not commute.
+/// Members whose ops have different names get SPINWIRE_ERR_MISMATCH.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_op_new(
     core: Option<&spinwire_core>,

@@ -13,12 +13,12 @@ use crate::arguments::c_text;
 use crate::messages::SPINWIRE_ANY_RANK;
 
 /// How a call ended. Later releases may add errors.
-#[repr(C)]
+#[repr(i32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum spinwire_result {
     /// It did what was asked.
     SPINWIRE_OK = 0,
-    /// There is no message, value or room for now.
+    /// There is no message, value or room for now. This is no error, and has no message.
     SPINWIRE_AGAIN = 1,
     /// A pointer is NULL, or an argument makes no sense.
     SPINWIRE_ERR_ARGUMENT = 2,
@@ -72,6 +72,7 @@ pub enum spinwire_result {
 
 /// Why a call fails. It is put into words only when someone asks.
 pub(crate) enum Fault {
+    Again,
     Engine(Error),
     Null(&'static str),
     Own(spinwire_result, Cow<'static, str>),
@@ -94,6 +95,7 @@ impl spinwire_result {
 impl Fault {
     fn result(&self) -> spinwire_result {
         match self {
+            Fault::Again => SPINWIRE_AGAIN,
             Fault::Engine(error) => of_error(error),
             Fault::Null(_) => SPINWIRE_ERR_ARGUMENT,
             Fault::Own(result, _) => *result,
@@ -102,6 +104,7 @@ impl Fault {
 
     fn message(&self) -> CString {
         match self {
+            Fault::Again => CString::default(),
             Fault::Engine(error) => c_text(error),
             Fault::Null(name) => c_text(format_args!("`{name}` is NULL")),
             Fault::Own(_, reason) => c_text(reason),
@@ -154,11 +157,19 @@ thread_local! {
 
 /// Makes it this thread's last error.
 #[cold]
-pub(crate) fn record(fault: Fault) -> spinwire_result {
+fn record(fault: Fault) -> spinwire_result {
     let result = fault.result();
     // A thread that is ending has nowhere to keep it.
     let _ = LAST.try_with(|last| last.replace(Some((fault, None))));
     result
+}
+
+/// Makes it the last error only for the length of `tell`, since the call that is running has not
+/// failed.
+pub(crate) fn with_error(error: Error, tell: impl FnOnce(spinwire_result)) {
+    let earlier = LAST.try_with(RefCell::take).ok().flatten();
+    tell(record(error.into()));
+    let _ = LAST.try_with(|last| last.replace(earlier));
 }
 
 /// The body of every call that can fail.
@@ -166,6 +177,7 @@ pub(crate) fn record(fault: Fault) -> spinwire_result {
 pub(crate) fn boundary(call: impl FnOnce() -> Outcome) -> spinwire_result {
     match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => SPINWIRE_OK,
+        Ok(Err(Fault::Again)) => SPINWIRE_AGAIN,
         Ok(Err(fault)) => record(fault),
         Err(panic) => {
             let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -175,15 +187,16 @@ pub(crate) fn boundary(call: impl FnOnce() -> Outcome) -> spinwire_result {
     }
 }
 
-fn of_last<T>(read: impl FnOnce(&Error) -> Option<T>) -> Option<T> {
-    let look = |last: &RefCell<_>| match &*last.borrow() {
-        Some((Fault::Engine(error), _)) => read(error),
-        _ => None,
-    };
-    LAST.try_with(look).ok().flatten()
+fn last_fault<T>(read: impl FnOnce(&Fault) -> Option<T>) -> Option<T> {
+    LAST.try_with(|last| read(&last.borrow().as_ref()?.0)).ok().flatten()
 }
 
-/// Why the last call of this thread's that failed did so. Never NULL, and valid until another fails.
+fn of_last<T>(read: impl FnOnce(&Error) -> Option<T>) -> Option<T> {
+    last_fault(|fault| if let Fault::Engine(error) = fault { read(error) } else { None })
+}
+
+/// Why the last call of this thread's that failed did so. Never NULL, and valid until another
+/// fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_error_message() -> *const c_char {
     let kept = LAST.try_with(|last| {
@@ -211,11 +224,15 @@ pub extern "C" fn spinwire_error_rank() -> u32 {
     rank.map_or(SPINWIRE_ANY_RANK, |Rank(rank)| rank)
 }
 
-/// Whether the call to a peer that gave this thread's last error may have run. If not, it is safe to
-/// make it again.
+/// After an error of spinwire_call(), spinwire_notify() or a started call: whether the peer may
+/// have run it. If not, it is safe to make it again.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_error_may_have_run() -> bool {
-    of_last(|error| Some(matches!(error, Error::Call { may_have_run: true, .. }))) == Some(true)
+    let may_have = last_fault(|fault| match fault {
+        Fault::Engine(Error::Call { may_have_run, .. }) => Some(*may_have_run),
+        _ => Some(fault.result() == SPINWIRE_ERR_INTERNAL),
+    });
+    may_have.unwrap_or(true)
 }
 
 /// After SPINWIRE_ERR_HANDLER, the code that the handler gave spinwire_fail(), or else 0.

@@ -48,8 +48,8 @@ fn form(
     })
 }
 
-/// A blocking collective that puts the members of `parent` with each `colour` into a new group. They
-/// are in order of `key`, and where that is equal as they were.
+/// A blocking collective that puts the members of `parent` with each `colour` into a new group.
+/// They are in order of `key`, and where that is equal as they were.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_group_split(
     core: Option<&spinwire_core>,
@@ -58,6 +58,10 @@ pub extern "C" fn spinwire_group_split(
     key: i64,
     group: Option<&mut MaybeUninit<spinwire_group>>,
 ) -> spinwire_result {
+    if group.is_none() {
+        // The other members must not wait for this one.
+        spinwire_group_revoke(core, parent);
+    }
     form(core, parent, group, |core, parent| Ok(parent.split(core, colour, key)?))
 }
 
@@ -81,8 +85,8 @@ pub unsafe extern "C" fn spinwire_group_of(
     })
 }
 
-/// Makes a new group of the members that remain, and revokes `parent`. It waits until each member has
-/// called it, died, closed or freed the group. All that return get the same members.
+/// Makes a new group of the members that remain, and revokes `parent`. It waits until each member
+/// has called it, died, closed or freed the group. All that return get the same members.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_group_shrink(
     core: Option<&spinwire_core>,
@@ -135,7 +139,8 @@ pub extern "C" fn spinwire_group_member(
     })
 }
 
-/// Leaves a group, once the collectives that have been started on it are released. It does not wait.
+/// Leaves a group, once the collectives that have been started on it are released. It does not
+/// wait.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_group_free(
     core: Option<&spinwire_core>,

@@ -62,12 +62,10 @@ impl<T> End<T> {
     }
 }
 
-const FULL: Fault = SPINWIRE_AGAIN.because("the ring is full");
-const EMPTY: Fault = SPINWIRE_AGAIN.because("the ring is empty");
 const GONE: Fault = SPINWIRE_ERR_CLOSED.because("the ring's other end has been freed");
 
-/// Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of either.
-/// It takes no lock. `discard` may be NULL.
+/// Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of
+/// either. It takes no lock. `discard` may be NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_ring_new(
     capacity: usize,
@@ -94,7 +92,7 @@ fn give(
         let spinwire_sender(end, discard) = needed(sender, "sender")?;
         let (refused, fault) = match end.with(|end| send(end, Value(Arg::new(value), *discard)))? {
             Ok(()) => return Ok(()),
-            Err(SendError::Full(refused)) => (refused, FULL),
+            Err(SendError::Full(refused)) => (refused, Fault::Again),
             Err(SendError::Closed(refused)) => (refused, GONE),
         };
         refused.into_pointer();
@@ -112,14 +110,14 @@ fn take(
         let (value, received) =
             (out(value, "value")?, needed(receiver, "receiver")?.0.with(receive)?);
         *value = received
-            .map_err(|why| if why == RecvError::Empty { EMPTY } else { GONE })?
+            .map_err(|why| if why == RecvError::Empty { Fault::Again } else { GONE })?
             .into_pointer();
         Ok(())
     })
 }
 
-/// Sends a pointer, which may be NULL, or returns SPINWIRE_AGAIN if the ring is full. After any result
-/// but SPINWIRE_OK, the pointer is still the caller's.
+/// Sends a pointer, which may be NULL, or returns SPINWIRE_AGAIN if the ring is full. After any
+/// result but SPINWIRE_OK, the pointer is still the caller's.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_ring_try_send(
     sender: Option<&spinwire_sender>,
@@ -137,8 +135,8 @@ pub extern "C" fn spinwire_ring_send(
     give(sender, value, |end, value| end.send(value).map_err(SendError::Closed))
 }
 
-/// Gives the oldest pointer. If there is none, it returns SPINWIRE_AGAIN, or SPINWIRE_ERR_CLOSED once
-/// the sender has been freed.
+/// Gives the oldest pointer. If there is none, it returns SPINWIRE_AGAIN, or SPINWIRE_ERR_CLOSED
+/// once the sender has been freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_ring_try_recv(
     receiver: Option<&spinwire_receiver>,
@@ -168,8 +166,8 @@ pub extern "C" fn spinwire_sender_wakes(
     })
 }
 
-/// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core that
-/// sleeps needs this, and reads until the ring is empty before it idles.
+/// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core
+/// that sleeps needs this, and reads until the ring is empty before it idles.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_receiver_wakes(
     receiver: Option<&spinwire_receiver>,

@@ -1,5 +1,6 @@
 //! The C library. `include/spinwire.h` is generated from the doc comments here, and starts with the
-//! rules that every caller keeps. Each `unsafe` block that touches a caller's pointer rests on them.
+//! rules that every caller keeps. Each `unsafe` block that touches a caller's pointer rests on
+//! them.
 //!
 //! A pointer to one object is taken as an `Option` of a reference, so NULL needs no `unsafe`.
 

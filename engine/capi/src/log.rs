@@ -17,7 +17,7 @@ use crate::error::boundary;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_IN_CALLBACK};
 
 /// How much a line of the log matters.
-#[repr(C)]
+#[repr(i32)]
 pub enum spinwire_level {
     /// Something has failed.
     SPINWIRE_LOG_ERROR = 1,

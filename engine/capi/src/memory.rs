@@ -19,9 +19,10 @@ pub const SPINWIRE_PIN_PERSISTENT: spinwire_pinning = 1;
 /// Only while it is being sent.
 pub const SPINWIRE_PIN_BYPASS: spinwire_pinning = 2;
 
-/// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the kernel,
-/// and they are registered with the core's RDMA device. This takes system calls, so use them again.
-/// They last until spinwire_free() or spinwire_close(), and a forked child must not touch them.
+/// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the
+/// kernel, and they are registered with the core's RDMA device. This takes system calls, so use
+/// them again. They last until spinwire_free() or spinwire_close(), and a forked child must not
+/// touch them.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_alloc(
     core: Option<&spinwire_core>,
@@ -51,11 +52,11 @@ pub extern "C" fn spinwire_free(
     })
 }
 
-/// Registers the program's own memory, so that long sends from it need no copy on verbs. That is never
-/// needed, and where it cannot be done they are copied.
+/// Registers the program's own memory, so that long sends from it need no copy on verbs. That is
+/// never needed, and where it cannot be done they are copied.
 ///
-/// Until spinwire_invalidate_memory() or spinwire_close(), it must not be freed, unmapped, remapped or
-/// discarded with madvise(). Otherwise a later send may carry what the old pages hold.
+/// Until spinwire_invalidate_memory() or spinwire_close(), it must not be freed, unmapped, remapped
+/// or discarded with madvise(). Otherwise a later send may carry what the old pages hold.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_register_memory(
     core: Option<&spinwire_core>,

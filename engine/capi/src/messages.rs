@@ -8,8 +8,8 @@ use spinwire::{Error, FabricKind, Rank, Source, Status, Tag, Tags};
 
 use crate::arguments::{array, out, span};
 use crate::core::{enter, spinwire_core};
-use crate::error::Outcome;
-use crate::error::spinwire_result::{self, SPINWIRE_AGAIN, SPINWIRE_ERR_ARGUMENT};
+use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
+use crate::error::{Fault, Outcome};
 use crate::requests::spinwire_request;
 
 /// As the source of a receive: any rank, this core included.
@@ -27,6 +27,8 @@ pub struct spinwire_status {
     pub len: usize,
     /// Who sent it or, for a send, who it went to.
     pub rank: u32,
+    /// Zeroes, for later releases.
+    pub reserved: [u32; 3],
 }
 
 /// Where a status is to go, if anywhere.
@@ -44,7 +46,7 @@ impl<'a> Report<'a> {
             && let Ok(Status { rank, tag, len, .. }) | Err(Error::Truncated { rank, tag, len, .. }) =
                 result
         {
-            *status = spinwire_status { tag: tag.0, len, rank: rank.0 };
+            (status.tag, status.len, status.rank) = (tag.0, len, rank.0);
         }
         Ok(result.map(drop)?)
     }
@@ -126,14 +128,14 @@ pub extern "C" fn spinwire_try_probe(
     let report = Report::to(status);
     enter(core, |core, _| {
         let found = core.try_probe(source(from), tags(tag)).transpose();
-        report.of(found.ok_or(SPINWIRE_AGAIN.because("no such message has arrived"))?)
+        report.of(found.ok_or(Fault::Again)?)
     })
 }
 
 /// Starts a send. `data` must stay as it is until the request has been released.
 ///
-/// The first after a poll leaves at once. Later ones are packed together, and leave when they fill a
-/// batch or at the next poll or wait.
+/// The first after a poll leaves at once. Later ones are packed together, and leave when they fill
+/// a batch or at the next poll or wait.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_isend(
     core: Option<&spinwire_core>,
@@ -175,8 +177,8 @@ pub unsafe extern "C" fn spinwire_irecv(
     })
 }
 
-/// Waits until every message and one-way call so far has reached its peer. Reports, once, those that
-/// could not be delivered.
+/// Waits until every message and one-way call so far has reached its peer. Reports, once, those
+/// that could not be delivered.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_flush(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| Ok(core.flush()?))

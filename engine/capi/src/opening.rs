@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Mutex, PoisonError};
 
-use spinwire::{Seat, foreign};
+use spinwire::Seat;
 
 use crate::arguments::{handle, needed, out};
 use crate::config::spinwire_config;
@@ -15,14 +15,8 @@ use crate::error::{Outcome, boundary};
 /// A process's cores that have joined their job, and wait for threads.
 pub struct spinwire_job(Mutex<Vec<Option<Seat>>>);
 
-fn with_config<T>(
-    config: Option<&spinwire_config>,
-    call: impl FnOnce(&spinwire_config) -> Outcome<T>,
-) -> Outcome<T> {
-    match config {
-        Some(config) => call(config),
-        None => call(&spinwire_config::from_env()?),
-    }
+fn join(config: Option<&spinwire_config>) -> Outcome<Vec<Seat>> {
+    config.map_or_else(|| spinwire_config::from_env()?.join(), spinwire_config::join)
 }
 
 /// Joins the job with one core, on this thread. With a NULL `config`, the environment decides.
@@ -38,18 +32,16 @@ pub extern "C" fn spinwire_open(
                            more; a program uses spinwire_join() for several";
     boundary(|| {
         let core = out(core, "core")?;
-        with_config(config, |config| {
-            if foreign::number(&config.settings, "cores")? > 1 {
-                return Err(SPINWIRE_ERR_ARGUMENT.because(SEVERAL));
-            }
-            *core = handle(spinwire_core::new(config.join()?.remove(0).open()?));
-            Ok(())
-        })
+        // Refusing any earlier would leave other processes waiting in their exchange.
+        let seats: Result<[Seat; 1], _> = join(config)?.try_into();
+        let [seat] = seats.map_err(|_| SPINWIRE_ERR_ARGUMENT.because(SEVERAL))?;
+        *core = handle(spinwire_core::new(seat.open()?));
+        Ok(())
     })
 }
 
-/// Joins the job with as many cores as the `cores` setting says, and gives that number. `config` may
-/// be NULL. Until a core is opened, its peers wait for it.
+/// Joins the job with as many cores as the `cores` setting says, and gives that number. `config`
+/// may be NULL. Until a core is opened, its peers wait for it.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_join(
     config: Option<&spinwire_config>,
@@ -58,7 +50,7 @@ pub extern "C" fn spinwire_join(
 ) -> spinwire_result {
     boundary(|| {
         let (job, cores) = (out(job, "job"), out(cores, "cores"));
-        let (job, cores, seats) = (job?, cores?, with_config(config, spinwire_config::join)?);
+        let (job, cores, seats) = (job?, cores?, join(config)?);
         *cores = seats.len() as u32;
         *job = handle(spinwire_job(Mutex::new(seats.into_iter().map(Some).collect())));
         Ok(())

@@ -7,15 +7,16 @@ use spinwire::foreign::{self, Started};
 
 use crate::arguments::{array, out};
 use crate::core::{enter, spinwire_core};
-use crate::error::spinwire_result::{self, SPINWIRE_AGAIN};
+use crate::error::{Fault, spinwire_result};
 use crate::messages::{Report, spinwire_status};
 
 /// A send, receive or collective that has been started. It goes on while its thread does other
-/// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those.
+/// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
+/// collective with an op from spinwire_op_new() goes on only within calls on its core.
 pub type spinwire_request = u64;
 
-/// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT it
-/// is not released, and goes on. A collective has no status.
+/// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
+/// it is not released, and goes on. A collective has no status.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_wait(
     core: Option<&spinwire_core>,
@@ -52,7 +53,7 @@ pub extern "C" fn spinwire_test(
             Started::Send(request) | Started::Receive(request) => core.test(request),
             Started::Collective(operation) => operation.test(core),
         };
-        has_ended.then_some(()).ok_or(SPINWIRE_AGAIN.because("the request has not ended"))
+        has_ended.then_some(()).ok_or(Fault::Again)
     })
 }
 

@@ -11,8 +11,8 @@ use crate::arguments::{array, c_text, handle, needed, out, text};
 use crate::callbacks::{Link, enter_context};
 use crate::calling::{procedure_of, spinwire_peer, spinwire_procedure};
 use crate::core::{enter, spinwire_core};
-use crate::error::boundary;
-use crate::error::spinwire_result::{self, SPINWIRE_AGAIN, SPINWIRE_ERR_CANCELLED};
+use crate::error::spinwire_result::{self, SPINWIRE_ERR_CANCELLED};
+use crate::error::{Fault, boundary};
 
 /// An address at which clients find a service. Any thread may use it.
 pub struct spinwire_listener {
@@ -24,9 +24,9 @@ pub struct spinwire_listener {
 /// only its core can answer.
 pub type spinwire_incoming = u64;
 
-/// Serves a procedure, and must not block. `request` has no alignment, and lasts until this returns.
-/// By then the call is answered or deferred; otherwise its caller gets SPINWIRE_ERR_HANDLER, unless it
-/// is one-way.
+/// Serves a procedure, and must not block. `request` has no alignment, and lasts until this
+/// returns. By then the call is answered or deferred; otherwise its caller gets
+/// SPINWIRE_ERR_HANDLER, unless it is one-way.
 ///
 /// Handlers, and the callbacks for replies and peers, run on the core's thread, within
 /// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call() and _notify().
@@ -42,7 +42,7 @@ pub type spinwire_handler = Option<
 >;
 
 /// News of a peer. Later releases may add kinds, which a program passes over.
-#[repr(C)]
+#[repr(i32)]
 pub enum spinwire_event {
     /// A connection has been made, or a rank has had its first call from or to this core.
     SPINWIRE_PEER_JOINED = 1,
@@ -156,8 +156,8 @@ fn lend(core: &spinwire_core, call: Call<'_>, handler: impl FnOnce(spinwire_inco
     }
 }
 
-/// Lets a call be answered after its handler has returned. It must be answered in the end, even if it
-/// is one-way or no longer wanted. Also in a callback.
+/// Lets a call be answered after its handler has returned. It must be answered in the end, even if
+/// it is one-way or no longer wanted. Also in a callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_defer(
     core: Option<&spinwire_core>,
@@ -168,7 +168,8 @@ pub extern "C" fn spinwire_defer(
     })
 }
 
-/// Answers a call with a copy of `reply`. If nobody waits for that, it is dropped. Also in a callback.
+/// Answers a call with a copy of `reply`. If nobody waits for that, it is dropped. Also in a
+/// callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_reply(
     core: Option<&spinwire_core>,
@@ -195,8 +196,8 @@ pub extern "C" fn spinwire_fail(
     })
 }
 
-/// Answers a call that has had no effect with SPINWIRE_ERR_OVERLOADED, so that its caller knows that it
-/// can try again. Also in a callback.
+/// Answers a call that has had no effect with SPINWIRE_ERR_OVERLOADED, so that its caller knows
+/// that it can try again. Also in a callback.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_refuse(
     core: Option<&spinwire_core>,
@@ -223,6 +224,7 @@ pub extern "C" fn spinwire_check_wanted(
 }
 
 /// Has `on_event` told of each peer that joins or leaves from now on, in place of any earlier one.
+/// With NULL, nobody is.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_watch_peers(
     core: Option<&spinwire_core>,
@@ -231,8 +233,9 @@ pub extern "C" fn spinwire_watch_peers(
 ) -> spinwire_result {
     let link = needed(core.map(Link::to), "core");
     enter(core, |core, _| {
-        let (link, on_event) = (link?, needed(on_event, "on_event")?);
+        let link = link?;
         core.on_peer(move |event, context| {
+            let Some(on_event) = on_event else { return };
             let (peer, event, reason) = match event {
                 PeerEvent::Joined { peer, .. } => (peer, SPINWIRE_PEER_JOINED, CString::default()),
                 PeerEvent::Left { peer, is_lost, reason, .. } => (
@@ -257,6 +260,6 @@ pub extern "C" fn spinwire_watch_peers(
 pub extern "C" fn spinwire_drain(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| {
         core.drain();
-        core.is_drained().then_some(()).ok_or(SPINWIRE_AGAIN.because("calls are still open"))
+        core.is_drained().then_some(()).ok_or(Fault::Again)
     })
 }

@@ -17,9 +17,16 @@ static void echo(void *served, spinwire_core *core, spinwire_incoming call, spin
   ++*(size_t *)served;
 }
 
+static void count(void *replies, spinwire_core *core, spinwire_result result, const void *reply,
+                  size_t len) {
+  (void)core, (void)reply, (void)len;
+  OK(result);
+  ++*(size_t *)replies;
+}
+
 JOB(2, steady_traffic_allocates_nothing) {
   static _Thread_local char out[100000], in[sizeof out];
-  size_t served = 0, before = 0, len;
+  size_t served = 0, ended = 0, before = 0, len;
   spinwire_request requests[3];
   spinwire_peer peer;
   const void *reply;
@@ -34,9 +41,10 @@ JOB(2, steady_traffic_allocates_nothing) {
     OK(spinwire_barrier(core, SPINWIRE_WORLD, &requests[2]));
     for (int at = 0; at < 3; at++) OK(spinwire_wait(core, requests[at], NULL));
     OK(spinwire_allreduce(core, SPINWIRE_WORLD, &sum, &sum, 1, SPINWIRE_F64, SPINWIRE_SUM, NULL));
-    ASSERT(spinwire_try_probe(core, !rank, 2, NULL) == SPINWIRE_AGAIN);
+    AGAIN(spinwire_try_probe(core, !rank, 2, NULL));
     if (rank == 0) OK(spinwire_call(core, peer, 1, out, 8, &reply, &len));
-    while (rank == 1 && served < round) OK(spinwire_idle(core));
+    if (rank == 0) OK(spinwire_start_call(core, peer, 1, out, 8, count, &ended, NULL));
+    while (rank == 0 ? ended < round : served < 2 * round) OK(spinwire_idle(core));
   }
   // Queues may still grow now and then, as timing finds them a new peak.
   ASSERT(allocations - before < 10);

@@ -109,7 +109,7 @@ impl Handlers {
             if let Some((Heir::Callback(number), outcome, bytes)) = ended {
                 let callback = self.callbacks.remove(number);
                 let _ = guarded(|| {
-                    callback(outcome.map(|()| bytes.into()), &mut self.context(calls, None))
+                    callback.run(outcome.map(|()| bytes.into()), &mut self.context(calls, None))
                 });
                 count += 1;
             }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -98,7 +99,23 @@ pub struct Started {
     id: u64,
 }
 
-pub(super) type Callback = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
+/// Takes the ends of many calls, each with a number.
+pub type Standing = Rc<dyn Fn(u64, Result<Buffer>, &mut Context<'_>)>;
+type Once = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
+
+pub(crate) enum Callback {
+    Once(Once),
+    Standing(Standing, u64),
+}
+
+impl Callback {
+    pub(super) fn run(self, reply: Result<Buffer>, context: &mut Context<'_>) {
+        match self {
+            Callback::Once(callback) => callback(reply, context),
+            Callback::Standing(callback, number) => callback(number, reply, context),
+        }
+    }
+}
 
 /// The calls that never wait, for handlers and callbacks. A core's own loop gets one from
 /// [`Core::with_context`](crate::Core::with_context).
@@ -168,8 +185,18 @@ impl Context<'_> {
         timeout: Option<Duration>,
         then: impl FnOnce(Result<Buffer>, &mut Context<'_>) + 'static,
     ) -> Started {
+        self.start((peer, procedure), request, timeout, Callback::Once(Box::new(then)))
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        (peer, procedure): (PeerId, Procedure),
+        request: Buffer,
+        timeout: Option<Duration>,
+        then: Callback,
+    ) -> Started {
         let deadline = timeout.map_or(Time::NEVER, |timeout| (self.calls.clock)() + nanos(timeout));
-        let heir = Heir::Callback(self.callbacks.insert(Box::new(then)));
+        let heir = Heir::Callback(self.callbacks.insert(then));
         Started {
             peer,
             id: self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec()),

@@ -17,6 +17,8 @@ use std::task::Waker;
 
 pub(crate) use caller::{Heir, Terms};
 pub(crate) use dispatch::Handlers;
+pub(crate) use handler::Callback;
+pub use handler::Standing;
 pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Started};
 pub use names::{Failure, PeerEvent, PeerId, Procedure};
 pub(crate) use orphans::{Orphan, Orphans};

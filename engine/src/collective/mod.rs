@@ -35,7 +35,7 @@ use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::message::{Lent, Limits};
-use crate::names::Peer;
+use crate::names::{Peer, Rank};
 use crate::reduction::Method;
 use crate::time::Time;
 use crate::wire::collective::{Cause, Raw, Why};
@@ -328,9 +328,12 @@ impl Collectives {
     }
 
     /// Makes ready for a group that has no parent. `None` if its label is in use.
-    pub fn expect_labelled(&mut self, label: u64) -> Option<GroupId> {
+    pub fn expect_labelled(&mut self, members: &[Rank], label: u64) -> Option<GroupId> {
         // No call of the world's has this number.
-        let id = mix(mix(GroupId::WORLD.id, u64::MAX - 1), label);
+        let origin = mix(mix(GroupId::WORLD.id, u64::MAX - 1), label);
+        let id = members.iter().map(|member| member.0.into()).fold(origin, mix);
+        // Unlike any other id, this one may have been a group's before.
+        self.board.tasks.forget(id);
         self.board.groups.find(id).is_none().then(|| self.add(id))
     }
 

@@ -129,6 +129,10 @@ impl Tasks {
         self.recent.iter_mut().filter(|known| known.1 == id).for_each(|known| known.0 = Some(key));
     }
 
+    pub fn forget(&mut self, group: u64) {
+        self.recent.iter_mut().for_each(|(key, _)| _ = key.take_if(|key| key.group == group));
+    }
+
     /// Makes sure of the scratch that the task's plan needs. It only grows.
     pub fn provide(&mut self, id: TaskId) -> Result<()> {
         let slot = &mut self.slots[id.0];

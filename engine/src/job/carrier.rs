@@ -1,6 +1,7 @@
 //! Joining through an allgather of the program's own.
 //!
-//! A round is two allgathers: a header from each process, and then its value, padded to the longest.
+//! A round is two allgathers: a header from each process, and then its value, padded to the
+//! longest.
 //!
 //! ```text
 //!   header = | "spinwire", version, nonce | process | processes | length | proof of the key | zeroes |

@@ -1,11 +1,12 @@
 //! What the C library needs beyond the public API: memory that the engine does not own, and types
 //! that are known only at run time.
 //!
-//! This is no part of the API, and changes without notice. The C library asks for the engine's exact
-//! version.
+//! This is no part of the API, and changes without notice. The C library asks for the engine's
+//! exact version.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::collective::Collective;
 use super::core::Core;
@@ -14,7 +15,8 @@ use super::group::Group;
 use super::operation::Operation;
 use super::request::Request;
 use super::{forming, nonblocking};
-use crate::calls::{Failure, PeerId};
+pub use crate::calls::Standing;
+use crate::calls::{self, Callback, Context, Failure, PeerId, Procedure};
 use crate::collective::Lengths;
 use crate::config::Config;
 use crate::counters::Counter;
@@ -163,6 +165,22 @@ pub fn wait_any<'a>(
 /// Makes a group without a word to its other members, who each do the same before any uses it.
 pub fn labelled_group(core: &mut Core, members: &[Rank], label: u64) -> Result<Group> {
     forming::labelled(core, members, label)
+}
+
+/// [`Context::call`] without its allocation: `then` gets `number` with the reply.
+pub fn call(
+    context: &mut Context<'_>,
+    target: (PeerId, Procedure),
+    request: Buffer,
+    timeout: Option<Duration>,
+    (then, number): (Standing, u64),
+) -> calls::Started {
+    context.start(target, request, timeout, Callback::Standing(then, number))
+}
+
+/// Undoes [`Core::while_waiting`].
+pub fn remove_hook(core: &mut Core) {
+    drop(core.enter(|driver| driver.hook.take()));
 }
 
 /// The error of a call that has failed outside the engine.

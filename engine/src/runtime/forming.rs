@@ -49,7 +49,7 @@ pub(super) fn labelled(core: &mut Core, members: &[Rank], label: u64) -> Result<
     if !members.contains(&core.rank()) {
         return Err(Error::InvalidArgument { reason: "the list must hold this core's own rank" });
     }
-    let id = core.enter(|driver| driver.engine.collectives.expect_labelled(label));
+    let id = core.enter(|driver| driver.engine.collectives.expect_labelled(members, label));
     let id = id.ok_or(Error::InvalidArgument { reason: "another group has that label" })?;
     form(core, (id, GroupId::WORLD), Ok(members.to_vec()))
 }

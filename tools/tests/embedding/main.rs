@@ -17,8 +17,8 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// It outlasts the tests, so that a guest can run what they have built.
 const KEPT: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/embedding");
 
-/// Runs lines of bash in an empty folder, until one fails. `$PREFIX` is an installation, `$ROOT` the
-/// checkout, and `$STRICT` the flags that C must pass.
+/// Runs lines of bash in an empty folder, until one fails. `$PREFIX` is an installation, `$ROOT`
+/// the checkout, and `$STRICT` the flags that C must pass.
 fn attempt(script: &str) -> Ended {
     static INSTALLED: LazyLock<()> = LazyLock::new(|| {
         let ended = in_empty_folder(

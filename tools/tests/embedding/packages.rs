@@ -64,7 +64,7 @@ fn the_packages_hold_all_that_they_need() {
         cp ../spinwire/examples/ring.rs src/main.rs
         cargo run --release"#
     ));
-    assert_has(&ended.stdout, &["barrier on shm", "rank 0 heard from rank 0"]);
+    assert_has(&ended.stdout, &["barrier on shm", "rank 0 got 5 bytes from rank 0"]);
 }
 
 #[test]

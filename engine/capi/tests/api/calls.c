@@ -152,7 +152,7 @@ TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
   held = 0;
   OK(spinwire_start_call(client, peer, MOOD, "defer", 5, note, &ends[2], NULL));
   UNTIL(held);
-  FAILS(AGAIN, "still open", spinwire_drain(service));
+  AGAIN(spinwire_drain(service));
   OK(spinwire_start_call(client, peer, MOOD, "defer", 5, note, &ends[3], NULL));
   UNTIL(ends[3].times);
   OK(spinwire_reply(service, held, "done", 4));
@@ -162,7 +162,12 @@ TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
   OK(spinwire_disconnect(service, guest));
   UNTIL(last_event == SPINWIRE_PEER_LEFT);
   OK(spinwire_start_call(client, peer, MOOD, "defer", 5, note, &ends[4], NULL));
+  // A callback's error, or an empty poll, does not replace that of the last call that failed.
+  FAILS(ERR_STALE, "has ended", spinwire_cancel_call(client, call));
+  const char *message = spinwire_error_message();
+  AGAIN(spinwire_try_probe(service, 0, 0, NULL));
   OK(spinwire_close(client));
+  ASSERT(message == spinwire_error_message() && strstr(message, "has ended"));
   OK(spinwire_close(service));
   spinwire_result results[] = {SPINWIRE_OK, SPINWIRE_ERR_CANCELLED, SPINWIRE_OK,
                                SPINWIRE_ERR_DRAINING, SPINWIRE_ERR_CANCELLED};

@@ -141,6 +141,21 @@ JOB(3, groups_have_their_own_members_in_their_own_order) {
   HOLDS(ranks, 2, 0);
 }
 
+JOB(3, a_label_that_is_used_again_gives_a_new_group) {
+  for (uint32_t other = 1; other < 3; other++) {
+    spinwire_group group = 0;
+    uint32_t sum = rank;
+    if (rank == 0 || rank == other)
+      OK(spinwire_group_of(core, (uint32_t[]){0, other}, 2, 7, &group));
+    OK(spinwire_barrier(core, WORLD, NULL));
+    if (!group) continue;
+    OK(spinwire_allreduce(core, group, &sum, &sum, 1, I32, SPINWIRE_SUM, NULL));
+    ASSERT(sum == other);
+    OK(spinwire_group_free(core, group));
+    OK(spinwire_poll(core));
+  }
+}
+
 JOB(2, a_bad_argument_on_one_rank_leaves_no_other_waiting) {
   int32_t data[3] = {0};
   struct {

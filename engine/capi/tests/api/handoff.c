@@ -10,10 +10,10 @@ TEST(a_ring_hands_back_or_discards_what_it_cannot_deliver) {
   void *value;
   FAILS(ERR_ARGUMENT, "at least one", spinwire_ring_new(0, NULL, &sender, &receiver));
   OK(spinwire_ring_new(2, discard, &sender, &receiver));
-  FAILS(AGAIN, "empty", spinwire_ring_try_recv(receiver, &value));
+  AGAIN(spinwire_ring_try_recv(receiver, &value));
   OK(spinwire_ring_try_send(sender, &discarded[0]));
   OK(spinwire_ring_try_send(sender, &discarded[1]));
-  FAILS(AGAIN, "full", spinwire_ring_try_send(sender, &discarded[2]));
+  AGAIN(spinwire_ring_try_send(sender, &discarded[2]));
   OK(spinwire_ring_try_recv(receiver, &value));
   spinwire_receiver_free(receiver);
   FAILS(ERR_CLOSED, "other end", spinwire_ring_send(sender, &discarded[3]));

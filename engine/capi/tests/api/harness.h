@@ -9,6 +9,7 @@
 
 #define ASSERT(holds) assert_at(holds, #holds, __FILE__, __LINE__)
 #define OK(call) ASSERT((call) == SPINWIRE_OK)
+#define AGAIN(call) ASSERT((call) == SPINWIRE_AGAIN)
 #define FAILS(result, words, call)                                                                 \
   ASSERT((call) == SPINWIRE_##result && strstr(spinwire_error_message(), words))
 

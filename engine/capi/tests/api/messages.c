@@ -52,7 +52,7 @@ JOB(2, every_kind_of_memory_carries_messages_of_every_length) {
 JOB(2, a_probe_and_a_truncated_receive_give_the_true_length) {
   char start[3];
   spinwire_status status;
-  FAILS(AGAIN, "no such message", spinwire_try_probe(core, !rank, 2, &status));
+  AGAIN(spinwire_try_probe(core, !rank, 2, &status));
   OK(spinwire_send(core, !rank, 1, "hello", 5));
   OK(spinwire_flush(core));
   OK(spinwire_probe(core, SPINWIRE_ANY_RANK, 1, &status));
@@ -72,7 +72,7 @@ JOB(2, a_wait_that_times_out_keeps_its_request) {
     OK(spinwire_set_timeout(core, 2 * MILLISECOND));
     for (int at = 1; at < 3; at++) {
       FAILS(ERR_TIMED_OUT, "deadline", spinwire_wait(core, requests[at], NULL));
-      FAILS(AGAIN, "not ended", spinwire_test(core, requests[at]));
+      AGAIN(spinwire_test(core, requests[at]));
     }
     FAILS(ERR_TIMED_OUT, "deadline", spinwire_wait_any(core, requests, 3, &index));
     FAILS(ERR_ARGUMENT, "revoke", spinwire_cancel(core, requests[2], NULL));

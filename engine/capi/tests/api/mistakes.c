@@ -22,7 +22,6 @@ TEST(a_null_pointer_is_named) {
   FAILS(ERR_ARGUMENT, "`name` is NULL", spinwire_counter(core, NULL, &number));
   FAILS(ERR_ARGUMENT, "`key` is NULL", spinwire_connect(core, "127.0.0.1:1", NULL, &peer));
   FAILS(ERR_ARGUMENT, "`listener` is NULL", spinwire_serve(core, NULL));
-  FAILS(ERR_ARGUMENT, "`hook` is NULL", spinwire_while_waiting(core, NULL, NULL));
   FAILS(ERR_ARGUMENT, "`receiver` is NULL", spinwire_ring_new(1, NULL, &sender, NULL));
   FAILS(ERR_ARGUMENT, "`receiver` is NULL", spinwire_ring_recv(NULL, &pointer));
   ASSERT(spinwire_size(NULL) == 0 && spinwire_rank(NULL) == SPINWIRE_ANY_RANK);
@@ -126,5 +125,9 @@ TEST(a_hook_runs_but_cannot_enter_its_core) {
   OK(spinwire_while_waiting(core, reenter, core));
   OK(spinwire_set_timeout(core, MILLISECOND));
   while (!reentries) FAILS(ERR_TIMED_OUT, "deadline", spinwire_probe(core, 0, 0, NULL));
+  OK(spinwire_while_waiting(core, NULL, NULL));
+  reentries = 0;
+  FAILS(ERR_TIMED_OUT, "deadline", spinwire_probe(core, 0, 0, NULL));
+  ASSERT(!reentries);
   OK(spinwire_close(core));
 }

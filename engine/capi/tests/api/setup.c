@@ -19,9 +19,12 @@ TEST(settings_are_read_as_people_type_them) {
   FAILS(ERR_SETTING, "holds no number", spinwire_config_get(config, "key", &value));
   OK(spinwire_config_set(config, "idle", "slep"));
   FAILS(ERR_SETTING, "did you mean sleep?", spinwire_open(config, &core));
+  OK(spinwire_config_set(config, "idle", ""));
   OK(spinwire_config_set(config, "cores", "2"));
   FAILS(ERR_ARGUMENT, "spinwire_join()", spinwire_open(config, &core));
-  ASSERT(core == NULL && strchr(spinwire_version(), '.'));
+  unsigned major, minor, patch;
+  ASSERT(core == NULL && sscanf(spinwire_version(), "%u.%u.%u", &major, &minor, &patch) == 3);
+  ASSERT(SPINWIRE_RELEASE == major * 1000000 + minor * 1000 + patch);
   spinwire_config_free(config);
 }
 
@@ -96,6 +99,10 @@ static void *join_by_exchange(void *process) {
   OK(spinwire_config_exchange(config, process != NULL, 2, broken, NULL));
   FAILS(ERR_SETUP, "returned 42", spinwire_open(config, &core));
   OK(spinwire_config_exchange(config, process != NULL, 2, allgather, process));
+  OK(spinwire_config_set(config, "cores", process ? "2" : "1"));
+  ASSERT(spinwire_open(config, &core) == (process ? SPINWIRE_ERR_ARGUMENT : SPINWIRE_OK));
+  if (core) OK(spinwire_close(core));
+  OK(spinwire_config_set(config, "cores", "1"));
   OK(spinwire_open(config, &core));
   spinwire_config_free(config);
   uint32_t sum = 1 + spinwire_rank(core);

@@ -83,27 +83,30 @@ static void left_to_mpi(void) {
 // Three ints, which each rank describes in another way.
 static void layouts(void) {
   int data[5];
-  MPI_Datatype types[4] = {MPI_INT};
+  MPI_Datatype types[6] = {MPI_INT};
   MPI_Aint address;
   MPI_Type_vector(3, 1, 2, MPI_INT, &types[1]);
   MPI_Type_create_indexed_block(3, 1, (int[]){2, 1, 0}, MPI_INT, &types[2]);
   MPI_Get_address(data + 1, &address);
   MPI_Type_create_hindexed(1, (int[]){3}, &address, MPI_INT, &types[3]);
-  const int laid_out[][5] = {{1, 2, 3, 0, 0}, {1, 0, 2, 0, 3}, {3, 2, 1, 0, 0}, {0, 1, 2, 3, 0}};
-  for (int way = 1; way < 4; way++) MPI_Type_commit(&types[way]);
-  for (int round = 0; round < 4 * size; round++) {
-    int root = round / 4, way = (rank + round) % 4;
+  MPI_Type_contiguous(3, MPI_INT, &types[4]);
+  MPI_Type_contiguous(1, types[2], &types[5]);
+  const int laid_out[][5] = {{1, 2, 3, 0, 0}, {1, 0, 2, 0, 3}, {3, 2, 1, 0, 0},
+                             {0, 1, 2, 3, 0}, {1, 2, 3, 0, 0}, {3, 2, 1, 0, 0}};
+  for (int way = 1; way < 6; way++) MPI_Type_commit(&types[way]);
+  for (int round = 0; round < 6 * size; round++) {
+    int root = round / 6, way = (rank + round) % 6;
     for (int at = 0; at < 5; at++) data[at] = rank == root ? laid_out[way][at] : 0;
     TAKEN(Bcast, way == 3 ? MPI_BOTTOM : data, way ? 1 : 3, types[way], root, WORLD);
     ASSERT(!memcmp(data, laid_out[way], sizeof data));
   }
-  for (int way = 1; way < 4; way++) MPI_Type_free(&types[way]);
+  for (int way = 1; way < 6; way++) MPI_Type_free(&types[way]);
 
   struct {
     double value;
     int index;
-  } gaps[2] = {{rank, rank + 1}, {rank + 2, rank + 3}};
-  TAKEN(Bcast, gaps, 2, MPI_DOUBLE_INT, 1, WORLD);
+  } gaps[1000] = {{rank, rank + 1}, {rank + 2, rank + 3}};
+  TAKEN(Bcast, gaps, 1000, MPI_DOUBLE_INT, 1, WORLD);
   ASSERT(gaps[0].index == 2 && gaps[1].value == 3 && gaps[1].index == 4);
 #if MPI_VERSION >= 4
   calls[Bcast][0]++, calls[Bcast][1]++;
@@ -193,6 +196,16 @@ static void errors(int is_mismatch) {
   printf("failed: %d %d %d\n", !!first, !!second, !!third);
 }
 
+// Only the root has a bad argument.
+static void bad_type(void) {
+  MPI_Datatype type;
+  MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+  MPI_Type_vector(2, 1, 2, MPI_INT, &type);
+  if (rank > 0) MPI_Type_commit(&type);
+  printf("failed: %d\n", !!MPI_Bcast((int[3]){0}, 1, type, 0, WORLD));
+  MPI_Type_free(&type);
+}
+
 int main(int argc, char **argv) {
   const char *scene = argv[1];
   int provided;
@@ -206,6 +219,7 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "all")) types(), left_to_mpi(), layouts(), communicators(), threads();
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
+  if (!strcmp(scene, "bad-type")) bad_type();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
 
   long all[3][2];
