@@ -2,21 +2,18 @@
 //!
 //! This is the inside of `spinwire bench`. The command line and the JSON are what is kept stable.
 
-mod calls;
-mod collective;
-mod contents;
-mod datagram;
-mod handoff;
-mod pair;
+mod cluster;
+mod measuring;
 mod plan;
+mod progress;
 mod report;
-mod rpc;
 mod share;
-mod steps;
-mod timing;
+mod workloads;
 
+pub use cluster::{Acceptance, Differences, Thresholds, accept, differences};
 pub use plan::{Buffers, Form, Kind, Length, Plan, Sizes, Test};
-pub use report::Report;
+pub use progress::Progress;
+pub use report::{Comparison, Metric, Report, text};
 use spinwire::{Core, Rank};
 
 /// The tags that the benchmarks use.
@@ -28,6 +25,7 @@ mod tags {
     pub const COUNT: Tag = Tag(2);
     pub const SHARE: Tag = Tag(3);
     pub const PLAN: Tag = Tag(4);
+    pub const CLOCK: Tag = Tag(5);
 }
 
 /// Why a benchmark did not finish.
@@ -48,22 +46,27 @@ pub enum Error {
     Difference(String),
 }
 
+impl From<serde_json::Error> for Error {
+    fn from(error: serde_json::Error) -> Error {
+        Error::Unsuitable(format!("a rank's results: {error}; are all of one release?"))
+    }
+}
+
 /// Runs the plan. Every rank of the job calls this, and rank 0 gets the report.
 pub fn run(core: &mut Core, plan: &Plan) -> Result<Option<Report>, Error> {
-    if core.size() < 2 {
+    if core.size() < 2 && plan.test != Test::Jitter {
         return Err(Error::Unsuitable("a benchmark needs at least 2 ranks; the job has 1".into()));
     }
-    let share = share::take_part(core, plan)?;
-    let malformed =
-        |error: serde_json::Error| Error::Unsuitable(format!("a rank's results: {error}"));
-    if core.rank() != Rank(0) {
-        core.send(Rank(0), tags::SHARE, &serde_json::to_vec(&share).map_err(malformed)?)?;
-        return Ok(None);
+    let (share, log) = share::take_part(core, plan)?;
+    let mut shares = Vec::new();
+    if core.rank() == Rank(0) {
+        shares.push(share);
+        for rank in (1..core.size()).map(Rank) {
+            shares.push(serde_json::from_slice(&core.recv_alloc(rank, tags::SHARE)?.1)?);
+        }
+    } else {
+        core.send(Rank(0), tags::SHARE, &serde_json::to_vec(&share)?)?;
     }
-    let mut shares = vec![share];
-    for rank in (1..core.size()).map(Rank) {
-        let (_, bytes) = core.recv_alloc(rank, tags::SHARE)?;
-        shares.push(serde_json::from_slice(&bytes).map_err(malformed)?);
-    }
-    Ok(Some(Report::new(plan, &shares)))
+    let tails = measuring::tail::explain(core, plan, &shares, &log)?;
+    Ok((core.rank() == Rank(0)).then(|| Report::new(plan, &shares, tails)))
 }

@@ -3,6 +3,14 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::measuring::pulse;
+use crate::progress::Progress;
+use crate::report::text::bytes;
+
+const SECOND: Duration = Duration::from_secs(1);
+/// A longer run has longer intervals.
+const MOST_INTERVALS: u64 = 600;
+
 /// The messages in one iteration of [`Test::Rate`] and [`Test::Bandwidth`].
 pub(crate) const WINDOW: usize = 64;
 
@@ -21,6 +29,12 @@ pub enum Test {
     Handoff,
     /// Ping-pong on the raw datagram endpoint.
     Datagram,
+    /// Windows from every rank to one.
+    Incast,
+    /// Reading the clock, and nothing else.
+    Jitter,
+    /// Every pair of hosts, by [`accept`](crate::accept).
+    Pairs,
     /// One call of all ranks after another.
     Collective(Kind),
 }
@@ -89,6 +103,7 @@ impl Test {
         let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
         [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff, Test::Datagram]
             .into_iter()
+            .chain([Test::Incast, Test::Jitter, Test::Pairs])
             .chain(collectives)
     }
 
@@ -101,6 +116,9 @@ impl Test {
             Test::Rpc => "rpc",
             Test::Handoff => "handoff",
             Test::Datagram => "datagram",
+            Test::Incast => "incast",
+            Test::Jitter => "jitter",
+            Test::Pairs => "pairs",
             Test::Collective(kind) => kind.name(),
         }
     }
@@ -109,6 +127,7 @@ impl Test {
     pub fn default_sizes(self) -> Sizes {
         match self {
             Test::Rate | Test::Rpc | Test::Handoff | Test::Datagram => Sizes { min: 8, max: 8 },
+            Test::Incast | Test::Pairs => Sizes { min: 64 << 10, max: 64 << 10 },
             _ => Sizes { min: 1, max: 1 << 20 },
         }
     }
@@ -122,8 +141,8 @@ impl Test {
     pub(crate) fn messages(self) -> u64 {
         match self {
             Test::Latency | Test::Handoff | Test::Datagram => 2,
-            Test::Rate | Test::Bandwidth => WINDOW as u64,
-            Test::Rpc | Test::Collective(_) => 1,
+            Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => WINDOW as u64,
+            Test::Rpc | Test::Jitter | Test::Collective(_) => 1,
         }
     }
 }
@@ -165,15 +184,17 @@ pub struct Plan {
     pub form: Form,
     /// The calls that fall due each second, which makes [`Test::Rpc`] open-loop.
     pub rate: Option<f64>,
-    /// What [`Test::Datagram`] opens its endpoint with.
+    /// What the job was formed with, and what [`Test::Datagram`] opens its endpoint with.
     pub config: spinwire::Config,
+    /// Told how far the run has got.
+    pub progress: Progress,
 }
 
 impl Plan {
     /// A barrier has no size, a value that is handed off has one, and a sum has whole numbers.
     pub(crate) fn each_size(&self) -> Vec<usize> {
         let fit = |size: usize| match self.test {
-            Test::Collective(Kind::Barrier) => 0,
+            Test::Collective(Kind::Barrier) | Test::Jitter => 0,
             Test::Handoff => size_of::<u64>(),
             Test::Collective(kind) if kind.reduces() => size.saturating_add(7) & !7,
             _ => size,
@@ -181,6 +202,46 @@ impl Plan {
         let mut sizes: Vec<_> = self.sizes.iter().map(fit).collect();
         sizes.dedup();
         sizes
+    }
+
+    /// The sizes, for the rank that goes through them.
+    pub(crate) fn sizes_in_turn(&self) -> impl Iterator<Item = usize> {
+        let sizes = self.each_size();
+        let steps = sizes.len();
+        let expected = if let Length::Time(time) = self.length { Some(time) } else { None };
+        sizes.into_iter().enumerate().map(move |(step, size)| {
+            self.progress.begin(
+                if size > 0 { bytes(size) } else { String::new() },
+                (step, steps),
+                expected,
+            );
+            pulse::next_size();
+            size
+        })
+    }
+
+    /// Whether it runs for long enough at each size to be about the tail.
+    pub fn is_long(&self) -> bool {
+        matches!(self.length, Length::Time(time) if time >= SECOND)
+    }
+
+    /// How long each interval of the results is, and the most that there are.
+    pub(crate) fn intervals(&self) -> (Duration, usize) {
+        match self.length {
+            Length::Time(time) if self.is_long() => {
+                let interval = Duration::from_secs(time.as_secs().div_ceil(MOST_INTERVALS));
+                (interval, time.div_duration_f64(interval).ceil() as usize)
+            }
+            // Enough to draw.
+            Length::Time(time) if self.sizes.min == self.sizes.max => (time / 10, 10),
+            Length::Time(_) => (SECOND, 1),
+            Length::Iterations(_) => (SECOND, MOST_INTERVALS as usize),
+        }
+    }
+
+    /// The most samples of a size whose cause is looked into.
+    pub(crate) fn slowest_kept(&self) -> usize {
+        if self.is_long() { 2048 } else { 128 }
     }
 
     /// For a test that takes its mean and its percentiles from separate iterations.
@@ -211,6 +272,18 @@ impl Sizes {
     fn iter(self) -> impl Iterator<Item = usize> {
         let next = |&size: &usize| size.checked_mul(2).map(|double| double.max(1));
         std::iter::successors(Some(self.min), next).take_while(move |&size| size <= self.max)
+    }
+}
+
+impl Sizes {
+    /// The range as the OSU benchmarks take it: `MAX`, `MIN:MAX` or `MIN:`.
+    pub fn from_osu(text: &str) -> Result<Sizes, String> {
+        let (min, max) = text.split_once(':').unwrap_or(("", text));
+        let or = |part: &str, default| {
+            if part.trim().is_empty() { Ok(default) } else { parse_size(part) }
+        };
+        let (min, max) = (or(min, usize::from(parse_size(max) != Ok(0)))?, or(max, 4 << 20)?);
+        format!("{min}:{max}").parse()
     }
 }
 
@@ -261,6 +334,11 @@ mod tests {
         for text in ["", "k", "1.5M", "-1", "4x", "1:2:3", "99999999999999G"] {
             assert!(sizes(text).unwrap_err().contains("is not a whole size"), "{text}");
         }
+        let osu = |text| Sizes::from_osu(text).map(|sizes| (sizes.min, sizes.max));
+        assert_eq!(
+            ["64", "8:64", "1M:", ":2", "0"].map(osu),
+            [(1, 64), (8, 64), (1 << 20, 4 << 20), (1, 2), (0, 0)].map(Ok)
+        );
         assert_eq!(sizes("8:4").unwrap_err(), "the range starts at 8, after its end at 4");
     }
 }

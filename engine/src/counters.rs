@@ -1,18 +1,17 @@
 //! Named counts of what a core has done, readable from any thread.
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_utils::CachePadded;
+use crate::sys::words::Words;
 
 macro_rules! counters {
-    ($($(#[$doc:meta])+ $variant:ident = $name:literal,)+) => {
-        /// Something that a core counts.
+    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal,)+) => {
+        /// Something that a core counts, or a [level](Counter::is_level) that goes up and down.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Counter {
-            $($(#[$doc])+ $variant,)+
+            $($(#[doc = $doc])+ $variant,)+
         }
 
         impl Counter {
@@ -22,6 +21,12 @@ macro_rules! counters {
             pub fn name(self) -> &'static str {
                 match self {
                     $(Counter::$variant => $name,)+
+                }
+            }
+
+            pub(crate) fn meaning(self) -> &'static str {
+                match self {
+                    $(Counter::$variant => concat!($($doc),+).trim_start(),)+
                 }
             }
         }
@@ -43,7 +48,7 @@ counters! {
     SendStalls = "send_stalls",
     /// Long messages that were received from a neighbour in one copy.
     SingleCopies = "single_copies",
-    /// Those that were offered for that, and came through the ring after all.
+    /// Long messages that were offered for one copy, and came through the ring after all.
     SingleCopyFallbacks = "single_copy_fallbacks",
     /// Bytes that this core wrote straight into its neighbours' buffers.
     BytesPushed = "bytes_pushed",
@@ -51,14 +56,12 @@ counters! {
     BytesGathered = "bytes_gathered",
     /// Times that memory was found to be registered already.
     RegistrationHits = "registration_hits",
-    /// Times that it had to be registered.
+    /// Times that memory had to be registered.
     RegistrationMisses = "registration_misses",
-    /// Those of them that failed, so that the bytes were copied.
+    /// Registrations that failed, so that the bytes were copied.
     RegistrationFailures = "registration_failures",
     /// Idle registrations that were given up to make room.
     RegistrationEvictions = "registration_evictions",
-    /// The bytes of the program's memory that are registered now. This one also goes down.
-    PinnedBytes = "pinned_bytes",
     /// Collectives that this core started.
     Collectives = "collectives",
     /// Times that a stalled collective asked a peer which call it had made.
@@ -79,7 +82,7 @@ counters! {
     DatagramsReceived = "datagrams_received",
     /// Of the datagrams sent, those that went past the kernel by AF_XDP.
     XdpSent = "xdp_sent",
-    /// Of those received, likewise.
+    /// Of the datagrams received, those that came past the kernel by AF_XDP.
     XdpReceived = "xdp_received",
     /// Batches of datagrams handed to a network fabric.
     Doorbells = "doorbells",
@@ -115,7 +118,47 @@ counters! {
     Sleeps = "sleeps",
     /// Turns of the loop that the housekeeper took while the core was in user code.
     HousekeepingTurns = "housekeeping_turns",
+
+    /// The bytes of the program's memory that are registered with an RDMA device.
+    PinnedBytes = "pinned_bytes",
+    /// The ranks, services and clients that this core is in contact with.
+    Peers = "peers",
+    /// The mean of the smoothed round-trip times to peers on a network, in nanoseconds.
+    RoundTripNs = "round_trip_ns",
+    /// The longest smoothed round-trip time to a peer on a network, in nanoseconds.
+    LongestRoundTripNs = "longest_round_trip_ns",
+    /// Sends that have not ended.
+    OpenSends = "open_sends",
+    /// Receives that have not ended.
+    OpenReceives = "open_receives",
+    /// Messages that wait for a receive.
+    WaitingMessages = "waiting_messages",
+    /// Collectives that have not ended.
+    OpenCollectives = "open_collectives",
+    /// Calls of this core's that have not ended.
+    OpenCalls = "open_calls",
+    /// Calls of others that this core has not answered.
+    UnansweredCalls = "unanswered_calls",
+    /// Datagrams that are packed or sent, and not acknowledged.
+    UnacknowledgedDatagrams = "unacknowledged_datagrams",
+    /// The blocks in the pools that datagrams are sent from.
+    PoolBlocks = "pool_blocks",
+    /// The blocks of those pools that are in use.
+    PoolBlocksUsed = "pool_blocks_used",
 }
+
+impl Counter {
+    /// Whether it says how things stand, and so also goes down. Except for the pinned bytes, a
+    /// level is that at the last [`Core::update_levels`](crate::Core::update_levels), or the last
+    /// look of a [`Monitor`](crate::monitor::Monitor).
+    pub fn is_level(self) -> bool {
+        self as usize >= Counter::PinnedBytes as usize
+    }
+}
+
+/// The words that come before the counters, which are the monitor's.
+pub(crate) const FRONT: usize = 32;
+pub(crate) const WORDS: usize = FRONT + Counter::ALL.len();
 
 /// A live view of one core's counters. Clones share them, and any thread may read.
 ///
@@ -129,16 +172,16 @@ counters! {
 /// # Ok::<(), spinwire::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Counters(Arc<CachePadded<[AtomicU64; Counter::ALL.len()]>>);
+pub struct Counters(pub(crate) Words<WORDS>);
 
 impl Counters {
     pub(crate) fn new() -> Self {
-        Counters(Arc::new(CachePadded::new(std::array::from_fn(|_| AtomicU64::new(0)))))
+        Counters(Words::private())
     }
 
     /// The count so far.
     pub fn get(&self, counter: Counter) -> u64 {
-        self.0[counter as usize].load(Relaxed)
+        self.0[FRONT + counter as usize].load(Relaxed)
     }
 
     /// Every counter with its count.
@@ -159,7 +202,7 @@ impl Counters {
 
     #[inline]
     pub(crate) fn set(&self, counter: Counter, count: u64) {
-        self.0[counter as usize].store(count, Relaxed);
+        self.0[FRONT + counter as usize].store(count, Relaxed);
     }
 }
 

@@ -20,7 +20,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert!(matches!(received, Err(Error::Truncated { len: 5, .. })));
 /// # Ok::<(), spinwire::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The rank is not in the job.
@@ -215,6 +215,13 @@ pub enum Error {
         /// What failed, and what to do about it.
         reason: Arc<str>,
     },
+}
+
+/// The same words, since that is how an error which leaves `main` is printed.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        Display::fmt(self, f)
+    }
 }
 
 impl Error {

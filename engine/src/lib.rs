@@ -32,6 +32,7 @@ mod runtime;
 
 pub mod datagram;
 pub mod handoff;
+pub mod monitor;
 pub mod rpc;
 
 // Meeting peers outside the job, at a service's address.
@@ -86,12 +87,13 @@ pub use counters::{Counter, Counters};
 pub use diagnosis::Diagnosis;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use job::Exchange;
 pub use memory::{Buffer, Pinning, SharedBuffer};
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
 pub use reduction::{CustomOp, Element, Located, Op, Operator};
 #[doc(hidden)]
 pub use runtime::foreign;
 pub use runtime::{
-    Barrier, Collective, Completion, Core, Group, Operation, Payload, PayloadMut, Request, Seat,
-    join, join_by, run,
+    Barrier, Collective, Completion, Core, Group, LinkState, Operation, Payload, PayloadMut,
+    Request, Seat, join, join_by, run,
 };

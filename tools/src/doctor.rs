@@ -23,16 +23,35 @@ pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
     if let Some(cores) = arguments.cores {
         config = config.cores(cores);
     }
+    // Every process takes part first, so that one host's trouble is reported, and leaves none
+    // waiting.
+    let job = match config.is_in_job() && arguments.topology.is_none() {
+        true => match spinwire_bench::differences(&config)? {
+            None => return Ok(()),
+            differences => differences,
+        },
+        false => None,
+    };
     let diagnosis = match &arguments.topology {
         Some(file) => Diagnosis::of_topology(&config, file)
             .map_err(|error| Failure::Usage(error.to_string()))?,
         None => Diagnosis::of_this_host(&config)?,
     };
     print(&match arguments.format {
-        Format::Table => diagnosis.to_string(),
+        Format::Table => {
+            format!("{diagnosis}{}", job.map(|job| format!("\n{job}")).unwrap_or_default())
+        }
         Format::Json => {
-            serde_json::to_string(&diagnosis).map_err(|error| Failure::Failed(error.to_string()))?
-                + "\n"
+            let json = serde_json::to_string(&Json { diagnosis, job });
+            json.map_err(|error| Failure::Failed(error.to_string()))? + "\n"
         }
     })
+}
+
+#[derive(serde::Serialize)]
+struct Json {
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job: Option<spinwire_bench::Differences>,
 }

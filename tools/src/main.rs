@@ -5,6 +5,7 @@ mod doctor;
 mod launch;
 mod manual;
 mod ping;
+mod top;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -28,12 +29,15 @@ struct Arguments {
 enum Command {
     /// Start a job on this host
     Run(launch::Arguments),
-    /// Measure latency, message rate, bandwidth, calls, hand-off or a collective
-    Bench(bench::Arguments),
-    /// Show this machine, the plan that an engine would follow on it, and what to mend
+    /// Measure messages, calls, collectives, the host's noise, or every pair of hosts
+    Bench(Box<bench::Arguments>),
+    /// Show this machine, the plan that an engine would follow on it, and what to mend; in a job,
+    /// also how its hosts differ
     Doctor(doctor::Arguments),
     /// Connect to a service with SPINWIRE_KEY, and time calls to it
     Ping(ping::Arguments),
+    /// Show the cores of running processes: rates, queues, and what they wait for
+    Top(top::Arguments),
     /// Print the script that completes this command in a shell
     Completions {
         /// The shell
@@ -87,18 +91,22 @@ fn print(text: &str) -> Result<(), Failure> {
 }
 
 fn parse_duration(text: &str) -> Result<Duration, &'static str> {
-    humantime::parse_duration(&text.trim().to_lowercase())
+    humantime::parse_duration(&text.trim().to_lowercase().replace(['µ', 'μ'], "u"))
         .map_err(|_| "give a time with a unit, such as 500ms or 10s")
 }
 
 /// Reads the settings, and logs as much as they ask for.
 fn configure() -> Result<Config, Failure> {
+    configure_from(Config::default())
+}
+
+fn configure_from(defaults: Config) -> Result<Config, Failure> {
     let log = |level| {
         let log =
             tracing_subscriber::fmt().with_max_level(level).with_target(false).with_ansi(false);
         log.log_internal_errors(false).with_writer(std::io::stderr).finish()
     };
-    let config = tracing::subscriber::with_default(log(LevelFilter::WARN), Config::from_env)?;
+    let config = tracing::subscriber::with_default(log(LevelFilter::WARN), || defaults.with_env())?;
     let _ = tracing::subscriber::set_global_default(log(config
         .log_level()
         .parse()
@@ -109,9 +117,10 @@ fn configure() -> Result<Config, Failure> {
 fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Run(arguments) => configure().and_then(|_| launch::run(&arguments)),
-        Command::Bench(arguments) => bench::run(&arguments, configure()?),
+        Command::Bench(arguments) => bench::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, configure()?),
         Command::Ping(arguments) => ping::run(&arguments, configure()?),
+        Command::Top(arguments) => top::run(&arguments),
         Command::Completions { shell } => manual::print_completions(shell),
         Command::Manual { folder } => manual::write_pages(&folder),
     }

@@ -1,9 +1,11 @@
 //! Manual pages and shell completions, from the definitions that parse the command line.
 
+use std::io::{self, Write};
 use std::path::Path;
 
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
+use clap_mangen::Man;
 
 use crate::{Arguments, Failure, print};
 
@@ -21,7 +23,31 @@ pub fn print_completions(shell: Shell) -> Result<(), Failure> {
 }
 
 pub fn write_pages(folder: &Path) -> Result<(), Failure> {
+    let mut command = Arguments::command().disable_help_subcommand(true);
+    command.build();
     std::fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(Arguments::command(), folder))
+        .and_then(|()| write_page(&command, folder))
         .map_err(|error| Failure::Failed(format!("cannot write the pages to {folder:?}: {error}")))
+}
+
+/// And those of its subcommands.
+fn write_page(command: &Command, folder: &Path) -> io::Result<()> {
+    let man = Man::new(command.clone()).source(concat!("spinwire ", env!("CARGO_PKG_VERSION")));
+    let mut page = Vec::new();
+    man.render_title(&mut page)?;
+    man.render_name_section(&mut page)?;
+    // The generator's own synopsis leaves out the values of options.
+    let usage = command.clone().render_usage().to_string().replace('-', "\\-");
+    let usage = Vec::from_iter(usage.trim_start_matches("Usage:").lines().map(str::trim));
+    writeln!(page, ".SH SYNOPSIS\n{}", usage.join("\n.br\n"))?;
+    man.render_options_section(&mut page)?;
+    if command.has_subcommands() {
+        man.render_subcommands_section(&mut page)?;
+    }
+    writeln!(
+        page,
+        ".SH NOTES\n{MORE}\n.SH SEE ALSO\nspinwire(1), and for the C library spinwire.h"
+    )?;
+    std::fs::write(folder.join(man.get_filename()), page)?;
+    command.get_subcommands().try_for_each(|command| write_page(command, folder))
 }

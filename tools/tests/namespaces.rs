@@ -194,3 +194,87 @@ fn across_pid_namespaces_only_engine_buffers_take_one_copy() {
         assert!(is_direct || counter(&report, "single_copy_fallbacks") >= 400.0, "{report}");
     }
 }
+
+/// Four hosts on a bridge, whose names would be markup. `drop HOST RULE` has one drop what comes in
+/// by UDP, and `all ARGUMENT...` runs the command on each and exits as the first does.
+const CLUSTER: &str = r#"
+host switch a b c d; ip -n switch link add hub up type bridge; number=1
+for name in a b c d; do
+    ip link add eth0 netns $name type veth peer name to-$name netns switch
+    ip -n switch link set to-$name up master hub; ip -n $name addr add 10.1.0.$((number++))/24 dev eth0; ip -n $name link set eth0 up
+    until ip -n $name link show eth0 | grep -q 'state UP'; do sleep 0.02; done
+done
+drop() {
+    ip netns exec $1 nft "add table inet t; add chain inet t c { type filter hook input priority 0; }
+        add rule inet t c meta l4proto udp $2 drop"
+}
+all() {
+    local rank=4
+    for name in d c b a; do
+        rank=$((rank - 1)); SPINWIRE_RANK=$rank SPINWIRE_SIZE=4 SPINWIRE_ROOT=$ROOT SPINWIRE_KEY=k ip netns exec $name \
+            unshare --uts sh -c "python3 -c 'import socket; socket.sethostname(\"<b>$name\")'; [ $name != d ] || export ${ON_D:-X=1}; exec \"\$@\"" - $S "$@" &
+    done
+    wait $!
+}
+"#;
+
+/// The status, the bad hosts with their faults, and the number of good pairs.
+fn accept(faults: &str) -> (Option<i32>, Vec<String>, usize) {
+    let ended = run(&format!("{CLUSTER}{faults}\nall bench pairs --duration 100ms --format json"));
+    let report: Value = serde_json::from_str(&ended.stdout).expect(&ended.stderr);
+    let named = |host: &Value| {
+        format!("{} {}", host["host"].as_str().unwrap(), host["fault"].as_str().unwrap())
+    };
+    let good =
+        report["pairs"].as_array().unwrap().iter().filter(|pair| pair["problems"][0].is_null());
+    assert_eq!(report["fabric"], "udp");
+    (
+        ended.status,
+        report["bad_hosts"].as_array().unwrap().iter().map(named).collect(),
+        good.count(),
+    )
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn pairs_names_the_host_that_drops_some_and_the_one_that_drops_only_full_size_datagrams() {
+    assert_eq!(accept(""), (Some(0), vec![], 6));
+    let faults = "drop b 'numgen random mod 100 < 5'; drop d 'meta length 1490-1500'";
+    assert_eq!(accept(faults), (Some(1), vec!["<b>b loss".into(), "<b>d full_size".into()], 1));
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn pairs_goes_on_past_a_dead_host_even_the_first_and_past_one_without_the_device() {
+    let dead = "drop a ''; export SPINWIRE_PEER_TIMEOUT=700ms";
+    assert_eq!(accept(dead), (Some(1), vec!["<b>a dead".into()], 3));
+    assert_eq!(accept("ON_D=SPINWIRE_DEVICE=eth9"), (Some(1), vec!["<b>d unusable".into()], 3));
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn pairs_keeps_to_a_threshold_and_its_page_keeps_host_names_as_text() {
+    let ended = run(&format!(
+        "{CLUSTER}all bench pairs --iters 20 --max-latency 1ns --html /run/page || cat /run/page"
+    ));
+    let (table, page) = ended.stdout.split_once("<!doctype").unwrap();
+    assert!(
+        table.contains("and should be at most 1 ns") && table.contains("Failed: 0 of 6"),
+        "{table}"
+    );
+    assert!(page.contains("2: &#60;b&#62;c") && !page.contains("<b>"), "{page}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn doctor_in_a_job_lists_the_host_that_differs_and_needs_no_fabric() {
+    let ended = run(&format!("{CLUSTER}ip -n c link set eth0 mtu 1400; drop b ''; all doctor"));
+    let expected =
+        "of the job's 4\n  interface MTU: 1500, but\n    1400 on <b>c (rank 2, 10.1.0.3)\n";
+    assert!(
+        ended.stdout.ends_with(expected) && ended.stdout.matches("Fabrics").count() == 1,
+        "{}{}",
+        ended.stdout,
+        ended.stderr
+    );
+}

@@ -183,6 +183,24 @@ mod two_guests {
 
     #[test]
     #[ignore = "needs two Soft-RoCE guests"]
+    fn a_cluster_is_accepted_on_verbs_without_being_told_to() {
+        let job = |port, line| {
+            run(&format!(
+                "{JOB} SPINWIRE_ROOT=10.99.0.1:{port} SPINWIRE_PEER_TIMEOUT=10s $S {line}"
+            ))
+        };
+        let doctor = job(7010, "doctor");
+        let pairs = job(7011, "bench pairs --iters 3 --size 4k --max-loss 100%");
+        assert_eq!((doctor.status, pairs.status), (Some(0), Some(0)), "{}", pairs.stderr);
+        let alike = ["Gb/sec", "of the job's 2\n  none"];
+        let measured = ["pairs on verbs, 2 hosts", " 1024 ", "Passed: 1 of 1"];
+        for (text, parts) in [(doctor.stdout, &alike[..]), (pairs.stdout, &measured)] {
+            assert!(parts.iter().all(|part| text.contains(part) == is_first_guest()), "{text}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs two Soft-RoCE guests"]
     fn every_size_is_validated_under_2_percent_loss() {
         for (port, bench) in [
             (7001, "latency --size 1:256KiB --iters 30"),

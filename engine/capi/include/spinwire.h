@@ -494,14 +494,6 @@ spinwire_result spinwire_descriptor(spinwire_core *core, int *descriptor);
 // call in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm again.
 spinwire_result spinwire_arm(spinwire_core *core);
 
-// Reads the counter with this name, such as "retransmits". Any thread.
-spinwire_result spinwire_counter(spinwire_core *core,
-                                 const char *name,
-                                 uint64_t *value);
-
-// The name of each counter from 0 on, and then NULL. A later release may order them differently.
-const char *spinwire_counter_name(size_t index);
-
 // Sends a message, and returns when `data` may be used again. Up to 8 KiB, that is without waiting
 // for a receive. Messages between two ranks arrive exactly once, and are matched in order.
 spinwire_result spinwire_send(spinwire_core *core,
@@ -966,6 +958,25 @@ spinwire_result spinwire_register_memory(spinwire_core *core,
 spinwire_result spinwire_invalidate_memory(spinwire_core *core,
                                            const void *memory,
                                            size_t len);
+
+// Reads the counter with this name, such as "retransmits". Any thread. A level, such as
+// "open_receives", is that at the last spinwire_update_levels() or look of a monitor.
+spinwire_result spinwire_counter(spinwire_core *core,
+                                 const char *name,
+                                 uint64_t *value);
+
+// The name of each counter from 0 on, and then NULL. A later release may order them differently.
+const char *spinwire_counter_name(size_t index);
+
+// Brings the levels among this core's counters up to date.
+spinwire_result spinwire_update_levels(spinwire_core *core);
+
+// Gives the counters of all this process's cores in Prometheus's text format, to be freed by
+// spinwire_text_free(). It takes some milliseconds, and up to a second if a core sleeps.
+spinwire_result spinwire_prometheus(char **text);
+
+// Frees it, unless it is NULL. Its length must be as it was.
+void spinwire_text_free(char *text);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -21,9 +21,10 @@ enum outcome { DONE, PASS, FAILED };
 #define LIBRARY_CALLS(X)                                                                           \
   X(allreduce)                                                                                     \
   X(barrier)                                                                                       \
-  X(broadcast) X(close) X(config_exchange) X(config_free) X(config_get) X(config_new)              \
-      X(config_set) X(error_message) X(group_free) X(group_member) X(group_of) X(group_revoke)     \
-          X(open) X(take_over) X(while_waiting)
+  X(broadcast)                                                                                     \
+  X(close) X(config_exchange) X(config_free) X(config_get) X(config_new) X(config_set)             \
+      X(error_message) X(group_free) X(group_member) X(group_of) X(group_revoke) X(open)           \
+          X(take_over) X(while_waiting)
 
 extern struct library {
 #define FIELD(name) __typeof__(spinwire_##name) *name;

@@ -85,11 +85,13 @@ static void print_summary(void) {
             CALL_NAMES[call], all[call], all[call] + all[CALLS + call]);
 }
 
-static void close_core(void) {
+static bool close_core(void) {
   spinwire_core *core = layer.core;
   layer.core = NULL;
-  if (core && spinwire.take_over(core) == SPINWIRE_OK && spinwire.close(core) != SPINWIRE_OK)
-    say("closing", spinwire.error_message());
+  if (!core || (spinwire.take_over(core) == SPINWIRE_OK && spinwire.close(core) == SPINWIRE_OK))
+    return true;
+  say("closing", spinwire.error_message());
+  return false;
 }
 
 // MPI_Finalize, in any language, first deletes the attributes of MPI_COMM_SELF. This one was set
@@ -98,7 +100,8 @@ static int stop(MPI_Comm comm, int key, void *value, void *unused) {
   (void)comm, (void)key, (void)value, (void)unused;
   if (prints_summary) print_summary();
   PMPI_Barrier(layer.world);
-  close_core();
+  // Ranks that each took themselves for the root of a last broadcast learn of it only now.
+  if (!close_core()) PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
   PMPI_Comm_free(&layer.world);
   PMPI_Comm_free(&layer.self);
   return MPI_SUCCESS;

@@ -2,10 +2,9 @@
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::HashMap;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
@@ -13,7 +12,7 @@ use std::time::Duration;
 use spinwire::foreign::Started;
 use spinwire::{Buffer, Core, Counters, CustomOp};
 
-use crate::arguments::{Arg, c_text, needed, out, text};
+use crate::arguments::{Arg, needed, out};
 use crate::callbacks::Callbacks;
 use crate::error::spinwire_result::{self, *};
 use crate::error::{Fault, Outcome, boundary};
@@ -31,7 +30,7 @@ pub struct spinwire_core {
     rank: u32,
     size: u32,
     is_pinned: bool,
-    counters: Counters,
+    pub(crate) counters: Counters,
     pub(crate) waker: Waker,
 
     timeout: Cell<Option<Duration>>,
@@ -270,30 +269,4 @@ pub extern "C" fn spinwire_arm(core: Option<&spinwire_core>) -> spinwire_result 
         true => Ok(()),
         false => Err(Fault::Again),
     })
-}
-
-/// Reads the counter with this name, such as "retransmits". Any thread.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn spinwire_counter(
-    core: Option<&spinwire_core>,
-    name: *const c_char,
-    value: Option<&mut MaybeUninit<u64>>,
-) -> spinwire_result {
-    boundary(|| {
-        // SAFETY: it is a C string.
-        let (value, name) = (out(value, "value")?, unsafe { text(name, "name") }?);
-        let mut counts = needed(core, "core")?.counters.iter();
-        let unknown =
-            || Fault::Own(SPINWIRE_ERR_ARGUMENT, format!("there is no counter {name:?}").into());
-        *value = counts.find(|(counter, _)| counter.name() == name).ok_or_else(unknown)?.1;
-        Ok(())
-    })
-}
-
-/// The name of each counter from 0 on, and then NULL. A later release may order them differently.
-#[unsafe(no_mangle)]
-pub extern "C" fn spinwire_counter_name(index: usize) -> *const c_char {
-    static NAMES: OnceLock<Vec<CString>> = OnceLock::new();
-    let names = NAMES.get_or_init(|| spinwire::foreign::counter_names().map(c_text).collect());
-    names.get(index).map_or(std::ptr::null(), |name| name.as_ptr())
 }

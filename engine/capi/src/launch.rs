@@ -9,7 +9,7 @@ use spinwire::{Collective, CustomOp, Group};
 
 use crate::arguments::{array, out, span};
 use crate::core::{Kept, enter, spinwire_core};
-use crate::elements::{element, spinwire_type};
+use crate::elements::{element, spinwire_op, spinwire_type};
 use crate::error::Outcome;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::groups::spinwire_group;
@@ -67,10 +67,15 @@ impl Buffers {
 #[derive(Clone, Copy)]
 pub(crate) struct Ground<'a> {
     pub group: &'a Group,
-    pub ops: &'a Handles<CustomOp<u8>>,
+    ops: &'a Handles<CustomOp<u8>>,
 }
 
 impl<'a> Ground<'a> {
+    pub fn custom_op(self, op: spinwire_op) -> Outcome<&'a CustomOp<u8>> {
+        let reason = "the op is neither built in nor this core's; it comes after the type";
+        self.ops.get(op).map_err(|_| SPINWIRE_ERR_ARGUMENT.because(reason))
+    }
+
     /// The elements in a block for each member.
     #[inline]
     pub fn all(self, count: usize) -> usize {
@@ -109,7 +114,7 @@ macro_rules! reduction {
     ($on:ident, $op:ident, $method:ident($($argument:expr)?)) => {
         match $crate::elements::built_in($op) {
             Some(op) => $on.group.$method(op, $($argument)?),
-            None => $on.group.$method($on.ops.get($op)?, $($argument)?),
+            None => $on.group.$method($on.custom_op($op)?, $($argument)?),
         }
     };
 }

@@ -37,6 +37,8 @@ mod handoff;
 
 mod memory;
 
+mod counters;
+
 // What the calls have in common.
 mod arguments;
 mod callbacks;

@@ -246,6 +246,16 @@ impl Calls {
         self.caller.awaited().chain(self.server.open.keys().map(|call| call.peer.peer()))
     }
 
+    /// The calls of this core's that have not ended, and those of others that it has not answered.
+    pub fn depths(&self) -> [usize; 2] {
+        [self.caller.awaited().count(), self.server.open.len()]
+    }
+
+    /// The peer of a call that has not ended.
+    pub fn callee(&self) -> Option<Peer> {
+        self.caller.awaited().next()
+    }
+
     /// The id of a peer that has been contacted.
     pub fn identify(&mut self, peer: Peer, peers: &Peers) -> Result<PeerId> {
         match peers.table.route(peer) {

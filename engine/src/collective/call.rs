@@ -143,7 +143,7 @@ impl Call {
     }
 
     /// The call, much as a program would write it.
-    pub(super) fn describe(self) -> String {
+    pub(crate) fn describe(self) -> String {
         use Kind::*;
         let ([_, scalar, op, varies], root, count) = (self.parts(), self.shape as u32, self.count);
         let Some((kind, name)) = self.kind() else { return "an unknown collective".into() };

@@ -38,7 +38,7 @@ use crate::message::{Lent, Limits};
 use crate::names::{Peer, Rank};
 use crate::reduction::Method;
 use crate::time::Time;
-use crate::wire::collective::{Cause, Raw, Why};
+use crate::wire::collective::{Call, Cause, Raw, Why};
 use agreement::Agreement;
 use board::Board;
 use call::mix;
@@ -184,6 +184,12 @@ impl Collectives {
         let agreements =
             self.board.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
         calls.chain(agreements.flat_map(Agreement::awaited))
+    }
+
+    /// The number, the call and an awaited peer of each collective that has not ended.
+    pub fn running(&self) -> impl Iterator<Item = (u64, Call, Option<Peer>)> {
+        let tasks = self.board.groups.running().map(|id| &self.board.tasks[id].task);
+        tasks.map(|task| (task.seq, task.plan.call, task.awaited().next()))
     }
 
     // Calls.

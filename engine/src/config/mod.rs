@@ -34,7 +34,7 @@ pub(crate) const MAX_RANKS: u32 = 1 << 24;
 /// A busy peer answers through its housekeeper, which needs several ticks to be sure to run.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(50);
 /// Keeps every deadline far inside what the clock can express.
-const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 const LOG_LEVELS: [&str; 6] = ["off", "error", "warn", "info", "debug", "trace"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,6 +112,13 @@ impl Config {
             .iter()
             .find(|level| level.eq_ignore_ascii_case(self.log.trim()))
             .unwrap_or(&"warn")
+    }
+
+    /// The variable and the value of each setting that is not at its default, except for the key.
+    pub fn changes(&self) -> Vec<(&'static str, String)> {
+        let default = Config::default();
+        let changed = SETTINGS.iter().filter(|it| (it.show)(self) != (it.show)(&default));
+        changed.map(|setting| (setting.variable, (setting.show)(self))).collect()
     }
 
     /// Finds the first setting that cannot be used, without joining anything.

@@ -13,6 +13,7 @@ pub(super) struct Setting {
     pub key: &'static str,
     pub read: fn(&mut Config, &str) -> Result<(), String>,
     pub number: fn(&Config) -> Option<u64>,
+    pub show: fn(&Config) -> String,
     pub default: &'static str,
     #[cfg(test)]
     pub meaning: &'static str,
@@ -45,6 +46,7 @@ macro_rules! settings {
             key: stringify!($key),
             read: |config, text| Value::read(text).map(|value| config.$key = value),
             number: |config| config.$key.number(),
+            show: |config| config.$key.show(),
             default: $default,
             #[cfg(test)]
             meaning: concat!($($doc),+),

@@ -15,6 +15,9 @@ pub(super) trait Value: Sized {
 
     /// `None` for text, and for what is unset.
     fn number(&self) -> Option<u64>;
+
+    /// As it could be typed.
+    fn show(&self) -> String;
 }
 
 /// Text that stays out of debug output.
@@ -32,7 +35,7 @@ impl fmt::Debug for Secret {
 pub(crate) struct Size(pub Option<usize>);
 
 macro_rules! values {
-    ($($kind:ty: $given:ty => $convert:expr, |$text:ident| $read:expr, |$value:pat_param| $number:expr;)+) => {$(
+    ($($kind:ty: $given:ty => $convert:expr, |$text:ident| $read:expr, |$value:pat_param| $number:expr, |$shown:pat_param| $show:expr;)+) => {$(
         impl Value for $kind {
             type Given = $given;
 
@@ -48,22 +51,32 @@ macro_rules! values {
                 let $value = self;
                 $number
             }
+
+            fn show(&self) -> String {
+                let $shown = self;
+                $show
+            }
         }
     )+};
 }
 
 values! {
-    String: String => Self::from, |text| Ok(text.into()), |_| None;
-    Secret: String => Secret, |text| Ok(Secret(text.into())), |_| None;
-    u32: u32 => Self::from, |text| number(text), |&n| Some(n.into());
-    Option<u32>: u32 => Some, |text| unless_empty(text, number), |n| n.map(u64::from);
-    u8: u8 => Self::from, |text| narrow(text), |&n| Some(n.into());
-    Option<u16>: u16 => Some, |text| unless_empty(text, narrow), |n| n.map(u64::from);
-    PathBuf: PathBuf => Self::from, |text| Ok(text.into()), |_| None;
+    String: String => Self::from, |text| Ok(text.into()), |_| None, |text| text.clone();
+    Secret: String => Secret, |text| Ok(Secret(text.into())), |_| None, |_| String::new();
+    u32: u32 => Self::from, |text| number(text), |&n| Some(n.into()), |n| n.to_string();
+    Option<u32>: u32 => Some, |text| unless_empty(text, number), |n| n.map(u64::from), |n| or_empty(n);
+    u8: u8 => Self::from, |text| narrow(text), |&n| Some(n.into()), |n| n.to_string();
+    Option<u16>: u16 => Some, |text| unless_empty(text, narrow), |n| n.map(u64::from), |n| or_empty(n);
+    PathBuf: PathBuf => Self::from, |text| Ok(text.into()), |_| None, |path| path.display().to_string();
     Size: usize => |bytes| Size(Some(bytes)), |text| unless_empty(text, size).map(Size),
-        |Size(bytes)| bytes.map(|bytes| bytes as u64);
-    bool: bool => Self::from, |text| switch(text), |&on| Some(on.into());
-    Duration: Duration => Self::from, |text| duration(text), |&time| Some(crate::time::nanos(time));
+        |Size(bytes)| bytes.map(|bytes| bytes as u64), |Size(bytes)| or_empty(bytes);
+    bool: bool => Self::from, |text| switch(text), |&on| Some(on.into()), |on| on.to_string();
+    Duration: Duration => Self::from, |text| duration(text), |&time| Some(crate::time::nanos(time)),
+        |&time| humantime::format_duration(time).to_string();
+}
+
+fn or_empty(value: &Option<impl ToString>) -> String {
+    value.as_ref().map(ToString::to_string).unwrap_or_default()
 }
 
 fn unless_empty<T>(text: &str, read: fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {

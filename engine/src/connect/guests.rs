@@ -14,7 +14,7 @@ use crate::names::{FabricKind, Rank};
 use crate::wire::key::Key;
 
 /// The first name, and whom every greeting between guests is addressed to.
-pub(super) const GUESTS: Rank = Rank(1 << 31);
+pub(crate) const GUESTS: Rank = Rank(1 << 31);
 /// Checks on peers after which one that was announced and has not come is forgotten: a whole
 /// peer time-out.
 const PATIENCE: u32 = 9;

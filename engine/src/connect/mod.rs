@@ -11,7 +11,7 @@ mod table;
 use std::os::fd::BorrowedFd;
 
 pub(crate) use directory::{Address, Card, Directory, Offer};
-pub(crate) use guests::{Guest, fresh_name};
+pub(crate) use guests::{GUESTS, Guest, fresh_name};
 pub(crate) use local::Local;
 pub(crate) use network::Network;
 pub(crate) use table::{Departure, Route, Table};

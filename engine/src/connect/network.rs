@@ -13,7 +13,7 @@ use super::roster::Roster;
 use super::table::{Fate, Route, Table};
 use crate::counters::{Counter, Counters};
 use crate::fabric::{BATCH, Fabric, Path};
-use crate::link::{Moment, Patience};
+use crate::link::{Link, Moment, Patience};
 use crate::memory::{Pool, Tail};
 use crate::names::{FabricKind, Peer};
 use crate::pinning::Cache;
@@ -379,6 +379,17 @@ impl Network {
             Phase::Open(link) | Phase::Leaving(link) if link.holds_messages() => Some(peer),
             _ => None,
         })
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = &Link> {
+        self.roster.iter().filter_map(|(_, connection)| match &connection.phase {
+            Phase::Open(link) => Some(link),
+            _ => None,
+        })
+    }
+
+    pub fn link(&mut self, peer: Peer) -> Option<&mut Link> {
+        self.roster.get(peer)?.link()
     }
 
     /// Whether every open link has had every frame acknowledged.

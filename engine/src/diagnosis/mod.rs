@@ -35,7 +35,7 @@ pub struct Diagnosis {
     fabrics: Vec<FabricRow>,
     ports: Vec<PortInfo>,
     /// These two are `None` for a machine that is known only from a file.
-    interfaces: Option<Vec<Interface>>,
+    interfaces: Option<Vec<InterfaceRow>>,
     limits: Option<Limits>,
     cores: Vec<CoreRow>,
     problems: Vec<Problem>,
@@ -49,6 +49,22 @@ struct FabricRow {
     priority: u32,
     usable: bool,
     reason: String,
+}
+
+#[derive(Debug, Serialize)]
+struct InterfaceRow {
+    #[serde(flatten)]
+    found: Interface,
+    /// By the list of devices.
+    is_allowed: bool,
+}
+
+impl std::ops::Deref for InterfaceRow {
+    type Target = Interface;
+
+    fn deref(&self) -> &Interface {
+        &self.found
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -107,6 +123,10 @@ impl Diagnosis {
             port: place.port.map(|port| port.number),
             reason: if config.pin { place.reason } else { "pinning is turned off".into() },
         };
+        let interface = |found: Interface| InterfaceRow {
+            is_allowed: settings.devices.allows(&[&found.name]),
+            found,
+        };
         let distinct = |of: fn(crate::topology::Cpu) -> Option<u32>| {
             survey
                 .cpus
@@ -128,7 +148,7 @@ impl Diagnosis {
             cores: places.into_iter().map(core).collect(),
             allowed_cpus: survey.cpus,
             ports: survey.ports,
-            interfaces,
+            interfaces: interfaces.map(|all| all.into_iter().map(interface).collect()),
             limits,
             problems: Vec::new(),
         }

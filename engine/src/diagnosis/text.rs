@@ -76,6 +76,8 @@ fn port_rows(port: &PortInfo) -> Vec<Vec<String>> {
     );
     let facts = [port.state, port.link_layer].map(String::from).into_iter().chain(mtu).chain(lid);
     let facts: Vec<_> = facts
+        .chain(port.rate.clone())
+        .chain(port.firmware.iter().map(|version| format!("firmware {version}")))
         .chain(port.interfaces.clone())
         .chain(port.subnets.clone())
         .filter(|fact| !fact.is_empty())

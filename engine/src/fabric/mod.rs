@@ -13,6 +13,7 @@ pub(crate) mod udp;
 pub(crate) mod verbs;
 pub(crate) mod xdp;
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -190,8 +191,12 @@ pub(crate) struct PortInfo {
     pub state: &'static str,
     pub link_layer: &'static str,
     pub mtu: u32,
+    /// As the kernel words it, such as `100 Gb/sec (4X EDR)`.
+    pub rate: Option<String>,
+    pub firmware: Option<String>,
     pub lid: Option<u16>,
     pub gids: Vec<String>,
+    pub gid_types: BTreeSet<String>,
     pub interfaces: Vec<String>,
     pub subnets: Vec<String>,
     /// Why verbs cannot run on it, as words to follow its name.

@@ -11,6 +11,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -26,7 +27,8 @@ use crate::sys::alarm::Buzzer;
 const TICK: Duration = Duration::from_millis(7);
 /// The first pause after a turn that found nothing to do. Each further one is twice as long.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// While the core sleeps. A monitor has no way to wake the housekeeper.
+pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 
 /// Who sleeps.
 const NEITHER: u8 = 0;
@@ -43,14 +45,18 @@ pub(crate) struct Signals {
     sleepers: AtomicU8,
     /// Wakes a housekeeper that sleeps along with its core.
     nudge: Option<Buzzer>,
+    /// Wakes the core.
+    waker: Waker,
 }
 
 impl Signals {
-    pub fn new(may_sleep: bool, watch: &Watch) -> io::Result<Signals> {
-        let nudge = may_sleep.then(Buzzer::new).transpose()?;
+    /// A core that may sleep has a `waker`.
+    pub fn new(waker: Option<Waker>, watch: &Watch) -> io::Result<Signals> {
+        let nudge = waker.is_some().then(Buzzer::new).transpose()?;
+        let waker = waker.unwrap_or_else(|| Waker::noop().clone());
         nudge.iter().try_for_each(|nudge| watch.add(nudge.0.as_fd()))?;
         let (turns, attention) = Default::default();
-        Ok(Signals { turns, attention, sleepers: AtomicU8::new(NEITHER), nudge })
+        Ok(Signals { turns, attention, sleepers: AtomicU8::new(NEITHER), nudge, waker })
     }
 
     /// Runs the core's `sleep`. Its own timers wake it, so the housekeeper need not tick meanwhile.
@@ -130,9 +136,11 @@ pub(crate) struct Housekeeper {
 }
 
 impl Housekeeper {
-    /// `turn` polls once, and returns how much there was to do.
+    /// `turn` polls once, and returns how much there was to do. `is_asked` says whether the core
+    /// has something to attend to that no descriptor shows.
     pub fn start<T: Send + 'static>(
         (borrower, turn): (Borrower<T>, fn(&mut T) -> usize),
+        is_asked: impl Fn() -> bool + Send + 'static,
         watch: Watch,
         signals: Arc<Signals>,
         cpus: Arc<[u32]>,
@@ -143,6 +151,10 @@ impl Housekeeper {
             let (mut turns, mut last_polled, mut pause) = (0, Instant::now(), TICK);
             let mut ready = Vec::with_capacity(4);
             while shared.sleep(pause, &mut ready, &signals) {
+                if is_asked() {
+                    signals.attention.store(true, Ordering::Release);
+                    signals.waker.wake_by_ref();
+                }
                 let latest = signals.turns.load(Ordering::Relaxed);
                 if latest != turns {
                     (turns, last_polled) = (latest, Instant::now());

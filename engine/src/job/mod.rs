@@ -1,6 +1,7 @@
 //! How the processes of a job find each other.
 
 mod carrier;
+mod exchange;
 mod launchers;
 mod member;
 mod root;
@@ -11,6 +12,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 pub(crate) use carrier::Carrier;
+pub use exchange::Exchange;
 pub(crate) use launchers::Launcher;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -85,7 +87,7 @@ enum Role<'a> {
 }
 
 /// Rounds in which each process gives one value and gets everyone's.
-pub(crate) struct Exchange<'a> {
+pub(crate) struct Rounds<'a> {
     process: u32,
     processes: u32,
     role: Role<'a>,
@@ -95,9 +97,9 @@ pub(crate) struct Exchange<'a> {
     _board: Option<Box<dyn launchers::Board>>,
 }
 
-impl<'a> Exchange<'a> {
-    pub fn over(carrier: Carrier<'a>, config: &Config) -> Result<Exchange<'a>> {
-        Ok(Exchange {
+impl<'a> Rounds<'a> {
+    pub fn over(carrier: Carrier<'a>, config: &Config) -> Result<Rounds<'a>> {
+        Ok(Rounds {
             process: carrier.process,
             processes: carrier.processes,
             role: Role::Carried(carrier),
@@ -116,7 +118,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    pub fn open(config: &Config) -> Result<Exchange<'a>> {
+    pub fn open(config: &Config) -> Result<Rounds<'a>> {
         config.check_place()?;
         let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
         let Meeting { process, processes, venue, secret, _board } =
@@ -127,7 +129,7 @@ impl<'a> Exchange<'a> {
                 (None, Some(launcher)) => launcher.meet(config)?,
                 _ => {
                     let (role, secret) = (Role::Alone, Key::new(&job_id));
-                    return Ok(Exchange {
+                    return Ok(Rounds {
                         process: 0,
                         processes: 1,
                         role,
@@ -144,7 +146,7 @@ impl<'a> Exchange<'a> {
             }
             Venue::Guest(roots) => Role::Calling(roots),
         };
-        Ok(Exchange { process, processes, role, secret, job_id, timeout, _board })
+        Ok(Rounds { process, processes, role, secret, job_id, timeout, _board })
     }
 
     /// This process's index.
@@ -154,7 +156,14 @@ impl<'a> Exchange<'a> {
 
     /// Every process's value, in order.
     pub fn round<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>> {
-        const ACTION: &str = "join the job";
+        self.round_to("join the job", own)
+    }
+
+    fn round_to<T: Serialize + DeserializeOwned>(
+        &mut self,
+        action: &str,
+        own: &T,
+    ) -> Result<Vec<T>> {
         let claim =
             Claim { process: self.process, processes: self.processes, contribution: encode(own) };
         let unpacked = |verdict: Verdict| {
@@ -171,14 +180,14 @@ impl<'a> Exchange<'a> {
             Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
             Role::Calling(roots) => {
                 let (member, verdict) =
-                    Member::join(roots, &self.secret, &claim, self.timeout).during(ACTION)?;
+                    Member::join(roots, &self.secret, &claim, self.timeout).during(action)?;
                 self.role = Role::Member(member);
                 unpacked(verdict)
             }
         };
-        let (job_id, values) = outcome.during(ACTION)?;
+        let (job_id, values) = outcome.during(action)?;
         self.job_id = job_id;
-        values.iter().map(|value| postcard::from_bytes(value).during(ACTION)).collect()
+        values.iter().map(|value| postcard::from_bytes(value).during(action)).collect()
     }
 
     /// A key for this run of the job alone. It is common to all after the first round.
@@ -204,7 +213,7 @@ mod tests {
             let config = Config::default().rank(process).size(PROCESSES).root(&root);
             let take_part = move || {
                 let values =
-                    Exchange::open(&config)?.round(&(process, format!("host{}", process / 64)))?;
+                    Rounds::open(&config)?.round(&(process, format!("host{}", process / 64)))?;
                 Ok::<_, Error>(values.iter().map(|value| value.0).eq(0..PROCESSES))
             };
             std::thread::Builder::new().stack_size(256 << 10).spawn(take_part).unwrap()

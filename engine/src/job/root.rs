@@ -93,7 +93,9 @@ impl Root {
     /// Nothing here waits for any one socket, so a caller that says nothing holds up nobody.
     fn gather(&mut self, timeout: Duration) -> Result<(), String> {
         let start = Instant::now();
-        let mut wake_after = IMPATIENCE.min(timeout);
+        // Once all have come, a long wait is the program's own affair.
+        let mut wake_after =
+            if self.listener.is_some() { IMPATIENCE.min(timeout) } else { timeout };
         while self.missing().next().is_some() {
             if start.elapsed() >= timeout {
                 let refusal =

@@ -218,6 +218,19 @@ impl Link {
         self.sender.unsent()
     }
 
+    pub fn unacknowledged(&self) -> usize {
+        self.sender.queue.datagrams.len()
+    }
+
+    pub fn round_trip(&self) -> Option<Nanos> {
+        self.sender.rtt.estimate()
+    }
+
+    /// The datagram size in use and the most that it could be, and whether more is being tried.
+    pub fn sizes(&self) -> ([usize; 2], bool) {
+        self.sizing.state()
+    }
+
     /// Whether everything has been acknowledged.
     pub fn is_idle(&self) -> bool {
         self.sender.queue.datagrams.is_empty()

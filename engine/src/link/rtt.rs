@@ -48,6 +48,10 @@ impl Rtt {
         }
     }
 
+    pub fn estimate(&self) -> Option<Nanos> {
+        self.shortest.map(|_| self.smoothed)
+    }
+
     /// How long an acknowledgement may take before a probe goes out.
     pub fn probe_timeout(&self) -> Nanos {
         self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY + self.caution

@@ -35,7 +35,7 @@ pub(super) struct Sender {
     newest_serial: u64,
     /// The newest transmission known to have arrived.
     arrived_serial: u64,
-    rtt: Rtt,
+    pub rtt: Rtt,
     congestion: Congestion,
     loss_at: Time,
     probe_at: Time,

@@ -81,6 +81,11 @@ impl Sizing {
         is_news
     }
 
+    /// What is carried and the ceiling, and whether the search goes on.
+    pub fn state(&self) -> ([usize; 2], bool) {
+        ([self.carried, self.ceiling], !self.has_started || self.deadline != Time::NEVER)
+    }
+
     pub fn stop(&mut self) {
         (self.trial, self.deadline, self.has_started) = (None, Time::NEVER, true);
     }

@@ -305,6 +305,10 @@ impl Inbound {
     }
 
     /// Whether `peer` holds back messages, and will until one of its earlier ones is received.
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     pub fn is_stalled(&self, peer: Peer) -> bool {
         self.senders.get(peer).is_some_and(|sender| {
             !sender.is_gone

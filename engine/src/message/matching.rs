@@ -60,6 +60,10 @@ impl Pattern {
         (self.shape() & ANY_SOURCE == 0).then_some(Peer(self.source))
     }
 
+    pub fn tag(&self) -> Option<u64> {
+        (self.shape() & ANY_TAG == 0).then_some(self.tag)
+    }
+
     #[inline]
     pub fn shape(&self) -> usize {
         usize::from(self.shape) % SHAPES
@@ -163,6 +167,10 @@ impl<T> Waiting<T> {
     pub fn remove(&mut self, slot: usize) -> (Envelope, T) {
         self.indexes.iter_mut().for_each(|chains| chains.remove(slot));
         self.messages.remove(slot)
+    }
+
+    pub fn len(&self) -> usize {
+        self.messages.len()
     }
 
     pub fn slots(&self) -> Vec<usize> {

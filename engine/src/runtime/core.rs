@@ -23,6 +23,7 @@ use crate::error::{During, Error, Result};
 use crate::housekeeping::Housekeeper;
 use crate::memory::{Buffer, Region};
 use crate::message::{Awaits, Data, Lent, Memory, total_len};
+use crate::monitor::Window;
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::reduction::{Element, Operator};
 use crate::service::Desk;
@@ -498,6 +499,7 @@ impl Core {
         self.desks.clear();
         let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
         let closed = self.enter(|driver| closing::close(driver, wait, farewell));
+        Window::of(self.counters()).close();
         if self.identity.site.config.registration_summary {
             self.print_registrations();
         }

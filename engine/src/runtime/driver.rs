@@ -11,6 +11,7 @@ use crate::housekeeping::Signals;
 use crate::message::Lent;
 use crate::names::{Peer, Rank, Tag};
 use crate::time::{Time, nanos};
+use crate::wire::frame::RequestId;
 
 /// Shared memory has no fine timers, so without a network the clock is read once in so many turns.
 const CLOCK_EVERY: u64 = 256;
@@ -25,6 +26,8 @@ pub(super) struct Driver {
     pub has_news: bool,
     /// What the program has asked to be run while it waits.
     pub hook: Option<Box<dyn FnMut() + Send>>,
+    /// The request that a call last had to wait for. It may have ended since.
+    pub blocked_on: Option<RequestId>,
     origin: Instant,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
@@ -48,6 +51,7 @@ impl Driver {
             bed,
             has_news: false,
             hook: None,
+            blocked_on: None,
             origin,
             now,
             is_packing: false,
@@ -65,7 +69,11 @@ impl Driver {
             self.now = read_clock(self.origin);
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);
-        let work = self.engine.turn(self.now, self.signals.take_attention(), lent);
+        let attend = self.signals.take_attention();
+        if attend {
+            self.answer_monitor(false);
+        }
+        let work = self.engine.turn(self.now, attend, lent);
         self.note(work)
     }
 
@@ -84,6 +92,7 @@ impl Driver {
         self.engine.collectives.is_standing_in = true;
         let work = self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing);
         self.engine.collectives.is_standing_in = false;
+        self.answer_monitor(true);
         // The program may be asleep on the descriptor, which no longer shows what this turn took.
         if work > 0 {
             self.has_news = true;

@@ -24,7 +24,7 @@ pub(crate) struct Engine {
     check_every: Nanos,
     next_check: Time,
     /// The sources of probes that found nothing since the last check. `None` is any source.
-    probed: Vec<Option<Peer>>,
+    pub(super) probed: Vec<Option<Peer>>,
     /// How many strangers the next check may contact in search of a possible sender.
     search: usize,
 }

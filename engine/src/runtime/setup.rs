@@ -25,8 +25,9 @@ use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::housekeeping::{Housekeeper, Owner, Signals, Watch, share};
-use crate::job::{Carrier, Exchange};
+use crate::job::{Carrier, Rounds};
 use crate::message::{Limits, Messages};
+use crate::monitor::Window;
 use crate::names::{FabricKind, Rank};
 use crate::time::nanos;
 use crate::topology::{Demand, Place, place, shared_subnet};
@@ -152,7 +153,7 @@ pub fn join_by(
     processes: u32,
     mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
 ) -> Result<Vec<Seat>> {
-    let mut exchange = Exchange::over(Carrier::new(process, processes, &mut allgather)?, &config)?;
+    let mut exchange = Rounds::over(Carrier::new(process, processes, &mut allgather)?, &config)?;
     let surroundings = look_around(&config).inspect_err(|error| exchange.withdraw(error))?;
     meet(&config, surroundings, exchange, &fabric::open)
 }
@@ -172,7 +173,7 @@ fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
 }
 
 pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Seat>> {
-    meet(config, look_around(config)?, Exchange::open(config)?, opener)
+    meet(config, look_around(config)?, Rounds::open(config)?, opener)
 }
 
 fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
@@ -183,7 +184,7 @@ fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
 fn meet(
     config: &Config,
     (settings, survey): (Parsed, Survey),
-    mut exchange: Exchange<'_>,
+    mut exchange: Rounds<'_>,
     opener: Opener<'_>,
 ) -> Result<Vec<Seat>> {
     let us = Process {
@@ -261,7 +262,8 @@ fn seat(
         .then(|| Bed::new(&peers))
         .transpose()
         .during("prepare for sleep")?;
-    let signals = Arc::new(Signals::new(bed.is_some(), &watch).during("prepare for sleep")?);
+    let signals =
+        Arc::new(Signals::new(bed.clone().map(Waker::from), &watch).during("prepare for sleep")?);
     let peer_timeout = site.config.peer_timeout;
     let limits = Limits::for_job(directory.size());
     let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
@@ -278,16 +280,23 @@ fn seat(
     );
     let (owner, borrower) =
         share(Driver::new(engine, origin, bed.clone(), signals.clone(), counters.clone()));
-    let housekeeper =
-        Housekeeper::start((borrower, Driver::stand_in), watch, signals, site.mask.clone())
-            .during("start a housekeeping thread")?;
+    let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
+    window.open(rank, directory.size(), cpu);
+    let is_asked = move || window.question().is_some();
+    let housekeeper = Housekeeper::start(
+        (borrower, Driver::stand_in),
+        is_asked,
+        watch,
+        signals,
+        site.mask.clone(),
+    )
+    .during("start a housekeeping thread")?;
     let idling = match site.settings.idle {
         Idle::Auto if place.cpu.is_some() => Idling::Spin,
         Idle::Spin => Idling::Spin,
         Idle::Auto | Idle::Yield => Idling::Yield,
         Idle::Sleep => Idling::Sleep,
     };
-    let cpu = place.cpu.filter(|_| site.config.pin);
     tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
     let identity = Identity {
         rank,

@@ -9,6 +9,7 @@ use crate::connect::{Address, Card, Local, Network, Offer};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::fabric::{Chance, Faulty, Opened, Wishes};
+use crate::monitor::Window;
 use crate::names::{FabricKind, Rank};
 use crate::pinning::cache_for;
 use crate::sys::{self, cpu::Pinned};
@@ -55,7 +56,7 @@ impl Site {
             card,
             local: None,
             networks: Vec::new(),
-            counters: Counters::new(),
+            counters: Window::counters(),
         };
         self.open_fabrics(&mut opening, opener)
             .map_err(|error| Error::setup(format_args!("rank {rank} on {host}: {error}")))?;

@@ -13,7 +13,7 @@ use crate::wire::frame::RequestId;
 
 /// A spinning wait looks at the clock and at its prospects once in so many turns.
 const REVIEW_EVERY: u32 = 64;
-/// And runs the program's hook once in so many, which is about once a microsecond.
+/// And runs the program's hook once in so many empty ones, which is about once a microsecond.
 const HOOK_EVERY: u32 = 32;
 /// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
 /// core there too: some hundreds of microseconds.
@@ -89,7 +89,7 @@ impl Wait {
                 return Err(error);
             }
             if let Some(hook) = &mut driver.hook
-                && (turns.is_multiple_of(HOOK_EVERY) || (work == 0 && is_slow))
+                && (is_slow || turns.is_multiple_of(HOOK_EVERY))
             {
                 hook();
             }
@@ -163,6 +163,7 @@ impl Wait {
         mut early: impl FnMut(&mut Engine) -> Option<Result<Status>>,
     ) -> (Result<Status>, Memory) {
         let mut late = None;
+        driver.blocked_on = Some(id);
         let guard = CancelOnUnwind { driver: &mut *driver, id };
         let ready = |engine: &mut Engine| match engine.messages.is_done(id) {
             true => Some(None),

@@ -14,7 +14,7 @@ pub(crate) struct Interface {
     pub prefix: u8,
     pub mtu: Option<u32>,
     /// In Mbit/s.
-    #[serde(skip)]
+    #[serde(rename = "mbit_per_s")]
     pub speed: Option<u32>,
     pub is_up: bool,
     /// Bridges for containers and virtual machines lead nowhere more often than not.
@@ -52,8 +52,8 @@ impl Interface {
     }
 }
 
-/// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left out, since they
-/// mean nothing without the other host's interface.
+/// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left
+/// out, since they mean nothing without the other host's interface.
 pub(crate) fn interfaces() -> Vec<Interface> {
     let found = if_addrs::get_if_addrs()
         .inspect_err(|error| tracing::warn!("cannot list network interfaces: {error}"));

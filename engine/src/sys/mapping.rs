@@ -81,9 +81,14 @@ impl Mapping {
 
     /// Zeroed memory on a NUMA node, and a descriptor with which another process can map it.
     pub fn shareable(len: usize, node: Option<u32>) -> io::Result<(Mapping, OwnedFd)> {
+        Mapping::named("spinwire", len, node)
+    }
+
+    /// [`Mapping::shareable`], with the name that `/proc` shows.
+    pub fn named(name: &str, len: usize, node: Option<u32>) -> io::Result<(Mapping, OwnedFd)> {
         super::check_file_len(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = rustix::fs::memfd_create("spinwire", flags)?;
+        let file = rustix::fs::memfd_create(name, flags)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Mapping::shared(&file).inspect(|mapping| mapping.prefer(0, len, node))?, file))

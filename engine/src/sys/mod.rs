@@ -24,6 +24,8 @@ pub(crate) mod unix;
 pub(crate) mod verbs;
 pub(crate) mod vigil;
 #[allow(unsafe_code)]
+pub(crate) mod words;
+#[allow(unsafe_code)]
 pub(crate) mod xsk;
 
 use std::path::PathBuf;

@@ -13,6 +13,11 @@ const PATIENCE: Duration = Duration::from_millis(200);
 const LONGEST_LINE: usize = 1 << 20;
 const PIECE: usize = 64 << 10;
 
+/// A progress bar ends its lines with a carriage return alone.
+fn ends_line(byte: &u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
 struct Source {
     pipe: OwnedFd,
     held: Vec<u8>,
@@ -26,7 +31,7 @@ impl Source {
         let mut piece = [0; PIECE];
         match rustix::io::read(&self.pipe, &mut piece[..most.min(PIECE)]) {
             Ok(len @ 1..) => {
-                if self.held.is_empty() || piece[..len].contains(&b'\n') {
+                if self.held.is_empty() || piece[..len].iter().any(ends_line) {
                     self.held_since = Instant::now();
                 }
                 self.held.extend_from_slice(&piece[..len]);
@@ -40,7 +45,7 @@ impl Source {
 
     /// Writes the whole lines, or with `all` everything.
     fn pass_on(&mut self, to: &mut impl Write, all: bool) -> io::Result<()> {
-        let lines = self.held.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1);
+        let lines = self.held.iter().rposition(ends_line).map_or(0, |at| at + 1);
         let all = all || self.held.len() - lines >= LONGEST_LINE;
         let len = if all { self.held.len() } else { lines };
         to.write_all(self.held.drain(..len).as_slice())?;

@@ -7,6 +7,7 @@ mod c;
 mod mpi;
 mod packages;
 mod pages;
+mod slurm;
 
 use std::path::Path;
 use std::sync::LazyLock;

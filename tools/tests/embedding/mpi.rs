@@ -136,6 +136,8 @@ fn a_result_that_differs_from_mpis_or_a_mismatch_reaches_the_error_handler() {
         let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program mismatch"));
         assert_eq!(ended.stdout.matches("failed: 1 1 1").count(), 2);
         assert_has(&ended.stderr, &["rank 1 called allreduce(2 i32, BitXor)"]);
+        let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program own-root"));
+        assert!(ended.status != Some(0) && ended.stderr.contains("disagree"), "{}", ended.stderr);
         let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program bad-type"));
         assert_eq!(ended.stdout.matches("failed: 1\n").count(), 2, "{}", ended.stderr);
     }

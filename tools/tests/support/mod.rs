@@ -44,6 +44,11 @@ pub fn run(line: &str) -> Ended {
     finish(shell(line).spawn().unwrap())
 }
 
+pub fn run_in_empty_folder(line: &str) -> Ended {
+    let (folder, _alone) = (tempfile::tempdir().unwrap(), alone());
+    finish(shell(line).current_dir(&folder).spawn().unwrap())
+}
+
 /// Starts a command line, and reads its first lines of output.
 pub fn start(line: &str, lines: usize) -> (Child, BufReader<ChildStdout>, Vec<String>) {
     let mut child = shell(line).spawn().unwrap();

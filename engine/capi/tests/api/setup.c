@@ -143,5 +143,12 @@ TEST(every_counter_that_is_named_can_be_read) {
   for (size_t at = 0; (name = spinwire_counter_name(at)); at++)
     collectives += counter(core, name) * !strcmp(name, "collectives");
   ASSERT(collectives == 1);
+
+  char *text;
+  OK(spinwire_send(core, 0, 0, NULL, 0));
+  OK(spinwire_update_levels(core));
+  OK(spinwire_prometheus(&text));
+  ASSERT(counter(core, "waiting_messages") == 1 && strstr(text, "spinwire_collectives_total{pid="));
+  spinwire_text_free(text);
   OK(spinwire_close(core));
 }

@@ -219,6 +219,7 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "all")) types(), left_to_mpi(), layouts(), communicators(), threads();
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
+  if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
   if (!strcmp(scene, "bad-type")) bad_type();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
 

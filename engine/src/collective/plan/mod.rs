@@ -93,7 +93,8 @@ impl Plan {
             Method::Custom(custom, _) => (None, Some(custom.clone())),
             Method::Builtin(op, kernel) => {
                 let reason = "the operation does not suit the type: bitwise operations need \
-                              integers, and `Located` values have only Min and Max";
+                              integers, `Located` values have only Min and Max, and structs \
+                              need an operation of the program's own";
                 (Some(kernel(op).ok_or(Error::InvalidArgument { reason })?), None)
             }
         };

@@ -123,6 +123,9 @@ fn port(
         state: state_name,
         link_layer: if is_ethernet { "Ethernet" } else { "InfiniBand" },
         mtu: address.mtu,
+        rate: fact(device, &format!("ports/{number}/rate")),
+        firmware: fact(device, "fw_ver"),
+        gid_types: all_gids.iter().map(|gid| gid.kind.to_string()).collect(),
         lid: address.lid,
         gids: all_gids.iter().map(|gid| format!("{}: {gid} ({})", gid.index, gid.kind)).collect(),
         interfaces: names,
@@ -130,6 +133,11 @@ fn port(
         problem,
     };
     Port { address, partition_index: partition.unwrap_or(0), info }
+}
+
+fn fact(device: &Device, file: &str) -> Option<String> {
+    let text = std::fs::read_to_string(format!("/sys/class/infiniband/{}/{file}", device.name));
+    text.ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 /// Link-local and RoCE v1 GIDs look alike on every network, so they tell nothing.

@@ -2,7 +2,7 @@
 
 use spinwire::{Buffer, Core, Rank, Request};
 
-use crate::contents::Stream;
+use super::contents::Stream;
 use crate::plan::{Buffers, Plan, Test, WINDOW};
 use crate::{Error, tags};
 

@@ -1,20 +1,18 @@
 //! How all ranks go through the plan of a collective. Rank 0 says how many calls come next.
-//!
-//! Reading the clock costs a good part of a short call, and no rank can do it while it waits. So
-//! the mean comes from calls with nothing between them, and the percentiles from as many again.
 
 use std::time::Instant;
 
 use spinwire::{Core, Rank};
 
+use super::calls::{Calls, Sample};
 use crate::Error;
-use crate::calls::{Calls, Sample};
+use crate::measuring::recorder::Recorder;
+use crate::measuring::timing::{Timing, in_passes, next_count};
 use crate::plan::{Kind, Length, Plan};
-use crate::timing::{Timing, next_count, sample};
 
 pub(crate) fn take_part(core: &mut Core, plan: &Plan, kind: Kind) -> Result<Vec<Timing>, Error> {
     let measure = if kind.reduces() { measure::<f64> } else { measure::<u8> };
-    plan.each_size().into_iter().map(|size| measure(core, plan, kind, size)).collect()
+    plan.sizes_in_turn().map(|size| measure(core, plan, kind, size)).collect()
 }
 
 fn measure<T: Sample>(
@@ -26,16 +24,14 @@ fn measure<T: Sample>(
     let (world, count) = (core.world(), size / size_of::<T>());
     let counts = vec![count; core.size() as usize];
     let mut calls = Calls::<T>::new(core, plan, (&world, kind), &counts)?;
-    back_to_back(core, &mut calls, plan.warmup_length())?;
-    let timing = back_to_back(core, &mut calls, plan.half_length())?;
-    core.barrier()?;
-    Ok(Timing { samples: sample(timing.iterations, || calls.call(core))?, ..timing })
+    in_passes(plan, |length, recorder| back_to_back(core, &mut calls, length, recorder))
 }
 
 fn back_to_back<T: Sample>(
     core: &mut Core,
     calls: &mut Calls<'_, T>,
     length: Length,
+    mut recorder: Option<&mut Recorder>,
 ) -> Result<Timing, Error> {
     // A rank that only sends is done early, so the pace is set by the time until all are.
     let (mut own, mut all) = (Timing::default(), Timing::default());
@@ -45,8 +41,7 @@ fn back_to_back<T: Sample>(
         let count @ 1.. = count[0] else { return Ok(own) };
         core.barrier()?;
         let start = Instant::now();
-        (0..count).try_for_each(|_| calls.call(core))?;
-        (own.iterations, own.elapsed) = (own.iterations + count, own.elapsed + start.elapsed());
+        own.run(count, recorder.as_deref_mut(), || calls.call(core))?;
         core.barrier()?;
         (all.iterations, all.elapsed) = (own.iterations, all.elapsed + start.elapsed());
     }

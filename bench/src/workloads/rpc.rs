@@ -3,16 +3,19 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use spinwire::rpc::{Bytes, Call, PeerEvent, PeerId, Pending, Procedure};
 use spinwire::{Buffer, Core};
 
-use crate::contents::Stream;
+use super::contents::Stream;
+use super::pair;
+use super::steps::buffer;
+use crate::Error;
+use crate::measuring::recorder::Recorder;
+use crate::measuring::timing::{Timing, measure};
+use crate::measuring::{clock, pulse};
 use crate::plan::{Length, Plan};
-use crate::steps::buffer;
-use crate::timing::{Timing, histogram, measure, samples};
-use crate::{Error, pair};
 
 const ECHO: Procedure = Procedure::new(1, 1, 0);
 const STOP: Procedure = Procedure::new(1, 1, 1);
@@ -34,7 +37,7 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Err
         Some(rate) => caller.in_open_loop(core, plan, size, rate),
         None => caller.in_closed_loop(core, plan, size),
     };
-    let timings = plan.each_size().into_iter().map(each).collect::<Result<_, _>>()?;
+    let timings = plan.sizes_in_turn().map(each).collect::<Result<_, _>>()?;
     core.call(peer, STOP, &[], &mut Vec::new())?;
     Ok(timings)
 }
@@ -57,6 +60,7 @@ fn serve(core: &mut Core, caller: PeerId) -> Result<(), Error> {
     });
     while !is_over.get() {
         core.idle()?;
+        pulse::beat();
     }
     Ok(())
 }
@@ -108,8 +112,8 @@ impl Caller {
         let count = (OPEN_BYTES / size.max(1)).clamp(1, OPEN_CALLS);
         let mut spare =
             (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
-        self.as_due(core, (&mut spare, size), rate, plan.warmup_length())?;
-        self.as_due(core, (&mut spare, size), rate, plan.length)
+        self.as_due(core, (&mut spare, size), rate, (plan, plan.warmup_length()))?;
+        self.as_due(core, (&mut spare, size), rate, (plan, plan.length))
     }
 
     fn as_due(
@@ -117,26 +121,25 @@ impl Caller {
         core: &mut Core,
         (spare, size): (&mut Vec<Buffer>, usize),
         rate: f64,
-        length: Length,
+        (plan, length): (&Plan, Length),
     ) -> Result<Timing, Error> {
-        let mut open = VecDeque::<(Pending, Duration)>::with_capacity(spare.len());
-        let (mut started, mut waited, mut times) = (0_u64, Duration::ZERO, histogram());
-        let start = Instant::now();
+        let mut open = VecDeque::<(Pending, u64)>::with_capacity(spare.len());
+        let (mut started, mut waited, mut recorder) =
+            (0_u64, Duration::ZERO, Recorder::start(plan));
+        let start = clock::now();
         loop {
-            let (now, due) = (start.elapsed(), Duration::from_secs_f64(started as f64 / rate));
+            let (now, due) =
+                (clock::now(), start.saturating_add((started as f64 * 1e9 / rate) as u64));
+            pulse::beat_at(now);
+            // The last call has its share of the time, as all others do.
+            let elapsed = Duration::from_nanos(now.max(due) - start);
             let is_over = match length {
                 Length::Iterations(total) => started == total,
-                Length::Time(total) => started > 0 && due.max(now) >= total,
+                Length::Time(total) => started > 0 && elapsed >= total,
             };
             if is_over && open.is_empty() {
-                // The last call has its share of the time, as all others do.
-                let (elapsed, waited) = (now.max(due), Some(waited));
-                return Ok(Timing {
-                    iterations: started,
-                    elapsed,
-                    waited,
-                    samples: samples(&times),
-                });
+                let (waited, samples) = (Some(waited), recorder.finish());
+                return Ok(Timing { iterations: started, elapsed, waited, samples });
             }
             if let Some(mut request) = spare.pop_if(|_| !is_over && due <= now) {
                 self.fill(&mut request);
@@ -147,10 +150,10 @@ impl Caller {
             while open.front().is_some_and(|(call, _)| call.has_ended(core))
                 && let Some((call, due)) = open.pop_front()
             {
-                let (time, reply) = (start.elapsed() - due, call.wait(core).into_result()?);
+                let (now, reply) = (clock::now(), call.wait(core).into_result()?);
                 self.check(&reply, size)?;
-                times.saturating_record(time.as_nanos() as u64);
-                waited += time;
+                recorder.record(now - due, now);
+                waited += Duration::from_nanos(now - due);
                 spare.push(reply);
             }
         }

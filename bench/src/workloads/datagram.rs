@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused, Work};
 use spinwire::{Core, FabricKind, Rank};
 
-use crate::contents::Stream;
+use super::contents::Stream;
+use super::pair;
+use crate::measuring::pulse;
+use crate::measuring::timing::{Timing, measure};
 use crate::plan::Plan;
-use crate::share::Share;
-use crate::timing::{Timing, measure};
-use crate::{Error, pair, tags};
+use crate::share::{Share, counts};
+use crate::{Error, tags};
 
 /// A waiting rank polls its core after so many looks, which yields if it shares its CPU.
 const LOOKS: u32 = 256;
@@ -40,12 +42,7 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
     let address = String::from_utf8_lossy(&core.recv_alloc(partner, tags::DATA)?.1).parse()?;
     let mut end = End { to: endpoint.insert(&address)?, endpoint, partner };
     let timings = if core.rank() < partner { end.lead(core, plan)? } else { end.follow(core)? };
-    let counters = end
-        .endpoint
-        .counters()
-        .iter()
-        .map(|(counter, count)| (counter.name().into(), count))
-        .collect();
+    let counters = counts(end.endpoint.counters());
     Ok(Share {
         fabric: Some(end.endpoint.fabric().to_string()),
         counters,
@@ -79,6 +76,7 @@ impl End {
                     self.partner
                 )));
             }
+            pulse::beat();
         }
     }
 
@@ -107,8 +105,7 @@ impl End {
             Ok(())
         };
         let timings = plan
-            .each_size()
-            .into_iter()
+            .sizes_in_turn()
             .map(|size| measure(plan, || step(size)))
             .collect::<Result<_, _>>()?;
         core.send(self.partner, tags::COUNT, &[])?;
@@ -121,6 +118,7 @@ impl End {
                 true => self.endpoint.send(self.to, done.buffers, done.len, 0)?,
                 false => self.endpoint.receive(done.buffers, 0)?,
             }
+            pulse::beat();
         }
         Ok(Vec::new())
     }

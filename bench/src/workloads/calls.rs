@@ -212,6 +212,7 @@ mod tests {
             buffers,
             form,
             rate: None,
+            progress: Default::default(),
             config: Default::default(),
         };
         let mut calls = Calls::<f64>::new(&mut core, &plan, (&world, kind), &[9]).unwrap();

@@ -1,0 +1,71 @@
+//! This process's clock, and how it relates to rank 0's.
+
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use spinwire::{Core, Rank};
+
+use crate::{Error, tags};
+
+const TRIES: usize = 8;
+
+/// Nanoseconds.
+#[inline]
+pub(crate) fn now() -> u64 {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    ORIGIN.elapsed().as_nanos() as u64
+}
+
+/// What the two clocks read at one moment, to within half a round trip.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reading {
+    own: u64,
+    common: u64,
+}
+
+/// Every rank calls this. Rank 0 asks each in turn, and takes the answer that came soonest.
+pub(crate) fn compare(core: &mut Core) -> Result<Reading, Error> {
+    let mut words = [[0; 8]; 2];
+    if core.rank() != Rank(0) {
+        for _ in 0..TRIES {
+            core.recv(Rank(0), tags::CLOCK, &mut [])?;
+            core.send(Rank(0), tags::CLOCK, &now().to_le_bytes())?;
+        }
+        core.recv(Rank(0), tags::CLOCK, words.as_flattened_mut())?;
+        let [own, common] = words.map(u64::from_le_bytes);
+        return Ok(Reading { own, common });
+    }
+    for rank in (1..core.size()).map(Rank) {
+        let mut shortest = u64::MAX;
+        for _ in 0..TRIES {
+            let (asked, mut theirs) = (now(), [0; 8]);
+            core.send(rank, tags::CLOCK, &[])?;
+            core.recv(rank, tags::CLOCK, &mut theirs)?;
+            let trip = now() - asked;
+            if trip < shortest {
+                (shortest, words) = (trip, [theirs, (asked + trip / 2).to_le_bytes()]);
+            }
+        }
+        core.send(rank, tags::CLOCK, words.as_flattened())?;
+    }
+    let own = now();
+    Ok(Reading { own, common: own })
+}
+
+/// A time of this process's on rank 0's clock. The readings from before and after take out drift.
+pub(crate) fn in_common([first, last]: [Reading; 2], time: u64) -> u64 {
+    let span = |from: u64, to: u64| i128::from(to) - i128::from(from);
+    let scaled = span(first.own, time) * span(first.common, last.common);
+    (i128::from(first.common) + scaled / span(first.own, last.own).max(1)).max(0) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_offset_and_a_drift_are_taken_out() {
+        let readings = [Reading { own: 5000, common: 100 }, Reading { own: 6000, common: 1110 }];
+        assert_eq!([5000, 5500, 6000].map(|time| in_common(readings, time)), [100, 605, 1110]);
+    }
+}

@@ -1,0 +1,9 @@
+//! Taking times, and noting what else happened meanwhile.
+
+pub mod clock;
+mod largest;
+pub mod pulse;
+pub mod recorder;
+pub mod system;
+pub mod tail;
+pub mod timing;

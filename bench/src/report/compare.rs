@@ -1,0 +1,160 @@
+//! What has changed between two reports.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::SCHEMA;
+use super::text::{Table, bytes, plain, time};
+
+/// The figure that a regression is judged by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Metric {
+    /// The mean, which also gives the rates.
+    Mean,
+    /// The median.
+    P50,
+    /// The 99th percentile.
+    P99,
+    /// The 99.9th percentile.
+    P999,
+    /// The maximum.
+    Max,
+}
+
+const NAMES: [&str; 5] = ["mean", "p50", "p99", "p99.9", "max"];
+
+#[derive(Debug, Deserialize)]
+struct Stored {
+    test: String,
+    fabric: String,
+    ranks: u32,
+    rate: Option<f64>,
+    results: Vec<Figures>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+struct Figures {
+    size: usize,
+    mean_ns: f64,
+    p50_ns: f64,
+    p99_ns: f64,
+    p999_ns: f64,
+    max_ns: f64,
+}
+
+impl Figures {
+    /// In the order of the metrics.
+    fn all(self) -> [f64; 5] {
+        [self.mean_ns, self.p50_ns, self.p99_ns, self.p999_ns, self.max_ns]
+    }
+}
+
+fn read(path: &Path) -> Result<Stored, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    if bytes.contains(&0) {
+        return Err(format!("{path:?} is not UTF-8 text; save it in that encoding"));
+    }
+    let no_report = |why: &dyn fmt::Display| {
+        format!("{path:?} is not from `spinwire bench --format json`: {why}")
+    };
+    let text = String::from_utf8_lossy(&bytes);
+    let text = text.trim_start_matches('\u{feff}');
+    // A batch system may have put lines of its own round it.
+    let start = text.lines().find(|line| line.trim_start().starts_with('{'));
+    let start = start.ok_or_else(|| no_report(&"it has no JSON object"))?.as_ptr().addr()
+        - text.as_ptr().addr();
+    let mut values =
+        serde_json::Deserializer::from_str(&text[start..]).into_iter::<serde_json::Value>();
+    let value = values.next().transpose().map_err(|error| no_report(&error))?.unwrap_or_default();
+    if values.next().is_some_and(|next| next.is_ok_and(|next| next.get("schema").is_some())) {
+        Err(format!("{path:?} holds more than one report"))
+    } else if value["schema"].as_u64() > Some(SCHEMA.into()) {
+        Err(format!("{path:?} has schema {}, from a later release than this", value["schema"]))
+    } else if value["test"] == "pairs" {
+        Err(format!("{path:?} is a report of `pairs`, which has no results by size to compare"))
+    } else {
+        Stored::deserialize(value).map_err(|error| no_report(&error))
+    }
+}
+
+/// Two reports of one test. It displays as a table.
+#[derive(Debug)]
+pub struct Comparison {
+    reports: [Stored; 2],
+    /// The sizes that both have.
+    common: Vec<[Figures; 2]>,
+}
+
+/// How much longer it takes now: 0.1 for a tenth.
+fn growth(before: f64, after: f64) -> f64 {
+    if before == after { 0.0 } else { after / before - 1.0 }
+}
+
+impl Comparison {
+    /// Reads the two files, or says why they cannot be compared.
+    pub fn of(before: &Path, after: &Path) -> Result<Comparison, String> {
+        let [old, new] = [read(before)?, read(after)?];
+        let both =
+            |old: &Figures| Some([*old, *new.results.iter().find(|new| new.size == old.size)?]);
+        let common: Vec<_> = old.results.iter().filter_map(both).collect();
+        if old.test != new.test {
+            Err(format!("{before:?} is of {:?}, but {after:?} of {:?}", old.test, new.test))
+        } else if common.is_empty() {
+            Err(format!("{before:?} and {after:?} have no size in common"))
+        } else {
+            Ok(Comparison { reports: [old, new], common })
+        }
+    }
+
+    /// Says where the metric has grown by more than `limit`, which is 0.1 for a tenth.
+    pub fn regression(&self, metric: Metric, limit: f64) -> Option<String> {
+        let changes = self.common.iter().map(|[old, new]| {
+            (old.size, growth(old.all()[metric as usize], new.all()[metric as usize]))
+        });
+        // What is exactly at the limit may have come out a hair above it.
+        let worse = changes.filter(|&(_, change)| change > limit + 1e-9);
+        let worse = Vec::from_iter(
+            worse.map(|(size, it)| format!("{} ({:+.1}%)", bytes(size), 100.0 * it)),
+        );
+        let name = NAMES[metric as usize];
+        (!worse.is_empty()).then(|| format!("the {name} has regressed at {}", worse.join(", ")))
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [old, new] =
+            self.reports.each_ref().map(|Stored { test, fabric, ranks, rate, .. }| {
+                let rate = rate.map(|rate| format!(", {rate} calls a second")).unwrap_or_default();
+                plain(&format!("{test} on {fabric}, {ranks} ranks{rate}"))
+            });
+        let against = if old == new { String::new() } else { format!(", and then {new}") };
+        writeln!(f, "{old}{against}; a change with + is slower")?;
+        let rows = self.common.iter().map(|[old, new]| {
+            let changes = old.all().into_iter().zip(new.all());
+            let changes = changes.map(|(old, new)| format!("{:+.1}%", 100.0 * growth(old, new)));
+            [bytes(old.size), time(old.mean_ns), time(new.mean_ns)]
+                .into_iter()
+                .chain(changes)
+                .collect()
+        });
+        write!(
+            f,
+            "{}",
+            Table::new(&[&["size", "mean before", "after"][..], &NAMES].concat(), rows)
+        )?;
+        for (report, which) in self.reports.iter().zip(["first", "second"]) {
+            let alone = report
+                .results
+                .iter()
+                .filter(|it| self.common.iter().all(|both| both[0].size != it.size));
+            let alone = Vec::from_iter(alone.map(|it| bytes(it.size)));
+            if !alone.is_empty() {
+                writeln!(f, "only in the {which}: {}", alone.join(", "))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,160 @@
+//! Results, and the forms that they are written in.
+
+mod chart;
+mod compare;
+mod hlog;
+pub(crate) mod html;
+mod osu;
+mod page;
+mod row;
+mod table;
+pub mod text;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
+
+pub use compare::{Comparison, Metric};
+use row::Row;
+pub(crate) use row::median;
+use serde::Serialize;
+
+use crate::measuring::clock;
+use crate::measuring::system::{Machine, Noise};
+use crate::measuring::tail::Slow;
+use crate::plan::{Plan, Test};
+use crate::share::Share;
+
+/// Goes up only if a field changes its meaning or goes away.
+pub(crate) const SCHEMA: u32 = 1;
+
+/// A benchmark's results.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    schema: u32,
+    test: &'static str,
+    fabric: String,
+    ranks: usize,
+    pairs_by_fabric: BTreeMap<String, u64>,
+    validated: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rate: Option<f64>,
+    results: Vec<Row>,
+    counters: BTreeMap<String, u64>,
+    system: Vec<System>,
+    #[serde(flatten)]
+    setting: Setting,
+    #[serde(skip)]
+    kind: Test,
+}
+
+/// What the kernel has counted for one rank, over the whole run.
+#[derive(Debug, Serialize)]
+struct System {
+    rank: usize,
+    host: String,
+    cpu: Option<u32>,
+    #[serde(flatten)]
+    noise: Noise,
+}
+
+/// Where and how a run was made.
+#[derive(Debug, Serialize)]
+pub(crate) struct Setting {
+    version: &'static str,
+    date: String,
+    command: String,
+    settings: BTreeMap<&'static str, String>,
+    machines: Vec<Machine>,
+    /// The time of day at which this process's clock read 0.
+    #[serde(skip)]
+    origin: SystemTime,
+}
+
+impl Setting {
+    pub fn new<'a>(plan: &Plan, machines: impl Iterator<Item = &'a Machine>) -> Setting {
+        let origin = SystemTime::now() - Duration::from_nanos(clock::now());
+        let arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+        let is_place = |name: &str| ["_RANK", "_SIZE", "_ROOT"].iter().any(|it| name.ends_with(it));
+        let mut seen = BTreeSet::new();
+        Setting {
+            version: env!("CARGO_PKG_VERSION"),
+            date: humantime::format_rfc3339_seconds(origin.max(SystemTime::UNIX_EPOCH)).to_string(),
+            command: Vec::from_iter(std::iter::once("spinwire".into()).chain(arguments)).join(" "),
+            settings: plan.config.changes().into_iter().filter(|it| !is_place(it.0)).collect(),
+            machines: machines.filter(|machine| seen.insert(&machine.host)).cloned().collect(),
+            origin,
+        }
+    }
+}
+
+impl Report {
+    pub(crate) fn new(plan: &Plan, shares: &[Share], tails: Vec<Vec<Slow>>) -> Report {
+        let row = |(index, (size, tail)): (usize, (usize, Vec<Slow>))| {
+            let timed = shares.iter().zip(0..).filter_map(|(share, rank)| {
+                Some(row::Timed { rank, peer: share.peer, timing: share.timings.get(index)? })
+            });
+            Row::new(plan, size, &Vec::from_iter(timed), &tail)
+        };
+        let sum = |of: fn(&Share) -> &BTreeMap<String, u64>| {
+            let mut sums = BTreeMap::new();
+            for (name, count) in shares.iter().flat_map(of) {
+                *sums.entry(name.clone()).or_default() += count;
+            }
+            sums
+        };
+        let pairs_by_fabric = sum(|share| &share.reaches);
+        let fabrics: BTreeSet<_> = match plan.test {
+            Test::Collective(_) => pairs_by_fabric.keys().map(String::as_str).collect(),
+            Test::Handoff => ["ring"].into(),
+            Test::Jitter => ["none"].into(),
+            _ => shares.iter().filter_map(|share| share.fabric.as_deref()).collect(),
+        };
+        let system = |(rank, share): (usize, &Share)| System {
+            rank,
+            host: share.machine.host.clone(),
+            cpu: share.cpu,
+            noise: share.noise.clone(),
+        };
+        Report {
+            schema: SCHEMA,
+            test: plan.test.name(),
+            fabric: Vec::from_iter(fabrics).join(","),
+            ranks: shares.len(),
+            validated: plan.validate,
+            rate: plan.rate,
+            results: plan.each_size().into_iter().zip(tails).enumerate().map(row).collect(),
+            counters: sum(|share| &share.counters),
+            pairs_by_fabric,
+            system: shares.iter().enumerate().map(system).collect(),
+            setting: Setting::new(plan, shares.iter().map(|share| &share.machine)),
+            kind: plan.test,
+        }
+    }
+
+    /// One object, on one line.
+    pub fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("a report has only numbers and text")
+    }
+
+    fn title(&self) -> String {
+        let Report { test, fabric, ranks, .. } = self;
+        let ranks = if *ranks == 1 { "1 rank".into() } else { format!("{ranks} ranks") };
+        match self.kind {
+            Test::Jitter => format!("{test}, {ranks}"),
+            _ if self.validated => format!("{test} on {fabric}, {ranks}, validated"),
+            _ => format!("{test} on {fabric}, {ranks}"),
+        }
+    }
+
+    /// What the times are for.
+    fn timed(&self) -> &'static str {
+        match self.kind {
+            Test::Latency | Test::Handoff | Test::Datagram => "half a round trip",
+            Test::Rpc if self.rate.is_some() => "a call, from when it was due",
+            Test::Rpc => "a round trip",
+            Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => "a window of 64",
+            Test::Jitter => "one reading of the clock to the next",
+            Test::Collective(_) => "a call, and the mean is the slowest rank's",
+        }
+    }
+}

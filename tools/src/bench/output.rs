@@ -1,0 +1,63 @@
+//! What a benchmark writes besides its results: files, and its progress.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::Duration;
+
+use spinwire_bench::Progress;
+
+use crate::Failure;
+
+/// Each line costs the benchmark a context switch.
+const REDRAW: Duration = Duration::from_millis(250);
+
+/// The shell leaves the `~` of `--html=~/page.html` alone.
+fn expand(path: &Path) -> PathBuf {
+    let within = path.strip_prefix("~").ok().zip(std::env::home_dir());
+    within.map_or(path.into(), |(rest, home)| home.join(rest))
+}
+
+/// Finds out before a long run whether its file can be written, and leaves an old one as it is.
+pub fn check(path: &Path) -> Result<(), String> {
+    let path = expand(path);
+    let tried = match File::create_new(&path) {
+        Ok(_) => std::fs::remove_file(&path),
+        // Opening a pipe would wait for its reader, and then end its input.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            match path.is_file() || path.is_dir() {
+                true => File::options().append(true).open(&path).map(drop),
+                false => Ok(()),
+            }
+        }
+        Err(error) => Err(error),
+    };
+    tried.map_err(|error| format!("cannot write {path:?}: {error}"))
+}
+
+/// Does nothing without a path.
+pub fn save(
+    path: Option<&Path>,
+    contents: impl FnOnce() -> io::Result<Vec<u8>>,
+) -> Result<(), Failure> {
+    let Some(path) = path.map(expand) else { return Ok(()) };
+    let written = contents().and_then(|bytes| std::fs::write(&path, bytes));
+    written.map_err(|error| Failure::Failed(format!("cannot write {path:?}: {error}")))
+}
+
+/// Keeps a line on standard error up to date while `work` runs, and then takes it away.
+pub fn with_progress<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
+    let draw = |line: &str| _ = io::stderr().write_all(format!("\x1b[K{line}\r").as_bytes());
+    let (working, done) = channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while done.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {
+                progress.line().iter().for_each(|line| draw(line));
+            }
+            progress.line().iter().for_each(|_| draw(""));
+        });
+        let _working = working;
+        work()
+    })
+}
