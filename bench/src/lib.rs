@@ -11,6 +11,7 @@ mod share;
 mod workloads;
 
 pub use cluster::{Acceptance, Differences, Thresholds, accept, differences};
+use measuring::timeline::Timeline;
 pub use plan::{Buffers, Form, Kind, Length, Plan, Sizes, Test};
 pub use progress::Progress;
 pub use report::{Comparison, Metric, Report, text};
@@ -58,15 +59,19 @@ pub fn run(core: &mut Core, plan: &Plan) -> Result<Option<Report>, Error> {
         return Err(Error::Unsuitable("a benchmark needs at least 2 ranks; the job has 1".into()));
     }
     let (share, log) = share::take_part(core, plan)?;
-    let mut shares = Vec::new();
+    let (mut shares, mut timeline) = (Vec::new(), Timeline::default());
     if core.rank() == Rank(0) {
-        shares.push(share);
+        let mut keep = |mut share: share::Share| {
+            timeline.absorb(&mut share.timings);
+            shares.push(share);
+        };
+        keep(share);
         for rank in (1..core.size()).map(Rank) {
-            shares.push(serde_json::from_slice(&core.recv_alloc(rank, tags::SHARE)?.1)?);
+            keep(serde_json::from_slice(&core.recv_alloc(rank, tags::SHARE)?.1)?);
         }
     } else {
         core.send(Rank(0), tags::SHARE, &serde_json::to_vec(&share)?)?;
     }
     let tails = measuring::tail::explain(core, plan, &shares, &log)?;
-    Ok((core.rank() == Rank(0)).then(|| Report::new(plan, &shares, tails)))
+    Ok((core.rank() == Rank(0)).then(|| Report::new(plan, &shares, timeline, tails)))
 }

@@ -1,5 +1,6 @@
 //! Watching cores. A monitor sees every core of its process, so these take turns.
 
+use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
 use spinwire::monitor::{Monitor, Snapshot, State, prometheus};
@@ -88,4 +89,25 @@ fn prometheus_gets_each_family_once_and_no_series_twice() {
         text.contains(&family) && text.contains("# TYPE spinwire_round_trip_seconds gauge\n"),
         "{text}"
     );
+}
+
+#[test]
+fn a_core_is_not_taken_for_its_watchers_and_is_gone_once_it_is_killed() {
+    if std::env::var_os("BE_WATCHED").is_some() {
+        let _core = Core::open(Config::default().pin(false)).unwrap();
+        _ = std::io::stdin().read_line(&mut String::new());
+        return;
+    }
+    let (_alone, mut command) = (alone(), Command::new(std::env::current_exe().unwrap()));
+    command
+        .arg("once_it_is_killed")
+        .env("BE_WATCHED", "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null());
+    let mut child = command.spawn().unwrap();
+    let find = || Monitor::of_process(child.id()).ok().filter(|monitor| monitor.look().len() == 1);
+    let monitor = std::iter::repeat_with(find).take(1_000_000).flatten().next().unwrap();
+    assert!(look().is_empty());
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(monitor.look().is_empty());
 }

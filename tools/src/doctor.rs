@@ -23,35 +23,41 @@ pub fn run(arguments: &Arguments, mut config: Config) -> Result<(), Failure> {
     if let Some(cores) = arguments.cores {
         config = config.cores(cores);
     }
-    // Every process takes part first, so that one host's trouble is reported, and leaves none
-    // waiting.
-    let job = match config.is_in_job() && arguments.topology.is_none() {
-        true => match spinwire_bench::differences(&config)? {
-            None => return Ok(()),
-            differences => differences,
-        },
-        false => None,
+    // Every process takes part first, so that one host's trouble leaves none waiting.
+    let is_in_job = config.is_in_job() && arguments.topology.is_none();
+    let (job, met) = match is_in_job.then(|| spinwire_bench::differences(&config)) {
+        Some(Ok(None)) => return Ok(()),
+        Some(Ok(job)) => (job, Ok(())),
+        Some(Err(error)) => (None, Err(error.into())),
+        None => (None, Ok(())),
     };
     let diagnosis = match &arguments.topology {
-        Some(file) => Diagnosis::of_topology(&config, file)
-            .map_err(|error| Failure::Usage(error.to_string()))?,
-        None => Diagnosis::of_this_host(&config)?,
+        Some(file) => {
+            Diagnosis::of_topology(&config, file).map_err(|error| Failure::Usage(error.to_string()))
+        }
+        None => Diagnosis::of_this_host(&config).map_err(Failure::from),
     };
-    print(&match arguments.format {
+    // Whichever half there is gets printed.
+    let report = Report { diagnosis: diagnosis.as_ref().ok(), job };
+    let text = match arguments.format {
+        _ if report.diagnosis.is_none() && report.job.is_none() => String::new(),
         Format::Table => {
-            format!("{diagnosis}{}", job.map(|job| format!("\n{job}")).unwrap_or_default())
+            let halves =
+                [report.diagnosis.map(Diagnosis::to_string), report.job.map(|job| job.to_string())];
+            Vec::from_iter(halves.into_iter().flatten()).join("\n")
         }
         Format::Json => {
-            let json = serde_json::to_string(&Json { diagnosis, job });
-            json.map_err(|error| Failure::Failed(error.to_string()))? + "\n"
+            serde_json::to_string(&report).map_err(|error| Failure::Failed(error.to_string()))?
+                + "\n"
         }
-    })
+    };
+    print(&text).and(diagnosis.map(drop)).and(met)
 }
 
 #[derive(serde::Serialize)]
-struct Json {
+struct Report<'a> {
     #[serde(flatten)]
-    diagnosis: Diagnosis,
+    diagnosis: Option<&'a Diagnosis>,
     #[serde(skip_serializing_if = "Option::is_none")]
     job: Option<spinwire_bench::Differences>,
 }

@@ -180,7 +180,7 @@ fn a_wrong_call_or_setting_has_status_2_and_is_reported_once() {
         ("$S bench latency --size 4x", "is not a whole size"),
         ("$S bench latency --duration 5", "with a unit"),
         ("$S bench latency --iters 5 --duration 5s", "cannot be used with"),
-        ("$S bench latency --ranks 1", "invalid value '1'"),
+        ("$S bench latency --ranks 1", "needs at least 2"),
         ("$S bench latency --fabric tcp", "--fabric: \"tcp\" is not a fabric; choose from shm"),
         ("SPINWIRE_DEVICE=l0 $S bench latency", "names nothing that is here (did you mean lo?)"),
         ("SPINWIRE_PEER_TIMEOUT=soon $S bench latency", "SPINWIRE_PEER_TIMEOUT: \"soon\""),

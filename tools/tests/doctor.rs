@@ -130,3 +130,11 @@ mod made_up_machines {
         assert_eq!(plan(&machine(&[]), "", 2), "0/0/- 2/0/-");
     }
 }
+
+#[test]
+fn a_process_that_cannot_meet_its_job_still_reports_on_its_host() {
+    let job = "SPINWIRE_RANK=0 SPINWIRE_SIZE=2 SPINWIRE_ROOT=@doctor-$$ SPINWIRE_JOIN_TIMEOUT=50ms";
+    let ended = run(&format!("{job} $S doctor"));
+    assert!(ended.status == Some(1) && ended.stdout.contains("Fabrics"), "{}", ended.stderr);
+    assert!(ended.stderr.contains("process 1 did not arrive"), "{}", ended.stderr);
+}

@@ -220,7 +220,8 @@ all() {
 
 /// The status, the bad hosts with their faults, and the number of good pairs.
 fn accept(faults: &str) -> (Option<i32>, Vec<String>, usize) {
-    let ended = run(&format!("{CLUSTER}{faults}\nall bench pairs --duration 100ms --format json"));
+    let ended =
+        run(&format!("{CLUSTER}{faults}\nall bench pairs --iters 200 --size 4k --format json"));
     let report: Value = serde_json::from_str(&ended.stdout).expect(&ended.stderr);
     let named = |host: &Value| {
         format!("{} {}", host["host"].as_str().unwrap(), host["fault"].as_str().unwrap())
@@ -245,10 +246,12 @@ fn pairs_names_the_host_that_drops_some_and_the_one_that_drops_only_full_size_da
 
 #[test]
 #[ignore = "needs namespaces"]
-fn pairs_goes_on_past_a_dead_host_even_the_first_and_past_one_without_the_device() {
+fn pairs_goes_on_past_a_dead_host_even_the_first_and_past_ones_that_are_set_up_wrong() {
     let dead = "drop a ''; export SPINWIRE_PEER_TIMEOUT=700ms";
     assert_eq!(accept(dead), (Some(1), vec!["<b>a dead".into()], 3));
     assert_eq!(accept("ON_D=SPINWIRE_DEVICE=eth9"), (Some(1), vec!["<b>d unusable".into()], 3));
+    let narrow = "ip -n c link set eth0 mtu 1400";
+    assert_eq!(accept(narrow), (Some(1), vec!["<b>c full_size".into()], 3));
 }
 
 #[test]

@@ -193,7 +193,8 @@ mod two_guests {
         let pairs = job(7011, "bench pairs --iters 3 --size 4k --max-loss 100%");
         assert_eq!((doctor.status, pairs.status), (Some(0), Some(0)), "{}", pairs.stderr);
         let alike = ["Gb/sec", "of the job's 2\n  none"];
-        let measured = ["pairs on verbs, 2 hosts", " 1024 ", "Passed: 1 of 1"];
+        let measured =
+            ["pairs on verbs, 2 hosts", " 1024 ", "Measured on rxe0:1.", "Passed: 1 of 1"];
         for (text, parts) in [(doctor.stdout, &alike[..]), (pairs.stdout, &measured)] {
             assert!(parts.iter().all(|part| text.contains(part) == is_first_guest()), "{text}");
         }

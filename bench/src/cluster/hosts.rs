@@ -14,12 +14,14 @@ use crate::measuring::system::{Machine, identity};
 /// For a step that takes no time to speak of.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
-pub(super) fn gather<T: Serialize + DeserializeOwned>(
+pub(super) fn allgather<T: Serialize + DeserializeOwned>(
     exchange: &mut Exchange,
     own: &T,
-    timeout: Duration,
 ) -> Result<Vec<T>, Error> {
-    let all = exchange.allgather(&serde_json::to_vec(own)?, timeout)?;
+    read_all(&exchange.allgather(&serde_json::to_vec(own)?, PATIENCE)?)
+}
+
+pub(super) fn read_all<T: DeserializeOwned>(all: &[Vec<u8>]) -> Result<Vec<T>, Error> {
     Ok(all.iter().map(|bytes| serde_json::from_slice(bytes)).collect::<Result<_, _>>()?)
 }
 
@@ -34,6 +36,7 @@ pub(super) struct Host {
     fabrics: Vec<(String, Option<String>)>,
     /// What all hosts should have alike, by name.
     pub facts: Vec<(String, String)>,
+    pub usable_ports: usize,
     /// Why it has no diagnosis.
     pub trouble: Option<String>,
 }
@@ -64,7 +67,7 @@ impl Host {
             identity: identity(),
             ..found
         };
-        gather(exchange, &own, PATIENCE)
+        allgather(exchange, &own)
     }
 
     /// Names of devices may differ between hosts, so facts are of the usable ports in their order,
@@ -95,6 +98,7 @@ impl Host {
             address: interface["address"].as_str().map(Into::into),
             fabrics: items(diagnosis, "fabrics").map(fabric).collect(),
             facts,
+            usable_ports: ports.len(),
             ..Host::default()
         }
     }
@@ -104,11 +108,6 @@ impl Host {
             Some((_, problem)) => problem.clone().map_or(Ok(()), Err),
             None => Err(self.trouble.clone().unwrap_or_default()),
         }
-    }
-
-    /// Whether anything but the list of fabrics keeps it from this one.
-    pub fn is_allowed(&self, fabric: FabricKind) -> bool {
-        !self.can_use(fabric).is_err_and(|why| why.contains("SPINWIRE_FABRIC"))
     }
 
     /// Hosts may share a name, but not a rank.

@@ -13,7 +13,7 @@ mod verdict;
 use std::time::Duration;
 
 pub use differences::{Differences, differences};
-use hosts::{Host, PATIENCE, gather};
+use hosts::{Host, PATIENCE, allgather, read_all};
 pub use report::Acceptance;
 use spinwire::datagram::{Endpoint, Options};
 use spinwire::{Config, Core, Exchange, FabricKind, Rank};
@@ -27,7 +27,12 @@ const CLOSING: Duration = Duration::from_secs(1);
 
 /// Measures every pair of hosts. Every process of the job calls this, and process 0 gets the
 /// report.
-pub fn accept(plan: &Plan, thresholds: Thresholds) -> Result<Option<Acceptance>, Error> {
+/// `is_ready` runs there first, and may call it all off.
+pub fn accept(
+    plan: &Plan,
+    thresholds: Thresholds,
+    is_ready: impl FnOnce() -> Result<(), Error>,
+) -> Result<Option<Acceptance>, Error> {
     let mut exchange = Exchange::open(&plan.config)?;
     let own = exchange.process();
     let hosts = hosts::each_once(Host::gather(&mut exchange, &plan.config)?);
@@ -36,13 +41,14 @@ pub fn accept(plan: &Plan, thresholds: Thresholds) -> Result<Option<Acceptance>,
             "pairs needs at least 2 hosts or processes; the job has 1".into(),
         ));
     } else if own == 0 {
+        is_ready()?;
         plan.progress.show();
     }
-    let fabric = choose_fabric(&hosts);
+    let fabric = choose_fabric(&hosts, &plan.config);
     let config = plan.config.clone().fabric(fabric.name()).cores(1);
     let here = hosts.iter().find(|host| host.rank == own);
     let problem = here.and_then(|host| obstacle(host, fabric, &config));
-    let problems = gather(&mut exchange, &problem, PATIENCE)?;
+    let problems = allgather(&mut exchange, &problem)?;
     let members: Vec<_> = hosts
         .iter()
         .map(|host| host.rank)
@@ -58,12 +64,10 @@ pub fn accept(plan: &Plan, thresholds: Thresholds) -> Result<Option<Acceptance>,
             let partner = partner(core.rank().0 as usize, members.len(), round)?;
             Some(([own, members[partner]], trial::run(core, plan, fabric, Rank(partner as u32))))
         });
-        match gather::<Option<([u32; 2], Half)>>(
-            &mut exchange,
-            &half,
-            trial::limit(plan) + PATIENCE,
-        ) {
-            Ok(all) => halves.extend(all.into_iter().flatten().filter(|_| own == 0)),
+        match exchange.gather(&serde_json::to_vec(&half)?, trial::limit(plan) + PATIENCE) {
+            Ok(all) => {
+                halves.extend(read_all::<Option<([u32; 2], Half)>>(&all)?.into_iter().flatten())
+            }
             Err(error) => {
                 cut_short = Some(error.to_string());
                 break;
@@ -76,13 +80,22 @@ pub fn accept(plan: &Plan, thresholds: Thresholds) -> Result<Option<Acceptance>,
     Ok((own == 0).then(|| Acceptance::new(plan, fabric, &hosts, findings, cut_short)))
 }
 
-/// The best that the settings allow and any host has. A host without it is a bad one.
-fn choose_fabric(hosts: &[Host]) -> FabricKind {
+/// The best that any host has and the settings allow. A host without it is a bad one. If none has
+/// any, it is the best of those that were named.
+fn choose_fabric(hosts: &[Host], config: &Config) -> FabricKind {
     let is_one_host = hosts.iter().all(|host| host.identity == hosts[0].identity);
     let all = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Xdp, FabricKind::Udp];
-    let mut fit = all.into_iter().skip(usize::from(!is_one_host));
+    let fit = all.into_iter().skip(usize::from(!is_one_host));
     let usable = fit.clone().find(|&fabric| hosts.iter().any(|host| host.can_use(fabric).is_ok()));
-    usable.or_else(|| fit.find(|&fabric| hosts[0].is_allowed(fabric))).unwrap_or(FabricKind::Shm)
+    let list =
+        config.changes().into_iter().find(|it| it.0 == "SPINWIRE_FABRIC").unwrap_or_default().1;
+    let is_named =
+        |fabric: &FabricKind| !list.contains('^') && list.to_lowercase().contains(fabric.name());
+    // UDP comes with XDP, and must not stand in for it.
+    let xdp = Some(FabricKind::Xdp).filter(|it| {
+        is_named(it) && usable == Some(FabricKind::Udp) && !is_named(&FabricKind::Udp)
+    });
+    xdp.or(usable).or_else(|| all.into_iter().find(is_named)).unwrap_or(FabricKind::Udp)
 }
 
 /// Opening it alone spares the others a job that this host would fail.

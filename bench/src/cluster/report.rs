@@ -1,6 +1,6 @@
 //! The findings of `pairs`, as JSON and as text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::Serialize;
@@ -14,6 +14,8 @@ use crate::report::{SCHEMA, Setting};
 
 /// With more pairs than this, a table has only the bad ones.
 const ALL_SHOWN: usize = 120;
+/// So many bad pairs have their details spelt out.
+const TOLD: usize = 20;
 
 /// How every pair of hosts has done. It displays as text.
 #[derive(Debug, Serialize)]
@@ -40,12 +42,15 @@ struct Named {
     rank: u32,
     host: String,
     address: Option<String>,
+    port: Option<String>,
+    usable_ports: usize,
 }
 
 impl Fault {
     pub(super) fn name(self) -> &'static str {
         match self {
             Fault::Unusable => "unusable",
+            Fault::Corrupt => "wrong bytes",
             Fault::Dead => "dead",
             Fault::FullSize => "full-size datagrams",
             Fault::Loss => "loss",
@@ -67,6 +72,8 @@ impl Acceptance {
             rank: it.rank,
             host: it.machine.host.clone(),
             address: it.address.clone(),
+            port: findings.ports.get(&it.rank).cloned(),
+            usable_ports: it.usable_ports,
         };
         let is_clean = findings.bad_hosts.is_empty()
             && findings.pairs.iter().all(|pair| pair.problems.is_empty());
@@ -153,6 +160,17 @@ impl Acceptance {
                 problem.detail
             ))
         });
+        let more = others.clone().count().checked_sub(TOLD).filter(|&more| more > 0).map(|more| {
+            format!("Bad pairs that no one host explains: {more} more. Look at switches, and at the thresholds.")
+        });
+        let ports = BTreeSet::from_iter(self.hosts.iter().filter_map(|host| host.port.as_deref()));
+        let has_more = self.hosts.iter().any(|host| host.usable_ports > 1);
+        let ports = (!ports.is_empty()).then(|| {
+            let rest =
+                if has_more { " Hosts have other ports too, which --device picks." } else { "" };
+            format!("Measured on {}.{rest}", Vec::from_iter(ports).join(", "))
+        });
+        let others = others.take(TOLD).chain(more).chain(ports);
         let cut_short = self.cut_short.iter().map(|why| format!("Cut short: {why}"));
         let good = pairs.iter().filter(|pair| pair.problems.is_empty()).count();
         let (outcome, all) =

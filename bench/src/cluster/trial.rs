@@ -10,6 +10,7 @@ use crate::measuring::timing::Timing;
 use crate::plan::{Length, Plan, Test, WINDOW};
 use crate::report::median;
 use crate::workloads::pair;
+use crate::workloads::steps::Steps;
 
 /// It fills at least one datagram on any fabric.
 const FULL_SIZE: usize = 16 << 10;
@@ -38,6 +39,9 @@ pub(super) struct Half {
     /// In ping-pong, where nothing is lost to congestion.
     pub quiet: Counts,
     pub retransmits: u64,
+    pub port: Option<String>,
+    /// The first message that was not what was sent.
+    pub difference: Option<String>,
     pub stage: Stage,
     /// Why it got no further than `stage`.
     pub failure: Option<String>,
@@ -67,14 +71,24 @@ pub(super) fn run(core: &mut Core, plan: &Plan, fabric: FabricKind, partner: Ran
             .with_timeout(limit(plan), |core| half.measure(core, plan, partner))
             .map_err(|it| it.to_string()),
     };
-    Half { retransmits: counts(core)[1] - before[1], failure: ended.err(), ..half }
+    Half {
+        retransmits: counts(core)[1] - before[1],
+        failure: ended.err(),
+        port: core.port().filter(|_| fabric == FabricKind::Verbs),
+        ..half
+    }
 }
 
 impl Half {
     fn measure(&mut self, core: &mut Core, plan: &Plan, partner: Rank) -> Result<(), Error> {
         let (is_first, before) = (core.rank() < partner, counts(core));
-        let time = |core: &mut Core, test, size, is_leader| {
-            pair::at_size(core, &Plan { test, ..plan.clone() }, (partner, is_leader), size)
+        let mut time = |core: &mut Core, test, size, is_leader| {
+            let plan = Plan { test, ..plan.clone() };
+            let mut steps = Steps::new(core, &plan, (core.rank(), partner), size)?;
+            steps.first_difference = Some(self.difference.take());
+            let timing = pair::at_size(core, &plan, (partner, is_leader), &mut steps);
+            self.difference = steps.first_difference.flatten();
+            timing
         };
         let one_way = |timing: Timing| median(&timing) / 2;
         self.latency_ns = time(core, Test::Latency, 8, is_first)?.map(one_way);

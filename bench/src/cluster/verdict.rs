@@ -12,6 +12,8 @@ use crate::report::text::time;
 
 /// Fewer lost datagrams than this say nothing of a rate.
 const FEW: u64 = 5;
+/// More switches in the way add to latency. Bandwidth must show a link at half its rate.
+const TOLERANCES: [f64; 2] = [3.0, 1.5];
 
 /// What a pair must keep to.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -24,7 +26,7 @@ pub struct Thresholds {
     /// In millions of bytes a second, in the slower direction.
     pub min_mb_per_s: Option<f64>,
     /// By what factor latency and bandwidth may be worse than the median pair's. Without one, that
-    /// is 3, unless hosts share a machine and so its CPUs.
+    /// is 3 and 1.5, unless hosts share a machine and so its CPUs.
     pub tolerance: Option<f64>,
 }
 
@@ -37,6 +39,7 @@ fn as_nanos<S: serde::Serializer>(time: &Option<Duration>, to: S) -> Result<S::O
 #[serde(rename_all = "snake_case")]
 pub(super) enum Fault {
     Unusable,
+    Corrupt,
     Dead,
     FullSize,
     Loss,
@@ -55,7 +58,7 @@ pub(super) struct Pair {
     pub ranks: [u32; 2],
     pub latency_ns: Option<u64>,
     pub full_size_latency_ns: Option<u64>,
-    /// These three are for the worse direction.
+    /// These three, and the loss, are for the worse direction.
     pub datagram_bytes: Option<usize>,
     pub full_datagram_bytes: Option<usize>,
     pub mb_per_s: Option<f64>,
@@ -78,14 +81,22 @@ pub(super) struct Findings {
     pub bad_hosts: Vec<BadHost>,
     pub pairs: Vec<Pair>,
     pub thresholds: Thresholds,
+    /// The RDMA port that each host was measured on.
+    #[serde(skip)]
+    pub ports: BTreeMap<u32, String>,
 }
 
 impl Pair {
     fn new(ranks: [u32; 2], ends: &[Half], thresholds: Thresholds) -> Pair {
-        let [sent, again, twice] =
-            [0, 1, 2].map(|at| ends.iter().map(|end| end.quiet[at]).sum::<u64>());
         // What was sent again and arrived twice was only late.
-        let lost = again.saturating_sub(twice);
+        let one_way = |(from, to): (&Half, &Half)| {
+            (from.quiet[1].saturating_sub(to.quiet[2]), from.quiet[0].max(1))
+        };
+        let ways = ends.iter().zip(ends.iter().rev()).map(one_way);
+        let (lost, loss) = ways
+            .map(|(lost, sent)| (lost, lost as f64 / sent as f64))
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .unwrap_or_default();
         let sizes = ends
             .iter()
             .filter_map(|end| end.datagram)
@@ -98,9 +109,13 @@ impl Pair {
             full_datagram_bytes: sizes.map(|sizes| sizes[1]),
             mb_per_s: ends.iter().filter_map(|end| end.mb_per_s).reduce(f64::min),
             retransmits: ends.iter().map(|end| end.retransmits).sum(),
-            loss: lost as f64 / sent.max(1) as f64,
+            loss,
             problems: Vec::new(),
         };
+        ends.iter()
+            .filter_map(|end| end.difference.clone())
+            .take(1)
+            .for_each(|it| pair.note(Fault::Corrupt, it));
         let narrow = sizes.filter(|[carried, full]| carried < full);
         if let Some([carried, full]) = narrow {
             pair.note(Fault::FullSize, format!("datagrams of {full} bytes are dropped, and those of up to {carried} get through"));
@@ -121,7 +136,7 @@ impl Pair {
             pair.note(
                 Fault::Loss,
                 format!(
-                    "{:.2}% of the datagrams, of both directions together, are lost",
+                    "{:.2}% of the datagrams are lost, in the worse direction",
                     100.0 * pair.loss
                 ),
             );
@@ -142,17 +157,28 @@ fn median(values: impl Iterator<Item = f64>) -> Option<[f64; 2]> {
 }
 
 /// Of two in the middle, the better counts: among four hosts, a slow one is in half of the pairs.
-fn note_slow_pairs(pairs: &mut [Pair], thresholds: Thresholds) {
+fn note_odd_pairs(pairs: &mut [Pair], thresholds: Thresholds, has_own_cpus: bool) {
+    let [slower, thinner] =
+        TOLERANCES.map(|usual| thresholds.tolerance.or(has_own_cpus.then_some(usual)));
+    let sizes = median(pairs.iter().filter_map(|pair| Some(pair.full_datagram_bytes? as f64)));
     let latencies = median(pairs.iter().filter_map(|pair| Some(pair.latency_ns? as f64)));
     let rates = median(pairs.iter().filter_map(|pair| pair.mb_per_s));
-    let longest = latencies.zip(thresholds.tolerance).map(|([usual, _], factor)| usual * factor);
+    let longest = latencies.zip(slower).map(|([usual, _], factor)| usual * factor);
     let longest = longest
         .into_iter()
         .chain(thresholds.max_latency.map(|it| it.as_nanos() as f64))
         .reduce(f64::min);
-    let least = rates.zip(thresholds.tolerance).map(|([_, usual], factor)| usual / factor);
+    let least = rates.zip(thinner).map(|([_, usual], factor)| usual / factor);
     let least = least.into_iter().chain(thresholds.min_mb_per_s).reduce(f64::max);
     for pair in pairs {
+        if let Some((own, [_, usual])) =
+            pair.full_datagram_bytes.zip(sizes).filter(|(own, [_, usual])| (*own as f64) < *usual)
+        {
+            pair.note(
+                Fault::FullSize,
+                format!("its MTU allows datagrams of {own} bytes, where most have {usual}"),
+            );
+        }
         if let Some((own, most)) =
             pair.latency_ns.map(|it| it as f64).zip(longest).filter(|(own, most)| own > most)
         {
@@ -170,33 +196,56 @@ fn note_slow_pairs(pairs: &mut [Pair], thresholds: Thresholds) {
     }
 }
 
+/// What a host's pairs have come to.
+#[derive(Default)]
+struct Tally<'a> {
+    good_partners: Vec<u32>,
+    bad: usize,
+    /// For each fault, how many pairs have it as their gravest, and one of those.
+    faults: BTreeMap<Fault, (usize, &'a Problem)>,
+}
+
+impl Tally<'_> {
+    fn is_suspect(&self) -> bool {
+        self.bad >= 2 && self.bad > self.good_partners.len()
+    }
+}
+
 /// A host is bad if at least two of its pairs are, and most of them. The worst is taken out with
 /// its pairs before the next is looked for, so that it does not count against its partners.
+///
+/// No host is to blame if no pair is good, or if it does well with others that look as bad: then
+/// the fault lies between groups of hosts.
 fn culprits(pairs: &[Pair]) -> Vec<(u32, Problem)> {
     let (mut left, mut found) = (Vec::from_iter(pairs), Vec::new());
-    loop {
-        let mut tally = BTreeMap::<u32, (usize, Vec<&Problem>)>::new();
-        for (pair, rank) in left.iter().flat_map(|pair| pair.ranks.map(|rank| (pair, rank))) {
-            let (all, problems) = tally.entry(rank).or_default();
-            *all += 1;
-            problems.extend(pair.problems.first());
+    while left.iter().any(|pair| pair.problems.is_empty()) {
+        let mut hosts = BTreeMap::<u32, Tally<'_>>::new();
+        for (pair, end) in left.iter().flat_map(|pair| [(pair, 0), (pair, 1)]) {
+            let tally = hosts.entry(pair.ranks[end]).or_default();
+            match pair.problems.first() {
+                Some(problem) => {
+                    tally.bad += 1;
+                    tally.faults.entry(problem.fault).or_insert((0, problem)).0 += 1;
+                }
+                None => tally.good_partners.push(pair.ranks[1 - end]),
+            }
         }
-        let suspects =
-            tally.iter().filter(|(_, (all, bad))| bad.len() >= 2 && 2 * bad.len() > *all);
-        let blamed = suspects.map(|(&rank, (_, bad))| {
-            let like =
-                |problem: &Problem| bad.iter().filter(|it| it.fault == problem.fault).count();
-            let commonest = bad
-                .iter()
-                .copied()
-                .min_by_key(|it| (Reverse(like(it)), it.fault))
-                .unwrap_or(bad[0]);
-            ((bad.len(), like(commonest)), rank, commonest)
-        });
-        let Some((_, rank, problem)) = blamed.min_by_key(|it| Reverse(it.0)) else { return found };
+        let stands_alone = |it: &Tally<'_>| {
+            it.good_partners.is_empty()
+                || it.good_partners.iter().any(|partner| !hosts[partner].is_suspect())
+        };
+        let blamed = hosts.iter().filter(|(_, it)| it.is_suspect() && stands_alone(it)).filter_map(
+            |(&rank, it)| {
+                let &(alike, commonest) =
+                    it.faults.values().min_by_key(|(count, _)| Reverse(count))?;
+                Some(((it.bad, alike), rank, commonest))
+            },
+        );
+        let Some((_, rank, problem)) = blamed.min_by_key(|it| Reverse(it.0)) else { break };
         found.push((rank, problem.clone()));
         left.retain(|pair| !pair.ranks.contains(&rank));
     }
+    found
 }
 
 /// `obstacles` has an entry for each process, and each half has its own rank first.
@@ -204,17 +253,18 @@ pub(super) fn judge(
     hosts: &[Host],
     obstacles: &[Option<String>],
     halves: Vec<([u32; 2], Half)>,
-    mut thresholds: Thresholds,
+    thresholds: Thresholds,
 ) -> Findings {
     let machines: BTreeSet<_> = hosts.iter().map(|host| &host.identity[0]).collect();
-    thresholds.tolerance = thresholds.tolerance.or((machines.len() == hosts.len()).then_some(3.0));
     let mut ends = BTreeMap::<_, Vec<Half>>::new();
+    let mut ports = BTreeMap::new();
     for ([own, other], half) in halves {
+        ports.extend(half.port.clone().map(|port| (own, port)));
         ends.entry([own.min(other), own.max(other)]).or_default().push(half);
     }
     let mut pairs =
         Vec::from_iter(ends.iter().map(|(&ranks, ends)| Pair::new(ranks, ends, thresholds)));
-    note_slow_pairs(&mut pairs, thresholds);
+    note_odd_pairs(&mut pairs, thresholds, machines.len() == hosts.len());
     let mut blamed = BTreeMap::from_iter(culprits(&pairs));
     let bad_host = |host: &Host| {
         let unusable = obstacles[host.rank as usize]
@@ -223,7 +273,7 @@ pub(super) fn judge(
         let problem = unusable.or_else(|| blamed.remove(&host.rank))?;
         Some(BadHost { rank: host.rank, host: host.machine.host.clone(), problem })
     };
-    Findings { bad_hosts: hosts.iter().filter_map(bad_host).collect(), pairs, thresholds }
+    Findings { bad_hosts: hosts.iter().filter_map(bad_host).collect(), pairs, thresholds, ports }
 }
 
 #[cfg(test)]
@@ -256,23 +306,22 @@ mod tests {
             [(0, Fault::Dead)]
         );
         assert_eq!(blamed(8, |ranks| (ranks == [2, 5]).then_some(Fault::Dead)), []);
-        assert_eq!(blamed(2, |_| Some(Fault::Dead)), []);
+        assert_eq!(blamed(5, |_| Some(Fault::Latency)), []);
+        for edge in 2..=4 {
+            assert_eq!(blamed(8, |[a, b]| (a < edge && edge <= b).then_some(Fault::Dead)), []);
+        }
     }
 
     #[test]
     fn one_slow_host_of_four_does_not_set_the_standard() {
         let mut pairs = pairs(4, |ranks| {
-            let (latency, rate) = if ranks.contains(&2) { (9000, 2e3) } else { (1000, 12e3) };
+            let (latency, rate) = if ranks.contains(&2) { (9000, 6e3) } else { (1000, 12e3) };
             Pair { latency_ns: Some(latency), mb_per_s: Some(rate), ..Pair::default() }
         });
-        note_slow_pairs(
+        note_odd_pairs(
             &mut pairs,
-            Thresholds {
-                max_loss: 0.0,
-                max_latency: None,
-                min_mb_per_s: None,
-                tolerance: Some(3.0),
-            },
+            Thresholds { max_loss: 0.0, max_latency: None, min_mb_per_s: None, tolerance: None },
+            true,
         );
         assert!(
             pairs

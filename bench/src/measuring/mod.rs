@@ -6,4 +6,5 @@ pub mod pulse;
 pub mod recorder;
 pub mod system;
 pub mod tail;
+pub mod timeline;
 pub mod timing;

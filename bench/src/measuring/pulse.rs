@@ -100,6 +100,14 @@ pub(crate) fn next_size() {
     });
 }
 
+/// [`next_size`] for an end that learns of sizes from what it is sent.
+#[inline]
+pub(crate) fn follow_size(last: &mut usize, size: usize) {
+    if std::mem::replace(last, size) != size {
+        next_size();
+    }
+}
+
 /// Its times are on rank 0's clock.
 pub(crate) fn finish(readings: [Reading; 2]) -> Log {
     next_size();

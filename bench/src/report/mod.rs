@@ -21,6 +21,7 @@ use serde::Serialize;
 use crate::measuring::clock;
 use crate::measuring::system::{Machine, Noise};
 use crate::measuring::tail::Slow;
+use crate::measuring::timeline::Timeline;
 use crate::plan::{Plan, Test};
 use crate::share::Share;
 
@@ -88,12 +89,24 @@ impl Setting {
 }
 
 impl Report {
-    pub(crate) fn new(plan: &Plan, shares: &[Share], tails: Vec<Vec<Slow>>) -> Report {
+    pub(crate) fn new(
+        plan: &Plan,
+        shares: &[Share],
+        timeline: Timeline,
+        tails: Vec<Vec<Slow>>,
+    ) -> Report {
+        let mut intervals = timeline.into_sizes();
         let row = |(index, (size, tail)): (usize, (usize, Vec<Slow>))| {
             let timed = shares.iter().zip(0..).filter_map(|(share, rank)| {
                 Some(row::Timed { rank, peer: share.peer, timing: share.timings.get(index)? })
             });
-            Row::new(plan, size, &Vec::from_iter(timed), &tail)
+            Row::new(
+                plan,
+                size,
+                &Vec::from_iter(timed),
+                &intervals.next().unwrap_or_default(),
+                &tail,
+            )
         };
         let sum = |of: fn(&Share) -> &BTreeMap<String, u64>| {
             let mut sums = BTreeMap::new();

@@ -179,24 +179,27 @@ impl Tail {
     }
 }
 
-fn intervals(plan: &Plan, timings: &[&Timing]) -> Vec<Interval> {
-    let all = || timings.iter().map(|timing| &timing.samples);
-    let count = all().map(|samples| samples.intervals.len()).max().unwrap_or(0);
-    let whole = all().map(|it| it.end.saturating_sub(it.start)).max().unwrap_or(0) as f64 / 1e9;
+fn intervals(plan: &Plan, timings: &[&Timing], merged: &[Bins]) -> Vec<Interval> {
+    let whole = timings.iter().map(|it| it.samples.end.saturating_sub(it.samples.start)).max();
+    let (whole_s, each_s) = (whole.unwrap_or(0) as f64 / 1e9, plan.intervals().0.as_secs_f64());
     let interval = |index: usize| {
-        let own = all().flat_map(|it| {
-            reported(plan.test, it.intervals.get(index..=index).unwrap_or_default())
-        });
-        let (bins, length_s): (Bins, _) = (own.collect(), plan.intervals().0.as_secs_f64());
-        let start_s = index as f64 * length_s;
-        let length_s = if index + 1 == count { (whole - start_s).max(0.0) } else { length_s };
+        let (bins, start_s): (Bins, _) =
+            (reported(plan.test, &merged[index..=index]).collect(), index as f64 * each_s);
+        let length_s =
+            if index + 1 == merged.len() { (whole_s - start_s).max(0.0) } else { each_s };
         Interval { start_s, length_s, figures: Figures::of(&histogram_of(bins.clone())), bins }
     };
-    (0..count).map(interval).collect()
+    (0..merged.len()).map(interval).collect()
 }
 
 impl Row {
-    pub fn new(plan: &Plan, size: usize, timed: &[Timed<'_>], slow: &[Slow]) -> Row {
+    pub fn new(
+        plan: &Plan,
+        size: usize,
+        timed: &[Timed<'_>],
+        merged: &[Bins],
+        slow: &[Slow],
+    ) -> Row {
         let (test, timings) = (plan.test, Vec::from_iter(timed.iter().map(|timed| timed.timing)));
         let (totals, times) = Totals::new(test, size, &timings);
         let (usual, start) =
@@ -224,7 +227,7 @@ impl Row {
         Row {
             size,
             lost: is_jitter.then(|| share_beyond(&times, INTERRUPTION)),
-            intervals: intervals(plan, &timings),
+            intervals: intervals(plan, &timings, merged),
             by_rank: timed.iter().map(of_rank).collect(),
             tail: Tail::new(&slow, usual),
             slowest: slow.iter().map(sample).collect(),

@@ -55,7 +55,18 @@ impl Row {
         ];
         let counts = counts.into_iter().filter(|&(count, _)| count > 0);
         let counts = Vec::from_iter(counts.map(|(count, what)| format!("{count} had {what}")));
-        format!("The tail {cause}. Of the slowest {} samples, {}.", tail.samples, counts.join(", "))
+        let mut text = format!(
+            "The tail {cause}. Of the slowest {} samples, {}.",
+            tail.samples,
+            counts.join(", ")
+        );
+        // In a closed loop, even a long stall is only one sample.
+        if let Some((rank, gap)) =
+            tail.stalled_rank.zip(tail.longest_gap_ns).filter(|_| tail.cause != Cause::Stall)
+        {
+            let _ = write!(text, " The longest stall was of rank {rank}, for {}.", nanos(gap));
+        }
+        text
     }
 }
 

@@ -113,7 +113,9 @@ impl End {
     }
 
     fn follow(&mut self, core: &mut Core) -> Result<Vec<Timing>, Error> {
+        let mut size = 0;
         while let Some(done) = self.next(core)? {
+            done.is_receive.then(|| pulse::follow_size(&mut size, done.len));
             match done.is_receive {
                 true => self.endpoint.send(self.to, done.buffers, done.len, 0)?,
                 false => self.endpoint.receive(done.buffers, 0)?,

@@ -9,4 +9,4 @@ pub mod incast;
 pub mod jitter;
 pub mod pair;
 pub mod rpc;
-mod steps;
+pub mod steps;

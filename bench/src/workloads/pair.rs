@@ -22,7 +22,12 @@ pub(crate) fn partner(core: &Core) -> Option<Rank> {
 pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Error> {
     let Some(partner) = partner(core) else { return Ok(Vec::new()) };
     let is_leader = core.rank() < partner;
-    let each = |size| at_size(core, plan, (partner, is_leader), size).transpose();
+    let each = |size| {
+        let steps = Steps::new(core, plan, (core.rank(), partner), size);
+        steps
+            .and_then(|mut steps| at_size(core, plan, (partner, is_leader), &mut steps))
+            .transpose()
+    };
     plan.sizes_in_turn().filter_map(each).collect()
 }
 
@@ -31,14 +36,13 @@ pub(crate) fn at_size(
     core: &mut Core,
     plan: &Plan,
     (partner, is_leader): (Rank, bool),
-    size: usize,
+    steps: &mut Steps,
 ) -> Result<Option<Timing>, Error> {
-    let mut steps = Steps::new(core, plan, (core.rank(), partner), size)?;
     if !is_leader {
-        return follow(core, partner, &mut steps).map(|()| None);
+        return follow(core, partner, steps).map(|()| None);
     }
-    lead(core, partner, &mut steps, (plan, plan.warmup_length()))?;
-    let timing = lead(core, partner, &mut steps, (plan, plan.length))?;
+    lead(core, partner, steps, (plan, plan.warmup_length()))?;
+    let timing = lead(core, partner, steps, (plan, plan.length))?;
     core.send(partner, tags::COUNT, &0_u64.to_le_bytes())?;
     Ok(Some(timing))
 }

@@ -45,9 +45,14 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Err
 fn serve(core: &mut Core, caller: PeerId) -> Result<(), Error> {
     let is_over = Rc::new(Cell::new(false));
     let (is_stopped, has_left) = (is_over.clone(), is_over.clone());
-    core.register(ECHO, |request: Bytes, call: Call| match request.len() {
-        ..=8192 => call.reply(&request),
-        _ => call.reply_buffer(request.into_buffer()),
+    let mut size = 0;
+    core.register(ECHO, move |request: Bytes, call: Call| {
+        let len = request.len();
+        match len {
+            ..=8192 => call.reply(&request),
+            _ => call.reply_buffer(request.into_buffer()),
+        }
+        pulse::follow_size(&mut size, len);
     })?;
     core.register(STOP, move |_: Bytes, call: Call| {
         is_stopped.set(true);

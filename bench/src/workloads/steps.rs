@@ -15,6 +15,8 @@ pub(crate) struct Steps {
     requests: Vec<Request>,
     /// What this rank sends and what it receives, when validating.
     streams: Option<(Stream, Stream)>,
+    /// With this, a difference is only noted there, so that the other end is not left waiting.
+    pub first_difference: Option<Option<String>>,
 }
 
 impl Steps {
@@ -34,6 +36,7 @@ impl Steps {
             buffers,
             requests: Vec::with_capacity(WINDOW),
             streams,
+            first_difference: None,
         })
     }
 
@@ -74,9 +77,8 @@ impl Steps {
     #[inline]
     fn receive(&mut self, core: &mut Core) -> Result<(), Error> {
         let status = core.recv(self.partner, tags::DATA, &mut self.buffers[1])?;
-        self.streams
-            .as_mut()
-            .map_or(Ok(()), |(_, received)| received.check(&self.buffers[1], status.len))
+        let Some((_, received)) = &mut self.streams else { return Ok(()) };
+        note(received.check(&self.buffers[1], status.len), &mut self.first_difference)
     }
 
     fn send_window(&mut self, core: &mut Core) -> Result<(), Error> {
@@ -99,12 +101,20 @@ impl Steps {
         for request in self.requests.drain(..) {
             let (status, buffer) = core.wait(request).into_result()?;
             if let Some((_, received)) = &mut self.streams {
-                received.check(&buffer, status.len)?;
+                note(received.check(&buffer, status.len), &mut self.first_difference)?;
             }
             self.buffers.push(buffer);
         }
         Ok(())
     }
+}
+
+fn note(checked: Result<(), Error>, first: &mut Option<Option<String>>) -> Result<(), Error> {
+    match (checked, first) {
+        (Err(difference), Some(first)) => _ = first.get_or_insert(difference.to_string()),
+        (checked, _) => checked?,
+    }
+    Ok(())
 }
 
 /// Written all over, so that its pages are real ones and are faulted in before the clock starts.

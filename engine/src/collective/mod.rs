@@ -186,10 +186,14 @@ impl Collectives {
         calls.chain(agreements.flat_map(Agreement::awaited))
     }
 
-    /// The number, the call and an awaited peer of each collective that has not ended.
-    pub fn running(&self) -> impl Iterator<Item = (u64, Call, Option<Peer>)> {
-        let tasks = self.board.groups.running().map(|id| &self.board.tasks[id].task);
-        tasks.map(|task| (task.seq, task.plan.call, task.awaited().next()))
+    pub fn running(&self) -> impl Iterator<Item = TaskId> {
+        self.board.groups.running()
+    }
+
+    /// The number, the call and an awaited peer of a collective, unless it has ended.
+    pub fn subject(&self, id: TaskId) -> Option<(u64, Call, Option<Peer>)> {
+        let task = &self.board.tasks[id].task;
+        (!self.has_ended(id)).then(|| (task.seq, task.plan.call, task.awaited().next()))
     }
 
     // Calls.

@@ -43,11 +43,21 @@ impl Exchange {
     /// Every process's bytes, in order. Each gives up to 1,000 KiB. If one has gone, or does not
     /// call this within `timeout`, it fails on all, and the exchange is of no more use.
     pub fn allgather(&mut self, own: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        self.round(own, timeout, true)
+    }
+
+    /// Like [`Exchange::allgather`], but only process 0 gets the bytes. It still returns on none
+    /// before all have called it.
+    pub fn gather(&mut self, own: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>> {
+        self.round(own, timeout, false)
+    }
+
+    fn round(&mut self, own: &[u8], timeout: Duration, spreads: bool) -> Result<Vec<Vec<u8>>> {
         if own.len() > MAX_BYTES {
             return Err(Error::InvalidArgument { reason: "an exchange takes up to 1,000 KiB" });
         }
         self.0.timeout = timeout.min(MAX_TIMEOUT);
-        self.0.round_to("hear from all of the job's processes", &own.to_vec())
+        self.0.round_to("hear from all of the job's processes", &own.to_vec(), spreads)
     }
 }
 

@@ -156,19 +156,22 @@ impl<'a> Rounds<'a> {
 
     /// Every process's value, in order.
     pub fn round<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>> {
-        self.round_to("join the job", own)
+        self.round_to("join the job", own, true)
     }
 
+    /// Unless it `spreads`, only process 0 gets the values.
     fn round_to<T: Serialize + DeserializeOwned>(
         &mut self,
         action: &str,
         own: &T,
+        spreads: bool,
     ) -> Result<Vec<T>> {
         let claim =
             Claim { process: self.process, processes: self.processes, contribution: encode(own) };
         let unpacked = |verdict: Verdict| {
             let (job_id, packed) = verdict?;
-            let values = unpack(&packed).filter(|values| values.len() == self.processes as usize);
+            let values = unpack(&packed)
+                .filter(|values| values.len() == if spreads { self.processes as usize } else { 0 });
             Ok((job_id, values.ok_or("process 0's answer is malformed")?))
         };
         let outcome: Result<_, String> = match &mut self.role {
@@ -176,7 +179,9 @@ impl<'a> Rounds<'a> {
             Role::Carried(carrier) => {
                 carrier.round(&self.secret, &self.job_id, Ok(claim.contribution))
             }
-            Role::Root(root) => unpacked(root.round(claim.contribution, self.timeout)),
+            Role::Root(root) => {
+                root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
+            }
             Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
             Role::Calling(roots) => {
                 let (member, verdict) =

@@ -66,19 +66,27 @@ impl Root {
         }
     }
 
-    pub fn round(&mut self, own: Vec<u8>, timeout: Duration) -> Verdict {
-        let verdict = self.gather(timeout).map(|()| {
+    /// Returns every contribution. The others get them too, or else only word that all have come.
+    pub fn round(
+        &mut self,
+        own: Vec<u8>,
+        timeout: Duration,
+        spreads: bool,
+    ) -> Result<Vec<Vec<u8>>, String> {
+        let all = self.gather(timeout).map(|()| {
             let others =
                 self.members.iter_mut().flatten().filter_map(|member| member.contribution.take());
-            (self.job_id, pack(&std::iter::once(own).chain(others).collect::<Vec<_>>()))
+            Vec::from_iter(std::iter::once(own).chain(others))
         });
+        let told = |all: &Vec<_>| (self.job_id, pack(if spreads { all } else { &[] }));
+        let verdict: Verdict = all.as_ref().map(told).map_err(String::clone);
         (self.listener, self.callers) = (None, VecDeque::new());
         let deadline = Instant::now() + TELLING;
         for member in self.members.iter_mut().flatten() {
             // One that cannot be told has gone, which the next round or first contact will show.
             let _ = member.stream.send(&member.session.seal(&verdict), deadline);
         }
-        verdict
+        all
     }
 
     fn missing(&self) -> impl Iterator<Item = usize> {

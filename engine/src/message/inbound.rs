@@ -304,11 +304,11 @@ impl Inbound {
         self.senders.entry(peer).stalled_at = Some(limit);
     }
 
-    /// Whether `peer` holds back messages, and will until one of its earlier ones is received.
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }
 
+    /// Whether `peer` holds back messages, and will until one of its earlier ones is received.
     pub fn is_stalled(&self, peer: Peer) -> bool {
         self.senders.get(peer).is_some_and(|sender| {
             !sender.is_gone

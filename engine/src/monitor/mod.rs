@@ -20,8 +20,7 @@ mod wait;
 mod window;
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use prometheus::prometheus;
@@ -97,7 +96,7 @@ impl Snapshot {
 #[derive(Default)]
 pub struct Monitor {
     pages: Vec<Page>,
-    /// A forked child has its parent's files too.
+    /// A process that watches itself has two descriptors for each page.
     inodes: HashSet<u64>,
 }
 
@@ -110,21 +109,19 @@ impl Monitor {
 
     /// Watches another process's cores too.
     pub fn add(&mut self, process: u32) -> Result<()> {
-        let (own, wanted) =
-            (process == std::process::id(), format!("/memfd:{} (deleted)", window::NAME));
-        let folder = if own { "/proc/self/fd".into() } else { format!("/proc/{process}/fd") };
+        let is_own = process == std::process::id();
+        let folder =
+            Path::new("/proc").join(if is_own { "self".into() } else { process.to_string() });
         let entries =
-            std::fs::read_dir(folder).during(format_args!("look at process {process}"))?;
-        for path in entries.flatten().map(|entry| entry.path()) {
-            if std::fs::read_link(&path).is_ok_and(|target| target.as_os_str() == &*wanted)
-                && let Ok(file) = File::options().read(true).write(true).open(&path)
-                // The number may have gone to another file meanwhile.
-                && rustix::fs::fcntl_get_seals(&file).is_ok()
-                && file.metadata().is_ok_and(|found| self.inodes.insert(found.ino()))
-            {
-                self.pages.push(Page { process, file });
-            }
-        }
+            folder.join("fd").read_dir().during(format_args!("look at process {process}"))?;
+        // In a container, it has another number for itself.
+        let status = std::fs::read(folder.join("status")).unwrap_or_default();
+        let status = String::from_utf8_lossy(&status);
+        let numbers = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        let owner =
+            numbers.and_then(|it| it.split_whitespace().last()?.parse().ok()).unwrap_or(process);
+        let pages = entries.flatten().filter_map(|entry| Page::open(entry.path(), process, owner));
+        self.pages.extend(pages.filter(|page| self.inodes.insert(page.inode)));
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The page through which a core is watched: a `memfd` that holds its counters.
 //!
 //! ```text
-//!   word 0: magic    1: counters    2: asked    3: answered    4: state    5 to 11: the wait
+//!   word 0: magic    1: counters    2: asked    3: answered    4: state    5: pid    6 to 12: the wait
 //!   word 32 on: the counters
 //!   then text: "rank size cpu", and a line for each counter with its name and "count" or "level"
 //! ```
@@ -13,7 +13,8 @@
 
 use std::fmt::Write;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::wait::Wait;
@@ -22,7 +23,7 @@ use crate::counters::{Counter, Counters, FRONT, WORDS};
 use crate::names::Rank;
 use crate::sys::words::Words;
 
-pub(super) const NAME: &str = "spinwire-counters";
+const NAME: &str = "spinwire-counters";
 const MAGIC: u64 = u64::from_le_bytes(*b"spinwtop");
 const LEN: usize = 4096;
 
@@ -30,7 +31,8 @@ const COUNT: usize = 1;
 const ASKED: usize = 2;
 const ANSWERED: usize = 3;
 const STATE: usize = 4;
-const WAIT: usize = 5;
+const OWNER: usize = 5;
+const WAIT: usize = 6;
 
 /// The core's side.
 #[derive(Clone)]
@@ -60,6 +62,7 @@ impl Window {
             .is_some_and(|file| file.write_all_at(text.as_bytes(), 8 * WORDS as u64).is_ok())
         {
             self.0[COUNT].store(Counter::ALL.len() as u64, Relaxed);
+            self.0[OWNER].store(std::process::id().into(), Relaxed);
             self.0[0].store(MAGIC, Release);
         }
     }
@@ -87,11 +90,32 @@ impl Window {
 
 /// The watcher's side.
 pub(super) struct Page {
-    pub process: u32,
-    pub file: File,
+    process: u32,
+    file: File,
+    /// The process's descriptor.
+    path: PathBuf,
+    pub inode: u64,
 }
 
 impl Page {
+    /// `None` unless the descriptor is for a page of that very process, which knows itself as
+    /// `owner`. Forked children and other watchers have such descriptors too.
+    pub fn open(path: PathBuf, process: u32, owner: u32) -> Option<Page> {
+        let target = std::fs::read_link(&path).ok()?;
+        let name = target.to_str()?.strip_prefix("/memfd:")?.strip_suffix(" (deleted)")?;
+        let file =
+            (name == NAME).then(|| File::options().read(true).write(true).open(&path))?.ok()?;
+        // The number may have gone to another file meanwhile.
+        rustix::fs::fcntl_get_seals(&file).ok()?;
+        let page = Page { process, inode: file.metadata().ok()?.ino(), file, path };
+        (page.word(OWNER) == Some(owner.into())).then_some(page)
+    }
+
+    /// A process that is killed has no chance to close it.
+    fn is_open(&self) -> bool {
+        self.word(0) == Some(MAGIC) && self.path.metadata().is_ok_and(|it| it.ino() == self.inode)
+    }
+
     fn word(&self, at: usize) -> Option<u64> {
         let mut bytes = [0; 8];
         self.file.read_exact_at(&mut bytes, 8 * at as u64).ok().map(|()| u64::from_ne_bytes(bytes))
@@ -99,20 +123,20 @@ impl Page {
 
     /// Returns the question, unless the core is not open.
     pub fn ask(&self) -> Option<u64> {
-        let question = self.word(ASKED).filter(|_| self.word(0) == Some(MAGIC))?.wrapping_add(1);
+        let question = self.word(ASKED).filter(|_| self.is_open())?.wrapping_add(1);
         self.file.write_all_at(&question.to_ne_bytes(), 8 * ASKED as u64).ok().map(|()| question)
     }
 
     /// Another watcher may have asked since.
     pub fn has_answered(&self, question: u64) -> bool {
         let is_later = |answered: u64| answered.wrapping_sub(question) as i64 >= 0;
-        self.word(0) != Some(MAGIC) || self.word(ANSWERED).is_none_or(is_later)
+        !self.is_open() || self.word(ANSWERED).is_none_or(is_later)
     }
 
     /// `None` if the core has closed, or this is no such page.
     pub fn read(&self, question: u64) -> Option<Snapshot> {
         let (has_answered, mut bytes) = (self.has_answered(question), vec![0; 16 * LEN]);
-        let len = self.file.read_at(&mut bytes, 0).ok()?;
+        let len = self.file.read_at(&mut bytes, 0).ok().filter(|_| self.is_open())?;
         let words: Vec<_> =
             bytes[..len].as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
         let count = usize::try_from(*words.get(COUNT).filter(|_| words[0] == MAGIC)?).ok()?;

@@ -9,6 +9,7 @@ use super::collecting::patience;
 use super::core::Core;
 use super::driver::Driver;
 use super::engine::Engine;
+use super::levels::Block;
 use super::request::Home;
 use super::waiting::Wait;
 use crate::calls::{Failure, Handlers, Heir, Orphan, Orphans, PeerId, Procedure, Shortcut, Terms};
@@ -225,6 +226,7 @@ fn why_given_up(error: &Error) -> Failure {
 #[inline(never)]
 fn finish(driver: &mut Driver, wait: Wait, handlers: &mut Handlers, id: u64) -> Ended {
     driver.send_calls();
+    driver.blocked_on = Some(Block::Call);
     let has_ended = |engine: &mut Engine| engine.calls.has_ended(id).then_some(());
     let waited = wait
         .until(driver, &mut Lent::Handlers(handlers), has_ended, |engine| wait.called_off(engine));

@@ -2,6 +2,7 @@
 
 use super::driver::Driver;
 use super::engine::Engine;
+use super::levels::Block;
 use super::waiting::{Idling, Wait};
 use crate::collective::{GroupId, Lengths, Order, TaskId};
 use crate::error::Result;
@@ -87,6 +88,7 @@ pub(super) fn wait_for(
     task: TaskId,
     lent: &mut Lent<'_, '_>,
 ) -> Result<()> {
+    driver.blocked_on = Some(Block::Collective(task));
     let has_ended = |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
     wait.until(driver, lent, has_ended, |engine| {
         engine.collectives.alarm(Some(task), &mut engine.peers).or_else(|| wait.overdue())

@@ -164,6 +164,11 @@ impl Core {
         self.identity.cpu
     }
 
+    /// The RDMA port that it was given, such as `mlx5_0:1`.
+    pub fn port(&self) -> Option<String> {
+        self.identity.place.port.as_ref().map(|port| port.name())
+    }
+
     /// The fabric that carries messages to `rank`. `None` for this core itself, for a rank that is
     /// not in the job, and for one that shares no fabric with this.
     pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {

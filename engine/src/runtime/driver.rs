@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use super::levels::Block;
 use super::sleeping::Bed;
 use crate::connect::Route;
 use crate::counters::{Counter, Counters};
@@ -11,7 +12,6 @@ use crate::housekeeping::Signals;
 use crate::message::Lent;
 use crate::names::{Peer, Rank, Tag};
 use crate::time::{Time, nanos};
-use crate::wire::frame::RequestId;
 
 /// Shared memory has no fine timers, so without a network the clock is read once in so many turns.
 const CLOCK_EVERY: u64 = 256;
@@ -26,8 +26,7 @@ pub(super) struct Driver {
     pub has_news: bool,
     /// What the program has asked to be run while it waits.
     pub hook: Option<Box<dyn FnMut() + Send>>,
-    /// The request that a call last had to wait for. It may have ended since.
-    pub blocked_on: Option<RequestId>,
+    pub blocked_on: Option<Block>,
     origin: Instant,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.

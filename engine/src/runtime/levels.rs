@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::core::Core;
 use super::driver::Driver;
 use super::engine::Engine;
+use crate::collective::TaskId;
 use crate::counters::{Counter, Counters};
 use crate::message::Awaits;
 use crate::monitor::{Need, Wait, Window};
@@ -41,6 +42,14 @@ impl Core {
             Some(LinkState { round_trip, datagram, full_datagram, is_trying })
         })
     }
+}
+
+/// What a call last had to wait for. It may have ended since.
+#[derive(Clone, Copy)]
+pub(super) enum Block {
+    Request(RequestId),
+    Collective(TaskId),
+    Call,
 }
 
 impl Driver {
@@ -85,7 +94,7 @@ impl Engine {
 
     /// A receive may have been posted long before it is needed, so it comes last, unless it is
     /// known to be waited for.
-    fn wait(&self, blocked_on: Option<RequestId>) -> Option<Wait> {
+    fn wait(&self, blocked_on: Option<Block>) -> Option<Wait> {
         let on = |need, peer: Option<Peer>| Wait {
             need,
             peer: peer.map(|peer| self.peers.table.rank(peer)),
@@ -102,14 +111,19 @@ impl Engine {
             };
             Some(Wait { number, ..on(need, peer) })
         };
-        let collective = || {
-            let (number, call, peer) = self.collectives.running().next()?;
+        let collective = |task| {
+            let (number, call, peer) = self.collectives.subject(task)?;
             Some(Wait { number: Some(number), call, ..on(Need::Collective, peer) })
         };
-        blocked_on
-            .and_then(request)
-            .or_else(collective)
-            .or_else(|| Some(on(Need::Reply, Some(self.calls.callee()?))))
+        let call = || Some(on(Need::Reply, Some(self.calls.callee()?)));
+        let known = blocked_on.and_then(|block| match block {
+            Block::Request(id) => request(id),
+            Block::Collective(task) => collective(task),
+            Block::Call => call(),
+        });
+        known
+            .or_else(|| collective(self.collectives.running().next()?))
+            .or_else(call)
             .or_else(|| Some(on(Need::Message, *self.probed.last()?)))
             .or_else(|| request(self.messages.oldest()?))
             .or_else(|| Some(on(Need::Acknowledgement, Some(self.peers.undelivered()?))))

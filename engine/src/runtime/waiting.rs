@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use super::engine::Engine;
+use super::levels::Block;
 use super::sleeping::NAP;
 use crate::counters::Counter;
 use crate::error::{Error, Result};
@@ -163,7 +164,7 @@ impl Wait {
         mut early: impl FnMut(&mut Engine) -> Option<Result<Status>>,
     ) -> (Result<Status>, Memory) {
         let mut late = None;
-        driver.blocked_on = Some(id);
+        driver.blocked_on = Some(Block::Request(id));
         let guard = CancelOnUnwind { driver: &mut *driver, id };
         let ready = |engine: &mut Engine| match engine.messages.is_done(id) {
             true => Some(None),

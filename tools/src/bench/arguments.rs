@@ -149,7 +149,7 @@ pub struct Arguments {
     /// The least bandwidth that a pair must have, such as 11GB/s or 90Gbit/s
     #[arg(long, help_heading = "For pairs", value_name = "RATE", value_parser = parse_bandwidth)]
     min_bandwidth: Option<f64>,
-    /// How many times worse than the median pair's those two may be [default: 3, if no hosts share a machine]
+    /// How many times worse than the median pair's those two may be [default: 3 and 1.5, if no hosts share a machine]
     #[arg(long, help_heading = "For pairs", value_name = "FACTOR", value_parser = parse_factor)]
     tolerance: Option<f64>,
 }

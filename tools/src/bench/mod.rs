@@ -141,7 +141,8 @@ fn measure(arguments: &Arguments, plan: &Plan) -> Ended {
 }
 
 fn accept(arguments: &Arguments, plan: &Plan) -> Ended {
-    let Some(report) = spinwire_bench::accept(plan, arguments.thresholds())? else {
+    let is_ready = || check_files(arguments).map_err(Error::Unsuitable);
+    let Some(report) = spinwire_bench::accept(plan, arguments.thresholds(), is_ready)? else {
         return Ok(None);
     };
     let html = output::save(arguments.html.as_deref(), || Ok(report.to_html().into()));

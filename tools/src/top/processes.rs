@@ -44,7 +44,6 @@ pub fn monitor(root: Option<u32>) -> Result<Monitor, Failure> {
             .or_default()
             .push((process, is_own));
     }
-    // Parents come first, so that a core is not put down to a forked child.
     let mut parents = vec![root.unwrap_or(0)];
     while let Some(parent) = parents.pop() {
         for (process, is_own) in children.remove(&parent).unwrap_or_default() {
