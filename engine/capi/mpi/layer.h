@@ -18,13 +18,13 @@ enum outcome { DONE, PASS, FAILED };
 
 // library.c
 
-#define LIBRARY_CALLS(X)                                                                           \
-  X(allreduce)                                                                                     \
-  X(barrier)                                                                                       \
-  X(broadcast)                                                                                     \
-  X(close) X(config_exchange) X(config_free) X(config_get) X(config_new) X(config_set)             \
-      X(error_message) X(group_free) X(group_member) X(group_of) X(group_revoke) X(open)           \
-          X(take_over) X(while_waiting)
+// clang-format off
+#define LIBRARY_CALLS(X) \
+  X(allreduce) X(barrier) X(broadcast) X(close) X(config_exchange) \
+  X(config_free) X(config_get) X(config_new) X(config_set) X(error_message) \
+  X(group_free) X(group_member) X(group_of) X(group_revoke) X(open) \
+  X(take_over) X(while_waiting)
+// clang-format on
 
 extern struct library {
 #define FIELD(name) __typeof__(spinwire_##name) *name;
