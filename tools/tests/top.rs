@@ -66,7 +66,7 @@ fn a_stalled_core_says_whom_it_waits_for_and_in_what() {
     }
     let table = beside("$S bench barrier", &format!("kill -STOP $rank1; sleep 0.1; {ONCE}")).stdout;
     assert!(
-        ["s or more for rank 1 in collective", "does not answer", "cache hits"]
+        ["s or more for\n  rank 1 in collective", "does not answer", "cache hits"]
             .iter()
             .all(|it| table.contains(it)),
         "{table}"

@@ -97,10 +97,8 @@ impl Pair {
             .map(|(lost, sent)| (lost, lost as f64 / sent as f64))
             .max_by(|a, b| a.1.total_cmp(&b.1))
             .unwrap_or_default();
-        let sizes = ends
-            .iter()
-            .filter_map(|end| end.datagram)
-            .max_by_key(|[carried, full]| full.saturating_sub(*carried));
+        let all_sizes = || ends.iter().filter_map(|end| end.datagram);
+        let sizes = all_sizes().reduce(|one, other| [0, 1].map(|at| one[at].min(other[at])));
         let mut pair = Pair {
             ranks,
             latency_ns: ends.iter().find_map(|end| end.latency_ns),
@@ -116,10 +114,6 @@ impl Pair {
             .filter_map(|end| end.difference.clone())
             .take(1)
             .for_each(|it| pair.note(Fault::Corrupt, it));
-        let narrow = sizes.filter(|[carried, full]| carried < full);
-        if let Some([carried, full]) = narrow {
-            pair.note(Fault::FullSize, format!("datagrams of {full} bytes are dropped, and those of up to {carried} get through"));
-        }
         let failure = ends.iter().filter_map(|end| Some((end.stage, end.failure.as_ref()?))).min();
         match failure {
             Some((Stage::FullSize, why)) => pair.note(
@@ -131,6 +125,13 @@ impl Pair {
             }
             Some((Stage::Latency, why)) => pair.note(Fault::Dead, why.clone()),
             None => {}
+        }
+        // A link never goes below its first size, so that says nothing if long messages have
+        // failed.
+        match sizes.zip(all_sizes().map(|[_, full]| full).max()) {
+            Some(([carried, full], _)) if carried < full => pair.note(Fault::FullSize, format!("datagrams of {full} bytes are dropped, and those of up to {carried} get through")),
+            Some(([_, full], most)) if full < most => pair.note(Fault::FullSize, format!("one end's MTU allows datagrams of {full} bytes, and the other's of {most}")),
+            _ => {}
         }
         if lost >= FEW && pair.loss > thresholds.max_loss {
             pair.note(
@@ -144,9 +145,11 @@ impl Pair {
         pair
     }
 
+    /// Of each fault, the first is kept.
     fn note(&mut self, fault: Fault, detail: String) {
         self.problems.push(Problem { fault, detail });
         self.problems.sort_by_key(|problem| problem.fault);
+        self.problems.dedup_by_key(|problem| problem.fault);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Taking times, and noting what else happened meanwhile.
 
 pub mod clock;
-mod largest;
+pub mod largest;
 pub mod pulse;
 pub mod recorder;
 pub mod system;

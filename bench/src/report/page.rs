@@ -4,7 +4,7 @@ use super::Report;
 use super::chart::{Axis, Chart, Scale, Series};
 use super::html::{Page, Text};
 use super::row::{Figures, Row};
-use super::text::{bytes, count, time};
+use super::text::{bytes, time};
 use crate::plan::Test;
 
 /// So many of the slowest samples are drawn.
@@ -65,7 +65,13 @@ impl Report {
             Chart {
                 title: "Bandwidth by size".into(),
                 across: "size",
-                axes: [SIZES, Axis { scale: Scale::Linear, label: count }],
+                axes: [
+                    SIZES,
+                    Axis {
+                        scale: Scale::Linear,
+                        label: |rate| format!("{}", (rate * 1e6).round() / 1e6),
+                    },
+                ],
                 series: vec![line("MB/s", rows.map(|(size, it)| [size, it.mb_per_s]))],
             },
         ]

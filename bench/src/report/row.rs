@@ -156,6 +156,13 @@ impl Totals {
     }
 }
 
+/// Samples of one rank that overlap count once.
+fn incidents<'a>(slow: impl Iterator<Item = &'a Slow>) -> usize {
+    let mut spans = Vec::from_iter(slow.map(|slow| (slow.rank, slow.span.end, slow.span.start())));
+    spans.sort_unstable();
+    spans.chunk_by(|&(rank, end, _), &(next, _, start)| rank == next && start < end).count()
+}
+
 impl Tail {
     fn new(slow: &[Slow], usual: u64) -> Tail {
         let slow = || slow.iter().filter(|slow| slow.stands_out(usual));
@@ -164,10 +171,15 @@ impl Tail {
         let [stalls, retransmits, unexplained] = causes.map(|cause| with(cause).count());
         let longest =
             with(Cause::Stall).map(|slow| (slow.own_gap.max(slow.peer_gap), slow.staller())).max();
+        let commonest = causes.into_iter().max_by_key(|&cause| with(cause).count());
+        // In an open loop, a few stalls delay more samples than hundreds of losses do.
+        let is_lossy = 10 * retransmits >= slow().count()
+            && retransmits > unexplained
+            && incidents(with(Cause::Retransmits)) > incidents(with(Cause::Stall));
         Tail {
-            cause: causes
-                .into_iter()
-                .max_by_key(|&cause| with(cause).count())
+            cause: is_lossy
+                .then_some(Cause::Retransmits)
+                .or(commonest)
                 .unwrap_or(Cause::Unexplained),
             samples: slow().count(),
             stalls,
@@ -254,6 +266,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::measuring::largest::Span;
     use crate::measuring::recorder::Samples;
 
     fn totals(test: Test, timings: &[&Timing]) -> (Figures, Totals) {
@@ -282,6 +295,24 @@ mod tests {
             (row.iters, row.mean_ns, row.p50_ns, all.msgs_per_s),
             (1000, 800.0, 400, 1.25e6)
         );
+    }
+
+    #[test]
+    fn many_losses_outweigh_one_short_stall_but_not_one_that_fills_the_tail() {
+        let cause = |stalled: u64, lost: u64| {
+            let slow = |len, end, peer_gap| Slow {
+                span: Span { len, end },
+                rank: 0,
+                peer: Some(1),
+                retransmits: 1,
+                own_gap: 0,
+                peer_gap,
+            };
+            let stall = (0..stalled).map(|at| slow(9000 - at, 10_000 + at, 8000));
+            let losses = (0..lost).map(|at| slow(100, 20_000 + 500 * at, 0));
+            Tail::new(&Vec::from_iter(stall.chain(losses)), 10).cause
+        };
+        assert_eq!([cause(400, 200), cause(590, 10)], [Cause::Retransmits, Cause::Stall]);
     }
 
     #[test]

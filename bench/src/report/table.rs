@@ -173,6 +173,12 @@ impl Report {
         remarks.extend(self.results.iter().filter_map(|row| row.lost).map(|lost| {
             format!("{:.3}% of the time went to interruptions of more than 1 µs", 100.0 * lost)
         }));
+        if self.kind == Test::Jitter && self.system.iter().any(|rank| rank.cpu.is_none()) {
+            remarks.push("ranks are not pinned, and may have interrupted each other".into());
+        }
+        if self.fabric == "shm" && self.setting.settings.contains_key("SPINWIRE_FAULTS") {
+            remarks.push("SPINWIRE_FAULTS does nothing to shared memory; add --fabric udp".into());
+        }
         let count = |name| self.counters.get(name).copied().unwrap_or(0);
         if count("datagrams_sent") > 0 && ![Test::Datagram, Test::Jitter].contains(&self.kind) {
             let [messages, datagrams, doorbells, retransmits] =

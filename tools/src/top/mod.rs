@@ -100,10 +100,11 @@ fn frame(arguments: &Arguments, cores: &[View]) -> String {
         size.map_or((usize::MAX, usize::MAX), |size| (size.ws_row.into(), size.ws_col.into()));
     let fit = |line: &str| String::from_iter(line.chars().take(columns - 1)) + "\x1b[K\n";
     let hidden = text.lines().count().saturating_sub(rows - 2);
-    let note = if hidden > 0 {
-        fit(&format!("{hidden} more lines; --once prints all"))
+    let more = if hidden > 0 {
+        format!("; {hidden} more lines, which --once prints")
     } else {
         String::new()
     };
+    let note = fit(&format!("Ctrl-C ends this{more}"));
     format!("\x1b[H{}{note}\x1b[J", String::from_iter(text.lines().take(rows - 2).map(fit)))
 }

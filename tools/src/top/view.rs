@@ -78,25 +78,38 @@ impl View {
         [self.pid.to_string(), format!("{}/{}", self.rank, self.size)]
     }
 
+    fn rate(&self, names: &[&str]) -> String {
+        or_dash(names.iter().map(|name| self.per_second.get(name)).sum::<Option<f64>>().map(count))
+    }
+
     fn traffic(&self) -> Vec<String> {
-        let rate = |names: &[&str]| {
-            or_dash(
-                names.iter().map(|name| self.per_second.get(name)).sum::<Option<f64>>().map(count),
-            )
-        };
-        let trip = |name| {
-            or_dash(Some(self.get(name)).filter(|&nanos| nanos > 0).map(|nanos| time(nanos as f64)))
-        };
         let rates = [
             &["messages_sent"][..],
             &["messages_received"],
             &["collectives"],
             &["calls_made", "calls_served"],
-            &["retransmits"],
         ];
-        let place = [self.program.clone(), or_dash(self.cpu), self.state.into()];
-        let trips = ["round_trip_ns", "longest_round_trip_ns"].map(trip);
-        self.who().into_iter().chain(place).chain(rates.map(rate)).chain(trips).collect()
+        let what = [self.program.clone(), self.state.into()];
+        self.who().into_iter().chain(what).chain(rates.map(|names| self.rate(names))).collect()
+    }
+
+    fn network(&self) -> Vec<String> {
+        let trip = |name| {
+            or_dash(Some(self.get(name)).filter(|&nanos| nanos > 0).map(|nanos| time(nanos as f64)))
+        };
+        let share = |part: u64, whole: u64| {
+            or_dash((whole > 0).then(|| format!("{:.0}%", 100.0 * part as f64 / whole as f64)))
+        };
+        let hits = self.get("registration_hits");
+        let cells = [
+            self.rate(&["retransmits"]),
+            trip("round_trip_ns"),
+            trip("longest_round_trip_ns"),
+            share(self.get("pool_blocks_used"), self.get("pool_blocks")),
+            format!("{:.1} MiB", self.get("pinned_bytes") as f64 / f64::from(1 << 20)),
+            share(hits, hits.saturating_add(self.get("registration_misses"))),
+        ];
+        self.who().into_iter().chain(cells).collect()
     }
 
     fn queues(&self) -> Vec<String> {
@@ -109,20 +122,7 @@ impl View {
             "unanswered_calls",
             "unacknowledged_datagrams",
         ];
-        let share = |part: u64, whole: u64| {
-            or_dash((whole > 0).then(|| format!("{:.0}%", 100.0 * part as f64 / whole as f64)))
-        };
-        let hits = self.get("registration_hits");
-        let uses = [
-            share(self.get("pool_blocks_used"), self.get("pool_blocks")),
-            format!("{:.1} MiB", self.get("pinned_bytes") as f64 / f64::from(1 << 20)),
-            share(hits, hits.saturating_add(self.get("registration_misses"))),
-        ];
-        self.who()
-            .into_iter()
-            .chain(depths.map(|name| self.get(name).to_string()))
-            .chain(uses)
-            .collect()
+        self.who().into_iter().chain(depths.map(|name| self.get(name).to_string())).collect()
     }
 
     fn remark(&self) -> Option<String> {
@@ -132,7 +132,7 @@ impl View {
                 Some(format!("{who} does not answer: it is stopped, or stuck in a handler"))
             }
             (_, Some(seconds)) => Some(format!(
-                "{who} has waited {seconds:.1} s or more for {}",
+                "{who} has waited {seconds:.1} s or more for\n  {}",
                 self.waits_for.as_ref()?
             )),
             _ => None,
@@ -140,42 +140,21 @@ impl View {
     }
 }
 
-/// The stalls come first, since a screen may not hold it all.
+/// It suits 80 columns. The stalls come first, since a screen may not hold it all.
 pub fn as_text(cores: &[View]) -> String {
-    let traffic = [
-        "pid",
-        "rank",
-        "<program",
-        "CPU",
-        "<state",
-        "sent/s",
-        "received/s",
-        "collectives/s",
-        "calls/s",
-        "resent/s",
-        "RTT",
-        "max RTT",
-    ];
-    let queues = [
-        "pid",
-        "rank",
-        "peers",
-        "sends",
-        "receives",
-        "unexpected",
-        "calls",
-        "unanswered",
-        "unacked",
-        "pool",
-        "pinned",
-        "cache hits",
-    ];
+    let table = |titles: &[&'static str], row: fn(&View) -> Vec<String>| {
+        Table::new(&[&["pid", "rank"], titles].concat(), cores.iter().map(row))
+    };
+    let traffic =
+        table(&["<program", "<state", "sent/s", "recv/s", "coll/s", "calls/s"], View::traffic);
+    let network =
+        table(&["resent/s", "RTT", "max RTT", "pool", "pinned", "cache hits"], View::network);
+    let queues = table(
+        &["peers", "sends", "receives", "unexpected", "calls", "unanswered", "unacked"],
+        View::queues,
+    );
     let mut text = String::new();
     cores.iter().filter_map(View::remark).for_each(|remark| _ = writeln!(text, "{remark}"));
     let gap = if text.is_empty() { "" } else { "\n" };
-    let [traffic, queues] = [
-        Table::new(&traffic, cores.iter().map(View::traffic)),
-        Table::new(&queues, cores.iter().map(View::queues)),
-    ];
-    format!("{text}{gap}Traffic\n{traffic}\nQueues and memory\n{queues}")
+    format!("{text}{gap}Traffic\n{traffic}\nNetwork and memory\n{network}\nQueues\n{queues}")
 }
