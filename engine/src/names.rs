@@ -157,7 +157,7 @@ impl<T> PerPeer<T> {
 
 impl<T: Default> PerPeer<T> {
     /// The peer's state, made if this is the first use.
-    #[inline]
+    #[inline(always)]
     pub fn entry(&mut self, peer: Peer) -> &mut T {
         if peer.0 as usize >= self.0.len() {
             self.grow(peer);

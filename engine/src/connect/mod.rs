@@ -16,7 +16,7 @@ pub(crate) use local::Local;
 pub(crate) use network::Network;
 pub(crate) use table::{Departure, Route, Table};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 pub(crate) use crate::fabric::shm::Flow;
 use crate::fabric::shm::Outlets;
 use crate::names::{FabricKind, Peer, Rank};
@@ -37,17 +37,20 @@ impl Peers {
     /// The peer with this rank. The first call makes contact, without waiting for it.
     #[inline]
     pub fn reach(&mut self, rank: Rank) -> Result<Peer> {
-        match self.table.find(rank) {
-            Some(peer) => Ok(peer),
-            None => self.contact(rank),
-        }
+        self.try_reach(rank).ok_or_else(|| self.table.no_such_rank(rank))
+    }
+
+    /// `None` if the job has no such rank.
+    #[inline(always)]
+    pub fn try_reach(&mut self, rank: Rank) -> Option<Peer> {
+        self.table.find(rank).or_else(|| self.contact(rank))
     }
 
     #[cold]
-    fn contact(&mut self, rank: Rank) -> Result<Peer> {
-        let (size, table) = (self.table.directory.size(), &mut self.table);
-        if rank.0 >= size {
-            return Err(Error::InvalidRank { rank, size });
+    fn contact(&mut self, rank: Rank) -> Option<Peer> {
+        let table = &mut self.table;
+        if rank.0 >= table.directory.size() {
+            return None;
         }
         let own = table.rank(Peer::OWN);
         let fabric = table.directory.choose(own, rank);
@@ -61,7 +64,7 @@ impl Peers {
                 true,
             ),
         }
-        Ok(peer)
+        Some(peer)
     }
 
     /// Makes contact with a service, without waiting for it.
@@ -236,7 +239,7 @@ impl Peers {
     pub fn contact_strangers(&mut self, mut most: usize) {
         let (own, size) = (self.table.rank(Peer::OWN).0, self.table.directory.size());
         for rank in (own..size).chain(0..own).map(Rank) {
-            if most > 0 && self.table.find(rank).is_none() && self.contact(rank).is_ok() {
+            if most > 0 && self.table.find(rank).is_none() && self.contact(rank).is_some() {
                 most -= 1;
             }
         }

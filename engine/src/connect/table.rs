@@ -265,6 +265,10 @@ impl Table {
         }
     }
 
+    pub fn no_such_rank(&self, rank: Rank) -> Error {
+        Error::InvalidRank { rank, size: self.directory.size() }
+    }
+
     /// What a call that depends on a departed peer fails with. One that is still closing has left.
     pub fn error(&self, peer: Peer) -> Error {
         let Entry { rank, fate, .. } = &self.entries[peer];

@@ -138,6 +138,17 @@ impl Buffer {
         Ok(unsafe { Vec::from_raw_parts(parts.start.as_ptr(), parts.len, parts.capacity) })
     }
 
+    /// Leaves an empty buffer. It goes word by word, which keeps the result in registers.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Buffer {
+        Buffer {
+            start: std::mem::replace(&mut self.start, NonNull::dangling()),
+            len: std::mem::take(&mut self.len),
+            capacity: std::mem::take(&mut self.capacity),
+            region: self.region.take(),
+        }
+    }
+
     /// Shortens it to `len` bytes, unless it has no more. It keeps its memory.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);

@@ -11,6 +11,8 @@ struct Account {
     freed: u64,
     /// `freed` at the last grant.
     granted: u64,
+    /// No grant is due while `freed` is below this.
+    due: u64,
     /// What the window has beyond its first size.
     extra: u64,
     is_active: bool,
@@ -29,19 +31,22 @@ impl Credit {
         Credit { accounts: PerPeer::default(), spare: limits.budget / 2, active: 0, limits }
     }
 
-    /// Notes that a message no longer takes up room. Returns a new limit once a quarter of the
-    /// window is free.
-    #[inline]
-    pub fn free(&mut self, peer: Peer, cost: u64) -> Option<u64> {
+    /// Notes that messages no longer take up room. True if it is time to [`Credit::grant`].
+    #[inline(always)]
+    pub fn free(&mut self, peer: Peer, cost: u64) -> bool {
         let account = self.accounts.entry(peer);
         account.freed += cost;
-        let window = self.limits.first_window + account.extra;
-        (account.freed - account.granted >= window / 4).then(|| self.grant(peer))
+        account.freed >= account.due
     }
 
-    fn grant(&mut self, peer: Peer) -> u64 {
+    /// Returns a new limit if a quarter of the window is free.
+    pub fn grant(&mut self, peer: Peer) -> Option<u64> {
         let Limits { budget, first_window, max_window, .. } = self.limits;
         let account = &mut self.accounts[peer];
+        account.due = account.granted + (first_window + account.extra) / 4;
+        if account.freed < account.due {
+            return None;
+        }
         self.active += u64::from(!std::mem::replace(&mut account.is_active, true));
         let fair = (budget / 2 / self.active).min(max_window - first_window);
         // A limit never goes down, so a window shrinks only by what has just been freed.
@@ -49,8 +54,9 @@ impl Credit {
         let available = self.spare + account.extra;
         account.extra = fair.clamp(least, available);
         account.granted = account.freed;
+        account.due = account.granted + (first_window + account.extra) / 4;
         self.spare = available - account.extra;
-        self.limit(peer)
+        Some(self.limit(peer))
     }
 
     /// The last limit that `peer` was given.
@@ -78,7 +84,7 @@ mod tests {
         for senders in [1, 16] {
             for _ in 0..4000 {
                 for peer in 0..senders {
-                    if let Some(limit) = credit.free(Peer(peer), 1024) {
+                    if credit.free(Peer(peer), 1024) && let Some(limit) = credit.grant(Peer(peer)) {
                         assert!(limit >= known[peer as usize]);
                         known[peer as usize] = limit;
                     }

@@ -86,6 +86,31 @@ pub enum Memory {
 }
 
 impl Memory {
+    /// The bytes of a non-blocking send.
+    pub(crate) fn parts(&self) -> &[Buffer] {
+        match self {
+            Memory::One(buffer) => std::slice::from_ref(buffer),
+            Memory::List(buffers) => buffers,
+            Memory::Lent | Memory::Fresh(_) => &[],
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_buffer(&mut self) -> Buffer {
+        loop {
+            match self {
+                Memory::One(buffer) => return buffer.take(),
+                _ => self.make_buffer(),
+            }
+        }
+    }
+
+    #[cold]
+    fn make_buffer(&mut self) {
+        let bytes = if let Memory::Fresh(bytes) = self { std::mem::take(bytes) } else { Vec::new() };
+        *self = Memory::One(bytes.into());
+    }
+
     /// Whether the program gets it back when the request ends, whatever the engine does.
     pub(super) fn is_borrowed(&self) -> bool {
         matches!(self, Memory::Lent) || matches!(self, Memory::One(buffer) if buffer.is_borrowed())
@@ -107,6 +132,19 @@ impl Data {
     #[inline]
     pub fn new(memory: Memory, len: usize) -> Data {
         Data { memory, len, may_be_written: true, cursor: Cursor::default(), copy: None }
+    }
+
+    /// Makes the data of a vacant slot like new, but for its memory.
+    #[inline(always)]
+    pub(super) fn renew(&mut self, len: usize) -> &mut Memory {
+        (self.len, self.may_be_written, self.cursor) = (len, true, Cursor::default());
+        &mut self.memory
+    }
+
+    /// Whether it is a blocking call's.
+    #[inline]
+    pub(super) fn is_lent(&self) -> bool {
+        matches!(self.memory, Memory::Lent)
     }
 
     /// Fills `out` with the next bytes of a send.
@@ -143,6 +181,12 @@ impl Data {
         if let Memory::Fresh(_) = self.memory {
             self.memory = Memory::One(Buffer::zeroed(len).ok()?);
         }
+        self.room(lent, len)
+    }
+
+    /// The same, if that room is there already.
+    #[inline(always)]
+    pub(super) fn room<'a>(&'a mut self, lent: &'a mut Lent<'_, '_>, len: usize) -> Option<&'a mut [u8]> {
         match (&mut self.memory, lent) {
             (Memory::One(buffer), _) => buffer.get_mut(..len),
             (Memory::Lent, Lent::Target([only])) => only.get_mut(..len),

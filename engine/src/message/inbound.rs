@@ -8,9 +8,9 @@ use super::outbound::Outbound;
 use super::pulls::Pulls;
 use super::requests::{Failure, Outcome, Requests, State, Transfer};
 use crate::counters::{Counter, Counters};
-use crate::memory::{Store, Stored};
+use crate::memory::{Store, Stored, copy};
 use crate::names::{Peer, PerPeer};
-use crate::wire::frame::{Control, EAGER_MAX, Label, RequestId, Ticket};
+use crate::wire::frame::{Control, EAGER_MAX, Frame, Label, RequestId, Ticket};
 
 /// Where the bytes of a waiting message are.
 enum Body {
@@ -67,22 +67,27 @@ impl Inbound {
         }
     }
 
-    #[inline]
-    pub fn post(
-        &mut self,
-        around: &mut Around<'_, '_, '_>,
-        pattern: Pattern,
-        data: Data,
-    ) -> RequestId {
-        let slot = around.requests.insert(State::Posted(pattern), data);
+    /// Posts the receive in `slot`, if it is sure to have to wait. Otherwise it needs
+    /// [`Inbound::post`].
+    #[inline(always)]
+    pub fn try_post(&mut self, requests: &Requests, slot: usize, pattern: &Pattern) -> bool {
+        let waits = self.would_wait(pattern) && pattern.source().is_none_or(|peer| !self.is_gone(peer));
+        if waits {
+            self.posted.push(slot, requests);
+        }
+        waits
+    }
+
+    #[inline(never)]
+    pub fn post(&mut self, around: &mut Around<'_, '_, '_>, slot: usize) {
+        let State::Posted(pattern) = around.requests[slot].state else { return };
         if let Some(found) = self.oldest(&pattern) {
             self.take_waiting(around, slot, found);
         } else if let Some(failure) = self.doomed(&pattern) {
             around.requests[slot].state = State::Done(Err(failure));
         } else {
-            self.posted.push(slot, &pattern);
+            self.posted.push(slot, around.requests);
         }
-        around.requests.id(slot)
     }
 
     /// The oldest waiting message that fits, if there is one.
@@ -135,7 +140,7 @@ impl Inbound {
             Body::Stored(stored) => {
                 self.store.drain(stored, |bytes| request.data.write(around.lent, bytes));
                 request.state = State::Done(verdict(envelope, &request.data));
-                self.free_credit(around.outbound, envelope);
+                self.free_credit(around.outbound, envelope.peer, cost(envelope.len));
             }
             Body::Own(bytes) => {
                 request.data.write(around.lent, &bytes);
@@ -152,8 +157,8 @@ impl Inbound {
     #[inline]
     fn claim(&mut self, requests: &mut Requests, envelope: &Envelope) -> Option<usize> {
         self.counters.bump(Counter::MessagesReceived);
-        while let Some((slot, shape)) = self.posted.find(envelope, requests) {
-            self.posted.remove(slot, shape);
+        while let Some(slot) = self.posted.find(envelope, requests) {
+            self.posted.remove(slot, requests);
             if requests[slot].data.prepare(envelope.len) {
                 return Some(slot);
             }
@@ -164,23 +169,56 @@ impl Inbound {
     }
 
     #[inline(always)]
-    fn free_credit(&mut self, outbound: &mut Outbound, Envelope { peer, len, .. }: Envelope) {
+    fn free_credit(&mut self, outbound: &mut Outbound, peer: Peer, cost: u64) {
+        if self.credit.free(peer, cost) {
+            self.grant_credit(outbound, peer);
+        }
+    }
+
+    #[cold]
+    fn grant_credit(&mut self, outbound: &mut Outbound, peer: Peer) {
         if peer != Peer::OWN
             && !self.is_gone(peer)
-            && let Some(limit) = self.credit.free(peer, cost(len))
+            && let Some(limit) = self.credit.grant(peer)
         {
             outbound.control(peer, Control::Credit { limit });
         }
     }
 
-    /// Returns the place of the receive that the message completed, if it did.
-    #[inline]
+    /// The short way for the commonest frames: eager messages at the front of `record` whose
+    /// receives are posted, with room in one piece. Returns the rest of the record, and whether a
+    /// blocking receive has ended.
+    #[inline(never)]
+    pub fn take_expected<'r>(
+        &mut self,
+        Around { requests, outbound, lent }: Around<'_, '_, '_>,
+        peer: Peer,
+        mut record: &'r [u8],
+    ) -> (&'r [u8], bool) {
+        let (mut messages, mut freed, mut was_blocking) = (0, 0, false);
+        while let Some((label, bytes, rest)) = Frame::eager(record) {
+            let envelope = Envelope { peer, label, len: bytes.len() };
+            let Some(slot) = self.posted.find(&envelope, requests) else { break };
+            let data = &mut requests[slot].data;
+            let Some(room) = data.room(lent, bytes.len()) else { break };
+            copy(room, bytes);
+            was_blocking |= data.is_lent();
+            self.posted.remove(slot, requests);
+            requests[slot].state = State::Done(Ok(envelope));
+            (record, messages, freed) = (rest, messages + 1, freed + cost(bytes.len()));
+        }
+        self.counters.add(Counter::MessagesReceived, messages);
+        self.free_credit(outbound, peer, freed);
+        (record, was_blocking)
+    }
+
+    /// Returns whether the message has ended a blocking receive.
     pub fn on_eager(
         &mut self,
         around: &mut Around<'_, '_, '_>,
         envelope: Envelope,
         mut bytes: &[u8],
-    ) -> Option<usize> {
+    ) -> bool {
         let claimed = self.claim(around.requests, &envelope);
         if let Some(slot) = claimed {
             let request = &mut around.requests[slot];
@@ -193,33 +231,29 @@ impl Inbound {
                 bytes = rest;
             });
             self.waiting.push(envelope, Body::Stored(stored));
-            return None;
+            return false;
         }
-        self.free_credit(around.outbound, envelope);
-        claimed
+        self.free_credit(around.outbound, envelope.peer, cost(envelope.len));
+        claimed.is_some_and(|slot| around.requests[slot].data.is_lent())
     }
 
-    /// Whether a receive would have to wait for a new message.
-    #[inline]
+    /// Whether no waiting message, and no loss that is still to be reported, ends a new receive.
+    #[inline(always)]
     pub fn would_wait(&self, pattern: &Pattern) -> bool {
         self.unreported.is_empty() && self.waiting.find(pattern, |_| true).is_none()
     }
 
-    /// Accounts for an eager message that a blocking receive takes without a request. False if it
-    /// belongs to a receive that was posted before.
+    /// Whether a posted receive would get this message.
     #[inline(always)]
-    pub fn yields(
-        &mut self,
-        requests: &Requests,
-        outbound: &mut Outbound,
-        envelope: Envelope,
-    ) -> bool {
-        let is_free = self.posted.is_empty() || self.posted.find(&envelope, requests).is_none();
-        if is_free {
-            self.counters.bump(Counter::MessagesReceived);
-            self.free_credit(outbound, envelope);
-        }
-        is_free
+    pub fn is_claimed(&mut self, requests: &Requests, envelope: &Envelope) -> bool {
+        self.posted.find(envelope, requests).is_some()
+    }
+
+    /// Accounts for an eager message that a blocking receive has taken without a request.
+    #[inline(always)]
+    pub fn on_snatched(&mut self, outbound: &mut Outbound, envelope: Envelope) {
+        self.counters.bump(Counter::MessagesReceived);
+        self.free_credit(outbound, envelope.peer, cost(envelope.len));
     }
 
     /// Takes a message from this core itself, whose bytes are `parts`.
@@ -325,8 +359,8 @@ impl Inbound {
         slot: usize,
         failure: Failure,
     ) {
-        match std::mem::replace(&mut requests[slot].state, State::Done(Err(failure))) {
-            State::Posted(pattern) => self.posted.remove(slot, pattern.shape()),
+        match requests[slot].state {
+            State::Posted(_) => self.posted.remove(slot, requests),
             State::Receiving(Transfer { envelope, other: send, .. })
                 if failure == Failure::Cancelled =>
             {
@@ -337,6 +371,7 @@ impl Inbound {
             }
             _ => {}
         }
+        requests[slot].state = State::Done(Err(failure));
     }
 
     /// `unreported` says that the peer is lost and no any-source receive was there to be told.
@@ -355,7 +390,7 @@ impl Inbound {
             match self.waiting.remove(slot) {
                 (envelope, Body::Stored(stored)) => {
                     self.store.drain(stored, |_| {});
-                    self.free_credit(outbound, envelope);
+                    self.free_credit(outbound, envelope.peer, cost(envelope.len));
                 }
                 (Envelope { peer, .. }, Body::Announced(send, _)) if !self.is_gone(peer) => {
                     self.senders[peer].announced -= 1;

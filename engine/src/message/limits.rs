@@ -6,7 +6,7 @@ use crate::wire::frame::EAGER_MAX;
 /// The credit that an eager message uses: about the memory that its receiver needs to keep it.
 #[inline]
 pub(crate) fn cost(len: usize) -> u64 {
-    (CHUNK + len.next_multiple_of(CHUNK)) as u64
+    ((len + 2 * CHUNK - 1) / CHUNK * CHUNK) as u64
 }
 
 /// Both ends of a pair work these out alike, so they are part of the wire protocol.

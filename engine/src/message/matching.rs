@@ -4,6 +4,9 @@
 //! A posted receive is indexed under its pattern, and a message looks under the four that fit it
 //! and takes the receive that was posted first. A waiting message is indexed under all four, so
 //! that any receive finds the oldest that fits in one look.
+//!
+//! Most messages come in the order of their receives. So the latest receives only stand in a queue,
+//! and one is indexed when a message passes it by.
 
 use slab::Slab;
 
@@ -50,9 +53,18 @@ impl Pattern {
         Pattern::new(envelope.label.context, source, tag)
     }
 
+    #[inline(always)]
+    pub fn accepts(&self, Envelope { peer, label, .. }: &Envelope) -> bool {
+        (self.tag == label.tag || self.shape() & ANY_TAG != 0)
+            && (self.source == peer.0 || self.shape() & ANY_SOURCE != 0)
+            && self.context == label.context
+    }
+
+    /// The sender and label of every message that it accepts, if it has no wildcard.
     #[inline]
-    pub fn accepts(&self, envelope: &Envelope) -> bool {
-        Pattern::accepting(envelope, self.shape()) == *self
+    pub fn exact(&self) -> Option<Envelope> {
+        let label = Label { context: self.context, tag: self.tag };
+        (self.shape == 0).then_some(Envelope { peer: Peer(self.source), label, len: 0 })
     }
 
     #[inline]
@@ -82,47 +94,102 @@ impl Pattern {
 
 /// Receives that wait for a message, by their place in [`Requests`].
 pub(super) struct Posted {
+    /// A ring of those that are not indexed yet, all posted after those that are. It is short, so
+    /// that no message has to index many.
+    latest: [u32; 1 << u8::BITS],
+    front: u8,
+    back: u8,
     indexes: [Chains; SHAPES],
-    /// A bit for each shape of which there is a receive.
+    /// A bit for each shape of which an indexed receive is.
     shapes: u8,
+}
+
+#[inline(always)]
+fn pattern_of(requests: &Requests, slot: usize) -> Option<&Pattern> {
+    if let State::Posted(pattern) = &requests[slot].state { Some(pattern) } else { None }
 }
 
 impl Posted {
     pub fn new(reserve: usize) -> Posted {
-        Posted { indexes: std::array::from_fn(|_| Chains::new(reserve)), shapes: 0 }
+        let indexes = std::array::from_fn(|_| Chains::new(reserve));
+        Posted { latest: [0; _], front: 0, back: 0, indexes, shapes: 0 }
     }
 
-    #[inline]
-    pub fn push(&mut self, slot: usize, pattern: &Pattern) {
-        self.indexes[pattern.shape()].push(slot, pattern.hash());
-        self.shapes |= 1 << pattern.shape();
+    #[inline(always)]
+    pub fn push(&mut self, slot: usize, requests: &Requests) {
+        if self.back.wrapping_add(1) == self.front {
+            self.index_first(requests);
+        }
+        self.latest[usize::from(self.back)] = slot as u32;
+        self.back = self.back.wrapping_add(1);
     }
 
-    #[inline]
-    pub fn remove(&mut self, slot: usize, shape: usize) {
-        self.indexes[shape].remove(slot);
-        self.shapes &= !(u8::from(self.indexes[shape].is_empty()) << shape);
+    #[inline(always)]
+    fn first(&self) -> Option<usize> {
+        (self.front != self.back).then(|| self.latest[usize::from(self.front)] as usize)
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.shapes == 0
+    #[inline(never)]
+    fn index_first(&mut self, requests: &Requests) {
+        let Some(slot) = self.first() else { return };
+        self.front = self.front.wrapping_add(1);
+        if let Some(pattern) = pattern_of(requests, slot) {
+            self.indexes[pattern.shape()].push(slot, pattern.hash());
+            self.shapes |= 1 << pattern.shape();
+        }
     }
 
-    /// The place and shape of the first-posted receive that accepts the message.
-    #[inline]
-    pub fn find(&self, envelope: &Envelope, requests: &Requests) -> Option<(usize, usize)> {
-        let (mut best, mut shapes) = (None::<(usize, usize)>, self.shapes);
+    /// Takes out a receive, which is still in the state of a posted one.
+    #[inline(always)]
+    pub fn remove(&mut self, slot: usize, requests: &Requests) {
+        if self.first() == Some(slot) {
+            self.front = self.front.wrapping_add(1);
+        } else {
+            self.remove_indexed(slot, requests);
+        }
+    }
+
+    #[inline(never)]
+    fn remove_indexed(&mut self, slot: usize, requests: &Requests) {
+        while self.first().is_some_and(|first| requests[first].number <= requests[slot].number) {
+            self.index_first(requests);
+        }
+        if let Some(shape) = pattern_of(requests, slot).map(Pattern::shape) {
+            self.indexes[shape].remove(slot);
+            self.shapes &= !(u8::from(self.indexes[shape].is_empty()) << shape);
+        }
+    }
+
+    /// The place of the first-posted receive that accepts the message.
+    #[inline(always)]
+    pub fn find(&mut self, envelope: &Envelope, requests: &Requests) -> Option<usize> {
+        if self.shapes != 0
+            && let Some(slot) = self.find_indexed(envelope.peer, envelope.label, requests)
+        {
+            return Some(slot);
+        }
+        loop {
+            let slot = self.first()?;
+            if pattern_of(requests, slot).is_some_and(|pattern| pattern.accepts(envelope)) {
+                return Some(slot);
+            }
+            self.index_first(requests);
+        }
+    }
+
+    #[inline(never)]
+    fn find_indexed(&self, peer: Peer, label: Label, requests: &Requests) -> Option<usize> {
+        let envelope = Envelope { peer, label, len: 0 };
+        let (mut best, mut shapes) = (None::<usize>, self.shapes);
         while shapes != 0 {
             let shape = shapes.trailing_zeros() as usize % SHAPES;
             shapes &= shapes - 1;
-            let wanted = Pattern::accepting(envelope, shape);
-            let accepts =
-                |&slot: &usize| matches!(&requests[slot].state, State::Posted(p) if *p == wanted);
+            let wanted = Pattern::accepting(&envelope, shape);
+            let accepts = |&slot: &usize| pattern_of(requests, slot) == Some(&wanted);
             if let Some(slot) = self.indexes[shape].candidates(wanted.hash()).find(accepts)
-                && best.is_none_or(|(other, _)| requests[slot].number < requests[other].number)
+                && best.is_none_or(|other| requests[slot].number < requests[other].number)
             {
-                best = Some((slot, shape));
+                best = Some(slot);
             }
         }
         best
@@ -149,11 +216,13 @@ impl<T> Waiting<T> {
     }
 
     /// The place of the oldest message that fits `pattern` and passes `test`.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, pattern: &Pattern, test: impl Fn(&T) -> bool) -> Option<usize> {
-        if self.messages.is_empty() {
-            return None;
-        }
+        if self.messages.is_empty() { None } else { self.search(*pattern, test) }
+    }
+
+    #[inline(never)]
+    fn search(&self, pattern: Pattern, test: impl Fn(&T) -> bool) -> Option<usize> {
         self.indexes[pattern.shape()].candidates(pattern.hash()).find(|&slot| {
             let (envelope, body) = &self.messages[slot];
             pattern.accepts(envelope) && test(body)
@@ -169,6 +238,7 @@ impl<T> Waiting<T> {
         self.messages.remove(slot)
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.messages.len()
     }

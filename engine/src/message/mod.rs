@@ -30,12 +30,12 @@ pub(crate) use limits::{Limits, cost};
 pub(crate) use matching::{Envelope, Pattern};
 pub(crate) use requests::{Failure, Outcome};
 
-use crate::connect::{Departure, Flow, Peers, Route};
+use crate::connect::{Departure, Flow, Local, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
 use crate::time::Time;
-use crate::wire::frame::{Control, Frame, Label, Other, RequestId};
+use crate::wire::frame::{Control, Frame, Head, Label, Other, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
 use requests::{Requests, State, Transfer, Way};
@@ -75,17 +75,9 @@ impl Messages {
     /// [`Messages::try_send`] for the commonest case, one slice to a neighbour, with nothing in
     /// the way of the compiler. With `at_once` the message is published, and not just packed.
     #[inline(always)]
-    pub fn try_send_near(
-        &mut self,
-        peers: &mut Peers,
-        to: Envelope,
-        bytes: &[u8],
-        at_once: bool,
-    ) -> bool {
-        let Some(local) = &mut peers.local else { return false };
-        self.outbound.try_eager(to, |head| {
-            local.outlets.push(to.peer, head, at_once, |out| copy(out, bytes))
-        })
+    pub fn try_send_near(&mut self, peers: &mut Peers, to: Envelope, bytes: &[u8], at_once: bool) -> bool {
+        let Some(Local { outlets, .. }) = &mut peers.local else { return false };
+        self.outbound.try_eager(to, #[inline(always)] |head| outlets.push(to.peer, head, at_once, #[inline(always)] |out| copy(out, bytes)))
     }
 
     /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
@@ -111,10 +103,47 @@ impl Messages {
         self.outbound.queue(&mut self.requests, to, Data::new(memory, to.len))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, data: Data, lent: &mut Lent<'_, '_>) -> RequestId {
-        let (requests, outbound) = (&mut self.requests, &mut self.outbound);
-        self.inbound.post(&mut Around { requests, outbound, lent }, pattern, data)
+        let slot = self.requests.insert(State::Posted(pattern), data);
+        if !self.inbound.try_post(&self.requests, slot, &pattern) {
+            let (requests, outbound) = (&mut self.requests, &mut self.outbound);
+            self.inbound.post(&mut Around { requests, outbound, lent }, slot);
+        }
+        self.requests.id(slot)
+    }
+
+    /// The first half of a non-blocking receive: a request, and the place for its memory, which
+    /// need not be dropped. [`Messages::post`] comes next.
+    #[inline(always)]
+    pub fn prepare_receive(&mut self, len: usize) -> (RequestId, &mut Memory) {
+        let (id, request) = self.requests.occupy();
+        (id, request.data.renew(len))
+    }
+
+    /// Returns whether a peer now waits for a reply or credit that a match has queued.
+    #[inline(always)]
+    pub fn post(&mut self, id: RequestId, pattern: Result<Pattern, Failure>) -> bool {
+        let slot = id.slot();
+        match pattern {
+            Ok(pattern) => {
+                self.requests[slot].state = State::Posted(pattern);
+                if self.inbound.try_post(&self.requests, slot, &pattern) {
+                    return false;
+                }
+            }
+            Err(failure) => self.requests[slot].state = State::Done(Err(failure)),
+        }
+        let was_idle = self.is_idle();
+        let (requests, outbound, lent) = (&mut self.requests, &mut self.outbound, &mut Lent::Nothing);
+        self.inbound.post(&mut Around { requests, outbound, lent }, slot);
+        was_idle && !self.is_idle()
+    }
+
+    /// Makes a request that has ended before it began.
+    pub fn ended(&mut self, outcome: Outcome, memory: Memory) -> RequestId {
+        let slot = self.requests.insert(State::Done(outcome), Data::new(memory, 0));
+        self.requests.id(slot)
     }
 
     /// Finishes a blocking receive without a request, if the next thing to come from a neighbour,
@@ -132,21 +161,27 @@ impl Messages {
             Some(peer) => peers.table.route(peer) == Route::Shm,
             None => peers.networks.is_empty(),
         };
-        if !(is_near
-            && self.is_idle()
-            && self.expelled.is_empty()
-            && self.inbound.would_wait(&pattern))
+        let is_idle = self.is_idle() && self.expelled.is_empty();
+        let Messages { requests, outbound, inbound, .. } = self;
+        // What can be found out before the message is here adds nothing to its latency.
+        let exact = pattern.exact();
+        if !(is_near && is_idle && inbound.would_wait(&pattern))
+            || exact.is_some_and(|envelope| inbound.is_claimed(requests, &envelope))
         {
             return None;
         }
-        peers.local.as_mut()?.inlets.snatch(looks, |peer, record| {
-            let (label, bytes) = Frame::lone_eager(record)?;
+        let envelope = peers.local.as_mut()?.inlets.snatch(looks, #[inline(always)] |peer, record| {
+            let (label, bytes, []) = Frame::eager(record)? else { return None };
             let (envelope, target) =
                 (Envelope { peer, label, len: bytes.len() }, buffer.get_mut(..bytes.len())?);
             let is_ours = pattern.accepts(&envelope)
-                && self.inbound.yields(&self.requests, &mut self.outbound, envelope);
-            is_ours.then(|| copy(target, bytes)).map(|()| envelope)
-        })
+                && (exact.is_some() || !inbound.is_claimed(requests, &envelope));
+            is_ours.then_some(())?;
+            copy(target, bytes);
+            Some(envelope)
+        })?;
+        inbound.on_snatched(outbound, envelope);
+        Some(envelope)
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {
@@ -223,9 +258,26 @@ impl Messages {
         }
     }
 
+    /// The message of a request that has succeeded, and can be [vacated](Messages::vacate).
+    #[inline(always)]
+    pub fn success(&self, id: RequestId) -> Option<Envelope> {
+        let request = &self.requests[self.requests.find(id)?];
+        match &request.state {
+            State::Done(Ok(Envelope { peer, label, len })) if !request.is_exposed => {
+                Some(Envelope { peer: *peer, label: *label, len: *len })
+            }
+            _ => None,
+        }
+    }
+
+    /// Ends a request that has succeeded. The caller takes what its memory owns.
+    #[inline(always)]
+    pub fn vacate(&mut self, id: RequestId) -> &mut Memory {
+        self.requests.vacate(id.slot())
+    }
+
     /// Takes a request's outcome and memory. One that has not ended is cancelled first. One that is
     /// exposed keeps its memory, so a borrowed slice must have been [recalled](Messages::recall).
-    #[inline(always)]
     pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
         let Some(slot) = self.requests.find(id) else {
             return (Err(Failure::Cancelled), Memory::Lent);
@@ -251,11 +303,11 @@ impl Messages {
             }
             _ => self.cancel(slot),
         }
-        let request = self.requests.remove(slot);
-        match request.state {
-            State::Done(outcome) => (outcome, request.data.memory),
-            _ => (Err(Failure::Cancelled), request.data.memory),
-        }
+        let outcome = match self.requests[slot].state {
+            State::Done(outcome) => outcome,
+            _ => Err(Failure::Cancelled),
+        };
+        (outcome, self.requests.remove(slot))
     }
 
     #[cold]
@@ -307,15 +359,22 @@ impl Messages {
             return flow;
         }
         while !record.is_empty() {
+            if Head::parse(record).is_some_and(|(head, _)| head.is_eager()) {
+                let around = Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
+                let was_blocking;
+                (record, was_blocking) = self.inbound.take_expected(around, peer, record);
+                flow = if was_blocking { Flow::Enough } else { flow };
+                if record.is_empty() {
+                    break;
+                }
+            }
             let around =
                 &mut Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
             let Some((frame, rest)) = Frame::parse(record) else { return self.expel(peer) };
             let is_sound = match frame {
                 Frame::Eager { label, bytes } => {
                     let envelope = Envelope { peer, label, len: bytes.len() };
-                    if let Some(slot) = self.inbound.on_eager(around, envelope, bytes)
-                        && let Memory::Lent = self.requests[slot].data.memory
-                    {
+                    if self.inbound.on_eager(around, envelope, bytes) {
                         flow = Flow::Enough;
                     }
                     true

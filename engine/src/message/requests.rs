@@ -2,11 +2,9 @@
 
 use std::ops::{Index, IndexMut};
 
-use slab::Slab;
-
-use super::data::Data;
+use super::data::{Data, Memory};
 use super::matching::{Envelope, Pattern};
-use crate::names::Peer;
+use crate::names::{Peer, Rank};
 use crate::wire::frame::{RequestId, Ticket};
 
 /// Why a request failed, in terms that the runtime turns into an `Error`.
@@ -17,6 +15,8 @@ pub(crate) enum Failure {
     Aborted(Peer),
     Gone(Peer),
     OutOfMemory(usize),
+    NoSuchRank(Rank),
+    ListTooLong,
 }
 
 pub(crate) type Outcome = Result<Envelope, Failure>;
@@ -70,7 +70,8 @@ impl State {
 }
 
 pub(super) struct Request {
-    /// Counts up from one request to the next. Its low half is the generation in a [`RequestId`].
+    id: RequestId,
+    /// Counts up from one request to the next. Its low half is the generation in the id.
     pub number: u64,
     pub state: State,
     pub data: Data,
@@ -93,39 +94,64 @@ pub(super) enum Way {
     Gather(u32),
 }
 
+/// The id in a vacant slot. It names another slot, so nothing is found by it.
+const VACANT: RequestId = RequestId(u64::MAX);
+
+/// A request is filled in and emptied where it lies: moving one costs as much as a message.
 pub(super) struct Requests {
-    slots: Slab<Request>,
+    slots: Vec<Request>,
+    vacant: Vec<u32>,
     made: u64,
 }
 
 impl Requests {
     pub fn new(reserve: usize) -> Requests {
-        Requests { slots: Slab::with_capacity(reserve), made: 0 }
+        Requests { slots: Vec::with_capacity(reserve), vacant: Vec::with_capacity(reserve), made: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, state: State, data: Data) -> usize {
+        let (id, request) = self.occupy();
+        // A vacant slot owns nothing.
+        std::mem::forget(std::mem::replace(&mut request.data, data));
+        request.state = state;
+        id.slot()
+    }
+
+    /// Makes a request whose state and data are still to be set. Its memory need not be dropped.
+    #[inline(always)]
+    pub fn occupy(&mut self) -> (RequestId, &mut Request) {
+        let slot = self.vacant.pop().unwrap_or_else(|| self.grow());
         self.made += 1;
-        self.slots.insert(Request {
-            number: self.made,
-            state,
-            data,
+        let request = &mut self.slots[slot as usize];
+        (request.id, request.number) = (RequestId(self.made << 32 | u64::from(slot)), self.made);
+        (request.is_detached, request.is_exposed, request.way) = (false, false, Way::Undecided);
+        (request.id, request)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.slots.push(Request {
+            id: VACANT,
+            number: 0,
+            state: State::Done(Err(Failure::Cancelled)),
+            data: Data::new(Memory::Lent, 0),
             is_detached: false,
             is_exposed: false,
             way: Way::Undecided,
-        })
+        });
+        self.slots.len() as u32 - 1
     }
 
     #[inline]
     pub fn id(&self, slot: usize) -> RequestId {
-        RequestId(self[slot].number << 32 | slot as u64)
+        self[slot].id
     }
 
     /// The place of a request, unless it has been collected.
     #[inline]
     pub fn find(&self, id: RequestId) -> Option<usize> {
-        let slot = id.0 as u32 as usize;
-        (self.slots.get(slot)?.number as u32 == (id.0 >> 32) as u32).then_some(slot)
+        (self.slots.get(id.slot())?.id == id).then_some(id.slot())
     }
 
     /// Like [`Requests::find`], for an id that came from `peer`, who can name only its own.
@@ -134,9 +160,17 @@ impl Requests {
         self.find(id).filter(|&slot| self[slot].state.peer() == Some(peer))
     }
 
-    #[inline]
-    pub fn remove(&mut self, slot: usize) -> Request {
-        self.slots.remove(slot)
+    pub fn remove(&mut self, slot: usize) -> Memory {
+        std::mem::take(self.vacate(slot))
+    }
+
+    /// The caller takes what the memory owns.
+    #[inline(always)]
+    pub fn vacate(&mut self, slot: usize) -> &mut Memory {
+        let request = &mut self.slots[slot];
+        request.id = VACANT;
+        self.vacant.push(slot as u32);
+        &mut request.data.memory
     }
 
     /// Notes that nothing else uses a request's memory any more.
@@ -148,7 +182,8 @@ impl Requests {
     }
 
     pub fn states(&self) -> impl Iterator<Item = (usize, &State)> {
-        self.slots.iter().map(|(slot, request)| (slot, &request.state))
+        let taken = self.slots.iter().enumerate().filter(|(_, request)| request.id != VACANT);
+        taken.map(|(slot, request)| (slot, &request.state))
     }
 
     pub fn slots_where(&self, test: impl Fn(&State) -> bool) -> Vec<usize> {

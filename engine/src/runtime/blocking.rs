@@ -18,7 +18,8 @@ pub(super) fn send(
     tag: Tag,
     parts: &[&[u8]],
 ) -> Result<()> {
-    let to = driver.engine.envelope(to, tag, total_len(parts))?;
+    let to = driver.engine.envelope(to, tag, total_len(parts));
+    let to = to.map_err(|failure| driver.engine.error(failure))?;
     let Engine { peers, messages, .. } = &mut driver.engine;
     if let Some(outcome) = messages.try_send(peers, to, parts) {
         driver.send_now(to.peer);
@@ -46,7 +47,10 @@ pub(super) fn try_receive(
     let looks = if wait.idling == Idling::Spin { LOOKS } else { 1 };
     let Engine { peers, messages, .. } = &mut driver.engine;
     let envelope = messages.try_receive(peers, pattern, buffer, looks)?;
-    driver.settle();
+    // Only credit can have come up.
+    if !messages.is_idle() {
+        driver.turn(&mut Lent::Nothing);
+    }
     Some(driver.engine.describe(envelope))
 }
 
@@ -65,12 +69,12 @@ pub(super) fn receive(
             let id = driver.engine.messages.receive(pattern, data, lent);
             wait.finish(driver, id, lent, |_| None)
         }
-        Err(error) => (Err(error), data.memory),
+        Err(failure) => (Err(driver.engine.error(failure)), data.memory),
     }
 }
 
 pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
-    let pattern = driver.engine.pattern(source, tags)?;
+    let pattern = driver.engine.pattern(source, tags).map_err(|failure| driver.engine.error(failure))?;
     let review = |engine: &mut Engine| {
         wait.hopeless(engine, pattern.source()).or_else(|| wait.called_off(engine))
     };

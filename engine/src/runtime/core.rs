@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::collective::Collective;
 use super::driver::Driver;
 use super::group::Group;
-use super::request::{Completion, Home, Payload, PayloadMut, Private, Progress, Request, Sealed};
+use super::request::{Completion, Home, Payload, PayloadMut, Private, Progress, Request, Sealed, Ticket};
 use super::setup::{Identity, Seat, join};
 use super::sleeping::Bed;
 use super::waiting::Wait;
@@ -213,10 +214,14 @@ impl Core {
         tags: impl Into<Tags>,
         buffer: &mut [u8],
     ) -> Result<Status> {
-        let wanted = (from.into(), tags.into());
-        match self.enter(|driver| blocking::try_receive(driver, self.wait, wanted, buffer)) {
+        self.recv_slice(from.into(), tags.into(), buffer)
+    }
+
+    #[inline(never)]
+    fn recv_slice(&mut self, from: Source, tags: Tags, buffer: &mut [u8]) -> Result<Status> {
+        match self.enter(#[inline(always)] |driver| blocking::try_receive(driver, self.wait, (from, tags), buffer)) {
             Some(status) => Ok(status),
-            None => self.recv_lent(wanted, &mut [buffer]),
+            None => self.recv_lent((from, tags), &mut [buffer]),
         }
     }
 
@@ -277,7 +282,7 @@ impl Core {
         let (from, tags) = (from.into(), tags.into());
         self.poll();
         self.enter(|driver| {
-            let pattern = driver.engine.pattern(from, tags)?;
+            let pattern = driver.engine.pattern(from, tags).map_err(|failure| driver.engine.error(failure))?;
             driver.engine.probe(&pattern).transpose()
         })
     }
@@ -299,36 +304,51 @@ impl Core {
     /// assert_eq!((status.len, &inbox[1][..]), (5, &b"llo"[..]));
     /// # Ok::<(), spinwire::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
-        if let [only] = Sealed::parts(&buffer)
-            && self.enter(|driver| driver.try_send_soon(to, tag, only))
+        let mut buffer = ManuallyDrop::new(buffer);
+        if let [only] = Sealed::parts(&*buffer)
+            && self.try_isend(to, tag, only)
         {
-            let result = Ok(Status { rank: to, tag, len: only.len() });
-            return Request(Progress::Ended(Completion { result, buffer }));
+            let status = Status { rank: to, tag, len: only.len() };
+            return Request(Progress::Sent(status, B::take(&mut buffer)));
         }
-        self.enter(|driver| nonblocking::send(driver, &self.home, to, tag, buffer))
+        let memory = B::take(&mut buffer).into_memory(Private(()));
+        let id = self.enter(|driver| nonblocking::send(driver, to, tag, memory));
+        Request(Progress::Started(Ticket::new(id, &self.home)))
+    }
+
+    #[inline(never)]
+    fn try_isend(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
+        self.enter(#[inline(always)] |driver| driver.try_send_soon(to, tag, bytes))
     }
 
     /// Starts a receive. Receives that fit the same message are served in the order they started.
-    #[inline]
+    #[inline(always)]
     pub fn irecv<B: PayloadMut>(
         &mut self,
         from: impl Into<Source>,
         tags: impl Into<Tags>,
         buffer: B,
     ) -> Request<B> {
-        let len = total_len(Sealed::parts(&buffer)).unwrap_or(usize::MAX);
-        let (wanted, data) =
-            ((from.into(), tags.into()), Data::new(buffer.into_memory(Private(())), len));
-        self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
+        let mut buffer = ManuallyDrop::new(buffer);
+        let len = total_len(Sealed::parts(&*buffer)).unwrap_or(usize::MAX);
+        self.post(from.into(), tags.into(), len, #[inline(always)] || B::take(&mut buffer).into_memory(Private(())))
     }
 
     /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
-        let (wanted, data) =
-            ((from.into(), tags.into()), Data::new(Memory::Fresh(Vec::new()), usize::MAX));
-        self.enter(|driver| nonblocking::receive(driver, &self.home, wanted, data))
+        self.post(from.into(), tags.into(), usize::MAX, || Memory::Fresh(Vec::new()))
+    }
+
+    #[inline(always)]
+    fn post<B>(&mut self, from: Source, tags: Tags, len: usize, memory: impl FnOnce() -> Memory) -> Request<B> {
+        let mut owner = self.home.borrow_mut();
+        let driver = &mut *owner.enter();
+        let (id, place) = driver.engine.messages.prepare_receive(len);
+        std::mem::forget(std::mem::replace(place, memory()));
+        nonblocking::post(driver, id, from, tags);
+        Request(Progress::Started(Ticket::new(id, &self.home)))
     }
 
     /// The group of all the job's ranks, which has every collective.
@@ -385,9 +405,11 @@ impl Core {
 
     /// Waits for a request to end. If the deadline passes first, the request is cancelled; to wait
     /// a while and keep it, use [`Core::wait_any`].
-    #[inline]
+    #[inline(always)]
     pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        self.enter(|driver| nonblocking::end(driver, &self.home, Some(self.wait), request))
+        let progress = ManuallyDrop::new(request.0);
+        let mut owner = self.home.borrow_mut();
+        nonblocking::end(&mut owner.enter(), &self.home, Some(&self.wait), ManuallyDrop::into_inner(progress))
     }
 
     /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
@@ -415,7 +437,7 @@ impl Core {
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
     /// message was on its way, the other end fails with [`Error::Aborted`].
     pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        self.enter(|driver| nonblocking::end(driver, &self.home, None, request))
+        self.enter(|driver| nonblocking::end(driver, &self.home, None, request.0))
     }
 
     /// Waits until every message sent so far has reached its peer, and has been received there if

@@ -207,11 +207,16 @@ impl Driver {
     }
 
     /// Ends a blocking call: nothing that could leave now is left waiting for the next one.
-    #[inline]
+    #[inline(always)]
     pub fn settle(&mut self) {
-        if self.is_packing || !self.engine.is_idle() {
+        if !self.is_settled() {
             self.turn(&mut Lent::Nothing);
         }
+    }
+
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        !self.is_packing && self.engine.is_idle()
     }
 }
 

@@ -115,22 +115,22 @@ impl Engine {
         self.messages.try_send_near(&mut self.peers, to, bytes, at_once)
     }
 
-    #[inline]
-    pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Result<Envelope> {
-        let len =
-            len.ok_or(Error::InvalidArgument { reason: "the list is too long to measure" })?;
-        Ok(Envelope {
-            peer: self.peers.reach(to)?,
-            label: Label { context: USER, tag: tag.0 },
-            len,
-        })
+    #[inline(always)]
+    fn reach(&mut self, rank: Rank) -> Result<Peer, Failure> {
+        self.peers.try_reach(rank).ok_or(Failure::NoSuchRank(rank))
     }
 
     #[inline]
-    pub fn pattern(&mut self, source: Source, tags: Tags) -> Result<Pattern> {
+    pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Outcome {
+        let len = len.ok_or(Failure::ListTooLong)?;
+        Ok(Envelope { peer: self.reach(to)?, label: Label { context: USER, tag: tag.0 }, len })
+    }
+
+    #[inline(always)]
+    pub fn pattern(&mut self, source: Source, tags: Tags) -> Result<Pattern, Failure> {
         let source = match source {
             Source::Any => None,
-            Source::Rank(rank) => Some(self.peers.reach(rank)?),
+            Source::Rank(rank) => Some(self.reach(rank)?),
         };
         let tag = match tags {
             Tags::Any => None,
@@ -159,7 +159,7 @@ impl Engine {
     }
 
     #[cold]
-    fn error(&self, failure: Failure) -> Error {
+    pub fn error(&self, failure: Failure) -> Error {
         let table = &self.peers.table;
         match failure {
             Failure::Truncated { envelope: Envelope { peer, label, len }, capacity } => {
@@ -169,6 +169,8 @@ impl Engine {
             Failure::Aborted(peer) => Error::Aborted { rank: table.rank(peer) },
             Failure::Gone(peer) => table.error(peer),
             Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
+            Failure::NoSuchRank(rank) => table.no_such_rank(rank),
+            Failure::ListTooLong => Error::InvalidArgument { reason: "the list is too long to measure" },
         }
     }
 
@@ -199,7 +201,7 @@ impl Engine {
     }
 
     /// Whether every frame that could be packed has been.
-    #[inline]
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.messages.is_idle() && self.collectives.is_idle() && self.calls.is_idle()
     }

@@ -1,91 +1,85 @@
 //! The calls that start requests, and those that end them.
 
+use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::request::{Completion, Home, Payload, Private, Progress, Request, Ticket};
+use super::request::{Completion, Home, Payload, Progress, Request};
 use super::waiting::{Wait, collect};
 use crate::error::{Error, Result};
-use crate::message::{Awaits, Data, Lent, total_len};
+use crate::message::{Awaits, Lent, Memory, total_len};
 use crate::names::{Rank, Source, Status, Tag, Tags};
+use crate::wire::frame::RequestId;
 
 const FOREIGN: Error = Error::InvalidArgument { reason: "the request belongs to another core" };
 
-#[inline]
-fn ended<B>(result: Result<Status>, buffer: B) -> Request<B> {
-    Request(Progress::Ended(Completion { result, buffer }))
+#[inline(never)]
+pub(super) fn send(driver: &mut Driver, to: Rank, tag: Tag, memory: Memory) -> RequestId {
+    let envelope = driver.engine.envelope(to, tag, total_len(memory.parts()));
+    let Engine { peers, messages, .. } = &mut driver.engine;
+    let Ok(to) = envelope else { return messages.ended(envelope, memory) };
+    let id = match messages.try_send(peers, to, memory.parts()) {
+        Some(outcome) => messages.ended(outcome, memory),
+        None => messages.send(to, memory),
+    };
+    driver.send_soon(to.peer);
+    id
 }
 
 #[inline(never)]
-pub(super) fn send<B: Payload>(
-    driver: &mut Driver,
-    home: &Rc<Home>,
-    to: Rank,
-    tag: Tag,
-    buffer: B,
-) -> Request<B> {
-    let to = match driver.engine.envelope(to, tag, total_len(buffer.parts())) {
-        Ok(to) => to,
-        Err(error) => return ended(Err(error), buffer),
-    };
-    let Engine { peers, messages, .. } = &mut driver.engine;
-    if let Some(outcome) = messages.try_send(peers, to, buffer.parts()) {
-        driver.send_soon(to.peer);
-        return ended(driver.engine.status(outcome), buffer);
-    }
-    let id = messages.send(to, buffer.into_memory(Private(())));
-    driver.send_soon(to.peer);
-    Request(Progress::Started(Ticket::new(id, home)))
-}
-
-#[inline]
-pub(super) fn receive<B: Payload>(
-    driver: &mut Driver,
-    home: &Rc<Home>,
-    (source, tags): (Source, Tags),
-    data: Data,
-) -> Request<B> {
-    let pattern = match driver.engine.pattern(source, tags) {
-        Ok(pattern) => pattern,
-        Err(error) => return ended(Err(error), B::from_memory(data.memory)),
-    };
-    let was_idle = driver.engine.messages.is_idle();
-    let id = driver.engine.messages.receive(pattern, data, &mut Lent::Nothing);
-    // The sender is waiting for the reply or the credit that a match has just queued.
-    if was_idle && !driver.engine.messages.is_idle() {
+pub(super) fn post(driver: &mut Driver, id: RequestId, source: Source, tags: Tags) {
+    let pattern = driver.engine.pattern(source, tags);
+    if driver.engine.messages.post(id, pattern) {
         driver.turn(&mut Lent::Nothing);
     }
-    Request(Progress::Started(Ticket::new(id, home)))
 }
 
 /// Ends a request: after waiting for it, or with no `wait` by cancelling it.
-#[inline]
+///
+/// A success takes its buffer last, straight from the engine, and never passes it to a function.
+/// Otherwise that is copied through the stack in odd pieces, which costs more than all the rest.
+#[inline(always)]
 pub(super) fn end<B: Payload>(
     driver: &mut Driver,
     home: &Rc<Home>,
-    wait: Option<Wait>,
-    request: Request<B>,
+    wait: Option<&Wait>,
+    progress: Progress<B>,
 ) -> Completion<B> {
-    let id = match request.0 {
-        Progress::Ended(completion) => {
+    let id = match progress {
+        Progress::Sent(status, buffer) => {
+            let mut buffer = ManuallyDrop::new(buffer);
             driver.settle();
-            return completion;
+            return Completion { result: Ok(status), buffer: B::take(&mut buffer) };
         }
         Progress::Started(ticket) => ticket.redeem(home),
     };
-    let Some(id) = id else { return Completion { result: Err(FOREIGN), buffer: B::default() } };
-    let (result, memory) = match wait {
-        Some(wait) if !driver.engine.messages.is_done(id) => {
-            wait.finish(driver, id, &mut Lent::Nothing, |_| None)
-        }
-        _ => {
+    if driver.is_settled()
+        && let Some(id) = id
+        && let Some(envelope) = driver.engine.messages.success(id)
+    {
+        let result = Ok(driver.engine.describe(envelope));
+        return Completion { result, buffer: B::take_from(driver.engine.messages.vacate(id)) };
+    }
+    let (result, memory) = end_slowly(driver, wait, id);
+    let buffer = B::take_from(&mut ManuallyDrop::new(memory));
+    match result {
+        Ok(Status { rank, tag, len }) => Completion { result: Ok(Status { rank, tag, len }), buffer },
+        Err(error) => Completion { result: Err(error), buffer },
+    }
+}
+
+#[inline(never)]
+fn end_slowly(driver: &mut Driver, wait: Option<&Wait>, id: Option<RequestId>) -> (Result<Status>, Memory) {
+    match (id, wait) {
+        (None, _) => (Err(FOREIGN), Memory::Lent),
+        (Some(id), Some(wait)) => wait.finish(driver, id, &mut Lent::Nothing, |_| None),
+        (Some(id), None) => {
             let ended = collect(driver, id);
             driver.settle();
             ended
         }
-    };
-    Completion { result, buffer: B::from_memory(memory) }
+    }
 }
 
 /// Another core's request counts as ended, so that waiting for it reports the mistake.
@@ -95,7 +89,7 @@ pub(super) fn awaits<B>(engine: &Engine, home: &Rc<Home>, request: &Request<B>) 
         Progress::Started(ticket) => {
             ticket.id_at(home).map_or(Awaits::Nothing, |id| engine.messages.awaits(id))
         }
-        Progress::Ended(_) => Awaits::Nothing,
+        Progress::Sent(..) => Awaits::Nothing,
     }
 }
 

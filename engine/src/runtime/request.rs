@@ -44,7 +44,12 @@ pub trait Sealed: Default {
     #[doc(hidden)]
     fn into_memory(self, _: Private) -> Memory;
     #[doc(hidden)]
-    fn from_memory(memory: Memory) -> Self;
+    fn take_from(memory: &mut Memory) -> Self;
+    #[doc(hidden)]
+    #[inline(always)]
+    fn take(this: &mut Self) -> Self {
+        std::mem::take(this)
+    }
 }
 
 impl Sealed for Buffer {
@@ -53,18 +58,21 @@ impl Sealed for Buffer {
         std::slice::from_ref(self)
     }
 
-    #[inline]
-    fn into_memory(self, _: Private) -> Memory {
-        Memory::One(self)
+    #[inline(always)]
+    fn into_memory(mut self, _: Private) -> Memory {
+        let buffer = self.take();
+        std::mem::forget(self);
+        Memory::One(buffer)
     }
 
-    #[inline]
-    fn from_memory(memory: Memory) -> Self {
-        match memory {
-            Memory::One(buffer) => buffer,
-            Memory::Fresh(bytes) => bytes.into(),
-            Memory::List(_) | Memory::Lent => Buffer::default(),
-        }
+    #[inline(always)]
+    fn take_from(memory: &mut Memory) -> Self {
+        memory.take_buffer()
+    }
+
+    #[inline(always)]
+    fn take(this: &mut Self) -> Self {
+        this.take()
     }
 }
 
@@ -77,8 +85,8 @@ impl Sealed for SharedBuffer {
         Memory::One(self.unwrap_to_read())
     }
 
-    fn from_memory(memory: Memory) -> Self {
-        SharedBuffer::rewrap(Buffer::from_memory(memory))
+    fn take_from(memory: &mut Memory) -> Self {
+        SharedBuffer::rewrap(memory.take_buffer())
     }
 }
 
@@ -91,8 +99,8 @@ impl Sealed for Vec<Buffer> {
         Memory::List(self)
     }
 
-    fn from_memory(memory: Memory) -> Self {
-        if let Memory::List(buffers) = memory { buffers } else { Vec::new() }
+    fn take_from(memory: &mut Memory) -> Self {
+        if let Memory::List(buffers) = std::mem::take(memory) { buffers } else { Vec::new() }
     }
 }
 
@@ -111,7 +119,7 @@ pub struct Completion<B = Buffer> {
 
 impl<B> Completion<B> {
     /// The status and the buffer, or the error alone.
-    #[inline]
+    #[inline(always)]
     pub fn into_result(self) -> Result<(Status, B)> {
         Ok((self.result?, self.buffer))
     }
@@ -128,8 +136,8 @@ impl<B> Completion<B> {
 pub struct Request<B = Buffer>(pub(super) Progress<B>);
 
 pub(super) enum Progress<B> {
-    /// It ended in the call that started it, and the engine has no record of it.
-    Ended(Completion<B>),
+    /// It succeeded in the call that started it, and the engine has no record of it.
+    Sent(Status, B),
     Started(Ticket),
 }
 
@@ -158,9 +166,13 @@ impl Ticket {
     }
 
     /// Like [`Ticket::id_at`], and the caller takes on collecting the request.
-    #[inline]
+    #[inline(always)]
     pub fn redeem(mut self, home: &Rc<Home>) -> Option<RequestId> {
-        self.id_at(home).inspect(|_| self.home = Weak::new())
+        let id = self.id_at(home)?;
+        let home = std::mem::take(&mut self.home);
+        std::mem::forget(self);
+        drop(home);
+        Some(id)
     }
 }
 

@@ -220,6 +220,14 @@ impl Wait {
 /// Takes a request's result and memory. One that has not ended is cancelled first.
 #[inline(always)]
 pub(super) fn collect(driver: &mut Driver, id: RequestId) -> (Result<Status>, Memory) {
+    match driver.engine.messages.success(id) {
+        Some(envelope) => (Ok(driver.engine.describe(envelope)), std::mem::take(driver.engine.messages.vacate(id))),
+        None => collect_failed(driver, id),
+    }
+}
+
+#[inline(never)]
+fn collect_failed(driver: &mut Driver, id: RequestId) -> (Result<Status>, Memory) {
     if driver.engine.messages.is_exposed(id)
         && let Err(error) = recall(driver, id)
     {

@@ -3,6 +3,8 @@
 pub(crate) mod alarm;
 #[allow(unsafe_code)]
 pub(crate) mod bpf;
+#[allow(unsafe_code)]
+pub(crate) mod cache;
 pub(crate) mod cpu;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]

@@ -47,6 +47,13 @@ pub(crate) struct Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct RequestId(pub u64);
 
+impl RequestId {
+    #[inline(always)]
+    pub fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
 /// Names one use of a berth, in which two neighbours share out the copying of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ticket(pub NonZeroU32);
@@ -270,11 +277,12 @@ impl Control {
 }
 
 impl<'a> Frame<'a> {
-    /// The message in a record that holds one eager frame and nothing else.
-    #[inline]
-    pub fn lone_eager(record: &'a [u8]) -> Option<(Label, &'a [u8])> {
-        let (head, bytes) = Head::parse(record)?;
-        (head.is_eager() && head.body_len() == bytes.len()).then_some((head.label(), bytes))
+    /// The first frame's message and the rest of the record, if that frame is an eager one.
+    #[inline(always)]
+    pub fn eager(record: &'a [u8]) -> Option<(Label, &'a [u8], &'a [u8])> {
+        let (head, rest) = Head::parse(record)?;
+        let (bytes, rest) = rest.split_at_checked(head.body_len())?;
+        (head.is_eager() && bytes.len() <= EAGER_MAX).then_some((head.label(), bytes, rest))
     }
 
     /// Splits the first frame from the rest. `None` if it is malformed.

@@ -102,6 +102,7 @@ impl<'a> Body<'a> {
 }
 
 /// Whether a record holds frames of calls and nothing else, as a guest's must.
+#[inline(never)]
 pub(crate) fn are_calls(mut record: &[u8]) -> bool {
     while let Some((head, rest)) = Head::parse(record).filter(|(head, _)| head.kind() >= FIRST_KIND)
         && let Some(next) = rest.get(head.body_len()..)

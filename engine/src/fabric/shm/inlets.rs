@@ -25,6 +25,8 @@ use crate::wire::rpc::are_calls;
 
 /// Polls between two sweeps: some tens of microseconds.
 const SWEEP: u32 = 4096;
+/// The polls that take about as long as a wait for a neighbour's answer.
+const SNATCH: u32 = 8;
 /// So few rings cost less to poll than a bell costs to ring.
 const ALWAYS_POLLED: usize = 4;
 
@@ -51,8 +53,8 @@ impl Inlet {
     /// `None` if they are more than a guest may send.
     #[inline(always)]
     fn frames(&self, record: &Record) -> Option<&[u8]> {
-        Some(self.reader.shared.bytes(record.offset, record.len))
-            .filter(|bytes| !self.is_guest || are_calls(bytes))
+        let bytes = self.reader.shared.bytes(record.offset, record.len);
+        (!self.is_guest || are_calls(bytes)).then_some(bytes)
     }
 
     /// Returns the number of records read, or `None` if the ring is corrupt.
@@ -76,7 +78,7 @@ impl Inlet {
         Some(count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, record: Record) {
         self.reader.release(record);
         if self.quiet_sweeps > 1 {
@@ -99,7 +101,9 @@ pub(crate) struct Inlets {
     bell_file: OwnedFd,
     /// What writers wake this core by, if it may sleep.
     buzzer: Option<Buzzer>,
+    /// Since the last sweep.
     polls: u32,
+    sweeps: usize,
     counters: Counters,
 }
 
@@ -109,7 +113,7 @@ impl Inlets {
         let (bell, bell_file) = Bell::create(may_sleep, token.proof())?;
         let buzzer = may_sleep.then(Buzzer::new).transpose()?;
         let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
-        Ok(Inlets { polled, parked, bell, _token: token, bell_file, buzzer, polls: 0, counters })
+        Ok(Inlets { polled, parked, bell, _token: token, bell_file, buzzer, polls: 0, sweeps: 0, counters })
     }
 
     pub fn bell_file(&self) -> BorrowedFd<'_> {
@@ -157,8 +161,8 @@ impl Inlets {
                 None => corrupt(inlet.peer),
             }
         }
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls.is_multiple_of(SWEEP) {
+        self.polls = self.polls.saturating_add(1);
+        if self.polls >= SWEEP {
             self.sweep();
         }
         count
@@ -173,7 +177,14 @@ impl Inlets {
         take: impl FnOnce(Peer, &[u8]) -> Option<T>,
     ) -> Option<T> {
         let rings = self.polled.len();
-        for _ in 0..looks.checked_div(rings as u32)?.max(1) {
+        if rings == 0 {
+            return None;
+        }
+        // This counts towards a sweep too, since turns can be rare.
+        self.polls = self.polls.saturating_add(SNATCH);
+        let mut left = looks as usize;
+        while left > 0 {
+            left = left.saturating_sub(rings);
             for inlet in &mut self.polled {
                 if let Some(record) = inlet.reader.peek().ok()? {
                     let taken = take(inlet.peer, inlet.frames(&record)?)?;
@@ -216,6 +227,7 @@ impl Inlets {
 
     #[cold]
     fn sweep(&mut self) {
+        (self.polls, self.sweeps) = (0, self.sweeps.wrapping_add(1));
         if self.polled.len() + self.parked.len() > ALWAYS_POLLED {
             self.parked.extend(self.polled.extract_if(.., |inlet| {
                 // The first sweep after a record does not end a whole quiet period.
@@ -230,7 +242,7 @@ impl Inlets {
                 parks
             }));
         }
-        if let Some(turn) = ((self.polls / SWEEP) as usize).checked_rem(self.parked.len())
+        if let Some(turn) = self.sweeps.checked_rem(self.parked.len())
             && !self.parked[turn].is_empty()
         {
             self.polled.push(self.parked.swap_remove(turn));

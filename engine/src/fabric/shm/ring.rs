@@ -10,6 +10,7 @@
 //!
 //! This file holds the protocol alone: it hands out offsets, and the caller moves the bytes.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sys::sync::Word;
@@ -28,6 +29,8 @@ pub(super) trait Shared {
     fn first_word(&self, line: usize) -> &Self::Word;
     /// How many lines the reader has finished with, since the start.
     fn consumed(&self) -> &Self::Word;
+    /// A hint that these lines will be written soon.
+    fn claim(&self, _lines: Range<usize>) {}
 }
 
 /// A place in the ring, in lines since the start.
@@ -62,7 +65,7 @@ impl Cursor {
 
 #[inline]
 fn lines_for(len: usize) -> usize {
-    (FLAG + len).div_ceil(LINE)
+    (FLAG + len + LINE - 1) / LINE
 }
 
 pub(super) struct Writer<S> {
@@ -71,6 +74,8 @@ pub(super) struct Writer<S> {
     head: Cursor,
     /// The bytes in the open record.
     open: usize,
+    /// How many it is known to have room for.
+    room: usize,
     /// The reader's position when it was last looked at.
     consumed: u64,
     begins_with_payload: Box<[bool]>,
@@ -81,7 +86,7 @@ impl<S: Shared> Writer<S> {
         let lines = shared.lines();
         let begins_with_payload = vec![false; lines].into();
         let head = Cursor { position: 0, lines };
-        Writer { shared, head, open: 0, consumed: 0, begins_with_payload }
+        Writer { shared, head, open: 0, room: 0, consumed: 0, begins_with_payload }
     }
 
     /// One line stays free, for the word after the last record.
@@ -90,16 +95,11 @@ impl<S: Shared> Writer<S> {
         self.head.lines - 1 - (self.head.position - self.consumed) as usize
     }
 
-    #[inline]
-    fn fits(&self, len: usize) -> bool {
-        lines_for(self.open + len) <= self.free_lines().min(self.head.lines_to_end())
-    }
-
     /// Adds `len` bytes to the open record, and returns the offset at which to write them. It may
     /// publish what was added before. `None` if the ring is full.
     #[inline(always)]
     pub fn append(&mut self, len: usize) -> Option<usize> {
-        if !self.fits(len) && !self.make_room(len) {
+        if self.open + len > self.room && !self.make_room(len) {
             return None;
         }
         let offset = self.head.payload_offset() + self.open;
@@ -115,7 +115,8 @@ impl<S: Shared> Writer<S> {
         if lines_for(len) > rest && rest <= self.free_lines() {
             self.commit(SKIP, rest);
         }
-        self.fits(len)
+        self.room = (self.free_lines().min(self.head.lines_to_end()) * LINE).saturating_sub(FLAG);
+        len <= self.room
     }
 
     #[inline]
@@ -135,9 +136,6 @@ impl<S: Shared> Writer<S> {
     #[inline(always)]
     fn commit(&mut self, len: u32, lines: usize) {
         let start = self.head;
-        if lines > 1 {
-            self.begins_with_payload[start.line() + 1..start.line() + lines].fill(true);
-        }
         self.head.position += lines as u64;
         let next = self.head.line();
         if self.begins_with_payload[next] {
@@ -146,6 +144,12 @@ impl<S: Shared> Writer<S> {
         }
         let flag = u64::from(start.lap()) << 32 | u64::from(len);
         self.shared.first_word(start.line()).set(flag, Release);
+        self.room = self.room.saturating_sub(lines * LINE);
+        if lines > 1 {
+            self.begins_with_payload[start.line() + 1..start.line() + lines].fill(true);
+            // The next record is likely to be as long. Its first line is left to the reader.
+            self.shared.claim(next + 1..next + 1 + lines.min(self.room / LINE));
+        }
     }
 
     /// A position that the reader passes when it has read all that was appended so far.

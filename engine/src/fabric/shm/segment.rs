@@ -9,12 +9,14 @@
 //! `parked` after every batch, so its line holds only words that rarely change.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::berth::{BERTHS, Berth};
 use super::ring::{LINE, Shared};
+use crate::sys::cache::prefetch_to_write;
 use crate::sys::mapping::Mapping;
 use crate::sys::remote::Proof;
 use crate::wire::Farewell;
@@ -96,6 +98,12 @@ impl Shared for Segment {
     #[inline]
     fn consumed(&self) -> &AtomicU64 {
         self.0.word(0)
+    }
+
+    #[inline]
+    fn claim(&self, lines: Range<usize>) {
+        let start = self.0.address(RING + lines.start * LINE, lines.len() * LINE);
+        (0..lines.len()).for_each(|line| prefetch_to_write(start.wrapping_add(line * LINE)));
     }
 }
 

@@ -1,0 +1,85 @@
+# shellcheck shell=bash disable=SC2154 # scripts/compare sets what this only reads.
+# The programs that are compared: building them, and starting each so that it prints figures.
+
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_CC=cc
+# What a contest's programs run within, and on how many ranks.
+within=() ranks=2
+
+need() { provide "$@" || give_up "missing: ${missing[*]}"; }
+
+build_programs() {
+  (($(nproc) > 1)) || give_up "a comparison needs two CPUs"
+  prepare_build
+  cargo build --release --locked --workspace --lib --bins --example costs "${features[@]}" || exit 2
+  release=$(realpath "${CARGO_TARGET_DIR:-target}/release")
+  # shellcheck disable=SC2034 # The contests use it.
+  spinwire=$release/spinwire costs=$release/examples/costs
+  cc -O2 bench/peers/floor.c -o "$scratch/floor"
+}
+
+install_mpis() {
+  local conda made=${XDG_CACHE_HOME:-$HOME/.cache}/spinwire/openmpi
+  if has apt-get && provide mpirun.openmpi:openmpi-bin: has_openmpi_headers:libopenmpi-dev:; then prefixes+=(/usr); fi
+  if [[ ! -x $made/bin/ucx_info ]] && conda=$(command -v micromamba || command -v conda); then
+    say "installing Open MPI and UCX in $made"
+    "$conda" create -q -y -p "$made" --override-channels -c conda-forge openmpi ucx >&2 || exit 2
+  fi
+  if [[ -x $made/bin/ucx_info ]]; then prefixes+=("$made"); else say "going without UCX: there is no conda"; fi
+  ((${#prefixes[@]})) || give_up "there is no Open MPI; name one with --mpi"
+}
+
+# Debian keeps several MPIs side by side, under suffixes.
+tool_of() { if [[ -x $1/bin/$2.openmpi ]]; then echo "$1/bin/$2.openmpi"; else echo "$1/bin/$2"; fi; }
+
+# Fills `versions`, and builds the peer's program for each prefix.
+find_mpis() {
+  [[ ! -e $scratch/peer0 ]] || return 0
+  ((${#prefixes[@]})) || install_mpis
+  local at
+  for at in "${!prefixes[@]}"; do
+    "$(tool_of "${prefixes[at]}" mpicc)" -O2 -w bench/peers/mpi_peer.c -o "$scratch/peer$at" ||
+      give_up "${prefixes[at]} holds no Open MPI that works"
+    versions[at]=$("$(tool_of "${prefixes[at]}" mpirun)" --version | sed -n 's/^mpirun.* (Open.*) //p')
+  done
+}
+
+# each_mpi shm|tcp ACTION: runs `ACTION NAME INDEX COMMAND...` for each way to start the peer.
+each_mpi() {
+  find_mpis
+  local at start transport
+  for at in "${!prefixes[@]}"; do
+    start=("$(tool_of "${prefixes[at]}" mpirun)" -n "$ranks" --oversubscribe --bind-to core)
+    ((ranks <= $(nproc))) || start[-1]=none
+    [[ ${versions[at]} == 4.* ]] && transport=vader || transport=sm
+    [[ $1 == shm ]] || transport=tcp start+=(--mca btl_tcp_if_include lo)
+    "$2" "Open MPI ${versions[at]} $transport" "$at" "${start[@]}" --mca pml ob1 --mca btl "self,$transport"
+    if [[ $1 == shm && -x ${prefixes[at]}/bin/ucx_info ]]; then
+      "$2" "Open MPI ${versions[at]} UCX" "$at" "${start[@]}" --mca pml ucx --mca btl self \
+        --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any -x UCX_TLS=sm,self
+    fi
+  done
+}
+
+enter_peer() { enter "$1" "${within[@]}" "${@:3}" "$scratch/peer$2" "${work[@]}"; }
+
+# enter_all shm|tcp TEST BYTES ITERATIONS [FLAG...]: spinwire with those flags, and every peer.
+enter_all() {
+  work=("${@:2:3}")
+  enter spinwire bench "${@:2}"
+  each_mpi "$1" enter_peer
+}
+
+# Turns the JSON of TEST into its figure, and then its p50, p99 and p99.9.
+figures_of() {
+  local field json
+  read -r json
+  case $1 in rate) field=msgs_per_s ;; bandwidth) field=mb_per_s ;; *) field=mean_ns ;; esac
+  for field in $field p50_ns p99_ns p999_ns; do
+    [[ $json =~ \"$field\":([0-9.]+) ]] && echo "${BASH_REMATCH[1]}"
+  done | paste -s -d ' '
+}
+
+# bench TEST BYTES ITERATIONS [FLAG...]
+bench() {
+  "${within[@]}" "$spinwire" bench "$1" --size "$2" --iters "$3" --ranks "$ranks" "${@:4}" --format json | figures_of "$1"
+}

@@ -1,0 +1,66 @@
+//! Memory, as the kernel counts it for the whole process.
+
+use std::time::Instant;
+
+use spinwire::{Buffer, Config, Core, Op, Rank, Result, Tag};
+
+const DATA: Tag = Tag(0);
+
+/// Code, libraries and the rings that neighbours have made count too. `None` without `/proc`.
+fn resident_bytes() -> Option<u64> {
+    let summary = std::fs::read_to_string("/proc/self/smaps_rollup").ok()?;
+    let line = summary.lines().find_map(|line| line.strip_prefix("Rss:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+fn shown(bytes: Option<u64>) -> String {
+    bytes.map_or("unknown".into(), |bytes| bytes.to_string())
+}
+
+/// Prints what rank 0 of two has resident, after enough traffic to go round every ring and pool.
+pub fn resident(config: Config) -> Result<()> {
+    let each = |core: &mut Core| {
+        let other = Rank(core.rank().0 ^ 1);
+        for size in [8, 4 << 10, 16 << 10] {
+            let mut buffers = (0..32).map(|_| Buffer::zeroed(size)).collect::<Result<Vec<_>>>()?;
+            for _ in 0..100 {
+                let start = |(at, buffer)| match at % 2 {
+                    0 => core.isend(other, DATA, buffer),
+                    _ => core.irecv(other, DATA, buffer),
+                };
+                for request in Vec::from_iter(buffers.drain(..).enumerate().map(start)) {
+                    buffers.push(core.wait(request).into_result()?.1);
+                }
+                core.allreduce(&mut [1.0; 1024], Op::Max)?;
+            }
+        }
+        if core.rank() == Rank(0) {
+            println!("{}", shown(resident_bytes()));
+        }
+        Ok(())
+    };
+    spinwire::run(config, each).map(drop)
+}
+
+/// The last rank, alone in its process, exchanges a message with every other. It prints what it
+/// then has resident, and the ns that each peer took.
+pub fn peers(config: Config) -> Result<()> {
+    let each = |core: &mut Core| {
+        let last = Rank(core.size() - 1);
+        if core.rank() != last {
+            core.recv(last, DATA, &mut [0; 8])?;
+            core.send(last, DATA, &[0; 8])?;
+            return core.recv(last, DATA, &mut []).map(drop);
+        }
+        let start = Instant::now();
+        for rank in (0..last.0).map(Rank) {
+            core.send(rank, DATA, &[0; 8])?;
+            core.recv(rank, DATA, &mut [0; 8])?;
+        }
+        core.flush()?;
+        let each = start.elapsed().as_nanos() / u128::from(last.0.max(1));
+        println!("{} {each}", shown(resident_bytes()));
+        (0..last.0).try_for_each(|rank| core.send(Rank(rank), DATA, &[]))
+    };
+    spinwire::run(config, each).map(drop)
+}
