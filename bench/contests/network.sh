@@ -67,7 +67,7 @@ part_verbs() {
   in_guests "Soft-RoCE latency, 8 B, two guests, 1% loss" ns '<= 0.7' 2 1 latency
   in_guests "Soft-RoCE rate, 8 B, two guests" messages/s '>= 3' 2 0 rate
 
-  local runs=1 within=(scripts/softroce --)
+  local runs=1 placement='' within=(scripts/softroce --)
   enter "ping-pong" instructions verbs 1
   enter "windows of 64" instructions verbs 64
   contest "Soft-RoCE instructions" "user-space instructions a message" || true

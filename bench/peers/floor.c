@@ -1,5 +1,6 @@
 // What the machine allows two pinned processes. `floor TEST` prints one figure.
 //   ring: one-way ns through a bare ring, with one cache line a message and its flag in that line
+//   distance: the same for a moment, which shows how far apart the two CPUs are just now
 //   udp:  one-way ns of an 8-byte datagram between two busy-polled loopback sockets
 //   copy: MB/s of a 1 MiB memcpy on one core
 #define _GNU_SOURCE
@@ -44,8 +45,8 @@ static double finish(int child, double figure) {
   return figure;
 }
 
-static double ring(void) {
-  enum { SLOTS = 256, WARM = 1000, ROUNDS = 1000000 };
+static double ring_for(long rounds) {
+  enum { SLOTS = 256, WARM = 1000 };
   struct {
     _Alignas(128) _Atomic long turn;
   }(*rings)[SLOTS] =
@@ -53,14 +54,17 @@ static double ring(void) {
   need(rings != MAP_FAILED, "mmap");
   int me = fork_pinned();
   double start = 0;
-  for (long i = 1; i <= WARM + ROUNDS; i++) {
+  for (long i = 1; i <= WARM + rounds; i++) {
     if (i == WARM + 1) start = now();
     if (!me) atomic_store_explicit(&rings[1][i % SLOTS].turn, i, memory_order_release);
     while (atomic_load_explicit(&rings[me][i % SLOTS].turn, memory_order_acquire) != i) {}
     if (me) atomic_store_explicit(&rings[0][i % SLOTS].turn, i, memory_order_release);
   }
-  return finish(me, (now() - start) / ROUNDS / 2);
+  return finish(me, (now() - start) / rounds / 2);
 }
+
+static double ring(void) { return ring_for(500000); }
+static double distance(void) { return ring_for(10000); }
 
 static double udp(void) {
   enum { WARM = 1000, ROUNDS = 50000 };
@@ -99,10 +103,11 @@ static double copy(void) {
 
 int main(int argc, char **argv) {
   const char *test = argc == 2 ? argv[1] : "";
-  double (*measure)(void) = !strcmp(test, "ring")   ? ring
-                            : !strcmp(test, "udp")  ? udp
-                            : !strcmp(test, "copy") ? copy
-                                                    : NULL;
-  if (!measure) return fputs("usage: floor ring|udp|copy\n", stderr), 2;
+  double (*measure)(void) = NULL;
+  if (!strcmp(test, "ring")) measure = ring;
+  if (!strcmp(test, "distance")) measure = distance;
+  if (!strcmp(test, "udp")) measure = udp;
+  if (!strcmp(test, "copy")) measure = copy;
+  if (!measure) return fputs("usage: floor ring|distance|udp|copy\n", stderr), 2;
   printf("%.1f\n", measure());
 }

@@ -22,6 +22,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// ```
 #[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+// With a tag of one byte, every result is copied in odd pieces, for which the processor stalls.
+#[repr(u64)]
 pub enum Error {
     /// The rank is not in the job.
     #[error("there is no rank {rank}: the job's ranks are 0 to {}", size - 1)]

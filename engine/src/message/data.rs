@@ -99,7 +99,7 @@ impl Memory {
     pub(crate) fn take_buffer(&mut self) -> Buffer {
         loop {
             match self {
-                Memory::One(buffer) => return buffer.take(),
+                Memory::One(buffer) => return std::mem::take(buffer),
                 _ => self.make_buffer(),
             }
         }
@@ -134,11 +134,15 @@ impl Data {
         Data { memory, len, may_be_written: true, cursor: Cursor::default(), copy: None }
     }
 
-    /// Makes the data of a vacant slot like new, but for its memory.
+    /// Makes it that of a new receive into the memory that it has.
     #[inline(always)]
-    pub(super) fn renew(&mut self, len: usize) -> &mut Memory {
-        (self.len, self.may_be_written, self.cursor) = (len, true, Cursor::default());
-        &mut self.memory
+    pub(super) fn renew(&mut self) {
+        self.len = match &self.memory {
+            Memory::One(buffer) => buffer.len(),
+            Memory::List(buffers) => total_len(buffers).unwrap_or(usize::MAX),
+            Memory::Fresh(_) | Memory::Lent => usize::MAX,
+        };
+        (self.may_be_written, self.cursor) = (true, Cursor::default());
     }
 
     /// Whether it is a blocking call's.

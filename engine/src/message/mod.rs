@@ -30,7 +30,7 @@ pub(crate) use limits::{Limits, cost};
 pub(crate) use matching::{Envelope, Pattern};
 pub(crate) use requests::{Failure, Outcome};
 
-use crate::connect::{Departure, Flow, Local, Peers, Route};
+use crate::connect::{Departure, Flow, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
@@ -76,8 +76,7 @@ impl Messages {
     /// the way of the compiler. With `at_once` the message is published, and not just packed.
     #[inline(always)]
     pub fn try_send_near(&mut self, peers: &mut Peers, to: Envelope, bytes: &[u8], at_once: bool) -> bool {
-        let Some(Local { outlets, .. }) = &mut peers.local else { return false };
-        self.outbound.try_eager(to, #[inline(always)] |head| outlets.push(to.peer, head, at_once, #[inline(always)] |out| copy(out, bytes)))
+        self.outbound.try_near(peers, to, bytes, at_once)
     }
 
     /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
@@ -100,7 +99,9 @@ impl Messages {
     }
 
     pub fn send(&mut self, to: Envelope, memory: Memory) -> RequestId {
-        self.outbound.queue(&mut self.requests, to, Data::new(memory, to.len))
+        let slot = self.requests.insert(State::Queued(to), Data::new(memory, to.len));
+        self.outbound.queue(&mut self.requests, slot, to);
+        self.requests.id(slot)
     }
 
     #[inline(always)]
@@ -113,18 +114,47 @@ impl Messages {
         self.requests.id(slot)
     }
 
-    /// The first half of a non-blocking receive: a request, and the place for its memory, which
-    /// need not be dropped. [`Messages::post`] comes next.
+    /// The first half of a non-blocking call: a request, and the place for its memory, which need
+    /// not be dropped. One of the calls for held memory comes next.
     #[inline(always)]
-    pub fn prepare_receive(&mut self, len: usize) -> (RequestId, &mut Memory) {
+    pub fn occupy(&mut self) -> (RequestId, &mut Memory) {
         let (id, request) = self.requests.occupy();
-        (id, request.data.renew(len))
+        (id, &mut request.data.memory)
+    }
+
+    /// `None` if it is too large to express.
+    pub fn held_len(&self, id: RequestId) -> Option<usize> {
+        total_len(self.requests[id.slot()].data.memory.parts())
+    }
+
+    /// [`Messages::try_send_near`] for held memory.
+    #[inline(always)]
+    pub fn try_send_held(&mut self, peers: &mut Peers, id: RequestId, (peer, label): (Peer, Label), at_once: bool) -> bool {
+        let request = &mut self.requests[id.slot()];
+        let Memory::One(bytes) = &request.data.memory else { return false };
+        let to = Envelope { peer, label, len: bytes.len() };
+        request.state = State::Done(Ok(to));
+        self.outbound.try_near(peers, to, bytes, at_once)
+    }
+
+    pub fn send_held(&mut self, peers: &mut Peers, id: RequestId, to: Outcome) {
+        let slot = id.slot();
+        self.requests[slot].state = State::Done(to);
+        let Ok(to) = to else { return };
+        let memory = std::mem::take(&mut self.requests[slot].data.memory);
+        let outcome = self.try_send(peers, to, memory.parts());
+        self.requests[slot].data = Data::new(memory, to.len);
+        match outcome {
+            Some(outcome) => self.requests[slot].state = State::Done(outcome),
+            None => self.outbound.queue(&mut self.requests, slot, to),
+        }
     }
 
     /// Returns whether a peer now waits for a reply or credit that a match has queued.
     #[inline(always)]
-    pub fn post(&mut self, id: RequestId, pattern: Result<Pattern, Failure>) -> bool {
+    pub fn receive_held(&mut self, id: RequestId, pattern: Result<Pattern, Failure>) -> bool {
         let slot = id.slot();
+        self.requests[slot].data.renew();
         match pattern {
             Ok(pattern) => {
                 self.requests[slot].state = State::Posted(pattern);
@@ -138,12 +168,6 @@ impl Messages {
         let (requests, outbound, lent) = (&mut self.requests, &mut self.outbound, &mut Lent::Nothing);
         self.inbound.post(&mut Around { requests, outbound, lent }, slot);
         was_idle && !self.is_idle()
-    }
-
-    /// Makes a request that has ended before it began.
-    pub fn ended(&mut self, outcome: Outcome, memory: Memory) -> RequestId {
-        let slot = self.requests.insert(State::Done(outcome), Data::new(memory, 0));
-        self.requests.id(slot)
     }
 
     /// Finishes a blocking receive without a request, if the next thing to come from a neighbour,

@@ -3,16 +3,16 @@
 //! Each peer has a lane of three queues, served in this order: control frames, sends that have
 //! not started, and the data of matched ones. So a large message holds up nothing behind it.
 
-use super::data::{Data, Lent};
+use super::data::Lent;
 use super::gathers::Gathers;
 use super::limits::{Limits, cost};
 use super::matching::Envelope;
 use super::pushes::Pushes;
 use super::requests::{Failure, Outcome, Request, Requests, State, Transfer, Way};
-use crate::connect::{Peers, Route};
+use crate::connect::{Local, Peers, Route};
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
-use crate::memory::{Nodes, Queue, Store};
+use crate::memory::{Nodes, Queue, Store, copy};
 use crate::names::{Peer, PerPeer};
 use crate::time::Time;
 use crate::wire::frame::{Control, EAGER_MAX, Head, Place, RequestId};
@@ -102,12 +102,18 @@ impl Outbound {
         sent
     }
 
-    pub fn queue(&mut self, requests: &mut Requests, to: Envelope, data: Data) -> RequestId {
-        let slot = requests.insert(State::Queued(to), data);
+    /// [`Outbound::try_eager`] for one slice to a neighbour.
+    #[inline(always)]
+    pub fn try_near(&mut self, peers: &mut Peers, to: Envelope, bytes: &[u8], at_once: bool) -> bool {
+        let Some(Local { outlets, .. }) = &mut peers.local else { return false };
+        self.try_eager(to, #[inline(always)] |head| outlets.push(to.peer, head, at_once, #[inline(always)] |out| copy(out, bytes)))
+    }
+
+    pub fn queue(&mut self, requests: &mut Requests, slot: usize, to: Envelope) {
+        requests[slot].state = State::Queued(to);
         self.unfinished += 1;
         self.ids.push(&mut self.lanes.entry(to.peer).queued, requests.id(slot));
         self.wake(to.peer);
-        requests.id(slot)
     }
 
     pub fn control(&mut self, peer: Peer, control: Control) {

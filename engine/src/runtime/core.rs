@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::collective::Collective;
 use super::driver::Driver;
 use super::group::Group;
-use super::request::{Completion, Home, Payload, PayloadMut, Private, Progress, Request, Sealed, Ticket};
+use super::request::{Completion, Home, Payload, PayloadMut, Private, Request};
 use super::setup::{Identity, Seat, join};
 use super::sleeping::Bed;
 use super::waiting::Wait;
@@ -306,21 +305,8 @@ impl Core {
     /// ```
     #[inline(always)]
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
-        let mut buffer = ManuallyDrop::new(buffer);
-        if let [only] = Sealed::parts(&*buffer)
-            && self.try_isend(to, tag, only)
-        {
-            let status = Status { rank: to, tag, len: only.len() };
-            return Request(Progress::Sent(status, B::take(&mut buffer)));
-        }
-        let memory = B::take(&mut buffer).into_memory(Private(()));
-        let id = self.enter(|driver| nonblocking::send(driver, to, tag, memory));
-        Request(Progress::Started(Ticket::new(id, &self.home)))
-    }
-
-    #[inline(never)]
-    fn try_isend(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
-        self.enter(#[inline(always)] |driver| driver.try_send_soon(to, tag, bytes))
+        let send = |driver: &mut Driver, id| nonblocking::send(driver, id, to, tag);
+        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), send)
     }
 
     /// Starts a receive. Receives that fit the same message are served in the order they started.
@@ -331,24 +317,16 @@ impl Core {
         tags: impl Into<Tags>,
         buffer: B,
     ) -> Request<B> {
-        let mut buffer = ManuallyDrop::new(buffer);
-        let len = total_len(Sealed::parts(&*buffer)).unwrap_or(usize::MAX);
-        self.post(from.into(), tags.into(), len, #[inline(always)] || B::take(&mut buffer).into_memory(Private(())))
+        let (from, tags) = (from.into(), tags.into());
+        let receive = |driver: &mut Driver, id| nonblocking::receive(driver, id, from, tags);
+        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), receive)
     }
 
     /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
-        self.post(from.into(), tags.into(), usize::MAX, || Memory::Fresh(Vec::new()))
-    }
-
-    #[inline(always)]
-    fn post<B>(&mut self, from: Source, tags: Tags, len: usize, memory: impl FnOnce() -> Memory) -> Request<B> {
-        let mut owner = self.home.borrow_mut();
-        let driver = &mut *owner.enter();
-        let (id, place) = driver.engine.messages.prepare_receive(len);
-        std::mem::forget(std::mem::replace(place, memory()));
-        nonblocking::post(driver, id, from, tags);
-        Request(Progress::Started(Ticket::new(id, &self.home)))
+        let (from, tags) = (from.into(), tags.into());
+        let receive = |driver: &mut Driver, id| nonblocking::receive(driver, id, from, tags);
+        nonblocking::start(&self.home, Vec::new(), Memory::Fresh, receive)
     }
 
     /// The group of all the job's ranks, which has every collective.
@@ -407,9 +385,7 @@ impl Core {
     /// a while and keep it, use [`Core::wait_any`].
     #[inline(always)]
     pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        let progress = ManuallyDrop::new(request.0);
-        let mut owner = self.home.borrow_mut();
-        nonblocking::end(&mut owner.enter(), &self.home, Some(&self.wait), ManuallyDrop::into_inner(progress))
+        nonblocking::end(&self.home, Some(&self.wait), request)
     }
 
     /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
@@ -437,7 +413,7 @@ impl Core {
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
     /// message was on its way, the other end fails with [`Error::Aborted`].
     pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        self.enter(|driver| nonblocking::end(driver, &self.home, None, request.0))
+        nonblocking::end(&self.home, None, request)
     }
 
     /// Waits until every message sent so far has reached its peer, and has been received there if

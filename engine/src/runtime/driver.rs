@@ -12,6 +12,7 @@ use crate::housekeeping::Signals;
 use crate::message::Lent;
 use crate::names::{Peer, Rank, Tag};
 use crate::time::{Time, nanos};
+use crate::wire::frame::RequestId;
 
 /// Shared memory has no fine timers, so without a network the clock is read once in so many turns.
 const CLOCK_EVERY: u64 = 256;
@@ -130,8 +131,8 @@ impl Driver {
 
     /// The same for a non-blocking send.
     #[inline(always)]
-    pub fn try_send_soon(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
-        let sent = self.engine.try_send_near(to, tag, bytes, !self.is_packing);
+    pub fn try_send_soon(&mut self, id: RequestId, to: Rank, tag: Tag) -> bool {
+        let sent = self.engine.try_send_held(id, to, tag, !self.is_packing);
         self.is_packing |= sent;
         sent
     }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::message::{Envelope, Failure, Lent, Messages, Outcome, Pattern};
 use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
 use crate::time::{Nanos, Time};
-use crate::wire::frame::{Label, Other};
+use crate::wire::frame::{Label, Other, RequestId};
 
 /// The context of the program's own messages.
 const USER: u32 = 0;
@@ -113,6 +113,13 @@ impl Engine {
         let Some(peer) = self.peers.table.find(to) else { return false };
         let to = Envelope { peer, label: Label { context: USER, tag: tag.0 }, len: bytes.len() };
         self.messages.try_send_near(&mut self.peers, to, bytes, at_once)
+    }
+
+    /// The same for the one buffer of a new request, which has then ended.
+    #[inline(always)]
+    pub fn try_send_held(&mut self, id: RequestId, to: Rank, tag: Tag, at_once: bool) -> bool {
+        let Some(peer) = self.peers.table.find(to) else { return false };
+        self.messages.try_send_held(&mut self.peers, id, (peer, Label { context: USER, tag: tag.0 }), at_once)
     }
 
     #[inline(always)]

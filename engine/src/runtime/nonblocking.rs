@@ -1,77 +1,85 @@
 //! The calls that start requests, and those that end them.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::request::{Completion, Home, Payload, Progress, Request};
+use super::request::{Completion, Home, Payload, Request, Ticket};
 use super::waiting::{Wait, collect};
 use crate::error::{Error, Result};
-use crate::message::{Awaits, Lent, Memory, total_len};
+use crate::message::{Awaits, Lent, Memory};
 use crate::names::{Rank, Source, Status, Tag, Tags};
 use crate::wire::frame::RequestId;
 
 const FOREIGN: Error = Error::InvalidArgument { reason: "the request belongs to another core" };
 
-#[inline(never)]
-pub(super) fn send(driver: &mut Driver, to: Rank, tag: Tag, memory: Memory) -> RequestId {
-    let envelope = driver.engine.envelope(to, tag, total_len(memory.parts()));
-    let Engine { peers, messages, .. } = &mut driver.engine;
-    let Ok(to) = envelope else { return messages.ended(envelope, memory) };
-    let id = match messages.try_send(peers, to, memory.parts()) {
-        Some(outcome) => messages.ended(outcome, memory),
-        None => messages.send(to, memory),
-    };
-    driver.send_soon(to.peer);
-    id
+/// Puts the program's memory in a new request, which `begin` then starts.
+#[inline(always)]
+pub(super) fn start<T, B>(
+    home: &Rc<Home>,
+    owned: T,
+    into_memory: impl FnOnce(T) -> Memory,
+    begin: impl FnOnce(&mut Driver, RequestId),
+) -> Request<B> {
+    let owned = ManuallyDrop::new(owned);
+    let mut owner = home.borrow_mut();
+    let driver = &mut *owner.enter();
+    let (id, place) = driver.engine.messages.occupy();
+    std::mem::forget(std::mem::replace(place, into_memory(ManuallyDrop::into_inner(owned))));
+    begin(driver, id);
+    Request(Ticket::new(id, home), PhantomData)
 }
 
 #[inline(never)]
-pub(super) fn post(driver: &mut Driver, id: RequestId, source: Source, tags: Tags) {
+pub(super) fn send(driver: &mut Driver, id: RequestId, to: Rank, tag: Tag) {
+    if !driver.try_send_soon(id, to, tag) {
+        send_slowly(driver, id, to, tag);
+    }
+}
+
+#[inline(never)]
+fn send_slowly(driver: &mut Driver, id: RequestId, to: Rank, tag: Tag) {
+    let to = driver.engine.envelope(to, tag, driver.engine.messages.held_len(id));
+    let Engine { peers, messages, .. } = &mut driver.engine;
+    messages.send_held(peers, id, to);
+    if let Ok(to) = to {
+        driver.send_soon(to.peer);
+    }
+}
+
+#[inline(never)]
+pub(super) fn receive(driver: &mut Driver, id: RequestId, source: Source, tags: Tags) {
     let pattern = driver.engine.pattern(source, tags);
-    if driver.engine.messages.post(id, pattern) {
+    if driver.engine.messages.receive_held(id, pattern) {
         driver.turn(&mut Lent::Nothing);
     }
 }
 
 /// Ends a request: after waiting for it, or with no `wait` by cancelling it.
-///
-/// A success takes its buffer last, straight from the engine, and never passes it to a function.
-/// Otherwise that is copied through the stack in odd pieces, which costs more than all the rest.
 #[inline(always)]
-pub(super) fn end<B: Payload>(
-    driver: &mut Driver,
-    home: &Rc<Home>,
-    wait: Option<&Wait>,
-    progress: Progress<B>,
-) -> Completion<B> {
-    let id = match progress {
-        Progress::Sent(status, buffer) => {
-            let mut buffer = ManuallyDrop::new(buffer);
-            driver.settle();
-            return Completion { result: Ok(status), buffer: B::take(&mut buffer) };
-        }
-        Progress::Started(ticket) => ticket.redeem(home),
+pub(super) fn end<B: Payload>(home: &Rc<Home>, wait: Option<&Wait>, request: Request<B>) -> Completion<B> {
+    let id = request.0.redeem(home);
+    let mut owner = home.borrow_mut();
+    let driver = &mut *owner.enter();
+    let success = id.filter(|_| driver.is_settled()).and_then(|id| Some((id, driver.engine.messages.success(id)?)));
+    let (id, result) = match success {
+        Some((id, envelope)) => (id, Ok(driver.engine.describe(envelope))),
+        None => match end_slowly(driver, wait, id) {
+            (id, Ok(Status { rank, tag, len })) => (id, Ok(Status { rank, tag, len })),
+            (id, Err(error)) => (id, Err(error)),
+        },
     };
-    if driver.is_settled()
-        && let Some(id) = id
-        && let Some(envelope) = driver.engine.messages.success(id)
-    {
-        let result = Ok(driver.engine.describe(envelope));
-        return Completion { result, buffer: B::take_from(driver.engine.messages.vacate(id)) };
-    }
-    let (result, memory) = end_slowly(driver, wait, id);
-    let buffer = B::take_from(&mut ManuallyDrop::new(memory));
-    match result {
-        Ok(Status { rank, tag, len }) => Completion { result: Ok(Status { rank, tag, len }), buffer },
-        Err(error) => Completion { result: Err(error), buffer },
-    }
+    let result = ManuallyDrop::new(result);
+    let buffer = B::take_from(driver.engine.messages.vacate(id));
+    Completion { result: ManuallyDrop::into_inner(result), buffer }
 }
 
+/// Leaves the memory in a request that only has to be vacated.
 #[inline(never)]
-fn end_slowly(driver: &mut Driver, wait: Option<&Wait>, id: Option<RequestId>) -> (Result<Status>, Memory) {
-    match (id, wait) {
+fn end_slowly(driver: &mut Driver, wait: Option<&Wait>, id: Option<RequestId>) -> (RequestId, Result<Status>) {
+    let (result, memory) = match (id, wait) {
         (None, _) => (Err(FOREIGN), Memory::Lent),
         (Some(id), Some(wait)) => wait.finish(driver, id, &mut Lent::Nothing, |_| None),
         (Some(id), None) => {
@@ -79,18 +87,16 @@ fn end_slowly(driver: &mut Driver, wait: Option<&Wait>, id: Option<RequestId>) -
             driver.settle();
             ended
         }
-    }
+    };
+    let (id, place) = driver.engine.messages.occupy();
+    *place = memory;
+    (id, result)
 }
 
 /// Another core's request counts as ended, so that waiting for it reports the mistake.
 #[inline]
 pub(super) fn awaits<B>(engine: &Engine, home: &Rc<Home>, request: &Request<B>) -> Awaits {
-    match &request.0 {
-        Progress::Started(ticket) => {
-            ticket.id_at(home).map_or(Awaits::Nothing, |id| engine.messages.awaits(id))
-        }
-        Progress::Sent(..) => Awaits::Nothing,
-    }
+    request.0.id_at(home).map_or(Awaits::Nothing, |id| engine.messages.awaits(id))
 }
 
 /// `awaits` tells what each of `requests` waits for. Returns the index of one that has ended.

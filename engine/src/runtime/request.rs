@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt;
+use std::marker::PhantomData;
 use std::rc::{Rc, Weak};
 
 use super::driver::Driver;
@@ -45,11 +46,6 @@ pub trait Sealed: Default {
     fn into_memory(self, _: Private) -> Memory;
     #[doc(hidden)]
     fn take_from(memory: &mut Memory) -> Self;
-    #[doc(hidden)]
-    #[inline(always)]
-    fn take(this: &mut Self) -> Self {
-        std::mem::take(this)
-    }
 }
 
 impl Sealed for Buffer {
@@ -59,20 +55,13 @@ impl Sealed for Buffer {
     }
 
     #[inline(always)]
-    fn into_memory(mut self, _: Private) -> Memory {
-        let buffer = self.take();
-        std::mem::forget(self);
-        Memory::One(buffer)
+    fn into_memory(self, _: Private) -> Memory {
+        Memory::One(self)
     }
 
     #[inline(always)]
     fn take_from(memory: &mut Memory) -> Self {
         memory.take_buffer()
-    }
-
-    #[inline(always)]
-    fn take(this: &mut Self) -> Self {
-        this.take()
     }
 }
 
@@ -133,13 +122,7 @@ impl<B> Completion<B> {
 /// Dropping a send lets it go on, and a failure then shows at the next flush or close. Dropping a
 /// receive cancels it, and drops its message if it already has one.
 #[must_use = "a request holds its buffer and its result"]
-pub struct Request<B = Buffer>(pub(super) Progress<B>);
-
-pub(super) enum Progress<B> {
-    /// It succeeded in the call that started it, and the engine has no record of it.
-    Sent(Status, B),
-    Started(Ticket),
-}
+pub struct Request<B = Buffer>(pub(super) Ticket, pub(super) PhantomData<B>);
 
 impl<B> fmt::Debug for Request<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

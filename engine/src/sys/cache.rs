@@ -16,3 +16,15 @@ pub(crate) fn prefetch_to_write(line: *const u8) {
     }
     let _ = line;
 }
+
+/// Asks for these bytes all at once, where reading them would ask for one line after another.
+#[inline(always)]
+pub(crate) fn prefetch(bytes: &[u8]) {
+    for line in bytes.chunks(64).map(<[u8]>::as_ptr) {
+        // SAFETY: as above.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+    }
+}

@@ -68,7 +68,9 @@ impl Inlet {
         while count < most
             && let Some(record) = self.reader.peek().ok()?
         {
-            let flow = deliver(self.peer, self.frames(&record)?);
+            let frames = self.frames(&record)?;
+            if frames.len() < 1024 { crate::sys::cache::prefetch(frames); }
+            let flow = deliver(self.peer, frames);
             self.release(record);
             count += 1;
             if flow == Flow::Enough {

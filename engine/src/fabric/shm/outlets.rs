@@ -22,6 +22,9 @@ const GUEST_RING: usize = 256 << 10;
 const ALL_RINGS: usize = 4 << 20;
 /// A record of packed frames is published at this length, so that the reader works meanwhile.
 const FULL_RECORD: usize = 512;
+/// Packed frames up to this length are gathered aside. Written one by one, each line would hold up
+/// the writer for as long as it takes to fetch it, while one copy fetches them all at once.
+const SHORT_FRAME: usize = 128;
 /// The piece in which a large message crosses. Writer and reader copy different pieces at once.
 const PIECE: usize = 16 << 10;
 
@@ -33,11 +36,36 @@ struct Outlet {
     /// The reader has had every eager message once it passes this position.
     messages_end: u64,
     unflushed: bool,
+    /// The last frames of the open record, which have their place in the ring but are not in it yet.
+    aside: Box<[u8; FULL_RECORD + SHORT_FRAME]>,
+    aside_len: usize,
 }
 
 impl Outlet {
+    /// The place for a frame, which is the next thing that the reader will get.
+    #[inline(always)]
+    fn append(&mut self, len: usize, may_wait: bool) -> Option<&mut [u8]> {
+        if may_wait && len <= SHORT_FRAME && self.writer.try_extend(len) {
+            self.aside_len += len;
+            return Some(&mut self.aside[self.aside_len - len..self.aside_len]);
+        }
+        self.catch_up();
+        let offset = self.writer.append(len)?;
+        Some(self.writer.shared.bytes_mut(offset, len))
+    }
+
+    #[inline(always)]
+    fn catch_up(&mut self) {
+        let len = std::mem::take(&mut self.aside_len);
+        if len > 0 {
+            let offset = self.writer.end() - len;
+            self.writer.shared.bytes_mut(offset, len).copy_from_slice(&self.aside[..len]);
+        }
+    }
+
     #[inline(always)]
     fn flush(&mut self) {
+        self.catch_up();
         self.writer.publish();
         // The processor may still swap the store and the load; `Inlets` allows for that.
         compiler_fence(Ordering::SeqCst);
@@ -83,7 +111,7 @@ impl Outlets {
             Segment::create(if is_guest { GUEST_RING } else { self.ring_bytes }, self.node)?;
         let writer = Writer::new(segment);
         *self.outlets.entry(peer) =
-            Some(Outlet { writer, bell: None, buzzer: None, messages_end: 0, unflushed: false });
+            Some(Outlet { writer, bell: None, buzzer: None, messages_end: 0, unflushed: false, aside: Box::new([0; _]), aside_len: 0 });
         Ok(file)
     }
 
@@ -113,18 +141,17 @@ impl Outlets {
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
         let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
-        let len = HEAD + head.body_len();
-        let Some(offset) = outlet.writer.append(len) else {
+        let Some(frame) = outlet.append(HEAD + head.body_len(), !at_once) else {
             outlet.flush();
             self.counters.bump(Counter::RingFull);
             return false;
         };
-        let (mark, is_full) = (outlet.writer.mark(), outlet.writer.open_len() >= FULL_RECORD);
-        let (front, body) = outlet.writer.shared.bytes_mut(offset, len).split_at_mut(HEAD);
+        let (front, body) = frame.split_at_mut(HEAD);
         // The reader is polling the head's line, so that is written last and taken from it once.
         fill(body);
         front.copy_from_slice(&head.to_bytes());
-        if at_once || is_full {
+        let mark = outlet.writer.mark();
+        if at_once || outlet.writer.open_len() >= FULL_RECORD {
             outlet.flush();
         } else if !std::mem::replace(&mut outlet.unflushed, true) {
             self.unflushed.push(peer);

@@ -99,12 +99,24 @@ impl<S: Shared> Writer<S> {
     /// publish what was added before. `None` if the ring is full.
     #[inline(always)]
     pub fn append(&mut self, len: usize) -> Option<usize> {
-        if self.open + len > self.room && !self.make_room(len) {
-            return None;
+        let fits = self.try_extend(len) || (self.make_room(len) && self.try_extend(len));
+        fits.then(|| self.end() - len)
+    }
+
+    /// Like [`Writer::append`], if the open record is known to have that room.
+    #[inline(always)]
+    pub fn try_extend(&mut self, len: usize) -> bool {
+        let fits = self.open + len <= self.room;
+        if fits {
+            self.open += len;
         }
-        let offset = self.head.payload_offset() + self.open;
-        self.open += len;
-        Some(offset)
+        fits
+    }
+
+    /// The offset at which the open record ends.
+    #[inline(always)]
+    pub fn end(&self) -> usize {
+        self.head.payload_offset() + self.open
     }
 
     #[cold]
