@@ -39,9 +39,10 @@ part_costs() {
   fi
 
   for count in 100 1000; do enter "$count peers" network_peers $count; done
-  if contest "resident memory with idle network peers" bytes; then
+  if contest "heap with idle network peers" bytes; then
     show "bytes for each further peer" "($(median 1) - $(median 0)) / 900" '<= 1024'
-    show "time for each of 1000 / of 100" "$(median 1 2) / $(median 0 2)"
+    show "the same, resident" "($(median 1 2) - $(median 0 2)) / 900"
+    show "CPU for each of 1000 / of 100" "$(median 1 3) / $(median 0 3)"
   fi
 
   for kind in posted queued; do

@@ -225,3 +225,23 @@ fn on_verbs_a_process_in_need_evicts_the_idle_registration_of_another() {
     other.0.stdin = None;
     assert_eq!(said.next().unwrap(), "[1, 0]");
 }
+
+#[test]
+fn a_process_is_watched_by_more_neighbours_than_one_descriptor_can_wake() {
+    const NEIGHBOURS: u32 = 260;
+    let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    limit.current = limit.maximum;
+    rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
+    if let Ok(name) = std::env::var("OTHER") {
+        let config = Config::default().root(format!("@{name}")).rank(1).size(2).pin(false);
+        let wait = |core: &mut Core| core.recv(Rank(0), Tag(0), &mut []);
+        spinwire::run(config.cores(NEIGHBOURS).idle("sleep"), wait).unwrap();
+        return;
+    }
+    let name = fresh_name();
+    let _other = Other::start(&name);
+    let mut core = open(&name, 0);
+    for rank in (1..=NEIGHBOURS).map(Rank) {
+        core.ping(rank).unwrap();
+    }
+}

@@ -1,10 +1,14 @@
-//! Memory, as the kernel counts it for the whole process.
+//! The memory of a whole process.
 
-use std::time::Instant;
+use std::alloc::System;
 
+use cap::Cap;
 use spinwire::{Buffer, Config, Core, Op, Rank, Result, Tag};
 
 const DATA: Tag = Tag(0);
+
+#[global_allocator]
+static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 
 /// Code, libraries and the rings that neighbours have made count too. `None` without `/proc`.
 fn resident_bytes() -> Option<u64> {
@@ -13,8 +17,12 @@ fn resident_bytes() -> Option<u64> {
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 
-fn shown(bytes: Option<u64>) -> String {
-    bytes.map_or("unknown".into(), |bytes| bytes.to_string())
+fn time_on_cpu() -> Option<u64> {
+    std::fs::read_to_string("/proc/thread-self/schedstat").ok()?.split(' ').next()?.parse().ok()
+}
+
+fn shown(figure: Option<u64>) -> String {
+    figure.map_or("unknown".into(), |figure| figure.to_string())
 }
 
 /// Prints what rank 0 of two has resident, after enough traffic to go round every ring and pool.
@@ -42,8 +50,8 @@ pub fn resident(config: Config) -> Result<()> {
     spinwire::run(config, each).map(drop)
 }
 
-/// The last rank, alone in its process, exchanges a message with every other. It prints what it
-/// then has resident, and the ns that each peer took.
+/// The last rank, alone in its process, exchanges a message with every other. It then prints the
+/// bytes that it has on the heap, those that are resident, and the ns on the CPU for each peer.
 pub fn peers(config: Config) -> Result<()> {
     let each = |core: &mut Core| {
         let last = Rank(core.size() - 1);
@@ -52,14 +60,15 @@ pub fn peers(config: Config) -> Result<()> {
             core.send(last, DATA, &[0; 8])?;
             return core.recv(last, DATA, &mut []).map(drop);
         }
-        let start = Instant::now();
+        let start = time_on_cpu();
         for rank in (0..last.0).map(Rank) {
             core.send(rank, DATA, &[0; 8])?;
             core.recv(rank, DATA, &mut [0; 8])?;
         }
         core.flush()?;
-        let each = start.elapsed().as_nanos() / u128::from(last.0.max(1));
-        println!("{} {each}", shown(resident_bytes()));
+        let each =
+            time_on_cpu().zip(start).map(|(end, start)| (end - start) / u64::from(last.0.max(1)));
+        println!("{} {} {}", HEAP.allocated(), shown(resident_bytes()), shown(each));
         (0..last.0).try_for_each(|rank| core.send(Rank(rank), DATA, &[]))
     };
     spinwire::run(config, each).map(drop)

@@ -101,6 +101,12 @@ impl Connection {
         };
     }
 
+    /// False if [`Connection::transmit`] would do nothing, as after most arrivals.
+    #[inline]
+    pub fn has_due(&self, now: Time) -> bool {
+        self.owes_welcome || !matches!(&self.phase, Phase::Open(link) if link.is_quiet(now))
+    }
+
     /// Stages what is due. False if the fabric refused something, which must be offered again.
     pub fn transmit(
         &mut self,
@@ -137,6 +143,7 @@ impl Connection {
         }
     }
 
+    #[inline]
     pub fn deadline(&self) -> Time {
         match &self.phase {
             Phase::Calling(calling) => calling.retry_at.unwrap_or(Time::NEVER),

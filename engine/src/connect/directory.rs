@@ -1,25 +1,32 @@
 //! What every core of a job knows of the others, and the choice of a fabric from it.
 
+use std::collections::HashSet;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::fabric::Fabric;
 use crate::names::{FabricKind, Rank};
 use crate::wire::key::Key;
 
 /// A core's address on a fabric, or why it has none.
-pub(crate) type Offer = Result<Address, String>;
+pub(crate) type Offer = Result<Address, Arc<str>>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Address {
     /// The places that it can reach. Two cores can use a fabric if they have one in common. What
     /// follows a `#` is left out of messages.
-    pub reach: Vec<String>,
+    pub reach: Arc<[String]>,
     /// For the fabric to read.
-    pub bytes: Vec<u8>,
+    pub bytes: Box<[u8]>,
 }
 
 impl Address {
+    pub fn of(fabric: &dyn Fabric) -> Address {
+        Address { reach: fabric.reach().into(), bytes: fabric.address().into() }
+    }
+
     fn places(&self) -> String {
         self.reach
             .iter()
@@ -84,7 +91,30 @@ pub(crate) struct Directory {
     pub key: Key,
 }
 
+/// Replaces `value` by an equal one that was seen before, if there is one.
+fn share<T: Eq + Hash + ?Sized>(seen: &mut HashSet<Arc<T>>, value: &mut Arc<T>) {
+    match seen.get(value) {
+        Some(known) => *value = known.clone(),
+        None => _ = seen.insert(value.clone()),
+    }
+}
+
 impl Directory {
+    /// Most of what a card says, others say too, and that is kept once.
+    pub fn new(mut cards: Vec<Card>, key: Key) -> Directory {
+        let (mut texts, mut reaches) = (HashSet::new(), HashSet::new());
+        for Card { host, offers, .. } in &mut cards {
+            share(&mut texts, host);
+            for offer in offers {
+                match offer {
+                    Ok(address) => share(&mut reaches, &mut address.reach),
+                    Err(reason) => share(&mut texts, reason),
+                }
+            }
+        }
+        Directory { cards, key }
+    }
+
     pub fn size(&self) -> u32 {
         self.cards.len() as u32
     }
@@ -139,7 +169,7 @@ mod tests {
     fn directory(cards: &[[&str; 3]]) -> Directory {
         let offer = |text: &str| match text.strip_prefix('!') {
             Some(reason) => Err(reason.into()),
-            None => Ok(Address { reach: vec![text.into()], bytes: Vec::new() }),
+            None => Ok(Address { reach: [text.into()].into(), bytes: Box::default() }),
         };
         let card = |offers: &[&str; 3]| Card {
             host: "host".into(),

@@ -19,6 +19,7 @@ pub(crate) use table::{Departure, Route, Table};
 use crate::error::Result;
 pub(crate) use crate::fabric::shm::Flow;
 use crate::fabric::shm::Outlets;
+use crate::memory::copy;
 use crate::names::{FabricKind, Peer, Rank};
 use crate::pinning::Cache;
 use crate::time::Time;
@@ -132,6 +133,37 @@ impl Peers {
             (Route::Shm, Some(local)) => local.outlets.push(peer, head, false, fill),
             _ => self.network(peer).is_some_and(|network| network.push(peer, head, fill)),
         }
+    }
+
+    /// [`Peers::push`] for a body in one piece, with nothing in the way of the compiler. With
+    /// `at_once`, a neighbour sees it without a [`Peers::transmit`].
+    #[inline(always)]
+    pub fn push_slice(&mut self, peer: Peer, head: Head, body: &[u8], at_once: bool) -> bool {
+        match self.local.as_mut().filter(|local| local.outlets.reaches(peer)) {
+            Some(local) => local.outlets.push(
+                peer,
+                head,
+                at_once,
+                #[inline(always)]
+                |out| copy(out, body),
+            ),
+            None => self.push_far(peer, head, body),
+        }
+    }
+
+    #[inline(never)]
+    fn push_far(&mut self, peer: Peer, head: Head, mut body: &[u8]) -> bool {
+        let fill = |out: &mut [u8]| {
+            let (piece, rest) = body.split_at(out.len());
+            copy(out, piece);
+            body = rest;
+        };
+        self.network(peer).is_some_and(|network| network.push(peer, head, fill))
+    }
+
+    #[inline(always)]
+    pub fn is_far(&self, peer: Peer) -> bool {
+        !self.networks.is_empty() && matches!(self.table.route(peer), Route::Network(_))
     }
 
     /// The payload that a frame of a large message should carry now, which may be none.
@@ -295,5 +327,6 @@ fn network_of<'a>(
     table: &Table,
     peer: Peer,
 ) -> Option<&'a mut Network> {
-    networks.iter_mut().find(|network| table.route(peer) == Route::Network(network.kind))
+    let Route::Network(kind) = table.route(peer) else { return None };
+    networks.iter_mut().find(|network| network.kind == kind)
 }

@@ -101,7 +101,7 @@ impl Network {
                 tracing::warn!("rank {own} uses UDP to rank {rank}, although this host has an active RDMA port: {reason}");
             });
         }
-        let address = table.card(peer).offer(self.kind).as_ref().map_err(String::clone);
+        let address = table.card(peer).offer(self.kind).as_ref().map_err(ToString::to_string);
         match address.and_then(|address| self.fabric.open_path(&address.bytes)) {
             Ok(path) => {
                 // Guests take each other's numbers, but never their names.
@@ -114,6 +114,7 @@ impl Network {
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room yet.
+    #[inline]
     pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         match self.roster.touch(peer).map(|connection| &mut connection.phase) {
             Some(Phase::Open(link)) => link.push(self.fabric.pool(), head, fill),
@@ -136,8 +137,17 @@ impl Network {
     }
 
     /// Whether so much is packed for `peer` that waiting for more gains nothing.
+    #[inline]
     pub fn batch_is_full(&mut self, peer: Peer) -> bool {
         self.roster.get(peer).and_then(Connection::link).is_some_and(|link| link.unsent() >= BATCH)
+    }
+
+    /// Whether a poll could help a send that has just left: an earlier one has not been
+    /// acknowledged, or a timer has run out.
+    #[inline]
+    pub fn needs_poll(&mut self, peer: Peer, now: Time) -> bool {
+        now >= self.next_timer
+            || self.link(peer).is_none_or(|link| link.unacknowledged() > 1 || link.unsent() > 0)
     }
 
     /// Polls a batch, passes on the records in it, and returns the number of completions.
@@ -329,8 +339,8 @@ impl Network {
                 connection.say_goodbye(farewell);
             }
             let (fabric, counters) = (&mut *self.fabric, &self.counters);
-            connection.is_due =
-                !connection.transmit(now, (peer, table), fabric, self.patience, counters);
+            connection.is_due = connection.has_due(now)
+                && !connection.transmit(now, (peer, table), fabric, self.patience, counters);
             if let Some(link) = connection.link() {
                 link.rest(workspaces);
             }

@@ -4,7 +4,8 @@ use super::connection::Connection;
 use crate::link::Workspace;
 use crate::names::{Peer, PerPeer};
 
-/// So many links can be busy at once from the start. Workspaces for more are made on demand.
+/// So many links can be busy at once from the start. Workspaces for more are made on demand,
+/// and grow as they are used.
 const READY_WORKSPACES: usize = 64;
 
 #[derive(Default)]
@@ -29,9 +30,9 @@ impl Roster {
         for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
             list.reserve(self.added.saturating_sub(list.len()));
         }
-        self.workspaces.reserve(self.added);
         if self.made < self.added.min(READY_WORKSPACES) {
             self.made += 1;
+            self.workspaces.reserve(self.made);
             self.workspaces.push(Workspace::new());
         }
         self.touch(peer);
@@ -52,7 +53,7 @@ impl Roster {
     }
 
     /// The connection, made ready for work and noted as having something to send.
-    #[inline]
+    #[inline(always)]
     pub fn touch(&mut self, peer: Peer) -> Option<&mut Connection> {
         let connection = self.connections.get_mut(peer)?.as_deref_mut()?;
         if !std::mem::replace(&mut connection.is_due, true) {

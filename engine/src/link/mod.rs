@@ -130,7 +130,7 @@ impl Link {
     }
 
     /// Answers the peer's trial, and makes our own. One that the fabric refuses is as good as lost.
-    #[inline]
+    #[cold]
     fn try_sizes(&mut self, now: Time, fabric: &mut dyn Fabric, path: Path) {
         let header = |kind, size: usize| Header {
             kind,
@@ -165,7 +165,9 @@ impl Link {
         patience: Patience,
         counters: &Counters,
     ) -> bool {
-        self.try_sizes(now, fabric, path);
+        if !self.sizing.is_quiet(now) {
+            self.try_sizes(now, fabric, path);
+        }
         let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
         self.receiver.stamp(&mut header, now);
         let (is_silent, was_spilled) = (self.sender.is_silent(), self.sender.queue.is_spilled);
@@ -200,6 +202,13 @@ impl Link {
         complete
     }
 
+    /// Whether there is nothing to send, not even an acknowledgement.
+    #[inline]
+    pub fn is_quiet(&self, now: Time) -> bool {
+        self.is_idle() && now < self.receiver.ack_at() && self.sizing.is_quiet(now)
+    }
+
+    #[inline]
     pub fn deadline(&self) -> Time {
         self.sender.deadline().min(self.receiver.ack_at()).min(self.sizing.deadline)
     }

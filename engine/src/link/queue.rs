@@ -67,9 +67,14 @@ impl Queue {
         if let Some(block) = unsent.and_then(|last| last.body.as_ref())
             && pool.len(block) + len <= self.max_body
         {
-            pool.extend(block, HEAD).copy_from_slice(&head.to_bytes());
-            fill(pool.extend(block, head.body_len()));
-        } else if self.has_room(pool, len.div_ceil(self.max_body), WINDOW) {
+            let (front, body) = pool.extend(block, len).split_at_mut(HEAD);
+            front.copy_from_slice(&head.to_bytes());
+            fill(body);
+        } else if self.has_room(
+            pool,
+            if len <= self.max_body { 1 } else { len.div_ceil(self.max_body) },
+            WINDOW,
+        ) {
             self.spread(pool, head, fill);
         } else {
             return false;

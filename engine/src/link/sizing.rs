@@ -39,6 +39,11 @@ impl Sizing {
         }
     }
 
+    #[inline]
+    pub fn is_quiet(&self, now: Time) -> bool {
+        self.has_started && now < self.deadline && self.owed == 0
+    }
+
     /// The size to try now, if one is due. `first_hop` is asked until the path is settled.
     #[inline]
     pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> Option<usize>) -> Option<usize> {

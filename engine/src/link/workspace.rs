@@ -1,6 +1,6 @@
 //! The lists that a link needs only while it has work in hand.
 //!
-//! They are made at full size and pass from link to link, so a busy link allocates nothing and an
+//! They pass from link to link, so a busy link allocates nothing and an
 //! idle one holds nothing.
 
 use std::collections::VecDeque;
@@ -26,6 +26,15 @@ impl Workspace {
             partial: Vec::with_capacity(MAX_FRAME),
         }
     }
+
+    #[cold]
+    fn small() -> Workspace {
+        Workspace {
+            datagrams: VecDeque::with_capacity(1),
+            early: VecDeque::new(),
+            partial: Vec::with_capacity(1),
+        }
+    }
 }
 
 impl Link {
@@ -34,7 +43,7 @@ impl Link {
     pub fn equip(&mut self, spare: &mut Vec<Workspace>) {
         if self.receiver.partial.capacity() == 0 && self.is_at_rest() {
             let Workspace { datagrams, early, partial } =
-                spare.pop().unwrap_or_else(Workspace::new);
+                spare.pop().unwrap_or_else(Workspace::small);
             self.sender.queue.datagrams = datagrams;
             (self.receiver.early, self.receiver.partial) = (early, partial);
         }

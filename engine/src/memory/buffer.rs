@@ -25,15 +25,12 @@ const ADOPTED: usize = usize::MAX;
 /// assert_eq!(buffer.into_vec(), [7, 2, 3]);
 /// ```
 pub struct Buffer {
-    // Code that only moves a buffer must have no cause to look at a field: so no niche for a
-    // `Result` to use, and no drop but the one out of line. Otherwise the compiler copies it in
-    // uneven pieces, and the processor stalls on each for as long as the rest of a `wait` takes.
-    start: *mut u8,
+    start: NonNull<u8>,
     len: usize,
     /// Unless this is `ADOPTED`, the three are a vector that the buffer owns.
     capacity: usize,
     /// It has the owner of adopted bytes. A vector gets one when it is first registered.
-    region: ManuallyDrop<Option<Arc<Region>>>,
+    region: Option<Arc<Region>>,
 }
 
 // SAFETY: it owns its bytes as a vector does, or through a region, which is `Send` and `Sync`.
@@ -70,7 +67,7 @@ impl Buffer {
     /// nothing else reads them either.
     #[inline]
     pub(crate) unsafe fn borrowed(bytes: NonNull<[u8]>) -> Buffer {
-        Buffer { start: bytes.as_ptr().cast(), len: bytes.len(), capacity: ADOPTED, region: ManuallyDrop::new(None) }
+        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: None }
     }
 
     #[inline]
@@ -79,7 +76,7 @@ impl Buffer {
     }
 
     pub(super) fn over((region, bytes): (Arc<Region>, NonNull<[u8]>)) -> Buffer {
-        Buffer { start: bytes.as_ptr().cast(), len: bytes.len(), capacity: ADOPTED, region: ManuallyDrop::new(Some(region)) }
+        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: Some(region) }
     }
 
     /// `len` bytes at `start`, within a `whole` that `owner` keeps.
@@ -108,7 +105,7 @@ impl Buffer {
     pub(crate) unsafe fn move_to(&mut self, whole: NonNull<[u8]>, start: usize) {
         assert!(start + self.len <= whole.len());
         // SAFETY: that is within the whole.
-        self.start = unsafe { whole.as_ptr().cast::<u8>().add(start) };
+        self.start = unsafe { whole.cast::<u8>().add(start) };
     }
 
     #[inline]
@@ -135,10 +132,10 @@ impl Buffer {
         if self.capacity == ADOPTED {
             return Err(self);
         }
-        *self.region = None;
+        self.region = None;
         let parts = ManuallyDrop::new(self);
         // SAFETY: these are the parts of a vector, and the buffer is not dropped.
-        Ok(unsafe { Vec::from_raw_parts(parts.start, parts.len, parts.capacity) })
+        Ok(unsafe { Vec::from_raw_parts(parts.start.as_ptr(), parts.len, parts.capacity) })
     }
 
     /// Shortens it to `len` bytes, unless it has no more. It keeps its memory.
@@ -164,7 +161,8 @@ impl Buffer {
     pub(super) unsafe fn alias(&self, part: Range<usize>) -> Option<Buffer> {
         let bytes = self.get(part)?.into();
         Some(
-            (*self.region).clone()
+            self.region
+                .clone()
                 .map_or_else(Buffer::default, |region| Buffer::over((region, bytes))),
         )
     }
@@ -196,18 +194,18 @@ impl From<Vec<u8>> for Buffer {
     #[inline]
     fn from(bytes: Vec<u8>) -> Self {
         let mut bytes = ManuallyDrop::new(bytes);
-        let start = bytes.as_mut_ptr();
-        Buffer { start, len: bytes.len(), capacity: bytes.capacity(), region: ManuallyDrop::new(None) }
+        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        Buffer { start, len: bytes.len(), capacity: bytes.capacity(), region: None }
     }
 }
 
 impl Drop for Buffer {
-    #[inline(never)]
+    #[inline]
     fn drop(&mut self) {
-        *self.region = None;
+        self.region = None;
         if self.capacity != ADOPTED {
             // SAFETY: these are the parts of a vector, which nothing uses after this.
-            drop(unsafe { Vec::from_raw_parts(self.start, self.len, self.capacity) });
+            drop(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, self.capacity) });
         }
     }
 }
@@ -218,7 +216,7 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the vector or the region keeps so many initialised bytes there.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
 
@@ -227,7 +225,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`. Only a buffer inside a `SharedBuffer` shares its bytes or may not
         // write them, and that is never lent out to be written.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }
 

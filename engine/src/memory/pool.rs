@@ -101,6 +101,7 @@ impl Pool {
     }
 
     /// Makes a block that is not on loan `len` bytes longer, and returns those to be written.
+    #[inline]
     pub fn extend(&mut self, block: &Block, len: usize) -> &mut [u8] {
         let usage = &mut self.usage[block.0 as usize];
         let used = usage.len as usize;

@@ -84,7 +84,9 @@ mod tests {
         for senders in [1, 16] {
             for _ in 0..4000 {
                 for peer in 0..senders {
-                    if credit.free(Peer(peer), 1024) && let Some(limit) = credit.grant(Peer(peer)) {
+                    if credit.free(Peer(peer), 1024)
+                        && let Some(limit) = credit.grant(Peer(peer))
+                    {
                         assert!(limit >= known[peer as usize]);
                         known[peer as usize] = limit;
                     }

@@ -107,7 +107,8 @@ impl Memory {
 
     #[cold]
     fn make_buffer(&mut self) {
-        let bytes = if let Memory::Fresh(bytes) = self { std::mem::take(bytes) } else { Vec::new() };
+        let bytes =
+            if let Memory::Fresh(bytes) = self { std::mem::take(bytes) } else { Vec::new() };
         *self = Memory::One(bytes.into());
     }
 
@@ -190,7 +191,11 @@ impl Data {
 
     /// The same, if that room is there already.
     #[inline(always)]
-    pub(super) fn room<'a>(&'a mut self, lent: &'a mut Lent<'_, '_>, len: usize) -> Option<&'a mut [u8]> {
+    pub(super) fn room<'a>(
+        &'a mut self,
+        lent: &'a mut Lent<'_, '_>,
+        len: usize,
+    ) -> Option<&'a mut [u8]> {
         match (&mut self.memory, lent) {
             (Memory::One(buffer), _) => buffer.get_mut(..len),
             (Memory::Lent, Lent::Target([only])) => only.get_mut(..len),

@@ -71,7 +71,8 @@ impl Inbound {
     /// [`Inbound::post`].
     #[inline(always)]
     pub fn try_post(&mut self, requests: &Requests, slot: usize, pattern: &Pattern) -> bool {
-        let waits = self.would_wait(pattern) && pattern.source().is_none_or(|peer| !self.is_gone(peer));
+        let waits =
+            self.would_wait(pattern) && pattern.source().is_none_or(|peer| !self.is_gone(peer));
         if waits {
             self.posted.push(slot, requests);
         }

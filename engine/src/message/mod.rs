@@ -72,11 +72,17 @@ impl Messages {
         }
     }
 
-    /// [`Messages::try_send`] for the commonest case, one slice to a neighbour, with nothing in
-    /// the way of the compiler. With `at_once` the message is published, and not just packed.
+    /// [`Messages::try_send`] for the commonest case, one slice to another core. With `at_once`
+    /// a neighbour sees it, and it is not just packed.
     #[inline(always)]
-    pub fn try_send_near(&mut self, peers: &mut Peers, to: Envelope, bytes: &[u8], at_once: bool) -> bool {
-        self.outbound.try_near(peers, to, bytes, at_once)
+    pub fn try_send_slice(
+        &mut self,
+        peers: &mut Peers,
+        to: Envelope,
+        bytes: &[u8],
+        at_once: bool,
+    ) -> bool {
+        self.outbound.try_slice(peers, to, bytes, at_once)
     }
 
     /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
@@ -127,14 +133,20 @@ impl Messages {
         total_len(self.requests[id.slot()].data.memory.parts())
     }
 
-    /// [`Messages::try_send_near`] for held memory.
+    /// [`Messages::try_send_slice`] for held memory.
     #[inline(always)]
-    pub fn try_send_held(&mut self, peers: &mut Peers, id: RequestId, (peer, label): (Peer, Label), at_once: bool) -> bool {
+    pub fn try_send_held(
+        &mut self,
+        peers: &mut Peers,
+        id: RequestId,
+        (peer, label): (Peer, Label),
+        at_once: bool,
+    ) -> bool {
         let request = &mut self.requests[id.slot()];
         let Memory::One(bytes) = &request.data.memory else { return false };
         let to = Envelope { peer, label, len: bytes.len() };
         request.state = State::Done(Ok(to));
-        self.outbound.try_near(peers, to, bytes, at_once)
+        self.outbound.try_slice(peers, to, bytes, at_once)
     }
 
     pub fn send_held(&mut self, peers: &mut Peers, id: RequestId, to: Outcome) {
@@ -165,7 +177,8 @@ impl Messages {
             Err(failure) => self.requests[slot].state = State::Done(Err(failure)),
         }
         let was_idle = self.is_idle();
-        let (requests, outbound, lent) = (&mut self.requests, &mut self.outbound, &mut Lent::Nothing);
+        let (requests, outbound, lent) =
+            (&mut self.requests, &mut self.outbound, &mut Lent::Nothing);
         self.inbound.post(&mut Around { requests, outbound, lent }, slot);
         was_idle && !self.is_idle()
     }
@@ -194,16 +207,20 @@ impl Messages {
         {
             return None;
         }
-        let envelope = peers.local.as_mut()?.inlets.snatch(looks, #[inline(always)] |peer, record| {
-            let (label, bytes, []) = Frame::eager(record)? else { return None };
-            let (envelope, target) =
-                (Envelope { peer, label, len: bytes.len() }, buffer.get_mut(..bytes.len())?);
-            let is_ours = pattern.accepts(&envelope)
-                && (exact.is_some() || !inbound.is_claimed(requests, &envelope));
-            is_ours.then_some(())?;
-            copy(target, bytes);
-            Some(envelope)
-        })?;
+        let envelope = peers.local.as_mut()?.inlets.snatch(
+            looks,
+            #[inline(always)]
+            |peer, record| {
+                let (label, bytes, []) = Frame::eager(record)? else { return None };
+                let (envelope, target) =
+                    (Envelope { peer, label, len: bytes.len() }, buffer.get_mut(..bytes.len())?);
+                let is_ours = pattern.accepts(&envelope)
+                    && (exact.is_some() || !inbound.is_claimed(requests, &envelope));
+                is_ours.then_some(())?;
+                copy(target, bytes);
+                Some(envelope)
+            },
+        )?;
         inbound.on_snatched(outbound, envelope);
         Some(envelope)
     }
@@ -384,7 +401,8 @@ impl Messages {
         }
         while !record.is_empty() {
             if Head::parse(record).is_some_and(|(head, _)| head.is_eager()) {
-                let around = Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
+                let around =
+                    Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
                 let was_blocking;
                 (record, was_blocking) = self.inbound.take_expected(around, peer, record);
                 flow = if was_blocking { Flow::Enough } else { flow };

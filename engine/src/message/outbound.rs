@@ -9,10 +9,10 @@ use super::limits::{Limits, cost};
 use super::matching::Envelope;
 use super::pushes::Pushes;
 use super::requests::{Failure, Outcome, Request, Requests, State, Transfer, Way};
-use crate::connect::{Local, Peers, Route};
+use crate::connect::{Peers, Route};
 use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
-use crate::memory::{Nodes, Queue, Store, copy};
+use crate::memory::{Nodes, Queue, Store};
 use crate::names::{Peer, PerPeer};
 use crate::time::Time;
 use crate::wire::frame::{Control, EAGER_MAX, Head, Place, RequestId};
@@ -102,11 +102,20 @@ impl Outbound {
         sent
     }
 
-    /// [`Outbound::try_eager`] for one slice to a neighbour.
+    /// [`Outbound::try_eager`] for one slice.
     #[inline(always)]
-    pub fn try_near(&mut self, peers: &mut Peers, to: Envelope, bytes: &[u8], at_once: bool) -> bool {
-        let Some(Local { outlets, .. }) = &mut peers.local else { return false };
-        self.try_eager(to, #[inline(always)] |head| outlets.push(to.peer, head, at_once, #[inline(always)] |out| copy(out, bytes)))
+    pub fn try_slice(
+        &mut self,
+        peers: &mut Peers,
+        to: Envelope,
+        bytes: &[u8],
+        at_once: bool,
+    ) -> bool {
+        self.try_eager(
+            to,
+            #[inline(always)]
+            |head| peers.push_slice(to.peer, head, bytes, at_once),
+        )
     }
 
     pub fn queue(&mut self, requests: &mut Requests, slot: usize, to: Envelope) {

@@ -106,7 +106,11 @@ pub(super) struct Requests {
 
 impl Requests {
     pub fn new(reserve: usize) -> Requests {
-        Requests { slots: Vec::with_capacity(reserve), vacant: Vec::with_capacity(reserve), made: 0 }
+        Requests {
+            slots: Vec::with_capacity(reserve),
+            vacant: Vec::with_capacity(reserve),
+            made: 0,
+        }
     }
 
     #[inline(always)]

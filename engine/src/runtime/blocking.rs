@@ -74,7 +74,8 @@ pub(super) fn receive(
 }
 
 pub(super) fn probe(driver: &mut Driver, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
-    let pattern = driver.engine.pattern(source, tags).map_err(|failure| driver.engine.error(failure))?;
+    let pattern =
+        driver.engine.pattern(source, tags).map_err(|failure| driver.engine.error(failure))?;
     let review = |engine: &mut Engine| {
         wait.hopeless(engine, pattern.source()).or_else(|| wait.called_off(engine))
     };

@@ -218,7 +218,10 @@ impl Core {
 
     #[inline(never)]
     fn recv_slice(&mut self, from: Source, tags: Tags, buffer: &mut [u8]) -> Result<Status> {
-        match self.enter(#[inline(always)] |driver| blocking::try_receive(driver, self.wait, (from, tags), buffer)) {
+        match self.enter(
+            #[inline(always)]
+            |driver| blocking::try_receive(driver, self.wait, (from, tags), buffer),
+        ) {
             Some(status) => Ok(status),
             None => self.recv_lent((from, tags), &mut [buffer]),
         }
@@ -281,7 +284,10 @@ impl Core {
         let (from, tags) = (from.into(), tags.into());
         self.poll();
         self.enter(|driver| {
-            let pattern = driver.engine.pattern(from, tags).map_err(|failure| driver.engine.error(failure))?;
+            let pattern = driver
+                .engine
+                .pattern(from, tags)
+                .map_err(|failure| driver.engine.error(failure))?;
             driver.engine.probe(&pattern).transpose()
         })
     }

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use super::engine::Engine;
 use super::levels::Block;
 use super::sleeping::Bed;
-use crate::connect::Route;
 use crate::counters::{Counter, Counters};
 use crate::housekeeping::Signals;
 use crate::message::Lent;
 use crate::names::{Peer, Rank, Tag};
-use crate::time::{Time, nanos};
+use crate::sys::clock::Clock;
+use crate::time::Time;
 use crate::wire::frame::RequestId;
 
 /// Shared memory has no fine timers, so without a network the clock is read once in so many turns.
@@ -28,7 +28,7 @@ pub(super) struct Driver {
     /// What the program has asked to be run while it waits.
     pub hook: Option<Box<dyn FnMut() + Send>>,
     pub blocked_on: Option<Block>,
-    origin: Instant,
+    clock: Clock,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
     is_packing: bool,
@@ -40,7 +40,7 @@ pub(super) struct Driver {
 impl Driver {
     pub fn new(
         engine: Engine,
-        origin: Instant,
+        clock: Clock,
         bed: Option<Arc<Bed>>,
         signals: Arc<Signals>,
         counters: Counters,
@@ -52,7 +52,7 @@ impl Driver {
             has_news: false,
             hook: None,
             blocked_on: None,
-            origin,
+            clock,
             now,
             is_packing: false,
             calls_since_turn: 0,
@@ -66,7 +66,7 @@ impl Driver {
     pub fn turn(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         let turns = self.signals.count_turn();
         if !self.engine.peers.networks.is_empty() || turns.is_multiple_of(CLOCK_EVERY) {
-            self.now = read_clock(self.origin);
+            self.now = self.clock.now();
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);
         let attend = self.signals.take_attention();
@@ -88,7 +88,7 @@ impl Driver {
     #[cold]
     pub fn stand_in(&mut self) -> usize {
         self.counters.bump(Counter::HousekeepingTurns);
-        (self.now, self.is_packing) = (read_clock(self.origin), false);
+        (self.now, self.is_packing) = (self.clock.now(), false);
         self.engine.collectives.is_standing_in = true;
         let work = self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing);
         self.engine.collectives.is_standing_in = false;
@@ -105,47 +105,56 @@ impl Driver {
     #[cold]
     pub fn attend(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         self.signals.count_turn();
-        (self.now, self.is_packing) = (read_clock(self.origin), false);
+        (self.now, self.is_packing) = (self.clock.now(), false);
         let work = self.engine.turn(self.now, true, lent);
         self.note(work)
     }
 
     pub fn read_clock(&mut self) {
-        self.now = read_clock(self.origin);
+        self.now = self.clock.now();
     }
 
     pub fn until_next_timer(&self) -> Duration {
         Duration::from_nanos(self.engine.next_timer().since(self.now))
     }
 
-    /// The short way for a small blocking send to a neighbour, which does nothing if it fails.
+    /// The short way for a small blocking send, which does nothing if it fails.
     #[inline(always)]
     pub fn try_send_now(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
-        let sent = self.engine.try_send_near(to, tag, bytes, true);
-        self.calls_since_turn += 1;
-        if sent && (self.is_packing || self.calls_since_turn >= TURN_EVERY) {
+        let Some(peer) = self.engine.try_send(to, tag, bytes) else { return false };
+        if self.engine.peers.is_far(peer) {
+            self.send_now(peer);
+        } else if self.is_turn_due() {
             self.turn(&mut Lent::Nothing);
         }
-        sent
+        true
     }
 
     /// The same for a non-blocking send.
     #[inline(always)]
     pub fn try_send_soon(&mut self, id: RequestId, to: Rank, tag: Tag) -> bool {
-        let sent = self.engine.try_send_held(id, to, tag, !self.is_packing);
-        self.is_packing |= sent;
-        sent
+        let Some(peer) = self.engine.try_send_held(id, to, tag, !self.is_packing) else {
+            return false;
+        };
+        if self.engine.peers.is_far(peer) {
+            self.send_soon(peer);
+        }
+        self.is_packing = true;
+        true
     }
 
     /// Sends what is packed, the last of which is for `peer`.
-    #[inline]
+    #[inline(never)]
     pub fn send_now(&mut self, peer: Peer) {
-        self.engine.peers.transmit(|| read_clock(self.origin));
+        if !self.engine.peers.networks.is_empty() {
+            self.read_clock();
+        }
+        let now = self.now;
+        self.engine.peers.transmit(|| now);
         self.is_packing = false;
-        self.calls_since_turn += 1;
         // A link cannot go on without its acknowledgements, and the datagram has already left.
-        if matches!(self.engine.peers.table.route(peer), Route::Network(_))
-            || self.calls_since_turn >= TURN_EVERY
+        if self.engine.peers.network(peer).is_some_and(|network| network.needs_poll(peer, now))
+            || self.is_turn_due()
             || !self.engine.messages.is_idle()
         {
             self.turn(&mut Lent::Nothing);
@@ -167,7 +176,7 @@ impl Driver {
     pub fn launch(&mut self, lent: &mut Lent<'_, '_>) {
         let Engine { peers, collectives, .. } = &mut self.engine;
         collectives.advance(self.now, peers, lent);
-        peers.transmit(|| read_clock(self.origin));
+        peers.transmit(|| self.clock.now());
         self.is_packing = false;
         // Calls that only send would otherwise never see an acknowledgement.
         if !peers.networks.is_empty() {
@@ -188,13 +197,13 @@ impl Driver {
         let Engine { peers, calls, .. } = &mut self.engine;
         if !calls.is_idle() {
             calls.pack(peers);
-            peers.transmit(|| read_clock(self.origin));
+            peers.transmit(|| self.clock.now());
         }
     }
 
     #[inline]
     pub fn time_of(&self, deadline: Option<Instant>) -> Time {
-        deadline.map_or(Time::NEVER, |at| Time(nanos(at.saturating_duration_since(self.origin))))
+        deadline.map_or(Time::NEVER, |at| self.clock.time_of(at))
     }
 
     /// Comes before a wait that takes no turns: nothing may be left packed, or be neglected for
@@ -219,8 +228,4 @@ impl Driver {
     pub fn is_settled(&self) -> bool {
         !self.is_packing && self.engine.is_idle()
     }
-}
-
-pub(super) fn read_clock(origin: Instant) -> Time {
-    Time(nanos(origin.elapsed()))
 }

@@ -29,6 +29,11 @@ pub(crate) struct Engine {
     search: usize,
 }
 
+#[inline(always)]
+fn label(tag: Tag) -> Label {
+    Label { context: USER, tag: tag.0 }
+}
+
 impl Engine {
     pub fn new(
         peers: Peers,
@@ -106,20 +111,28 @@ impl Engine {
         }
     }
 
-    /// Sends a small message to a neighbour that there has been contact with, if nothing is in the
-    /// way. Otherwise it does nothing.
+    /// Packs a small message for a peer that there has been contact with, if nothing is in the way.
+    /// Otherwise it does nothing.
     #[inline(always)]
-    pub fn try_send_near(&mut self, to: Rank, tag: Tag, bytes: &[u8], at_once: bool) -> bool {
-        let Some(peer) = self.peers.table.find(to) else { return false };
-        let to = Envelope { peer, label: Label { context: USER, tag: tag.0 }, len: bytes.len() };
-        self.messages.try_send_near(&mut self.peers, to, bytes, at_once)
+    pub fn try_send(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> Option<Peer> {
+        let peer = self.peers.table.find(to)?;
+        let to = Envelope { peer, label: label(tag), len: bytes.len() };
+        self.messages.try_send_slice(&mut self.peers, to, bytes, true).then_some(peer)
     }
 
     /// The same for the one buffer of a new request, which has then ended.
     #[inline(always)]
-    pub fn try_send_held(&mut self, id: RequestId, to: Rank, tag: Tag, at_once: bool) -> bool {
-        let Some(peer) = self.peers.table.find(to) else { return false };
-        self.messages.try_send_held(&mut self.peers, id, (peer, Label { context: USER, tag: tag.0 }), at_once)
+    pub fn try_send_held(
+        &mut self,
+        id: RequestId,
+        to: Rank,
+        tag: Tag,
+        at_once: bool,
+    ) -> Option<Peer> {
+        let peer = self.peers.table.find(to)?;
+        self.messages
+            .try_send_held(&mut self.peers, id, (peer, label(tag)), at_once)
+            .then_some(peer)
     }
 
     #[inline(always)]
@@ -130,7 +143,7 @@ impl Engine {
     #[inline]
     pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Outcome {
         let len = len.ok_or(Failure::ListTooLong)?;
-        Ok(Envelope { peer: self.reach(to)?, label: Label { context: USER, tag: tag.0 }, len })
+        Ok(Envelope { peer: self.reach(to)?, label: label(tag), len })
     }
 
     #[inline(always)]
@@ -177,7 +190,9 @@ impl Engine {
             Failure::Gone(peer) => table.error(peer),
             Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
             Failure::NoSuchRank(rank) => table.no_such_rank(rank),
-            Failure::ListTooLong => Error::InvalidArgument { reason: "the list is too long to measure" },
+            Failure::ListTooLong => {
+                Error::InvalidArgument { reason: "the list is too long to measure" }
+            }
         }
     }
 

@@ -59,11 +59,17 @@ pub(super) fn receive(driver: &mut Driver, id: RequestId, source: Source, tags: 
 
 /// Ends a request: after waiting for it, or with no `wait` by cancelling it.
 #[inline(always)]
-pub(super) fn end<B: Payload>(home: &Rc<Home>, wait: Option<&Wait>, request: Request<B>) -> Completion<B> {
+pub(super) fn end<B: Payload>(
+    home: &Rc<Home>,
+    wait: Option<&Wait>,
+    request: Request<B>,
+) -> Completion<B> {
     let id = request.0.redeem(home);
     let mut owner = home.borrow_mut();
     let driver = &mut *owner.enter();
-    let success = id.filter(|_| driver.is_settled()).and_then(|id| Some((id, driver.engine.messages.success(id)?)));
+    let success = id
+        .filter(|_| driver.is_settled())
+        .and_then(|id| Some((id, driver.engine.messages.success(id)?)));
     let (id, result) = match success {
         Some((id, envelope)) => (id, Ok(driver.engine.describe(envelope))),
         None => match end_slowly(driver, wait, id) {
@@ -78,7 +84,11 @@ pub(super) fn end<B: Payload>(home: &Rc<Home>, wait: Option<&Wait>, request: Req
 
 /// Leaves the memory in a request that only has to be vacated.
 #[inline(never)]
-fn end_slowly(driver: &mut Driver, wait: Option<&Wait>, id: Option<RequestId>) -> (RequestId, Result<Status>) {
+fn end_slowly(
+    driver: &mut Driver,
+    wait: Option<&Wait>,
+    id: Option<RequestId>,
+) -> (RequestId, Result<Status>) {
     let (result, memory) = match (id, wait) {
         (None, _) => (Err(FOREIGN), Memory::Lent),
         (Some(id), Some(wait)) => wait.finish(driver, id, &mut Lent::Nothing, |_| None),

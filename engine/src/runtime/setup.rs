@@ -7,12 +7,12 @@ use std::fmt;
 use std::io;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::core::Core;
-use super::driver::{Driver, read_clock};
+use super::driver::Driver;
 use super::engine::Engine;
 use super::site::{Opener, Opening, Site};
 use super::sleeping::Bed;
@@ -29,6 +29,7 @@ use crate::job::{Carrier, Rounds};
 use crate::message::{Limits, Messages};
 use crate::monitor::Window;
 use crate::names::{FabricKind, Rank};
+use crate::sys::clock::Clock;
 use crate::time::nanos;
 use crate::topology::{Demand, Place, place, shared_subnet};
 use crate::{fabric, sys};
@@ -66,8 +67,7 @@ impl Identity {
             Opening { rank, place, card, local: None, networks: Vec::new(), counters };
         for Network { fabric, kind, .. } in &mut owner.enter().engine.peers.networks {
             if fabric.face_outward().during("listen beyond this host")? {
-                self.card.offers[*kind as usize] =
-                    Ok(Address { reach: fabric.reach(), bytes: fabric.address() });
+                self.card.offers[*kind as usize] = Ok(Address::of(&**fabric));
                 self.bed
                     .iter()
                     .try_for_each(|bed| bed.add(&**fabric))
@@ -239,7 +239,7 @@ fn meet(
     let openings = openings?;
     let cards =
         everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
-    let directory = Arc::new(Directory { cards, key });
+    let directory = Arc::new(Directory::new(cards, key));
     let world = Arc::new(Layout::of_job(&directory));
     openings.into_iter().map(|opening| seat(opening, &site, &directory, world.clone())).collect()
 }
@@ -267,10 +267,10 @@ fn seat(
     let peer_timeout = site.config.peer_timeout;
     let limits = Limits::for_job(directory.size());
     let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
-    let (origin, waker) =
-        (Instant::now(), bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
-    let clock = Box::new(move || read_clock(origin));
-    let calls = Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, clock, &counters);
+    let (clock, waker) =
+        (Clock::new(), bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+    let now = Box::new(move || clock.now());
+    let calls = Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, now, &counters);
     let engine = Engine::new(
         peers,
         Messages::new(limits, &counters),
@@ -279,7 +279,7 @@ fn seat(
         nanos(peer_timeout),
     );
     let (owner, borrower) =
-        share(Driver::new(engine, origin, bed.clone(), signals.clone(), counters.clone()));
+        share(Driver::new(engine, clock, bed.clone(), signals.clone(), counters.clone()));
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
     window.open(rank, directory.size(), cpu);
     let is_asked = move || window.question().is_some();

@@ -48,7 +48,7 @@ impl Site {
         let card = Card {
             host: host.as_str().into(),
             is_crowded: place.cpu.is_none(),
-            offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out"))),
+            offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out").into())),
         };
         let mut opening = Opening {
             rank,
@@ -111,7 +111,7 @@ impl Site {
         );
         opening.local.insert(local.during("set up shared memory")?).copies_once =
             self.config.single_copy;
-        Ok(Ok(Address { reach: vec![sys::neighbourhood()], bytes: socket.into() }))
+        Ok(Ok(Address { reach: [sys::neighbourhood()].into(), bytes: socket.into_bytes().into() }))
     }
 
     /// With `is_one_stack`, loopback is enough.
@@ -139,7 +139,7 @@ impl Site {
         };
         let mut fabric = match opener(kind, &wishes).map_err(Error::setup)? {
             Ok(fabric) => fabric,
-            Err(reason) => return Ok(Err(reason)),
+            Err(reason) => return Ok(Err(reason.into())),
         };
         if let Some(rates) = self.settings.faults {
             static WARNED: Once = Once::new();
@@ -148,7 +148,7 @@ impl Site {
             });
             fabric = Faulty::around(fabric, Chance::new(rates, opening.rank.0, counters));
         }
-        let address = Address { reach: fabric.reach(), bytes: fabric.address() };
+        let address = Address::of(&*fabric);
         let (incarnation, timeout) =
             (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
         let mut network = Network::new(fabric, incarnation, timeout, node, counters)

@@ -221,7 +221,10 @@ impl Wait {
 #[inline(always)]
 pub(super) fn collect(driver: &mut Driver, id: RequestId) -> (Result<Status>, Memory) {
     match driver.engine.messages.success(id) {
-        Some(envelope) => (Ok(driver.engine.describe(envelope)), std::mem::take(driver.engine.messages.vacate(id))),
+        Some(envelope) => (
+            Ok(driver.engine.describe(envelope)),
+            std::mem::take(driver.engine.messages.vacate(id)),
+        ),
         None => collect_failed(driver, id),
     }
 }

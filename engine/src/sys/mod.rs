@@ -5,6 +5,8 @@ pub(crate) mod alarm;
 pub(crate) mod bpf;
 #[allow(unsafe_code)]
 pub(crate) mod cache;
+#[allow(unsafe_code)]
+pub(crate) mod clock;
 pub(crate) mod cpu;
 pub(crate) mod interfaces;
 #[allow(unsafe_code)]

@@ -22,7 +22,7 @@ pub(crate) const WANTED_BUFFER: usize = 4 << 20;
 
 /// One datagram, or with a `segment` size a train of them for the kernel to cut.
 pub(crate) struct Outgoing<'a> {
-    pub to: &'a SocketAddrAny,
+    pub to: SocketAddr,
     pub parts: &'a [IoSlice<'a>],
     pub segment: Option<u16>,
 }
@@ -135,7 +135,8 @@ impl Socket {
     }
 
     /// The address in the form that this socket sends to.
-    pub fn target(&self, to: SocketAddr) -> SocketAddrAny {
+    #[inline]
+    fn target(&self, to: SocketAddr) -> SocketAddrAny {
         match to {
             SocketAddr::V4(v4) if self.is_dual => {
                 SocketAddr::new(v4.ip().to_ipv6_mapped().into(), v4.port()).into()
@@ -146,7 +147,7 @@ impl Socket {
 
     /// Returns how many messages were sent. An error is about the first.
     pub fn send(&self, messages: &[Outgoing<'_>]) -> io::Result<usize> {
-        let mut controls = ArrayVec::<Control<u16>, MAX_MESSAGES>::new();
+        let mut controls = ArrayVec::<(Control<u16>, SocketAddrAny), MAX_MESSAGES>::new();
         let mut headers = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
         for message in messages.iter().take(MAX_MESSAGES) {
             // SAFETY: these are C structs of integers and pointers, for which zero is valid.
@@ -156,17 +157,18 @@ impl Socket {
                 (libc::SOL_UDP, libc::UDP_SEGMENT);
             control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
             control.value = message.segment.unwrap_or(0);
-            controls.push(control);
-            header.msg_hdr.msg_name = message.to.as_ptr().cast_mut().cast();
-            header.msg_hdr.msg_namelen = message.to.addr_len();
+            controls.push((control, self.target(message.to)));
             header.msg_hdr.msg_iov = message.parts.as_ptr().cast_mut().cast();
             header.msg_hdr.msg_iovlen = message.parts.len() as _;
             headers.push(header);
         }
-        for (header, control) in headers.iter_mut().zip(&mut controls).filter(|(_, c)| c.value > 0)
-        {
-            header.msg_hdr.msg_control = std::ptr::from_mut(control).cast();
-            header.msg_hdr.msg_controllen = size_of::<Control<u16>>() as _;
+        for (header, (control, to)) in headers.iter_mut().zip(&mut controls) {
+            header.msg_hdr.msg_name = to.as_ptr().cast_mut().cast();
+            header.msg_hdr.msg_namelen = to.addr_len();
+            if control.value > 0 {
+                header.msg_hdr.msg_control = std::ptr::from_mut(control).cast();
+                header.msg_hdr.msg_controllen = size_of::<Control<u16>>() as _;
+            }
         }
         // SAFETY: each header points to an address, slices (laid out as `iovec`s) and a control
         // message that all outlive the call, and the kernel writes only the headers' lengths.

@@ -69,7 +69,9 @@ impl Inlet {
             && let Some(record) = self.reader.peek().ok()?
         {
             let frames = self.frames(&record)?;
-            if frames.len() < 1024 { crate::sys::cache::prefetch(frames); }
+            if frames.len() < 1024 {
+                crate::sys::cache::prefetch(frames);
+            }
             let flow = deliver(self.peer, frames);
             self.release(record);
             count += 1;
@@ -115,7 +117,17 @@ impl Inlets {
         let (bell, bell_file) = Bell::create(may_sleep, token.proof())?;
         let buzzer = may_sleep.then(Buzzer::new).transpose()?;
         let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
-        Ok(Inlets { polled, parked, bell, _token: token, bell_file, buzzer, polls: 0, sweeps: 0, counters })
+        Ok(Inlets {
+            polled,
+            parked,
+            bell,
+            _token: token,
+            bell_file,
+            buzzer,
+            polls: 0,
+            sweeps: 0,
+            counters,
+        })
     }
 
     pub fn bell_file(&self) -> BorrowedFd<'_> {

@@ -110,8 +110,15 @@ impl Outlets {
         let (segment, file) =
             Segment::create(if is_guest { GUEST_RING } else { self.ring_bytes }, self.node)?;
         let writer = Writer::new(segment);
-        *self.outlets.entry(peer) =
-            Some(Outlet { writer, bell: None, buzzer: None, messages_end: 0, unflushed: false, aside: Box::new([0; _]), aside_len: 0 });
+        *self.outlets.entry(peer) = Some(Outlet {
+            writer,
+            bell: None,
+            buzzer: None,
+            messages_end: 0,
+            unflushed: false,
+            aside: Box::new([0; _]),
+            aside_len: 0,
+        });
         Ok(file)
     }
 
@@ -128,6 +135,11 @@ impl Outlets {
             // The ring may have been parked while there was no bell to ring.
             outlet.flush();
         }
+    }
+
+    #[inline(always)]
+    pub fn reaches(&self, peer: Peer) -> bool {
+        matches!(self.outlets.get(peer), Some(Some(_)))
     }
 
     /// Adds a frame, whose body `fill` writes, and with `at_once` lets the reader see it. False if

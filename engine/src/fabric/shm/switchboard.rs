@@ -85,16 +85,18 @@ impl Switchboard {
         if pid == Some(getpid()) {
             return Ok(true);
         }
-        let pidfd = match (pidfd, pid) {
-            (Some(pidfd), _) => pidfd,
-            (None, Some(pid)) => match pidfd_open(pid, PidfdFlags::empty()) {
-                Ok(pidfd) => pidfd,
-                Err(Errno::SRCH) => return Err(Errno::CONNREFUSED),
-                Err(_) => return Ok(false),
+        let mut watch = |file| self.add(Entry { file, is_socket: false, peer }).map(|_| true);
+        let was_sent = pidfd.is_some();
+        // Linux lets one open file wake at most 500 nested epolls, and all its neighbours have that.
+        match (pidfd.map(&mut watch), pid) {
+            (Some(watched), _) if watched != Err(Errno::INVAL) => watched,
+            (_, Some(pid)) => match pidfd_open(pid, PidfdFlags::empty()) {
+                Ok(pidfd) => watch(pidfd),
+                Err(Errno::SRCH) if !was_sent => Err(Errno::CONNREFUSED),
+                Err(_) => Ok(false),
             },
-            (None, None) => return Ok(false),
-        };
-        self.add(Entry { file: pidfd, is_socket: false, peer }).map(|_| true)
+            (_, None) => Ok(false),
+        }
     }
 
     fn add(&mut self, entry: Entry) -> Result<Line, Errno> {

@@ -146,15 +146,13 @@ impl Udp {
             parts.push(IoSlice::new(header));
             parts.push(IoSlice::new(body.as_ref().map_or(&[], |loan| self.pool.lent_bytes(loan))));
         }
-        let (mut messages, mut ends) =
-            (ArrayVec::<_, MAX_MESSAGES>::new(), ArrayVec::<_, MAX_MESSAGES>::new());
+        let mut messages = ArrayVec::<_, MAX_MESSAGES>::new();
+        let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
         let mut next = start;
         while let Some(Staged { to: (route, candidate), len, .. }) = self.staged.get(next) {
             let train = self.train(next);
-            let (to, segment) = (
-                &self.routes[*route].candidates[*candidate].1,
-                (train.len() > 1).then_some(*len as u16),
-            );
+            let to = self.routes[*route].candidates[*candidate];
+            let segment = (train.len() > 1).then_some(*len as u16);
             messages.push(Outgoing { to, parts: &parts[2 * train.start..2 * train.end], segment });
             next = train.end;
             ends.push(next);
@@ -232,7 +230,7 @@ impl Fabric for Udp {
     }
 
     fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
-        self.routes[path.0 as usize].on_heard(&self.socket, origin, proves);
+        self.routes[path.0 as usize].on_heard(origin, proves);
     }
 
     fn describe(&self, path: Path) -> String {
@@ -256,9 +254,11 @@ impl Fabric for Udp {
                 self.ring_doorbell();
             }
             let len = header.len() + body.map_or(0, |block| self.pool.len(block));
-            let (header, body) =
-                (header.iter().copied().collect(), body.map(|block| self.pool.lend(block)));
-            self.staged.push(Staged { to: (route, candidate), header, body, len });
+            let mut copy = ArrayVec::new();
+            let fits = copy.try_extend_from_slice(header).is_ok();
+            debug_assert!(fits);
+            let body = body.map(|block| self.pool.lend(block));
+            self.staged.push(Staged { to: (route, candidate), header: copy, body, len });
             self.counters.bump(Counter::DatagramsSent);
         }
         true

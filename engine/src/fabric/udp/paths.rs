@@ -6,7 +6,6 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use rustix::net::SocketAddrAny;
 use serde::{Deserialize, Serialize};
 
 use crate::sys::interfaces::{Interface, likeliest};
@@ -27,7 +26,7 @@ pub(super) struct Address {
 }
 
 pub(super) struct Route {
-    pub candidates: Vec<(SocketAddr, SocketAddrAny)>,
+    pub candidates: Vec<SocketAddr>,
     /// How many of the candidates a datagram goes to.
     fan: usize,
     has_heard: bool,
@@ -54,11 +53,8 @@ impl Route {
                 theirs.ips
             ));
         }
-        let candidate = |ip| {
-            (SocketAddr::new(ip, theirs.port), socket.target(SocketAddr::new(ip, theirs.port)))
-        };
         Ok(Route {
-            candidates: ips.into_iter().map(candidate).collect(),
+            candidates: ips.into_iter().map(|ip| SocketAddr::new(ip, theirs.port)).collect(),
             fan: 0,
             has_heard: false,
             is_settled: false,
@@ -75,7 +71,7 @@ impl Route {
     }
 
     /// Notes a datagram from the peer. `proves` that the peer hears us that way too.
-    pub fn on_heard(&mut self, socket: &Socket, origin: SocketAddr, proves: bool) {
+    pub fn on_heard(&mut self, origin: SocketAddr, proves: bool) {
         let plain = match origin.ip().to_canonical() {
             ip @ IpAddr::V4(_) => SocketAddr::new(ip, origin.port()),
             IpAddr::V6(_) => origin,
@@ -86,26 +82,24 @@ impl Route {
             self.candidates.clear();
             self.last_error = None;
         }
-        if self.candidates.len() < MAX_ADDRESSES
-            && self.candidates.iter().all(|known| known.0 != plain)
-        {
-            self.candidates.push((plain, socket.target(plain)));
+        if self.candidates.len() < MAX_ADDRESSES && !self.candidates.contains(&plain) {
+            self.candidates.push(plain);
         }
+        self.candidates.shrink_to_fit();
         (self.fan, self.has_heard, self.is_settled) = (self.candidates.len(), true, proves);
     }
 
     #[inline]
     pub fn settled(&self) -> Option<SocketAddr> {
-        self.is_settled.then(|| self.candidates[0].0)
+        self.is_settled.then(|| self.candidates[0])
     }
 
     pub fn limit(&self) -> Option<usize> {
-        self.is_settled
-            .then(|| route_to(self.candidates[0].0).map_or(usize::MAX, |(_, limit)| limit))
+        self.is_settled.then(|| route_to(self.candidates[0]).map_or(usize::MAX, |(_, limit)| limit))
     }
 
     pub fn describe(&self) -> String {
-        let way = |(to, _): &(SocketAddr, _)| match route_to(*to) {
+        let way = |to: &SocketAddr| match route_to(*to) {
             Ok((from, limit)) => format!("from {from} to {to}, up to {limit} bytes"),
             Err(error) => format!("to {to}: {error}"),
         };

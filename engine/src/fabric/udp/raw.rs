@@ -4,7 +4,6 @@ use std::io::{ErrorKind, IoSlice, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use arrayvec::ArrayVec;
-use rustix::net::SocketAddrAny;
 
 use super::MAX_DATAGRAM;
 use crate::counters::{Counter, Counters};
@@ -24,7 +23,7 @@ struct RawUdp {
     xdp: Option<Frames>,
     own: SocketAddr,
     max_payload: usize,
-    destinations: Vec<(SocketAddr, SocketAddrAny)>,
+    destinations: Vec<SocketAddr>,
     counters: Counters,
 }
 
@@ -86,7 +85,7 @@ impl RawUdp {
                 let own;
                 (own, rest) = rest.split_at(pieces(send));
                 messages.push(Outgoing {
-                    to: &self.destinations[send.to.index as usize].1,
+                    to: self.destinations[send.to.index as usize],
                     parts: own,
                     segment: None,
                 });
@@ -146,7 +145,7 @@ impl Raw for RawUdp {
             return Err("it needs a port, and an address of this endpoint's family".into());
         }
         let (_, most) = route_to(to).map_err(|error| error.to_string())?;
-        self.destinations.push((to, self.socket.target(to)));
+        self.destinations.push(to);
         Ok((most.min(self.max_payload), vec![Origin::Ip(to)]))
     }
 
@@ -157,7 +156,7 @@ impl Raw for RawUdp {
     fn ring_doorbell(&mut self, queues: &mut Queues) {
         queues.receives_posted = queues.receives.len();
         while let Some(send) = queues.sends.get_mut(queues.sends_posted) {
-            let to = self.destinations[send.to.index as usize].0;
+            let to = self.destinations[send.to.index as usize];
             let had_room = match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, queues.prefix)) {
                 None => self.send(queues, SENDS),
                 Some(None) => self.send(queues, 1),

@@ -79,7 +79,7 @@ impl World {
         let switch = Switch::new(seed, faults, None);
         let card = |port: u32| {
             let address =
-                Address { reach: vec!["simulation".into()], bytes: port.to_le_bytes().into() };
+                Address { reach: ["simulation".into()].into(), bytes: port.to_le_bytes().into() };
             Card {
                 host: format!("host{}", hosts[port as usize]).into(),
                 is_crowded: seed % 5 == 4,
