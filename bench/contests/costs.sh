@@ -5,7 +5,7 @@
 instructions() {
   local rounds=$((4000 / $2 + 50))
   # shellcheck disable=SC2016 # The inner shell expands it.
-  local count='env "SPINWIRE_FABRIC=$1" valgrind --tool=callgrind --callgrind-out-file=/dev/null \
+  local count='env "SPINWIRE_FABRIC=$1" valgrind --fair-sched=yes --tool=callgrind --callgrind-out-file=/dev/null \
     --toggle-collect="*lockstep*counted*" "$2" lockstep "$3" "$4" 2>&1 | sed -n "s/.*Collected : //p"'
   "${within[@]}" "$(printf '%q ' bash -c "$count" - "$1" "$costs" "$2" $rounds)" |
     awk -v messages=$((2 * rounds * $2)) '$1 > 0 { print $1 / messages }'

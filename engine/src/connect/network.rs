@@ -341,12 +341,15 @@ impl Network {
             let (fabric, counters) = (&mut *self.fabric, &self.counters);
             connection.is_due = connection.has_due(now)
                 && !connection.transmit(now, (peer, table), fabric, self.patience, counters);
-            if let Some(link) = connection.link() {
-                link.rest(workspaces);
-            }
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
                 timed.push(peer);
+            }
+            // One that is listed comes by again, so a link in steady use keeps its workspace.
+            if !connection.is_timed
+                && let Some(link) = connection.link()
+            {
+                link.rest(workspaces);
             }
             self.next_timer = self.next_timer.min(deadline);
             connection.is_due

@@ -152,6 +152,7 @@ impl Sender {
     }
 
     /// Takes in what a header says about our datagrams.
+    #[inline(always)]
     pub fn on_ack(
         &mut self,
         header: &Header,
@@ -164,19 +165,15 @@ impl Sender {
         let age = (self.newest_serial as u16).wrapping_sub(header.echo.get());
         let echo = self.newest_serial.saturating_sub(age.into());
         let (flying, probes) = (self.flying, self.probes);
-        for index in 0..if bitmap.is_some() { self.sent } else { acked } {
-            let is_marked = |bit: usize| {
-                bitmap.and_then(|bits| bits.get(bit / 8)).is_some_and(|b| b >> (bit % 8) & 1 == 1)
-            };
-            // The bitmap's first bit stands for the first gap, so it is never believed.
-            if (index < acked || (index > acked && is_marked(index - acked)))
-                && let Some([first, last]) = self.mark_arrived(index)
-            {
-                self.congestion.on_acked(last.serial, flying);
-                let timed = [first, last].into_iter().find(|sent| sent.serial == echo);
-                if let Some(sent) = timed.filter(|_| header.ack_delay != u16::MAX) {
-                    let waited = Nanos::from(header.ack_delay.get()) * MICROSECOND;
-                    self.rtt.sample(at.arrival.since(sent.at), waited);
+        for index in 0..acked {
+            self.on_arrived(index, (header, echo), at, flying);
+        }
+        if let Some(bitmap) = bitmap {
+            // The first bit stands for the first gap, so it is never believed.
+            for index in acked + 1..self.sent {
+                let bit = index - acked;
+                if bitmap.get(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1) {
+                    self.on_arrived(index, (header, echo), at, flying);
                 }
             }
         }
@@ -194,16 +191,28 @@ impl Sender {
         self.find_losses(at.now);
     }
 
-    /// Returns the datagram's first and last transmission, if this is news.
-    fn mark_arrived(&mut self, index: usize) -> Option<[Transmission; 2]> {
+    /// `echo` is the serial that the header names, and `flying` what was in flight when it came.
+    #[inline(never)]
+    fn on_arrived(
+        &mut self,
+        index: usize,
+        (header, echo): (&Header, u64),
+        at: Moment,
+        flying: usize,
+    ) {
         let datagram = &mut self.queue.datagrams[index];
         match std::mem::replace(&mut datagram.stage, Stage::Arrived) {
             Stage::Flying => self.flying -= 1,
             Stage::Lost => self.lost -= 1,
-            Stage::Unsent | Stage::Arrived => return None,
+            Stage::Unsent | Stage::Arrived => return,
         }
         (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
-        Some([datagram.first, datagram.last])
+        self.congestion.on_acked(datagram.last.serial, flying);
+        let timed = if datagram.first.serial == echo { datagram.first } else { datagram.last };
+        if timed.serial == echo && header.ack_delay != u16::MAX {
+            let waited = Nanos::from(header.ack_delay.get()) * MICROSECOND;
+            self.rtt.sample(at.arrival.since(timed.at), waited);
+        }
     }
 
     fn find_losses(&mut self, now: Time) {

@@ -1,7 +1,6 @@
 //! The lists that a link needs only while it has work in hand.
 //!
-//! They pass from link to link, so a busy link allocates nothing and an
-//! idle one holds nothing.
+//! They pass from link to link, so a busy link allocates nothing and an idle one holds nothing.
 
 use std::collections::VecDeque;
 
@@ -39,9 +38,16 @@ impl Workspace {
 
 impl Link {
     /// Takes a workspace, unless it has one. To be called before the link is given any work.
-    #[inline]
+    #[inline(always)]
     pub fn equip(&mut self, spare: &mut Vec<Workspace>) {
-        if self.receiver.partial.capacity() == 0 && self.is_at_rest() {
+        if self.receiver.partial.capacity() == 0 {
+            self.take_workspace(spare);
+        }
+    }
+
+    #[inline(never)]
+    fn take_workspace(&mut self, spare: &mut Vec<Workspace>) {
+        if self.is_at_rest() {
             let Workspace { datagrams, early, partial } =
                 spare.pop().unwrap_or_else(Workspace::small);
             self.sender.queue.datagrams = datagrams;
@@ -50,7 +56,7 @@ impl Link {
     }
 
     /// Gives the workspace back, if there is nothing in it.
-    #[inline]
+    #[inline(never)]
     pub fn rest(&mut self, spare: &mut Vec<Workspace>) {
         if self.receiver.partial.capacity() > 0 && self.is_at_rest() {
             let mut datagrams = std::mem::take(&mut self.sender.queue.datagrams);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::bursts::Bursts;
 use super::engine::Engine;
 use super::levels::Block;
 use super::sleeping::Bed;
@@ -32,6 +33,7 @@ pub(super) struct Driver {
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
     is_packing: bool,
+    bursts: Bursts,
     calls_since_turn: u32,
     pub signals: Arc<Signals>,
     pub counters: Counters,
@@ -55,6 +57,7 @@ impl Driver {
             clock,
             now,
             is_packing: false,
+            bursts: Bursts::default(),
             calls_since_turn: 0,
             signals,
             counters,
@@ -165,10 +168,15 @@ impl Driver {
     /// batch.
     #[inline]
     pub fn send_soon(&mut self, peer: Peer) {
-        if !self.is_packing || self.engine.peers.batch_is_full(peer) {
+        let (peers, is_first) = (&mut self.engine.peers, !self.is_packing);
+        let at_once = match peers.is_far(peer) {
+            true => self.bursts.on_send(is_first) || peers.batch_is_full(peer),
+            false => is_first,
+        };
+        if at_once {
             self.send_now(peer);
-            self.is_packing = true;
         }
+        self.is_packing = true;
     }
 
     /// Sends the first frames of a collective that has begun, without the delay of a poll.
@@ -219,13 +227,14 @@ impl Driver {
     /// Ends a blocking call: nothing that could leave now is left waiting for the next one.
     #[inline(always)]
     pub fn settle(&mut self) {
-        if !self.is_settled() {
+        if self.is_packing || !self.engine.is_idle() {
             self.turn(&mut Lent::Nothing);
         }
     }
 
+    /// Whether non-blocking sends may be waiting for the next turn.
     #[inline(always)]
-    pub fn is_settled(&self) -> bool {
-        !self.is_packing && self.engine.is_idle()
+    pub fn is_packing(&self) -> bool {
+        self.is_packing
     }
 }

@@ -1,6 +1,7 @@
 //! The core and its public calls. Only this layer blocks or reads the clock.
 
 mod blocking;
+mod bursts;
 mod calling;
 mod closing;
 mod collecting;

@@ -68,7 +68,7 @@ pub(super) fn end<B: Payload>(
     let mut owner = home.borrow_mut();
     let driver = &mut *owner.enter();
     let success = id
-        .filter(|_| driver.is_settled())
+        .filter(|_| !driver.is_packing())
         .and_then(|id| Some((id, driver.engine.messages.success(id)?)));
     let (id, result) = match success {
         Some((id, envelope)) => (id, Ok(driver.engine.describe(envelope))),

@@ -21,10 +21,16 @@ pub(crate) fn prefetch_to_write(line: *const u8) {
 #[inline(always)]
 pub(crate) fn prefetch(bytes: &[u8]) {
     for line in bytes.chunks(64).map(<[u8]>::as_ptr) {
-        // SAFETY: as above.
+        // SAFETY: a prefetch changes nothing that a program can see, and never faults.
         #[cfg(target_arch = "x86_64")]
         unsafe {
             std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
         }
+        // SAFETY: as above.
+        #[cfg(target_arch = "aarch64")]
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        let _ = line;
     }
 }

@@ -18,6 +18,7 @@ use crate::counters::{Counter, Counters};
 use crate::fabric::BATCH;
 use crate::names::Peer;
 use crate::sys::alarm::Buzzer;
+use crate::sys::cache::prefetch;
 use crate::sys::remote::Token;
 use crate::sys::vigil;
 use crate::wire::Farewell;
@@ -29,6 +30,8 @@ const SWEEP: u32 = 4096;
 const SNATCH: u32 = 8;
 /// So few rings cost less to poll than a bell costs to ring.
 const ALWAYS_POLLED: usize = 4;
+/// A record below this length may be many short frames, each of which would wait for its own line.
+const PACKED: usize = 1024;
 
 /// What the reader of a record wants next.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,8 +72,8 @@ impl Inlet {
             && let Some(record) = self.reader.peek().ok()?
         {
             let frames = self.frames(&record)?;
-            if frames.len() < 1024 {
-                crate::sys::cache::prefetch(frames);
+            if frames.len() < PACKED {
+                prefetch(frames);
             }
             let flow = deliver(self.peer, frames);
             self.release(record);

@@ -65,7 +65,7 @@ impl Cursor {
 
 #[inline]
 fn lines_for(len: usize) -> usize {
-    (FLAG + len + LINE - 1) / LINE
+    (FLAG + len).div_ceil(LINE)
 }
 
 pub(super) struct Writer<S> {

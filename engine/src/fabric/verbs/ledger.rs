@@ -65,6 +65,11 @@ impl Ledger {
         Some((slot, self.id(0, slot)))
     }
 
+    #[inline]
+    pub fn free_receives(&self) -> usize {
+        self.free_receives.len()
+    }
+
     /// Takes back a slot that [`Ledger::complete`] lent.
     #[inline]
     pub fn free_receive(&mut self, slot: usize) {

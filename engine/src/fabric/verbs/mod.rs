@@ -138,7 +138,8 @@ impl Verbs {
                 Completed::Contradiction => self.counters.bump(Counter::BadCompletions),
             }
         }
-        if count > 0 {
+        // A few slots wait for an empty poll, so that an answer need not wait for them.
+        if ledger.free_receives() > if count > 0 { memory.depth / 16 } else { 0 } {
             self.queues.refill()?;
         }
         Ok(count)
