@@ -325,6 +325,30 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_sizes() {
+        let words = [
+            "0",
+            "7",
+            "18446744073709551615",
+            "9223372036854775808",
+            ":",
+            "k",
+            "G",
+            "iB",
+            "_",
+            " ",
+            "é",
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let text: String = (0..random.u8(..6)).filter_map(|_| random.choice(words)).collect();
+            for sizes in [text.parse(), Sizes::from_osu(&text)].into_iter().flatten() {
+                assert!((1..=65).contains(&sizes.iter().take(100).count()), "{text}");
+            }
+        }
+    }
+
+    #[test]
     fn sizes_are_read_as_people_type_them() {
         for text in ["4096", "4k", "4KiB", " 4 KB ", "4_096B"] {
             assert_eq!(sizes(text), Ok(vec![4096]), "{text}");

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::sys::words::Words;
 
+/// A new one goes at the end, since programs can see the numbers.
 macro_rules! counters {
-    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal,)+) => {
+    ($($(#[doc = $doc:literal])+ $variant:ident = $name:literal $(as $level:ident)?,)+) => {
         /// Something that a core counts, or a [level](Counter::is_level) that goes up and down.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -21,6 +22,15 @@ macro_rules! counters {
             pub fn name(self) -> &'static str {
                 match self {
                     $(Counter::$variant => $name,)+
+                }
+            }
+
+            /// Whether it says how things stand, and so also goes down. Except for the pinned bytes,
+            /// a level is that at the last [`Core::update_levels`](crate::Core::update_levels), or
+            /// the last look of a [`Monitor`](crate::monitor::Monitor).
+            pub fn is_level(self) -> bool {
+                match self {
+                    $(Counter::$variant => stringify!($($level)?) == "level",)+
                 }
             }
 
@@ -120,40 +130,31 @@ counters! {
     HousekeepingTurns = "housekeeping_turns",
 
     /// The bytes of the program's memory that are registered with an RDMA device.
-    PinnedBytes = "pinned_bytes",
+    PinnedBytes = "pinned_bytes" as level,
     /// The ranks, services and clients that this core is in contact with.
-    Peers = "peers",
+    Peers = "peers" as level,
     /// The mean of the smoothed round-trip times to peers on a network, in nanoseconds.
-    RoundTripNs = "round_trip_ns",
+    RoundTripNs = "round_trip_ns" as level,
     /// The longest smoothed round-trip time to a peer on a network, in nanoseconds.
-    LongestRoundTripNs = "longest_round_trip_ns",
+    LongestRoundTripNs = "longest_round_trip_ns" as level,
     /// Sends that have not ended.
-    OpenSends = "open_sends",
+    OpenSends = "open_sends" as level,
     /// Receives that have not ended.
-    OpenReceives = "open_receives",
+    OpenReceives = "open_receives" as level,
     /// Messages that wait for a receive.
-    WaitingMessages = "waiting_messages",
+    WaitingMessages = "waiting_messages" as level,
     /// Collectives that have not ended.
-    OpenCollectives = "open_collectives",
+    OpenCollectives = "open_collectives" as level,
     /// Calls of this core's that have not ended.
-    OpenCalls = "open_calls",
+    OpenCalls = "open_calls" as level,
     /// Calls of others that this core has not answered.
-    UnansweredCalls = "unanswered_calls",
+    UnansweredCalls = "unanswered_calls" as level,
     /// Datagrams that are packed or sent, and not acknowledged.
-    UnacknowledgedDatagrams = "unacknowledged_datagrams",
+    UnacknowledgedDatagrams = "unacknowledged_datagrams" as level,
     /// The blocks in the pools that datagrams are sent from.
-    PoolBlocks = "pool_blocks",
+    PoolBlocks = "pool_blocks" as level,
     /// The blocks of those pools that are in use.
-    PoolBlocksUsed = "pool_blocks_used",
-}
-
-impl Counter {
-    /// Whether it says how things stand, and so also goes down. Except for the pinned bytes, a
-    /// level is that at the last [`Core::update_levels`](crate::Core::update_levels), or the last
-    /// look of a [`Monitor`](crate::monitor::Monitor).
-    pub fn is_level(self) -> bool {
-        self as usize >= Counter::PinnedBytes as usize
-    }
+    PoolBlocksUsed = "pool_blocks_used" as level,
 }
 
 /// The words that come before the counters, which are the monitor's.

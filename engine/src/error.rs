@@ -9,7 +9,8 @@ use crate::names::{Rank, Tag};
 /// The result of a call into the engine.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call or a request failed. The core stays usable after any of these.
+/// Why a call or a request failed. The core stays usable after any of these. Its layout in
+/// memory is not promised.
 ///
 /// ```
 /// use spinwire::{Config, Core, Error, Tag};
@@ -106,7 +107,7 @@ pub enum Error {
     },
 
     /// Contact with the peer was never made.
-    #[error("cannot reach rank {rank} on {host}: {reason}")]
+    #[error("rank {rank} on {host} was never reached: {reason}")]
     #[non_exhaustive]
     Unreachable {
         /// The peer.
@@ -200,6 +201,14 @@ pub enum Error {
         bytes: usize,
     },
 
+    /// The core holds as many requests as it may, so this one was not started.
+    #[error("a core can hold {limit} requests; wait for some before starting more")]
+    #[non_exhaustive]
+    TooManyRequests {
+        /// How many that is. A send that was dropped counts until it has ended.
+        limit: usize,
+    },
+
     /// A setting has a value that cannot be used.
     #[error("{name}: {problem}")]
     #[non_exhaustive]
@@ -232,7 +241,11 @@ impl Error {
     }
 
     pub(crate) fn setup(reason: impl Display) -> Error {
-        Error::Setup { reason: reason.to_string().into() }
+        let reason = reason.to_string();
+        // Any step of the set-up may be the one that runs out of descriptors.
+        let lacks_advice = reason.contains("(os error 24)") && !reason.contains("ulimit -n");
+        let reason = if lacks_advice { reason + "; raise `ulimit -n`" } else { reason };
+        Error::Setup { reason: reason.into() }
     }
 }
 

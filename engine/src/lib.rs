@@ -19,21 +19,26 @@
 //! ```
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
-//! has the calls, [`Group`] the collectives, and [`Config`] the settings.
+//! has the calls, [`Group`] the collectives, and [`Config`] the settings. The API has types and traits of
+//! two other crates in it: `half` 2 and `serde` 1.
 
-// A map of the source. A module uses only those below it. The loop is `Engine::turn`, in
+// A map of the source. A module uses only those below it, except that `config` asks `job` to check
+// a launcher and an address, and `error` names why a call failed. The loop is `Engine::turn`, in
 // `runtime/engine.rs`.
 
 // What `spinwire doctor` reports.
 mod diagnosis;
 
-// The core, its loop and the public calls. Only this layer blocks or reads the clock.
+// The raw endpoint, and the public names for calls.
+pub mod datagram;
+pub mod rpc;
+
+// The core, its loop and the public calls. The layers from `calls` to `link` never block.
 mod runtime;
 
-pub mod datagram;
+// Rings between threads, and watching a core from outside.
 pub mod handoff;
 pub mod monitor;
-pub mod rpc;
 
 // Meeting peers outside the job, at a service's address.
 mod service;

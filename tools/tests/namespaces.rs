@@ -159,7 +159,7 @@ fn a_firewall_is_reported_with_the_addresses_that_were_tried() {
          SPINWIRE_PEER_TIMEOUT=300ms job a b"
     ));
     let expected =
-        ["cannot reach rank 1", "UDP from 10.1.0.1 to 10.1.0.2:", "is a firewall in the way?"];
+        ["was never reached", "UDP from 10.1.0.1 to 10.1.0.2:", "is a firewall in the way?"];
     assert!(expected.iter().all(|text| ended.stderr.contains(text)), "{}", ended.stderr);
 }
 

@@ -107,6 +107,22 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
+    fn a_device_that_is_removed_is_named_as_the_cause() {
+        let ended = run("ip link add doomed type veth peer name end && ip addr add 10.98.0.1/24 dev doomed &&
+            ip link set end up && ip link set doomed up && rdma link add zzz0 type rxe netdev doomed
+            SPINWIRE_PEER_TIMEOUT=2s $S bench latency --device zzz0 --fabric verbs --size 8 --duration 200s &
+            until (($(cat /sys/class/infiniband/zzz0/ports/1/hw_counters/sent_pkts) > 200)); do sleep 0.1; done
+            ip link delete doomed & wait %1; status=$?; wait; exit $status");
+        let is_named = ended.stderr.contains("this host's device has failed or gone");
+        assert!(
+            ended.status == Some(1) && is_named && ended.stderr.lines().count() < 20,
+            "{}",
+            ended.stderr
+        );
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
     fn falling_back_to_udp_is_announced_with_its_reason() {
         let script = "fabrics=(^shm udp); exec $S bench latency --size 8 --iters 5 --fabric ${fabrics[SPINWIRE_RANK]}";
         let ended = run(&format!("$S run -n 2 -- bash -c '{script}'"));
@@ -229,6 +245,23 @@ mod two_guests {
                 );
             }
         }
+    }
+
+    #[test]
+    #[ignore = "needs two Soft-RoCE guests"]
+    fn a_port_that_goes_down_and_up_costs_no_message() {
+        let sent = "$(</sys/class/net/eth0/statistics/tx_packets)";
+        let flap = format!(
+            "before={sent}; until (({sent} > before + 300)); do sleep 0.1; done
+             ip link set eth0 down; sleep 1; ip link set eth0 up"
+        );
+        let ended = run(&format!(
+            "{JOB} SPINWIRE_ROOT=10.99.0.1:7005 $S bench latency --size 4k --duration 5s --validate &
+             {}; wait $!",
+            if is_first_guest() { ":" } else { &flap }
+        ));
+        assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+        assert!(is_first_guest() || ended.stderr.contains("port error"), "{}", ended.stderr);
     }
 
     #[test]

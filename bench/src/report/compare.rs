@@ -1,6 +1,7 @@
 //! What has changed between two reports.
 
 use std::fmt;
+use std::io::Read;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -52,8 +53,14 @@ impl Figures {
 }
 
 fn read(path: &Path) -> Result<Stored, String> {
-    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
-    if bytes.contains(&0) {
+    const MAX_FILE: u64 = 256 << 20;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(format!("{path:?} is longer than the limit of {} MiB", MAX_FILE >> 20));
+    } else if bytes.contains(&0) {
         return Err(format!("{path:?} is not UTF-8 text; save it in that encoding"));
     }
     let no_report = |why: &dyn fmt::Display| {

@@ -92,6 +92,7 @@ const CLOSING: Fault = SPINWIRE_ERR_CLOSED.because("the core is closing");
 
 impl spinwire_core {
     pub(crate) fn new(core: Core) -> spinwire_core {
+        spinwire::foreign::untie(&core);
         let kept = Kept {
             requests: Handles::new("the request has ended, or is not this core's"),
             groups: Groups::new(core.world()),

@@ -32,7 +32,7 @@ pub enum spinwire_result {
     SPINWIRE_ERR_SETTING = 6,
     /// The job could not be formed, or a fabric could not be opened.
     SPINWIRE_ERR_SETUP = 7,
-    /// Memory has run out.
+    /// Memory has run out, or the core holds too many requests.
     SPINWIRE_ERR_NO_MEMORY = 8,
     /// The core's time-out has passed.
     SPINWIRE_ERR_TIMED_OUT = 9,
@@ -127,7 +127,7 @@ fn of_error(error: &Error) -> spinwire_result {
         Error::Mismatch { .. } => SPINWIRE_ERR_MISMATCH,
         Error::Revoked { .. } => SPINWIRE_ERR_REVOKED,
         Error::Call { failure, .. } => of_failure(*failure),
-        Error::OutOfMemory { .. } => SPINWIRE_ERR_NO_MEMORY,
+        Error::OutOfMemory { .. } | Error::TooManyRequests { .. } => SPINWIRE_ERR_NO_MEMORY,
         Error::Setting { .. } => SPINWIRE_ERR_SETTING,
         Error::Setup { .. } => SPINWIRE_ERR_SETUP,
         _ => SPINWIRE_ERR_INTERNAL,

@@ -135,7 +135,8 @@ pub extern "C" fn spinwire_try_probe(
 /// Starts a send. `data` must stay as it is until the request has been released.
 ///
 /// The first after a poll leaves at once. Later ones are packed together, and leave when they fill
-/// a batch or at the next poll or wait.
+/// a batch or at the next poll or wait. While sends to a network keep coming in bursts of 8 or more,
+/// the first is packed too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_isend(
     core: Option<&spinwire_core>,

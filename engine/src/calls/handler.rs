@@ -176,7 +176,7 @@ impl Context<'_> {
     }
 
     /// Starts a call. `then` runs once it has ended, wherever a handler could, and gets the reply
-    /// in the request's buffer.
+    /// in the request's buffer, or in a copy if that was not made from a vector.
     pub fn call(
         &mut self,
         peer: PeerId,

@@ -115,6 +115,7 @@ impl Config {
     }
 
     /// The variable and the value of each setting that is not at its default, except for the key.
+    #[doc(hidden)]
     pub fn changes(&self) -> Vec<(&'static str, String)> {
         let default = Config::default();
         let changed = SETTINGS.iter().filter(|it| (it.show)(self) != (it.show)(&default));

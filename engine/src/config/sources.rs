@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::Read;
 
 use super::settings::{Config, SETTINGS, Setting};
 use super::value::{nearest, unknown};
 use crate::error::{Error, Result};
+
+/// A table of service levels for thousands of ports fits.
+const MAX_FILE: u64 = 64 << 20;
 
 const PREFIX: &str = "SPINWIRE_";
 const CONFIG: &str = "SPINWIRE_CONFIG";
@@ -93,7 +97,13 @@ fn find(name: &str) -> Result<&'static Setting, String> {
 /// The text of a file that a person wrote, without a byte order mark.
 pub(crate) fn read_text(path: impl AsRef<std::path::Path>) -> Result<String, String> {
     let path = path.as_ref();
-    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
+        .map_err(|error| format!("cannot read {path:?}: {error}"))?;
+    if bytes.len() as u64 > MAX_FILE {
+        return Err(format!("{path:?} is longer than the limit of {} MiB", MAX_FILE >> 20));
+    }
     let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text =
         text.ok_or_else(|| format!("{path:?} is not UTF-8 text; save it in that encoding"))?;
@@ -153,5 +163,50 @@ fn as_text(value: &toml::Value) -> Option<String> {
             Some(list.iter().map(as_text).collect::<Option<Vec<_>>>()?.join(","))
         }
         toml::Value::Datetime(_) | toml::Value::Table(_) => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_every_setting_and_a_file_of_them() {
+        use crate::tests::fuzz::fuzz_text;
+        let file = "cores = 2\npin = false\npeer_timeout = \"1.5s\"\nfabric = [\"shm\", \"udp\"]\n";
+        fuzz_text(&[file], 0.5, |text| {
+            let mut config = Config::default();
+            apply_toml(&mut config, text).is_ok() && config.check().is_ok()
+        });
+        let values = [
+            "2",
+            "0x8001",
+            "4KiB",
+            "1.5s",
+            "off",
+            "^shm,udp",
+            "loss=1%,seed=7",
+            "fe80::1",
+            "sleep",
+        ];
+        fuzz_text(&values, 0.2, |text| {
+            // The one that names a file would open whatever the text names.
+            let settings = SETTINGS.iter().filter(|setting| !setting.key.ends_with("_file"));
+            let takes = |setting: &&Setting| {
+                let mut config = Config::default();
+                let is_read = config.set(setting.key, text).is_ok();
+                is_read && config.check().is_ok() && !config.changes().is_empty()
+            };
+            // Three take any text.
+            settings.filter(takes).count() > 3
+        });
+    }
+
+    #[test]
+    fn an_endless_file_is_refused() {
+        assert_eq!(
+            read_text("/dev/zero").unwrap_err(),
+            "\"/dev/zero\" is longer than the limit of 64 MiB"
+        );
     }
 }

@@ -144,4 +144,10 @@ mod tests {
             assert_eq!(service_levels(text).unwrap_err(), expected);
         }
     }
+
+    #[test]
+    fn fuzz_service_levels() {
+        let samples = ["# note\n7 3\n5 0x7 2\nfe80::1 10.0.0.1 15\n"];
+        crate::tests::fuzz::fuzz_text(&samples, 1.0, |text| service_levels(text).is_ok());
+    }
 }

@@ -98,7 +98,7 @@ fn narrow<T: TryFrom<u32>>(text: &str) -> Result<T, String> {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    let tidy = text.to_ascii_lowercase();
+    let tidy = text.to_ascii_lowercase().replace('_', "");
     let digits = tidy.trim_end_matches('b').trim_end_matches('i');
     let scaled = |suffix, unit| digits.strip_suffix(suffix).map(|digits| (digits, unit));
     let (digits, unit) = scaled('k', 1 << 10)

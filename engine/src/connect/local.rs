@@ -7,6 +7,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::Once;
 
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
@@ -192,9 +193,11 @@ impl Local {
                         partings.push((peer, error.map(|e| cannot("hear it", &e.into()))))
                     }
                     None => {
-                        error.into_iter().for_each(|e| {
-                            tracing::warn!("refusing a caller: {}", cannot("hear it", &e.into()))
-                        });
+                        if let Some(error) = error {
+                            let reason = cannot("hear it", &error.into());
+                            static WARNED: Once = Once::new();
+                            WARNED.call_once(|| tracing::warn!("refusing a caller: {reason}"));
+                        }
                         strangers.push(line);
                     }
                 },

@@ -18,7 +18,7 @@ use crate::memory::{Pool, Tail};
 use crate::names::{FabricKind, Peer};
 use crate::pinning::Cache;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
-use crate::wire::datagram::Header;
+use crate::wire::datagram::{Header, stamped};
 use crate::wire::frame::Head;
 use crate::wire::greeting::{Greeting, Refusal};
 use crate::wire::rpc::are_calls;
@@ -181,8 +181,9 @@ impl Network {
             }
             let found = Header::parse(datagram).and_then(|parts| {
                 let peer = Peer((parts.0.link_id.get() & PEER_MASK) as u32);
-                let connection =
-                    roster.touch(peer).filter(|known| parts.0.link_id == known.link_id)?;
+                let connection = roster
+                    .touch(peer)
+                    .filter(|known| parts.0.link_id == stamped(known.link_id, parts.1.len()))?;
                 Some((parts, peer, connection))
             });
             let Some((parts, peer, connection)) = found else {

@@ -252,7 +252,7 @@ impl Table {
             (None, _) => self.error(peer).to_string(),
             (Some(guest), Some(Fate::Lost(reason))) => format!("{} is lost: {reason}", guest.title),
             (Some(guest), Some(Fate::Unreachable(reason))) => {
-                format!("cannot reach {}: {reason}", guest.title)
+                format!("{} was never reached: {reason}", guest.title)
             }
             (Some(guest), _) => format!("the connection to {} was closed", guest.title),
         };

@@ -97,6 +97,7 @@ impl Diagnosis {
 
     /// Plans for the machine in an XML file of hwloc's, with all its CPUs allowed and all its RDMA
     /// ports active.
+    #[doc(hidden)]
     pub fn of_topology(config: &Config, file: impl AsRef<Path>) -> Result<Diagnosis> {
         let (settings, file) = (config.parse()?, file.as_ref());
         let machine = read_text(file).and_then(|xml| {

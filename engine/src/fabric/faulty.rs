@@ -19,6 +19,9 @@ pub(crate) trait Saboteur: Send {
         false
     }
 
+    /// Makes up datagrams that arrive just before a true one.
+    fn forge(&mut self, _datagram: &[u8], _deliver: impl FnMut(&[u8])) {}
+
     fn before_poll(&mut self, _: &mut dyn Fabric) {}
 }
 
@@ -73,6 +76,7 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         let Faulty { inner, saboteur, held, held_from, polls_left } = self;
         saboteur.before_poll(&mut **inner);
         let count = inner.poll(&mut |datagram, origin, pool| {
+            saboteur.forge(datagram, |forgery| deliver(forgery, origin, pool));
             let (copies, is_late) = saboteur.fate();
             if is_late && *polls_left == 0 {
                 held.clear();

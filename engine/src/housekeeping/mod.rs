@@ -81,6 +81,10 @@ impl Signals {
         turns
     }
 
+    pub fn call_attention(&self) {
+        self.attention.store(true, Ordering::Release);
+    }
+
     /// Whether a watched descriptor has become readable since the last call.
     #[inline]
     pub fn take_attention(&self) -> bool {
@@ -123,7 +127,7 @@ impl Watch {
         }
         ready.clear();
         let _ = epoll::wait(&self.epoll, spare_capacity(ready), Some(&Timespec::default()));
-        signals.attention.store(true, Ordering::Release);
+        signals.call_attention();
         ready.iter().all(|event| event.data.u64() != STOP)
     }
 }
@@ -152,7 +156,7 @@ impl Housekeeper {
             let mut ready = Vec::with_capacity(4);
             while shared.sleep(pause, &mut ready, &signals) {
                 if is_asked() {
-                    signals.attention.store(true, Ordering::Release);
+                    signals.call_attention();
                     signals.waker.wake_by_ref();
                 }
                 let latest = signals.turns.load(Ordering::Relaxed);

@@ -103,3 +103,22 @@ fn proof(secret: &Key, nonce: &Nonce) -> [u8; 16] {
 fn malformed(process: u32) -> String {
     format!("the exchange has garbled what process {process} gave it")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_what_the_programs_allgather_returns() {
+        crate::tests::fuzz::fuzz(&[[0; HEADER + 16]], 0.1, |noise| {
+            let mut noise = noise.iter();
+            let mut allgather = |own: &[u8], all: &mut [u8]| {
+                all.copy_from_slice(own);
+                all.iter_mut().zip(&mut noise).for_each(|(byte, noise)| *byte ^= noise);
+                Ok(())
+            };
+            let mut carrier = Carrier::new(0, 1, &mut allgather).unwrap();
+            carrier.round(&Key::new(b"fuzz"), &[1; 16], Ok(vec![2; 9])).is_ok()
+        });
+    }
+}

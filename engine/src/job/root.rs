@@ -41,6 +41,7 @@ pub(super) struct Root {
     secret: Key,
     job_id: Nonce,
     last_refusal: Option<String>,
+    refusals: u64,
     /// The limit on open files, if it had to be raised for a socket to each process.
     file_limit: Option<Rlimit>,
 }
@@ -62,6 +63,7 @@ impl Root {
             secret,
             job_id,
             last_refusal: None,
+            refusals: 0,
             file_limit,
         }
     }
@@ -142,16 +144,24 @@ impl Root {
             {
                 if !is_ready {
                     self.callers.push_back(caller);
-                } else if let Err(reason) = self.hear_caller(caller)
-                    && self.last_refusal.as_ref() != Some(&reason)
-                {
-                    tracing::warn!("refused a caller at the job's root: {reason}");
-                    self.last_refusal = Some(reason);
+                } else if let Err(reason) = self.hear_caller(caller) {
+                    self.note_refusal(reason);
                 }
             }
             self.take_calls().map_err(|error| format!("process 0 cannot take calls: {error}"))?;
         }
         Ok(())
+    }
+
+    /// Strangers must not flood the log.
+    fn note_refusal(&mut self, reason: String) {
+        if self.last_refusal.as_ref() != Some(&reason) {
+            self.refusals += 1;
+            if self.refusals <= 4 || self.refusals.is_power_of_two() {
+                tracing::warn!("refused a caller at the job's root: {reason}");
+            }
+            self.last_refusal = Some(reason);
+        }
     }
 
     fn name_missing(&self) -> String {
@@ -180,7 +190,14 @@ impl Root {
             let mut stream = match self.listener.as_ref().map(Stream::accept) {
                 Some(Ok(stream)) => stream,
                 Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
-                    return Err(io::Error::other(format!("{error}; raise `ulimit -n`")));
+                    // With more callers than are awaited, strangers have taken the descriptors.
+                    let awaited = self.members.iter().filter(|member| member.is_none()).count();
+                    if self.callers.len() < awaited {
+                        return Err(error);
+                    } else if self.callers.len() > awaited {
+                        self.callers.pop_front();
+                    }
+                    break;
                 }
                 _ => break,
             };

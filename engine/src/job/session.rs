@@ -17,6 +17,7 @@ const MAGIC: &[u8; 8] = b"spinwire";
 /// The most that is read from someone who has not shown the key.
 pub(crate) const MAX_OPENING: usize = 256;
 pub(super) const MAX_CLAIM: usize = 1 << 20;
+const MAX_UNPACKED: usize = u32::MAX as usize;
 
 pub(crate) type Nonce = [u8; 16];
 
@@ -36,7 +37,8 @@ pub(super) fn pack(contributions: &[Vec<u8>]) -> Vec<u8> {
 }
 
 pub(super) fn unpack(packed: &[u8]) -> Option<Vec<Vec<u8>>> {
-    postcard::from_bytes(&miniz_oxide::inflate::decompress_to_vec(packed).ok()?).ok()
+    let bytes = miniz_oxide::inflate::decompress_to_vec_with_limit(packed, MAX_UNPACKED).ok()?;
+    postcard::from_bytes(&bytes).ok()
 }
 
 pub(crate) fn opening(nonce: &Nonce) -> Vec<u8> {
@@ -89,5 +91,19 @@ mod tests {
         assert_eq!(read_opening(&message), Ok([7; 16]));
         message[8] = 2;
         assert!(read_opening(&message).unwrap_err().starts_with("it speaks version 2 of the wire"));
+    }
+
+    #[test]
+    fn fuzz_the_handshake() {
+        use crate::tests::fuzz::fuzz;
+        fuzz(&[opening(&[7; 16])], 1.0, |message| read_opening(message).is_ok());
+        fuzz(&[pack(&[vec![1; 300], vec![], vec![2, 3]])], 0.2, |packed| unpack(packed).is_some());
+        let session = || Session::new(&Key::new(b"fuzz"), &[1; 16], &[2; 16]);
+        let claim = encode(&Claim { process: 1, processes: 2, contribution: vec![3; 20] });
+        fuzz(&[claim], 0.1, |bytes| {
+            let sealed = session().next_key().seal(bytes);
+            let _ = session().open::<Verdict>(&sealed);
+            session().open::<Claim>(&sealed).is_some()
+        });
     }
 }

@@ -239,4 +239,10 @@ mod tests {
             assert!(message.contains("is not HOST:PORT"), "{message}");
         }
     }
+
+    #[test]
+    fn fuzz_addresses() {
+        let samples = ["node1:7000", "[fd00::1]:7000", "10.0.0.1:1", "@name"];
+        crate::tests::fuzz::fuzz_text(&samples, 1.0, |text| RootAddress::parse(text).is_ok());
+    }
 }

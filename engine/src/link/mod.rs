@@ -16,10 +16,10 @@ use zerocopy::{FromZeros, IntoBytes};
 use crate::counters::{Counter, Counters};
 use crate::fabric::{Fabric, Path};
 use crate::memory::{Pool, Tail};
-use crate::time::{MICROSECOND, Nanos, Time};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::Farewell;
 use crate::wire::datagram::{
-    ACK, Bitmap, DATA, FAILED, FITS, GAPS, GOODBYE, HEADER, Header, TRIAL,
+    ACK, Bitmap, DATA, FAILED, FITS, GAPS, GOODBYE, HEADER, Header, TRIAL, stamped,
 };
 use crate::wire::frame::Head;
 use receiver::Receiver;
@@ -47,10 +47,14 @@ pub(crate) struct Patience {
 impl Patience {
     /// Even at the longest interval, this many questions go unanswered before a peer is lost.
     const QUESTIONS: Nanos = 32;
+    /// Losses come in bursts of so many datagrams as well as of so much time. Slower probes would
+    /// take seconds to use up such a burst, and leave a link idle for long after an outage.
+    const LONGEST_WAIT: Nanos = 32 * MILLISECOND;
 
     /// The wait after `attempts` unanswered questions.
     pub fn back_off(self, first: Nanos, attempts: u32) -> Nanos {
-        first.saturating_mul(1 << attempts.min(32)).min(self.timeout / Self::QUESTIONS)
+        let longest = Self::LONGEST_WAIT.max(4 * first).min(self.timeout / Self::QUESTIONS);
+        first.saturating_mul(1 << attempts.min(32)).min(longest)
     }
 }
 
@@ -134,7 +138,7 @@ impl Link {
     fn try_sizes(&mut self, now: Time, fabric: &mut dyn Fabric, path: Path) {
         let header = |kind, size: usize| Header {
             kind,
-            link_id: self.link_id.into(),
+            link_id: stamped(self.link_id, if kind == TRIAL { size - HEADER } else { 0 }),
             seq: (size as u32).into(),
             ..Header::new_zeroed()
         };
@@ -168,7 +172,7 @@ impl Link {
         if !self.sizing.is_quiet(now) {
             self.try_sizes(now, fabric, path);
         }
-        let mut header = Header { link_id: self.link_id.into(), ..Header::new_zeroed() };
+        let mut header = Header::new_zeroed();
         self.receiver.stamp(&mut header, now);
         let (is_silent, was_spilled) = (self.sender.is_silent(), self.sender.queue.is_spilled);
         if was_spilled {
@@ -177,8 +181,9 @@ impl Link {
         let mut carried_ack = false;
         let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
             let (seq, serial) = (datagram.seq.0.into(), datagram.serial.into());
-            let header =
-                Header { kind: DATA, flags: datagram.flags | header.flags, seq, serial, ..header };
+            let len = datagram.body.map_or(0, |block| fabric.pool().len_with_tail(block));
+            let (flags, link_id) = (datagram.flags | header.flags, stamped(self.link_id, len));
+            let header = Header { kind: DATA, flags, seq, serial, link_id, ..header };
             let staged = fabric.stage(path, header.as_bytes(), datagram.body);
             carried_ack |= staged && !header.has(GAPS);
             staged
@@ -188,9 +193,11 @@ impl Link {
         }
         if !carried_ack && now >= self.receiver.ack_at() {
             let mut ack = [0; HEADER + size_of::<Bitmap>()];
-            ack[..HEADER].copy_from_slice(Header { kind: ACK, ..header }.as_bytes());
+            let len = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
+            let link_id = stamped(self.link_id, len);
+            ack[..HEADER].copy_from_slice(Header { kind: ACK, link_id, ..header }.as_bytes());
             ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
-            if !fabric.stage(path, if header.has(GAPS) { &ack } else { &ack[..HEADER] }, None) {
+            if !fabric.stage(path, &ack[..HEADER + len], None) {
                 return false;
             }
             counters.bump(Counter::AcksSent);

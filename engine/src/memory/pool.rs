@@ -100,6 +100,11 @@ impl Pool {
         self.usage[block.0 as usize].len as usize
     }
 
+    #[inline]
+    pub fn len_with_tail(&self, block: &Block) -> usize {
+        self.len(block) + self.tail(block).map_or(0, |tail| tail.bytes.len())
+    }
+
     /// Makes a block that is not on loan `len` bytes longer, and returns those to be written.
     #[inline]
     pub fn extend(&mut self, block: &Block, len: usize) -> &mut [u8] {

@@ -14,9 +14,11 @@
 mod census;
 mod credit;
 mod data;
+mod ending;
 #[allow(unsafe_code)]
 mod gathers;
 mod inbound;
+mod intake;
 mod limits;
 mod matching;
 mod outbound;
@@ -28,17 +30,17 @@ pub use data::Memory;
 pub(crate) use data::{Cursor, Data, Lent, total_len};
 pub(crate) use limits::{Limits, cost};
 pub(crate) use matching::{Envelope, Pattern};
-pub(crate) use requests::{Failure, Outcome};
+pub(crate) use requests::{Failure, MAX_REQUESTS, Outcome};
 
-use crate::connect::{Departure, Flow, Peers, Route};
+use crate::connect::{Departure, Peers, Route};
 use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
 use crate::time::Time;
-use crate::wire::frame::{Control, Frame, Head, Label, Other, RequestId};
+use crate::wire::frame::{Control, Frame, Label, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
-use requests::{Requests, State, Transfer, Way};
+use requests::{Requests, State, Way};
 
 /// What a request is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +62,8 @@ pub(crate) struct Messages {
     inbound: Inbound,
     /// Peers that broke the protocol. Nothing more of theirs is read.
     expelled: Vec<Peer>,
+    /// The peer of a send that was one request too many, and that nobody collected.
+    pub refused: Option<Peer>,
 }
 
 impl Messages {
@@ -69,6 +73,7 @@ impl Messages {
             outbound: Outbound::new(limits, counters.clone()),
             inbound: Inbound::new(limits, counters.clone()),
             expelled: Vec::new(),
+            refused: None,
         }
     }
 
@@ -158,6 +163,9 @@ impl Messages {
         self.requests[slot].data = Data::new(memory, to.len);
         match outcome {
             Some(outcome) => self.requests[slot].state = State::Done(outcome),
+            None if self.requests.are_too_many() => {
+                self.requests[slot].state = State::Done(Err(Failure::TooMany(Some(to.peer))));
+            }
             None => self.outbound.queue(&mut self.requests, slot, to),
         }
     }
@@ -168,6 +176,9 @@ impl Messages {
         let slot = id.slot();
         self.requests[slot].data.renew();
         match pattern {
+            Ok(_) if self.requests.are_too_many() => {
+                self.requests[slot].state = State::Done(Err(Failure::TooMany(None)));
+            }
             Ok(pattern) => {
                 self.requests[slot].state = State::Posted(pattern);
                 if self.inbound.try_post(&self.requests, slot, &pattern) {
@@ -249,22 +260,6 @@ impl Messages {
         self.requests.find(id).is_some_and(|slot| self.requests[slot].is_exposed)
     }
 
-    /// Cancels a request, unless it is too late for that, and starts to take back its memory.
-    /// Returns its peer if it has to wait for that one, and the memory is its own.
-    #[cold]
-    pub fn recall(&mut self, id: RequestId) -> Option<Peer> {
-        let slot = self.requests.find(id)?;
-        let request = &mut self.requests[slot];
-        let is_owned = !request.data.memory.is_borrowed();
-        let writer = request.state.peer().filter(|_| is_owned && !request.state.is_send());
-        match request.state {
-            State::Done(_) => {}
-            State::Confirming(_) => _ = self.outbound.withhold(request, false),
-            _ => self.cancel(slot),
-        }
-        writer
-    }
-
     pub fn awaits(&self, id: RequestId) -> Awaits {
         match self.requests.find(id).map(|slot| &self.requests[slot].state) {
             Some(State::Done(_)) if self.is_exposed(id) => Awaits::Room,
@@ -289,218 +284,10 @@ impl Messages {
         self.outbound.moved(peer).wrapping_add(own)
     }
 
-    /// Asks for an announced send back. It ends as cancelled if it had not been matched yet, and
-    /// otherwise goes on. Any other request is left alone.
-    pub fn ask_to_withdraw(&mut self, send: RequestId) {
-        if let Some(slot) = self.requests.find(send)
-            && let State::Announced(Envelope { peer, label, .. }) = self.requests[slot].state
-        {
-            self.outbound.control(peer, Control::Withdraw { label, send });
-        }
-    }
-
-    /// The message of a request that has succeeded, and can be [vacated](Messages::vacate).
-    #[inline(always)]
-    pub fn success(&self, id: RequestId) -> Option<Envelope> {
-        let request = &self.requests[self.requests.find(id)?];
-        match &request.state {
-            State::Done(Ok(Envelope { peer, label, len })) if !request.is_exposed => {
-                Some(Envelope { peer: *peer, label: *label, len: *len })
-            }
-            _ => None,
-        }
-    }
-
-    /// Ends a request that has succeeded. The caller takes what its memory owns.
-    #[inline(always)]
-    pub fn vacate(&mut self, id: RequestId) -> &mut Memory {
-        self.requests.vacate(id.slot())
-    }
-
-    /// Takes a request's outcome and memory. One that has not ended is cancelled first. One that is
-    /// exposed keeps its memory, so a borrowed slice must have been [recalled](Messages::recall).
-    pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
-        let Some(slot) = self.requests.find(id) else {
-            return (Err(Failure::Cancelled), Memory::Lent);
-        };
-        if self.requests[slot].is_exposed {
-            self.recall(id);
-            let request = &mut self.requests[slot];
-            request.is_detached = true;
-            let outcome = match request.state {
-                State::Done(outcome) => outcome,
-                State::Confirming(envelope) => Ok(envelope),
-                _ => Err(Failure::Cancelled),
-            };
-            return (outcome, Memory::Lent);
-        }
-        let request = &mut self.requests[slot];
-        match request.state {
-            State::Done(_) => {}
-            // Too late: every byte has left. A flush still waits for the confirmation.
-            State::Confirming(envelope) => {
-                request.is_detached = true;
-                return (Ok(envelope), std::mem::take(&mut request.data.memory));
-            }
-            _ => self.cancel(slot),
-        }
-        let outcome = match self.requests[slot].state {
-            State::Done(outcome) => outcome,
-            _ => Err(Failure::Cancelled),
-        };
-        (outcome, self.requests.remove(slot))
-    }
-
-    #[cold]
-    fn cancel(&mut self, slot: usize) {
-        if self.requests[slot].state.is_send() {
-            self.outbound.cancel(&mut self.requests, slot);
-        } else {
-            self.fail(slot, Failure::Cancelled);
-        }
-    }
-
-    /// Ends a request that has not ended.
-    fn fail(&mut self, slot: usize, failure: Failure) {
-        if self.requests[slot].state.is_send() {
-            self.outbound.finish(&mut self.requests, slot, Err(failure));
-        } else {
-            self.inbound.fail(&mut self.requests, &mut self.outbound, slot, failure);
-        }
-    }
-
-    /// Gives up a request that nobody will collect: a send goes on, and anything else ends.
-    pub fn detach(&mut self, id: RequestId) {
-        match self.requests.find(id) {
-            Some(slot) if self.requests[slot].state.is_send() => {
-                self.requests[slot].is_detached = true
-            }
-            _ => drop(self.collect(id)),
-        }
-    }
-
     /// Lets a small blocking send return if it would otherwise wait for a match.
     pub fn try_copy_aside(&mut self, id: RequestId, parts: &[&[u8]]) -> bool {
         let slot = self.requests.find(id);
         slot.is_some_and(|slot| self.outbound.try_copy_aside(&mut self.requests, slot, parts))
-    }
-
-    /// Takes in a record of frames from `peer`. Those of other layers go to `above`, which
-    /// answers `None` if one is impossible.
-    #[inline]
-    pub fn on_record(
-        &mut self,
-        peer: Peer,
-        mut record: &[u8],
-        lent: &mut Lent<'_, '_>,
-        mut above: impl FnMut(Other<'_>, &mut Lent<'_, '_>) -> Option<Flow>,
-    ) -> Flow {
-        let mut flow = Flow::More;
-        if self.expelled.contains(&peer) {
-            return flow;
-        }
-        while !record.is_empty() {
-            if Head::parse(record).is_some_and(|(head, _)| head.is_eager()) {
-                let around =
-                    Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
-                let was_blocking;
-                (record, was_blocking) = self.inbound.take_expected(around, peer, record);
-                flow = if was_blocking { Flow::Enough } else { flow };
-                if record.is_empty() {
-                    break;
-                }
-            }
-            let around =
-                &mut Around { requests: &mut self.requests, outbound: &mut self.outbound, lent };
-            let Some((frame, rest)) = Frame::parse(record) else { return self.expel(peer) };
-            let is_sound = match frame {
-                Frame::Eager { label, bytes } => {
-                    let envelope = Envelope { peer, label, len: bytes.len() };
-                    if self.inbound.on_eager(around, envelope, bytes) {
-                        flow = Flow::Enough;
-                    }
-                    true
-                }
-                Frame::Data { receive, bytes } => inbound::on_data(around, peer, receive, bytes),
-                Frame::Control(control) => self.on_control(peer, control, lent),
-                Frame::Other(raw) => above(raw, lent).map(|wish| flow = flow.max(wish)).is_some(),
-            };
-            if !is_sound {
-                return self.expel(peer);
-            }
-            record = rest;
-        }
-        flow
-    }
-
-    #[cold]
-    fn expel(&mut self, peer: Peer) -> Flow {
-        self.expelled.push(peer);
-        Flow::Enough
-    }
-
-    /// False if the frame is impossible. One about a request that has ended is merely late.
-    fn on_control(&mut self, peer: Peer, control: Control, lent: &mut Lent<'_, '_>) -> bool {
-        let Messages { requests, outbound, inbound, .. } = self;
-        let named = |id| requests.find_for(peer, id).map(|slot| (slot, requests[slot].state));
-        match control {
-            Control::Announce { label, send, len, ticket } => {
-                let Ok(len) = usize::try_from(len) else { return false };
-                let around = &mut Around { requests, outbound, lent };
-                inbound.on_announce(around, Envelope { peer, label, len }, (send, ticket));
-            }
-            Control::Reply { send, receive, len } => {
-                return outbound.on_reply(requests, peer, (send, receive), (len, None));
-            }
-            Control::Share { send, receive, len, target } => {
-                return outbound.on_reply(requests, peer, (send, receive), (len, Some(target)));
-            }
-            Control::Confirm { send } => match named(send) {
-                Some((slot, State::Confirming(envelope))) => {
-                    outbound.finish(requests, slot, Ok(envelope))
-                }
-                Some((slot, State::Sending(Transfer { envelope, .. })))
-                    if matches!(requests[slot].way, Way::Berth(_)) =>
-                {
-                    outbound.finish(requests, slot, Ok(envelope));
-                }
-                _ => {}
-            },
-            Control::Decline { send, closing, was_matched } => {
-                if let Some((slot, state)) = named(send).filter(|(_, state)| state.is_send()) {
-                    let failure = match state {
-                        _ if closing => Failure::Gone(peer),
-                        State::Announced(_) if !was_matched => Failure::Cancelled,
-                        _ => Failure::Aborted(peer),
-                    };
-                    self.fail(slot, failure);
-                }
-            }
-            Control::Withdraw { label, send } => {
-                // Otherwise it was matched, and the reply is on its way.
-                if inbound.on_withdraw(peer, label, send) {
-                    outbound.control(
-                        peer,
-                        Control::Decline { send, closing: false, was_matched: false },
-                    );
-                }
-            }
-            Control::Abort { receive } => {
-                if let Some((slot, State::Receiving(_))) = named(receive) {
-                    self.fail(slot, Failure::Aborted(peer));
-                }
-            }
-            Control::Credit { limit } => outbound.on_credit(peer, limit),
-            Control::Stalled { limit } => inbound.on_stalled(peer, limit),
-            Control::Ping { request } => outbound.control(peer, Control::Pong { request }),
-            Control::Pong { request } => {
-                if let Some((slot, State::Pinging(_))) = named(request) {
-                    let answer = Envelope { peer, label: Label::default(), len: 0 };
-                    requests[slot].state = State::Done(Ok(answer));
-                }
-            }
-        }
-        true
     }
 
     /// Fails what depends on peers that have gone, and packs what waits to be sent. Returns how
@@ -572,30 +359,5 @@ impl Messages {
     /// Peers for which a send failed after its call had returned.
     pub fn take_undelivered(&mut self) -> Vec<Peer> {
         std::mem::take(&mut self.outbound.undelivered)
-    }
-
-    /// Stops receiving for good. Sends go on, and their failures count as undelivered.
-    pub fn close(&mut self) {
-        self.inbound.close(&mut self.outbound);
-        for slot in self.requests.slots_where(|_| true) {
-            self.detach(self.requests.id(slot));
-        }
-    }
-
-    /// Gives up every send that has not ended.
-    pub fn cancel_sends(&mut self) {
-        for slot in self.requests.slots_where(State::is_send) {
-            self.cancel(slot);
-        }
-    }
-}
-
-impl Drop for Messages {
-    /// Neighbours must be done with the requests' memory before that is freed.
-    fn drop(&mut self) {
-        self.inbound.pulls.abandon(&mut self.requests);
-        for slot in self.requests.slots_where(State::is_send) {
-            self.outbound.withhold(&mut self.requests[slot], false);
-        }
     }
 }

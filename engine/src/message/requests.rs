@@ -10,13 +10,18 @@ use crate::wire::frame::{RequestId, Ticket};
 /// Why a request failed, in terms that the runtime turns into an `Error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Failure {
-    Truncated { envelope: Envelope, capacity: usize },
+    Truncated {
+        envelope: Envelope,
+        capacity: usize,
+    },
     Cancelled,
     Aborted(Peer),
     Gone(Peer),
     OutOfMemory(usize),
     NoSuchRank(Rank),
     ListTooLong,
+    /// With the peer of a send.
+    TooMany(Option<Peer>),
 }
 
 pub(crate) type Outcome = Result<Envelope, Failure>;
@@ -94,6 +99,9 @@ pub(super) enum Way {
     Gather(u32),
 }
 
+/// Beyond so many, a non-blocking call is refused unless it ends on the spot. They take 200 MiB.
+pub(crate) const MAX_REQUESTS: usize = 1 << 20;
+
 /// The id in a vacant slot. It names another slot, so nothing is found by it.
 const VACANT: RequestId = RequestId(u64::MAX);
 
@@ -145,6 +153,11 @@ impl Requests {
             way: Way::Undecided,
         });
         self.slots.len() as u32 - 1
+    }
+
+    #[inline(always)]
+    pub fn are_too_many(&self) -> bool {
+        self.slots.len() - self.vacant.len() > MAX_REQUESTS
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use super::arithmetic::{LOCATED, Scalar};
 /// [`bf16`](crate::bf16), one of those with its location ([`Located`]), or an array of elements.
 ///
 /// An [`Op`](crate::Op) works on each number of an array, and a [`CustomOp`](crate::CustomOp) on
-/// the array as a whole.
+/// the array as a whole. Of its supertraits, only `Copy`, `Send` and `'static` are promised.
 pub trait Element: Sealed {}
 
 /// Public only in name, so that [`Element`] can grow and cannot be implemented elsewhere.

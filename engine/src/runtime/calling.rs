@@ -9,9 +9,9 @@ use super::collecting::patience;
 use super::core::Core;
 use super::driver::Driver;
 use super::engine::Engine;
-use super::levels::Block;
 use super::request::Home;
 use super::waiting::Wait;
+use super::watching::Block;
 use crate::calls::{Failure, Handlers, Heir, Orphan, Orphans, PeerId, Procedure, Shortcut, Terms};
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
@@ -37,6 +37,7 @@ pub struct Answer {
     /// Why there is no reply, if there is none.
     pub result: Result<()>,
     /// The request's buffer. It now holds the reply, or still the request if the call never ran.
+    /// One that was not made from a vector has been copied, and this is the copy.
     pub buffer: Buffer,
 }
 
@@ -193,7 +194,7 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        match self.home.upgrade().as_deref().map(Home::try_borrow_mut) {
+        match self.home.upgrade().as_deref().map(|home| home.try_borrow_mut()) {
             Some(Ok(mut owner)) => owner
                 .enter_to_drop()
                 .into_iter()

@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::waiting::Wait;
+use super::waiting::{Idling, Wait};
 use crate::calls::Failure;
 use crate::error::{Error, Result};
 use crate::message::Lent;
+use crate::names::Peer;
 use crate::wire::Farewell;
 
 /// How long a goodbye is repeated. A peer that has itself gone never acknowledges it.
@@ -45,6 +46,15 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
     wait_for(driver, linger(wait), |engine| engine.peers.has_left());
     mismatch.map_or(undelivered, Err).and(overdue.map_or(Ok(()), Err))
+}
+
+/// A core that was leaked on a thread that has ended would keep its peers waiting for ever.
+#[cold]
+pub(super) fn close_forgotten(driver: &mut Driver) {
+    let rank = driver.engine.peers.table.rank(Peer::OWN);
+    tracing::warn!("rank {rank} has failed: its thread ended without dropping the core");
+    driver.hook = None;
+    let _ = close(driver, linger(Wait { idling: Idling::Yield, deadline: None }), Farewell::Failed);
 }
 
 fn linger(wait: Wait) -> Wait {

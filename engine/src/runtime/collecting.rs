@@ -2,8 +2,8 @@
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::levels::Block;
 use super::waiting::{Idling, Wait};
+use super::watching::Block;
 use crate::collective::{GroupId, Lengths, Order, TaskId};
 use crate::error::Result;
 use crate::message::Lent;

@@ -1,6 +1,5 @@
 //! The type that programs use. Each call enters the driver and hands over to a sibling module.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,7 +9,8 @@ use super::collective::Collective;
 use super::driver::Driver;
 use super::group::Group;
 use super::request::{Completion, Home, Payload, PayloadMut, Private, Request};
-use super::setup::{Identity, Seat, join};
+use super::seat::{Identity, Seat};
+use super::setup::join;
 use super::sleeping::Bed;
 use super::waiting::Wait;
 use super::{blocking, closing, nonblocking};
@@ -28,6 +28,7 @@ use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::reduction::{Element, Operator};
 use crate::service::Desk;
 use crate::sys::cpu::Pinned;
+use crate::sys::thread::Thread;
 use crate::wire::Farewell;
 
 /// One rank of a job: a thread's own queues, and the calls that use them.
@@ -70,10 +71,11 @@ impl Core {
         join(config)?.pop().ok_or(Error::InvalidArgument { reason })?.open()
     }
 
-    pub(super) fn take(Seat { housekeeper, owner, identity }: Seat) -> Result<Core> {
+    pub(super) fn take(Seat { housekeeper, mut owner, identity }: Seat) -> Result<Core> {
         let pin =
             |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
-        let home = Rc::new(RefCell::new(owner));
+        owner.enter().thread = Some(Thread::current());
+        let home = Home::new(owner);
         Ok(Core {
             _pinned: identity.cpu.map(pin).transpose()?,
             housekeeper,
@@ -295,7 +297,8 @@ impl Core {
     /// Starts a send. Any error, and the buffer, come back through the request.
     ///
     /// The first after a poll leaves at once. Later ones are packed together, and leave when they
-    /// fill a batch or at the next poll, wait or blocking call.
+    /// fill a batch or at the next poll, wait or blocking call. While sends to a network keep
+    /// coming in bursts of 8 or more, the first is packed too.
     ///
     /// ```
     /// use spinwire::{Buffer, Config, Core, Tag};

@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 
 use super::bursts::Bursts;
 use super::engine::Engine;
-use super::levels::Block;
 use super::sleeping::Bed;
+use super::strays::Strays;
+use super::watching::Block;
 use crate::counters::{Counter, Counters};
 use crate::housekeeping::Signals;
 use crate::message::Lent;
 use crate::names::{Peer, Rank, Tag};
 use crate::sys::clock::Clock;
+use crate::sys::thread::Thread;
 use crate::time::Time;
 use crate::wire::frame::RequestId;
 
@@ -29,6 +31,8 @@ pub(super) struct Driver {
     /// What the program has asked to be run while it waits.
     pub hook: Option<Box<dyn FnMut() + Send>>,
     pub blocked_on: Option<Block>,
+    /// The thread that the core can never leave.
+    pub thread: Option<Thread>,
     clock: Clock,
     now: Time,
     /// A non-blocking send has left since the last turn, so further ones are packed.
@@ -36,6 +40,7 @@ pub(super) struct Driver {
     bursts: Bursts,
     calls_since_turn: u32,
     pub signals: Arc<Signals>,
+    pub strays: Arc<Strays>,
     pub counters: Counters,
 }
 
@@ -54,11 +59,13 @@ impl Driver {
             has_news: false,
             hook: None,
             blocked_on: None,
+            thread: None,
             clock,
             now,
             is_packing: false,
             bursts: Bursts::default(),
             calls_since_turn: 0,
+            strays: Strays::new(signals.clone()),
             signals,
             counters,
         }
@@ -72,12 +79,26 @@ impl Driver {
             self.now = self.clock.now();
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);
-        let attend = self.signals.take_attention();
+        let attend = self.take_attention();
         if attend {
             self.answer_monitor(false);
         }
         let work = self.engine.turn(self.now, attend, lent);
         self.note(work)
+    }
+
+    #[inline(always)]
+    fn take_attention(&mut self) -> bool {
+        let is_called = self.signals.take_attention();
+        if is_called {
+            self.detach_strays();
+        }
+        is_called
+    }
+
+    #[cold]
+    fn detach_strays(&mut self) {
+        self.strays.take().into_iter().for_each(|id| self.engine.messages.detach(id));
     }
 
     #[inline]
@@ -93,13 +114,16 @@ impl Driver {
         self.counters.bump(Counter::HousekeepingTurns);
         (self.now, self.is_packing) = (self.clock.now(), false);
         self.engine.collectives.is_standing_in = true;
-        let work = self.engine.turn(self.now, self.signals.take_attention(), &mut Lent::Nothing);
+        let attend = self.take_attention();
+        let work = self.engine.turn(self.now, attend, &mut Lent::Nothing);
         self.engine.collectives.is_standing_in = false;
         self.answer_monitor(true);
         // The program may be asleep on the descriptor, which no longer shows what this turn took.
         if work > 0 {
             self.has_news = true;
             self.bed.iter().for_each(|bed| bed.call());
+        } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
+            super::closing::close_forgotten(self);
         }
         work
     }
@@ -109,6 +133,7 @@ impl Driver {
     pub fn attend(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         self.signals.count_turn();
         (self.now, self.is_packing) = (self.clock.now(), false);
+        self.detach_strays();
         let work = self.engine.turn(self.now, true, lent);
         self.note(work)
     }

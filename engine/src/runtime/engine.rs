@@ -5,7 +5,7 @@ use crate::calls::Calls;
 use crate::collective::Collectives;
 use crate::connect::{Flow, Peers, Route};
 use crate::error::{Error, Result};
-use crate::message::{Envelope, Failure, Lent, Messages, Outcome, Pattern};
+use crate::message::{Envelope, Failure, Lent, MAX_REQUESTS, Messages, Outcome, Pattern};
 use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
 use crate::time::{Nanos, Time};
 use crate::wire::frame::{Label, Other, RequestId};
@@ -190,6 +190,7 @@ impl Engine {
             Failure::Gone(peer) => table.error(peer),
             Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
             Failure::NoSuchRank(rank) => table.no_such_rank(rank),
+            Failure::TooMany(_) => Error::TooManyRequests { limit: MAX_REQUESTS },
             Failure::ListTooLong => {
                 Error::InvalidArgument { reason: "the list is too long to measure" }
             }
@@ -239,6 +240,10 @@ impl Engine {
 
     /// Reports, once, sends that failed after their calls had returned.
     pub fn take_undelivered(&mut self) -> Result<()> {
+        if let Some(peer) = self.messages.refused.take() {
+            let reason = self.error(Failure::TooMany(None)).to_string().into();
+            return Err(Error::Undelivered { rank: self.peers.table.rank(peer), reason });
+        }
         let table = &mut self.peers.table;
         self.messages.take_undelivered().into_iter().for_each(|peer| table.note_undelivered(peer));
         let Some(peer) = table.undelivered.take() else { return self.calls.take_failure() };

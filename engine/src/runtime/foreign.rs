@@ -36,6 +36,11 @@ pub fn number(config: &Config, name: &str) -> Result<u64> {
     config.number(name)
 }
 
+/// Lets a core outlive the thread that opened it, for another to take over.
+pub fn untie(core: &Core) {
+    core.enter(|driver| driver.thread = None);
+}
+
 /// The name of every counter.
 pub fn counter_names() -> impl Iterator<Item = &'static str> {
     Counter::ALL.iter().map(|counter| counter.name())

@@ -3,14 +3,9 @@
 use std::time::Duration;
 
 use super::core::Core;
-use super::driver::Driver;
 use super::engine::Engine;
-use crate::collective::TaskId;
 use crate::counters::{Counter, Counters};
-use crate::message::Awaits;
-use crate::monitor::{Need, Wait, Window};
-use crate::names::{Peer, Rank};
-use crate::wire::frame::RequestId;
+use crate::names::Rank;
 
 /// What a core has learnt of the network between it and one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +16,10 @@ pub struct LinkState {
     /// The longest datagram that is known to get there, and so the longest that is sent.
     pub datagram: usize,
     /// The longest that both ends and this host's interface allow.
+    #[doc(hidden)]
     pub full_datagram: usize,
     /// Whether longer datagrams are still being tried.
+    #[doc(hidden)]
     pub is_trying: bool,
 }
 
@@ -44,27 +41,8 @@ impl Core {
     }
 }
 
-/// What a call last had to wait for. It may have ended since.
-#[derive(Clone, Copy)]
-pub(super) enum Block {
-    Request(RequestId),
-    Collective(TaskId),
-    Call,
-}
-
-impl Driver {
-    #[cold]
-    pub(super) fn answer_monitor(&mut self, is_away: bool) {
-        let window = Window::of(&self.counters);
-        if let Some(question) = window.question() {
-            self.engine.store_levels(&self.counters);
-            window.answer(question, is_away, self.engine.wait(self.blocked_on).unwrap_or_default());
-        }
-    }
-}
-
 impl Engine {
-    fn store_levels(&mut self, counters: &Counters) {
+    pub(super) fn store_levels(&mut self, counters: &Counters) {
         let (mut blocks, mut free) = (0, 0);
         for pool in self.peers.networks.iter_mut().map(|network| network.fabric.pool()) {
             (blocks, free) = (blocks + pool.capacity(), free + pool.available());
@@ -90,42 +68,5 @@ impl Engine {
         ] {
             counters.set(counter, level as u64);
         }
-    }
-
-    /// A receive may have been posted long before it is needed, so it comes last, unless it is
-    /// known to be waited for.
-    fn wait(&self, blocked_on: Option<Block>) -> Option<Wait> {
-        let on = |need, peer: Option<Peer>| Wait {
-            need,
-            peer: peer.map(|peer| self.peers.table.rank(peer)),
-            ..Wait::default()
-        };
-        let request = |id| {
-            let (peer, number) = self.messages.subject(id)?;
-            let need = match self.messages.awaits(id) {
-                Awaits::Nothing => return None,
-                Awaits::Message(_) => Need::Message,
-                Awaits::Room => Need::Room,
-                Awaits::Match(_) => Need::Match,
-                Awaits::Bytes(_) => Need::Transfer,
-            };
-            Some(Wait { number, ..on(need, peer) })
-        };
-        let collective = |task| {
-            let (number, call, peer) = self.collectives.subject(task)?;
-            Some(Wait { number: Some(number), call, ..on(Need::Collective, peer) })
-        };
-        let call = || Some(on(Need::Reply, Some(self.calls.callee()?)));
-        let known = blocked_on.and_then(|block| match block {
-            Block::Request(id) => request(id),
-            Block::Collective(task) => collective(task),
-            Block::Call => call(),
-        });
-        known
-            .or_else(|| collective(self.collectives.running().next()?))
-            .or_else(call)
-            .or_else(|| Some(on(Need::Message, *self.probed.last()?)))
-            .or_else(|| request(self.messages.oldest()?))
-            .or_else(|| Some(on(Need::Acknowledgement, Some(self.peers.undelivered()?))))
     }
 }

@@ -1,4 +1,4 @@
-//! The core and its public calls. Only this layer blocks or reads the clock.
+//! The core and its public calls. It gives the layers below their time, and does the waiting.
 
 mod blocking;
 mod bursts;
@@ -19,13 +19,16 @@ mod nonblocking;
 mod operation;
 mod registering;
 mod request;
+mod seat;
 mod serving;
 pub(crate) mod setup;
 mod site;
 mod sleeping;
+mod strays;
 pub(crate) mod survey;
 pub(crate) mod threads;
 mod waiting;
+mod watching;
 
 pub use self::core::Core;
 pub use calling::{Answer, Pending};
@@ -34,5 +37,6 @@ pub use group::Group;
 pub use levels::LinkState;
 pub use operation::Operation;
 pub use request::{Completion, Payload, PayloadMut, Request};
-pub use setup::{Seat, join, join_by};
+pub use seat::Seat;
+pub use setup::{join, join_by};
 pub use threads::run;

@@ -3,9 +3,12 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
 use super::driver::Driver;
+use super::strays::Strays;
 use crate::error::Result;
 use crate::housekeeping::Owner;
 use crate::memory::{Buffer, SharedBuffer};
@@ -14,7 +17,26 @@ use crate::names::Status;
 use crate::wire::frame::RequestId;
 
 /// A core's driver, which its requests can reach when they are dropped.
-pub(super) type Home = RefCell<Owner<Driver>>;
+pub(super) struct Home {
+    owner: RefCell<Owner<Driver>>,
+    strays: Arc<Strays>,
+}
+
+impl Home {
+    pub fn new(mut owner: Owner<Driver>) -> Rc<Home> {
+        let strays = owner.enter().strays.clone();
+        Rc::new(Home { owner: RefCell::new(owner), strays })
+    }
+}
+
+impl Deref for Home {
+    type Target = RefCell<Owner<Driver>>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.owner
+    }
+}
 
 /// What a non-blocking call sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>` as a
 /// gather list.
@@ -170,10 +192,11 @@ impl Drop for Ticket {
 
 #[cold]
 fn detach(home: &Home, id: RequestId) {
-    // The core is taken only if this runs inside one of its calls. Closing collects it then.
-    if let Ok(mut owner) = home.try_borrow_mut()
-        && let Some(mut driver) = owner.enter_to_drop()
-    {
-        driver.engine.messages.detach(id);
+    match home.try_borrow_mut() {
+        Ok(mut owner) => owner
+            .enter_to_drop()
+            .into_iter()
+            .for_each(|mut driver| driver.engine.messages.detach(id)),
+        Err(_) => home.strays.add(id),
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Mutex;
 
 use super::core::Core;
-use super::setup::{Seat, join};
+use super::seat::Seat;
+use super::setup::join;
 use crate::config::Config;
 use crate::error::{During, Error};
 

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::driver::Driver;
 use super::engine::Engine;
-use super::levels::Block;
 use super::sleeping::NAP;
+use super::watching::Block;
 use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::message::{Awaits, Lent, Memory};

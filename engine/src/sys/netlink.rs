@@ -139,3 +139,17 @@ pub(crate) fn neighbour(index: u32, hop: Ipv4Addr) -> io::Result<Mac> {
         all.fixed(libc::NDA_LLADDR)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_attributes() {
+        let sample =
+            [[12, 1], [8, 2], [7, 7]].map(|words| words.map(u16::to_ne_bytes).concat()).concat();
+        crate::tests::fuzz::fuzz(&[sample], 1.0, |bytes| {
+            Attributes(bytes).within(1).number(2).is_some()
+        });
+    }
+}

@@ -1,4 +1,4 @@
-//! Background threads that stay out of the program's way.
+//! Background threads that stay out of the program's way, and the end of the program's own.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -28,4 +28,19 @@ pub(crate) fn spawn_quiet(
     // SAFETY: the call above filled `before`; with these arguments it cannot fail.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread
+}
+
+/// A thread of this process.
+#[derive(Clone, Copy)]
+pub(crate) struct Thread(rustix::thread::Pid);
+
+impl Thread {
+    pub fn current() -> Thread {
+        Thread(rustix::thread::gettid())
+    }
+
+    /// The kernel is asked, since a thread still runs code after its locals have been dropped.
+    pub fn has_ended(self) -> bool {
+        rustix::thread::sched_getaffinity(Some(self.0)).err() == Some(rustix::io::Errno::SRCH)
+    }
 }

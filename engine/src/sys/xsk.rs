@@ -100,6 +100,8 @@ pub(crate) struct Socket {
     free: Vec<u64>,
     /// Sends that the kernel has not finished with.
     flying: u32,
+    /// Where the kernel stood in the ring of sends when it was last asked to go on.
+    taken: u32,
     /// The frames of those that it has, if they are not the socket's own.
     pub returned: Vec<u64>,
     pub is_zero_copy: bool,
@@ -145,6 +147,7 @@ impl Socket {
             socket,
             frames: frames.into(),
             flying: 0,
+            taken: 0,
             returned: Vec::with_capacity(spare),
             frame_len,
             is_zero_copy: false,
@@ -159,6 +162,11 @@ impl Socket {
         self.is_zero_copy =
             sockopt::xdp_options(&self.socket)?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
         Ok(())
+    }
+
+    /// Whether `ulimit -l` has left it fewer frames than some cards take for themselves.
+    pub fn is_short_of_frames(&self) -> bool {
+        self.is_zero_copy && self.fill.size < 8 * RECEIVES
     }
 
     /// Readable when a packet waits.
@@ -219,7 +227,8 @@ impl Socket {
         self.sending.untaken() > 0
     }
 
-    /// Has the kernel send, and tells whether it has taken any packet.
+    /// Has the kernel send, and tells whether it has taken any packet since the last call. In
+    /// zero-copy mode it takes them later, by itself.
     #[inline]
     pub fn send(&mut self) -> bool {
         self.sending.publish();
@@ -231,7 +240,8 @@ impl Socket {
         };
         // What was not taken stays in the ring, and what the device dropped is lost.
         (0..calls).for_each(|_| _ = net::send(&self.socket, &[], SendFlags::DONTWAIT));
-        self.sending.untaken() < before
+        let taken = self.sending.own.wrapping_sub(self.sending.untaken());
+        std::mem::replace(&mut self.taken, taken) != taken
     }
 
     /// Lends up to `most` packets, gives their frames back to the kernel, and returns their number.

@@ -2,6 +2,7 @@
 
 mod cases;
 mod conformance;
+pub(crate) mod fuzz;
 mod simulation;
 
 /// Bytes that differ for every `seed` and at every offset.

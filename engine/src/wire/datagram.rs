@@ -50,7 +50,7 @@ pub(crate) struct Header {
     pub serial: U16,
     /// The serial of the datagram that arrived last.
     pub echo: U16,
-    /// The id that the addressee chose for this link.
+    /// The id that the addressee chose for this link, [`stamped`] with the body's length.
     pub link_id: U64,
     pub seq: U32,
     /// Every datagram before this one has arrived.
@@ -73,6 +73,12 @@ impl Header {
     }
 }
 
+/// A datagram that was cut short or padded on its way then bears a wrong id, and is dropped.
+#[inline]
+pub(crate) fn stamped(link_id: u64, body_len: usize) -> U64 {
+    (link_id ^ (body_len as u64) << 48).into()
+}
+
 /// The place of a datagram in its link's order. It wraps around.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Seq(pub u32);
@@ -93,3 +99,15 @@ impl Seq {
 
 /// The serial before a link's first, just below the wrap for the same reason as [`Seq::FIRST`].
 pub(crate) const SERIAL_BASE: u16 = u16::MAX - 30;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_headers() {
+        let samples = [(DATA, 0, 40), (ACK, 0, 0), (ACK, GAPS, 32), (TRIAL, 0, 9), (FITS, 0, 0)]
+            .map(|(kind, flags, len)| [vec![kind, flags], vec![0; HEADER - 2 + len]].concat());
+        crate::tests::fuzz::fuzz(&samples, 1.0, |datagram| Header::parse(datagram).is_some());
+    }
+}

@@ -343,4 +343,24 @@ mod tests {
             assert!((0..bytes.len()).all(|len| Frame::parse(&bytes[..len]).is_none()));
         }
     }
+
+    #[test]
+    fn fuzz_records_of_every_layer() {
+        let frame =
+            |kind, len: usize| [&Head::new(kind, len, 1, 2).to_bytes()[..], &vec![0; len]].concat();
+        let is_sound = |mut record: &[u8]| {
+            let _ = (Frame::eager(record), rpc::are_calls(record), rpc::Raw::lone(record));
+            while let Some((frame, rest)) = Frame::parse(record) {
+                record = match frame {
+                    Frame::Other(Other::Call(raw)) if raw.parse().is_none() => return false,
+                    Frame::Other(Other::Collective(raw)) if raw.parse().is_none() => return false,
+                    _ => rest,
+                };
+            }
+            record.is_empty()
+        };
+        let kinds = (1..=13).chain(32..=36).chain(64..=73);
+        let samples = Vec::from_iter(kinds.map(|kind| frame(kind, 32).repeat(2)));
+        crate::tests::fuzz::fuzz(&samples, 5.0, is_sound);
+    }
 }

@@ -151,4 +151,16 @@ mod tests {
         later[2] = 9;
         assert_eq!(open(&key.seal(&later)), Err(Refusal::Version { from: Rank(3), version: 9 }));
     }
+
+    #[test]
+    fn fuzz_greetings_with_and_without_the_key() {
+        let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Rank(0));
+        let hello =
+            Greeting { is_hello: true, fabric, from: Rank(1), to, link_id: 1, max_datagram: 1024 };
+        let sealed = hello.seal(&key);
+        crate::tests::fuzz::fuzz(&[key.open(&sealed).unwrap()], 0.2, |bytes| {
+            assert!(Greeting::open(bytes, &key, fabric, to).is_err());
+            Greeting::open(&key.seal(bytes), &key, fabric, to).is_ok()
+        });
+    }
 }

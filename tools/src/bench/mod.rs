@@ -39,6 +39,9 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         return take_part(arguments, test, config);
     }
     check_files(arguments).map_err(Failure::Usage)?;
+    if arguments.hlog.is_none() && arguments.html.is_none() {
+        output::end_with_reader();
+    }
     if test == Test::Handoff {
         take_part(arguments, test, config.cores(arguments.ranks.unwrap_or(2)))
     } else if test == Test::Jitter {

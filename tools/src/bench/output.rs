@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use spinwire_bench::Progress;
 
 use crate::Failure;
@@ -44,6 +45,20 @@ pub fn save(
     let Some(path) = path.map(expand) else { return Ok(()) };
     let written = contents().and_then(|bytes| std::fs::write(&path, bytes));
     written.map_err(|error| Failure::Failed(format!("cannot write {path:?}: {error}")))
+}
+
+/// Ends this process, and so its job, once nobody is left to read the results.
+pub fn end_with_reader() {
+    let watch = || {
+        let stdout = io::stdout();
+        let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
+        let polled = rustix::io::retry_on_intr(|| poll(&mut watched, None));
+        if polled.is_ok() && watched[0].revents() == PollFlags::ERR {
+            std::process::exit(0);
+        }
+    };
+    // Without the thread, the benchmark merely runs to its end.
+    let _ = std::thread::Builder::new().spawn(watch);
 }
 
 /// Keeps a line on standard error up to date while `work` runs, and then takes it away.

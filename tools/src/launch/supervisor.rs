@@ -76,7 +76,7 @@ impl Supervisor {
                 continue;
             };
             let is_expected = self.sent.iter().any(|signal| end == End::Killed(signal.as_raw()));
-            if !(is_expected && self.has_failed) {
+            if !(is_expected && (self.has_failed || end == End::Killed(Signal::INT.as_raw()))) {
                 say(format_args!("{process} {end}"));
             }
             self.has_failed = true;
@@ -107,6 +107,8 @@ impl Supervisor {
 
     fn end_all(&mut self, signal: Signal) {
         self.sent.push(signal);
+        // Otherwise one may outlive another for long enough to report it lost.
+        self.signal_all(Signal::STOP);
         self.signal_all(signal);
         self.signal_all(Signal::CONT);
     }

@@ -199,18 +199,15 @@ pub enum Fault {
     #[error(
         "a buffer cannot be registered; see `ulimit -l` and SPINWIRE_REGISTRATION_LIMIT, and before Linux 5.12 use `alloc`"
     )]
-    #[non_exhaustive]
     Unregistered,
     /// The datagram was longer than the buffers, which have its beginning.
     #[error("the datagram is longer than the buffers")]
     Truncated,
     /// The kernel or the device failed to send it.
     #[error("it could not be sent")]
-    #[non_exhaustive]
     Unsent,
     /// The RDMA device has failed, and cannot be reset for now. It keeps the buffers that it has.
     #[error("the device has failed")]
-    #[non_exhaustive]
     Broken,
 }
 
@@ -243,4 +240,29 @@ pub struct Completion {
     pub from: Option<SocketAddr>,
     /// The buffers, at their full lengths.
     pub buffers: Buffers,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_addresses_and_print_them_again() {
+        crate::tests::fuzz::fuzz_text(
+            &["10.0.0.1:7", "[fd00::1]:7", "verbs:00ff17"],
+            1.0,
+            |text| {
+                let print = |address: Address| assert_eq!(address.to_string().parse(), Ok(address));
+                text.parse().map(print).is_ok()
+            },
+        );
+    }
+
+    #[test]
+    fn buffers_come_back_as_one_or_as_a_list() {
+        let buffers =
+            |count| Buffers::from(Vec::from_iter((0..count).map(|at| Buffer::from(vec![at]))));
+        assert_eq!(*buffers(1).into_one().unwrap(), [0]);
+        assert_eq!(*buffers(2).into_one().unwrap_err().into_list()[1], [1]);
+    }
 }

@@ -163,6 +163,11 @@ impl PortAddress {
             })
             .collect();
         routes.sort_by_key(|route| (route.from.kind, Reverse(route.from.common_prefix(&route.to))));
+        // A handle for version 1 is always made, reachable or not, so it would hide why the better
+        // routes failed, and keep them from being tried again.
+        if routes.first().is_some_and(|best| best.from.kind < GidKind::RoceV2LinkLocal) {
+            routes.retain(|route| route.from.kind != GidKind::RoceV1);
+        }
         match (routes.is_empty(), self.lid) {
             (false, _) => Ok(routes),
             (true, Some(_)) => refuse("the ports are on different InfiniBand subnets"),
@@ -288,12 +293,19 @@ mod tests {
             ],
         );
         let routes = here.routes(&there).unwrap();
-        assert_eq!(
-            routes.iter().map(|route| route.from.index).collect::<Vec<_>>(),
-            [9, 4, 3, 1, 0]
-        );
+        assert_eq!(routes.iter().map(|route| route.from.index).collect::<Vec<_>>(), [9, 4, 3, 1]);
         let to = routes[0].attributes();
         assert_eq!((to.is_global, to.grh.sgid_index, to.grh.hop_limit), (1, 9, 64));
         assert_eq!(destination(&to), "::ffff:10.1.0.2");
+    }
+
+    #[test]
+    fn fuzz_a_peers_port() {
+        let here = port(None, &[(0, V2, "::ffff:10.1.0.2"), (5, V1, "fe80::2")]);
+        crate::tests::fuzz::fuzz(&[crate::wire::encode(&here)], 1.0, |bytes| {
+            postcard::from_bytes(bytes).is_ok_and(|there| {
+                here.routes(&there).is_ok_and(|routes| routes[0].attributes().port_num == here.port)
+            })
+        });
     }
 }

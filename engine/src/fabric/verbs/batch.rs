@@ -136,10 +136,11 @@ impl Queues {
             lkey,
         };
         let pieces = [piece(copy, slots_registration.key), piece(body, key)];
-        let is_inline = copy.len() + body.len() <= self.queue_pair.max_inline;
+        let count = if body.is_empty() { 1 } else { 2 };
+        let is_inline = self.queue_pair.inlines(copy.len() + body.len(), count);
         let mut request = ffi::ibv_send_wr {
             wr_id,
-            num_sge: if body.is_empty() { 1 } else { 2 },
+            num_sge: count as i32,
             opcode: ffi::ibv_wr_opcode::IBV_WR_SEND,
             send_flags: if is_inline { Flags::IBV_SEND_INLINE.0 } else { 0 },
             ..Default::default()

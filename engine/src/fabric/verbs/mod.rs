@@ -15,6 +15,7 @@ use std::fmt::Display;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ibverbs_sys as ffi;
 
@@ -33,12 +34,19 @@ use paths::Paths;
 use ports::Port;
 pub(crate) use ports::survey;
 
+/// A device that has gone, or cannot reset a queue pair, must not be asked again at every poll.
+const RESET_EVERY: Duration = Duration::from_millis(250);
+
 pub(crate) struct Verbs {
     queues: Queues,
     domain: Arc<Domain>,
     completions: Box<[ffi::ibv_wc; BATCH]>,
     /// The queue pair has failed, and the next poll resets it.
     is_broken: bool,
+    /// Why the last reset failed, and when.
+    failed_reset: Option<(io::Error, Instant)>,
+    /// An event that no reset will mend.
+    fatal_event: Option<String>,
     max_datagram: usize,
     counters: Counters,
 }
@@ -79,6 +87,8 @@ impl Verbs {
             domain,
             completions,
             is_broken: false,
+            failed_reset: None,
+            fatal_event: None,
             max_datagram: mtu.min(wishes.max_datagram),
             counters: wishes.counters.clone(),
         })
@@ -98,8 +108,22 @@ impl Verbs {
     fn recover(&mut self) {
         self.counters.bump(Counter::QueuePairResets);
         self.is_broken = false;
-        if let Err(error) = self.queues.restart(&mut self.completions[..]) {
+        let failure = self.queues.restart(&mut self.completions[..]).err();
+        if let Some(error) = &failure {
             self.on_failure(format_args!("the last reset failed: {error}"));
+        }
+        self.failed_reset = failure.map(|error| (error, Instant::now()));
+    }
+
+    /// What is wrong at this end, if anything.
+    fn trouble(&self) -> Option<String> {
+        let state = self.domain.device.port(self.queues.paths.own.port).map(|port| port.state);
+        match (&self.fatal_event, state, &self.failed_reset) {
+            (Some(event), ..) => Some(format!("this host's device has failed or gone: {event}")),
+            (_, Err(error), _) => Some(format!("this host's device has failed or gone: {error}")),
+            (.., Some((error, _))) => Some(format!("the queue pair cannot be reset: {error}")),
+            (_, Ok(ffi::ibv_port_state::IBV_PORT_ACTIVE), _) => None,
+            _ => Some("this host's port is down".into()),
         }
     }
 
@@ -173,7 +197,8 @@ impl Fabric for Verbs {
     }
 
     fn describe(&self, path: Path) -> String {
-        self.queues.paths.describe(path)
+        let trouble = self.trouble().map(|trouble| format!("; {trouble}"));
+        self.queues.paths.describe(path) + &trouble.unwrap_or_default()
     }
 
     fn pool(&mut self) -> &mut Pool {
@@ -204,7 +229,12 @@ impl Fabric for Verbs {
 
     fn poll(&mut self, deliver: &mut Receiver<'_>) -> usize {
         if self.is_broken {
-            self.recover();
+            if self.failed_reset.as_ref().is_none_or(|(_, at)| at.elapsed() >= RESET_EVERY) {
+                self.recover();
+            }
+            if self.is_broken {
+                return 0;
+            }
         }
         self.try_poll(deliver).unwrap_or_else(|error| {
             self.on_failure(error);
@@ -233,8 +263,12 @@ impl Fabric for Verbs {
                 | ffi::IBV_EVENT_QP_ACCESS_ERR => {
                     self.on_failure(text);
                 }
-                ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_DEVICE_FATAL | ffi::IBV_EVENT_PORT_ERR => {
+                ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_DEVICE_FATAL => {
                     tracing::warn!("{port}: {text}");
+                    self.fatal_event = Some(text);
+                }
+                ffi::IBV_EVENT_PORT_ERR | ffi::IBV_EVENT_LID_CHANGE => {
+                    tracing::warn!("{port}: {text}")
                 }
                 _ => tracing::debug!("{port}: {text}"),
             }

@@ -163,9 +163,12 @@ impl RawVerbs {
                     piece(copy, self.registration.key)
                 }
             };
-            let pieces = send.pieces(queues.prefix).map(place).collect();
-            let inline =
-                if send.len <= self.queue_pair.max_inline { Flags::IBV_SEND_INLINE.0 } else { 0 };
+            let pieces: ArrayVec<_, _> = send.pieces(queues.prefix).map(place).collect();
+            let inline = if self.queue_pair.inlines(send.len, pieces.len()) {
+                Flags::IBV_SEND_INLINE.0
+            } else {
+                0
+            };
             let (opcode, send_flags) =
                 (ffi::ibv_wr_opcode::IBV_WR_SEND, Flags::IBV_SEND_SIGNALED.0 | inline);
             let mut request = ffi::ibv_send_wr { opcode, send_flags, ..Default::default() };

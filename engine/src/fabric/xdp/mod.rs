@@ -137,6 +137,11 @@ impl Xdp {
             tracing::info!(
                 "AF_XDP for {address}:{port} on queue {queue} of {name}: {mode}, {copy} mode"
             );
+            if socket.is_short_of_frames() {
+                tracing::warn!(
+                    "`ulimit -l` leaves AF_XDP few frames; add CAP_IPC_LOCK, or run `ethtool -G {name} rx 512`"
+                );
+            }
             let start = Instant::now();
             while !netlink::link(name)?.is_running && start.elapsed() < LINK_RESET {
                 std::thread::sleep(Duration::from_millis(20));
@@ -210,7 +215,9 @@ impl Xdp {
     pub fn ring_doorbell(&mut self) {
         if std::mem::take(&mut self.has_batch) {
             self.counters.bump(Counter::Doorbells);
-            self.socket.send();
+            if self.socket.send() {
+                self.unsent_since = None;
+            }
         }
     }
 

@@ -162,4 +162,10 @@ mod tests {
         packet[40..42].copy_from_slice(&unfinished.to_ne_bytes());
         assert!(parse(&packet, true).is_some() && parse(&packet, false).is_none());
     }
+
+    #[test]
+    fn fuzz_packets() {
+        let samples = [packet(b""), packet(b"some payload!")];
+        crate::tests::fuzz::fuzz(&samples, 1.0, |packet| parse(packet, true).is_some());
+    }
 }

@@ -99,3 +99,15 @@ fn read(text: &str) -> Option<(&str, u16, Vec<IpAddr>)> {
     };
     Some((secret, port, ips))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_invitations() {
+        crate::tests::fuzz::fuzz_text(&["secret,1f,7000,10.0.0.1,fd00::1"], 0.1, |text| {
+            read(text).is_some()
+        });
+    }
+}

@@ -234,4 +234,19 @@ mod tests {
         let message = detect("PMI_FD=9 PMI_RANK=2 PMI_SIZE=2").unwrap_err().to_string();
         assert_eq!(message, "PMI_RANK: must be set, and less than PMI_SIZE");
     }
+
+    #[test]
+    fn fuzz_what_launchers_set() {
+        let samples = [
+            "PMI_FD=5 PMI_RANK=1 PMI_SIZE=2",
+            "PMIX_NAMESPACE=x OMPI_COMM_WORLD_SIZE=2",
+            "MASTER_ADDR=node1 MASTER_PORT=29500 RANK=1 WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT=1",
+            "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 \
+         SLURM_STEP_NODELIST=rack[1-2]n[01-03,07],other",
+        ];
+        crate::tests::fuzz::fuzz_text(&samples, 1.0, |text| {
+            let variables = text.split(' ').filter_map(|word| word.split_once('='));
+            matches!(Launcher::detect(&Environment::new(variables)), Ok(Some(_)))
+        });
+    }
 }

@@ -5,9 +5,12 @@
 //! process that never comes would keep the others there, with no way to tell which it is.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{SendFlags, send};
 
 use super::invitation::Board;
 
@@ -64,12 +67,17 @@ impl Pmi {
         self.is_stuck = true;
         let mut exchange = || {
             self.socket.get_ref().set_read_timeout(Some(left))?;
-            self.socket.get_ref().write_all(format!("cmd={command}\n").as_bytes())?;
+            // A C program does not ignore SIGPIPE. So short a line is never sent in part.
+            let request = format!("cmd={command}\n");
+            retry_on_intr(|| send(self.socket.get_ref(), request.as_bytes(), SendFlags::NOSIGNAL))?;
             self.socket.by_ref().take(MAX_LINE).read_line(&mut line)
         };
         match exchange() {
-            Ok(1..) => self.is_stuck = false,
-            Ok(0) => return Err(format!("it hung up at PMI's {name}")),
+            Ok(_) if line.ends_with('\n') => self.is_stuck = false,
+            Ok(len) if len as u64 == MAX_LINE => {
+                return Err(format!("its answer to PMI's {name} has no end"));
+            }
+            Ok(_) => return Err(format!("it hung up at PMI's {name}")),
             Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
                 return Err(format!(
                     "PMI's {name} had no answer within {:?}; have all processes started?",
@@ -80,6 +88,10 @@ impl Pmi {
         }
         let words = line.split_whitespace().filter_map(|word| word.split_once('='));
         let answer: Answer = words.map(|(name, value)| (name.into(), value.into())).collect();
+        if !answer.contains_key("cmd") {
+            self.is_stuck = true;
+            return Err(format!("its answer to PMI's {name} is not in version 1 of PMI"));
+        }
         let is = |name, good| answer.get(name).is_none_or(|value| value == good);
         Ok((is("rc", "0") && is("info", "ok")).then_some(answer))
     }
@@ -151,6 +163,8 @@ impl Drop for Pmi {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Write;
+
     use super::*;
 
     #[test]
@@ -176,5 +190,25 @@ mod tests {
             launcher.write_all(format!("cmd={answer}\n").as_bytes()).unwrap();
         }
         assert_eq!(process.join().unwrap(), Ok((99, "text".into())));
+    }
+
+    #[test]
+    fn fuzz_a_launchers_answers() {
+        let start =
+            "cmd=response_to_init rc=0\ncmd=maxes vallen_max=100\ncmd=my_kvsname kvsname=kvs\n";
+        let samples = [
+            "cmd=publish_result rc=0\ncmd=lookup_result rc=0 port=text\n",
+            "cmd=publish_result rc=-1\ncmd=barrier_out\ncmd=get_result rc=0 value=text\n",
+        ];
+        let read = |answers: &[u8]| {
+            let (ours, mut launcher) = UnixStream::pair().unwrap();
+            launcher.write_all(answers).unwrap();
+            launcher.shutdown(std::net::Shutdown::Write).unwrap();
+            Pmi::over(ours, (1, 2), Duration::ZERO).and_then(|mut pmi| pmi.share(None))
+        };
+        let cut_short = read([start, samples[0].trim_end_matches("xt\n")].concat().as_bytes());
+        assert_eq!(cut_short.unwrap_err(), "it hung up at PMI's lookup_name");
+        let samples = samples.map(|rest| [start, rest].concat());
+        crate::tests::fuzz::fuzz(&samples, 0.2, |answers| read(answers).is_ok());
     }
 }

@@ -15,6 +15,7 @@ use super::{Domain, checked, made};
 
 /// Devices refuse an inline size that they lack, and do not say what they have.
 const INLINE_SIZES: [u32; 5] = [220, 128, 64, 32, 0];
+const INTEL: u32 = 0x8086;
 
 /// Where an armed completion queue reports its next completion.
 struct Channel {
@@ -65,6 +66,8 @@ pub(crate) struct QueuePair {
     pub number: u32,
     /// The longest send that is copied into the work request.
     pub max_inline: usize,
+    /// Intel's provider, in older releases, copies only the first piece of an inline send.
+    gathers_inline: bool,
 }
 
 // SAFETY: a queue pair may move between threads, and `&mut self` keeps it to one at a time, which
@@ -87,6 +90,12 @@ impl QueuePair {
             ffi::ibv_create_cq(context, entries, none, channel.channel.as_ptr(), 0)
         })?;
         let completions = CompletionQueue { cq, channel };
+        let limits = domain.device.limits()?;
+        if i64::from(max_send_sge.max(max_recv_sge)) > limits.max_sge.into() {
+            let most = limits.max_sge;
+            return Err(io::Error::other(format!("the device gathers only {most} pieces")));
+        }
+        let gathers_inline = limits.vendor_id != INTEL;
         let thread_domain = ThreadDomain::new(domain);
         let pd = thread_domain.as_ref().map_or(domain.pd, |within| within.parent);
         let mut refusal = io::Error::other("no inline size was tried");
@@ -111,12 +120,25 @@ impl QueuePair {
                     let number = unsafe { (*qp.as_ptr()).qp_num };
                     let max_inline = attributes.cap.max_inline_data as usize;
                     let _thread_domain = thread_domain;
-                    return Ok(QueuePair { qp, completions, _thread_domain, number, max_inline });
+                    return Ok(QueuePair {
+                        qp,
+                        completions,
+                        _thread_domain,
+                        number,
+                        max_inline,
+                        gathers_inline,
+                    });
                 }
                 Err(error) => refusal = error,
             }
         }
         Err(refusal)
+    }
+
+    /// Whether a send of `len` bytes in so many pieces can be copied into its work request.
+    #[inline]
+    pub fn inlines(&self, len: usize, pieces: usize) -> bool {
+        len <= self.max_inline && (self.gathers_inline || pieces == 1)
     }
 
     fn modify(&mut self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {

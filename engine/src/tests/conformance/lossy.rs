@@ -1,14 +1,43 @@
 //! The means with which a test makes a network fabric misbehave at a chosen moment.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 
 use crate::fabric::{Fabric, Saboteur};
+
+/// What happens to the datagrams that come to a core.
+#[derive(Clone, Copy)]
+pub struct Weather {
+    /// The share that is lost, so many in a row.
+    pub loss: (f64, u32),
+    /// The chance of arriving twice, and that of arriving late.
+    pub disorder: f64,
+    /// A poll finds no more than this, and the rest are lost.
+    pub ring: u32,
+    /// Whether each comes behind a truncated copy, a padded one, noise and a replay.
+    pub has_forgeries: bool,
+}
+
+impl Weather {
+    pub const FAIR: Weather =
+        Weather { loss: (0.0, 1), disorder: 0.0, ring: u32::MAX, has_forgeries: false };
+    pub const CUT: Weather = Weather { ring: 0, ..Weather::FAIR };
+}
+
+struct Sky {
+    weather: Weather,
+    random: fastrand::Rng,
+    in_this_poll: u32,
+    burst_left: u32,
+    /// What is replayed.
+    seen: Vec<Vec<u8>>,
+}
 
 #[derive(Default)]
 pub struct Mischief {
     drops: AtomicU32,
     sabotage: AtomicBool,
+    sky: Mutex<Option<Sky>>,
 }
 
 impl Mischief {
@@ -21,6 +50,13 @@ impl Mischief {
         self.drops.load(SeqCst) == 0
     }
 
+    /// `seen` is replayed along with what comes from now on. Returns what was kept so far.
+    pub fn set_weather(&self, weather: Weather, seed: u32, seen: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+        let random = fastrand::Rng::with_seed(seed.into());
+        let sky = Sky { weather, random, in_this_poll: 0, burst_left: 0, seen };
+        self.sky.lock().unwrap().replace(sky).map_or(Vec::new(), |sky| sky.seen)
+    }
+
     /// Makes the queue pair fail at the next poll.
     #[cfg(feature = "verbs")]
     pub fn sabotage(&self) {
@@ -30,7 +66,31 @@ impl Mischief {
 
 impl Saboteur for Arc<Mischief> {
     fn fate(&mut self) -> (usize, bool) {
-        (1, false)
+        let Some(sky) = &mut *self.sky.lock().unwrap() else { return (1, false) };
+        let Weather { loss: (share, burst), disorder, ring, .. } = sky.weather;
+        sky.in_this_poll += 1;
+        if sky.burst_left == 0 && sky.random.f64() < share / (1.0 - share) / f64::from(burst) {
+            sky.burst_left = burst;
+        }
+        let is_lost = sky.burst_left > 0 || sky.in_this_poll > ring;
+        sky.burst_left = sky.burst_left.saturating_sub(1);
+        let [is_repeated, is_late] = [(); 2].map(|()| sky.random.f64() < disorder);
+        if is_lost { (0, false) } else { (1 + usize::from(is_repeated), is_late) }
+    }
+
+    fn forge(&mut self, datagram: &[u8], mut deliver: impl FnMut(&[u8])) {
+        let mut sky = self.sky.lock().unwrap();
+        let Some(Sky { random, seen, .. }) = sky.as_mut().filter(|sky| sky.weather.has_forgeries)
+        else {
+            return;
+        };
+        deliver(&datagram[..random.usize(..datagram.len())]);
+        deliver(&[datagram, &[0; 16]].concat());
+        deliver(&crate::tests::pattern(random.u64(..), random.usize(..200)));
+        if let Some(old) = random.choice(&*seen) {
+            deliver(old);
+        }
+        seen.push(datagram.into());
     }
 
     fn swallows(&mut self) -> bool {
@@ -38,6 +98,7 @@ impl Saboteur for Arc<Mischief> {
     }
 
     fn before_poll(&mut self, fabric: &mut dyn Fabric) {
+        self.sky.lock().unwrap().iter_mut().for_each(|sky| sky.in_this_poll = 0);
         if self.sabotage.swap(false, SeqCst) {
             fabric.sabotage();
         }

@@ -3,6 +3,7 @@
 //! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
 //! in a Soft-RoCE guest. Each `udp` test also runs on AF_XDP, within `scripts/veth`.
 
+mod abandonment;
 mod calls;
 mod collectives;
 mod failures;
@@ -14,6 +15,7 @@ mod messages;
 mod progress;
 mod services;
 mod sleeping;
+mod weather;
 mod xdp;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
@@ -179,15 +181,18 @@ macro_rules! over {
         super::over!(@one $test xdp);
     };
     (@one $test:ident xdp) => {
-        #[test]
-        #[ignore = "needs the namespaces of scripts/veth"]
-        fn xdp() { super::$test(super::Over::Xdp) }
+        super::over!(@one $test plain_xdp);
         #[test]
         #[ignore = "needs the namespaces of scripts/veth"]
         fn xdp_with_faults() { super::$test(super::Over::FaultyXdp) }
         #[test]
         #[ignore = "needs the namespaces of scripts/veth"]
         fn xdp_and_udp() { super::$test(super::Over::XdpAndUdp) }
+    };
+    (@one $test:ident plain_xdp) => {
+        #[test]
+        #[ignore = "needs the namespaces of scripts/veth"]
+        fn xdp() { super::$test(super::Over::Xdp) }
     };
     (@one $test:ident loopback) => {
         #[test]

@@ -222,7 +222,7 @@ fn a_peer_that_never_answers_is_unreachable_with_both_ends() {
     let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("sent without a link") };
     assert_eq!(
         world.finish(0, send).0.unwrap_err().to_string(),
-        "cannot reach rank 1 on host1: no answer for 10s (from port 0 to port 1)"
+        "rank 1 on host1 was never reached: no answer for 10s (from port 0 to port 1)"
     );
 }
 
@@ -280,7 +280,10 @@ fn a_peer_of_another_version_is_a_clear_error() {
     world.switch.wire().inject(0, key.seal(&bytes));
     let receive = world.receive(0, Some(1), None);
     let message = world.finish(0, receive).0.unwrap_err().to_string();
-    assert!(message.starts_with("cannot reach rank 1 on host1: it speaks version 2"), "{message}");
+    assert!(
+        message.starts_with("rank 1 on host1 was never reached: it speaks version 2"),
+        "{message}"
+    );
 }
 
 #[test]
@@ -311,4 +314,56 @@ fn silent_peers_leave_the_pool_to_live_ones_and_lose_nothing_if_they_return() {
         assert!(world.finish(other, receive).1 == crate::tests::pattern(tag, 8000));
     }
     world.close();
+}
+
+#[test]
+fn a_link_is_at_full_speed_again_after_a_cut_of_two_seconds() {
+    let mut world = World::warm(2);
+    let time = |world: &mut World| (0..8).map(|_| world.transfer(0, 1, 1 << 20)).last().unwrap();
+    let before = time(&mut world);
+    let receive = world.receive(1, Some(0), Some(1));
+    if let Sent::Started(send) = world.send(0, 1, 1, vec![7; 1 << 20]) {
+        world.nodes[0].engine.messages.detach(send);
+    }
+    world.idle_for(before / 2);
+    world.drop_if(|_, _, _| true);
+    world.idle_for(2000 * MILLISECOND);
+    world.drop_if(|_, _, _| false);
+    assert!(world.run_until(|world| world.is_done(1, receive)) < 70 * MILLISECOND);
+    assert_eq!(world.collect(1, receive).1, vec![7; 1 << 20]);
+    assert!(time(&mut world) <= before * 11 / 10);
+}
+
+#[test]
+fn no_sender_starves_in_an_incast_on_a_tiny_ring() {
+    for_each_seed(3, |seed| {
+        let faults = Faults { loss: 0.02, receive_ring: 8, ..Faults::NONE };
+        let mut world = World::new(seed, faults, &[4096; 8], Limits::for_job(8), 512);
+        let receives: Vec<_> = (1..8).map(|from| world.receive(0, Some(from), None)).collect();
+        (1..8).for_each(|from| _ = world.send(from, 0, 0, vec![from as u8; 4 << 20]));
+        world.run_until(|world| receives.iter().any(|&receive| world.is_done(0, receive)));
+        let sent = Vec::from_iter(
+            world.nodes[1..].iter().map(|node| node.counters.get(Counter::DatagramsSent)),
+        );
+        assert!(sent.iter().all(|&sent| sent >= 50), "{sent:?}");
+        for (from, receive) in (1..).zip(receives) {
+            assert!(world.finish(0, receive).1 == vec![from; 4 << 20]);
+        }
+        assert_eq!(world.count(Counter::PeersLost), 0);
+    });
+}
+
+#[test]
+fn whichever_datagrams_of_a_short_job_are_lost_it_ends_with_its_message() {
+    for lost in 0..1_u32 << 11 {
+        let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+        let mut fates = lost;
+        world.drop_if(move |_, _, _| {
+            let is_lost = fates & 1 == 1;
+            fates >>= 1;
+            is_lost
+        });
+        world.transfer(0, 1, 8);
+        world.close();
+    }
 }

@@ -1,0 +1,46 @@
+//! Jobs of real processes that are killed, stopped, flooded and pestered, on every fabric.
+//!
+//! `CAMPAIGN=full` runs each test at its full size, and `SOAK_SECONDS=N` sets the soak's length.
+
+mod deaths;
+mod endings;
+mod job;
+mod pressure;
+mod strangers;
+mod traffic;
+
+/// Makes a test of each function for each fabric that is named.
+macro_rules! on {
+    ($fabrics:tt: $($test:ident),+ $(,)?) => {
+        $(mod $test { crate::on!(@each $test $fabrics); })+
+    };
+    (@each $test:ident [$($fabric:ident),+]) => { $(crate::on!(@one $test $fabric);)+ };
+    (@one $test:ident verbs) => {
+        #[test]
+        #[ignore = "needs an RDMA device"]
+        fn verbs() { super::$test("verbs") }
+    };
+    (@one $test:ident xdp) => {
+        #[test]
+        #[ignore = "needs the namespaces of scripts/veth"]
+        fn xdp() { super::$test("xdp") }
+    };
+    (@one $test:ident $fabric:ident) => {
+        #[test]
+        fn $fabric() { super::$test(stringify!($fabric)) }
+    };
+}
+use on;
+
+fn is_full() -> bool {
+    std::env::var("CAMPAIGN").is_ok_and(|size| size == "full")
+}
+
+/// The full size of a test, or its quick one, or that for an emulated device.
+fn size(fabric: &str, [full, quick, emulated]: [u64; 3]) -> u64 {
+    match fabric {
+        _ if is_full() => full,
+        "verbs" => emulated,
+        _ => quick,
+    }
+}
