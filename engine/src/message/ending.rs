@@ -3,6 +3,7 @@
 use super::requests::State;
 use super::{Envelope, Failure, Memory, Messages, Outcome};
 use crate::names::Peer;
+use crate::wire::Farewell;
 use crate::wire::frame::{Control, RequestId};
 
 impl Messages {
@@ -121,8 +122,8 @@ impl Messages {
     }
 
     /// Stops receiving for good. Sends go on, and their failures count as undelivered.
-    pub fn close(&mut self) {
-        self.inbound.close(&mut self.outbound);
+    pub fn close(&mut self, farewell: Farewell) {
+        self.inbound.close(&mut self.outbound, farewell);
         for slot in self.requests.slots_where(|_| true) {
             self.detach(self.requests.id(slot));
         }

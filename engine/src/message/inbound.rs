@@ -10,6 +10,7 @@ use super::requests::{Failure, Outcome, Requests, State, Transfer};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Store, Stored, copy};
 use crate::names::{Peer, PerPeer};
+use crate::wire::Farewell;
 use crate::wire::frame::{Control, EAGER_MAX, Frame, Label, RequestId, Ticket};
 
 /// Where the bytes of a waiting message are.
@@ -46,7 +47,7 @@ pub(super) struct Inbound {
     senders: PerPeer<Sender>,
     /// Lost peers that no any-source receive has reported yet.
     unreported: Vec<Peer>,
-    is_closing: bool,
+    closing: Option<Farewell>,
     limits: Limits,
     counters: Counters,
 }
@@ -61,7 +62,7 @@ impl Inbound {
             credit: Credit::new(limits),
             senders: PerPeer::default(),
             unreported: Vec::new(),
-            is_closing: false,
+            closing: None,
             limits,
             counters,
         }
@@ -225,7 +226,7 @@ impl Inbound {
             let request = &mut around.requests[slot];
             request.data.write(around.lent, bytes);
             request.state = State::Done(verdict(envelope, &request.data));
-        } else if !self.is_closing {
+        } else if self.closing.is_none() {
             let stored = self.store.put(bytes.len(), |out| {
                 let (piece, rest) = bytes.split_at(out.len());
                 out.copy_from_slice(piece);
@@ -291,11 +292,8 @@ impl Inbound {
         self.senders.entry(envelope.peer).stalled_at = None;
         if let Some(slot) = self.claim(around.requests, &envelope) {
             self.reply(around, slot, envelope, (send, ticket));
-        } else if self.is_closing {
-            around.outbound.control(
-                envelope.peer,
-                Control::Decline { send, closing: true, was_matched: false },
-            );
+        } else if self.closing.is_some() {
+            self.decline(around.outbound, envelope.peer, send, false);
         } else {
             self.senders[envelope.peer].announced += 1;
             self.waiting.push(envelope, Body::Announced(send, ticket));
@@ -365,14 +363,19 @@ impl Inbound {
             State::Receiving(Transfer { envelope, other: send, .. })
                 if failure == Failure::Cancelled =>
             {
-                outbound.control(
-                    envelope.peer,
-                    Control::Decline { send, closing: self.is_closing, was_matched: true },
-                );
+                self.decline(outbound, envelope.peer, send, true);
             }
             _ => {}
         }
         requests[slot].state = State::Done(Err(failure));
+    }
+
+    /// A core that has failed leaves it to its goodbye, or the sender would take it for closed.
+    fn decline(&self, outbound: &mut Outbound, peer: Peer, send: RequestId, was_matched: bool) {
+        if self.closing != Some(Farewell::Failed) {
+            let closing = self.closing.is_some();
+            outbound.control(peer, Control::Decline { send, closing, was_matched });
+        }
     }
 
     /// `unreported` says that the peer is lost and no any-source receive was there to be told.
@@ -385,8 +388,8 @@ impl Inbound {
     }
 
     /// Turns away what waits and all that comes, so that no sender waits for a closing core.
-    pub fn close(&mut self, outbound: &mut Outbound) {
-        self.is_closing = true;
+    pub fn close(&mut self, outbound: &mut Outbound, farewell: Farewell) {
+        self.closing = Some(farewell);
         for slot in self.waiting.slots() {
             match self.waiting.remove(slot) {
                 (envelope, Body::Stored(stored)) => {
@@ -395,10 +398,7 @@ impl Inbound {
                 }
                 (Envelope { peer, .. }, Body::Announced(send, _)) if !self.is_gone(peer) => {
                     self.senders[peer].announced -= 1;
-                    outbound.control(
-                        peer,
-                        Control::Decline { send, closing: true, was_matched: false },
-                    );
+                    self.decline(outbound, peer, send, false);
                 }
                 _ => {}
             }

@@ -92,7 +92,8 @@ mod tests {
     fn fuzz_what_a_watched_core_says() {
         use zerocopy::{FromBytes, IntoBytes};
         let collective = Wait { need: Need::Collective, number: Some(1), ..Wait::default() };
-        let samples = [Wait::default(), collective].map(|wait| wait.encode().as_bytes().to_vec());
+        let samples = [Wait { need: Need::Message, ..collective }, collective]
+            .map(|wait| wait.encode().as_bytes().to_vec());
         crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
             let words = <[u64; 7]>::read_from_bytes(bytes).ok();
             words.and_then(Wait::decode).map(|wait| wait.to_string()).is_some()

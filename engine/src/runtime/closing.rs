@@ -20,7 +20,7 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     }
     // A neighbour whose call has not been answered yet is owed a goodbye too.
     driver.attend(&mut Lent::Nothing);
-    driver.engine.messages.close();
+    driver.engine.messages.close(farewell);
     driver.engine.calls.close();
     if farewell == Farewell::Failed {
         driver.engine.messages.cancel_sends();

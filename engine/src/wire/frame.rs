@@ -360,7 +360,8 @@ mod tests {
             record.is_empty()
         };
         let kinds = (1..=13).chain(32..=36).chain(64..=73);
-        let samples = Vec::from_iter(kinds.map(|kind| frame(kind, 32).repeat(2)));
+        let len = |kind| if kind == 65 { 16 } else { 32 };
+        let samples = Vec::from_iter(kinds.map(|kind| frame(kind, len(kind)).repeat(2)));
         crate::tests::fuzz::fuzz(&samples, 5.0, is_sound);
     }
 }

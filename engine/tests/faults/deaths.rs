@@ -40,6 +40,7 @@ fn depend(core: &mut Core, activity: &str) -> Result<()> {
 fn oblige(core: &mut Core, activity: &str) -> Result<()> {
     match activity {
         "receive" => (0..2).try_for_each(|rank| core.send(Rank(rank), Tag(0), &[1; 100])),
+        "call" => core.idle().map(drop),
         "collective" => depend(core, activity),
         _ => match core.recv_alloc(Source::Any, Tag(0))? {
             (status, bytes) if activity == "rendezvous" => core.send(status.rank, Tag(0), &bytes),

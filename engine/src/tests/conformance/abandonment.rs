@@ -112,6 +112,8 @@ fn a_receive_that_a_handler_drops_takes_no_message(over: Over) {
             receive.take();
             call.reply(&[]);
         })?;
-        meet(core).and_then(|()| expect(core, Rank(0), 1, 1, 10))
+        meet(core)?;
+        while core.try_probe(Rank(0), Tag(1))?.is_none() {}
+        expect(core, Rank(0), 1, 1, 10)
     });
 }

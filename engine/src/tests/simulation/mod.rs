@@ -246,7 +246,7 @@ impl World {
         for Engine { peers, messages, collectives, .. } in
             self.nodes.iter_mut().map(|node| &mut node.engine)
         {
-            messages.close();
+            messages.close(Farewell::Closed);
             collectives.close(peers);
         }
         self.step(Time::NEVER);
