@@ -54,9 +54,9 @@ impl Interface {
 
 /// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left
 /// out, since they mean nothing without the other host's interface.
-pub(crate) fn interfaces() -> Vec<Interface> {
+pub(crate) fn try_interfaces() -> Result<Vec<Interface>, String> {
     let found = if_addrs::get_if_addrs()
-        .inspect_err(|error| tracing::warn!("cannot list network interfaces: {error}"));
+        .map_err(|error| format!("cannot list network interfaces: {error}"))?;
     let fact = |name: &str, fact| {
         std::fs::read_to_string(format!("/sys/class/net/{name}/{fact}")).ok()?.trim().parse().ok()
     };
@@ -73,11 +73,16 @@ pub(crate) fn interfaces() -> Vec<Interface> {
             .unwrap_or(false),
         name: found.name,
     };
-    let mut all: Vec<_> = found.unwrap_or_default().into_iter().map(describe).collect();
+    let mut all: Vec<_> = found.into_iter().map(describe).collect();
     all.retain(
         |interface| !matches!(interface.address, IpAddr::V6(ip) if ip.is_unicast_link_local()),
     );
-    best_first(all)
+    Ok(best_first(all))
+}
+
+/// For callers that can do without any.
+pub(crate) fn interfaces() -> Vec<Interface> {
+    try_interfaces().inspect_err(|error| tracing::warn!("{error}")).unwrap_or_default()
 }
 
 /// Lists of addresses get cut short, so no one interface may fill the front of one.

@@ -56,6 +56,7 @@ fn repeat(mut work: impl FnMut() -> Result<()>) -> Result<Infallible> {
 }
 
 fn survive(core: &mut Core, activity: &str) -> Result<()> {
+    core.ping(VICTIM)?;
     depend(core, activity)?;
     say_ready();
     let Err(error) = repeat(|| depend(core, activity));

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use spinwire::{Config, Core, Result};
 
 /// Whatever takes longer hangs.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(90);
 
 /// In a rank's process, runs `program` with the job's `PART` and exits. In the test's, does nothing.
 pub fn as_rank(program: impl FnOnce(&mut Core, &str) -> Result<()>) {

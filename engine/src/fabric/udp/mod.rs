@@ -17,7 +17,7 @@ use crate::config::DEVICE;
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Loan, Pool};
 use crate::names::FabricKind;
-use crate::sys::interfaces::{Interface, interfaces};
+use crate::sys::interfaces::{Interface, try_interfaces};
 use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
 use paths::{Address, MAX_ADDRESSES, Route};
 
@@ -55,7 +55,10 @@ struct Udp {
 }
 
 pub(super) fn open(wishes: &Wishes<'_>) -> Opened {
-    let interfaces = interfaces();
+    let interfaces = match try_interfaces() {
+        Ok(interfaces) => interfaces,
+        Err(reason) => return Ok(Err(reason)),
+    };
     let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
     let outward = allowed.clone().filter(|i| i.is_outward());
     if allowed.clone().count() == 0 {

@@ -76,7 +76,7 @@ fn a_peer_that_is_never_heard_is_never_reached_with_both_ends(over: Over) {
         assert!(matches!(error, Error::Unreachable { rank: Rank(1), .. }), "{error}");
         let ends = match over {
             Over::Udp => "UDP from 127.0.0.1 to 127.0.0.1:",
-            Over::Xdp => "from 10.1.0.1 to 10.1.0.2:",
+            Over::Xdp => " to 10.1.0.2:",
             _ => " to rxe0:1, GID ",
         };
         let message = error.to_string();

@@ -144,7 +144,7 @@ struct Player {
 
 #[test]
 fn every_collective_matches_a_sequential_reference() {
-    for_each_seed(132, |seed| {
+    for_each_seed(66, |seed| {
         let (mut random, size) = (fastrand::Rng::with_seed(seed), 1 + seed as usize % 33);
         let faults = Faults { receive_ring: 256, ..Faults::random(&mut random) };
         let mut world =

@@ -339,14 +339,13 @@ fn no_sender_starves_in_an_incast_on_a_tiny_ring() {
     for_each_seed(3, |seed| {
         let faults = Faults { loss: 0.02, reorder: 0.1, receive_ring: 8, ..Faults::NONE };
         let mut world = World::new(seed, faults, &[4096; 8], Limits::for_job(8), 512);
+        (1..8).for_each(|from| _ = world.transfer(from, 0, 8));
         let receives: Vec<_> = (1..8).map(|from| world.receive(0, Some(from), None)).collect();
         (1..8).for_each(|from| _ = world.send(from, 0, 0, vec![from as u8; 4 << 20]));
-        world.run_until(|world| receives.iter().any(|&receive| world.is_done(0, receive)));
-        let sent = Vec::from_iter(
-            world.nodes[1..].iter().map(|node| node.counters.get(Counter::DatagramsSent)),
-        );
-        eprintln!("SENT {sent:?}");
-        assert!(sent.iter().all(|&sent| sent >= 1), "{sent:?}");
+        let first = world.run_until(|world| receives.iter().any(|&it| world.is_done(0, it)));
+        let rest = world.run_until(|world| receives.iter().all(|&it| world.is_done(0, it)));
+        // One after another, the rest would take six times as long as the first.
+        assert!(rest < 2 * first, "{first} ns, and then {rest}");
         for (from, receive) in (1..).zip(receives) {
             assert!(world.finish(0, receive).1 == vec![from; 4 << 20]);
         }

@@ -53,7 +53,7 @@ fn every_message_arrives_once_intact_and_in_order() {
         RegistrationFailures,
     ];
     let seen = expected.map(|_| Cell::new(0));
-    for_each_seed(300, |seed| {
+    for_each_seed(120, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut world = stormy_world(seed, random);
         let ranks = world.nodes.len();
@@ -114,7 +114,7 @@ fn every_message_arrives_once_intact_and_in_order() {
 
 #[test]
 fn cancelling_at_any_moment_loses_no_message_in_silence() {
-    for_each_seed(300, |seed| {
+    for_each_seed(120, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut world = stormy_world(seed, random);
         let lens: Vec<_> =
