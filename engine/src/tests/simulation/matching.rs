@@ -11,13 +11,15 @@ fn matching_agrees_with_a_search_of_plain_lists() {
             source.is_none_or(|source| source == from) && tags.is_none_or(|only| only == tag)
         };
         let (mut posted, mut waiting) = (Vec::new(), Vec::new());
-        for number in 0..600_u64 {
+        // In a long tide, more receives are posted than stand in the queue before the index.
+        let tide = if seed % 6 == 0 { 3000 } else { 200 };
+        for number in 0..600_u64.max(tide) {
             let (from, tag) = (random.usize(..3), [0, 1, 1 << 63, u64::MAX][random.usize(..4)]);
             let matched = if random.u8(..10) == 0 && !posted.is_empty() {
                 let (_, id) = posted.remove(random.usize(..posted.len()));
                 assert!(world.collect(0, id).0.is_err());
                 None
-            } else if random.u64(..200) < number % 200 {
+            } else if random.u64(..tide) < number % tide {
                 world.send(from, 0, tag, number.to_le_bytes().into());
                 world.idle_for(20 * MICROSECOND);
                 let found = posted.iter().position(|&(pattern, _)| fits(pattern, (from, tag)));
