@@ -68,8 +68,10 @@ fn a_launcher_that_is_killed_at_any_moment_leaves_no_process_and_no_file() {
     // `cat` ends only when every process that holds its pipe has.
     let ended = run_in_empty_folder(&format!(
         "RANDOM=1; for _ in $(seq {rounds}); do
-            TMPDIR=$PWD timeout --foreground -s KILL 0.0$((RANDOM % 6))$((1 + RANDOM % 9)) \
+            moment=0.0$((RANDOM % 6))$((1 + RANDOM % 9))
+            TMPDIR=$PWD timeout --foreground -s KILL $moment \
                 $S bench allreduce --ranks 3 --size 64k --duration 1000s 3>&1 >/dev/null 2>&1 | cat
+            [[ ${{PIPESTATUS[0]}} =~ 124|137 ]] || echo it ended by itself
         done; ls -A; ls /dev/shm | grep spinwire"
     ));
     assert_eq!((ended.status, ended.stdout.as_str()), (Some(1), ""));

@@ -64,7 +64,7 @@ enum spinwire_result
   SPINWIRE_ERR_SETTING = 6,
   // The job could not be formed, or a fabric could not be opened.
   SPINWIRE_ERR_SETUP = 7,
-  // Memory has run out.
+  // Memory has run out, or the core holds too many requests.
   SPINWIRE_ERR_NO_MEMORY = 8,
   // The core's time-out has passed.
   SPINWIRE_ERR_TIMED_OUT = 9,
@@ -525,7 +525,8 @@ spinwire_result spinwire_try_probe(spinwire_core *core,
 // Starts a send. `data` must stay as it is until the request has been released.
 //
 // The first after a poll leaves at once. Later ones are packed together, and leave when they fill
-// a batch or at the next poll or wait.
+// a batch or at the next poll or wait. While sends to a network keep coming in bursts of 8 or more,
+// the first is packed too.
 spinwire_result spinwire_isend(spinwire_core *core,
                                uint32_t to,
                                uint64_t tag,

@@ -198,6 +198,19 @@ mod tests {
     }
 
     #[test]
+    fn fuzz_the_card_of_a_client_or_service() {
+        let cards = directory(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).cards;
+        let samples = Vec::from_iter(cards.iter().map(crate::wire::encode));
+        crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
+            postcard::from_bytes(bytes).is_ok_and(|theirs: Card| {
+                assert!(!cards[0].why_none(&theirs).contains('\n'));
+                assert_eq!(cards[0].choose(&theirs), theirs.choose(&cards[0]));
+                cards[0].choose(&theirs).is_some()
+            })
+        });
+    }
+
+    #[test]
     fn with_none_in_common_every_offer_and_reason_is_given() {
         let directory =
             directory(&[["a", "!there is no RDMA device", "IPv4"], ["b", "ib", "IPv6"]]);

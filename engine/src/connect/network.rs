@@ -21,6 +21,7 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::wire::datagram::{Header, stamped};
 use crate::wire::frame::Head;
 use crate::wire::greeting::{Greeting, Refusal};
+use crate::wire::key::Key;
 use crate::wire::rpc::are_calls;
 use crate::wire::{Farewell, version_mismatch};
 
@@ -56,7 +57,7 @@ pub(crate) struct Network {
     /// Likewise, where the first datagram of each link came from.
     first_heard: Vec<(Path, SocketAddr)>,
     leaving: Option<Farewell>,
-    incarnation: u64,
+    incarnation: Key,
     patience: Patience,
     counters: Counters,
 }
@@ -85,7 +86,7 @@ impl Network {
             greetings: VecDeque::with_capacity(BATCH),
             first_heard: Vec::with_capacity(BATCH),
             leaving: None,
-            incarnation,
+            incarnation: Key::new(&incarnation.to_le_bytes()),
             patience: Patience { timeout: peer_timeout },
             counters: counters.clone(),
         })
@@ -104,9 +105,11 @@ impl Network {
         let address = table.card(peer).offer(self.kind).as_ref().map_err(ToString::to_string);
         match address.and_then(|address| self.fabric.open_path(&address.bytes)) {
             Ok(path) => {
-                // Guests take each other's numbers, but never their names.
+                // Guests take each other's numbers, but never their names. And the id that one
+                // learns must tell it nothing of another's.
+                let [a, b, c, d, e, f, g, h, ..] = self.incarnation.digest(&rank.0.to_le_bytes());
                 let link_id =
-                    (self.incarnation ^ u64::from(rank.0) << 32) & !PEER_MASK | u64::from(peer.0);
+                    u64::from_le_bytes([a, b, c, d, e, f, g, h]) & !PEER_MASK | u64::from(peer.0);
                 self.roster.add(peer, Connection::new(path, link_id));
             }
             Err(reason) => table.depart(peer, Fate::Unreachable(reason.into()), true),

@@ -16,6 +16,8 @@ use crate::wire::key::Key;
 const STRANGERS: usize = 64;
 /// How long the processes may take to read a verdict.
 const TELLING: Duration = Duration::from_secs(30);
+/// A process of the job shows the key sooner than this.
+const HEARING: Duration = Duration::from_secs(1);
 /// After so long, the log says who is being waited for.
 const IMPATIENCE: Duration = Duration::from_secs(5);
 
@@ -24,6 +26,7 @@ struct Caller {
     stream: Stream,
     nonce: Nonce,
     session: Option<Session>,
+    since: Instant,
 }
 
 struct Member {
@@ -190,24 +193,39 @@ impl Root {
             let mut stream = match self.listener.as_ref().map(Stream::accept) {
                 Some(Ok(stream)) => stream,
                 Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
-                    // With more callers than are awaited, strangers have taken the descriptors.
-                    let awaited = self.members.iter().filter(|member| member.is_none()).count();
-                    if self.callers.len() < awaited {
-                        return Err(error);
-                    } else if self.callers.len() > awaited {
-                        self.callers.pop_front();
-                    }
-                    break;
+                    return self.make_room(error);
                 }
                 _ => break,
             };
             let nonce = crate::sys::random().map_err(io::Error::other)?;
             if stream.send(&session::opening(&nonce), Instant::now()).is_ok() {
-                self.callers.push_back(Caller { stream, nonce, session: None });
+                self.callers.push_back(Caller {
+                    stream,
+                    nonce,
+                    session: None,
+                    since: Instant::now(),
+                });
             }
             if self.callers.len() > most {
                 self.callers.pop_front();
             }
+        }
+        Ok(())
+    }
+
+    /// The descriptors have run out. That ends the job only if strangers cannot be the cause.
+    fn make_room(&mut self, error: io::Error) -> io::Result<()> {
+        let awaited = self.members.iter().filter(|member| member.is_none()).count();
+        if self.callers.len() < awaited {
+            return Err(error);
+        }
+        let is_overdue = self.callers.front().is_some_and(|first| first.since.elapsed() > HEARING);
+        if self.callers.len() > awaited || is_overdue {
+            self.callers.pop_front();
+            self.note_refusal("there are too few descriptors; raise `ulimit -n`".into());
+        } else {
+            // The listener stays readable, so the next wait would end at once.
+            std::thread::sleep(Duration::from_millis(10));
         }
         Ok(())
     }

@@ -99,7 +99,7 @@ pub(super) enum Way {
     Gather(u32),
 }
 
-/// Beyond so many, a non-blocking call is refused unless it ends on the spot. They take 200 MiB.
+/// Beyond so many, a new one is refused, unless it is a send that ends at once. They take 200 MiB.
 pub(crate) const MAX_REQUESTS: usize = 1 << 20;
 
 /// The id in a vacant slot. It names another slot, so nothing is found by it.

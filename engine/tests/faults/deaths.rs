@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use spinwire::{Buffer, Core, Counter, Error, Op, Rank, Result, Source, Tag};
 
-use crate::job::{Job, PATIENCE, as_rank, say_ready, short_timeout};
+use crate::job::{Job, as_rank, say_ready, short_timeout};
 use crate::traffic::{ECHO, mix, pattern, serve_echo};
 
 crate::on! { [shm, udp, xdp, verbs]:
@@ -111,7 +111,8 @@ fn what_depends_on_a_dead_rank_fails_by_its_name_and_the_rest_go_on(fabric: &str
             job.await_ready();
             std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
             job.signal(2, signal);
-            job.finish_within(2, PATIENCE);
+            // The rest is for the survivors' own talk, on a busy or emulated machine.
+            job.finish_within(2, 10 * short_timeout(fabric));
         }
     }
 }

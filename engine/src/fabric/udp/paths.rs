@@ -111,3 +111,24 @@ impl Route {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzz_a_peers_address() {
+        let address = |stack: &str, ips: [&str; 2]| Address {
+            stack: stack.into(),
+            ips: ips.map(|ip| ip.parse().unwrap()).into(),
+            port: 7000,
+            takes_trains: true,
+        };
+        let (own, socket) = (address("a", ["10.1.0.1", "fd00::1"]), Socket::open(true, 0).unwrap());
+        let samples = [&own, &address("b", ["10.1.0.2", "fd00::2"])].map(crate::wire::encode);
+        crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
+            let route = postcard::from_bytes(bytes).map(|it| Route::new(&socket, (&own, &[]), &it));
+            matches!(route, Ok(Ok(route)) if (1..=MAX_ADDRESSES).contains(&route.candidates.len()))
+        });
+    }
+}

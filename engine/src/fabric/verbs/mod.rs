@@ -251,7 +251,12 @@ impl Fabric for Verbs {
     }
 
     fn arm(&mut self) -> bool {
-        !self.is_broken && self.queues.queue_pair.arm().is_ok()
+        // A reset that has failed is not worth spinning for.
+        if self.is_broken {
+            self.failed_reset.is_some()
+        } else {
+            self.queues.queue_pair.arm().is_ok()
+        }
     }
 
     fn attend(&mut self) {

@@ -13,13 +13,14 @@ over! { [loopback, plain_xdp, verbs]:
 fn seven_senders_all_get_through_a_tiny_ring(over: Over) {
     const PIECES: u64 = 16;
     const LEN: usize = (4 << 20) / PIECES as usize;
-    let job = over.try_job(Config::default().cores(8), |core, mischief| {
+    let job = over.try_job(Config::default().cores(8), move |core, mischief| {
         let (rank, weather) =
             (core.rank().0, Weather { loss: (0.02, 1), ring: 8, ..Weather::FAIR });
         mischief.set_weather(weather, rank, Vec::new());
         if rank > 0 {
             let bytes = pattern(rank.into(), LEN);
             (0..PIECES).try_for_each(|tag| core.send(Rank(0), Tag(tag), &bytes))?;
+            core.flush()?;
         } else {
             let all = (0..PIECES).flat_map(|tag| (1..8).map(move |from| (Rank(from), Tag(tag))));
             let receives: Vec<_> = all.map(|(from, tag)| core.irecv_alloc(from, tag)).collect();
@@ -29,7 +30,11 @@ fn seven_senders_all_get_through_a_tiny_ring(over: Over) {
                 assert!(*bytes == expected[status.rank.0 as usize]);
             }
         }
-        core.barrier().map(|()| assert_eq!(core.counters().get(Counter::PeersLost), 0))
+        let mut counts =
+            [Counter::PeersLost, Counter::Retransmits].map(|it| core.counters().get(it));
+        core.allreduce(&mut counts, crate::Op::Sum)?;
+        assert_eq!((counts[0], counts[1] > 0), (0, !matches!(over, Over::Shm)));
+        Ok(())
     });
     job.unwrap();
 }
