@@ -50,8 +50,12 @@ fn usage(process: &Process) -> (usize, usize) {
 
 /// Every other client is killed, at any stage of a call. On a network those are known only by their
 /// silence, so clients come in waves, which keeps the number that are held at once the same.
-fn clients_leave_nothing_behind(fabric: &str, clients: usize) {
+/// `CAMPAIGN=full` runs them all, and otherwise it is a tenth.
+fn clients_leave_nothing_behind(fabric: &str, mut clients: usize) {
     const WAVE: usize = 100;
+    if !std::env::var("CAMPAIGN").is_ok_and(|size| size == "full") {
+        clients /= 10;
+    }
     let mut command = support::command(fabric, &["serve", "127.0.0.1:0", "--cores", "2", "-v"]);
     let mut service = Process::of(command.env("SPINWIRE_PEER_TIMEOUT", "1s"));
     let (address, value) = (service.address(), "v".repeat(20_000));

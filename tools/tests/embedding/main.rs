@@ -38,7 +38,8 @@ fn in_empty_folder(script: &str) -> Ended {
         export PATH=$PREFIX/bin:$PATH PKG_CONFIG_PATH=$PREFIX/lib/pkgconfig
         {script}"#
     );
-    let mut shell = support::shell(&script);
+    // Some build the engine, in the time that other tests leave them.
+    let mut shell = support::shell_within("15m", &script);
     shell.current_dir(&folder).envs([("ROOT", ROOT), ("KEPT", KEPT)]);
     shell.env("BUILT", Path::new(SPINWIRE).parent().unwrap()).env_remove("LD_LIBRARY_PATH");
     shell.env("STRICT", "-g -O2 -Wall -Wextra -Wpedantic -Wconversion -Werror");

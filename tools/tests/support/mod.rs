@@ -24,8 +24,12 @@ pub fn alone() -> MutexGuard<'static, ()> {
 
 /// A shell command line, bounded in time, in which `$S` is the command under test.
 pub fn shell(line: &str) -> Command {
+    shell_within("4m", line)
+}
+
+pub fn shell_within(time: &str, line: &str) -> Command {
     let mut command = Command::new("timeout");
-    command.args(["--foreground", "-s", "KILL", "240", "bash", "-c", line]).env("S", SPINWIRE);
+    command.args(["--foreground", "-s", "KILL", time, "bash", "-c", line]).env("S", SPINWIRE);
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("SPINWIRE_")) {
         command.env_remove(name);
     }
