@@ -167,6 +167,11 @@ impl Data {
         }
     }
 
+    /// Passes over bytes of a [source](Data::source) that have left another way.
+    pub(super) fn skip(&mut self, len: usize) {
+        self.cursor.offset += len;
+    }
+
     /// The bytes of a send, if they are in one piece.
     pub(super) fn source<'a>(&'a self, lent: &'a Lent<'_, '_>) -> Option<&'a [u8]> {
         match (&self.memory, lent) {

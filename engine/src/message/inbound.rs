@@ -28,6 +28,8 @@ struct Sender {
     announced: u32,
     /// The credit limit with which it last said that it is stalled, if nothing came since.
     stalled_at: Option<u64>,
+    /// The receive that takes what it sends [ahead](super::ahead).
+    taker: Option<RequestId>,
     is_gone: bool,
 }
 
@@ -150,7 +152,7 @@ impl Inbound {
             }
             Body::Announced(send, ticket) => {
                 self.senders[envelope.peer].announced -= 1;
-                self.reply(around, slot, envelope, (send, ticket));
+                self.reply(around, slot, envelope, (send, ticket), false);
             }
         }
     }
@@ -289,9 +291,13 @@ impl Inbound {
         envelope: Envelope,
         (send, ticket): (RequestId, Option<Ticket>),
     ) {
-        self.senders.entry(envelope.peer).stalled_at = None;
-        if let Some(slot) = self.claim(around.requests, &envelope) {
-            self.reply(around, slot, envelope, (send, ticket));
+        let claimed = self.claim(around.requests, &envelope);
+        let has_room = |&slot: &usize| envelope.len <= around.requests[slot].data.len;
+        let taker = claimed.filter(|slot| ticket.is_none() && has_room(slot));
+        let sender = self.senders.entry(envelope.peer);
+        (sender.stalled_at, sender.taker) = (None, taker.map(|slot| around.requests.id(slot)));
+        if let Some(slot) = claimed {
+            self.reply(around, slot, envelope, (send, ticket), taker.is_some());
         } else if self.closing.is_some() {
             self.decline(around.outbound, envelope.peer, send, false);
         } else {
@@ -307,6 +313,7 @@ impl Inbound {
         slot: usize,
         envelope: Envelope,
         (send, ticket): (RequestId, Option<Ticket>),
+        takes_ahead: bool,
     ) {
         let (receive, peer) = (around.requests.id(slot), envelope.peer);
         let request = &mut around.requests[slot];
@@ -318,9 +325,14 @@ impl Inbound {
         match ticket {
             Some(ticket) => self.pulls.add(receive, ticket),
             None => {
-                around.outbound.control(peer, Control::Reply { send, receive, len: left as u64 })
+                let len = left as u64;
+                around.outbound.control(peer, Control::Reply { send, receive, len, takes_ahead })
             }
         }
+    }
+
+    pub fn taker(&self, peer: Peer) -> Option<RequestId> {
+        self.senders.get(peer)?.taker
     }
 
     /// False if the announcement does not wait here.
@@ -406,12 +418,13 @@ impl Inbound {
     }
 }
 
-/// Takes the next bytes of a rendezvous. False if they are more than was asked for.
+/// Takes the next bytes of a rendezvous, which only a frame that `may_end` it does. False if they
+/// are more than was asked for.
 pub(super) fn on_data(
     around: &mut Around<'_, '_, '_>,
-    peer: Peer,
-    receive: RequestId,
+    (peer, receive): (Peer, RequestId),
     bytes: &[u8],
+    may_end: bool,
 ) -> bool {
     around.outbound.on_data_received(peer);
     // Data that was on its way when its receive was cancelled is dropped.
@@ -421,7 +434,7 @@ pub(super) fn on_data(
     let Some(left) = transfer.left.checked_sub(bytes.len()) else { return false };
     transfer.left = left;
     request.data.write(around.lent, bytes);
-    if left == 0 {
+    if left == 0 && may_end {
         around.outbound.control(peer, Control::Confirm { send: transfer.other });
         request.state = State::Done(verdict(transfer.envelope, &request.data));
     }

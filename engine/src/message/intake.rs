@@ -44,8 +44,21 @@ impl Messages {
                     }
                     true
                 }
-                Frame::Data { receive, bytes } => inbound::on_data(around, peer, receive, bytes),
-                Frame::Control(control) => self.on_control(peer, control, lent),
+                Frame::Data { receive, bytes } => {
+                    inbound::on_data(around, (peer, receive), bytes, true)
+                }
+                Frame::Ahead(bytes) => {
+                    let take = |receive| inbound::on_data(around, (peer, receive), bytes, false);
+                    self.inbound.taker(peer).is_none_or(take)
+                }
+                Frame::Control(control) => {
+                    // An answer may follow, for which the program is about to post its receive.
+                    if matches!(control, Control::Confirm { .. }) && matches!(lent, Lent::Source(_))
+                    {
+                        flow = Flow::Enough;
+                    }
+                    self.on_control(peer, control, lent)
+                }
                 Frame::Other(raw) => above(raw, lent).map(|wish| flow = flow.max(wish)).is_some(),
             };
             if !is_sound {
@@ -72,11 +85,21 @@ impl Messages {
                 let around = &mut Around { requests, outbound, lent };
                 inbound.on_announce(around, Envelope { peer, label, len }, (send, ticket));
             }
-            Control::Reply { send, receive, len } => {
-                return outbound.on_reply(requests, peer, (send, receive), (len, None));
+            Control::Reply { send, receive, len, takes_ahead } => {
+                return outbound.on_reply(
+                    requests,
+                    peer,
+                    (send, receive),
+                    (len, None, takes_ahead),
+                );
             }
             Control::Share { send, receive, len, target } => {
-                return outbound.on_reply(requests, peer, (send, receive), (len, Some(target)));
+                return outbound.on_reply(
+                    requests,
+                    peer,
+                    (send, receive),
+                    (len, Some(target), false),
+                );
             }
             Control::Confirm { send } => match named(send) {
                 Some((slot, State::Confirming(envelope))) => {

@@ -11,6 +11,7 @@
 //! Between neighbours, a long message has no Data frames: `pulls` and `pushes` copy it once. On
 //! verbs, `gathers` has the device read it where it lies.
 
+mod ahead;
 mod census;
 mod credit;
 mod data;

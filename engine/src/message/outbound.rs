@@ -3,6 +3,7 @@
 //! Each peer has a lane of three queues, served in this order: control frames, sends that have
 //! not started, and the data of matched ones. So a large message holds up nothing behind it.
 
+use super::ahead;
 use super::data::Lent;
 use super::gathers::Gathers;
 use super::limits::{Limits, cost};
@@ -235,7 +236,8 @@ impl Outbound {
             self.finish(requests, slot, Ok(to));
         } else if lane.announced < self.limits.announcements {
             let (send, request) = (requests.id(slot), &mut requests[slot]);
-            let local = peers.local.as_mut().filter(|_| peers.table.route(peer) == Route::Shm);
+            let is_near = peers.table.route(peer) == Route::Shm;
+            let local = peers.local.as_mut().filter(|_| is_near);
             let ticket = local.and_then(|local| self.pushes.open(local, peer, &request.data, lent));
             if !push_control(
                 peers,
@@ -245,9 +247,16 @@ impl Outbound {
                 ticket.map(|ticket| self.pushes.close(ticket));
                 return false;
             }
+            request.way = match (ticket, request.data.source(lent)) {
+                (Some(ticket), _) => Way::Berth(ticket),
+                // Behind other announcements, the receiver is likely to lag, and latency is lost.
+                (None, Some(bytes)) if is_near && lane.announced == 0 => {
+                    Way::Ahead(ahead::send(peers, peer, bytes))
+                }
+                _ => Way::Undecided,
+            };
+            request.state = State::Announced(to);
             lane.announced += 1;
-            (request.state, request.way) =
-                (State::Announced(to), ticket.map_or(Way::Undecided, Way::Berth));
             self.counters.bump(Counter::MessagesAnnounced);
             if len <= EAGER_MAX {
                 self.counters.bump(Counter::CreditShortfalls);
@@ -356,7 +365,7 @@ impl Outbound {
         match std::mem::replace(&mut request.way, Way::Frames) {
             Way::Berth(ticket) => return self.pushes.close(ticket),
             Way::Gather(entry) => self.gathers.end(entry, is_delivered),
-            Way::Undecided | Way::Frames => {}
+            Way::Undecided | Way::Frames | Way::Ahead(_) => {}
         }
         false
     }
@@ -381,7 +390,7 @@ impl Outbound {
         requests: &mut Requests,
         peer: Peer,
         (send, receive): (RequestId, RequestId),
-        (len, target): (u64, Option<Place>),
+        (len, target, takes_ahead): (u64, Option<Place>, bool),
     ) -> bool {
         let found = requests
             .find_for(peer, send)
@@ -397,7 +406,7 @@ impl Outbound {
                 return true;
             }
         };
-        let Some(left) = usize::try_from(len).ok().filter(|&len| len <= envelope.len) else {
+        let Some(mut left) = usize::try_from(len).ok().filter(|&len| len <= envelope.len) else {
             return false;
         };
         let request = &mut requests[slot];
@@ -405,6 +414,11 @@ impl Outbound {
             (Way::Berth(ticket), Some(target)) => self.pushes.aim(ticket, target),
             (Way::Berth(_), None) => _ = self.withhold(request, false),
             (_, Some(_)) => return false,
+            (Way::Ahead(sent), None) if takes_ahead => {
+                let Some(rest) = left.checked_sub(sent as usize) else { return false };
+                request.data.skip(sent as usize);
+                left = rest;
+            }
             (_, None) => {}
         }
         self.lanes[peer].announced -= u32::from(matches!(request.state, State::Announced(_)));

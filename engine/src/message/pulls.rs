@@ -107,7 +107,8 @@ fn fall_back(
     counters: &Counters,
 ) {
     counters.bump(Counter::SingleCopyFallbacks);
-    let reply = Control::Reply { send: transfer.other, receive, len: transfer.left as u64 };
+    let (send, len) = (transfer.other, transfer.left as u64);
+    let reply = Control::Reply { send, receive, len, takes_ahead: false };
     around.outbound.control(transfer.envelope.peer, reply);
 }
 

@@ -93,6 +93,8 @@ pub(super) struct Request {
 pub(super) enum Way {
     Undecided,
     Frames,
+    /// So many have gone [ahead](super::ahead) of the reply.
+    Ahead(u32),
     /// A neighbour takes them.
     Berth(Ticket),
     /// It has this entry among the sends that a device gathers, or that are timed.

@@ -5,8 +5,8 @@
 //! | kind | body len | context | word | body
 //! ```
 //!
-//! The body is payload in `Eager` and `Data` frames, and four more words in a control frame. The
-//! frames of [collectives](super::collective) and [calls](super::rpc) have the same head.
+//! The body is payload in `Eager`, `Data` and `Ahead` frames, and four more words in a control
+//! frame. The frames of [collectives](super::collective) and [calls](super::rpc) have the same head.
 
 use std::num::NonZeroU32;
 
@@ -34,6 +34,7 @@ const STALLED: u8 = 10;
 const PING: u8 = 11;
 const PONG: u8 = 12;
 const SHARE: u8 = 13;
+const AHEAD: u8 = 14;
 
 /// What a message is matched by, besides its sender. Contexts keep separate users of one core
 /// from seeing each other's tags.
@@ -79,6 +80,8 @@ pub(crate) enum Frame<'a> {
         receive: RequestId,
         bytes: &'a [u8],
     },
+    /// The next bytes of the message that was announced last, before any reply.
+    Ahead(&'a [u8]),
     Control(Control),
     Other(Other<'a>),
 }
@@ -99,11 +102,12 @@ pub(crate) enum Control {
         len: u64,
         ticket: Option<Ticket>,
     },
-    /// It was matched: send its first `len` bytes.
+    /// It was matched: send its first `len` bytes, or with `takes_ahead` the rest of them.
     Reply {
         send: RequestId,
         receive: RequestId,
         len: u64,
+        takes_ahead: bool,
     },
     /// It was matched, and the receiver copies its first `len` bytes. The sender may help.
     Share {
@@ -167,6 +171,10 @@ impl Head {
         Head::new(DATA, len, 0, receive.0)
     }
 
+    pub fn ahead(len: usize) -> Head {
+        Head::new(AHEAD, len, 0, 0)
+    }
+
     /// Splits a head from what follows it.
     #[inline]
     pub fn parse(record: &[u8]) -> Option<(Head, &[u8])> {
@@ -220,7 +228,9 @@ impl Control {
                 label.tag,
                 [send.0, len, ticket.map_or(0, |ticket| ticket.0.get().into()), 0],
             ),
-            Control::Reply { send, receive, len } => (REPLY, 0, send.0, [receive.0, len, 0, 0]),
+            Control::Reply { send, receive, len, takes_ahead } => {
+                (REPLY, 0, send.0, [receive.0, len, takes_ahead.into(), 0])
+            }
             Control::Share { send, receive, len, target } => {
                 (SHARE, 0, send.0, [receive.0, len, target.address, target.in_heap])
             }
@@ -260,7 +270,12 @@ impl Control {
                 len: second,
                 target: Place { address: third, in_heap: fourth },
             },
-            REPLY => Control::Reply { send: request, receive: RequestId(first), len: second },
+            REPLY => Control::Reply {
+                send: request,
+                receive: RequestId(first),
+                len: second,
+                takes_ahead: third != 0,
+            },
             CONFIRM => Control::Confirm { send: request },
             DECLINE => {
                 Control::Decline { send: request, closing: first != 0, was_matched: second != 0 }
@@ -294,6 +309,7 @@ impl<'a> Frame<'a> {
         let frame = match head.kind() {
             EAGER if bytes.len() <= EAGER_MAX => Frame::Eager { label, bytes },
             DATA => Frame::Data { receive: RequestId(label.tag), bytes },
+            AHEAD => Frame::Ahead(bytes),
             kind @ rpc::FIRST_KIND.. => Frame::Other(Other::Call(rpc::Raw {
                 kind,
                 context: label.context,
@@ -327,7 +343,7 @@ mod tests {
         for control in [
             Control::Announce { label, send, len: 5 << 30, ticket: Some(Ticket(NonZeroU32::MAX)) },
             Control::Share { send, receive, len: 1, target: Place { address: 2, in_heap: 3 } },
-            Control::Reply { send, receive, len: 5 << 30 },
+            Control::Reply { send, receive, len: 5 << 30, takes_ahead: true },
             Control::Confirm { send },
             Control::Decline { send, closing: true, was_matched: true },
             Control::Withdraw { label, send },
@@ -359,7 +375,7 @@ mod tests {
             }
             record.is_empty()
         };
-        let kinds = (1..=13).chain(32..=36).chain(64..=73);
+        let kinds = (1..=14).chain(32..=36).chain(64..=73);
         let len = |kind| if kind == 65 { 16 } else { 32 };
         let samples = Vec::from_iter(kinds.map(|kind| frame(kind, len(kind)).repeat(2)));
         crate::tests::fuzz::fuzz(&samples, 5.0, is_sound);
