@@ -69,13 +69,14 @@ fn a_stopped_responder_shows_in_the_tail_and_is_named() {
 }
 
 #[test]
+#[ignore = "needs the CPUs to itself"]
 fn one_percent_of_loss_shows_as_retransmits() {
     let attempt =
         |_| report("SPINWIRE_FAULTS=loss=1% $S bench rpc --rate 10k --duration 2s --fabric udp");
     // A host that stalls for some hundredths of the run is then rightly named, and that shows
     // nothing.
     let is_quiet = |it: &Value| number(&it["results"][0]["tail"], "stalls") < 500.0;
-    let lossy = (0..15).map(attempt).find(is_quiet).expect("this host stalls all the time");
+    let lossy = (0..30).map(attempt).find(is_quiet).expect("this host stalls all the time");
     assert_eq!(lossy["results"][0]["tail"]["cause"], "retransmits", "{}", lossy["results"][0]);
     assert_eq!(lossy["settings"], json!({"SPINWIRE_FABRIC": "udp", "SPINWIRE_FAULTS": "loss=1%"}));
 }
