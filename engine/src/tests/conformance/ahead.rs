@@ -2,12 +2,14 @@
 
 use super::*;
 
-const MIDDLING: [usize; 4] = [EAGER + 1, 16 << 10, 40_000, (64 << 10) - 1];
+const MIDDLING: [usize; 4] = [EAGER + 1, 16 << 10, 40_000, (192 << 10) - 1];
 
 over! { [shm]:
     they_arrive_whether_or_not_a_receive_is_posted_and_has_room,
     what_a_full_ring_does_not_take_follows_later,
     one_that_is_given_up_ends_no_receive_well,
+    several_in_flight_reach_their_own_scattered_receives,
+    a_cancelled_receive_leaves_nothing_for_the_next,
 }
 
 fn they_arrive_whether_or_not_a_receive_is_posted_and_has_room(over: Over) {
@@ -70,6 +72,50 @@ fn one_that_is_given_up_ends_no_receive_well(over: Over) {
                 let ended = if was_sent == [1] { core.wait(receive) } else { core.cancel(receive) };
                 assert_eq!(ended.result.is_ok(), was_sent == [1]);
                 assert!(ended.result.is_err() || ended.buffer[..] == pattern(1, len));
+            }
+        }
+        Ok(())
+    });
+}
+
+fn several_in_flight_reach_their_own_scattered_receives(over: Over) {
+    over.job(2, |core| {
+        for _ in 0..20 {
+            meet(core)?;
+            if is_first(core) {
+                let start =
+                    |len| core.isend(Rank(1), Tag(1), Buffer::from(pattern(len as u64, len)));
+                for send in MIDDLING.map(start) {
+                    core.wait(send).result?;
+                }
+                continue;
+            }
+            for len in MIDDLING {
+                let mut bytes = vec![0; len];
+                let (front, back) = bytes.split_at_mut(5001);
+                core.recv_vectored(Rank(0), Tag(1), &mut [front, &mut [], back])?;
+                assert!(bytes == pattern(len as u64, len));
+            }
+        }
+        Ok(())
+    });
+}
+
+fn a_cancelled_receive_leaves_nothing_for_the_next(over: Over) {
+    over.job(2, |core| {
+        for (round, len) in (0..200).zip(MIDDLING.into_iter().cycle()) {
+            if is_first(core) {
+                meet(core)?;
+                let send = core.isend(Rank(1), Tag(2 + round), Buffer::from(pattern(1, len)));
+                core.send(Rank(1), Tag(1), &pattern(2, len))?;
+                drop(core.cancel(send));
+            } else {
+                let receive = core.irecv_alloc(Rank(0), Tag(2 + round));
+                meet(core)?;
+                (0..round % 7).for_each(|_| _ = core.poll());
+                let ended = core.cancel(receive);
+                assert!(ended.result.is_err() || ended.buffer[..] == pattern(1, len));
+                assert!(core.recv_alloc(Rank(0), Tag(1))?.1[..] == pattern(2, len));
             }
         }
         Ok(())
