@@ -121,15 +121,30 @@ fn note(checked: Result<(), Error>, first: &mut Option<Option<String>>) -> Resul
 pub(crate) fn buffer(core: &mut Core, from: Buffers, size: usize) -> Result<Buffer, Error> {
     let mut buffer = match from {
         Buffers::Engine => core.alloc(size)?,
-        Buffers::Heap => {
-            let mut bytes = Vec::new();
-            let too_large =
-                |_| Error::Unsuitable(format!("cannot allocate a buffer of {size} bytes"));
-            bytes.try_reserve_exact(size).map_err(too_large)?;
-            bytes.resize(size, 0);
-            bytes.into()
-        }
+        Buffers::Heap if size < PAGE => zeroes(size, 0)?.into(),
+        Buffers::Heap => Buffer::adopt(Aligned(zeroes(size, PAGE)?)),
     };
     buffer.fill(1);
     Ok(buffer)
+}
+
+fn zeroes(size: usize, slack: usize) -> Result<Vec<u8>, Error> {
+    let (mut bytes, len) = (Vec::new(), size.saturating_add(slack));
+    let too_large = |_| Error::Unsuitable(format!("cannot allocate a buffer of {size} bytes"));
+    bytes.try_reserve_exact(len).map_err(too_large)?;
+    bytes.resize(len, 0);
+    Ok(bytes)
+}
+
+const PAGE: usize = 4096;
+
+/// Bytes that start on a page, as in OSU's benchmarks, within a vector that is one page longer.
+/// Where `malloc` happens to put two buffers can change the time of a copy severalfold.
+struct Aligned(Vec<u8>);
+
+impl AsMut<[u8]> for Aligned {
+    fn as_mut(&mut self) -> &mut [u8] {
+        let (start, len) = (self.0.as_ptr().addr().wrapping_neg() % PAGE, self.0.len() - PAGE);
+        &mut self.0[start..start + len]
+    }
 }
