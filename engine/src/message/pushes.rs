@@ -11,7 +11,7 @@ use crate::wire::frame::{Place, Ticket};
 
 /// Shorter messages are quicker through the ring: those in engine buffers, and any others.
 const SHORTEST_MAPPED: usize = 16 << 10;
-pub(super) const SHORTEST: usize = 64 << 10;
+pub(super) const SHORTEST: usize = 192 << 10;
 
 /// This core's berths. They are made at the first use.
 #[derive(Default)]
