@@ -8,7 +8,7 @@ use std::os::fd::AsRawFd;
 use arrayvec::ArrayVec;
 use libc::c_int;
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
-use rustix::net::{AddressFamily, SocketAddrAny, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketType};
 
 use super::mapping::Mapping;
 
@@ -145,6 +145,13 @@ impl Socket {
         }
     }
 
+    /// For a lone datagram in one piece, this is the quickest call.
+    #[inline]
+    pub fn send_one(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()> {
+        rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &self.target(to))?;
+        Ok(())
+    }
+
     /// Returns how many messages were sent. An error is about the first.
     pub fn send(&self, messages: &[Outgoing<'_>]) -> io::Result<usize> {
         let mut controls = ArrayVec::<(Control<u16>, SocketAddrAny), MAX_MESSAGES>::new();
@@ -210,8 +217,16 @@ impl Socket {
         let (socket, no_timeout) = (self.socket.as_raw_fd(), std::ptr::null_mut());
         // SAFETY: each header points to live memory of the lengths that it gives, and nothing else
         // uses the inbox while it is borrowed here.
-        let received =
-            unsafe { libc::recvmmsg(socket, headers.as_mut_ptr(), count as _, 0, no_timeout) };
+        let received = unsafe {
+            if many {
+                libc::recvmmsg(socket, headers.as_mut_ptr(), count as _, 0, no_timeout)
+            } else {
+                // The C library's wrapper would also make this a point of thread cancellation.
+                let len = libc::syscall(libc::SYS_recvmsg, socket, &raw mut headers[0].msg_hdr, 0);
+                headers[0].msg_len = len as _;
+                (len >= 0).into()
+            }
+        };
         let mut datagrams = 0;
         for (slot, header) in headers.iter().enumerate().take(received.max(0) as usize) {
             let (_, control, name) = &slots[slot];

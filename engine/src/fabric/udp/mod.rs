@@ -141,6 +141,21 @@ impl Udp {
         start..start + 1 + pairs.take_while(joins).count()
     }
 
+    /// Sends what is staged, if that is one short datagram.
+    #[inline]
+    fn send_lone(&self) -> Option<io::Result<()>> {
+        let [Staged { to: (route, candidate), header, body, .. }] = &self.staged[..] else {
+            return None;
+        };
+        let mut whole = ArrayVec::<u8, SAFE_DATAGRAM>::new();
+        whole.try_extend_from_slice(header).ok()?;
+        if let Some(loan) = body {
+            whole.try_extend_from_slice(self.pool.lent_bytes(loan)).ok()?;
+        }
+        self.counters.bump(Counter::Doorbells);
+        Some(self.socket.send_one(&whole, self.routes[*route].candidates[*candidate]))
+    }
+
     /// Sends from `start` on with one call. Returns the datagrams that have left, or else the first
     /// message's datagrams and what went wrong with them.
     fn send_from(&self, start: usize) -> Result<Range<usize>, (Range<usize>, io::Error)> {
@@ -269,6 +284,10 @@ impl Fabric for Udp {
 
     fn ring_doorbell(&mut self) {
         let mut next = 0;
+        if let Some(sent) = self.send_lone() {
+            next = 1;
+            sent.unwrap_or_else(|error| self.on_send_error(&(0..1), error));
+        }
         while next < self.staged.len() {
             next = self
                 .send_from(next)
