@@ -50,6 +50,9 @@ part_costs() {
     if contest "a message among many $kind" ns; then show "among 10000 / among 1000" "$(median 1) / $(median 0)"; fi
   done
 
+  for fabric in shm udp; do enter $fabric env SPINWIRE_FABRIC=$fabric "$costs" flood 1000000; done
+  contest "a message of a flood that was held back" ns || true
+
   need valgrind:valgrind:valgrind
   local runs=1
   for fabric in shm udp; do

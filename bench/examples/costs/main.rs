@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use spinwire::{Config, Core, Error};
 
 const USAGE: &str = "usage: costs meet | crowd POSTED | resident | peers | posted N | queued N | \
-                     lockstep WINDOW ROUNDS";
+                     flood N | lockstep WINDOW ROUNDS";
 
 fn main() -> ExitCode {
     let words = Vec::from_iter(std::env::args().skip(1));
@@ -22,6 +22,7 @@ fn main() -> ExitCode {
         (Some("peers"), []) => footprint::peers(config),
         (Some("posted"), &[count]) => queues::posted(config, count),
         (Some("queued"), &[count]) => queues::queued(config, count),
+        (Some("flood"), &[count]) => queues::flood(config, count),
         (Some("lockstep"), &[window, rounds]) => lockstep::run(config, window, rounds),
         _ => {
             eprintln!("{USAGE}");

@@ -1,7 +1,7 @@
 //! The time for each message when many receives are posted, or many messages wait. Each has its own
 //! tag, and the last is matched first.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use spinwire::{Buffer, Config, Core, Rank, Result, Tag};
 
@@ -33,6 +33,24 @@ pub fn queued(config: Config, count: u64) -> Result<()> {
         (0..count).rev().try_for_each(|tag| core.recv(Rank(1), Tag(tag), &mut [0; 8]).map(drop))?;
         core.send(Rank(1), GO, &[])
     })
+}
+
+/// The sender is never behind, as the receiver starts late.
+pub fn flood(config: Config, count: u64) -> Result<()> {
+    let each = |core: &mut Core| {
+        core.barrier()?;
+        if core.rank() == Rank(1) {
+            return (0..count).try_for_each(|_| core.send(Rank(0), Tag(0), &[0; 8]));
+        }
+        let start = Instant::now() + Duration::from_millis(200);
+        while Instant::now() < start {
+            core.poll();
+        }
+        (0..count).try_for_each(|_| core.recv(Rank(1), Tag(0), &mut [0; 8]).map(drop))?;
+        println!("{:.1}", start.elapsed().as_nanos() as f64 / count as f64);
+        Ok(())
+    };
+    spinwire::run(config.cores(2), each).map(drop)
 }
 
 /// Prints the ns for each message.

@@ -23,6 +23,7 @@ mod intake;
 mod limits;
 mod matching;
 mod outbound;
+mod pace;
 mod pulls;
 mod pushes;
 mod requests;

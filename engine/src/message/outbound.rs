@@ -8,6 +8,7 @@ use super::data::Lent;
 use super::gathers::Gathers;
 use super::limits::{Limits, cost};
 use super::matching::Envelope;
+use super::pace::Pace;
 use super::pushes::Pushes;
 use super::requests::{Failure, Outcome, Request, Requests, State, Transfer, Way};
 use crate::connect::{Peers, Route};
@@ -28,6 +29,7 @@ struct Lane {
     /// The peer's last limit. Until there is one, the first window counts.
     limit: u64,
     announced: u32,
+    pace: Pace,
     /// Data frames so far, in either direction.
     moved: u64,
     /// The first queued send has neither credit nor an announcement, and the peer has been told.
@@ -167,7 +169,7 @@ impl Outbound {
             frames += self.pack_controls(peer, peers);
             // An announcement must not overtake the withdrawal that made room for it.
             if self.lanes[peer].controls.is_empty() {
-                frames += self.pack_queued(peer, peers, requests, lent);
+                frames += self.pack_queued(now, peer, peers, requests, lent);
                 frames += self.pack_data(now, peer, peers, requests, lent);
             }
             let lane = &mut self.lanes[peer];
@@ -194,6 +196,7 @@ impl Outbound {
 
     fn pack_queued(
         &mut self,
+        now: Time,
         peer: Peer,
         peers: &mut Peers,
         requests: &mut Requests,
@@ -204,7 +207,7 @@ impl Outbound {
             if let Some(slot) = requests.find(send)
                 && let State::Queued(to) = requests[slot].state
             {
-                if !self.start(slot, to, peers, requests, lent) {
+                if !self.start(now, slot, to, peers, requests, lent) {
                     break;
                 }
                 self.counters.bump(Counter::MessagesSent);
@@ -218,6 +221,7 @@ impl Outbound {
     /// Sends or announces a queued message. False if it has to wait.
     fn start(
         &mut self,
+        now: Time,
         slot: usize,
         to: Envelope,
         peers: &mut Peers,
@@ -235,6 +239,9 @@ impl Outbound {
             lane.spent += cost(len);
             self.finish(requests, slot, Ok(to));
         } else if lane.announced < self.limits.announcements {
+            if len <= EAGER_MAX && lane.pace.waits_for_credit(now) {
+                return false;
+            }
             let (send, request) = (requests.id(slot), &mut requests[slot]);
             let is_near = peers.table.route(peer) == Route::Shm;
             let local = peers.local.as_mut().filter(|_| is_near);
@@ -262,6 +269,7 @@ impl Outbound {
                 self.counters.bump(Counter::CreditShortfalls);
             }
         } else {
+            lane.pace.on_blocked();
             let notice = Control::Stalled { limit: lane.limit(&self.limits) };
             if !lane.is_stalled && push_control(peers, peer, notice) {
                 lane.is_stalled = true;
@@ -379,7 +387,9 @@ impl Outbound {
     }
 
     pub fn on_credit(&mut self, peer: Peer, limit: u64) {
-        self.lanes.entry(peer).limit = limit;
+        let lane = self.lanes.entry(peer);
+        lane.limit = limit;
+        lane.pace.on_credit();
         self.retry(peer);
     }
 
@@ -422,6 +432,7 @@ impl Outbound {
             (_, None) => {}
         }
         self.lanes[peer].announced -= u32::from(matches!(request.state, State::Announced(_)));
+        self.lanes[peer].pace.on_reply();
         self.retry(peer);
         request.state = State::Sending(Transfer { envelope, other: receive, left });
         self.ids.push(&mut self.lanes[peer].sending, send);
@@ -480,12 +491,14 @@ impl Outbound {
     ) -> bool {
         let request = &mut requests[slot];
         let len = request.data.len;
-        let waits_for_match = match request.state {
-            State::Announced(_) => true,
-            State::Queued(to) => self.lanes[to.peer].is_stalled,
-            _ => false,
+        let lane = match request.state {
+            _ if len > EAGER_MAX => return false,
+            State::Announced(to) => &mut self.lanes[to.peer],
+            State::Queued(to) if self.lanes[to.peer].is_stalled => &mut self.lanes[to.peer],
+            _ => return false,
         };
-        if !waits_for_match || len > EAGER_MAX || self.copied + cost(len) > self.limits.allowance {
+        if self.copied + cost(len) > self.limits.allowance {
+            lane.pace.on_blocked();
             return false;
         }
         self.copied += cost(len);

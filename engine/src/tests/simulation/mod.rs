@@ -3,6 +3,7 @@
 //! `SIMULATION_SEED=N` replays one seed, and `SIMULATION_SEEDS=N` runs that many of each test.
 
 mod collectives;
+mod floods;
 mod link;
 mod matching;
 mod revocation;
