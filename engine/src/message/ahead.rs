@@ -4,7 +4,8 @@
 //! any other passes over them and asks for them later as usual. Either way only a `Data` frame ends
 //! the receive, so a send can be withdrawn for just as long as without this.
 
-use super::pushes::SHORTEST;
+use super::data::Data;
+use super::pushes::shortest;
 use crate::connect::Peers;
 use crate::names::Peer;
 use crate::wire::frame::{EAGER_MAX, Head};
@@ -13,8 +14,8 @@ use crate::wire::frame::{EAGER_MAX, Head};
 const PIECE: usize = 8 << 10;
 
 /// Sends as many of `bytes` as the ring takes, if their length suits, and returns how many.
-pub(super) fn send(peers: &mut Peers, neighbour: Peer, bytes: &[u8]) -> u32 {
-    if !(EAGER_MAX + 1..SHORTEST).contains(&bytes.len()) {
+pub(super) fn send(peers: &mut Peers, neighbour: Peer, data: &Data, bytes: &[u8]) -> u32 {
+    if !(EAGER_MAX + 1..shortest(data)).contains(&bytes.len()) {
         return 0;
     }
     // The announcement leaves by itself, so that the reply crosses meanwhile.

@@ -358,6 +358,12 @@ impl Messages {
         !self.outbound.is_busy() && self.inbound.pulls.is_idle() && self.outbound.gathers.is_idle()
     }
 
+    /// Whether a turn needs the time to be exact.
+    #[inline]
+    pub fn is_pacing(&self) -> bool {
+        self.outbound.is_pacing
+    }
+
     /// Peers for which a send failed after its call had returned.
     pub fn take_undelivered(&mut self) -> Vec<Peer> {
         std::mem::take(&mut self.outbound.undelivered)

@@ -66,6 +66,8 @@ pub(super) struct Outbound {
     pub gathers: Gathers,
     copied: u64,
     unfinished: usize,
+    /// Some lane waited for credit at the last packing, and only time may end that.
+    pub is_pacing: bool,
     /// Peers for which a detached send failed, until the runtime takes note.
     pub undelivered: Vec<Peer>,
     limits: Limits,
@@ -84,6 +86,7 @@ impl Outbound {
             gathers: Gathers::new(limits.reserve, counters.clone()),
             copied: 0,
             unfinished: 0,
+            is_pacing: false,
             undelivered: Vec::new(),
             limits,
             counters,
@@ -164,6 +167,7 @@ impl Outbound {
         lent: &Lent<'_, '_>,
     ) -> usize {
         let (mut frames, mut kept) = (0, 0);
+        self.is_pacing = false;
         for at in 0..self.busy.len() {
             let peer = self.busy[at];
             frames += self.pack_controls(peer, peers);
@@ -240,6 +244,7 @@ impl Outbound {
             self.finish(requests, slot, Ok(to));
         } else if lane.announced < self.limits.announcements {
             if len <= EAGER_MAX && lane.pace.waits_for_credit(now) {
+                self.is_pacing = true;
                 return false;
             }
             let (send, request) = (requests.id(slot), &mut requests[slot]);
@@ -258,7 +263,7 @@ impl Outbound {
                 (Some(ticket), _) => Way::Berth(ticket),
                 // Behind other announcements, the receiver is likely to lag, and latency is lost.
                 (None, Some(bytes)) if is_near && lane.announced == 0 => {
-                    Way::Ahead(ahead::send(peers, peer, bytes))
+                    Way::Ahead(ahead::send(peers, peer, &request.data, bytes))
                 }
                 _ => Way::Undecided,
             };

@@ -12,6 +12,8 @@ use crate::time::{MILLISECOND, Nanos, Time};
 const PERIOD: Nanos = 10 * MILLISECOND;
 /// Messages taken in a period. To a slower receiver, a round trip makes little difference.
 const BRISK: u8 = 100;
+/// A brisk receiver takes a whole backlog within this, while a blocked sender sends nothing.
+const DRAINING: Nanos = 200 * PERIOD;
 
 #[derive(Default)]
 pub(super) struct Pace {
@@ -20,6 +22,8 @@ pub(super) struct Pace {
     taken: u8,
     was_blocked: bool,
     waits: bool,
+    /// No credit has come since a wait was given up. Messages that nobody receives may hold it all.
+    was_in_vain: bool,
 }
 
 impl Pace {
@@ -33,14 +37,49 @@ impl Pace {
     }
 
     pub fn on_credit(&mut self) {
-        self.taken = BRISK;
+        (self.taken, self.was_in_vain) = (BRISK, false);
     }
 
     pub fn waits_for_credit(&mut self, now: Time) -> bool {
         if now >= self.period_ends {
-            let waits = (self.waits || self.was_blocked) && self.taken >= BRISK;
-            *self = Pace { period_ends: now + PERIOD, waits, ..Pace::default() };
+            let late = now.since(self.period_ends);
+            let is_flood =
+                if self.waits { late < PERIOD } else { self.was_blocked && late < DRAINING };
+            let waits = is_flood && self.taken >= BRISK && !self.was_in_vain;
+            let was_in_vain = !waits && (self.was_in_vain || (self.waits && is_flood));
+            *self = Pace { period_ends: now + PERIOD, waits, was_in_vain, ..Pace::default() };
         }
         self.waits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it waits at this time, after a block and a brisk receiver.
+    fn after_a_block(pace: &mut Pace, at: Nanos) -> bool {
+        pace.on_blocked();
+        (0..BRISK).for_each(|_| pace.on_reply());
+        pace.waits_for_credit(Time(at))
+    }
+
+    #[test]
+    fn an_old_block_or_an_old_wait_holds_nothing_back() {
+        assert!(!after_a_block(&mut Pace::default(), DRAINING));
+        let mut pace = Pace::default();
+        assert!(after_a_block(&mut pace, 0));
+        pace.on_credit();
+        assert!(!pace.waits_for_credit(Time(2 * PERIOD)));
+    }
+
+    #[test]
+    fn a_wait_in_vain_is_not_repeated_until_credit_has_come() {
+        let mut pace = Pace::default();
+        assert!(after_a_block(&mut pace, 0));
+        assert!(!pace.waits_for_credit(Time(PERIOD)));
+        assert!((2..5).all(|periods| !after_a_block(&mut pace, periods * PERIOD)));
+        pace.on_credit();
+        assert!(after_a_block(&mut pace, 5 * PERIOD));
     }
 }

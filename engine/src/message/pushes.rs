@@ -9,9 +9,14 @@ use crate::fabric::shm::{BERTHS, Bell, Cut};
 use crate::names::Peer;
 use crate::wire::frame::{Place, Ticket};
 
-/// Shorter messages are quicker through the ring: those in engine buffers, and any others.
+/// Shorter messages in engine buffers are quicker through the ring.
 const SHORTEST_MAPPED: usize = 16 << 10;
-pub(super) const SHORTEST: usize = 192 << 10;
+
+/// The same for any other memory. The ring needs the sender at hand, as a blocking one is, whereas
+/// a receiver can copy from a berth while the sender computes.
+pub(super) fn shortest(data: &Data) -> usize {
+    if data.is_lent() { 192 << 10 } else { 64 << 10 }
+}
 
 /// This core's berths. They are made at the first use.
 #[derive(Default)]
@@ -36,7 +41,7 @@ impl Pushes {
             .source(lent)
             .filter(|bytes| local.copies_once && bytes.len() >= SHORTEST_MAPPED)?;
         let source = local.place_for(peer, bytes);
-        if source.in_heap == 0 && bytes.len() < SHORTEST {
+        if source.in_heap == 0 && bytes.len() < shortest(data) {
             return None;
         }
         let bell = self.bell.get_or_insert_with(|| {

@@ -75,7 +75,8 @@ impl Driver {
     #[inline(never)]
     pub fn turn(&mut self, lent: &mut Lent<'_, '_>) -> usize {
         let turns = self.signals.count_turn();
-        if !self.engine.peers.networks.is_empty() || turns.is_multiple_of(CLOCK_EVERY) {
+        let has_timers = !self.engine.peers.networks.is_empty() || self.engine.messages.is_pacing();
+        if has_timers || turns.is_multiple_of(CLOCK_EVERY) {
             self.now = self.clock.now();
         }
         (self.is_packing, self.calls_since_turn) = (false, 0);

@@ -27,6 +27,11 @@ pub fn say_ready() {
     println!("\nready");
 }
 
+/// Logs a line in one write, so that those of several ranks do not mingle.
+pub fn report(line: &str) {
+    std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes()).unwrap();
+}
+
 /// Short, but well above the pauses of a loaded or emulated machine.
 pub fn short_timeout(fabric: &str) -> Duration {
     Duration::from_secs(if fabric == "verbs" { 2 } else { 1 })

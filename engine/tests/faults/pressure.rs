@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use spinwire::{Core, Error, Rank, Result, Tag};
 
-use crate::job::{Job, PATIENCE, as_rank, resident};
+use crate::job::{Job, PATIENCE, as_rank, report, resident};
 
 crate::on! { [shm, udp, xdp, verbs]: a_flood_is_held_back_in_bounded_memory_and_troubles_nobody }
 
@@ -65,7 +65,7 @@ fn a_flood_is_held_back_in_bounded_memory_and_troubles_nobody(fabric: &str) {
             _ => stand_by(core)?,
         }
         let growth = resident().saturating_sub(before);
-        eprintln!("flood: rank {} grew by {growth} KiB", core.rank());
+        report(&format!("flood: rank {} grew by {growth} KiB", core.rank()));
         assert!(growth < 32 << 10);
         Ok(())
     });

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use spinwire::rpc::{Bytes, Call, Procedure};
 use spinwire::{Buffer, Core, Op, Rank, Result, Tag, Tags};
 
-use crate::job::{Job, PATIENCE, as_rank, resident};
+use crate::job::{Job, PATIENCE, as_rank, report, resident};
 
 crate::on! { [shm, udp, xdp, verbs]: a_soak_keeps_every_byte_and_does_not_grow }
 
@@ -77,7 +77,9 @@ fn a_soak_keeps_every_byte_and_does_not_grow(fabric: &str) {
         })?;
         let late = (resident(), descriptors());
         let early = early.unwrap_or(late);
-        eprintln!("soak: {rounds} rounds; KiB and descriptors went from {early:?} to {late:?}");
+        report(&format!(
+            "soak: {rounds} rounds; KiB and descriptors went from {early:?} to {late:?}"
+        ));
         // Pools and rings are still being touched for the first time.
         assert!(late.0 < early.0 + (24 << 10) && (seconds < 60 || late.1 == early.1));
         core.barrier()

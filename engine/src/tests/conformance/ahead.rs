@@ -2,7 +2,7 @@
 
 use super::*;
 
-const MIDDLING: [usize; 4] = [EAGER + 1, 16 << 10, 40_000, (192 << 10) - 1];
+const MIDDLING: [usize; 5] = [EAGER + 1, 16 << 10, 40_000, (64 << 10) - 1, (192 << 10) - 1];
 
 over! { [shm]:
     they_arrive_whether_or_not_a_receive_is_posted_and_has_room,

@@ -20,6 +20,7 @@ over! { [shm, storm, udp, verbs]:
     small_sends_do_not_wait_for_a_receive,
     a_receive_stalled_behind_announcements_says_so,
 }
+over! { [shm]: a_message_behind_a_blocking_flood_overtakes_the_rest_of_it }
 
 fn every_size_arrives_intact(over: Over) {
     over.job(2, move |core| {
@@ -315,6 +316,27 @@ fn small_sends_do_not_wait_for_a_receive(over: Over) {
         assert!(core.counters().get(Counter::CreditShortfalls) > 0);
         (0..190).try_for_each(|n| expect(core, other(core), 1, n, EAGER))?;
         core.flush()
+    });
+}
+
+/// Those that are left at the end are beyond credit, so the sender may be waiting for some.
+fn a_message_behind_a_blocking_flood_overtakes_the_rest_of_it(over: Over) {
+    const COUNT: u64 = 100_000;
+    over.job(2, |core| {
+        if is_first(core) {
+            (0..COUNT).try_for_each(|at| core.send(Rank(1), Tag(1), &at.to_le_bytes()))?;
+            return core.send(Rank(1), Tag(2), &[]);
+        }
+        assert_eq!(core.recv(Rank(0), Tag(2), &mut []), Err(Error::Stalled { rank: Rank(0) }));
+        let mut bytes = [0; 8];
+        for at in 0..COUNT {
+            if at == COUNT - 8000 {
+                core.recv(Rank(0), Tag(2), &mut [])?;
+            }
+            core.recv(Rank(0), Tag(1), &mut bytes)?;
+            assert_eq!(bytes, at.to_le_bytes());
+        }
+        Ok(())
     });
 }
 
