@@ -11,14 +11,8 @@ use crate::message::Lent;
 use crate::names::Peer;
 use crate::wire::Farewell;
 
-/// How long a closing core waits for a peer that may itself have gone, and so never answers.
+/// How long a goodbye is repeated. A peer that has itself gone never acknowledges it.
 pub(super) const LINGER: Duration = Duration::from_millis(500);
-
-/// How long a goodbye is repeated. It carries the last acknowledgement, and a rank that everyone
-/// leaves at once drops what overflows its queue. So it needs time according to the job's size.
-fn goodbye_time(ranks: u32) -> Duration {
-    (LINGER + Duration::from_millis(4) * ranks).min(Duration::from_secs(5))
-}
 
 pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Result<()> {
     if farewell == Farewell::Failed {
@@ -50,8 +44,7 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     driver.turn(&mut Lent::Nothing);
     // To a peer that is short of messages, this is no orderly end.
     driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
-    let deadline = Some(Instant::now() + goodbye_time(driver.engine.peers.table.directory.size()));
-    wait_for(driver, Wait { deadline, ..wait }, |engine| engine.peers.has_left());
+    wait_for(driver, linger(wait), |engine| engine.peers.has_left());
     mismatch.map_or(undelivered, Err).and(overdue.map_or(Ok(()), Err))
 }
 
@@ -73,9 +66,4 @@ fn wait_for(driver: &mut Driver, wait: Wait, test: impl Fn(&Engine) -> bool) {
     driver.turn(&mut Lent::Nothing);
     let ready = |engine: &mut Engine| test(engine).then_some(());
     let _ = wait.napping().until(driver, &mut Lent::Nothing, ready, |_| wait.overdue());
-}
-
-#[test]
-fn a_goodbye_is_repeated_for_longer_in_a_larger_job_but_never_for_long() {
-    assert_eq!([2, 1000, u32::MAX].map(|ranks| goodbye_time(ranks).as_millis()), [508, 4500, 5000]);
 }

@@ -487,7 +487,7 @@ impl Core {
     }
 
     /// Like [`Core::close`], but gives up on sends after `timeout`, and peers then count this core
-    /// as lost. The goodbye may take about half a second more, and up to 5 s in a large job.
+    /// as lost. The goodbye may take up to half a second more.
     pub fn close_within(mut self, timeout: Duration) -> Result<()> {
         self.leave(timeout, Farewell::Closed)
     }
