@@ -94,6 +94,11 @@ impl Connection {
         };
     }
 
+    /// Whether our goodbye has yet to be acknowledged.
+    pub fn is_saying_goodbye(&self) -> bool {
+        matches!(&self.phase, Phase::Leaving(link) if !link.is_idle())
+    }
+
     pub fn on_goodbye(&mut self) {
         self.phase = match std::mem::replace(&mut self.phase, Phase::Calling(Calling::default())) {
             Phase::Open(link) | Phase::Leaving(link) => Phase::Left(link),

@@ -319,6 +319,11 @@ impl Peers {
     pub fn has_left(&self) -> bool {
         self.networks.iter().all(Network::has_left)
     }
+
+    /// Whether a peer that has not acknowledged the goodbye was heard since the last call.
+    pub fn take_missed_goodbye(&mut self) -> bool {
+        self.networks.iter_mut().fold(false, |any, network| any | network.take_missed_goodbye())
+    }
 }
 
 #[inline]

@@ -319,10 +319,7 @@ impl Network {
 
     /// Forgets a peer that has gone, unless a goodbye to it is still on its way.
     pub fn try_forget(&mut self, peer: Peer) -> bool {
-        let is_leaving = self
-            .roster
-            .get(peer)
-            .is_some_and(|known| matches!(&known.phase, Phase::Leaving(link) if !link.is_idle()));
+        let is_leaving = self.roster.get(peer).is_some_and(|known| known.is_saying_goodbye());
         if !is_leaving {
             self.forget(peer);
         }
@@ -418,9 +415,18 @@ impl Network {
     /// Says goodbye on every link, and on any that opens from now on.
     pub fn leave(&mut self, farewell: Farewell) {
         self.leaving = Some(farewell);
-        for peer in self.roster.iter().map(|(peer, _)| peer).collect::<Vec<_>>() {
-            self.roster.touch(peer);
+        for peer in (0..self.roster.connections.len()).map(Peer) {
+            self.roster.touch(peer).into_iter().for_each(|known| known.heard_lately = false);
         }
+    }
+
+    /// Whether a peer that has not acknowledged the goodbye was heard since the last call.
+    pub fn take_missed_goodbye(&mut self) -> bool {
+        (0..self.roster.connections.len()).fold(false, |any, peer| {
+            any | self.roster.get(Peer(peer)).is_some_and(|known| {
+                std::mem::take(&mut known.heard_lately) && known.is_saying_goodbye()
+            })
+        })
     }
 
     /// Whether every peer knows that this core is leaving, or has left itself.

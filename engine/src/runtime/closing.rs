@@ -11,7 +11,7 @@ use crate::message::Lent;
 use crate::names::Peer;
 use crate::wire::Farewell;
 
-/// How long a goodbye is repeated. A peer that has itself gone never acknowledges it.
+/// How long a goodbye is repeated to a silent peer. One that has itself gone never acknowledges it.
 pub(super) const LINGER: Duration = Duration::from_millis(500);
 
 pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Result<()> {
@@ -44,8 +44,19 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     driver.turn(&mut Lent::Nothing);
     // To a peer that is short of messages, this is no orderly end.
     driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
-    wait_for(driver, linger(wait), |engine| engine.peers.has_left());
+    take_leave(driver, wait);
     mismatch.map_or(undelivered, Err).and(overdue.map_or(Ok(()), Err))
+}
+
+/// A peer that goes on sending has had neither the goodbye nor the acknowledgement in it, and would
+/// report its messages as undelivered. If it never hears, its link ends with the peer time-out.
+fn take_leave(driver: &mut Driver, wait: Wait) {
+    loop {
+        wait_for(driver, linger(wait), |engine| engine.peers.has_left());
+        if !driver.engine.peers.take_missed_goodbye() || wait.overdue().is_some() {
+            return;
+        }
+    }
 }
 
 /// A core that was leaked on a thread that has ended would keep its peers waiting for ever.

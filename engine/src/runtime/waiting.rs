@@ -32,7 +32,7 @@ pub(super) enum Idling {
     Yield,
     /// It yields for a moment, and then sleeps until there is work.
     Sleep,
-    /// The same in short spells, for what wakes nobody.
+    /// The same, but in short spells if there are neighbours, whose reading wakes nobody.
     Nap,
 }
 
@@ -116,7 +116,8 @@ impl Wait {
     /// False if there turned out to be work instead.
     #[cold]
     fn sleep(self, driver: &mut Driver, lent: &mut Lent<'_, '_>) -> bool {
-        let is_nap = self.idling == Idling::Nap || driver.hook.is_some();
+        let awaits_reading = self.idling == Idling::Nap && driver.engine.peers.local.is_some();
+        let is_nap = awaits_reading || driver.hook.is_some();
         let nap = is_nap.then(|| Instant::now() + NAP);
         let Some(bed) = driver.bed.clone() else { return false };
         let is_armed = bed.arm(driver, lent, nap.or(self.deadline));

@@ -11,6 +11,7 @@ over! { [shm, udp, verbs]:
     the_descriptor_fits_a_loop_of_the_programs_own,
 }
 over! { [udp, verbs]: a_sleeping_core_sends_again_what_was_lost }
+over! { [loopback]: a_closing_core_wakes_only_to_repeat_its_goodbye }
 
 /// No check on peers comes to the rescue of a lost wake-up.
 fn sleepy(cores: u32) -> Config {
@@ -92,6 +93,23 @@ fn a_sleeping_core_sends_again_what_was_lost(over: Over) {
         Ok(())
     };
     over.try_job(sleepy(2), program).unwrap();
+}
+
+fn a_closing_core_wakes_only_to_repeat_its_goodbye(over: Over) {
+    let job = over.with_seats(sleepy(2).pin(false), |mut seats, _| {
+        let (mut core, mut other) = (seats.remove(0).open()?, seats.remove(0).open()?);
+        core.ping(Rank(1))?;
+        other.ping(Rank(0))?;
+        other.flush()?;
+        let counters = core.counters().clone();
+        core.ping(Rank(1))?;
+        other.crash();
+        let before = counters.get(Counter::Sleeps);
+        core.close()?;
+        assert!((1..100).contains(&(counters.get(Counter::Sleeps) - before)));
+        Ok(())
+    });
+    job.unwrap();
 }
 
 #[test]

@@ -8,6 +8,7 @@ over! { [loopback, plain_xdp, verbs]:
     bursts_of_loss_and_a_cut_of_two_seconds_change_no_message,
     a_peer_that_is_never_heard_is_never_reached_with_both_ends,
     forgeries_and_another_jobs_datagrams_are_counted_and_dropped,
+    a_goodbye_is_repeated_for_as_long_as_the_peer_asks,
 }
 
 fn seven_senders_all_get_through_a_tiny_ring(over: Over) {
@@ -69,6 +70,23 @@ fn bursts_of_loss_and_a_cut_of_two_seconds_change_no_message(over: Over) {
         assert!(core.counters().get(Counter::Retransmits) > 0);
         mischief.set_weather(Weather::FAIR, rank, Vec::new());
         exchange(core, 400..440)
+    });
+    job.unwrap();
+}
+
+fn a_goodbye_is_repeated_for_as_long_as_the_peer_asks(over: Over) {
+    let job = over.try_job(Config::default().cores(2), |core, mischief| {
+        meet(core)?;
+        core.flush()?;
+        if is_first(core) {
+            core.recv(Rank(1), Tag(0), &mut [])?;
+            core.send(Rank(1), Tag(1), &[])?;
+            return core.flush();
+        }
+        core.send(Rank(0), Tag(0), &[])?;
+        // The last acknowledgement, and more than a second of goodbyes.
+        mischief.drop_next(100);
+        core.recv(Rank(0), Tag(1), &mut []).map(drop)
     });
     job.unwrap();
 }
