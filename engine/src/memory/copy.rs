@@ -1,4 +1,6 @@
-//! Copying that is quick for the short lengths where a call to `memcpy` is most of the cost.
+//! Copying that is quick at the lengths where a call to `memcpy` is not.
+
+use crate::sys::cache::copy_long;
 
 /// The slices have the same length.
 #[inline(always)]
@@ -7,6 +9,7 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
         16..=32 => both_ends::<16>(to, from),
         8..16 => both_ends::<8>(to, from),
         4..8 => both_ends::<4>(to, from),
+        2049.. => copy_long(to, from),
         _ => to.copy_from_slice(from),
     }
 }
@@ -22,11 +25,15 @@ fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn every_short_length_is_copied_whole() {
-        for len in 0..70 {
-            let (from, mut to) = (Vec::from_iter(1..=len), vec![0; len.into()]);
-            super::copy(&mut to, &from);
-            assert_eq!(to, from);
+    fn every_length_is_copied_whole_to_any_place_and_no_further() {
+        let from = crate::tests::pattern(0, 70_000);
+        for len in (0..70).chain(2040..2180).chain([8192, 65_536, 65_537]) {
+            for start in 0..65 {
+                let (mut to, end) = (vec![0; len + 130], start + len);
+                super::copy(&mut to[start..end], &from[len % 7..][..len]);
+                assert!(to[start..end] == from[len % 7..][..len], "{len} bytes to {start}");
+                assert!(to[..start].iter().chain(&to[end..]).all(|&byte| byte == 0));
+            }
         }
     }
 }

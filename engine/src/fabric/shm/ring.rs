@@ -19,6 +19,8 @@ pub(super) const LINE: usize = 64;
 const FLAG: usize = 8;
 /// The length of a record that only fills the ring up to its end.
 const SKIP: u32 = u32::MAX;
+/// Claiming more lines than this holds up the reader, who is fetching the last record meanwhile.
+const MOST_CLAIMED: usize = 16;
 
 /// The words that a ring's two ends share.
 pub(super) trait Shared {
@@ -160,7 +162,9 @@ impl<S: Shared> Writer<S> {
         if lines > 1 {
             self.begins_with_payload[start.line() + 1..start.line() + lines].fill(true);
             // The next record is likely to be as long. Its first line is left to the reader.
-            self.shared.claim(next + 1..next + 1 + lines.min(self.room / LINE));
+            if lines <= MOST_CLAIMED {
+                self.shared.claim(next + 1..next + 1 + lines.min(self.room / LINE));
+            }
         }
     }
 
