@@ -30,7 +30,7 @@ pub struct Buffer {
     /// Unless this is `ADOPTED`, the three are a vector that the buffer owns.
     capacity: usize,
     /// It has the owner of adopted bytes. A vector gets one when it is first registered.
-    region: Option<Arc<Region>>,
+    region: ManuallyDrop<Option<Arc<Region>>>,
 }
 
 // SAFETY: it owns its bytes as a vector does, or through a region, which is `Send` and `Sync`.
@@ -59,6 +59,24 @@ impl Buffer {
         Buffer::over(Region::owning(Adopted(owner), |owner| owner.0.as_mut().into()))
     }
 
+    #[inline(always)]
+    fn of(bytes: NonNull<[u8]>, capacity: usize, region: Option<Arc<Region>>) -> Buffer {
+        Buffer {
+            start: bytes.cast(),
+            len: bytes.len(),
+            capacity,
+            region: ManuallyDrop::new(region),
+        }
+    }
+
+    /// Leaves an empty one, as `mem::take` does, but moves each field by itself. See `drop`.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Buffer {
+        let start = std::mem::replace(&mut self.start, NonNull::dangling());
+        let bytes = NonNull::slice_from_raw_parts(start, std::mem::take(&mut self.len));
+        Buffer::of(bytes, std::mem::take(&mut self.capacity), self.region.take())
+    }
+
     /// Bytes that something else keeps. The engine treats them as it does a blocking call's.
     ///
     /// # Safety
@@ -67,7 +85,7 @@ impl Buffer {
     /// nothing else reads them either.
     #[inline]
     pub(crate) unsafe fn borrowed(bytes: NonNull<[u8]>) -> Buffer {
-        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: None }
+        Buffer::of(bytes, ADOPTED, None)
     }
 
     #[inline]
@@ -76,7 +94,7 @@ impl Buffer {
     }
 
     pub(super) fn over((region, bytes): (Arc<Region>, NonNull<[u8]>)) -> Buffer {
-        Buffer { start: bytes.cast(), len: bytes.len(), capacity: ADOPTED, region: Some(region) }
+        Buffer::of(bytes, ADOPTED, Some(region))
     }
 
     /// `len` bytes at `start`, within a `whole` that `owner` keeps.
@@ -132,7 +150,7 @@ impl Buffer {
         if self.capacity == ADOPTED {
             return Err(self);
         }
-        self.region = None;
+        *self.region = None;
         let parts = ManuallyDrop::new(self);
         // SAFETY: these are the parts of a vector, and the buffer is not dropped.
         Ok(unsafe { Vec::from_raw_parts(parts.start.as_ptr(), parts.len, parts.capacity) })
@@ -161,8 +179,7 @@ impl Buffer {
     pub(super) unsafe fn alias(&self, part: Range<usize>) -> Option<Buffer> {
         let bytes = self.get(part)?.into();
         Some(
-            self.region
-                .clone()
+            Option::clone(&self.region)
                 .map_or_else(Buffer::default, |region| Buffer::over((region, bytes))),
         )
     }
@@ -195,18 +212,29 @@ impl From<Vec<u8>> for Buffer {
     fn from(bytes: Vec<u8>) -> Self {
         let mut bytes = ManuallyDrop::new(bytes);
         let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        Buffer { start, len: bytes.len(), capacity: bytes.capacity(), region: None }
+        Buffer::of(NonNull::slice_from_raw_parts(start, bytes.len()), bytes.capacity(), None)
     }
 }
 
 impl Drop for Buffer {
-    #[inline]
+    /// Nothing here takes the buffer's address, so the program can keep its fields in registers.
+    /// Moving them through the stack in pieces of different widths stalls the processor.
+    #[inline(always)]
     fn drop(&mut self) {
-        self.region = None;
-        if self.capacity != ADOPTED {
-            // SAFETY: these are the parts of a vector, which nothing uses after this.
-            drop(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, self.capacity) });
-        }
+        // SAFETY: these are the buffer's parts, which nothing uses after this.
+        unsafe { free(self.start, self.capacity, self.region.take()) }
+    }
+}
+
+/// # Safety
+///
+/// The parts are those of a buffer that is being dropped.
+#[inline(never)]
+unsafe fn free(start: NonNull<u8>, capacity: usize, region: Option<Arc<Region>>) {
+    drop(region);
+    if capacity != ADOPTED {
+        // SAFETY: they are then those of a vector, which nothing else owns.
+        drop(unsafe { Vec::from_raw_parts(start.as_ptr(), 0, capacity) });
     }
 }
 

@@ -99,7 +99,7 @@ impl Memory {
     pub(crate) fn take_buffer(&mut self) -> Buffer {
         loop {
             match self {
-                Memory::One(buffer) => return std::mem::take(buffer),
+                Memory::One(buffer) => return buffer.take(),
                 _ => self.make_buffer(),
             }
         }
