@@ -26,7 +26,7 @@ fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
 mod tests {
     #[test]
     fn every_length_is_copied_whole_to_any_place_and_no_further() {
-        let from = crate::tests::pattern(0, 70_000);
+        let from = Vec::from_iter((1..=251).cycle().take(70_000));
         for len in (0..70).chain(2040..2180).chain([8192, 65_536, 65_537]) {
             for start in 0..65 {
                 let (mut to, end) = (vec![0; len + 130], start + len);

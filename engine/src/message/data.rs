@@ -5,6 +5,7 @@
 //! device or a neighbour has been told their address, the call stays until that is taken back.
 
 use std::any::Any;
+use std::mem::ManuallyDrop;
 
 use crate::memory::{Buffer, Store, Stored, copy};
 
@@ -97,11 +98,12 @@ impl Memory {
 
     #[inline(always)]
     pub(crate) fn take_buffer(&mut self) -> Buffer {
-        loop {
-            match self {
-                Memory::One(buffer) => return buffer.take(),
-                _ => self.make_buffer(),
-            }
+        while !matches!(self, Memory::One(_)) {
+            self.make_buffer();
+        }
+        match &mut *ManuallyDrop::new(std::mem::take(self)) {
+            Memory::One(buffer) => buffer.take(),
+            _ => Buffer::default(),
         }
     }
 

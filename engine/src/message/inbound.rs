@@ -70,16 +70,18 @@ impl Inbound {
         }
     }
 
-    /// Posts the receive in `slot`, if it is sure to have to wait. Otherwise it needs
-    /// [`Inbound::post`].
+    /// Whether a receive is sure to have to wait, as far as can be told without a search.
     #[inline(always)]
-    pub fn try_post(&mut self, requests: &Requests, slot: usize, pattern: &Pattern) -> bool {
-        let waits =
-            self.would_wait(pattern) && pattern.source().is_none_or(|peer| !self.is_gone(peer));
-        if waits {
-            self.posted.push(slot, requests);
-        }
-        waits
+    pub fn is_clear(&self, pattern: &Pattern) -> bool {
+        self.waiting() == 0
+            && self.unreported.is_empty()
+            && pattern.source().is_none_or(|peer| !self.is_gone(peer))
+    }
+
+    /// [`Inbound::post`] for a receive whose way [is clear](Inbound::is_clear).
+    #[inline(always)]
+    pub fn enlist(&mut self, requests: &Requests, slot: usize) {
+        self.posted.push(slot, requests);
     }
 
     #[inline(never)]
@@ -349,6 +351,7 @@ impl Inbound {
         self.senders.entry(peer).stalled_at = Some(limit);
     }
 
+    #[inline(always)]
     pub fn waiting(&self) -> usize {
         self.waiting.len()
     }

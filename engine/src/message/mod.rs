@@ -39,7 +39,7 @@ use crate::counters::Counters;
 use crate::memory::copy;
 use crate::names::Peer;
 use crate::time::Time;
-use crate::wire::frame::{Control, Frame, Label, RequestId};
+use crate::wire::frame::{Control, Frame, Head, Label, RequestId};
 use inbound::{Around, Inbound};
 use outbound::Outbound;
 use requests::{Requests, State, Way};
@@ -89,7 +89,11 @@ impl Messages {
         bytes: &[u8],
         at_once: bool,
     ) -> bool {
-        self.outbound.try_slice(peers, to, bytes, at_once)
+        self.outbound.try_eager(
+            to,
+            #[inline(always)]
+            |head| peers.push_slice(to.peer, head, bytes, at_once),
+        )
     }
 
     /// Finishes a send on the spot if that can be done. Otherwise it needs [`Messages::send`].
@@ -120,7 +124,9 @@ impl Messages {
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, data: Data, lent: &mut Lent<'_, '_>) -> RequestId {
         let slot = self.requests.insert(State::Posted(pattern), data);
-        if !self.inbound.try_post(&self.requests, slot, &pattern) {
+        if self.inbound.is_clear(&pattern) {
+            self.inbound.enlist(&self.requests, slot);
+        } else {
             let (requests, outbound) = (&mut self.requests, &mut self.outbound);
             self.inbound.post(&mut Around { requests, outbound, lent }, slot);
         }
@@ -144,16 +150,19 @@ impl Messages {
     #[inline(always)]
     pub fn try_send_held(
         &mut self,
-        peers: &mut Peers,
         id: RequestId,
         (peer, label): (Peer, Label),
-        at_once: bool,
+        push: impl FnOnce(Head, &[u8]) -> bool,
     ) -> bool {
         let request = &mut self.requests[id.slot()];
         let Memory::One(bytes) = &request.data.memory else { return false };
         let to = Envelope { peer, label, len: bytes.len() };
         request.state = State::Done(Ok(to));
-        self.outbound.try_slice(peers, to, bytes, at_once)
+        self.outbound.try_eager(
+            to,
+            #[inline(always)]
+            |head| push(head, bytes),
+        )
     }
 
     pub fn send_held(&mut self, peers: &mut Peers, id: RequestId, to: Outcome) {
@@ -172,8 +181,21 @@ impl Messages {
         }
     }
 
-    /// Returns whether a peer now waits for a reply or credit that a match has queued.
+    /// [`Messages::receive_held`] for one buffer, if no message at all is waiting.
     #[inline(always)]
+    pub fn try_post_held(&mut self, id: RequestId, pattern: Pattern) -> bool {
+        let is_clear = !self.requests.are_too_many() && self.inbound.is_clear(&pattern);
+        let request = &mut self.requests[id.slot()];
+        let posts = is_clear && matches!(request.data.memory, Memory::One(_));
+        if posts {
+            request.data.renew();
+            request.state = State::Posted(pattern);
+            self.inbound.enlist(&self.requests, id.slot());
+        }
+        posts
+    }
+
+    /// Returns whether a peer now waits for a reply or credit that a match has queued.
     pub fn receive_held(&mut self, id: RequestId, pattern: Result<Pattern, Failure>) -> bool {
         let slot = id.slot();
         self.requests[slot].data.renew();
@@ -181,12 +203,7 @@ impl Messages {
             Ok(_) if self.requests.are_too_many() => {
                 self.requests[slot].state = State::Done(Err(Failure::TooMany(None)));
             }
-            Ok(pattern) => {
-                self.requests[slot].state = State::Posted(pattern);
-                if self.inbound.try_post(&self.requests, slot, &pattern) {
-                    return false;
-                }
-            }
+            Ok(pattern) => self.requests[slot].state = State::Posted(pattern),
             Err(failure) => self.requests[slot].state = State::Done(Err(failure)),
         }
         let was_idle = self.is_idle();

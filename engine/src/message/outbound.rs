@@ -108,22 +108,6 @@ impl Outbound {
         sent
     }
 
-    /// [`Outbound::try_eager`] for one slice.
-    #[inline(always)]
-    pub fn try_slice(
-        &mut self,
-        peers: &mut Peers,
-        to: Envelope,
-        bytes: &[u8],
-        at_once: bool,
-    ) -> bool {
-        self.try_eager(
-            to,
-            #[inline(always)]
-            |head| peers.push_slice(to.peer, head, bytes, at_once),
-        )
-    }
-
     pub fn queue(&mut self, requests: &mut Requests, slot: usize, to: Envelope) {
         requests[slot].state = State::Queued(to);
         self.unfinished += 1;

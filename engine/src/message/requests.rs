@@ -86,6 +86,8 @@ pub(super) struct Request {
     /// that until this is cleared.
     pub is_exposed: bool,
     pub way: Way,
+    /// In a vacant slot, the next such.
+    next_vacant: u32,
 }
 
 /// How the bytes of a long send leave.
@@ -110,17 +112,15 @@ const VACANT: RequestId = RequestId(u64::MAX);
 /// A request is filled in and emptied where it lies: moving one costs as much as a message.
 pub(super) struct Requests {
     slots: Vec<Request>,
-    vacant: Vec<u32>,
+    /// The head of the vacant slots' list, which ends with the first slot that is not made yet.
+    vacant: u32,
+    taken: usize,
     made: u64,
 }
 
 impl Requests {
     pub fn new(reserve: usize) -> Requests {
-        Requests {
-            slots: Vec::with_capacity(reserve),
-            vacant: Vec::with_capacity(reserve),
-            made: 0,
-        }
+        Requests { slots: Vec::with_capacity(reserve), vacant: 0, taken: 0, made: 0 }
     }
 
     #[inline(always)]
@@ -135,16 +135,19 @@ impl Requests {
     /// Makes a request whose state and data are still to be set. Its memory need not be dropped.
     #[inline(always)]
     pub fn occupy(&mut self) -> (RequestId, &mut Request) {
-        let slot = self.vacant.pop().unwrap_or_else(|| self.grow());
-        self.made += 1;
+        let slot = self.vacant;
+        while slot as usize >= self.slots.len() {
+            self.grow();
+        }
         let request = &mut self.slots[slot as usize];
+        (self.vacant, self.taken, self.made) = (request.next_vacant, self.taken + 1, self.made + 1);
         (request.id, request.number) = (RequestId(self.made << 32 | u64::from(slot)), self.made);
         (request.is_detached, request.is_exposed, request.way) = (false, false, Way::Undecided);
         (request.id, request)
     }
 
     #[cold]
-    fn grow(&mut self) -> u32 {
+    fn grow(&mut self) {
         self.slots.push(Request {
             id: VACANT,
             number: 0,
@@ -153,13 +156,13 @@ impl Requests {
             is_detached: false,
             is_exposed: false,
             way: Way::Undecided,
+            next_vacant: self.slots.len() as u32 + 1,
         });
-        self.slots.len() as u32 - 1
     }
 
     #[inline(always)]
     pub fn are_too_many(&self) -> bool {
-        self.slots.len() - self.vacant.len() > MAX_REQUESTS
+        self.taken > MAX_REQUESTS
     }
 
     #[inline]
@@ -187,8 +190,8 @@ impl Requests {
     #[inline(always)]
     pub fn vacate(&mut self, slot: usize) -> &mut Memory {
         let request = &mut self.slots[slot];
-        request.id = VACANT;
-        self.vacant.push(slot as u32);
+        (request.id, request.next_vacant) = (VACANT, self.vacant);
+        (self.vacant, self.taken) = (slot as u32, self.taken - 1);
         &mut request.data.memory
     }
 

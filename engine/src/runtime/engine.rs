@@ -34,6 +34,15 @@ fn label(tag: Tag) -> Label {
     Label { context: USER, tag: tag.0 }
 }
 
+#[inline(always)]
+fn pattern(source: Option<Peer>, tags: Tags) -> Pattern {
+    let tag = match tags {
+        Tags::Any => None,
+        Tags::Only(tag) => Some(tag.0),
+    };
+    Pattern::new(USER, source, tag)
+}
+
 impl Engine {
     pub fn new(
         peers: Peers,
@@ -130,9 +139,32 @@ impl Engine {
         at_once: bool,
     ) -> Option<Peer> {
         let peer = self.peers.table.find(to)?;
-        self.messages
-            .try_send_held(&mut self.peers, id, (peer, label(tag)), at_once)
-            .then_some(peer)
+        let sent = self.messages.try_send_held(
+            id,
+            (peer, label(tag)),
+            #[inline(always)]
+            |head, bytes| self.peers.push_slice(peer, head, bytes, at_once),
+        );
+        sent.then_some(peer)
+    }
+
+    /// The same for a few bytes that join others on their way to a neighbour, without any call.
+    #[inline(always)]
+    pub fn try_pack_tiny(&mut self, id: RequestId, to: Rank, tag: Tag) -> Option<()> {
+        let (peer, local) = (self.peers.table.find(to)?, self.peers.local.as_mut()?);
+        let push = |head, bytes: &[u8]| local.outlets.push_tiny(peer, head, bytes);
+        self.messages.try_send_held(id, (peer, label(tag)), push).then_some(())
+    }
+
+    /// Posts the one buffer of a new request, if nothing is in the way and no first contact is
+    /// needed. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn try_post_held(&mut self, id: RequestId, source: Source, tags: Tags) -> Option<()> {
+        let source = match source {
+            Source::Any => None,
+            Source::Rank(rank) => Some(self.peers.table.find(rank)?),
+        };
+        self.messages.try_post_held(id, pattern(source, tags)).then_some(())
     }
 
     #[inline(always)]
@@ -152,11 +184,7 @@ impl Engine {
             Source::Any => None,
             Source::Rank(rank) => Some(self.reach(rank)?),
         };
-        let tag = match tags {
-            Tags::Any => None,
-            Tags::Only(tag) => Some(tag.0),
-        };
-        Ok(Pattern::new(USER, source, tag))
+        Ok(pattern(source, tags))
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Status>> {

@@ -32,8 +32,15 @@ pub(super) fn start<T, B>(
     Request(Ticket::new(id, home), PhantomData)
 }
 
-#[inline(never)]
+#[inline(always)]
 pub(super) fn send(driver: &mut Driver, id: RequestId, to: Rank, tag: Tag) {
+    if !(driver.is_packing() && driver.engine.try_pack_tiny(id, to, tag).is_some()) {
+        send_small(driver, id, to, tag);
+    }
+}
+
+#[inline(never)]
+fn send_small(driver: &mut Driver, id: RequestId, to: Rank, tag: Tag) {
     if !driver.try_send_soon(id, to, tag) {
         send_slowly(driver, id, to, tag);
     }
@@ -49,8 +56,15 @@ fn send_slowly(driver: &mut Driver, id: RequestId, to: Rank, tag: Tag) {
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 pub(super) fn receive(driver: &mut Driver, id: RequestId, source: Source, tags: Tags) {
+    if driver.engine.try_post_held(id, source, tags).is_none() {
+        receive_slowly(driver, id, source, tags);
+    }
+}
+
+#[inline(never)]
+fn receive_slowly(driver: &mut Driver, id: RequestId, source: Source, tags: Tags) {
     let pattern = driver.engine.pattern(source, tags);
     if driver.engine.messages.receive_held(id, pattern) {
         driver.turn(&mut Lent::Nothing);

@@ -7,6 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use super::ring::Writer;
 use super::segment::{Bell, MIN_RING, Segment};
 use crate::counters::{Counter, Counters};
+use crate::memory::copy;
 use crate::names::{Peer, PerPeer};
 use crate::sys::alarm::Buzzer;
 use crate::sys::vigil;
@@ -172,6 +173,24 @@ impl Outlets {
             outlet.messages_end = mark;
         }
         true
+    }
+
+    /// [`Outlets::push`] for an eager frame of 8 to 32 bytes that follows others aside, and does not
+    /// fill their record. False for any other.
+    #[inline(always)]
+    pub fn push_tiny(&mut self, peer: Peer, head: Head, body: &[u8]) -> bool {
+        let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
+        let (at, len) = (outlet.aside_len, HEAD + body.len());
+        let fits = (8..=32).contains(&body.len())
+            && (1..FULL_RECORD).contains(&at)
+            && outlet.writer.open_len() + len < FULL_RECORD
+            && outlet.writer.try_extend(len);
+        if fits {
+            outlet.aside[at..at + HEAD].copy_from_slice(&head.to_bytes());
+            copy(&mut outlet.aside[at + HEAD..at + len], body);
+            (outlet.aside_len, outlet.messages_end) = (at + len, outlet.writer.mark());
+        }
+        fits
     }
 
     /// Lets the readers see every frame.
