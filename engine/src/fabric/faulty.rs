@@ -117,6 +117,10 @@ impl<S: Saboteur> Fabric for Faulty<S> {
         self.inner.face_outward()
     }
 
+    fn takes_any_tail(&self) -> bool {
+        self.inner.takes_any_tail()
+    }
+
     fn registrar(&self) -> Option<Box<dyn crate::pinning::Registrar>> {
         self.inner.registrar()
     }

@@ -96,7 +96,12 @@ pub(crate) trait Fabric: Send {
     /// The memory that bodies are sent from.
     fn pool(&mut self) -> &mut Pool;
 
-    /// There is one if bodies may end in a tail.
+    /// Whether bodies may end in a tail of any memory, since the doorbell has it copied.
+    fn takes_any_tail(&self) -> bool {
+        false
+    }
+
+    /// There is one if bodies may end in a tail of registered memory.
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
         None
     }

@@ -158,11 +158,8 @@ impl Queue {
         self.is_spilled = true;
         for datagram in &mut self.datagrams {
             if let Some(block) = datagram.body.take() {
-                datagram.spilled = Some(
-                    [pool.bytes(&block), pool.tail(&block).map_or(&[], Tail::bytes)]
-                        .concat()
-                        .into(),
-                );
+                datagram.spilled =
+                    Some([pool.bytes(&block), pool.tail_bytes(&block)].concat().into());
                 pool.release(block);
             }
         }

@@ -27,10 +27,10 @@ struct Usage {
     loans: u32,
 }
 
-/// Registered bytes that a block ends in.
+/// Bytes of the program's that a block ends in.
 pub(crate) struct Tail {
     bytes: NonNull<[u8]>,
-    /// The device's name for the registration.
+    /// An RDMA device's name for their registration.
     #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
     pub key: u32,
     /// What [`Pool::recall`] finds it by.
@@ -102,7 +102,7 @@ impl Pool {
 
     #[inline]
     pub fn len_with_tail(&self, block: &Block) -> usize {
-        self.len(block) + self.tail(block).map_or(0, |tail| tail.bytes.len())
+        self.len(block) + self.tail_bytes(block).len()
     }
 
     /// Makes a block that is not on loan `len` bytes longer, and returns those to be written.
@@ -150,9 +150,15 @@ impl Pool {
         self.tails.get(block.0 as usize)?.as_ref()
     }
 
-    #[cfg(test)]
+    #[inline]
     pub fn lent_tail(&self, loan: &Loan) -> &[u8] {
-        self.tail(&Block(loan.0)).map_or(&[], Tail::bytes)
+        self.tail_bytes(&Block(loan.0))
+    }
+
+    /// Empty if there is no tail.
+    #[inline]
+    pub fn tail_bytes(&self, block: &Block) -> &[u8] {
+        self.tail(block).map_or(&[], Tail::bytes)
     }
 
     /// Copies the tails of a send into their blocks. False if the device may still read some, which

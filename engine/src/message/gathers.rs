@@ -1,6 +1,8 @@
-//! Long sends that an RDMA device reads where they lie.
+//! Long sends that an RDMA device or the kernel reads where they lie.
 //!
 //! Such a request is exposed until it has ended and no transmission of it is in the device's queue.
+
+use std::ops::Range;
 
 use slab::Slab;
 
@@ -9,8 +11,8 @@ use super::requests::{Request, Requests, Way};
 use crate::connect::{Network, Peers};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Tail, addresses};
-use crate::names::Peer;
-use crate::pinning::{Lease, Race};
+use crate::names::{FabricKind, Peer};
+use crate::pinning::{Cache, Lease, Race};
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::frame::{Head, RequestId};
 
@@ -19,13 +21,17 @@ const SHORTEST: usize = 32 << 10;
 /// A device that has not read a datagram by then has its queue emptied.
 const PATIENCE: Nanos = 1000 * MILLISECOND;
 
+/// For a borrowed slice: its length, whether it was to be registered, and when it began.
+type Heat = (usize, bool, Time);
+
 struct Gather {
     send: RequestId,
-    /// `None` if the bytes are copied, and it is here only to be timed.
+    fabric: FabricKind,
+    /// That of its tails. `None` if the bytes are copied, and it is here only to be timed.
+    key: Option<u32>,
     lease: Option<Lease>,
     sent: usize,
-    /// For a borrowed slice: its length, whether it was to be registered, and when it began.
-    heat: Option<(usize, bool, Time)>,
+    heat: Option<Heat>,
 }
 
 pub(super) struct Gathers {
@@ -51,10 +57,28 @@ impl Gathers {
         len: usize,
         lent: &Lent<'_, '_>,
     ) -> Option<Way> {
-        let cache = network.cache.as_mut().filter(|_| len >= SHORTEST)?;
-        let bytes = request.data.source(lent).filter(|bytes| cache.may_pin(bytes))?;
-        let bytes = addresses(&bytes[..len]);
-        let (lease, heat) = match &mut request.data.memory {
+        let bytes = request.data.source(lent).filter(|_| len >= SHORTEST)?;
+        let mut gather =
+            Gather { send, fabric: network.kind, key: Some(0), lease: None, sent: 0, heat: None };
+        if !network.fabric.takes_any_tail() {
+            let cache = network.cache.as_mut().filter(|cache| cache.may_pin(bytes))?;
+            let bytes = addresses(&bytes[..len]);
+            (gather.lease, gather.heat) = self.pin(now, cache, bytes, &mut request.data.memory)?;
+            gather.key = gather.lease.as_ref().map(|lease| lease.key);
+        }
+        request.is_exposed = gather.key.is_some();
+        Some(Way::Gather(self.all.insert(gather) as u32))
+    }
+
+    fn pin(
+        &mut self,
+        now: Time,
+        cache: &mut Cache,
+        bytes: Range<usize>,
+        memory: &mut Memory,
+    ) -> Option<(Option<Lease>, Option<Heat>)> {
+        let len = bytes.len();
+        Some(match memory {
             _ if cache.knows(&bytes) => (Some(cache.acquire(&bytes, None)?), None),
             Memory::One(buffer) if !buffer.is_borrowed() => {
                 (Some(cache.acquire(&bytes, Some(buffer.region()))?), None)
@@ -66,9 +90,7 @@ impl Gathers {
                     Some((len, registers, now)),
                 )
             }
-        };
-        request.is_exposed = lease.is_some();
-        Some(Way::Gather(self.all.insert(Gather { send, lease, sent: 0, heat }) as u32))
+        })
     }
 
     /// Packs a frame with the next bytes of `source`. `None` if they are to be copied.
@@ -80,7 +102,7 @@ impl Gathers {
         source: Option<&[u8]>,
     ) -> Option<bool> {
         let gather = &mut self.all[entry as usize];
-        let (key, bytes) = (gather.lease.as_ref()?.key, &source?[gather.sent..][..head.body_len()]);
+        let (key, bytes) = (gather.key?, &source?[gather.sent..][..head.body_len()]);
         // SAFETY: the request is exposed until `advance` has recalled this entry. Until then it
         // keeps its buffer, and a blocking call does not return. The pool goes before the requests
         // do.
@@ -107,11 +129,11 @@ impl Gathers {
     /// Lets go of the memory of those that have ended, and returns their number.
     #[inline(never)]
     pub fn advance(&mut self, now: Time, peers: &mut Peers, requests: &mut Requests) -> usize {
-        let Some(Network { fabric, cache: Some(cache), .. }) = peers.registering() else {
-            return 0;
-        };
         let before = self.ending.len();
         self.ending.retain_mut(|(entry, since)| {
+            let kind = self.all[*entry as usize].fabric;
+            let network = peers.networks.iter_mut().find(|network| network.kind == kind);
+            let Some(Network { fabric, cache, .. }) = network else { return true };
             if !fabric.pool().recall(*entry, false) {
                 if now.since(*since.get_or_insert(now)) < PATIENCE {
                     return true;
@@ -119,12 +141,14 @@ impl Gathers {
                 fabric.discard_sends();
                 fabric.pool().recall(*entry, true);
             }
-            let Gather { send, lease, heat, .. } = self.all.remove(*entry as usize);
+            let Gather { send, key, lease, heat, .. } = self.all.remove(*entry as usize);
             if let Some((len, was_registered, start)) = heat {
                 self.race.record(len, was_registered, now.since(start));
             }
-            if let Some(lease) = lease {
+            if let Some((cache, lease)) = cache.as_mut().zip(lease) {
                 cache.release(lease);
+            }
+            if key.is_some() {
                 requests.find(send).into_iter().for_each(|slot| requests.cover(slot));
             }
             false

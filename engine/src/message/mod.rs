@@ -8,8 +8,8 @@
 //!                                      ◀────── Confirm
 //! ```
 //!
-//! Between neighbours, a long message has no Data frames: `pulls` and `pushes` copy it once. On
-//! verbs, `gathers` has the device read it where it lies.
+//! Between neighbours, a long message has no Data frames: `pulls` and `pushes` copy it once. On a
+//! network, `gathers` has the device or the kernel read it where it lies.
 
 mod ahead;
 mod census;

@@ -32,9 +32,21 @@ const BLOCKS: usize = 512;
 struct Staged {
     /// The path, and which of its candidates.
     to: (usize, usize),
+    /// Before a tail, the block holds only a frame's head, which is in here too.
     header: ArrayVec<u8, MAX_HEADER>,
     body: Option<Loan>,
     len: usize,
+}
+
+impl Staged {
+    #[inline]
+    fn parts<'a>(&'a self, pool: &'a Pool) -> [&'a [u8]; 2] {
+        let rest = |loan| match pool.lent_tail(loan) {
+            [] => pool.lent_bytes(loan),
+            tail => tail,
+        };
+        [&self.header, self.body.as_ref().map_or(&[], rest)]
+    }
 }
 
 struct Udp {
@@ -144,13 +156,10 @@ impl Udp {
     /// Sends what is staged, if that is one short datagram.
     #[inline]
     fn send_lone(&self) -> Option<io::Result<()>> {
-        let [Staged { to: (route, candidate), header, body, .. }] = &self.staged[..] else {
-            return None;
-        };
+        let [only @ Staged { to: (route, candidate), .. }] = &self.staged[..] else { return None };
         let mut whole = ArrayVec::<u8, SAFE_DATAGRAM>::new();
-        whole.try_extend_from_slice(header).ok()?;
-        if let Some(loan) = body {
-            whole.try_extend_from_slice(self.pool.lent_bytes(loan)).ok()?;
+        for part in only.parts(&self.pool) {
+            whole.try_extend_from_slice(part).ok()?;
         }
         self.counters.bump(Counter::Doorbells);
         Some(self.socket.send_one(&whole, self.routes[*route].candidates[*candidate]))
@@ -160,9 +169,8 @@ impl Udp {
     /// message's datagrams and what went wrong with them.
     fn send_from(&self, start: usize) -> Result<Range<usize>, (Range<usize>, io::Error)> {
         let mut parts = ArrayVec::<IoSlice<'_>, { 2 * MAX_MESSAGES }>::new();
-        for Staged { header, body, .. } in &self.staged {
-            parts.push(IoSlice::new(header));
-            parts.push(IoSlice::new(body.as_ref().map_or(&[], |loan| self.pool.lent_bytes(loan))));
+        for staged in &self.staged {
+            parts.extend(staged.parts(&self.pool).map(IoSlice::new));
         }
         let mut messages = ArrayVec::<_, MAX_MESSAGES>::new();
         let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
@@ -261,22 +269,24 @@ impl Fabric for Udp {
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
         let route = path.0 as usize;
+        let parts = |block| [self.pool.bytes(block), self.pool.tail_bytes(block)];
+        let [block, tail] = body.map_or([&[][..]; 2], parts);
         if let Some((xdp, SocketAddr::V4(to))) = self.xdp.as_mut().zip(self.routes[route].settled())
-            && let Some(is_staged) =
-                xdp.stage(path, to, [header, body.map_or(&[], |block| self.pool.bytes(block))])
+            && let Some(is_staged) = xdp.stage(path, to, [header, block, tail])
         {
             return is_staged;
+        }
+        let (len, mut front) = (header.len() + block.len() + tail.len(), ArrayVec::new());
+        for part in [header, if tail.is_empty() { &[] } else { block }] {
+            let fits = front.try_extend_from_slice(part).is_ok();
+            debug_assert!(fits);
         }
         for candidate in 0..self.routes[route].widen() {
             if self.staged.len() == MAX_MESSAGES {
                 self.ring_doorbell();
             }
-            let len = header.len() + body.map_or(0, |block| self.pool.len(block));
-            let mut copy = ArrayVec::new();
-            let fits = copy.try_extend_from_slice(header).is_ok();
-            debug_assert!(fits);
             let body = body.map(|block| self.pool.lend(block));
-            self.staged.push(Staged { to: (route, candidate), header: copy, body, len });
+            self.staged.push(Staged { to: (route, candidate), header: front.clone(), body, len });
             self.counters.bump(Counter::DatagramsSent);
         }
         true
@@ -302,6 +312,10 @@ impl Fabric for Udp {
             .filter_map(|staged| staged.body)
             .for_each(|loan| self.pool.end_loan(loan));
         self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
+    }
+
+    fn takes_any_tail(&self) -> bool {
+        true
     }
 
     fn is_xdp(&self) -> bool {

@@ -173,16 +173,15 @@ impl Xdp {
     /// Adds a datagram to the batch, unless no frame is free. `None` if it must go through the
     /// kernel.
     #[inline]
-    pub fn stage(
-        &mut self,
-        path: Path,
-        to: SocketAddrV4,
-        [header, body]: [&[u8]; 2],
-    ) -> Option<bool> {
+    pub fn stage(&mut self, path: Path, to: SocketAddrV4, parts: [&[u8]; 3]) -> Option<bool> {
         let template = self.ways.template(path, to, self.now).filter(|_| !self.is_stuck)?;
-        let is_staged = self.socket.stage(HEADERS + header.len() + body.len(), |packet| {
-            packet[HEADERS..][..header.len()].copy_from_slice(header);
-            packet[HEADERS + header.len()..].copy_from_slice(body);
+        let len = HEADERS + parts.iter().map(|part| part.len()).sum::<usize>();
+        let is_staged = self.socket.stage(len, |packet| {
+            let mut at = HEADERS;
+            for part in parts {
+                packet[at..at + part.len()].copy_from_slice(part);
+                at += part.len();
+            }
             template.finish(packet);
         });
         Some(self.note_staged(is_staged))

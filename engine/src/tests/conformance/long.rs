@@ -17,6 +17,7 @@ over! { [storm, verbs]:
     foreign_memory_is_registered_until_it_is_invalidated,
     borrowed_slices_try_both_ways_and_stay_registered_in_neither,
 }
+over! { [udp]: long_sends_are_read_where_they_lie }
 over! { [shm]:
     neighbours_copy_once_and_share_the_work,
     a_call_with_a_deadline_lends_its_slice_to_no_neighbour,
@@ -205,6 +206,15 @@ fn to_a_checker(
         }
     };
     over.try_job(config.cores(2), program).unwrap();
+}
+
+fn long_sends_are_read_where_they_lie(over: Over) {
+    to_a_checker(over, Config::default(), |core| {
+        core.send(Rank(1), Tag(1), &pattern(1, LARGE))?;
+        send_back(core, 2, filled(Buffer::zeroed(LARGE)?, 2))?;
+        assert_eq!(count(core, [Counter::BytesGathered]), [2 * LARGE as u64]);
+        Ok(())
+    });
 }
 
 fn a_thousand_sends_from_one_buffer_register_it_once(over: Over) {
