@@ -125,7 +125,7 @@ fn every_form_of_send_reaches_every_form_of_receive(fabric: &str, has_prefix: bo
         let got = receiver.next();
         let result = if len <= room { Ok(()) } else { Err(Fault::Truncated) };
         assert_eq!(
-            (got.context, got.result, got.len, got.source),
+            (got.context, got.result, got.len, got.peer),
             (forms as u64, result, len, Some(receiver.1))
         );
         let bytes = flat(&got.buffers);

@@ -184,7 +184,7 @@ fn value<T: Sample>(number: u64, rank: usize, at: usize) -> T {
 }
 
 /// Written all over, so that its pages are faulted in before the clock starts.
-fn vector<T: Sample>(len: usize) -> Result<Vec<T>, Error> {
+pub(super) fn vector<T: Clone + From<u8>>(len: usize) -> Result<Vec<T>, Error> {
     let mut vector = Vec::new();
     let bytes = len.saturating_mul(size_of::<T>());
     let too_large = |_| Error::Unsuitable(format!("cannot allocate a buffer of {bytes} bytes"));

@@ -2,6 +2,7 @@
 
 use spinwire::{Buffer, Core, Rank, Request};
 
+use super::calls::vector;
 use super::contents::Stream;
 use crate::plan::{Buffers, Plan, Test, WINDOW};
 use crate::{Error, tags};
@@ -121,19 +122,11 @@ fn note(checked: Result<(), Error>, first: &mut Option<Option<String>>) -> Resul
 pub(crate) fn buffer(core: &mut Core, from: Buffers, size: usize) -> Result<Buffer, Error> {
     let mut buffer = match from {
         Buffers::Engine => core.alloc(size)?,
-        Buffers::Heap if size < PAGE => zeroes(size, 0)?.into(),
-        Buffers::Heap => Buffer::adopt(Aligned(zeroes(size, PAGE)?)),
+        Buffers::Heap if size < PAGE => vector::<u8>(size)?.into(),
+        Buffers::Heap => Buffer::adopt(Aligned(vector(size.saturating_add(PAGE))?)),
     };
     buffer.fill(1);
     Ok(buffer)
-}
-
-fn zeroes(size: usize, slack: usize) -> Result<Vec<u8>, Error> {
-    let (mut bytes, len) = (Vec::new(), size.saturating_add(slack));
-    let too_large = |_| Error::Unsuitable(format!("cannot allocate a buffer of {size} bytes"));
-    bytes.try_reserve_exact(len).map_err(too_large)?;
-    bytes.resize(len, 0);
-    Ok(bytes)
 }
 
 const PAGE: usize = 4096;

@@ -101,6 +101,7 @@ impl Memory {
         while !matches!(self, Memory::One(_)) {
             self.make_buffer();
         }
+        // One store leaves it owning nothing, where an empty buffer would take four.
         match &mut *ManuallyDrop::new(std::mem::take(self)) {
             Memory::One(buffer) => buffer.take(),
             _ => Buffer::default(),

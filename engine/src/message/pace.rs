@@ -15,15 +15,22 @@ const BRISK: u8 = 100;
 /// A brisk receiver takes a whole backlog within this, while a blocked sender sends nothing.
 const DRAINING: Nanos = 200 * PERIOD;
 
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Mode {
+    #[default]
+    Announcing,
+    Waiting,
+    /// No credit has come since a wait was given up. Messages that nobody receives may hold it all.
+    InVain,
+}
+
 #[derive(Default)]
 pub(super) struct Pace {
+    mode: Mode,
     period_ends: Time,
     /// These two are about the current period.
     taken: u8,
     was_blocked: bool,
-    waits: bool,
-    /// No credit has come since a wait was given up. Messages that nobody receives may hold it all.
-    was_in_vain: bool,
 }
 
 impl Pace {
@@ -37,19 +44,26 @@ impl Pace {
     }
 
     pub fn on_credit(&mut self) {
-        (self.taken, self.was_in_vain) = (BRISK, false);
+        self.taken = BRISK;
+        if self.mode == Mode::InVain {
+            self.mode = Mode::Announcing;
+        }
     }
 
     pub fn waits_for_credit(&mut self, now: Time) -> bool {
         if now >= self.period_ends {
-            let late = now.since(self.period_ends);
-            let is_flood =
-                if self.waits { late < PERIOD } else { self.was_blocked && late < DRAINING };
-            let waits = is_flood && self.taken >= BRISK && !self.was_in_vain;
-            let was_in_vain = !waits && (self.was_in_vain || (self.waits && is_flood));
-            *self = Pace { period_ends: now + PERIOD, waits, was_in_vain, ..Pace::default() };
+            let (late, is_brisk) = (now.since(self.period_ends), self.taken >= BRISK);
+            let mode = match self.mode {
+                Mode::Announcing if self.was_blocked && is_brisk && late < DRAINING => {
+                    Mode::Waiting
+                }
+                Mode::Waiting if late >= PERIOD => Mode::Announcing,
+                Mode::Waiting if !is_brisk => Mode::InVain,
+                same => same,
+            };
+            *self = Pace { mode, period_ends: now + PERIOD, ..Pace::default() };
         }
-        self.waits
+        self.mode == Mode::Waiting
     }
 }
 

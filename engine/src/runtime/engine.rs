@@ -148,7 +148,8 @@ impl Engine {
         sent.then_some(peer)
     }
 
-    /// The same for a few bytes that join others on their way to a neighbour, without any call.
+    /// The same for a few bytes that join others on their way to a neighbour. It is short enough to
+    /// be inlined into the program.
     #[inline(always)]
     pub fn try_pack_tiny(&mut self, id: RequestId, to: Rank, tag: Tag) -> Option<()> {
         let (peer, local) = (self.peers.table.find(to)?, self.peers.local.as_mut()?);

@@ -80,13 +80,13 @@ impl Queues {
         {
             self.sends_posted -= 1;
             if let Some(buffers) = buffers.filter(|_| is_reported || result.is_err()) {
-                let (source, from) = (Some(to), None);
+                let (peer, from) = (Some(to), None);
                 self.done.push_back(Completion {
                     context,
                     is_receive: false,
                     result,
                     len,
-                    source,
+                    peer,
                     from,
                     buffers,
                 });
@@ -108,7 +108,7 @@ impl Queues {
                 Err(Fault::Truncated)
             },
             len,
-            source: origin.and_then(|origin| self.sources.get(&origin).copied()),
+            peer: origin.and_then(|origin| self.sources.get(&origin).copied()),
             from: if let Some(Origin::Ip(from)) = origin { Some(from) } else { None },
             buffers,
         });

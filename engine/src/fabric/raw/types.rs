@@ -235,7 +235,7 @@ pub struct Completion {
     /// The whole payload's length, without the prefix.
     pub len: usize,
     /// Who sent it, if they are in the table. For a send, whom it went to.
-    pub source: Option<Destination>,
+    pub peer: Option<Destination>,
     /// Who sent it, on UDP and XDP, whether they are in the table or not.
     pub from: Option<SocketAddr>,
     /// The buffers, at their full lengths.

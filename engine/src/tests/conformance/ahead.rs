@@ -80,17 +80,20 @@ fn one_that_is_given_up_ends_no_receive_well(over: Over) {
 
 fn several_in_flight_reach_their_own_scattered_receives(over: Over) {
     over.job(2, |core| {
+        let mut lens = MIDDLING;
         for _ in 0..20 {
+            // Only the first goes ahead for certain.
+            lens.rotate_left(1);
             meet(core)?;
             if is_first(core) {
                 let start =
                     |len| core.isend(Rank(1), Tag(1), Buffer::from(pattern(len as u64, len)));
-                for send in MIDDLING.map(start) {
+                for send in lens.map(start) {
                     core.wait(send).result?;
                 }
                 continue;
             }
-            for len in MIDDLING {
+            for len in lens {
                 let mut bytes = vec![0; len];
                 let (front, back) = bytes.split_at_mut(5001);
                 core.recv_vectored(Rank(0), Tag(1), &mut [front, &mut [], back])?;

@@ -355,3 +355,26 @@ fn a_receive_stalled_behind_announcements_says_so(over: Over) {
         expect(core, Rank(0), 2, 0, 0)
     });
 }
+
+over! { [shm, loopback]: bursts_of_tiny_sends_of_mixed_lengths_keep_their_order }
+
+fn bursts_of_tiny_sends_of_mixed_lengths_keep_their_order(over: Over) {
+    over.job(2, |core| {
+        let mut random = fastrand::Rng::with_seed(0);
+        // Together they go round a ring more than once.
+        for _ in 0..800 {
+            let lens = Vec::from_iter((0..random.u64(..200)).map(|tag| (tag, random.usize(..40))));
+            let start = |&(tag, len): &(u64, usize)| match is_first(core) {
+                true => core.isend(Rank(1), Tag(tag), Buffer::from(pattern(tag, len))),
+                false => core.irecv(Rank(0), Tags::Any, Buffer::from(vec![0; 40])),
+            };
+            for (request, (tag, len)) in
+                Vec::from_iter(lens.iter().map(start)).into_iter().zip(lens)
+            {
+                let (status, bytes) = core.wait(request).into_result()?;
+                assert_eq!((status.tag, &bytes[..status.len]), (Tag(tag), &*pattern(tag, len)));
+            }
+        }
+        core.flush()
+    });
+}

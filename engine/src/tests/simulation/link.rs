@@ -263,6 +263,18 @@ fn datagrams_of_an_earlier_run_are_counted_and_dropped() {
 }
 
 #[test]
+fn the_link_id_that_one_peer_learns_is_unlike_anothers() {
+    let (mut world, (ids, seen)) = (World::warm(3), std::sync::mpsc::channel());
+    world.drop_if(move |_, to, datagram| {
+        let (header, _) = Header::parse(datagram).unwrap();
+        to == 0 && header.kind == DATA && ids.send(header.link_id.get()).is_err()
+    });
+    (1..3).for_each(|from| _ = world.transfer(from, 0, 8));
+    let [first, second] = Vec::from_iter(seen.try_iter())[..] else { panic!() };
+    assert!(((first ^ second) >> 24).count_ones() > 8, "{first:x}, {second:x}");
+}
+
+#[test]
 fn a_peer_of_another_version_is_a_clear_error() {
     let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
     world.nodes[1].away_until = Time::NEVER;
