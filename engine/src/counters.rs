@@ -62,7 +62,7 @@ counters! {
     SingleCopyFallbacks = "single_copy_fallbacks",
     /// Bytes that this core wrote straight into its neighbours' buffers.
     BytesPushed = "bytes_pushed",
-    /// Bytes that a network was given where they lay, without a copy.
+    /// Bytes that a network was given where they lay, with no copy kept to send again.
     BytesGathered = "bytes_gathered",
     /// Times that memory was found to be registered already.
     RegistrationHits = "registration_hits",

@@ -201,7 +201,7 @@ pub enum Error {
         bytes: usize,
     },
 
-    /// The core holds as many requests as it may, so this one was not started.
+    /// The core holds as many requests, or as many calls, as it may, so this one was not started.
     #[error("a core can hold {limit} requests; wait for some before starting more")]
     #[non_exhaustive]
     TooManyRequests {

@@ -10,6 +10,7 @@ use super::names::{Failure, PeerId, Procedure};
 use crate::connect::Peers;
 use crate::counters::{Counter, Counters};
 use crate::error::{Error, Result};
+use crate::message::MAX_REQUESTS;
 use crate::names::Peer;
 use crate::time::Time;
 use crate::wire::frame::EAGER_MAX;
@@ -118,6 +119,9 @@ impl Caller {
         self.calls.insert(Call { id, terms, stage, bytes, outcome: Ok(()) });
         match lanes.find(peer) {
             Ok(lane) if is_sent => lane.in_flight += 1,
+            Ok(_) if self.calls.len() > MAX_REQUESTS => {
+                self.end(id, Err(Error::TooManyRequests { limit: MAX_REQUESTS }));
+            }
             Ok(lane) => {
                 lane.waiting.push_back(id);
                 lanes.wake(peer.peer());

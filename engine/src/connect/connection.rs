@@ -39,7 +39,7 @@ pub(super) struct Connection {
     pub phase: Phase,
     /// Whether the peer has acknowledged or sent anything on the link.
     pub heard: bool,
-    /// Whether it has done so since the last check on it.
+    /// Whether it has done so since the last check on it, or on its goodbye.
     pub heard_lately: bool,
     /// Whether this is in the network's list of those with something to send.
     pub is_due: bool,

@@ -379,8 +379,8 @@ impl Network {
         while let Some(peer) = self.roster.awaited.pop() {
             let Some(connection) = self.roster.touch(peer) else { continue };
             connection.is_awaited = false;
-            if !std::mem::take(&mut connection.heard_lately)
-                && let Phase::Open(link) = &mut connection.phase
+            if let Phase::Open(link) = &mut connection.phase
+                && !std::mem::take(&mut connection.heard_lately)
             {
                 link.ask();
             }

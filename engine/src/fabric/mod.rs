@@ -96,7 +96,7 @@ pub(crate) trait Fabric: Send {
     /// The memory that bodies are sent from.
     fn pool(&mut self) -> &mut Pool;
 
-    /// Whether bodies may end in a tail of any memory, since the doorbell has it copied.
+    /// Whether bodies may end in a tail of any memory, since it is copied by the next doorbell.
     fn takes_any_tail(&self) -> bool {
         false
     }

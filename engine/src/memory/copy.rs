@@ -2,6 +2,9 @@
 
 use crate::sys::cache::copy_long;
 
+/// Below this, the C library copies with a loop of its own.
+const LONG: usize = 2049;
+
 /// The slices have the same length.
 #[inline(always)]
 pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
@@ -9,7 +12,7 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
         16..=32 => both_ends::<16>(to, from),
         8..16 => both_ends::<8>(to, from),
         4..8 => both_ends::<4>(to, from),
-        2049.. => copy_long(to, from),
+        LONG.. => copy_long(to, from),
         _ => to.copy_from_slice(from),
     }
 }

@@ -71,7 +71,7 @@ impl Pool {
             memory: Mapping::private(blocks * block_size, node)?,
             block_size,
             usage: vec![Usage::default(); blocks].into(),
-            tails: Vec::new(),
+            tails: Vec::with_capacity(blocks),
             free: (0..blocks as u32).rev().collect(),
         })
     }

@@ -16,20 +16,30 @@ use crate::pinning::{Cache, Lease, Race};
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::frame::{Head, RequestId};
 
-/// A shorter message is copied in less time than its registration is looked after.
+/// A shorter message is copied in less time than its tails and its registration are looked after.
 const SHORTEST: usize = 32 << 10;
 /// A device that has not read a datagram by then has its queue emptied.
 const PATIENCE: Nanos = 1000 * MILLISECOND;
 
-/// For a borrowed slice: its length, whether it was to be registered, and when it began.
-type Heat = (usize, bool, Time);
+enum Reading {
+    /// The fabric takes any memory.
+    InPlace,
+    Registered(Lease),
+    /// It is here only to be timed.
+    Copied,
+}
+
+/// A borrowed slice's part in the [`Race`].
+struct Heat {
+    len: usize,
+    was_to_register: bool,
+    start: Time,
+}
 
 struct Gather {
     send: RequestId,
     fabric: FabricKind,
-    /// That of its tails. `None` if the bytes are copied, and it is here only to be timed.
-    key: Option<u32>,
-    lease: Option<Lease>,
+    reading: Reading,
     sent: usize,
     heat: Option<Heat>,
 }
@@ -58,39 +68,36 @@ impl Gathers {
         lent: &Lent<'_, '_>,
     ) -> Option<Way> {
         let bytes = request.data.source(lent).filter(|_| len >= SHORTEST)?;
-        let mut gather =
-            Gather { send, fabric: network.kind, key: Some(0), lease: None, sent: 0, heat: None };
-        if !network.fabric.takes_any_tail() {
+        let (reading, heat) = if network.fabric.takes_any_tail() {
+            (Reading::InPlace, None)
+        } else {
             let cache = network.cache.as_mut().filter(|cache| cache.may_pin(bytes))?;
-            let bytes = addresses(&bytes[..len]);
-            (gather.lease, gather.heat) = self.pin(now, cache, bytes, &mut request.data.memory)?;
-            gather.key = gather.lease.as_ref().map(|lease| lease.key);
-        }
-        request.is_exposed = gather.key.is_some();
+            self.pin(now, cache, addresses(&bytes[..len]), &mut request.data.memory)?
+        };
+        request.is_exposed = !matches!(reading, Reading::Copied);
+        let gather = Gather { send, fabric: network.kind, reading, sent: 0, heat };
         Some(Way::Gather(self.all.insert(gather) as u32))
     }
 
+    /// `None` if the bytes are copied, and not timed.
     fn pin(
         &mut self,
         now: Time,
         cache: &mut Cache,
         bytes: Range<usize>,
         memory: &mut Memory,
-    ) -> Option<(Option<Lease>, Option<Heat>)> {
-        let len = bytes.len();
-        Some(match memory {
-            _ if cache.knows(&bytes) => (Some(cache.acquire(&bytes, None)?), None),
-            Memory::One(buffer) if !buffer.is_borrowed() => {
-                (Some(cache.acquire(&bytes, Some(buffer.region()))?), None)
-            }
+    ) -> Option<(Reading, Option<Heat>)> {
+        let region = match memory {
+            _ if cache.knows(&bytes) => None,
+            Memory::One(buffer) if !buffer.is_borrowed() => Some(buffer.region()),
             _ => {
-                let registers = self.race.choose(len)?;
-                (
-                    registers.then(|| cache.acquire_borrowed(bytes)).flatten(),
-                    Some((len, registers, now)),
-                )
+                let (len, was_to_register) = (bytes.len(), self.race.choose(bytes.len())?);
+                let lease = was_to_register.then(|| cache.acquire_borrowed(bytes)).flatten();
+                let heat = Heat { len, was_to_register, start: now };
+                return Some((lease.map_or(Reading::Copied, Reading::Registered), Some(heat)));
             }
-        })
+        };
+        Some((Reading::Registered(cache.acquire(&bytes, region)?), None))
     }
 
     /// Packs a frame with the next bytes of `source`. `None` if they are to be copied.
@@ -102,7 +109,12 @@ impl Gathers {
         source: Option<&[u8]>,
     ) -> Option<bool> {
         let gather = &mut self.all[entry as usize];
-        let (key, bytes) = (gather.key?, &source?[gather.sent..][..head.body_len()]);
+        let key = match &gather.reading {
+            Reading::InPlace => 0,
+            Reading::Registered(lease) => lease.key,
+            Reading::Copied => return None,
+        };
+        let bytes = &source?[gather.sent..][..head.body_len()];
         // SAFETY: the request is exposed until `advance` has recalled this entry. Until then it
         // keeps its buffer, and a blocking call does not return. The pool goes before the requests
         // do.
@@ -133,6 +145,7 @@ impl Gathers {
         self.ending.retain_mut(|(entry, since)| {
             let kind = self.all[*entry as usize].fabric;
             let network = peers.networks.iter_mut().find(|network| network.kind == kind);
+            // A network stays for as long as its core.
             let Some(Network { fabric, cache, .. }) = network else { return true };
             if !fabric.pool().recall(*entry, false) {
                 if now.since(*since.get_or_insert(now)) < PATIENCE {
@@ -141,14 +154,15 @@ impl Gathers {
                 fabric.discard_sends();
                 fabric.pool().recall(*entry, true);
             }
-            let Gather { send, key, lease, heat, .. } = self.all.remove(*entry as usize);
-            if let Some((len, was_registered, start)) = heat {
-                self.race.record(len, was_registered, now.since(start));
+            let Gather { send, reading, heat, .. } = self.all.remove(*entry as usize);
+            if let Some(Heat { len, was_to_register, start }) = heat {
+                self.race.record(len, was_to_register, now.since(start));
             }
-            if let Some((cache, lease)) = cache.as_mut().zip(lease) {
+            let was_exposed = !matches!(reading, Reading::Copied);
+            if let (Reading::Registered(lease), Some(cache)) = (reading, cache) {
                 cache.release(lease);
             }
-            if key.is_some() {
+            if was_exposed {
                 requests.find(send).into_iter().for_each(|slot| requests.cover(slot));
             }
             false

@@ -82,7 +82,7 @@ pub(super) struct Request {
     pub data: Data,
     /// Nobody will collect it.
     pub is_detached: bool,
-    /// A device may be reading its memory, or a neighbour writing it. Whatever its state, it keeps
+    /// A network may be reading its memory, or a neighbour writing it. Whatever its state, it keeps
     /// that until this is cleared.
     pub is_exposed: bool,
     pub way: Way,
@@ -99,7 +99,7 @@ pub(super) enum Way {
     Ahead(u32),
     /// A neighbour takes them.
     Berth(Ticket),
-    /// It has this entry among the sends that a device gathers, or that are timed.
+    /// It has this entry among the sends that a network gathers, or that are timed.
     Gather(u32),
 }
 

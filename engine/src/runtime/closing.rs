@@ -42,6 +42,7 @@ pub(super) fn close(driver: &mut Driver, wait: Wait, farewell: Farewell) -> Resu
     let undelivered = driver.engine.take_undelivered().and(unhandled.map_or(Ok(()), Err));
     driver.engine.messages.cancel_sends();
     driver.turn(&mut Lent::Nothing);
+    driver.bed.iter().for_each(|bed| bed.forget_neighbours(&driver.engine.peers));
     // To a peer that is short of messages, this is no orderly end.
     driver.engine.peers.leave(if overdue.is_some() { Farewell::Failed } else { farewell });
     take_leave(driver, wait);

@@ -478,7 +478,8 @@ impl Core {
 
     /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
     /// messages that were not received are dropped. Collectives are let finish, and a mismatch
-    /// that none of them has reported is reported now.
+    /// that none of them has reported is reported now. A goodbye that is not acknowledged takes up
+    /// to a second, or up to the peer time-out if the peer is heard meanwhile.
     ///
     /// Dropping a core closes it too, as [`Core::close_within`] does with the peer time-out, but
     /// can only log what was not delivered. In a forked child, neither does anything.

@@ -61,7 +61,7 @@ impl PayloadMut for Vec<Buffer> {}
 pub struct Private(pub(super) ());
 
 /// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
-pub trait Sealed: Default {
+pub trait Sealed: Sized {
     #[doc(hidden)]
     fn parts(&self) -> &[Buffer];
     #[doc(hidden)]

@@ -47,6 +47,12 @@ impl Bed {
             .try_for_each(|event| self.alarm.add(event))
     }
 
+    /// Comes before the core closes its rings, whose buzzer it could not silence after that.
+    pub fn forget_neighbours(&self, peers: &Peers) {
+        let buzzer = peers.local.as_ref().and_then(|local| local.inlets.buzzer_file());
+        buzzer.into_iter().for_each(|buzzer| self.alarm.remove(buzzer));
+    }
+
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.alarm.as_fd()
     }

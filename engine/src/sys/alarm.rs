@@ -44,6 +44,11 @@ impl Alarm {
         Ok(epoll::add(&self.epoll, event, EventData::new_u64(0), EventFlags::IN)?)
     }
 
+    /// Closing a descriptor does not take it out while another process has a copy.
+    pub fn remove(&self, event: BorrowedFd<'_>) {
+        let _ = epoll::delete(&self.epoll, event);
+    }
+
     /// Replaces the last time, whether that has run out or not. False if it could not be set.
     pub fn set(&self, after: Duration) -> bool {
         // Zero would turn the timer off.

@@ -1,6 +1,7 @@
 //! The rings that a core writes.
 
 use std::io;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, compiler_fence};
 
@@ -26,6 +27,8 @@ const FULL_RECORD: usize = 512;
 /// Packed frames up to this length are gathered aside. Written one by one, each line would hold up
 /// the writer for as long as it takes to fetch it, while one copy fetches them all at once.
 const SHORT_FRAME: usize = 128;
+/// Bodies that two moves copy.
+const TINY: RangeInclusive<usize> = 8..=32;
 /// The piece in which a large message crosses. Writer and reader copy different pieces at once.
 const PIECE: usize = 16 << 10;
 
@@ -175,13 +178,13 @@ impl Outlets {
         true
     }
 
-    /// [`Outlets::push`] for an eager frame of 8 to 32 bytes that follows others aside, and does not
+    /// [`Outlets::push`] for a [`TINY`] eager frame that follows others aside, and does not
     /// fill their record. False for any other.
     #[inline(always)]
     pub fn push_tiny(&mut self, peer: Peer, head: Head, body: &[u8]) -> bool {
         let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
         let (at, len) = (outlet.aside_len, HEAD + body.len());
-        let fits = (8..=32).contains(&body.len())
+        let fits = TINY.contains(&body.len())
             && (1..FULL_RECORD).contains(&at)
             && outlet.writer.open_len() + len < FULL_RECORD
             && outlet.writer.try_extend(len);

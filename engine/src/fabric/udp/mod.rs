@@ -19,6 +19,8 @@ use crate::memory::{Block, Loan, Pool};
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, try_interfaces};
 use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
+use crate::wire::datagram::HEADER;
+use crate::wire::frame::HEAD;
 use paths::{Address, MAX_ADDRESSES, Route};
 
 /// What every IPv4 host must take in one piece, less the headers.
@@ -28,6 +30,7 @@ const MAX_DATAGRAM: usize = 8972;
 /// A train of datagrams must fit in one IP packet before it is cut.
 const MAX_TRAIN: usize = 65_000;
 const BLOCKS: usize = 512;
+const _: () = assert!(HEADER + HEAD <= MAX_HEADER);
 
 struct Staged {
     /// The path, and which of its candidates.

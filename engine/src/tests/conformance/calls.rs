@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::*;
 use crate::handoff;
+use crate::message::MAX_REQUESTS;
 use crate::rpc::{Bytes, Call, CallId, Deferred, Failure, Handler, Head, PeerId, Procedure};
 
 over! { [shm, storm, udp, verbs]:
@@ -21,6 +22,7 @@ over! { [shm, storm, udp, verbs]:
     deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls,
     a_handler_refuses_cancels_and_drops_calls,
 }
+over! { [shm]: one_call_too_many_is_refused_and_the_others_go_on }
 
 pub(super) const ECHO: Procedure = Procedure::new(7, 1, 0);
 const WORK: Procedure = Procedure::new(7, 1, 1);
@@ -440,4 +442,17 @@ fn a_long_request_lands_in_adopted_memory_and_is_answered_from_there(over: Over)
         assert_eq!(failure(ask(core, peer, WORK, &[0; LARGE + 1])), (Failure::TooLarge, false));
         Ok(())
     });
+}
+
+fn one_call_too_many_is_refused_and_the_others_go_on(over: Over) {
+    let client = |core: &mut Core, peer| {
+        let start = |_| core.start_call(peer, ECHO, Buffer::default());
+        let calls = Vec::from_iter((0..MAX_REQUESTS).map(start));
+        let refusal = Err(Error::TooManyRequests { limit: MAX_REQUESTS });
+        assert_eq!(ask(core, peer, ECHO, b"more"), refusal);
+        calls.into_iter().try_for_each(|call| call.wait(core).into_result().map(drop))?;
+        assert_eq!(ask(core, peer, ECHO, b"more")?, b"more");
+        Ok(())
+    };
+    pair(plain(over), |_| no_chore(), client);
 }

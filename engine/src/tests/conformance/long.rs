@@ -1,5 +1,5 @@
-//! Long messages from and into every kind of memory: one copy between neighbours, and none on
-//! verbs.
+//! Long messages from and into every kind of memory: one copy between neighbours, and none at a
+//! network's sender.
 
 use super::*;
 use crate::{Pinning, SharedBuffer};
