@@ -300,11 +300,6 @@ impl Peers {
         local.or_else(|| self.networks.iter().find_map(Network::undelivered))
     }
 
-    /// Whether a neighbour has yet to take its ring, or an eager message from it.
-    pub fn awaits_neighbour(&self) -> bool {
-        self.local.iter().any(|local| !local.is_idle() || local.outlets.undelivered().is_some())
-    }
-
     /// Whether no frame of any kind would be lost if this core went now.
     pub fn is_idle(&self) -> bool {
         self.local.as_ref().is_none_or(Local::is_idle) && self.networks.iter().all(Network::is_idle)

@@ -32,7 +32,7 @@ pub(super) enum Idling {
     Yield,
     /// It yields for a moment, and then sleeps until there is work.
     Sleep,
-    /// The same, but in short spells while a neighbour has messages to read, which wakes nobody.
+    /// The same, but in short spells while shared memory is open, where reading wakes nobody.
     Nap,
 }
 
@@ -116,7 +116,8 @@ impl Wait {
     /// False if there turned out to be work instead.
     #[cold]
     fn sleep(self, driver: &mut Driver, lent: &mut Lent<'_, '_>) -> bool {
-        let awaits_reading = self.idling == Idling::Nap && driver.engine.peers.awaits_neighbour();
+        // Asking whether anything is still unread would miss a reading since the wait last looked.
+        let awaits_reading = self.idling == Idling::Nap && driver.engine.peers.local.is_some();
         let is_nap = awaits_reading || driver.hook.is_some();
         let nap = is_nap.then(|| Instant::now() + NAP);
         let Some(bed) = driver.bed.clone() else { return false };
