@@ -22,57 +22,27 @@
 //! has the calls, [`Group`] the collectives, and [`Config`] the settings. The API has types and traits of
 //! two other crates in it: `half` 2 and `serde` 1.
 
-// A map of the source. A module uses only those below it, except that `config` asks `job` to check
-// a launcher and an address, and `error` names why a call failed. The loop is `Engine::turn`, in
-// `runtime/engine.rs`.
+// A map of the source. A layer uses only those below it, which `tests/layers.rs` checks. The loop
+// is `Engine::progress`, in `progress/engine.rs`.
 
-// What `spinwire doctor` reports.
-mod diagnosis;
+// The public types: arguments in, a request started, a wait.
+mod api;
 
-// The raw endpoint, and the public names for calls.
-pub mod datagram;
-pub mod rpc;
+// Launchers, joining a job, meeting a service, and opening transports.
+mod bootstrap;
 
-// The core, its loop and the public calls. The layers from `calls` to `link` never block.
-mod runtime;
+// The worker: the loop, waiting, idling and the progress thread.
+mod progress;
 
-// Rings between threads, and watching a core from outside.
-pub mod handoff;
-pub mod monitor;
+// Tagged messages, collectives and calls. No layer from here down blocks.
+mod protocol;
 
-// Meeting peers outside the job, at a service's address.
-mod service;
+// Reliable, ordered frames to any peer, over shared memory or a network.
+mod transport;
 
-// Calls and replies.
-mod calls;
-
-// Groups, and collectives as schedules of transfers.
-mod collective;
-
-// The types that collectives carry, and the operations that combine them.
-mod reduction;
-
-// Tags, matching, eager and rendezvous transfers, credit.
-mod message;
-
-// The choice of a fabric for each peer, the handshake, the peer table.
-mod connect;
-
-// Reliability for one peer on a network.
-mod link;
-
-// Learning ranks and addresses from the job's other processes.
-mod job;
-
-// Shared-memory rings, and one trait for batches of datagrams.
-mod fabric;
-
-// Registrations with an RDMA device: the cache, and the pools that share a budget.
-mod pinning;
-
-// Keeping a busy core alive; buffers and pools; the machine, and placement on it.
-mod housekeeping;
+// Buffers, pools and registrations; element types and their operations; the machine.
 mod memory;
+mod reduction;
 mod topology;
 
 // Formats, settings, plain types, and wrappers over C and the kernel.
@@ -87,18 +57,18 @@ mod wire;
 #[cfg(test)]
 mod tests;
 
+#[doc(hidden)]
+pub use api::foreign;
+pub use api::{
+    Barrier, Collective, Completion, Core, Diagnosis, Group, LinkState, Operation, Payload,
+    PayloadMut, Request, Seat, datagram, handoff, join, join_by, rpc, run,
+};
+pub use bootstrap::job::Exchange;
 pub use config::Config;
 pub use counters::{Counter, Counters};
-pub use diagnosis::Diagnosis;
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
-pub use job::Exchange;
 pub use memory::{Buffer, Pinning, SharedBuffer};
 pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
+pub use progress::monitor;
 pub use reduction::{CustomOp, Element, Located, Op, Operator};
-#[doc(hidden)]
-pub use runtime::foreign;
-pub use runtime::{
-    Barrier, Collective, Completion, Core, Group, LinkState, Operation, Payload, PayloadMut,
-    Request, Seat, join, join_by, run,
-};

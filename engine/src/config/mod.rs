@@ -22,8 +22,8 @@ pub(crate) use steering::Steering;
 pub(crate) use steering::{End, GidChoice};
 pub(crate) use value::{nearest, number};
 
+use crate::bootstrap::job::Launcher;
 use crate::error::{Error, Result};
-use crate::job::Launcher;
 use crate::names::FabricKind;
 use crate::wire::datagram::MIN_DATAGRAM;
 
@@ -142,7 +142,7 @@ impl Config {
                         "is needed in a job of several processes: HOST:PORT on process 0's host";
                     return Err(Error::setting(ROOT, problem));
                 }
-                if size > 1 { crate::job::check_root(self) } else { Ok(()) }
+                if size > 1 { crate::bootstrap::job::check_root(self) } else { Ok(()) }
             }
         }
     }

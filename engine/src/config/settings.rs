@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::value::{Secret, Size, Value};
-use crate::job::Launcher;
+use crate::bootstrap::job::Launcher;
 
 pub(super) struct Setting {
     pub variable: &'static str,

@@ -14,6 +14,7 @@ mod pool;
 mod queues;
 #[allow(unsafe_code)]
 mod region;
+pub(crate) mod registration;
 #[allow(unsafe_code)]
 mod shared;
 mod store;

@@ -9,11 +9,11 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 /// A descriptor that is readable from a ring until it is silenced.
-pub(crate) struct Buzzer(pub OwnedFd);
+pub(crate) struct EventFd(pub OwnedFd);
 
-impl Buzzer {
-    pub fn new() -> io::Result<Buzzer> {
-        Ok(Buzzer(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
+impl EventFd {
+    pub fn new() -> io::Result<EventFd> {
+        Ok(EventFd(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
     /// It fails only if it has been rung 2⁶⁴ times, and is readable then anyway.

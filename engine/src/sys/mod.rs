@@ -26,7 +26,7 @@ pub(crate) mod unix;
 #[cfg(feature = "verbs")]
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
-pub(crate) mod vigil;
+pub(crate) mod wakeup;
 #[allow(unsafe_code)]
 pub(crate) mod words;
 #[allow(unsafe_code)]

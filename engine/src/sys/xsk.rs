@@ -105,6 +105,8 @@ pub(crate) struct Socket {
     /// The frames of those that it has, if they are not the socket's own.
     pub returned: Vec<u64>,
     pub is_zero_copy: bool,
+    /// The fill ring has frames that the kernel has not been shown.
+    owes_frames: bool,
 }
 
 fn bare_socket() -> io::Result<OwnedFd> {
@@ -151,6 +153,7 @@ impl Socket {
             returned: Vec::with_capacity(spare),
             frame_len,
             is_zero_copy: false,
+            owes_frames: false,
         })
     }
 
@@ -244,15 +247,17 @@ impl Socket {
         std::mem::replace(&mut self.taken, taken) != taken
     }
 
-    /// Lends up to `most` packets, gives their frames back to the kernel, and returns their number.
+    /// Lends up to `most` packets, and returns their number. Their frames go back to the kernel in
+    /// the next call.
     #[inline]
     pub fn receive(&mut self, most: usize, mut deliver: impl FnMut(&[u8])) -> usize {
+        self.refill();
         let lend = |packet: &[u8], _| {
             deliver(packet);
             None
         };
         // SAFETY: no frame is exchanged.
-        unsafe { self.exchange(most, lend) }
+        unsafe { self.take(most, lend) }
     }
 
     /// The same, and `deliver` is told where each packet starts. It may keep that frame, and return
@@ -263,6 +268,23 @@ impl Socket {
     /// Nothing uses a frame after returning it.
     #[inline]
     pub unsafe fn exchange(
+        &mut self,
+        most: usize,
+        deliver: impl FnMut(&[u8], usize) -> Option<u64>,
+    ) -> usize {
+        // SAFETY: the caller answers for the frames.
+        let count = unsafe { self.take(most, deliver) };
+        self.refill();
+        count
+    }
+
+    /// [`Socket::exchange`], but the kernel gets no frame before the next [`Socket::refill`].
+    ///
+    /// # Safety
+    ///
+    /// As there.
+    #[inline]
+    unsafe fn take(
         &mut self,
         most: usize,
         mut deliver: impl FnMut(&[u8], usize) -> Option<u64>,
@@ -276,12 +298,17 @@ impl Socket {
             self.fill.push([other.unwrap_or(start & !(self.frame_len as u64 - 1))]);
             count += 1;
         }
-        if count > 0 {
+        self.owes_frames |= count > 0;
+        count
+    }
+
+    #[inline]
+    fn refill(&mut self) {
+        if std::mem::take(&mut self.owes_frames) {
             self.fill.publish();
         }
         if self.is_zero_copy && self.fill.needs_waking() {
             let _ = net::recv(&self.socket, &mut [0; 0], RecvFlags::DONTWAIT);
         }
-        count
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use zerocopy::IntoBytes;
 
-use crate::collective::{Kind, Order};
+use crate::protocol::collective::{Kind, Order};
 use crate::reduction::{Form, Method};
 use crate::{Collective, CustomOp, Element, Group, Located, Op, Operator, Rank, bf16, f16};
 

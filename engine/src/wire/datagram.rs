@@ -13,9 +13,9 @@ pub(crate) const DATA: u8 = 3;
 /// Not sequenced. Followed by a [`Bitmap`] if the flags have [`GAPS`].
 pub(crate) const ACK: u8 = 4;
 /// Not sequenced, and padded to a length that the path may not carry.
-pub(crate) const TRIAL: u8 = 5;
+pub(crate) const MTU_PROBE: u8 = 5;
 /// Not sequenced. A trial of `seq` bytes has arrived.
-pub(crate) const FITS: u8 = 6;
+pub(crate) const MTU_ACK: u8 = 6;
 
 /// The sender is waiting for the acknowledgement: do not delay it.
 pub(crate) const ACK_NOW: u8 = 1;
@@ -63,7 +63,8 @@ impl Header {
     pub fn parse(datagram: &[u8]) -> Option<(&Header, &[u8])> {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
         let bitmap = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
-        (matches!(header.kind, DATA | TRIAL | FITS) || (header.kind == ACK && body.len() == bitmap))
+        (matches!(header.kind, DATA | MTU_PROBE | MTU_ACK)
+            || (header.kind == ACK && body.len() == bitmap))
             .then_some((header, body))
     }
 
@@ -106,8 +107,9 @@ mod tests {
 
     #[test]
     fn fuzz_headers() {
-        let samples = [(DATA, 0, 40), (ACK, 0, 0), (ACK, GAPS, 32), (TRIAL, 0, 9), (FITS, 0, 0)]
-            .map(|(kind, flags, len)| [vec![kind, flags], vec![0; HEADER - 2 + len]].concat());
+        let samples =
+            [(DATA, 0, 40), (ACK, 0, 0), (ACK, GAPS, 32), (MTU_PROBE, 0, 9), (MTU_ACK, 0, 0)]
+                .map(|(kind, flags, len)| [vec![kind, flags], vec![0; HEADER - 2 + len]].concat());
         crate::tests::fuzz::fuzz(&samples, 1.0, |datagram| Header::parse(datagram).is_some());
     }
 }

@@ -57,7 +57,7 @@ impl RequestId {
 
 /// Names one use of a berth, in which two neighbours share out the copying of a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Ticket(pub NonZeroU32);
+pub(crate) struct SlotHandle(pub NonZeroU32);
 
 /// Where bytes lie in a neighbour. Only the kernel is given the address, and the offset is checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,7 +100,7 @@ pub(crate) enum Control {
         label: Label,
         send: RequestId,
         len: u64,
-        ticket: Option<Ticket>,
+        ticket: Option<SlotHandle>,
     },
     /// It was matched: send its first `len` bytes, or with `takes_ahead` the rest of them.
     Reply {
@@ -262,7 +262,7 @@ impl Control {
                 label,
                 send: RequestId(first),
                 len: second,
-                ticket: NonZeroU32::new(third as u32).map(Ticket),
+                ticket: NonZeroU32::new(third as u32).map(SlotHandle),
             },
             SHARE => Control::Share {
                 send: request,
@@ -341,7 +341,12 @@ mod tests {
         let label = Label { context: 7, tag: u64::MAX };
         let (send, receive) = (RequestId(1 << 40), RequestId(3));
         for control in [
-            Control::Announce { label, send, len: 5 << 30, ticket: Some(Ticket(NonZeroU32::MAX)) },
+            Control::Announce {
+                label,
+                send,
+                len: 5 << 30,
+                ticket: Some(SlotHandle(NonZeroU32::MAX)),
+            },
             Control::Share { send, receive, len: 1, target: Place { address: 2, in_heap: 3 } },
             Control::Reply { send, receive, len: 5 << 30, takes_ahead: true },
             Control::Confirm { send },

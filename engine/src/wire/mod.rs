@@ -4,7 +4,7 @@
 pub(crate) mod collective;
 pub(crate) mod datagram;
 pub(crate) mod frame;
-pub(crate) mod greeting;
+pub(crate) mod handshake;
 pub(crate) mod key;
 pub(crate) mod rpc;
 
@@ -25,7 +25,7 @@ pub(crate) fn version_mismatch(theirs: u16) -> String {
 
 /// How a core takes its leave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Farewell {
+pub(crate) enum CloseReason {
     /// In good order.
     Closed = 1,
     /// After a panic or an error in the program. Peers count it as lost.

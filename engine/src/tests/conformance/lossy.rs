@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use crate::fabric::{Fabric, Saboteur};
+use crate::transport::net::driver::{Driver, Saboteur};
 
 /// What happens to the datagrams that come to a core.
 #[derive(Clone, Copy)]
@@ -97,7 +97,7 @@ impl Saboteur for Arc<Mischief> {
         self.drops.fetch_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok()
     }
 
-    fn before_poll(&mut self, fabric: &mut dyn Fabric) {
+    fn before_poll(&mut self, fabric: &mut dyn Driver) {
         self.sky.lock().unwrap().iter_mut().for_each(|sky| sky.in_this_poll = 0);
         if self.sabotage.swap(false, SeqCst) {
             fabric.sabotage();

@@ -24,10 +24,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::pattern;
-use crate::fabric::Faulty;
-use crate::fabric::simulated::{Faults, Switch};
-use crate::runtime::setup::join_with;
-use crate::runtime::threads::run_seats;
+use crate::api::threads::run_seats;
+use crate::bootstrap::setup::join_with;
+use crate::transport::net::driver::Faulty;
+use crate::transport::net::driver::simulated::{Faults, Switch};
 use crate::{
     Buffer, Config, Core, Counter, Error, FabricKind, Rank, Result, Seat, Source, Tag, Tags,
 };
@@ -121,11 +121,11 @@ impl Over {
                         let is_odd = (mischief.len() - opened.lock().unwrap().len()) % 2 == 1;
                         xdp::open(is_odd, !(is_odd && self == Over::XdpAndUdp), wishes)??
                     }
-                    _ => crate::fabric::open(kind, wishes)??,
+                    _ => crate::transport::net::driver::open(kind, wishes)??,
                 };
                 Ok(Ok(Faulty::around(fabric, opened.lock().unwrap().next().unwrap().clone())))
             });
-            done.send(test(seats.unwrap(), &mischief)).unwrap();
+            done.send(test(crate::api::seat::seats(seats.unwrap()), &mischief)).unwrap();
         });
         match ended.recv_timeout(Duration::from_secs(120)) {
             Ok(result) => result,

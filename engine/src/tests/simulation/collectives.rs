@@ -3,8 +3,8 @@
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::collective::{GroupId, Kind, Lengths, Order, TaskId, Tuning};
 use crate::memory::Erased;
+use crate::protocol::collective::{GroupId, Kind, Lengths, Order, TaskId, Tuning};
 use crate::reduction::Form;
 use crate::tests::cases::{self, Case, Visitor};
 use crate::{Element, Op};

@@ -5,7 +5,7 @@ use crate::error::Error;
 use crate::names::FabricKind;
 use crate::wire::datagram::{DATA, Header};
 use crate::wire::frame::Head;
-use crate::wire::greeting::Greeting;
+use crate::wire::handshake::Handshake;
 
 const ROUND_TRIP: Nanos = 2 * Faults::NONE.latency;
 /// The probe time-out on a steady link: a round trip, the timer's floor and the ack delay.
@@ -279,7 +279,7 @@ fn a_peer_of_another_version_is_a_clear_error() {
     let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
     world.nodes[1].away_until = Time::NEVER;
     let (key, fabric) = (Key::new(b"simulated"), FabricKind::Verbs);
-    let hello = Greeting {
+    let hello = Handshake {
         is_hello: true,
         fabric,
         from: Rank(1),

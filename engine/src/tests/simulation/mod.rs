@@ -14,18 +14,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 
-use crate::calls::Calls;
-use crate::collective::{Collectives, Layout};
-use crate::connect::{Address, Card, Directory, Network, Peers, Table};
 use crate::counters::{Counter, Counters};
 use crate::error::Result;
-use crate::fabric::simulated::{Faults, Switch};
-use crate::message::{Data, Lent, Limits, Memory, Messages};
+use crate::memory::registration::{Cache, Policy};
 use crate::names::{Rank, Source, Status, Tag, Tags};
-use crate::pinning::{Cache, Policy};
-use crate::runtime::engine::Engine;
+use crate::progress::engine::Engine;
+use crate::protocol::collective::{Collectives, Layout};
+use crate::protocol::rpc::Calls;
+use crate::protocol::tagged::{Data, Lent, Limits, Memory, Messages};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
-use crate::wire::Farewell;
+use crate::transport::net::driver::simulated::{Faults, Switch};
+use crate::transport::{Address, AddressVector, Net, PeerTable, Transport, WorkerAddress};
+use crate::wire::CloseReason;
 use crate::wire::frame::RequestId;
 use crate::wire::key::Key;
 
@@ -81,14 +81,14 @@ impl World {
         let card = |port: u32| {
             let address =
                 Address { reach: ["simulation".into()].into(), bytes: port.to_le_bytes().into() };
-            Card {
+            WorkerAddress {
                 host: format!("host{}", hosts[port as usize]).into(),
                 is_crowded: seed % 5 == 4,
                 offers: [Err("none".into()), Ok(address), Err("none".into())],
             }
         };
         let cards = (0..mtus.len() as u32).map(card).collect();
-        let directory = Arc::new(Directory { cards, key: Key::new(b"simulated") });
+        let directory = Arc::new(AddressVector { cards, key: Key::new(b"simulated") });
         let everyone = Arc::new(Layout::of_job(&directory));
         let node = |(rank, &mtu): (u32, &usize)| {
             let counters = Counters::new();
@@ -98,11 +98,11 @@ impl World {
             let cache =
                 fabric.registrar().map(|device| Cache::new(device, policy, None, &counters));
             let mut networks =
-                vec![Network::new(fabric, incarnation, PEER_TIMEOUT, None, &counters).unwrap()];
+                vec![Net::new(fabric, incarnation, PEER_TIMEOUT, None, &counters).unwrap()];
             networks[0].cache = cache;
-            let table = Table::new(Rank(rank), directory.clone(), counters.clone());
+            let table = PeerTable::new(Rank(rank), directory.clone(), counters.clone());
             let (peers, messages) =
-                (Peers { table, local: None, networks }, Messages::new(limits, &counters));
+                (Transport { table, local: None, networks }, Messages::new(limits, &counters));
             let collectives = Collectives::new(everyone.clone(), rank as usize, limits, &counters);
             let wire = switch.clone();
             let calls = Calls::new(
@@ -247,7 +247,7 @@ impl World {
         for Engine { peers, messages, collectives, .. } in
             self.nodes.iter_mut().map(|node| &mut node.engine)
         {
-            messages.close(Farewell::Closed);
+            messages.close(CloseReason::Closed);
             collectives.close(peers);
         }
         self.step(Time::NEVER);
@@ -255,7 +255,7 @@ impl World {
         self.run_until(|world| {
             for (node, is_leaving) in world.nodes.iter_mut().zip(&mut is_leaving) {
                 if !*is_leaving && node.engine.is_drained() && node.engine.is_idle() {
-                    node.engine.peers.leave(Farewell::Closed);
+                    node.engine.peers.leave(CloseReason::Closed);
                     *is_leaving = true;
                 }
             }

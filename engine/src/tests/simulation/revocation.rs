@@ -2,7 +2,7 @@
 
 use super::collectives::{barrier, random_tuning, sum};
 use super::*;
-use crate::collective::{Decision, GroupId, Kind, Order, Tuning};
+use crate::protocol::collective::{Decision, GroupId, Kind, Order, Tuning};
 use crate::reduction::{Form, Method};
 use crate::tests::cases::method;
 use crate::wire::collective::{Cause, MAX_NOTICE, Notice, Stamp};
@@ -66,7 +66,12 @@ impl Wish {
         std::iter::repeat_with(|| change().tidy()).find(|&other| other != self).unwrap()
     }
 
-    fn start(self, world: &mut World, rank: usize, fill: u8) -> crate::collective::TaskId {
+    fn start(
+        self,
+        world: &mut World,
+        rank: usize,
+        fill: u8,
+    ) -> crate::protocol::collective::TaskId {
         let blocks = match self.kind {
             Kind::Gather | Kind::Scatter if rank == self.root => world.nodes.len(),
             Kind::Allgather | Kind::Alltoall | Kind::ReduceScatter => world.nodes.len(),

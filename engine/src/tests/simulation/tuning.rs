@@ -3,7 +3,7 @@
 
 use super::collectives::sum;
 use super::*;
-use crate::collective::{Kind, Order, Tuning};
+use crate::protocol::collective::{Kind, Order, Tuning};
 use crate::reduction::Method;
 
 /// 2 µs from port to port, 12.5 GB/s and 10 million datagrams a second.

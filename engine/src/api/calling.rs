@@ -1,0 +1,240 @@
+//! Making calls: blocking, started and one-way. Handlers run while these wait, so two cores may
+//! call each other.
+
+use std::fmt;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use super::collecting::patience;
+use super::core::Core;
+use super::request::Home;
+use crate::error::{Error, Result};
+use crate::memory::Buffer;
+use crate::names::{Peer, Rank};
+use crate::progress::engine::Engine;
+use crate::progress::waiting::Wait;
+use crate::progress::watching::Block;
+use crate::progress::worker::Worker;
+use crate::protocol::rpc::{
+    CompletionTarget, Failure, Handlers, Orphan, Orphans, PeerId, Procedure, Shortcut, Terms,
+};
+use crate::protocol::tagged::Lent;
+
+/// A call's outcome, and its bytes.
+type Ended = (Result<()>, Vec<u8>);
+
+/// A call that has been started. Dropping it cancels the call.
+#[must_use = "dropping it cancels the call"]
+pub struct Pending {
+    id: u64,
+    home: Weak<Home>,
+    orphans: Arc<Orphans>,
+}
+
+/// How a call ended.
+#[derive(Debug)]
+#[must_use = "the call may have failed"]
+#[non_exhaustive]
+pub struct Answer {
+    /// Why there is no reply, if there is none.
+    pub result: Result<()>,
+    /// The request's buffer. It now holds the reply, or still the request if the call never ran.
+    /// One that was not made from a vector has been copied, and this is the copy.
+    pub buffer: Buffer,
+}
+
+impl Answer {
+    /// The reply, or the error alone.
+    pub fn into_result(self) -> Result<Buffer> {
+        self.result.map(|()| self.buffer)
+    }
+}
+
+impl Core {
+    /// Another rank of the job, as a peer to call.
+    pub fn peer(&mut self, rank: Rank) -> Result<PeerId> {
+        self.enter(|worker| {
+            let Engine { peers, calls, .. } = &mut worker.engine;
+            match peers.reach(rank)? {
+                Peer::OWN => Err(Error::InvalidArgument { reason: "a core cannot call itself" }),
+                peer => calls.identify(peer, peers),
+            }
+        })
+    }
+
+    /// Calls a procedure, and replaces the contents of `reply` with its answer.
+    ///
+    /// Every failure, a deadline's too, is an [`Error::Call`] that says whether the call may have
+    /// run. `reply` is then undefined.
+    #[inline]
+    pub fn call(
+        &mut self,
+        peer: PeerId,
+        procedure: Procedure,
+        request: &[u8],
+        reply: &mut Vec<u8>,
+    ) -> Result<()> {
+        self.enter_serving(|worker, wait, handlers| {
+            worker.keep_up();
+            let deadline = worker.time_of(wait.deadline);
+            let terms = || Terms { peer, procedure, deadline, heir: CompletionTarget::Handle };
+            let Engine { peers, calls, .. } = &mut worker.engine;
+            let shortcut = peers
+                .local
+                .as_mut()
+                .map(|local| calls.try_call(local, terms(), (request, reply), patience(wait)));
+            let id = match shortcut {
+                Some(Shortcut::Done) => return Ok(()),
+                Some(Shortcut::Started(id)) => id,
+                _ => calls.start(terms(), copied(std::mem::take(reply), request)?),
+            };
+            let result;
+            (result, *reply) = finish(worker, wait, handlers, id);
+            result
+        })
+    }
+
+    /// Starts a call, and returns at once. Replies may come in any order. The deadline that holds
+    /// now is the call's for good.
+    ///
+    /// ```
+    /// use spinwire::rpc::{Bytes, Call, Procedure};
+    /// use spinwire::{Config, Rank};
+    ///
+    /// const DOUBLE: Procedure = Procedure::new(1, 1, 0);
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     core.register(DOUBLE, |request: Bytes, call: Call| call.reply(&request.repeat(2)))?;
+    ///     let other = core.peer(Rank(1 - core.rank().0))?;
+    ///     let pending = core.start_call(other, DOUBLE, b"ab".to_vec().into());
+    ///     assert_eq!(&*pending.wait(core).into_result()?, b"abab");
+    ///     // Testing goes on serving, until the other has its reply too.
+    ///     let mut done = core.world().barrier().start(core);
+    ///     while !done.test(core) {}
+    ///     done.wait(core).map(drop)
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn start_call(&mut self, peer: PeerId, procedure: Procedure, request: Buffer) -> Pending {
+        self.enter(|worker| {
+            let terms = Terms {
+                peer,
+                procedure,
+                deadline: worker.time_of(self.waiting().deadline),
+                heir: CompletionTarget::Handle,
+            };
+            let id = worker.engine.calls.start(terms, request.into_vec());
+            worker.send_calls();
+            let orphans = worker.engine.calls.orphans.clone();
+            Pending { id, home: Rc::downgrade(self.home()), orphans }
+        })
+    }
+
+    /// Makes a one-way call. It waits only while hundreds to this peer have not been handled.
+    ///
+    /// [`Core::flush`] waits until all have been, and reports the first that failed.
+    pub fn notify(&mut self, peer: PeerId, procedure: Procedure, request: &[u8]) -> Result<()> {
+        self.enter_serving(|worker, wait, handlers| {
+            let room = |engine: &mut Engine| engine.calls.room_for_one_way(peer);
+            let buffer = wait
+                .until(worker, &mut Lent::Handlers(handlers), room, |engine| {
+                    wait.called_off(engine)
+                })
+                .map_err(|error| why_given_up(&error).error(false, None))?;
+            let terms = Terms {
+                peer,
+                procedure,
+                deadline: worker.time_of(wait.deadline),
+                heir: CompletionTarget::Flush,
+            };
+            worker.engine.calls.start(terms, copied(buffer, request)?);
+            worker.send_calls();
+            Ok(())
+        })
+    }
+}
+
+impl Pending {
+    fn is_at(&self, core: &Core) -> bool {
+        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(core.home()))
+    }
+
+    /// Whether [`Pending::wait`] would return at once. This does not poll.
+    pub fn has_ended(&self, core: &Core) -> bool {
+        !self.is_at(core) || core.enter(|worker| worker.engine.calls.has_ended(self.id))
+    }
+
+    /// Waits for the call to end. If a deadline passes first, the call is given up.
+    pub fn wait(self, core: &mut Core) -> Answer {
+        self.end(core, finish)
+    }
+
+    /// Ends the call now, with [`Failure::Cancelled`] unless it has ended already. Its peer may
+    /// still run it, and a reply that comes later is dropped.
+    pub fn cancel(self, core: &mut Core) -> Answer {
+        self.end(core, |worker, _, _, id| {
+            let ended = worker.engine.calls.collect(id, Failure::Cancelled);
+            worker.settle();
+            ended
+        })
+    }
+
+    fn end(
+        mut self,
+        core: &mut Core,
+        how: fn(&mut Worker, Wait, &mut Handlers, u64) -> Ended,
+    ) -> Answer {
+        if !self.is_at(core) {
+            let result = Err(Error::InvalidArgument { reason: "the call belongs to another core" });
+            return Answer { result, buffer: Buffer::default() };
+        }
+        self.home = Weak::new();
+        let (result, bytes) =
+            core.enter_serving(|worker, wait, handlers| how(worker, wait, handlers, self.id));
+        Answer { result, buffer: bytes.into() }
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        match self.home.upgrade().as_deref().map(|home| home.try_borrow_mut()) {
+            Some(Ok(mut owner)) => owner
+                .enter_to_drop()
+                .into_iter()
+                .for_each(|mut worker| worker.engine.calls.abandon(self.id)),
+            // Inside a handler, the core is taken.
+            Some(Err(_)) => self.orphans.add(Orphan::Made(self.id)),
+            None => {}
+        }
+    }
+}
+
+impl fmt::Debug for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+fn copied(mut buffer: Vec<u8>, bytes: &[u8]) -> Result<Vec<u8>> {
+    buffer.clear();
+    buffer.try_reserve(bytes.len()).map_err(|_| Failure::Overloaded.error(false, None))?;
+    buffer.extend_from_slice(bytes);
+    Ok(buffer)
+}
+
+/// Besides a deadline, only a watched group ends a wait.
+fn why_given_up(error: &Error) -> Failure {
+    if *error == Error::TimedOut { Failure::TimedOut } else { Failure::Cancelled }
+}
+
+#[inline(never)]
+fn finish(worker: &mut Worker, wait: Wait, handlers: &mut Handlers, id: u64) -> Ended {
+    worker.send_calls();
+    worker.blocked_on = Some(Block::Call);
+    let has_ended = |engine: &mut Engine| engine.calls.has_ended(id).then_some(());
+    let waited = wait
+        .until(worker, &mut Lent::Handlers(handlers), has_ended, |engine| wait.called_off(engine));
+    let failure = waited.err().as_ref().map_or(Failure::Cancelled, why_given_up);
+    let ended = worker.engine.calls.collect(id, failure);
+    worker.settle();
+    ended
+}

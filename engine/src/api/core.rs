@@ -1,0 +1,541 @@
+//! The type that programs use. Each call enters the worker and hands over to a sibling module.
+
+use std::fmt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::collective::Collective;
+use super::group::Group;
+use super::request::{Completion, Home, Payload, PayloadMut, Private, Request};
+use super::seat::join;
+use super::{blocking, nonblocking};
+use crate::bootstrap::joined::{Identity, Joined};
+use crate::bootstrap::service::Acceptor;
+use crate::config::Config;
+use crate::counters::Counters;
+use crate::error::{During, Error, Result};
+use crate::memory::{Buffer, Region};
+use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
+use crate::progress::closing;
+use crate::progress::monitor::Window;
+use crate::progress::sleeping::WaitSet;
+use crate::progress::thread::ProgressThread;
+use crate::progress::waiting::Wait;
+use crate::progress::worker::Worker;
+use crate::protocol::collective::{GroupId, Kind};
+use crate::protocol::rpc::Handlers;
+use crate::protocol::tagged::{Awaits, Data, Lent, Memory, total_len};
+use crate::reduction::{Element, Operator};
+use crate::sys::cpu::Pinned;
+use crate::sys::thread::Thread;
+use crate::transport::WorkerAddress;
+use crate::wire::CloseReason;
+
+/// One rank of a job: a thread's own queues, and the calls that use them.
+///
+/// Messages between two ranks arrive exactly once, and are matched in the order they were sent.
+/// A call that has returned never depends on this thread calling again: while it is busy with
+/// other things, a background thread acknowledges, resends and moves requests along.
+///
+/// A core stays on the thread that opened it:
+///
+/// ```compile_fail
+/// let core = spinwire::Core::open(spinwire::Config::default()).unwrap();
+/// std::thread::spawn(move || core.rank());
+/// ```
+pub struct Core {
+    // The housekeeper comes first, so that it stops before the engine is dropped.
+    housekeeper: ProgressThread,
+    home: Rc<Home>,
+    // After the engine, so that it finds nothing left to release.
+    world: Group,
+    identity: Identity,
+    wait: Wait,
+    handlers: Handlers,
+    /// One for each listener that it serves.
+    desks: Vec<Arc<Acceptor>>,
+    /// The memory that the program has vouched for.
+    foreign: Vec<Arc<Region>>,
+    is_closed: bool,
+    _pinned: Option<Pinned>,
+}
+
+impl Core {
+    /// Joins the job with one core, on this thread. For several, see [`run`](crate::run) and
+    /// [`join`](crate::join).
+    pub fn open(config: Config) -> Result<Core> {
+        let reason = "Core::open opens one core; use spinwire::run or spinwire::join for several";
+        if config.cores > 1 {
+            return Err(Error::InvalidArgument { reason });
+        }
+        join(config)?.pop().ok_or(Error::InvalidArgument { reason })?.open()
+    }
+
+    pub(super) fn take(
+        Joined { thread: housekeeper, mut owner, identity }: Joined,
+    ) -> Result<Core> {
+        let pin =
+            |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
+        owner.enter().thread = Some(Thread::current());
+        let home = Home::new(owner);
+        Ok(Core {
+            _pinned: identity.cpu.map(pin).transpose()?,
+            housekeeper,
+            world: Group::new(
+                GroupId::WORLD,
+                identity.world.clone(),
+                identity.rank.0 as usize,
+                &home,
+            ),
+            home,
+            wait: Wait { idling: identity.idling, deadline: None },
+            identity,
+            handlers: Handlers::default(),
+            desks: Vec::new(),
+            foreign: Vec::new(),
+            is_closed: false,
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Worker) -> T) -> T {
+        call(&mut self.home.borrow_mut().enter())
+    }
+
+    /// Like [`Core::enter`], for a call that may run the program's handlers.
+    #[inline(always)]
+    pub(super) fn enter_serving<T>(
+        &mut self,
+        call: impl FnOnce(&mut Worker, Wait, &mut Handlers) -> T,
+    ) -> T {
+        call(&mut self.home.borrow_mut().enter(), self.wait, &mut self.handlers)
+    }
+
+    pub(super) fn desks(&mut self) -> &mut Vec<Arc<Acceptor>> {
+        &mut self.desks
+    }
+
+    #[inline]
+    pub(super) fn bed(&self) -> Option<&Arc<WaitSet>> {
+        self.identity.bed.as_ref()
+    }
+
+    pub(super) fn foreign(&mut self) -> &mut Vec<Arc<Region>> {
+        &mut self.foreign
+    }
+
+    pub(super) fn node(&self) -> Option<u32> {
+        self.identity.site.node(&self.identity.place)
+    }
+
+    pub(super) fn card(&self) -> &WorkerAddress {
+        &self.identity.card
+    }
+
+    pub(super) fn peer_timeout(&self) -> Duration {
+        self.identity.peer_timeout
+    }
+
+    /// Opens the network fabrics that the job had no need of, and returns the card with them.
+    pub(super) fn open_networks(&mut self) -> Result<WorkerAddress> {
+        let (mut owner, watch) = (self.home.borrow_mut(), &self.housekeeper.watch);
+        self.identity.open_networks(&mut owner, watch)?;
+        Ok(self.identity.card.clone())
+    }
+
+    #[inline]
+    pub(super) fn home(&self) -> &Rc<Home> {
+        &self.home
+    }
+
+    #[inline]
+    pub(super) fn waiting(&self) -> Wait {
+        self.wait
+    }
+
+    /// This core's number. A process's cores have consecutive ranks.
+    pub fn rank(&self) -> Rank {
+        self.identity.rank
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> u32 {
+        self.identity.directory.size()
+    }
+
+    /// The CPU that this core is pinned to. `None` if pinning is off, or there are too few CPUs.
+    pub fn cpu(&self) -> Option<u32> {
+        self.identity.cpu
+    }
+
+    /// The RDMA port that it was given, such as `mlx5_0:1`.
+    pub fn port(&self) -> Option<String> {
+        self.identity.place.port.as_ref().map(|port| port.name())
+    }
+
+    /// The fabric that carries messages to `rank`. `None` for this core itself, for a rank that is
+    /// not in the job, and for one that shares no fabric with this.
+    pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
+        let is_other = rank != self.rank() && rank.0 < self.size();
+        let directory = Some(&self.identity.directory).filter(|_| is_other)?;
+        let fabric = directory.choose(self.rank(), rank)?;
+        Some(
+            self.enter(|worker| {
+                worker.engine.peers.carrier(fabric, self.card(), directory.card(rank))
+            }),
+        )
+    }
+
+    /// This core's counters. Clone them to read from another thread.
+    pub fn counters(&self) -> &Counters {
+        &self.identity.counters
+    }
+
+    /// Sends a message, and returns when `data` may be used again.
+    ///
+    /// Up to 8 KiB, that is without waiting for a receive, unless megabytes of such messages are
+    /// already waiting for one. A longer message returns once it has been received. A message to
+    /// this core itself is copied, and never waits.
+    pub fn send(&mut self, to: Rank, tag: Tag, data: &[u8]) -> Result<()> {
+        if self.enter(|worker| worker.try_send_now(to, tag, data)) {
+            return Ok(());
+        }
+        self.send_vectored(to, tag, &[data])
+    }
+
+    /// Like [`Core::send`], for one message that is gathered from `parts`.
+    #[inline(never)]
+    pub fn send_vectored(&mut self, to: Rank, tag: Tag, parts: &[&[u8]]) -> Result<()> {
+        self.enter(|worker| blocking::send(worker, self.wait, to, tag, parts))
+    }
+
+    /// Waits for the oldest message that fits `from` and `tags`, and writes it to `buffer`.
+    #[inline]
+    pub fn recv(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        buffer: &mut [u8],
+    ) -> Result<Status> {
+        self.recv_slice(from.into(), tags.into(), buffer)
+    }
+
+    #[inline(never)]
+    fn recv_slice(&mut self, from: Source, tags: Tags, buffer: &mut [u8]) -> Result<Status> {
+        match self.enter(
+            #[inline(always)]
+            |worker| blocking::try_receive(worker, self.wait, (from, tags), buffer),
+        ) {
+            Some(status) => Ok(status),
+            None => self.recv_lent((from, tags), &mut [buffer]),
+        }
+    }
+
+    /// Like [`Core::recv`], for one message that is scattered over `parts`.
+    #[inline]
+    pub fn recv_vectored(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        parts: &mut [&mut [u8]],
+    ) -> Result<Status> {
+        self.recv_lent((from.into(), tags.into()), parts)
+    }
+
+    #[inline(never)]
+    fn recv_lent(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
+        let data = Data::new(Memory::Lent, total_len(parts).unwrap_or(usize::MAX));
+        self.enter(|worker| {
+            blocking::receive(worker, self.wait, wanted, data, &mut Lent::Target(parts)).0
+        })
+    }
+
+    /// Like [`Core::recv`], into a buffer that is allocated at the message's length.
+    pub fn recv_alloc(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+    ) -> Result<(Status, Buffer)> {
+        let request = self.irecv_alloc(from, tags);
+        self.wait(request).into_result()
+    }
+
+    /// Waits for a message that fits, and describes it without receiving it. A receive for its
+    /// rank and tag gets that very message, unless its sender cancels it first.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Source, Tag, Tags};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// core.send(core.rank(), Tag(4), b"hello")?;
+    /// let found = core.probe(Source::Any, Tags::Any)?;
+    /// let mut inbox = vec![0; found.len];
+    /// core.recv(found.rank, found.tag, &mut inbox)?;
+    /// assert_eq!(inbox, b"hello");
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn probe(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Result<Status> {
+        let (from, tags) = (from.into(), tags.into());
+        self.enter(|worker| blocking::probe(worker, self.wait, from, tags))
+    }
+
+    /// Like [`Core::probe`], but polls once and does not wait.
+    pub fn try_probe(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+    ) -> Result<Option<Status>> {
+        let (from, tags) = (from.into(), tags.into());
+        self.poll();
+        self.enter(|worker| {
+            let pattern = worker
+                .engine
+                .pattern(from, tags)
+                .map_err(|failure| worker.engine.error(failure))?;
+            worker.engine.probe(&pattern).transpose()
+        })
+    }
+
+    /// Starts a send. Any error, and the buffer, come back through the request.
+    ///
+    /// The first after a poll leaves at once. Later ones are packed together, and leave when they
+    /// fill a batch or at the next poll, wait or blocking call. While sends to a network keep
+    /// coming in bursts of 8 or more, the first is packed too.
+    ///
+    /// ```
+    /// use spinwire::{Buffer, Config, Core, Tag};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let inbox = vec![Buffer::zeroed(2)?, Buffer::zeroed(3)?];
+    /// let receive = core.irecv(core.rank(), Tag(1), inbox);
+    /// let send = core.isend(core.rank(), Tag(1), Buffer::from(b"hello".to_vec()));
+    /// core.wait(send).result?;
+    /// let (status, inbox) = core.wait(receive).into_result()?;
+    /// assert_eq!((status.len, &inbox[1][..]), (5, &b"llo"[..]));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[inline(always)]
+    pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
+        let send = |worker: &mut Worker, id| nonblocking::send(worker, id, to, tag);
+        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), send)
+    }
+
+    /// Starts a receive. Receives that fit the same message are served in the order they started.
+    #[inline(always)]
+    pub fn irecv<B: PayloadMut>(
+        &mut self,
+        from: impl Into<Source>,
+        tags: impl Into<Tags>,
+        buffer: B,
+    ) -> Request<B> {
+        let (from, tags) = (from.into(), tags.into());
+        let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
+        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), receive)
+    }
+
+    /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
+    pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
+        let (from, tags) = (from.into(), tags.into());
+        let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
+        nonblocking::start(&self.home, Vec::new(), Memory::Fresh, receive)
+    }
+
+    /// The group of all the job's ranks, which has every collective.
+    #[inline]
+    pub fn world(&self) -> Group {
+        self.world.clone()
+    }
+
+    /// Returns when every rank of the job has called it.
+    #[inline]
+    pub fn barrier(&mut self) -> Result<()> {
+        self.world().barrier().run(self)
+    }
+
+    /// Replaces `data` on every rank of the job with that of `root`.
+    #[inline]
+    pub fn broadcast<T: Element>(&mut self, data: &mut [T], root: Rank) -> Result<()> {
+        self.world().broadcast(root).run_in_place(self, data)
+    }
+
+    /// Replaces `data` on every rank of the job with that of all, combined element by element.
+    ///
+    /// ```
+    /// use spinwire::{Config, Op};
+    ///
+    /// let sums = spinwire::run(Config::default().cores(3), |core| {
+    ///     let mut sum = [f64::from(core.rank().0), 1.0];
+    ///     core.allreduce(&mut sum, Op::Sum).map(|()| sum)
+    /// })?;
+    /// assert_eq!(sums, [[3.0, 3.0]; 3]);
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[inline]
+    pub fn allreduce<'a, T: Element>(
+        &mut self,
+        data: &mut [T],
+        op: impl Operator<'a, T>,
+    ) -> Result<()> {
+        Collective::new(&self.world(), Kind::Allreduce).method(op.method()).run_in_place(self, data)
+    }
+
+    /// Whether the request has ended, so that [`Core::wait`] would return at once. If it has not,
+    /// this polls once and looks again.
+    pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
+        let has_ended = |core: &Core| {
+            core.enter(|worker| nonblocking::awaits(&worker.engine, &core.home, request))
+                == Awaits::Nothing
+        };
+        has_ended(self) || {
+            self.poll();
+            has_ended(self)
+        }
+    }
+
+    /// Waits for a request to end. If the deadline passes first, the request is cancelled; to wait
+    /// a while and keep it, use [`Core::wait_any`].
+    #[inline(always)]
+    pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
+        nonblocking::end(&self.home, Some(&self.wait), request)
+    }
+
+    /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
+    /// they are, also after an error.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Error, Source, Tag};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let receives = [1, 2].map(|tag| core.irecv_alloc(Source::Any, Tag(tag)));
+    /// core.send(core.rank(), Tag(2), b"second")?;
+    /// assert_eq!(core.wait_any(&receives)?, 1);
+    /// let [first, second] = receives;
+    /// assert_eq!(&*core.wait(second).buffer, b"second");
+    /// assert_eq!(core.cancel(first).result, Err(Error::Cancelled));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
+        let awaits = |engine: &_, request| nonblocking::awaits(engine, &self.home, request);
+        self.enter(|worker| {
+            nonblocking::wait_any(worker, self.wait, requests.iter().enumerate(), awaits)
+        })
+    }
+
+    /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
+    /// message was on its way, the other end fails with [`Error::Aborted`].
+    pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
+        nonblocking::end(&self.home, None, request)
+    }
+
+    /// Waits until every message sent so far has reached its peer, and has been received there if
+    /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
+    /// It does the same for one-way calls, and runs handlers meanwhile.
+    pub fn flush(&mut self) -> Result<()> {
+        self.enter_serving(|worker, wait, handlers| {
+            blocking::flush(worker, wait, &mut Lent::Handlers(handlers))
+        })
+    }
+
+    /// Times a round trip to `rank`, whose program need do nothing for it.
+    pub fn ping(&mut self, rank: Rank) -> Result<Duration> {
+        self.enter(|worker| blocking::ping(worker, self.wait, rank))
+    }
+
+    /// Runs `calls`, in which blocking calls fail with [`Error::TimedOut`] rather than wait past
+    /// `deadline`. Of nested deadlines the earliest counts.
+    ///
+    /// A blocking collective that times out revokes its group. Any other call that does has sent
+    /// or received nothing. For that, a long send first hears from its peer that it was not
+    /// matched, and a message that was matched is let finish. Only if the peer stands still for a
+    /// second is that given up, with [`Error::Abandoned`].
+    pub fn with_deadline<T>(&mut self, deadline: Instant, calls: impl FnOnce(&mut Core) -> T) -> T {
+        struct Restore<'a>(&'a mut Core, Option<Instant>);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.wait.deadline = self.1;
+            }
+        }
+        let outer = self.wait.deadline;
+        self.wait.deadline = Some(outer.map_or(deadline, |outer| outer.min(deadline)));
+        calls(Restore(self, outer).0)
+    }
+
+    /// [`Core::with_deadline`], counted from now.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Error, Source, Tags};
+    /// use std::time::Duration;
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let found = core.with_timeout(Duration::from_millis(1), |core| core.probe(Source::Any, Tags::Any));
+    /// assert_eq!(found, Err(Error::TimedOut));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn with_timeout<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Core) -> T) -> T {
+        match Instant::now().checked_add(timeout) {
+            Some(deadline) => self.with_deadline(deadline, calls),
+            None => calls(self),
+        }
+    }
+
+    /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
+    /// messages that were not received are dropped. Collectives are let finish, and a mismatch
+    /// that none of them has reported is reported now. A goodbye that is not acknowledged takes up
+    /// to a second, or up to the peer time-out if the peer is heard meanwhile.
+    ///
+    /// Dropping a core closes it too, as [`Core::close_within`] does with the peer time-out, but
+    /// can only log what was not delivered. In a forked child, neither does anything.
+    pub fn close(self) -> Result<()> {
+        self.close_within(Duration::MAX)
+    }
+
+    /// Like [`Core::close`], but gives up on sends after `timeout`, and peers then count this core
+    /// as lost. The goodbye may take up to half a second more.
+    pub fn close_within(mut self, timeout: Duration) -> Result<()> {
+        self.leave(timeout, CloseReason::Closed)
+    }
+
+    /// Leaves so that peers count this core as lost.
+    pub(super) fn fail(&mut self) {
+        // The program's own failure is the one to report.
+        let _ = self.leave(closing::LINGER, CloseReason::Failed);
+    }
+
+    /// Goes without a word, as a killed process does.
+    #[cfg(test)]
+    pub(crate) fn crash(mut self) {
+        self.is_closed = true;
+    }
+
+    fn leave(&mut self, timeout: Duration, farewell: CloseReason) -> Result<()> {
+        if std::mem::replace(&mut self.is_closed, true) || self.housekeeper.is_forked() {
+            return Ok(());
+        }
+        self.desks.clear();
+        let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
+        let closed = self.enter(|worker| closing::close(worker, wait, farewell));
+        Window::of(self.counters()).close();
+        if self.identity.site.config.registration_summary {
+            self.print_registrations();
+        }
+        closed
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail();
+        } else if let Err(error) = self.leave(self.identity.peer_timeout, CloseReason::Closed) {
+            tracing::warn!("rank {}: {error}", self.rank());
+        }
+    }
+}
+
+impl fmt::Debug for Core {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut core = f.debug_struct("Core");
+        core.field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

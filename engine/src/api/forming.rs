@@ -1,0 +1,118 @@
+//! Making a group out of another.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::collective::Collective;
+use super::core::Core;
+use super::group::Group;
+use crate::error::{Error, Result};
+use crate::names::Rank;
+use crate::progress::engine::Engine;
+use crate::protocol::collective::{Decision, GroupId, Kind, Layout, fingerprint};
+use crate::protocol::tagged::Lent;
+
+pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> Result<Group> {
+    let parent_id = parent.id_at(core)?;
+    let id = expect(core, parent_id, colour)?;
+    let mut wishes = vec![[0; 2]; parent.members().len()];
+    let gathered =
+        Collective::new(parent, Kind::Split).run(core, &[[colour, key as u64]], &mut wishes);
+    let ranks = gathered.map(|()| {
+        let members = wishes.iter().zip(parent.members());
+        let mut members: Vec<_> = members.filter(|(wish, _)| wish[0] == colour).collect();
+        members.sort_by_key(|(wish, _)| wish[1] as i64);
+        members.into_iter().map(|(_, &rank)| rank).collect()
+    });
+    form(core, (id, parent_id), ranks)
+}
+
+pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Result<Option<Group>> {
+    let parent_id = parent.id_at(core)?;
+    if let Err(error) = check_list(parent, members) {
+        refuse(core, parent_id, &error);
+        return Err(error);
+    }
+    let is_listed = members.contains(&core.rank());
+    let id = is_listed.then(|| expect(core, parent_id, 0)).transpose()?;
+    let list = Rank(fingerprint(members.iter().map(|member| member.0.into())));
+    let met = Collective::<u8>::new(parent, Kind::Subgroup).root(list).run_in_place(core, &mut []);
+    match id {
+        Some(id) => form(core, (id, parent_id), met.map(|()| members.to_vec())).map(Some),
+        None => met.map(|()| None),
+    }
+}
+
+/// A group that each member makes by itself.
+pub(super) fn labelled(core: &mut Core, members: &[Rank], label: u64) -> Result<Group> {
+    check_list(&core.world(), members)?;
+    if !members.contains(&core.rank()) {
+        return Err(Error::InvalidArgument { reason: "the list must hold this core's own rank" });
+    }
+    let id = core.enter(|worker| worker.engine.collectives.expect_labelled(members, label));
+    let id = id.ok_or(Error::InvalidArgument { reason: "another group has that label" })?;
+    form(core, (id, GroupId::WORLD), Ok(members.to_vec()))
+}
+
+pub(super) fn refuse(core: &Core, group: GroupId, error: &Error) {
+    core.enter(|worker| {
+        worker.engine.collectives.refuse(group, error, &mut worker.engine.peers);
+        worker.settle();
+    });
+}
+
+fn check_list(parent: &Group, members: &[Rank]) -> Result<()> {
+    let mut unlisted: HashSet<_> = parent.members().iter().collect();
+    let reason = "the list must hold members of the group, each at most once";
+    let is_valid = members.iter().all(|member| unlisted.remove(member));
+    is_valid.then_some(()).ok_or(Error::InvalidArgument { reason })
+}
+
+pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
+    let (parent_id, wait) = (parent.id_at(core)?, core.waiting());
+    let (id, decision) = core.enter(|worker| {
+        let id =
+            worker.engine.collectives.shrink(parent_id, parent.layout(), &mut worker.engine.peers);
+        let decided = |engine: &mut Engine| engine.collectives.take_decision(parent_id);
+        let decision = wait.until(worker, &mut Lent::Nothing, decided, |_| wait.overdue());
+        worker.settle();
+        (id, decision)
+    });
+    let ranks = match decision? {
+        Decision::Without(excluded) => {
+            let remains = |rank: &Rank| excluded.binary_search(rank).is_err();
+            Ok(parent.members().iter().copied().filter(remains).collect())
+        }
+        Decision::Excluded => {
+            let reason =
+                format!("the others count rank {} as lost, and go on without it", core.rank());
+            Err(Error::Revoked { rank: core.rank(), is_lost: true, reason: reason.into() })
+        }
+    };
+    form(core, (id, parent_id), ranks)
+}
+
+fn expect(core: &Core, parent: GroupId, colour: u64) -> Result<GroupId> {
+    core.enter(|worker| {
+        let id = worker.engine.collectives.expect(parent, colour, &mut worker.engine.peers);
+        worker.settle();
+        id
+    })
+}
+
+/// Gives an expected group its members, among whom this core is, or gives it up.
+fn form(
+    core: &mut Core,
+    (id, parent): (GroupId, GroupId),
+    ranks: Result<Vec<Rank>>,
+) -> Result<Group> {
+    core.enter(|worker| {
+        let Engine { peers, collectives, .. } = &mut worker.engine;
+        let ranks = ranks.inspect_err(|_| collectives.abandon(id, parent))?;
+        let layout = Arc::new(Layout::new(ranks, &peers.table.directory));
+        let me = layout.find(core.rank()).unwrap_or_default();
+        collectives.form(id, layout.clone(), me, peers);
+        worker.settle();
+        Ok(Group::new(id, layout, me, core.home()))
+    })
+}

@@ -1,0 +1,298 @@
+//! Groups, as the program holds them.
+
+use std::fmt;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use super::collective::{Barrier, Collective};
+use super::core::Core;
+use super::forming;
+use super::request::Home;
+use crate::error::{Error, Result};
+use crate::names::Rank;
+use crate::progress::worker::Worker;
+use crate::protocol::collective::{GroupId, Kind, Layout};
+use crate::reduction::{Element, Operator};
+
+/// Ranks that run collectives together, as one member holds them. [`Core::world`] is the first.
+///
+/// Every member must make the same collectives in the same order; if not, they get
+/// [`Error::Mismatch`]. Those of one group touch no other group's, and no tagged message. Blocks
+/// and counts are in the order of [`Group::members`]. A [`Rank`], such as a root, is always the
+/// job's.
+///
+/// The methods that return a [`Collective`] only describe one. Below, `n` is the group's size.
+///
+/// ```
+/// use spinwire::{Config, Op};
+///
+/// let sums = spinwire::run(Config::default().cores(4), |core| {
+///     let rank = core.rank().0;
+///     let half = core.world().split(core, u64::from(rank % 2), 0)?;
+///     let mut sum = [rank];
+///     half.allreduce(Op::Sum).run_in_place(core, &mut sum).map(|()| sum[0])
+/// })?;
+/// assert_eq!(sums, [2, 4, 2, 4]);
+/// # Ok::<(), spinwire::Error>(())
+/// ```
+///
+/// Clones are the same group. When the last is dropped, and every [`Operation`](crate::Operation)
+/// on it, this rank has left the group.
+#[derive(Clone)]
+pub struct Group(Rc<Membership>);
+
+struct Membership {
+    id: GroupId,
+    layout: Arc<Layout>,
+    me: usize,
+    home: Weak<Home>,
+}
+
+impl Group {
+    pub(super) fn new(id: GroupId, layout: Arc<Layout>, me: usize, home: &Rc<Home>) -> Group {
+        Group(Rc::new(Membership { id, layout, me, home: Rc::downgrade(home) }))
+    }
+
+    #[inline]
+    pub(super) fn id_at(&self, core: &Core) -> Result<GroupId> {
+        match std::ptr::eq(self.0.home.as_ptr(), Rc::as_ptr(core.home())) {
+            true => Ok(self.0.id),
+            false => Err(Error::InvalidArgument { reason: "the group belongs to another core" }),
+        }
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    pub(super) fn tidy(&self, work: impl FnOnce(&mut Worker)) {
+        self.0.tidy(work);
+    }
+
+    /// This core's place among the members.
+    pub fn index(&self) -> usize {
+        self.0.me
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.0.layout.size()
+    }
+
+    /// The members, in the group's order.
+    pub fn members(&self) -> &[Rank] {
+        &self.0.layout.ranks
+    }
+
+    /// No member gets past it until all have reached it.
+    #[inline]
+    pub fn barrier(&self) -> Barrier<'_> {
+        Barrier(Collective::new(self, Kind::Barrier))
+    }
+
+    /// Every output becomes the root's input. Other inputs are ignored.
+    #[inline]
+    pub fn broadcast<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+        Collective::new(self, Kind::Broadcast).root(root)
+    }
+
+    /// The root's output becomes all inputs, combined element by element. Other outputs are left
+    /// alone.
+    #[inline]
+    pub fn reduce<'a, T: Element>(
+        &'a self,
+        op: impl Operator<'a, T>,
+        root: Rank,
+    ) -> Collective<'a, T> {
+        Collective::new(self, Kind::Reduce).method(op.method()).root(root)
+    }
+
+    /// Every output becomes all inputs, combined element by element, with the same bits on each.
+    #[inline]
+    pub fn allreduce<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+        Collective::new(self, Kind::Allreduce).method(op.method())
+    }
+
+    /// The root's output, of `n` blocks, gets each member's input. Other outputs are left alone.
+    ///
+    /// In place, the root has all `n` blocks, with its own filled in, and the others have one.
+    #[inline]
+    pub fn gather<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+        Collective::new(self, Kind::Gather).root(root)
+    }
+
+    /// [`Group::gather`] with a count for each member, which matter only at the root. Here and in
+    /// every such call, the blocks follow each other without gaps.
+    pub fn gatherv<'a, T: Element>(&'a self, root: Rank, counts: &'a [usize]) -> Collective<'a, T> {
+        self.gather(root).counts(counts, &[])
+    }
+
+    /// Each member's output becomes its one of the `n` blocks in the root's input. Other inputs are
+    /// ignored.
+    ///
+    /// In place, the root has all `n` blocks, which stay as they are, and the others have one.
+    #[inline]
+    pub fn scatter<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+        Collective::new(self, Kind::Scatter).root(root)
+    }
+
+    /// [`Group::scatter`] with a count for each member, which matter only at the root.
+    pub fn scatterv<'a, T: Element>(
+        &'a self,
+        root: Rank,
+        counts: &'a [usize],
+    ) -> Collective<'a, T> {
+        self.scatter(root).counts(counts, &[])
+    }
+
+    /// Every output, of `n` blocks, gets each member's input.
+    ///
+    /// In place, a member has all `n` blocks, with its own filled in.
+    #[inline]
+    pub fn allgather<T: Element>(&self) -> Collective<'_, T> {
+        Collective::new(self, Kind::Allgather)
+    }
+
+    /// [`Group::allgather`] with a count for each member.
+    pub fn allgatherv<'a, T: Element>(&'a self, counts: &'a [usize]) -> Collective<'a, T> {
+        self.allgather().counts(counts, &[])
+    }
+
+    /// Inputs and outputs have `n` blocks. Member `i`'s block `j` becomes member `j`'s block `i`.
+    #[inline]
+    pub fn alltoall<T: Element>(&self) -> Collective<'_, T> {
+        Collective::new(self, Kind::Alltoall)
+    }
+
+    /// [`Group::alltoall`] with the counts that this member sends to each, and receives from each.
+    pub fn alltoallv<'a, T: Element>(
+        &'a self,
+        sent: &'a [usize],
+        received: &'a [usize],
+    ) -> Collective<'a, T> {
+        self.alltoall().counts(sent, received)
+    }
+
+    /// Inputs have `n` blocks. Member `i`'s output becomes everyone's block `i`, combined.
+    ///
+    /// In place, the result replaces block `i`, and the others stay as they are.
+    #[inline]
+    pub fn reduce_scatter<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+        Collective::new(self, Kind::ReduceScatter).method(op.method())
+    }
+
+    /// [`Group::reduce_scatter`] with a count for each member.
+    pub fn reduce_scatterv<'a, T: Element>(
+        &'a self,
+        op: impl Operator<'a, T>,
+        counts: &'a [usize],
+    ) -> Collective<'a, T> {
+        self.reduce_scatter(op).counts(counts, &[])
+    }
+
+    /// Member `i`'s output becomes the inputs of members 0 to `i`, combined.
+    #[inline]
+    pub fn scan<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+        Collective::new(self, Kind::Scan).method(op.method())
+    }
+
+    /// [`Group::scan`] without the member's own input. Member 0's output is left alone.
+    #[inline]
+    pub fn exclusive_scan<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+        Collective::new(self, Kind::ExclusiveScan).method(op.method())
+    }
+
+    /// A blocking collective that puts the members with each `colour` into a new group. They are
+    /// in order of `key`, and where that is equal as they are here.
+    pub fn split(&self, core: &mut Core, colour: u64, key: i64) -> Result<Group> {
+        forming::split(core, self, colour, key)
+    }
+
+    /// A blocking collective that makes a new group of the listed members of this one, in that
+    /// order. Every member calls it with the same list, and those not in it get `None`.
+    pub fn subgroup(&self, core: &mut Core, members: &[Rank]) -> Result<Option<Group>> {
+        forming::subgroup(core, self, members)
+    }
+
+    /// Fails the group's pending and later collectives on every member, with [`Error::Revoked`].
+    /// A member's death and any failed collective do that by themselves.
+    pub fn revoke(&self, core: &mut Core) -> Result<()> {
+        let id = self.id_at(core)?;
+        core.enter(|worker| {
+            worker.engine.collectives.revoke(id, &mut worker.engine.peers);
+            worker.settle();
+        });
+        Ok(())
+    }
+
+    /// Runs `calls`, in which every wait ends with this group's error once it is revoked, as it
+    /// would at a deadline. So a rank that waits for a message, or in another group, also finds its
+    /// way to [`Group::shrink`]. A member that merely leaves does not set this off.
+    pub fn watch<T, E: From<Error>>(
+        &self,
+        core: &mut Core,
+        calls: impl FnOnce(&mut Core) -> Result<T, E>,
+    ) -> Result<T, E> {
+        struct Unwatch<'a>(&'a Group);
+        impl Drop for Unwatch<'_> {
+            fn drop(&mut self) {
+                self.0.tidy(|worker| _ = worker.engine.collectives.watched.pop());
+            }
+        }
+        let id = self.id_at(core)?;
+        core.enter(|worker| worker.engine.collectives.watched.push(id));
+        let _unwatch = Unwatch(self);
+        calls(core)
+    }
+
+    /// Makes a new group of the members that remain, in their old order, and revokes this one.
+    ///
+    /// It waits until each member has called it, died, closed or dropped the group. All that return
+    /// get the same members, even if more die meanwhile. One that dies late may be among them: the
+    /// new group is then revoked, and can be shrunk in turn. If a deadline passes, the agreement
+    /// goes on, and calling again waits for the same one.
+    ///
+    /// ```
+    /// use spinwire::{Config, Error, Rank};
+    ///
+    /// spinwire::run(Config::default().cores(3), |core| {
+    ///     let mut group = core.world();
+    ///     if core.rank() != Rank(1) {
+    ///         while let Err(Error::Revoked { .. }) = group.barrier().run(core) {
+    ///             group = group.shrink(core)?;
+    ///         }
+    ///         assert_eq!(group.members(), [Rank(0), Rank(2)]);
+    ///     }
+    ///     Ok::<_, Error>(())
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn shrink(&self, core: &mut Core) -> Result<Group> {
+        forming::shrink(core, self)
+    }
+}
+
+impl Membership {
+    /// The core is taken only if this runs inside one of its calls. Closing tidies up then.
+    fn tidy(&self, work: impl FnOnce(&mut Worker)) {
+        if let Some(home) = self.home.upgrade()
+            && let Ok(mut owner) = home.try_borrow_mut()
+            && let Some(mut worker) = owner.enter_to_drop()
+        {
+            work(&mut worker);
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.tidy(|worker| worker.engine.collectives.release(self.id));
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut group = f.debug_struct("Group");
+        group.field("index", &self.index()).field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,126 @@
+//! The program's own loop: polling, idling, and sleeping on a descriptor.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::core::Core;
+use crate::config::IDLE;
+use crate::error::{Error, Result};
+use crate::progress::engine::Engine;
+use crate::progress::sleeping::WaitSet;
+use crate::progress::waiting::Idling;
+use crate::protocol::tagged::Lent;
+
+impl Core {
+    /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
+    /// and the core shares its CPU with other ranks, it yields.
+    pub fn poll(&mut self) -> bool {
+        let worked = self
+            .enter_serving(|worker, _, handlers| worker.turn(&mut Lent::Handlers(handlers)))
+            > 0;
+        if !worked && self.waiting().idling == Idling::Yield {
+            std::thread::yield_now();
+        }
+        worked
+    }
+
+    /// Waits, by spinning, yielding or sleeping, until something has happened since this last
+    /// returned: a message, the end of a request, or a use of [`Core::waker`]. It may return for
+    /// nothing, and a core that never sleeps only polls once. It fails at a deadline.
+    ///
+    /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
+    #[inline]
+    pub fn idle(&mut self) -> Result<()> {
+        if self.bed().is_some() {
+            return self.enter_serving(|worker, wait, handlers| {
+                wait.for_news(worker, &mut Lent::Handlers(handlers))
+            });
+        }
+        if !self.try_serve() {
+            self.poll();
+        }
+        self.waiting().overdue().map_or(Ok(()), Err)
+    }
+
+    /// The short way for a request from a neighbour.
+    #[inline(never)]
+    fn try_serve(&mut self) -> bool {
+        /// Some hundreds of nanoseconds, so that the program's loop is not held up for long.
+        const LOOKS: u32 = 256;
+        self.enter_serving(|worker, wait, handlers| {
+            let Engine { peers, calls, .. } = &mut worker.engine;
+            let local = peers
+                .local
+                .as_mut()
+                .filter(|_| wait.idling == Idling::Spin && !handlers.is_empty());
+            let has_served = local.is_some_and(|local| calls.try_serve(local, handlers, LOOKS));
+            has_served && calls.is_idle() && !calls.has_backlog() && !worker.is_turn_due()
+        })
+    }
+
+    /// Has every blocking call run `hook` again and again while it waits, in place of any earlier
+    /// hook. That keeps a library going which needs to be called, such as MPI.
+    ///
+    /// A wait of a few microseconds runs no hook. The core stands still while one runs, so it must
+    /// return promptly. A core that sleeps wakes for it every 200 µs.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Source, Tags};
+    /// use std::{sync::mpsc, time::Duration};
+    ///
+    /// let (mut core, (ticks, ticked)) = (Core::open(Config::default())?, mpsc::sync_channel(1));
+    /// core.while_waiting(move || _ = ticks.try_send(()));
+    /// while ticked.try_recv().is_err() {
+    ///     _ = core.with_timeout(Duration::from_millis(1), |core| core.probe(Source::Any, Tags::Any));
+    /// }
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn while_waiting(&mut self, hook: impl FnMut() + Send + 'static) {
+        drop(self.enter(|worker| worker.hook.replace(Box::new(hook))));
+    }
+
+    /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
+    pub fn waker(&self) -> Waker {
+        self.bed().cloned().map_or_else(|| Waker::noop().clone(), Waker::from)
+    }
+
+    /// A descriptor for the program's own `epoll` loop, if the `idle` setting is `sleep`. Wait for
+    /// it to be readable only after [`Core::arm`] has returned true, and never read from it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.needed_bed().map(|bed| bed.descriptor())
+    }
+
+    /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
+    /// when the core has work or a timer runs out. False means that something has happened since
+    /// the last call: poll, look at it, and call again. Make no other call before sleeping.
+    ///
+    /// ```
+    /// # fn wait_until_readable(_: std::os::fd::BorrowedFd<'_>) {}
+    /// use spinwire::{Config, Core, Source, Tag};
+    ///
+    /// let mut core = Core::open(Config::default().idle("sleep"))?;
+    /// let receive = core.irecv_alloc(Source::Any, Tag(0));
+    /// # core.send(core.rank(), Tag(0), b"")?;
+    /// while !core.test(&receive) {
+    ///     if core.arm()? {
+    ///         wait_until_readable(core.descriptor()?);
+    ///     }
+    /// }
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn arm(&mut self) -> Result<bool> {
+        let bed = self.needed_bed()?;
+        Ok(self.enter(|worker| {
+            let has_news = worker.has_news || worker.engine.calls.has_backlog();
+            let is_armed = !has_news && bed.arm(worker, &mut Lent::Nothing, None);
+            worker.has_news = false;
+            is_armed
+        }))
+    }
+
+    fn needed_bed(&self) -> Result<&Arc<WaitSet>> {
+        self.bed()
+            .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
+    }
+}

@@ -1,0 +1,35 @@
+//! The public types. Each call checks its arguments, starts a request, and perhaps waits for it.
+
+mod blocking;
+mod calling;
+mod collecting;
+mod collective;
+mod core;
+pub mod datagram;
+mod diagnosis;
+#[allow(unsafe_code)]
+pub mod foreign;
+mod forming;
+mod group;
+pub mod handoff;
+mod idling;
+mod levels;
+mod nonblocking;
+mod operation;
+mod registering;
+mod request;
+pub mod rpc;
+pub(crate) mod seat;
+mod serving;
+pub(crate) mod threads;
+
+pub use self::core::Core;
+pub use calling::{Answer, Pending};
+pub use collective::{Barrier, Collective};
+pub use diagnosis::Diagnosis;
+pub use group::Group;
+pub use levels::LinkState;
+pub use operation::Operation;
+pub use request::{Completion, Payload, PayloadMut, Request};
+pub use seat::{Seat, join, join_by};
+pub use threads::run;

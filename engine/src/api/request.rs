@@ -1,0 +1,202 @@
+//! Non-blocking operations, as the program holds them.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::memory::{Buffer, SharedBuffer};
+use crate::names::Status;
+use crate::progress::strays::Strays;
+use crate::progress::thread::Owner;
+use crate::progress::worker::Worker;
+use crate::protocol::tagged::Memory;
+use crate::wire::frame::RequestId;
+
+/// A core's worker, which its requests can reach when they are dropped.
+pub(super) struct Home {
+    owner: RefCell<Owner<Worker>>,
+    strays: Arc<Strays>,
+}
+
+impl Home {
+    pub fn new(mut owner: Owner<Worker>) -> Rc<Home> {
+        let strays = owner.enter().strays.clone();
+        Rc::new(Home { owner: RefCell::new(owner), strays })
+    }
+}
+
+impl Deref for Home {
+    type Target = RefCell<Owner<Worker>>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.owner
+    }
+}
+
+/// What a non-blocking call sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>` as a
+/// gather list.
+pub trait Payload: Sealed {}
+
+/// What a non-blocking call receives into: a [`Buffer`], or a `Vec<Buffer>` as a scatter list.
+///
+/// ```compile_fail
+/// let mut core = spinwire::Core::open(spinwire::Config::default()).unwrap();
+/// let _ = core.irecv(core.rank(), spinwire::Tag(0), spinwire::SharedBuffer::default());
+/// ```
+pub trait PayloadMut: Payload {}
+
+impl Payload for Buffer {}
+impl Payload for SharedBuffer {}
+impl Payload for Vec<Buffer> {}
+impl PayloadMut for Buffer {}
+impl PayloadMut for Vec<Buffer> {}
+
+/// Generic code elsewhere could call the methods of [`Sealed`], and so make shared bytes writable,
+/// if it did not need one of these.
+pub struct Private(pub(super) ());
+
+/// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
+pub trait Sealed: Sized {
+    #[doc(hidden)]
+    fn parts(&self) -> &[Buffer];
+    #[doc(hidden)]
+    fn into_memory(self, _: Private) -> Memory;
+    #[doc(hidden)]
+    fn take_from(memory: &mut Memory) -> Self;
+}
+
+impl Sealed for Buffer {
+    #[inline]
+    fn parts(&self) -> &[Buffer] {
+        std::slice::from_ref(self)
+    }
+
+    #[inline(always)]
+    fn into_memory(self, _: Private) -> Memory {
+        Memory::One(self)
+    }
+
+    #[inline(always)]
+    fn take_from(memory: &mut Memory) -> Self {
+        memory.take_buffer()
+    }
+}
+
+impl Sealed for SharedBuffer {
+    fn parts(&self) -> &[Buffer] {
+        std::slice::from_ref(self.as_buffer())
+    }
+
+    fn into_memory(self, _: Private) -> Memory {
+        Memory::One(self.unwrap_to_read())
+    }
+
+    fn take_from(memory: &mut Memory) -> Self {
+        SharedBuffer::rewrap(memory.take_buffer())
+    }
+}
+
+impl Sealed for Vec<Buffer> {
+    fn parts(&self) -> &[Buffer] {
+        self
+    }
+
+    fn into_memory(self, _: Private) -> Memory {
+        Memory::List(self)
+    }
+
+    fn take_from(memory: &mut Memory) -> Self {
+        if let Memory::List(buffers) = std::mem::take(memory) { buffers } else { Vec::new() }
+    }
+}
+
+/// How a request ended. The buffer comes back whether it succeeded or not.
+#[derive(Debug)]
+#[must_use = "the request may have failed"]
+#[non_exhaustive]
+pub struct Completion<B = Buffer> {
+    /// The message, or why there is none.
+    pub result: Result<Status>,
+    /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes. It is
+    /// empty only after [`Error::Abandoned`](crate::Error::Abandoned), if a neighbour that was
+    /// stopped may still write to it.
+    pub buffer: B,
+}
+
+impl<B> Completion<B> {
+    /// The status and the buffer, or the error alone.
+    #[inline(always)]
+    pub fn into_result(self) -> Result<(Status, B)> {
+        Ok((self.result?, self.buffer))
+    }
+}
+
+/// A send or receive that was started, to be ended by [`Core::wait`](crate::Core::wait) or
+/// [`Core::cancel`](crate::Core::cancel).
+///
+/// Only the core that started a request can end it. Another drops it, and reports the mistake.
+///
+/// Dropping a send lets it go on, and a failure then shows at the next flush or close. Dropping a
+/// receive cancels it, and drops its message if it already has one.
+#[must_use = "a request holds its buffer and its result"]
+pub struct Request<B = Buffer>(pub(super) Ticket, pub(super) PhantomData<B>);
+
+impl<B> fmt::Debug for Request<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+/// The right to collect a request from one core.
+pub(super) struct Ticket {
+    id: RequestId,
+    home: Weak<Home>,
+}
+
+impl Ticket {
+    #[inline]
+    pub fn new(id: RequestId, home: &Rc<Home>) -> Ticket {
+        Ticket { id, home: Rc::downgrade(home) }
+    }
+
+    /// The request's id, if it belongs to this core.
+    #[inline]
+    pub fn id_at(&self, home: &Rc<Home>) -> Option<RequestId> {
+        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(home)).then_some(self.id)
+    }
+
+    /// Like [`Ticket::id_at`], and the caller takes on collecting the request.
+    #[inline(always)]
+    pub fn redeem(mut self, home: &Rc<Home>) -> Option<RequestId> {
+        let id = self.id_at(home)?;
+        let home = std::mem::take(&mut self.home);
+        std::mem::forget(self);
+        drop(home);
+        Some(id)
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(home) = self.home.upgrade() {
+            detach(&home, self.id);
+        }
+    }
+}
+
+#[cold]
+fn detach(home: &Home, id: RequestId) {
+    match home.try_borrow_mut() {
+        Ok(mut owner) => owner
+            .enter_to_drop()
+            .into_iter()
+            .for_each(|mut worker| worker.engine.messages.detach(id)),
+        Err(_) => home.strays.add(id),
+    }
+}

@@ -1,0 +1,134 @@
+//! Serving calls, and connecting to those who do.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::core::Core;
+use crate::bootstrap::service::{Acceptor, Listener, introduce};
+use crate::error::{Error, Result};
+use crate::names::FabricKind;
+use crate::progress::engine::Engine;
+use crate::protocol::rpc::{Context, Handler, PeerEvent, PeerId, Procedure};
+
+impl Core {
+    /// Has `handler` serve a procedure on this core, in place of any earlier one.
+    ///
+    /// Handlers, and all other callbacks, run only within [`Core::poll`], [`Core::idle`], the
+    /// calls that test by polling, and waits for calls. Requests that come at other times wait.
+    pub fn register(&mut self, procedure: Procedure, handler: impl Handler) -> Result<()> {
+        if procedure == Procedure::PING {
+            return Err(Error::InvalidArgument {
+                reason: "every core answers Procedure::PING by itself",
+            });
+        }
+        self.enter_serving(|_, _, handlers| handlers.set(procedure, Some(Box::new(handler))));
+        Ok(())
+    }
+
+    /// Stops serving a procedure.
+    pub fn unregister(&mut self, procedure: Procedure) {
+        self.enter_serving(|_, _, handlers| handlers.set(procedure, None));
+    }
+
+    /// Has `listener` told of each peer that joins or leaves from now on, in place of any earlier.
+    pub fn on_peer(&mut self, listener: impl FnMut(PeerEvent, &mut Context<'_>) + 'static) {
+        self.enter_serving(|worker, _, handlers| {
+            handlers.listener = Some(Box::new(listener));
+            worker.engine.calls.record_events();
+        });
+    }
+
+    /// Runs `calls` with the context that handlers have, say to answer a deferred call.
+    pub fn with_context<T>(&mut self, calls: impl FnOnce(&mut Context<'_>) -> T) -> T {
+        self.enter_serving(|worker, _, handlers| {
+            let Engine { peers, calls: state, .. } = &mut worker.engine;
+            let value = calls(
+                &mut handlers.context(state, peers.local.as_mut().map(|local| &mut local.outlets)),
+            );
+            worker.send_calls();
+            value
+        })
+    }
+
+    /// Takes a share of the listener's clients, until this core drains or closes. It opens every
+    /// fabric that the settings allow.
+    pub fn serve(&mut self, listener: &Listener) -> Result<()> {
+        let card = self.open_networks()?;
+        let lobby = self.enter(|worker| worker.engine.peers.table.lobby.door.clone());
+        let desk = Arc::new(Acceptor { card, lobby, clients: Arc::new(()) });
+        listener.add(&desk);
+        self.desks().push(desk);
+        Ok(())
+    }
+
+    /// Takes no more clients, and refuses new calls as never run. Those that have arrived go on.
+    pub fn drain(&mut self) {
+        self.desks().clear();
+        self.enter(|worker| worker.engine.calls.drain());
+    }
+
+    /// Whether the core is draining, and every call that has arrived has been answered.
+    pub fn is_drained(&self) -> bool {
+        self.enter(|worker| worker.engine.calls.is_draining() && worker.engine.calls.is_drained())
+    }
+
+    /// Connects to the service at `HOST:PORT`, through the best fabric that the two share.
+    ///
+    /// It tries once, and waits until the deadline, but no longer than the peer time-out at each
+    /// of its two steps.
+    pub fn connect(&mut self, address: &str, key: &str) -> Result<PeerId> {
+        let latest = Instant::now() + self.peer_timeout();
+        let deadline = self.waiting().deadline.map_or(latest, |deadline| deadline.min(latest));
+        let mut trouble = None;
+        let guest = introduce(address, key, deadline, |theirs| {
+            // A neighbour needs no network, and a core without one polls faster.
+            let own = self.card().clone();
+            match own.choose(theirs) {
+                Some(FabricKind::Shm) => own,
+                _ => self.open_networks().map_err(|error| trouble = Some(error)).unwrap_or(own),
+            }
+        });
+        let guest = guest.map_err(|error| trouble.unwrap_or(error))?;
+        let peer = self.enter(|worker| {
+            let Engine { peers, calls, .. } = &mut worker.engine;
+            let peer = peers.visit(guest);
+            calls.identify(peer, peers)
+        });
+        let greet = |peer| {
+            self.call(peer, Procedure::PING, &[], &mut Vec::new())
+                .map(|()| peer)
+                .inspect_err(|_| self.disconnect(peer))
+        };
+        peer.and_then(greet).map_err(|error| {
+            let reason = match error {
+                Error::Call { cause: Some(cause), .. } => cause,
+                _ => "its core did not answer in time".into(),
+            };
+            Error::Connect { address: address.trim().into(), reason }
+        })
+    }
+
+    /// Ends the connection to a service or a client, and with it the calls either way. It does
+    /// nothing to a rank of the job.
+    pub fn disconnect(&mut self, peer: PeerId) {
+        self.enter(|worker| {
+            worker.send_calls();
+            if let Some(peer) = worker.engine.calls.resolve(peer) {
+                worker.engine.peers.dismiss(peer);
+                worker.attend(&mut crate::protocol::tagged::Lent::Nothing);
+            }
+        });
+    }
+
+    /// The fabric that carries calls to and from a peer. `None` once the connection has ended.
+    pub fn fabric_of(&self, peer: PeerId) -> Option<FabricKind> {
+        self.enter(|worker| {
+            let (peer, peers) = (worker.engine.calls.resolve(peer)?, &worker.engine.peers);
+            Some(peers.carrier(
+                peers.table.route(peer).fabric()?,
+                self.card(),
+                peers.table.card(peer),
+            ))
+        })
+    }
+}

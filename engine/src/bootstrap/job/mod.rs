@@ -1,0 +1,229 @@
+//! How the processes of a job find each other.
+
+mod carrier;
+mod exchange;
+mod launchers;
+mod member;
+mod root;
+pub(crate) mod session;
+pub(crate) mod socket;
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+pub(crate) use carrier::Carrier;
+pub use exchange::Exchange;
+pub(crate) use launchers::Launcher;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::config::{Config, KEY};
+use crate::error::{During, Error, Result};
+use crate::wire::encode;
+use crate::wire::key::Key;
+use member::Member;
+use root::Root;
+use session::{Claim, Nonce, Verdict, unpack};
+use socket::RootAddress;
+
+/// A process's place in its job, and where it meets the others.
+struct Meeting {
+    process: u32,
+    processes: u32,
+    venue: Venue,
+    secret: Key,
+    /// The talk with a launcher, which must last until the others have had process 0's address.
+    _board: Option<Box<dyn launchers::Board>>,
+}
+
+enum Venue {
+    Host(OwnedFd),
+    /// The addresses at one of which process 0 listens.
+    External(Vec<RootAddress>),
+}
+
+impl Venue {
+    /// Process 0 listens at the first of `roots` that it can.
+    fn at(roots: Vec<RootAddress>, process: u32) -> Result<Venue> {
+        let mut attempts =
+            roots.iter().map(|root| root.listen().during(format_args!("listen at {root}")));
+        match (process == 0).then(|| attempts.next()).flatten() {
+            Some(first) => {
+                first.or_else(|error| attempts.find_map(Result::ok).ok_or(error)).map(Venue::Host)
+            }
+            None => Ok(Venue::External(roots)),
+        }
+    }
+}
+
+/// The root of a job that is formed by hand.
+fn root_by_hand(config: &Config) -> Result<RootAddress> {
+    let root = RootAddress::parse(&config.root)?;
+    if config.key.0.is_empty() && !root.is_loopback() {
+        let problem = "is needed unless the root is a loopback address: give every process the same secret text";
+        return Err(Error::setting(KEY, problem));
+    }
+    Ok(root)
+}
+
+pub(crate) fn check_root(config: &Config) -> Result<()> {
+    root_by_hand(config).map(drop)
+}
+
+impl Meeting {
+    fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
+        let (venue, secret) =
+            (Venue::at(vec![root_by_hand(config)?], process)?, Key::new(config.key.0.as_bytes()));
+        Ok(Meeting { process, processes, venue, secret, _board: None })
+    }
+}
+
+enum Role<'a> {
+    Alone,
+    Carried(Carrier<'a>),
+    Root(Root),
+    Calling(Vec<RootAddress>),
+    Member(Member),
+}
+
+/// Rounds in which each process gives one value and gets everyone's.
+pub(crate) struct Rounds<'a> {
+    process: u32,
+    processes: u32,
+    role: Role<'a>,
+    secret: Key,
+    job_id: Nonce,
+    timeout: Duration,
+    _board: Option<Box<dyn launchers::Board>>,
+}
+
+impl<'a> Rounds<'a> {
+    pub fn over(carrier: Carrier<'a>, config: &Config) -> Result<Rounds<'a>> {
+        Ok(Rounds {
+            process: carrier.process,
+            processes: carrier.processes,
+            role: Role::Carried(carrier),
+            secret: Key::new(config.key.0.as_bytes()),
+            job_id: crate::sys::random()?,
+            timeout: config.join_timeout,
+            _board: None,
+        })
+    }
+
+    /// Takes the place of the first round. The program's allgather has no time-out, so the others
+    /// must be told.
+    pub fn withdraw(&mut self, error: &Error) {
+        if let Role::Carried(carrier) = &mut self.role {
+            let _ = carrier.round(&self.secret, &self.job_id, Err(error.to_string()));
+        }
+    }
+
+    pub fn open(config: &Config) -> Result<Rounds<'a>> {
+        config.check_place()?;
+        let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
+        let Meeting { process, processes, venue, secret, _board } =
+            match (config.rank.zip(config.size), &config.launcher) {
+                (Some((process, processes @ 2..)), _) => {
+                    Meeting::by_hand(config, process, processes)?
+                }
+                (None, Some(launcher)) => launcher.meet(config)?,
+                _ => {
+                    let (role, secret) = (Role::Alone, Key::new(&job_id));
+                    return Ok(Rounds {
+                        process: 0,
+                        processes: 1,
+                        role,
+                        secret,
+                        job_id,
+                        timeout,
+                        _board: None,
+                    });
+                }
+            };
+        let role = match venue {
+            Venue::Host(listener) => {
+                Role::Root(Root::new(listener, processes, secret.clone(), job_id))
+            }
+            Venue::External(roots) => Role::Calling(roots),
+        };
+        Ok(Rounds { process, processes, role, secret, job_id, timeout, _board })
+    }
+
+    /// This process's index.
+    pub fn process(&self) -> usize {
+        self.process as usize
+    }
+
+    /// Every process's value, in order.
+    pub fn round<T: Serialize + DeserializeOwned>(&mut self, own: &T) -> Result<Vec<T>> {
+        self.round_to("join the job", own, true)
+    }
+
+    /// Unless it `spreads`, only process 0 gets the values.
+    fn round_to<T: Serialize + DeserializeOwned>(
+        &mut self,
+        action: &str,
+        own: &T,
+        spreads: bool,
+    ) -> Result<Vec<T>> {
+        let claim =
+            Claim { process: self.process, processes: self.processes, contribution: encode(own) };
+        let unpacked = |verdict: Verdict| {
+            let (job_id, packed) = verdict?;
+            let values = unpack(&packed)
+                .filter(|values| values.len() == if spreads { self.processes as usize } else { 0 });
+            Ok((job_id, values.ok_or("process 0's answer is malformed")?))
+        };
+        let outcome: Result<_, String> = match &mut self.role {
+            Role::Alone => Ok((self.job_id, vec![claim.contribution])),
+            Role::Carried(carrier) => {
+                carrier.round(&self.secret, &self.job_id, Ok(claim.contribution))
+            }
+            Role::Root(root) => {
+                root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
+            }
+            Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
+            Role::Calling(roots) => {
+                let (member, verdict) =
+                    Member::join(roots, &self.secret, &claim, self.timeout).during(action)?;
+                self.role = Role::Member(member);
+                unpacked(verdict)
+            }
+        };
+        let (job_id, values) = outcome.during(action)?;
+        self.job_id = job_id;
+        values.iter().map(|value| postcard::from_bytes(value).during(action)).collect()
+    }
+
+    /// A key for this run of the job alone. It is common to all after the first round.
+    pub fn job_key(&self) -> Key {
+        self.secret.derive(&[&b"job"[..], &self.job_id].concat())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    use super::*;
+
+    /// Threads stand in for the processes, so this one also holds the members' sockets.
+    #[test]
+    fn two_thousand_processes_each_get_everyones_value() {
+        const PROCESSES: u32 = 2000;
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let root = format!("@spinwire-test-{}", std::process::id());
+        let start = |process| {
+            let config = Config::default().rank(process).size(PROCESSES).root(&root);
+            let take_part = move || {
+                let values =
+                    Rounds::open(&config)?.round(&(process, format!("host{}", process / 64)))?;
+                Ok::<_, Error>(values.iter().map(|value| value.0).eq(0..PROCESSES))
+            };
+            std::thread::Builder::new().stack_size(256 << 10).spawn(take_part).unwrap()
+        };
+        let threads: Vec<_> = (0..PROCESSES).map(start).collect();
+        threads.into_iter().for_each(|thread| assert_eq!(thread.join().unwrap(), Ok(true)));
+    }
+}

@@ -1,0 +1,77 @@
+//! A core that has joined its job, and what it is apart from its worker.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::site::{Opening, Site};
+use crate::counters::Counters;
+use crate::error::{During, Result};
+use crate::names::{FabricKind, Rank};
+use crate::progress::sleeping::WaitSet;
+use crate::progress::thread::{Owner, ProgressThread, Watch};
+use crate::progress::waiting::Idling;
+use crate::progress::worker::Worker;
+use crate::protocol::collective::Layout;
+use crate::topology::Place;
+use crate::transport::net::driver;
+use crate::transport::{Address, AddressVector, Net, WorkerAddress};
+
+pub(crate) struct Joined {
+    pub thread: ProgressThread,
+    pub owner: Owner<Worker>,
+    pub identity: Identity,
+}
+
+/// What a core is, apart from its engine.
+pub(crate) struct Identity {
+    pub rank: Rank,
+    pub cpu: Option<u32>,
+    pub idling: Idling,
+    pub bed: Option<Arc<WaitSet>>,
+    pub peer_timeout: Duration,
+    pub directory: Arc<AddressVector>,
+    pub world: Arc<Layout>,
+    pub counters: Counters,
+    pub site: Arc<Site>,
+    pub place: Place,
+    /// With the fabrics that it has open now.
+    pub card: WorkerAddress,
+}
+
+impl Identity {
+    /// Opens the network fabrics that are allowed and not open yet. Opening can take long, so the
+    /// housekeeper has the engine meanwhile.
+    pub fn open_networks(&mut self, owner: &mut Owner<Worker>, watch: &Watch) -> Result<()> {
+        let (rank, place, card, counters) =
+            (self.rank, self.place.clone(), self.card.clone(), self.counters.clone());
+        let mut opening =
+            Opening { rank, place, card, local: None, networks: Vec::new(), counters };
+        for Net { fabric, kind, .. } in &mut owner.enter().engine.peers.networks {
+            if fabric.face_outward().during("listen beyond this host")? {
+                self.card.offers[*kind as usize] = Ok(Address::of(&**fabric));
+                self.bed
+                    .iter()
+                    .try_for_each(|bed| bed.add(&**fabric))
+                    .during("watch for events")?;
+            }
+        }
+        for kind in FabricKind::ALL.into_iter().filter(|&kind| kind != FabricKind::Shm) {
+            let is_open =
+                owner.enter().engine.peers.networks.iter().any(|network| network.kind == kind);
+            if is_open || !self.site.settings.fabrics.allows(&[kind.name()]) {
+                continue;
+            }
+            self.card.offers[kind as usize] =
+                self.site.open_network(kind, &mut opening, &driver::open, false)?;
+            if let Some(network) = opening.networks.pop() {
+                let watched =
+                    network.fabric.events().into_iter().try_for_each(|event| watch.add(event));
+                watched
+                    .and_then(|()| self.bed.iter().try_for_each(|bed| bed.add(&*network.fabric)))
+                    .during("watch for events")?;
+                owner.enter().engine.peers.networks.push(network);
+            }
+        }
+        Ok(())
+    }
+}

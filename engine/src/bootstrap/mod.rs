@@ -1,0 +1,8 @@
+//! Starting up: launchers, joining a job, meeting a service, and opening transports.
+
+pub(crate) mod job;
+pub(crate) mod joined;
+pub(crate) mod service;
+pub(crate) mod setup;
+pub(crate) mod site;
+pub(crate) mod survey;

@@ -1,0 +1,260 @@
+//! The service's side of a meeting: one thread that sends each client on to one of the cores.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+
+use super::{MAX_CARD, link_key, parse};
+use crate::bootstrap::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
+use crate::bootstrap::job::socket::{RootAddress, Stream, wait};
+use crate::error::{During, Result};
+use crate::names::Rank;
+use crate::sys::alarm::EventFd;
+use crate::transport::{External, WorkerAddress, fresh_name};
+use crate::wire::key::Key;
+
+/// All that callers can hold before they have shown the key: so many places, for so long.
+const MAX_VISITORS: usize = 256;
+const VISIT: Duration = Duration::from_secs(5);
+
+/// A core that takes clients, for as long as it keeps this.
+pub(crate) struct Acceptor {
+    pub card: WorkerAddress,
+    pub lobby: Sender<External>,
+    /// Each of its clients has a clone.
+    pub clients: Arc<()>,
+}
+
+struct Shared {
+    desks: Mutex<Vec<Weak<Acceptor>>>,
+    buzzer: EventFd,
+    is_closed: AtomicBool,
+}
+
+impl Shared {
+    fn desks(&self) -> MutexGuard<'_, Vec<Weak<Acceptor>>> {
+        self.desks.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// An address at which clients find a service. Each core that [serves](crate::Core::serve) it gets
+/// a share of them: a new client goes to the one that has the fewest.
+///
+/// Dropping it frees the address. Clients that have connected stay.
+pub struct Listener {
+    address: String,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl Listener {
+    /// Listens at `HOST:PORT`, where port 0 takes a free one. Clients need the same `key`, which
+    /// may be empty only on a loopback address. They are kept waiting until a core serves.
+    pub fn bind(address: &str, key: &str) -> Result<Listener> {
+        let (mut place, secret) = parse(address, key, 0)?;
+        let socket = place.listen().during(format_args!("listen at {place}"))?;
+        let bound =
+            rustix::net::getsockname(&socket).ok().and_then(|name| SocketAddr::try_from(name).ok());
+        if let (RootAddress::Tcp { port, .. }, Some(bound)) = (&mut place, bound) {
+            *port = bound.port();
+        }
+        let buzzer = EventFd::new().during("listen")?;
+        let shared =
+            Arc::new(Shared { desks: Mutex::default(), buzzer, is_closed: AtomicBool::new(false) });
+        let door = Door { socket, secret, shared: shared.clone(), visitors: VecDeque::new() };
+        let cpus = crate::sys::cpu::allowed().during("find the CPUs")?;
+        let thread =
+            crate::sys::thread::spawn_quiet("spinwire-door", cpus.into(), move || door.run());
+        let thread = Some(thread.during("start a thread for callers")?);
+        Ok(Listener { address: place.to_string(), shared, thread, process: std::process::id() })
+    }
+
+    /// The address that it listens at, with the real port.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub(crate) fn add(&self, desk: &Arc<Acceptor>) {
+        self.shared.desks().push(Arc::downgrade(desk));
+        self.shared.buzzer.ring();
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        // A forked child has no such thread.
+        if self.process != std::process::id() {
+            return std::mem::forget(self.thread.take());
+        }
+        self.shared.is_closed.store(true, SeqCst);
+        self.shared.buzzer.ring();
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+/// What a visitor is to send next.
+enum Expect {
+    Opening(Nonce),
+    Proof(Session, Key),
+    WorkerAddress(Session, Key, Weak<Acceptor>, Arc<()>),
+}
+
+struct Visitor {
+    stream: Stream,
+    expect: Option<Expect>,
+    deadline: Instant,
+}
+
+struct Door {
+    socket: OwnedFd,
+    secret: Key,
+    shared: Arc<Shared>,
+    /// Oldest first.
+    visitors: VecDeque<Visitor>,
+}
+
+impl Door {
+    fn run(mut self) {
+        while !self.shared.is_closed.load(SeqCst) {
+            let is_open = !self.shared.desks().is_empty();
+            let deadline = self
+                .visitors
+                .front()
+                .map_or_else(|| Instant::now() + 1000 * VISIT, |first| first.deadline);
+            let streams = self.visitors.iter().map(|visitor| &visitor.stream.socket);
+            let own = [&self.shared.buzzer.0].into_iter().chain(is_open.then_some(&self.socket));
+            let mut ready =
+                wait(streams.chain(own), PollFlags::IN, deadline).unwrap_or_default().into_iter();
+            self.shared.buzzer.silence();
+            let (secret, shared, now) = (&self.secret, &self.shared, Instant::now());
+            self.visitors.retain_mut(|visitor| {
+                let goes_on = ready.next() != Some(true) || visitor.hear(secret, shared).is_ok();
+                goes_on && visitor.expect.is_some() && now < visitor.deadline
+            });
+            if is_open {
+                self.accept();
+            }
+        }
+    }
+
+    /// A few at a time, so that those who are let in get a hearing before they are pushed out.
+    fn accept(&mut self) {
+        for _ in 0..MAX_VISITORS / 8 {
+            let deadline = Instant::now() + VISIT;
+            let greet = |mut stream: Stream| {
+                let nonce = crate::sys::random().map_err(io::Error::other)?;
+                stream.send(&opening(&nonce), Instant::now())?;
+                Ok(Visitor { stream, expect: Some(Expect::Opening(nonce)), deadline })
+            };
+            match Stream::accept(&self.socket).and_then(greet) {
+                Ok(visitor) => self.visitors.push_back(visitor),
+                Err(error)
+                    if matches!(
+                        Errno::from_io_error(&error),
+                        Some(Errno::MFILE | Errno::NFILE)
+                    ) =>
+                {
+                    tracing::warn!("keeping a client waiting: {error}; raise `ulimit -n`");
+                    return std::thread::sleep(Duration::from_millis(100));
+                }
+                Err(_) => return,
+            }
+            if self.visitors.len() > MAX_VISITORS {
+                let is_stranger =
+                    |visitor: &Visitor| !matches!(visitor.expect, Some(Expect::WorkerAddress(..)));
+                self.visitors.remove(self.visitors.iter().position(is_stranger).unwrap_or(0));
+            }
+        }
+    }
+}
+
+impl Visitor {
+    /// Answers what has come. The answers are so short that they never wait for room.
+    fn hear(&mut self, secret: &Key, shared: &Shared) -> io::Result<()> {
+        let most = |expect: &Expect| {
+            if matches!(expect, Expect::WorkerAddress(..)) { MAX_CARD } else { MAX_OPENING }
+        };
+        while let Some(message) = self
+            .expect
+            .as_ref()
+            .map(|expect| self.stream.try_receive(most(expect)))
+            .transpose()?
+            .flatten()
+        {
+            let (answer, next) = match self.expect.take() {
+                Some(Expect::Opening(own)) => {
+                    let theirs = read_opening(&message).map_err(io::Error::other)?;
+                    let session = Session::new(secret, &own, &theirs);
+                    self.expect = Some(Expect::Proof(session, link_key(secret, &own, &theirs)));
+                    continue;
+                }
+                Some(Expect::Proof(session, key)) => offer(&message, (session, key), shared),
+                Some(Expect::WorkerAddress(session, key, desk, token)) => {
+                    let answer = announce(&message, (session, key), (&desk, token));
+                    (answer.ok_or(io::ErrorKind::InvalidData)?, None)
+                }
+                None => break,
+            };
+            self.expect = next;
+            self.stream.send(&answer, Instant::now())?;
+        }
+        Ok(())
+    }
+}
+
+/// Gives one who has the key the card of the core with the fewest clients.
+fn offer(
+    message: &[u8],
+    (mut session, key): (Session, Key),
+    shared: &Shared,
+) -> (Vec<u8>, Option<Expect>) {
+    if session.open::<()>(message).is_none() {
+        return (Vec::new(), None);
+    }
+    let desk = shared
+        .desks()
+        .iter()
+        .filter_map(Weak::upgrade)
+        .min_by_key(|desk| Arc::strong_count(&desk.clients));
+    let answer =
+        session.seal(&desk.as_ref().map(|desk| &desk.card).ok_or("it is draining or has closed"));
+    (
+        answer,
+        desk.map(|desk| {
+            Expect::WorkerAddress(session, key, Arc::downgrade(&desk), desk.clients.clone())
+        }),
+    )
+}
+
+/// Tells the core of its client, and only then the client of its name.
+fn announce(
+    message: &[u8],
+    (mut session, key): (Session, Key),
+    (desk, token): (&Weak<Acceptor>, Arc<()>),
+) -> Option<Vec<u8>> {
+    let ((card, alias), desk): ((WorkerAddress, u32), _) =
+        (session.open(message)?, desk.upgrade()?);
+    let (name, fabric) = (fresh_name(), desk.card.choose(&card)?);
+    let title = format!("a client on {}", card.host.escape_debug()).into();
+    desk.lobby
+        .send(External { name, alias: Rank(alias), card, fabric, key, title, _token: Some(token) })
+        .ok()?;
+    Some(session.seal(&name.0))
+}

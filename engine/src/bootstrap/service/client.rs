@@ -1,0 +1,72 @@
+//! The client's side of a meeting.
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+
+use super::{MAX_CARD, link_key, parse};
+use crate::bootstrap::job::session::{MAX_OPENING, Session, opening, read_opening};
+use crate::bootstrap::job::socket::{RootAddress, Stream};
+use crate::error::{Error, Result};
+use crate::names::Rank;
+use crate::transport::{External, WorkerAddress, fresh_name};
+use crate::wire::key::Key;
+
+/// Meets the service at `address`. `own_card` is given that of the core which the service offers,
+/// so that it can open the fabrics that are needed.
+pub(crate) fn introduce(
+    address: &str,
+    key: &str,
+    deadline: Instant,
+    own_card: impl FnOnce(&WorkerAddress) -> WorkerAddress,
+) -> Result<External> {
+    let (place, secret) = parse(address, key, 1)?;
+    meet(&place, &secret, deadline, own_card).map_err(|error| {
+        let reason = match error.kind() {
+            ErrorKind::ConnectionRefused => "nothing listens there".into(),
+            ErrorKind::TimedOut => "there was no answer in time".into(),
+            ErrorKind::PermissionDenied if key.is_empty() && error.raw_os_error().is_none() => {
+                "it needs a key, and none was given; see SPINWIRE_KEY".into()
+            }
+            _ => error.to_string(),
+        };
+        Error::Connect { address: place.to_string().into(), reason: reason.into() }
+    })
+}
+
+fn meet(
+    place: &RootAddress,
+    secret: &Key,
+    deadline: Instant,
+    own_card: impl FnOnce(&WorkerAddress) -> WorkerAddress,
+) -> io::Result<External> {
+    let patience = deadline.saturating_duration_since(Instant::now());
+    let mut stream = place.connect(patience.max(Duration::from_millis(1)))?;
+    let nonce = crate::sys::random().map_err(io::Error::other)?;
+    stream.send(&opening(&nonce), deadline)?;
+    let theirs = read_opening(&stream.receive(MAX_OPENING, deadline)?).map_err(io::Error::other)?;
+    let mut session = Session::new(secret, &theirs, &nonce);
+
+    stream.send(&session.seal(&()), deadline)?;
+    let card: Result<WorkerAddress, String> = hear(&mut stream, &mut session, deadline)?;
+    let card = card.map_err(|reason| io::Error::other(reason.escape_debug().to_string()))?;
+    let (own, name) = (own_card(&card), fresh_name());
+    let fabric = own.choose(&card).ok_or_else(|| io::Error::other(own.why_none(&card)))?;
+    stream.send(&session.seal(&(own, name.0)), deadline)?;
+    let alias = Rank(hear(&mut stream, &mut session, deadline)?);
+    let (key, title) =
+        (link_key(secret, &theirs, &nonce), format!("the service at {place}").into());
+    Ok(External { name, alias, card, fabric, key, title, _token: None })
+}
+
+fn hear<T: DeserializeOwned>(
+    stream: &mut Stream,
+    session: &mut Session,
+    deadline: Instant,
+) -> io::Result<T> {
+    let answer = session.open(&stream.receive(MAX_CARD, deadline)?);
+    answer.ok_or_else(|| {
+        io::Error::new(ErrorKind::PermissionDenied, "it has another key, or is no service")
+    })
+}

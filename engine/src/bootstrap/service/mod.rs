@@ -1,0 +1,43 @@
+//! How a client and a service meet at the service's address, before their cores greet each other.
+//!
+//! ```text
+//! service ── "spinwire", version, nonce ──▶ client
+//!         ◀─ "spinwire", version, nonce ──
+//!         ◀─ sealed nothing ──────────────   proves the key
+//!         ── sealed card of one core ─────▶   or an empty message: the seal was wrong
+//!         ◀─ sealed card, and a name ─────
+//!         ── sealed name ─────────────────▶
+//! ```
+
+mod acceptor;
+mod client;
+
+pub(crate) use acceptor::Acceptor;
+pub use acceptor::Listener;
+pub(crate) use client::introduce;
+
+use crate::bootstrap::job::session::Nonce;
+use crate::bootstrap::job::socket::RootAddress;
+use crate::error::{Error, Result};
+use crate::wire::key::Key;
+
+/// The most that is read of a card.
+const MAX_CARD: usize = 64 << 10;
+
+/// The address, and the secret for meetings there.
+fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Key)> {
+    let place = RootAddress::read(address, least_port)
+        .map_err(|problem| Error::setting("address", problem))?;
+    if key.is_empty() && !place.is_loopback() {
+        return Err(Error::setting(
+            "key",
+            format_args!("a service at {place} needs a key, since that is no loopback address"),
+        ));
+    }
+    Ok((place, Key::new(key.as_bytes()).derive(b"service")))
+}
+
+/// Seals the greetings of one connection.
+fn link_key(secret: &Key, service: &Nonce, client: &Nonce) -> Key {
+    secret.derive(&[&b"link"[..], service, client].concat())
+}

@@ -1,0 +1,198 @@
+//! Joining a job: two rounds of exchange, with the fabrics opened in between.
+//!
+//! The first round tells who runs where, which settles ranks, CPUs and the fabrics that are
+//! needed. The second spreads every core's addresses, or the reason why a process has none.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use serde::{Deserialize, Serialize};
+
+use super::joined::{Identity, Joined};
+use super::site::{Opener, Opening, Site};
+use super::survey::Survey;
+use crate::bootstrap::job::{Carrier, Rounds};
+use crate::config::{Config, Idle, MAX_RANKS, Parsed};
+use crate::error::{During, Error, Result};
+use crate::names::{FabricKind, Rank};
+use crate::progress::engine::Engine;
+use crate::progress::monitor::Window;
+use crate::progress::sleeping::WaitSet;
+use crate::progress::thread::{ProgressThread, Signals, Watch, share};
+use crate::progress::waiting::Idling;
+use crate::progress::worker::Worker;
+use crate::protocol::collective::{Collectives, Layout};
+use crate::protocol::rpc::Calls;
+use crate::protocol::tagged::{Limits, Messages};
+use crate::sys;
+use crate::sys::clock::Clock;
+use crate::time::nanos;
+use crate::topology::{Demand, place, shared_subnet};
+use crate::transport::net::driver;
+use crate::transport::{AddressVector, PeerTable, Transport, WorkerAddress};
+
+/// Joins through the program's own allgather.
+pub(crate) fn join_by(config: &Config, carrier: Carrier<'_>) -> Result<Vec<Joined>> {
+    let mut exchange = Rounds::over(carrier, config)?;
+    let surroundings = look_around(config).inspect_err(|error| exchange.withdraw(error))?;
+    meet(config, surroundings, exchange, &driver::open)
+}
+
+/// What a process says in the first round.
+#[derive(Serialize, Deserialize)]
+struct Process {
+    machine: String,
+    stack: String,
+    /// `None` if it does not use shared memory.
+    neighbourhood: Option<String>,
+    demand: Demand,
+}
+
+fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
+    processes.into_iter().map(|process| process.demand.cores as usize).sum()
+}
+
+pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Joined>> {
+    meet(config, look_around(config)?, Rounds::open(config)?, opener)
+}
+
+fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
+    let settings = config.parse()?;
+    Survey::of_this_host(&settings).map(|survey| (settings, survey))
+}
+
+fn meet(
+    config: &Config,
+    (settings, survey): (Parsed, Survey),
+    mut exchange: Rounds<'_>,
+    opener: Opener<'_>,
+) -> Result<Vec<Joined>> {
+    let us = Process {
+        machine: sys::machine_id(),
+        stack: sys::network_stack(),
+        neighbourhood: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::neighbourhood),
+        demand: survey.demand(config),
+    };
+
+    let processes = exchange.round(&us)?;
+    let (size, before) = (cores(&processes), &processes[..exchange.process()]);
+    if size > MAX_RANKS as usize {
+        return Err(Error::setup(format_args!("a job can have at most {MAX_RANKS} ranks")));
+    }
+    let is_here = |process: &&Process| process.machine == us.machine;
+    let demands: Vec<_> = processes.iter().filter(is_here).map(|process| &process.demand).collect();
+    let subnet =
+        shared_subnet(processes.iter().map(|process| (process.machine.as_str(), &process.demand)));
+    let places =
+        place(&survey.machine, &demands, before.iter().filter(is_here).count(), subnet.as_deref());
+    let neighbours = cores(
+        processes
+            .iter()
+            .filter(|p| p.neighbourhood.is_some() && p.neighbourhood == us.neighbourhood),
+    );
+    let key = exchange.job_key();
+    let [a, b, c, d, ..] = key.digest(b"id");
+    let site = Arc::new(Site {
+        config: config.clone(),
+        mask: survey.cpus.as_slice().into(),
+        settings,
+        survey,
+        neighbours,
+        needs_network: neighbours < size,
+        is_one_stack: processes.iter().all(|process| process.stack == us.stack),
+        job_id: u32::from_le_bytes([a, b, c, d]),
+    });
+
+    let ranks = (cores(before) as u32..).map(Rank);
+    // What is wrong on this host alone is found only now, so that the others hear of it.
+    let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
+    let openings: Result<Vec<_>> =
+        site.survey.check_devices(&site.settings, interfaces).and_then(|()| {
+            ranks.zip(places).map(|(rank, place)| site.open(rank, place, opener)).collect()
+        });
+    let cards: Result<Vec<WorkerAddress>, String> = match &openings {
+        Ok(openings) => Ok(openings.iter().map(|opening| opening.card.clone()).collect()),
+        Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),
+        Err(error) => Err(error.to_string()),
+    };
+    let everyone = exchange.round(&cards);
+    let openings = openings?;
+    let cards =
+        everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
+    let directory = Arc::new(AddressVector::new(cards, key));
+    let world = Arc::new(Layout::of_job(&directory));
+    openings.into_iter().map(|opening| seat(opening, &site, &directory, world.clone())).collect()
+}
+
+fn seat(
+    opening: Opening,
+    site: &Arc<Site>,
+    directory: &Arc<AddressVector>,
+    world: Arc<Layout>,
+) -> Result<Joined> {
+    let Opening { rank, place, card, local, mut networks, counters } = opening;
+    let others = (0..directory.size()).map(Rank).filter(|&other| other != rank);
+    networks.retain(|network| {
+        others.clone().any(|other| directory.choose(rank, other) == Some(network.kind))
+    });
+    let peers = Transport {
+        table: PeerTable::new(rank, directory.clone(), counters.clone()),
+        local,
+        networks,
+    };
+    let watch = Watch::new(peers.events()).during("watch for events")?;
+    let bed = (site.settings.idle == Idle::Sleep)
+        .then(|| WaitSet::new(&peers))
+        .transpose()
+        .during("prepare for sleep")?;
+    let signals =
+        Arc::new(Signals::new(bed.clone().map(Waker::from), &watch).during("prepare for sleep")?);
+    let peer_timeout = site.config.peer_timeout;
+    let limits = Limits::for_job(directory.size());
+    let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
+    let (clock, waker) =
+        (Clock::new(), bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+    let now = Box::new(move || clock.now());
+    let calls = Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, now, &counters);
+    let engine = Engine::new(
+        peers,
+        Messages::new(limits, &counters),
+        collectives,
+        calls,
+        nanos(peer_timeout),
+    );
+    let (owner, borrower) =
+        share(Worker::new(engine, clock, bed.clone(), signals.clone(), counters.clone()));
+    let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
+    window.open(rank, directory.size(), cpu);
+    let is_asked = move || window.question().is_some();
+    let housekeeper = ProgressThread::start(
+        (borrower, Worker::stand_in),
+        is_asked,
+        watch,
+        signals,
+        site.mask.clone(),
+    )
+    .during("start a housekeeping thread")?;
+    let idling = match site.settings.idle {
+        Idle::Auto if place.cpu.is_some() => Idling::Spin,
+        Idle::Spin => Idling::Spin,
+        Idle::Auto | Idle::Yield => Idling::Yield,
+        Idle::Sleep => Idling::Sleep,
+    };
+    tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
+    let identity = Identity {
+        rank,
+        cpu,
+        idling,
+        bed,
+        peer_timeout,
+        directory: directory.clone(),
+        world,
+        counters,
+        site: site.clone(),
+        place,
+        card,
+    };
+    Ok(Joined { thread: housekeeper, owner, identity })
+}

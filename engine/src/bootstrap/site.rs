@@ -1,0 +1,165 @@
+//! Opening the fabrics of a process's cores: between the two rounds of joining, or later for peers
+//! outside the job.
+
+use std::sync::{Arc, Once};
+
+use super::survey::Survey;
+use crate::config::{Config, FABRIC, FAULTS, Idle, Parsed};
+use crate::counters::Counters;
+use crate::error::{During, Error, Result};
+use crate::memory::registration::cache_for;
+use crate::names::{FabricKind, Rank};
+use crate::progress::monitor::Window;
+use crate::sys::{self, cpu::Pinned};
+use crate::time::nanos;
+use crate::topology::Place;
+use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened};
+use crate::transport::{Address, Net, Offer, Shm, WorkerAddress};
+
+pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &OpenParameters<'_>) -> Opened;
+
+/// What the cores of a process need to open their fabrics.
+pub(crate) struct Site {
+    pub config: Config,
+    pub settings: Parsed,
+    pub survey: Survey,
+    pub mask: Arc<[u32]>,
+    /// The cores that shared memory reaches, this process's included.
+    pub neighbours: usize,
+    pub needs_network: bool,
+    /// Whether every process is in this network namespace.
+    pub is_one_stack: bool,
+    pub job_id: u32,
+}
+
+/// A core's open fabrics, before it knows of anyone else's.
+pub(crate) struct Opening {
+    pub rank: Rank,
+    pub place: Place,
+    pub card: WorkerAddress,
+    pub local: Option<Shm>,
+    pub networks: Vec<Net>,
+    pub counters: Counters,
+}
+
+impl Site {
+    pub fn open(&self, rank: Rank, place: Place, opener: Opener<'_>) -> Result<Opening> {
+        let host = sys::host_name();
+        let card = WorkerAddress {
+            host: host.as_str().into(),
+            is_crowded: place.cpu.is_none(),
+            offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out").into())),
+        };
+        let mut opening = Opening {
+            rank,
+            place,
+            card,
+            local: None,
+            networks: Vec::new(),
+            counters: Window::counters(),
+        };
+        self.open_fabrics(&mut opening, opener)
+            .map_err(|error| Error::setup(format_args!("rank {rank} on {host}: {error}")))?;
+        Ok(opening)
+    }
+
+    fn open_fabrics(&self, opening: &mut Opening, opener: Opener<'_>) -> Result<()> {
+        // What a device's worker allocates comes from the NUMA node of the CPU that asks.
+        let _pinned = opening
+            .place
+            .cpu
+            .filter(|_| self.config.pin)
+            .map(Pinned::to)
+            .transpose()
+            .during("pin a core")?;
+        let mut unsupported = Vec::new();
+        for fabric in FabricKind::ALL
+            .into_iter()
+            .filter(|fabric| self.settings.fabrics.allows(&[fabric.name()]))
+        {
+            let offer = match fabric {
+                FabricKind::Shm => self.open_shm(opening)?,
+                _ if self.needs_network => {
+                    self.open_network(fabric, opening, opener, self.is_one_stack)?
+                }
+                _ => Err("shared memory reaches every rank".into()),
+            };
+            unsupported.extend(
+                offer.as_ref().err().map(|reason| format!("cannot use {fabric}: {reason}")),
+            );
+            opening.card.offers[fabric as usize] = offer;
+        }
+        // Fabrics were allowed and are needed, and none of them runs here.
+        if self.needs_network && opening.networks.is_empty() && !unsupported.is_empty() {
+            return Err(Error::setup(unsupported.join("; ")));
+        }
+        Ok(())
+    }
+
+    pub fn node(&self, place: &Place) -> Option<u32> {
+        place.node.filter(|_| self.config.pin)
+    }
+
+    fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
+        let socket = format!("spinwire-{}", sys::token()?);
+        let local = Shm::listen(
+            &socket,
+            self.neighbours,
+            self.node(&opening.place),
+            self.settings.idle == Idle::Sleep,
+            &opening.counters,
+        );
+        opening.local.insert(local.during("set up shared memory")?).copies_once =
+            self.config.single_copy;
+        Ok(Ok(Address { reach: [sys::neighbourhood()].into(), bytes: socket.into_bytes().into() }))
+    }
+
+    /// With `is_one_stack`, loopback is enough.
+    pub fn open_network(
+        &self,
+        kind: FabricKind,
+        opening: &mut Opening,
+        opener: Opener<'_>,
+        is_one_stack: bool,
+    ) -> Result<Offer> {
+        let (counters, node) = (&opening.counters, self.node(&opening.place));
+        let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
+        let wishes = OpenParameters {
+            port: port.ok_or_else(|| self.survey.why_no_port()),
+            devices: &self.settings.devices,
+            steering: &self.settings.steering,
+            max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
+            node,
+            is_one_stack,
+            wants_xdp: self.settings.fabrics.asks_for(FabricKind::Xdp.name()),
+            cores: self.config.cores as usize,
+            job_id: self.job_id,
+            cpus: &self.mask,
+            counters,
+        };
+        let mut fabric = match opener(kind, &wishes).map_err(Error::setup)? {
+            Ok(fabric) => fabric,
+            Err(reason) => return Ok(Err(reason.into())),
+        };
+        if let Some(rates) = self.settings.faults {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!("{FAULTS} is set: injecting {:?}", self.config.faults)
+            });
+            fabric = Faulty::around(fabric, Chance::new(rates, opening.rank.0, counters));
+        }
+        let address = Address::of(&*fabric);
+        let (incarnation, timeout) =
+            (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
+        let mut network = Net::new(fabric, incarnation, timeout, node, counters)
+            .during("reserve memory for datagrams")?;
+        let registrar = network.fabric.registrar();
+        network.cache =
+            registrar.map(|registrar| cache_for(&self.config, registrar, counters)).transpose()?;
+        let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
+        network.is_fallback =
+            kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();
+        opening.networks.push(network);
+        Ok(Ok(address))
+    }
+}

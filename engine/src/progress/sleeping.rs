@@ -1,0 +1,118 @@
+//! Going to sleep without missing anything: arm every source, poll once more, and only then sleep.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Wake;
+use std::time::{Duration, Instant};
+
+use super::worker::Worker;
+use crate::protocol::tagged::Lent;
+use crate::sys::alarm::{Alarm, EventFd};
+use crate::sys::wakeup;
+use crate::transport::Transport;
+use crate::transport::net::driver::Driver;
+
+/// The longest sleep while waiting for something that wakes nobody, such as room in a ring.
+pub(crate) const NAP: Duration = Duration::from_micros(200);
+
+/// What a core that may sleep shares with its housekeeper, and with whoever has its waker.
+pub(crate) struct WaitSet {
+    alarm: Alarm,
+    buzzer: EventFd,
+    is_asleep: AtomicU64,
+    is_called: AtomicU64,
+}
+
+impl WaitSet {
+    pub fn new(peers: &Transport) -> io::Result<Arc<WaitSet>> {
+        let (alarm, buzzer) = (Alarm::new()?, EventFd::new()?);
+        alarm.add(buzzer.0.as_fd())?;
+        peers.events().chain(peers.arrivals()).try_for_each(|event| alarm.add(event))?;
+        Ok(Arc::new(WaitSet {
+            alarm,
+            buzzer,
+            is_asleep: AtomicU64::new(0),
+            is_called: AtomicU64::new(0),
+        }))
+    }
+
+    /// Makes a fabric that was opened later wake the core too.
+    pub fn add(&self, fabric: &dyn Driver) -> io::Result<()> {
+        fabric
+            .events()
+            .into_iter()
+            .chain(fabric.arrivals())
+            .try_for_each(|event| self.alarm.add(event))
+    }
+
+    /// Comes before the core closes its rings, whose buzzer it could not silence after that.
+    pub fn forget_neighbours(&self, peers: &Transport) {
+        let buzzer = peers.local.as_ref().and_then(|local| local.inlets.buzzer_file());
+        buzzer.into_iter().for_each(|buzzer| self.alarm.remove(buzzer));
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.alarm.as_fd()
+    }
+
+    pub fn sleep(&self) {
+        self.alarm.wait();
+    }
+
+    pub fn call(&self) {
+        self.is_called.store(1, Ordering::Release);
+        if wakeup::rouse(&self.is_asleep) {
+            self.buzzer.ring();
+        }
+    }
+
+    /// Whether a waker has been used since the last time.
+    #[inline]
+    pub fn take_call(&self) -> bool {
+        self.is_called.load(Ordering::Relaxed) != 0
+            && self.is_called.swap(0, Ordering::Acquire) != 0
+    }
+
+    /// Spares others the system call that would wake the core.
+    pub fn rise(&self, peers: &mut Transport) {
+        self.is_asleep.store(0, Ordering::Relaxed);
+        peers.disarm();
+    }
+
+    /// Makes the descriptor readable as soon as there is anything to do, and by `latest`. False
+    /// if there already was.
+    pub fn arm(
+        &self,
+        worker: &mut Worker,
+        lent: &mut Lent<'_, '_>,
+        latest: Option<Instant>,
+    ) -> bool {
+        self.buzzer.silence();
+        wakeup::doze(&self.is_asleep);
+        let is_quiet = worker.engine.peers.arm() & (worker.attend(lent) == 0);
+        let mut longest = worker.until_next_timer();
+        if worker.engine.is_held_up() {
+            longest = longest.min(NAP);
+        }
+        // A wait may go on past its deadline, and must not spin then.
+        let left =
+            latest.map(|latest| latest.checked_duration_since(Instant::now()).unwrap_or(NAP));
+        let is_armed = is_quiet && self.alarm.set(longest.min(left.unwrap_or(longest)));
+        if !is_armed {
+            self.rise(&mut worker.engine.peers);
+        }
+        is_armed
+    }
+}
+
+impl Wake for WaitSet {
+    fn wake(self: Arc<Self>) {
+        self.call();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.call();
+    }
+}

@@ -1,0 +1,258 @@
+//! Survivors agree on who has survived, while more may die.
+//!
+//! The lowest rank that is left leads. It waits until each member is present or has gone, proposes
+//! those present, and declares that decided once all of them have accepted it or gone. If the
+//! leader goes, the next takes over, and repeats the last proposal that it accepted. Had any been
+//! decided, every survivor would have accepted that one, so all decisions are the same.
+//!
+//! This rests on lost ranks being really gone. Each rank believes only what it has seen itself, so
+//! a network that falls in two gives a group on each side, and no hang.
+
+use std::collections::BTreeMap;
+
+use super::channel::Channel;
+use crate::names::{Peer, Rank};
+use crate::transport::{Route, Transport};
+use crate::wire::collective::{Notice, Stamp, Vote};
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Role {
+    #[default]
+    Undecided,
+    Following(Rank),
+    Gathering,
+    Proposing,
+}
+
+/// One attempt. Votes may come before this core takes part.
+#[derive(Default)]
+struct Sitting {
+    /// In order of rank. Empty until this core takes part.
+    members: Vec<Rank>,
+    role: Role,
+    /// The last of `Present`, `Absent` and `Accept` from each member.
+    heard: BTreeMap<Rank, Vote>,
+    /// Those who wait for an answer from this core.
+    callers: Vec<Peer>,
+    /// What each leader's next proposal leaves out.
+    drafts: BTreeMap<Rank, Vec<Rank>>,
+    /// The last proposal: its leader, and those that it leaves out, in order.
+    accepted: Option<(Rank, Vec<Rank>)>,
+    is_decided: bool,
+    awaited: Vec<Peer>,
+}
+
+pub(crate) enum Decision {
+    /// These members are left out.
+    Without(Vec<Rank>),
+    /// The others have decided without this core.
+    Excluded,
+}
+
+/// The attempts to shrink one group.
+pub(super) struct Agreement {
+    stamp: Stamp,
+    /// The number of those that have been decided.
+    attempt: u32,
+    sitting: Sitting,
+    /// Votes of those who have already started the next.
+    later: Vec<(Peer, u32, Vote)>,
+    /// The last, until it is collected.
+    pub decision: Option<Decision>,
+    is_released: bool,
+}
+
+impl Agreement {
+    pub fn new(group: u64) -> Agreement {
+        let (stamp, sitting) = (Stamp { group, seq: 0 }, Sitting::default());
+        Agreement {
+            stamp,
+            attempt: 0,
+            sitting,
+            later: Vec::new(),
+            decision: None,
+            is_released: false,
+        }
+    }
+
+    pub fn is_sitting(&self) -> bool {
+        !self.sitting.members.is_empty()
+    }
+
+    /// The number of the attempt whose decision is to be collected next.
+    pub fn current(&self) -> u32 {
+        self.attempt - u32::from(self.decision.is_some())
+    }
+
+    /// Takes part, unless an earlier attempt has yet to be collected.
+    pub fn join(&mut self, members: &[Rank]) {
+        if !self.is_sitting() && self.decision.is_none() {
+            self.sitting.members = members.to_vec();
+            self.sitting.members.sort_unstable();
+        }
+    }
+
+    /// This core will take part in no further attempt.
+    pub fn release(&mut self, channel: &mut Channel) {
+        self.is_released = true;
+        if !self.is_sitting() {
+            for peer in std::mem::take(&mut self.sitting).callers {
+                self.send(channel, peer, Vote::Absent);
+            }
+        }
+    }
+
+    pub fn awaited(&self) -> impl Iterator<Item = Peer> {
+        self.sitting.awaited.iter().copied()
+    }
+
+    fn send(&self, channel: &mut Channel, peer: Peer, vote: Vote) {
+        channel.notify(peer, self.stamp, Notice::Shrink { attempt: self.attempt, vote });
+    }
+
+    pub fn on_vote(
+        &mut self,
+        (peer, from): (Peer, Rank),
+        attempt: u32,
+        vote: Vote,
+        channel: &mut Channel,
+    ) {
+        let mut answer = |vote| channel.notify(peer, self.stamp, Notice::Shrink { attempt, vote });
+        let wants_answer = matches!(vote, Vote::Invite | Vote::Present | Vote::Propose);
+        if attempt < self.attempt || (self.is_released && !self.is_sitting()) {
+            if wants_answer {
+                answer(if attempt < self.attempt { Vote::Decided } else { Vote::Absent });
+            }
+            return;
+        }
+        if attempt > self.attempt {
+            return self.later.push((peer, attempt, vote));
+        }
+        let sitting = &mut self.sitting;
+        sitting.callers.extend(wants_answer.then_some(peer));
+        match vote {
+            Vote::Invite => {}
+            Vote::Present if sitting.heard.contains_key(&from) => {}
+            Vote::Present | Vote::Absent | Vote::Accept => _ = sitting.heard.insert(from, vote),
+            Vote::Exclude(rank) => sitting.drafts.entry(from).or_default().push(Rank(rank)),
+            Vote::Propose => {
+                let excluded = sitting.drafts.remove(&from).unwrap_or_default();
+                // A dead leader's proposal may arrive after its successor's.
+                if sitting.accepted.as_ref().is_none_or(|(leader, _)| *leader < from) {
+                    sitting.accepted = Some((from, excluded));
+                    answer(Vote::Accept);
+                }
+            }
+            Vote::Decided => sitting.is_decided = true,
+        }
+    }
+
+    /// To be called after any vote or departure.
+    pub fn advance(&mut self, peers: &mut Transport, channel: &mut Channel) {
+        if !self.is_sitting() {
+            return;
+        }
+        let own = peers.table.rank(Peer::OWN);
+        if !self.sitting.is_decided {
+            match self.sitting.leader(own, peers) {
+                Some(leader) => return self.follow(leader, channel),
+                None if self.lead(own, peers, channel) => {}
+                None => return,
+            }
+        }
+        let mut sitting = std::mem::take(&mut self.sitting);
+        if sitting.role == Role::Proposing {
+            let included = sitting.included(own, peers);
+            sitting.callers.extend(included.into_iter().map(|(_, peer)| peer));
+        }
+        sitting.callers.sort_unstable_by_key(|peer| peer.0);
+        sitting.callers.dedup();
+        sitting.callers.into_iter().for_each(|peer| self.send(channel, peer, Vote::Decided));
+        self.decision = Some(match sitting.accepted {
+            Some((_, excluded)) if !excluded.contains(&own) => Decision::Without(excluded),
+            _ => Decision::Excluded,
+        });
+        self.attempt += 1;
+        for (peer, attempt, vote) in std::mem::take(&mut self.later) {
+            self.on_vote((peer, peers.table.rank(peer)), attempt, vote, channel);
+        }
+    }
+
+    fn follow(&mut self, (rank, peer): (Rank, Peer), channel: &mut Channel) {
+        if std::mem::replace(&mut self.sitting.role, Role::Following(rank)) != Role::Following(rank)
+        {
+            self.send(channel, peer, Vote::Present);
+        }
+    }
+
+    /// Returns whether the proposal is decided.
+    fn lead(&mut self, own: Rank, peers: &mut Transport, channel: &mut Channel) -> bool {
+        let others = self.sitting.included(own, peers);
+        if !matches!(self.sitting.role, Role::Gathering | Role::Proposing) {
+            self.sitting.role = Role::Gathering;
+            others.iter().for_each(|&(_, peer)| self.send(channel, peer, Vote::Invite));
+        }
+        if self.sitting.role == Role::Gathering {
+            let excluded = match self.sitting.accepted.take() {
+                Some((_, excluded)) => excluded,
+                None if self.sitting.has_from_all(&others, Vote::Present) => {
+                    let is_out = |&rank: &Rank| {
+                        rank != own && others.binary_search_by_key(&rank, |other| other.0).is_err()
+                    };
+                    self.sitting.members.iter().copied().filter(is_out).collect()
+                }
+                None => return false,
+            };
+            for &(_, peer) in &others {
+                excluded.iter().for_each(|rank| self.send(channel, peer, Vote::Exclude(rank.0)));
+                self.send(channel, peer, Vote::Propose);
+            }
+            (self.sitting.accepted, self.sitting.role) = (Some((own, excluded)), Role::Proposing);
+        }
+        self.sitting.has_from_all(&others, Vote::Accept)
+    }
+}
+
+impl Sitting {
+    /// The member as a peer, unless it has gone or will not take part. This makes contact.
+    fn live(&self, rank: Rank, peers: &mut Transport) -> Option<Peer> {
+        let peer = peers.reach(rank).ok()?;
+        let is_there = peers.table.route(peer) != Route::Gone;
+        (is_there && self.heard.get(&rank) != Some(&Vote::Absent)).then_some(peer)
+    }
+
+    /// The first live member before `own`. For each that has gone, more of those after it are
+    /// watched too, so that the death of a whole host does not cost a time-out for each rank.
+    fn leader(&mut self, own: Rank, peers: &mut Transport) -> Option<(Rank, Peer)> {
+        const WATCHED_FOR_EACH: usize = 128;
+        let (mut candidates, mut wanted) = (Vec::new(), 1);
+        for &rank in self.members.iter().take_while(|&&rank| rank != own) {
+            match self.live(rank, peers) {
+                Some(peer) => candidates.push((rank, peer)),
+                None if candidates.is_empty() => wanted += WATCHED_FOR_EACH,
+                None => {}
+            }
+            if candidates.len() == wanted {
+                break;
+            }
+        }
+        self.awaited = candidates.iter().map(|&(_, peer)| peer).collect();
+        candidates.first().copied()
+    }
+
+    /// The other live members, less any that the last proposal leaves out.
+    fn included(&self, own: Rank, peers: &mut Transport) -> Vec<(Rank, Peer)> {
+        let excluded = self.accepted.as_ref().map_or(&[][..], |(_, excluded)| excluded);
+        let others = self
+            .members
+            .iter()
+            .filter(|&rank| *rank != own && excluded.binary_search(rank).is_err());
+        others.filter_map(|&rank| Some((rank, self.live(rank, peers)?))).collect()
+    }
+
+    fn has_from_all(&mut self, others: &[(Rank, Peer)], vote: Vote) -> bool {
+        let missing = others.iter().filter(|(rank, _)| self.heard.get(rank) != Some(&vote));
+        self.awaited = missing.map(|&(_, peer)| peer).collect();
+        self.awaited.is_empty()
+    }
+}

@@ -1,0 +1,483 @@
+//! Groups, and collectives as schedules of transfers.
+//!
+//! A call becomes a `plan`, which a `task` runs, or for a start a `sprint`. The `board` numbers
+//! each group's calls and revokes it when one fails. Frames come in through the `inbox`, and
+//! `stalls` finds the failures that no frame shows. Collectives have their own frames and credit,
+//! so nothing that the program sends or leaves unreceived can touch them.
+
+mod agreement;
+mod board;
+mod buffers;
+mod call;
+mod channel;
+mod fast_path;
+mod group;
+mod inbox;
+mod layout;
+mod plan;
+mod stalls;
+mod task;
+mod tasks;
+mod unexpected;
+mod verdict;
+
+use std::sync::Arc;
+
+pub(crate) use agreement::Decision;
+pub(crate) use call::{Kind, Lengths, Order, fingerprint};
+pub(crate) use layout::Layout;
+#[cfg(test)]
+pub(crate) use plan::Tuning;
+pub(crate) use tasks::TaskId;
+
+use crate::counters::Counters;
+use crate::error::{Error, Result};
+use crate::memory::Erased;
+use crate::names::{Peer, Rank};
+use crate::protocol::tagged::{Lent, Limits};
+use crate::reduction::Method;
+use crate::time::Time;
+use crate::transport::{Flow, PeerTable, Route, Transport};
+use crate::wire::collective::{Call, Cause, Raw, Why};
+use agreement::Agreement;
+use board::Board;
+use call::mix;
+use group::Group;
+use inbox::{Arrival, News};
+use tasks::{Key, State};
+
+/// Names a group on this core, from when it is expected until it is released.
+#[derive(Clone, Copy)]
+pub(crate) struct GroupId {
+    slot: usize,
+    /// The same on every member.
+    id: u64,
+}
+
+impl GroupId {
+    pub const WORLD: GroupId = GroupId { slot: 0, id: 0 };
+}
+
+pub(crate) struct Collectives {
+    board: Board,
+    news: Vec<(Peer, u64, News)>,
+    /// The ids of the groups that this core is shrinking.
+    shrinking: Vec<u64>,
+    /// Waits end when one of these groups fails.
+    pub watched: Vec<GroupId>,
+    next_tick: Time,
+    /// The housekeeper is taking this turn, and must run none of the program's code.
+    pub is_standing_in: bool,
+}
+
+impl Collectives {
+    pub fn new(world: Arc<Layout>, me: usize, limits: Limits, counters: &Counters) -> Collectives {
+        let mut board = Board::new(limits, counters);
+        let slot = board.groups.find_or_add(GroupId::WORLD.id);
+        board.groups.slots[slot].seat = Some((world, me));
+        Collectives {
+            board,
+            news: Vec::with_capacity(16),
+            shrinking: Vec::new(),
+            watched: Vec::new(),
+            next_tick: Time::default(),
+            is_standing_in: false,
+        }
+    }
+
+    /// Takes in a frame. `None` if it is impossible.
+    #[inline(never)]
+    pub fn on_frame(&mut self, peer: Peer, raw: Raw<'_>, lent: &mut Lent<'_, '_>) -> Option<Flow> {
+        Arrival { board: &mut self.board, news: &mut self.news, peer, stamp: raw.stamp }
+            .take(raw, lent)
+    }
+
+    /// Acts on what the poll brought, and packs what is due. Returns how much there was to do.
+    #[inline]
+    pub fn advance(&mut self, now: Time, peers: &mut Transport, lent: &mut Lent<'_, '_>) -> usize {
+        if now >= self.next_tick {
+            self.next_tick = now + stalls::TICK;
+            stalls::check(&mut self.board, &peers.table, &mut self.news);
+            self.deliberate(peers);
+        }
+        if self.is_idle() && peers.table.departures.is_empty() { 0 } else { self.work(peers, lent) }
+    }
+
+    #[inline(never)]
+    fn work(&mut self, peers: &mut Transport, lent: &mut Lent<'_, '_>) -> usize {
+        let mut work = self.news.len();
+        for at in 0..work {
+            self.act_on(self.news[at], peers);
+        }
+        self.news.clear();
+        let has_news = work > 0 || !peers.table.departures.is_empty();
+        // What a lost peer sent before its end may be all that a call needs.
+        work += self.board.run(peers, lent, !self.is_standing_in);
+        for at in 0..peers.table.departures.len() {
+            if peers.table.departures[at].is_loss {
+                self.board.on_loss(
+                    peers.table.departures[at].peer,
+                    !self.watched.is_empty(),
+                    peers,
+                );
+            }
+        }
+        if has_news {
+            self.deliberate(peers);
+        }
+        work + self.board.channel.pack(peers)
+    }
+
+    #[cold]
+    fn act_on(&mut self, (peer, id, news): (Peer, u64, News), peers: &mut Transport) {
+        let (board, ranks) =
+            (&mut self.board, [Peer::OWN, peer].map(|peer| peers.table.rank(peer)));
+        let slot = board.groups.find(id);
+        match (news, slot) {
+            (News::Vote { attempt, vote }, _) => {
+                let mut forgotten = Agreement::new(id);
+                let group = slot.map(|slot| &mut board.groups.slots[slot]);
+                let is_released = group.as_ref().is_none_or(|group| group.is_released);
+                let agreement = group.map_or(&mut forgotten, Group::agreement);
+                if is_released {
+                    agreement.release(&mut board.channel);
+                }
+                agreement.on_vote((peer, ranks[1]), attempt, vote, &mut board.channel);
+            }
+            (_, None) => {}
+            (News::Differs { seq, theirs, own }, Some(slot)) => {
+                let forgotten = Cause::Past { seq, ranks: ranks.map(|rank| rank.0) };
+                let cause = own.map_or(forgotten, |own| Cause::of_calls(seq, ranks, [own, theirs]));
+                board.revoke(slot, seq, cause, peers);
+            }
+            (News::Revoked { from, cause }, Some(slot)) => board.revoke(slot, from, cause, peers),
+            (News::Dropped { seq }, Some(slot)) => {
+                // All that it ever sent came before this.
+                let task = board.groups.slots[slot].task(seq).map(|id| &board.tasks[id].task);
+                if task.is_some_and(|task| task.awaited().any(|awaited| awaited == peer)) {
+                    board.revoke(slot, seq, Cause::Left { rank: ranks[1].0 }, peers);
+                }
+            }
+            (News::Closing, Some(slot)) => board.review(slot, peers),
+        }
+    }
+
+    fn deliberate(&mut self, peers: &mut Transport) {
+        let Board { groups, channel, .. } = &mut self.board;
+        self.shrinking.retain(|&id| {
+            groups.find(id).is_some_and(|slot| {
+                groups.slots[slot].agreement().advance(peers, channel);
+                groups.slots[slot].is_shrinking()
+            })
+        });
+    }
+
+    /// Whether nothing can be done until a frame arrives.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.board.tasks.woken().is_empty() && self.news.is_empty() && !self.board.channel.is_busy()
+    }
+
+    /// The peers that a call or an agreement is waiting for.
+    pub fn awaited(&self) -> impl Iterator<Item = Peer> {
+        let calls = self.board.groups.running().flat_map(|id| self.board.tasks[id].task.awaited());
+        let agreements =
+            self.board.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
+        calls.chain(agreements.flat_map(Agreement::awaited))
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = TaskId> {
+        self.board.groups.running()
+    }
+
+    /// The number, the call and an awaited peer of a collective, unless it has ended.
+    pub fn subject(&self, id: TaskId) -> Option<(u64, Call, Option<Peer>)> {
+        let task = &self.board.tasks[id].task;
+        (!self.has_ended(id)).then(|| (task.seq, task.plan.call, task.awaited().next()))
+    }
+
+    // Calls.
+
+    /// The task for a blocking call, which is planned unless it was made lately.
+    #[inline(always)]
+    pub fn recall(
+        &mut self,
+        group: GroupId,
+        order: &Order<'_>,
+        lengths: Lengths,
+        peers: &mut Transport,
+    ) -> Result<TaskId> {
+        let key = Key { group: group.id, shape: order.shape(), width: order.form.width, lengths };
+        match self.board.tasks.recall(key) {
+            Some(id) => Ok(id),
+            None => self.plan_blocking(group, order, key, peers),
+        }
+    }
+
+    #[inline(never)]
+    fn plan_blocking(
+        &mut self,
+        group: GroupId,
+        order: &Order<'_>,
+        key: Key,
+        peers: &mut Transport,
+    ) -> Result<TaskId> {
+        let id = self.board.tasks.evict();
+        let planned = self.board.plan((id, group.slot), order, key.lengths, peers);
+        planned.inspect_err(|error| self.refuse(group, error, peers))?;
+        if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
+            self.board.tasks.remember(id, key);
+        }
+        Ok(id)
+    }
+
+    /// Runs a blocking call the short way, and returns whether that finished it. If not, the call
+    /// has begun, and needs turns to which its slices are lent.
+    #[inline(always)]
+    pub fn try_run(
+        &mut self,
+        id: TaskId,
+        lent: &mut Lent<'_, '_>,
+        peers: &mut Transport,
+        is_patient: impl FnMut() -> bool,
+    ) -> bool {
+        fast_path::begin(&mut self.board, id, lent, peers, is_patient)
+    }
+
+    /// Takes a started task as far as the short way leads.
+    pub fn hurry(&mut self, id: TaskId, peers: &mut Transport, is_patient: impl FnMut() -> bool) {
+        fast_path::resume(&mut self.board, id, peers, is_patient);
+    }
+
+    /// A task that can be started many times.
+    pub fn prepare(
+        &mut self,
+        group: GroupId,
+        order: &Order<'_>,
+        lengths: Lengths,
+        peers: &mut Transport,
+    ) -> Result<TaskId> {
+        let id = self.board.tasks.take();
+        let planned = self.board.plan((id, group.slot), order, lengths, peers);
+        planned.map(|()| id).inspect_err(|_| self.board.tasks.recycle(id))
+    }
+
+    /// The task is not running, and the vectors have the lengths that it was prepared for.
+    pub fn start(&mut self, id: TaskId, vectors: [Erased; 2], peers: &mut Transport) {
+        self.board.tasks[id].vectors = vectors;
+        fast_path::begin(&mut self.board, id, &mut Lent::Nothing, peers, || false);
+    }
+
+    /// This rank cannot make the group's next call, and the others must not wait for it.
+    #[cold]
+    pub fn refuse(&mut self, group: GroupId, error: &Error, peers: &mut Transport) {
+        let why =
+            if matches!(error, Error::OutOfMemory { .. }) { Why::Memory } else { Why::Argument };
+        self.board.give_up(group.slot, None, why, peers);
+    }
+
+    #[inline]
+    pub fn has_ended(&self, id: TaskId) -> bool {
+        self.board.tasks[id].state != State::Running
+    }
+
+    /// Ends a task now, if it has not ended. If a watched group has failed, that is the cause.
+    #[cold]
+    pub fn abort(&mut self, id: TaskId, why: Why, peers: &mut Transport) {
+        if !self.has_ended(id) {
+            let (slot, seq) = (self.board.tasks[id].group, self.board.tasks[id].task.seq);
+            match self
+                .failed_watch(Some(id))
+                .and_then(|failed| self.board.groups.slots[failed].revocation)
+            {
+                Some(known) => self.board.revoke(slot, seq, known.cause, peers),
+                None => self.board.give_up(slot, Some(seq), why, peers),
+            }
+        }
+    }
+
+    /// A task's own group ends it in good time anyway.
+    fn failed_watch(&self, waited_for: Option<TaskId>) -> Option<usize> {
+        let own = waited_for.map(|id| self.board.tasks[id].group);
+        let mut slots = self.watched.iter().map(|group| group.slot);
+        slots.find(|&slot| Some(slot) != own && self.board.groups.slots[slot].has_failed())
+    }
+
+    /// The error of a watched group that has failed.
+    pub fn alarm(&mut self, waited_for: Option<TaskId>, peers: &mut Transport) -> Option<Error> {
+        let slot = self.failed_watch(waited_for)?;
+        self.board.report(slot, peers)
+    }
+
+    /// How a task ended, and its vectors.
+    pub fn collect(&mut self, id: TaskId, peers: &mut Transport) -> (Result<()>, &mut [Erased; 2]) {
+        (self.board.collect(id, peers), &mut self.board.tasks[id].vectors)
+    }
+
+    /// Frees a prepared task, once it has ended.
+    pub fn discard(&mut self, id: TaskId) {
+        match self.has_ended(id) {
+            true => self.board.tasks.recycle(id),
+            false => self.board.tasks[id].is_detached = true,
+        }
+        self.board.tasks.retired.clear();
+    }
+
+    // Groups.
+
+    /// Makes ready for the group that the next call on `parent` will give those with this colour.
+    /// Nobody can finish that call and use the group before all have done so.
+    pub fn expect(
+        &mut self,
+        parent: GroupId,
+        colour: u64,
+        peers: &mut Transport,
+    ) -> Result<GroupId> {
+        let group = &self.board.groups.slots[parent.slot];
+        let (next, is_barred) = (group.next, group.bars(group.next));
+        // A call that is barred takes no number, so the id would not be a new one.
+        match is_barred.then(|| self.board.report(parent.slot, peers)).flatten() {
+            Some(error) => Err(error),
+            None => Ok(self.add(mix(mix(parent.id, next), colour))),
+        }
+    }
+
+    /// Makes ready for a group that has no parent. `None` if its label is in use.
+    pub fn expect_labelled(&mut self, members: &[Rank], label: u64) -> Option<GroupId> {
+        // No call of the world's has this number.
+        let origin = mix(mix(GroupId::WORLD.id, u64::MAX - 1), label);
+        let id = members.iter().map(|member| member.0.into()).fold(origin, mix);
+        // Unlike any other id, this one may have been a group's before.
+        self.board.tasks.forget(id);
+        self.board.groups.find(id).is_none().then(|| self.add(id))
+    }
+
+    fn add(&mut self, id: u64) -> GroupId {
+        GroupId { slot: self.board.groups.find_or_add(id), id }
+    }
+
+    /// Gives an expected group its members.
+    pub fn form(&mut self, group: GroupId, layout: Arc<Layout>, me: usize, peers: &mut Transport) {
+        let table = &peers.table;
+        let known = layout.ranks.iter().filter_map(|&rank| table.find(rank));
+        let gone = known.filter(|&peer| table.route(peer) == Route::Gone);
+        let loss = gone
+            .map(|peer| Cause::of_departure(peer, table))
+            .find(|cause| matches!(cause, Cause::Lost { .. }));
+        self.board.groups.slots[group.slot].seat = Some((layout, me));
+        loss.into_iter().for_each(|cause| self.board.revoke(group.slot, 0, cause, peers));
+        self.board.spread(group.slot, peers);
+    }
+
+    /// An expected group will not be formed here. Where it is, it fails as `parent` did.
+    pub fn abandon(&mut self, group: GroupId, parent: GroupId) {
+        if let Some(known) = self.board.groups.slots[parent.slot].revocation {
+            self.board.revoke_here(group.slot, 0, known.cause);
+        }
+        self.release(group);
+    }
+
+    /// Fails every call of the group, on every member.
+    pub fn revoke(&mut self, group: GroupId, peers: &mut Transport) {
+        self.board.give_up(group.slot, Some(0), Why::Asked, peers);
+    }
+
+    /// The program will make no more calls on the group. Nothing is sent before the next turn, so
+    /// this is harmless in a forked child.
+    pub fn release(&mut self, group: GroupId) {
+        self.board.groups.slots[group.slot].is_released = true;
+        self.news.push((Peer::OWN, group.id, News::Closing));
+        let Some(agreement) = &mut self.board.groups.slots[group.slot].agreement else { return };
+        agreement.release(&mut self.board.channel);
+        if agreement.is_sitting() || agreement.decision.is_some() {
+            let successor = successor(group, agreement);
+            let successor = self.add(successor);
+            self.release(successor);
+        }
+    }
+
+    /// Starts to agree on the group's survivors, or goes on with that. Returns their expected
+    /// group.
+    pub fn shrink(&mut self, group: GroupId, members: &Layout, peers: &mut Transport) -> GroupId {
+        self.board.give_up(group.slot, None, Why::Shrink, peers);
+        let revocation = &mut self.board.groups.slots[group.slot].revocation;
+        revocation.iter_mut().for_each(|revocation| revocation.is_reported = true);
+        let agreement = self.board.groups.slots[group.slot].agreement();
+        agreement.join(&members.ranks);
+        let successor = successor(group, agreement);
+        self.shrinking.push(group.id);
+        self.deliberate(peers);
+        self.add(successor)
+    }
+
+    pub fn take_decision(&mut self, group: GroupId) -> Option<Decision> {
+        self.board.groups.slots[group.slot].agreement().decision.take()
+    }
+
+    // Closing.
+
+    /// This core is about to count as lost, which is all that the others need to hear.
+    pub fn fail(&mut self, table: &PeerTable) {
+        let rank = table.rank(Peer::OWN).0;
+        for slot in self.board.groups.those(|_| true) {
+            self.board.revoke_here(slot, 0, Cause::Lost { rank, witness: rank });
+            let revocation = &mut self.board.groups.slots[slot].revocation;
+            revocation.iter_mut().for_each(|revocation| revocation.is_spread = true);
+        }
+    }
+
+    /// Releases every group. Those that are revoked say so once more, to any new contacts.
+    pub fn close(&mut self, peers: &mut Transport) {
+        for slot in self.board.groups.those(|group| group.seat.is_some()) {
+            let group = &mut self.board.groups.slots[slot];
+            let id = group.id;
+            if let Some(known) = group.revocation.as_mut().filter(|known| known.is_reported) {
+                known.is_spread = false;
+                self.board.spread(slot, peers);
+            }
+            self.release(GroupId { slot, id });
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.board.running == 0
+    }
+
+    /// A mismatch in a call of this core's that the program has not been told of.
+    pub fn unreported(&self, table: &PeerTable) -> Option<Error> {
+        self.board
+            .groups
+            .slots
+            .iter()
+            .find_map(|(_, group)| group.unreported())
+            .map(|cause| cause.error(table))
+    }
+
+    /// A peer that one of the program's calls is still waiting for.
+    pub fn unfinished(&self) -> Option<Peer> {
+        let tasks = self.board.groups.running().map(|id| &self.board.tasks[id].task);
+        tasks
+            .filter(|task| task.plan.call.closer().is_none())
+            .find_map(|task| task.awaited().next())
+    }
+
+    #[cfg(test)]
+    pub fn tune(&mut self, tuning: Tuning) {
+        self.board.tuning = tuning;
+    }
+
+    pub fn next_timer(&self) -> Time {
+        if self.is_finished() && self.shrinking.is_empty() { Time::NEVER } else { self.next_tick }
+    }
+
+    /// The groups and early frames that are held.
+    #[cfg(test)]
+    pub fn holds(&self) -> (usize, bool) {
+        (self.board.groups.slots.len(), !self.board.stash.is_empty())
+    }
+}
+
+/// The id of the group that the current attempt to shrink `group` gives.
+fn successor(group: GroupId, agreement: &Agreement) -> u64 {
+    mix(mix(group.id, u64::MAX), agreement.current().into())
+}

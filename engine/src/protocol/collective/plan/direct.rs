@@ -1,0 +1,68 @@
+//! Blocks that go straight to their owners: those that are long, or whose counts only the two ends
+//! know. An empty block is sent like any other, so that its count is checked too.
+
+use std::ops::Range;
+
+use super::builder::{Blocks, Builder};
+use super::team::Team;
+use crate::protocol::collective::buffers::Span;
+
+/// How many peers a member deals with in one round, which bounds what converges on it.
+const AT_ONCE: usize = 8;
+
+/// The distances to all others, a round at a time.
+fn rounds(team: Team<'_>) -> impl Iterator<Item = Range<usize>> {
+    (1..team.size).step_by(AT_ONCE).map(move |first| first..team.size.min(first + AT_ONCE))
+}
+
+/// The root has `whole`.
+pub(super) fn gather(
+    b: &mut Builder<'_>,
+    (team, root): (Team<'_>, usize),
+    blocks: Blocks<'_>,
+    (own, whole): (Span, Option<Span>),
+) {
+    let Some(whole) = whole else { return b.send(team, root, own) };
+    for round in rounds(team) {
+        round
+            .map(|d| team.after(d))
+            .for_each(|from| b.receive(team, from, blocks.one(whole, from)));
+        b.wait();
+    }
+    b.copy(own, blocks.one(whole, root));
+}
+
+/// The root has `whole`.
+pub(super) fn scatter(
+    b: &mut Builder<'_>,
+    (team, root): (Team<'_>, usize),
+    blocks: Blocks<'_>,
+    (own, whole): (Span, Option<Span>),
+) {
+    let Some(whole) = whole else { return b.receive(team, root, own) };
+    for round in rounds(team) {
+        round.map(|d| team.after(d)).for_each(|to| b.send(team, to, blocks.one(whole, to)));
+        b.wait();
+    }
+    b.copy(blocks.one(whole, root), own);
+}
+
+pub(super) fn alltoall(
+    b: &mut Builder<'_>,
+    team: Team<'_>,
+    (sent, mut input): (Blocks<'_>, Span),
+    (received, output): (Blocks<'_>, Span),
+) {
+    if input == output {
+        input = b.scratch(output.len);
+        b.copy(output, input);
+    }
+    for round in rounds(team) {
+        round.clone().map(|d| team.after(d)).for_each(|to| b.send(team, to, sent.one(input, to)));
+        for from in round.map(|distance| team.before(distance)) {
+            b.receive(team, from, received.one(output, from));
+        }
+        b.wait();
+    }
+    b.copy(sent.one(input, team.me), received.one(output, team.me));
+}

@@ -1,0 +1,119 @@
+//! Transfers that began before this core had reached their round.
+
+use slab::Slab;
+
+use super::call::mix;
+use super::channel::Channel;
+use crate::memory::{Chains, Store, Stored};
+use crate::names::Peer;
+use crate::protocol::tagged::Cursor;
+use crate::wire::collective::{Opening, Signature, Stamp};
+use crate::wire::frame::EAGER_MAX;
+
+struct Early {
+    stamp: Stamp,
+    peer: Peer,
+    signature: Signature,
+    /// The bytes, or the length that was offered.
+    body: Result<Stored, u64>,
+}
+
+pub(super) struct Unexpected {
+    entries: Slab<Early>,
+    /// By stamp and peer, and by stamp alone.
+    by_peer: Chains,
+    by_stamp: Chains,
+    store: Store,
+    /// A kernel needs its operand in one piece.
+    joined: Vec<u8>,
+}
+
+#[inline]
+fn hash(stamp: Stamp, peer: Option<Peer>) -> u32 {
+    let peer = peer.map_or(0, |peer| u64::from(peer.0));
+    mix(stamp.group, u64::from(stamp.seq) | peer << 32) as u32
+}
+
+impl Unexpected {
+    pub fn new(bytes: u64, reserve: usize) -> Unexpected {
+        Unexpected {
+            entries: Slab::with_capacity(reserve),
+            by_peer: Chains::new(reserve),
+            by_stamp: Chains::new(reserve),
+            store: Store::new(bytes),
+            joined: Vec::with_capacity(EAGER_MAX),
+        }
+    }
+
+    pub fn put(&mut self, stamp: Stamp, peer: Peer, signature: Signature, opening: Opening<'_>) {
+        let mut cursor = Cursor::default();
+        let body = match opening {
+            Opening::Whole(bytes) => {
+                Ok(self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out)))
+            }
+            Opening::Offer(len) => Err(len),
+        };
+        let entry = self.entries.insert(Early { stamp, peer, signature, body });
+        self.by_peer.push(entry, hash(stamp, Some(peer)));
+        self.by_stamp.push(entry, hash(stamp, None));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Whether anything has come for this call.
+    #[inline]
+    pub fn holds(&self, stamp: Stamp) -> bool {
+        !self.is_empty() && self.senders(stamp).next().is_some()
+    }
+
+    /// Who has sent something for this call, and with what signature.
+    pub fn senders(&self, stamp: Stamp) -> impl Iterator<Item = (Peer, Signature)> {
+        let entries = self.by_stamp.candidates(hash(stamp, None)).map(|entry| &self.entries[entry]);
+        entries.filter(move |early| early.stamp == stamp).map(|early| (early.peer, early.signature))
+    }
+
+    /// The oldest from `peer` for this call.
+    #[inline]
+    pub fn take(
+        &mut self,
+        stamp: Stamp,
+        peer: Peer,
+        channel: &mut Channel,
+    ) -> Option<(Signature, Opening<'_>)> {
+        if self.is_empty() {
+            return None;
+        }
+        let is_it =
+            |&entry: &usize| (self.entries[entry].stamp, self.entries[entry].peer) == (stamp, peer);
+        let entry = self.by_peer.candidates(hash(stamp, Some(peer))).find(is_it)?;
+        Some(self.remove(entry, channel))
+    }
+
+    fn remove(&mut self, entry: usize, channel: &mut Channel) -> (Signature, Opening<'_>) {
+        self.by_peer.remove(entry);
+        self.by_stamp.remove(entry);
+        let Early { peer, signature, body, .. } = self.entries.remove(entry);
+        match body {
+            Ok(stored) => {
+                channel.free(peer, stored.len());
+                self.joined.clear();
+                self.store.drain(stored, |piece| self.joined.extend_from_slice(piece));
+                (signature, Opening::Whole(&self.joined))
+            }
+            Err(len) => (signature, Opening::Offer(len)),
+        }
+    }
+
+    /// Drops what belongs to calls that will never take it.
+    pub fn purge(&mut self, channel: &mut Channel, is_void: impl Fn(Stamp) -> bool) {
+        if !self.is_empty() {
+            let void = self.entries.iter().filter(|(_, early)| is_void(early.stamp));
+            for entry in void.map(|(entry, _)| entry).collect::<Vec<_>>() {
+                self.remove(entry, channel);
+            }
+        }
+    }
+}

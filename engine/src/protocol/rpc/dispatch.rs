@@ -1,0 +1,188 @@
+//! The program's handlers and callbacks, and running them. They stay with the core, which lends
+//! them to a turn, so the housekeeper never has them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use slab::Slab;
+
+use super::Calls;
+use super::Failure;
+use super::caller::CompletionTarget;
+use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Place};
+use super::names::{PeerEvent, Procedure};
+use super::server::{CallId, Served, Stage};
+use crate::counters::Counter;
+use crate::transport::shm::SendRings;
+use crate::wire::frame::EAGER_MAX;
+use crate::wire::rpc::Body;
+
+type Listener = Box<dyn FnMut(PeerEvent, &mut Context<'_>)>;
+
+#[derive(Default)]
+pub(crate) struct Handlers {
+    /// In order of procedure.
+    table: Vec<(Procedure, Box<dyn Handler>)>,
+    callbacks: Slab<Callback>,
+    pub listener: Option<Listener>,
+}
+
+fn find(
+    table: &mut [(Procedure, Box<dyn Handler>)],
+    procedure: Procedure,
+) -> Result<&mut dyn Handler, Failure> {
+    let Ok(at) = table.binary_search_by_key(&procedure, |known| known.0) else {
+        let has_any =
+            |bits: u32| table.iter().any(|known| known.0.0 >> bits == procedure.0 >> bits);
+        return Err(match (has_any(32), has_any(16)) {
+            (false, _) => Failure::UnknownClass,
+            (true, false) => Failure::UnknownVersion,
+            (true, true) => Failure::UnknownMethod,
+        });
+    };
+    Ok(&mut *table[at].1)
+}
+
+/// The panic has been reported by its hook.
+#[inline(always)]
+fn guarded<T>(code: impl FnOnce() -> T) -> Result<T, Failure> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(|_| Failure::Panicked)
+}
+
+impl Handlers {
+    /// Replaces any that the procedure has. `None` leaves it without.
+    pub fn set(&mut self, procedure: Procedure, handler: Option<Box<dyn Handler>>) {
+        self.table.retain(|known| known.0 != procedure);
+        self.table.extend(handler.map(|handler| (procedure, handler)));
+        self.table.sort_by_key(|known| known.0);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn context<'a>(
+        &'a mut self,
+        calls: &'a mut Calls,
+        outlets: Option<&'a mut SendRings>,
+    ) -> Context<'a> {
+        Context { calls, callbacks: &mut self.callbacks, outlets }
+    }
+
+    /// Runs a request. With `is_open`, the server has a record of it.
+    #[inline(always)]
+    pub(super) fn run(
+        &mut self,
+        (calls, outlets): (&mut Calls, Option<&mut SendRings>),
+        (call, is_open): (CallId, bool),
+        (procedure, is_one_way): (Procedure, bool),
+        request: Place<'_>,
+    ) {
+        let mut is_settled = false;
+        let outcome = find(&mut self.table, procedure).map(|handler| {
+            calls.server.counters.bump(Counter::CallsServed);
+            let context = Context { calls: &mut *calls, callbacks: &mut self.callbacks, outlets };
+            let call =
+                Call { context, call, procedure, is_one_way, is_open, is_settled: &mut is_settled };
+            guarded(|| handler.handle(Bytes(request), call))
+        });
+        if !(is_settled && outcome == Ok(Ok(()))) {
+            conclude(calls, call, (is_settled, is_one_way), outcome);
+        }
+    }
+
+    /// Runs all that has been waiting for the program, and returns how much that was.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, calls: &mut Calls) -> usize {
+        let mut count = 0;
+        while let Some(event) = calls.lanes.events.as_mut().and_then(|events| events.pop_front()) {
+            let context = &mut Context { calls, callbacks: &mut self.callbacks, outlets: None };
+            let _ = guarded(|| self.listener.as_mut().map(|listener| listener(event, context)));
+            count += 1;
+        }
+        while let Some(call) = calls.server.backlog.pop_front() {
+            self.take_up(calls, call);
+            count += 1;
+        }
+        // One that fails at once and starts another must not keep the core here.
+        for _ in 0..calls.caller.ended.len() {
+            let ended = calls.caller.ended.pop_front().map(|id| calls.caller.collect(id));
+            if let Some((CompletionTarget::Callback(number), outcome, bytes)) = ended {
+                let callback = self.callbacks.remove(number);
+                let _ = guarded(|| {
+                    callback.run(outcome.map(|()| bytes.into()), &mut self.context(calls, None))
+                });
+                count += 1;
+            }
+        }
+        count
+    }
+
+    fn take_up(&mut self, calls: &mut Calls, call: CallId) {
+        // A caller that uses an id again after cancelling has it in the backlog twice.
+        let waits = |served: &&mut Served| matches!(served.stage, Stage::Offered(_) | Stage::Ready);
+        let Some(served) = calls.server.open.get_mut(&call).filter(waits) else { return };
+        let (terms, mut bytes) =
+            ((served.procedure, served.is_one_way), std::mem::take(&mut served.bytes));
+        let Stage::Offered(len) = served.stage else {
+            served.stage = Stage::Running;
+            let request = match served.given.take() {
+                Some((buffer, _)) => Place::Given(buffer),
+                None if bytes.len() > EAGER_MAX => Place::Long(&mut bytes),
+                None => Place::Short(&bytes),
+            };
+            self.run((calls, None), (call, true), terms, request);
+            return calls.server.spare.put(bytes);
+        };
+        let head = Head { bytes: &bytes, len, peer: call.peer, call };
+        let admitted = find(&mut self.table, terms.0).and_then(|handler| {
+            match guarded(|| handler.admit(&head))??.try_into_vec() {
+                Ok(room) => {
+                    served.bytes =
+                        if room.capacity() > 0 { room } else { calls.server.spare.long(len) };
+                    served.bytes.clear();
+                    served.bytes.try_reserve_exact(len).map_err(|_| Failure::Overloaded)
+                }
+                Err(room) if room.len() < len => Err(Failure::TooLarge),
+                Err(mut room) => {
+                    room.truncate(len);
+                    served.given = Some((room, 0));
+                    Ok(())
+                }
+            }
+        });
+        match admitted {
+            Ok(()) => {
+                served.stage = Stage::Receiving(len);
+                served.append(&bytes, len);
+                calls.lanes.queue(call.peer.peer(), call.id, Body::Accept);
+            }
+            Err(failure) => calls.server.fail(&mut calls.lanes, call, failure),
+        }
+        calls.server.spare.put(bytes);
+    }
+}
+
+/// Ends a call whose handler was missing, panicked or did not answer.
+#[cold]
+fn conclude(
+    calls: &mut Calls,
+    call: CallId,
+    (is_settled, is_one_way): (bool, bool),
+    outcome: Result<Result<(), Failure>, Failure>,
+) {
+    let Calls { server, lanes, .. } = calls;
+    if is_settled {
+        // What it deferred has gone with its stack.
+        if server.is_running(call) {
+            server.fail(lanes, call, Failure::Panicked);
+        }
+        return;
+    }
+    server.close(call);
+    match outcome {
+        Err(unknown) => server.refuse(lanes, call, unknown, false),
+        Ok(Ok(())) if is_one_way => lanes.answer(call.peer, call.id, Body::Reply(&[])),
+        Ok(ran) => server.refuse(lanes, call, ran.err().unwrap_or(Failure::Unanswered), true),
+    }
+}

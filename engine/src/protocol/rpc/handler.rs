@@ -1,0 +1,361 @@
+//! What a handler is given, and what it can do.
+
+use std::fmt;
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::Calls;
+use super::Failure;
+use super::caller::{CompletionTarget, Terms};
+use super::names::{PeerId, Procedure};
+use super::orphans::{Orphan, Orphans};
+use super::server::{CallId, Reply, Stage};
+use crate::error::Result;
+use crate::memory::{Buffer, SharedBuffer};
+use crate::time::{Time, nanos};
+use crate::transport::shm::SendRings;
+use crate::wire::frame::EAGER_MAX;
+use crate::wire::rpc::Body;
+
+/// Serves one procedure. Any `FnMut(Bytes, Call)` is one.
+///
+/// It runs on its core's thread, and must not block. If it panics, its call fails.
+pub trait Handler: 'static {
+    /// Handles a request that has arrived whole.
+    fn handle(&mut self, request: Bytes<'_>, call: Call<'_>);
+
+    /// Sees the start of a request of more than 8 KiB, before the rest is sent. Returns the buffer
+    /// for all of it, or refuses it. A vector is grown if it has too little room, and any other
+    /// buffer must be long enough. If the call ends before its handler runs, the buffer is dropped.
+    fn admit(&mut self, _head: &Head<'_>) -> Result<Buffer, Failure> {
+        Ok(Buffer::default())
+    }
+}
+
+impl<F: FnMut(Bytes<'_>, Call<'_>) + 'static> Handler for F {
+    #[inline]
+    fn handle(&mut self, request: Bytes<'_>, call: Call<'_>) {
+        self(request, call);
+    }
+}
+
+/// The start of a long request.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Head<'a> {
+    /// Its first 256 bytes.
+    pub bytes: &'a [u8],
+    /// The length of all of it.
+    pub len: usize,
+    /// Who sends it.
+    pub peer: PeerId,
+    /// What [`Context::abort`] takes.
+    pub call: CallId,
+}
+
+/// A request, which is used like a slice. A short one usually lies where the fabric put it.
+#[derive(Debug)]
+pub struct Bytes<'a>(pub(super) Place<'a>);
+
+#[derive(Debug)]
+pub(super) enum Place<'a> {
+    Short(&'a [u8]),
+    /// The buffer is used again, unless the handler takes it.
+    Long(&'a mut Vec<u8>),
+    Given(Buffer),
+}
+
+impl Bytes<'_> {
+    /// Keeps it past the handler's return. Only a short one is copied.
+    pub fn into_buffer(self) -> Buffer {
+        match self.0 {
+            Place::Short(bytes) => bytes.to_vec().into(),
+            Place::Long(bytes) => std::mem::take(bytes).into(),
+            Place::Given(buffer) => buffer,
+        }
+    }
+}
+
+impl Deref for Bytes<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Place::Short(bytes) => bytes,
+            Place::Long(bytes) => bytes,
+            Place::Given(buffer) => buffer,
+        }
+    }
+}
+
+/// Names a call that [`Context::call`] has started. Dropping it does nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Started {
+    peer: PeerId,
+    id: u64,
+}
+
+/// Takes the ends of many calls, each with a number.
+pub type Standing = Rc<dyn Fn(u64, Result<Buffer>, &mut Context<'_>)>;
+type Once = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
+
+pub(crate) enum Callback {
+    Once(Once),
+    Standing(Standing, u64),
+}
+
+impl Callback {
+    pub(super) fn run(self, reply: Result<Buffer>, context: &mut Context<'_>) {
+        match self {
+            Callback::Once(callback) => callback(reply, context),
+            Callback::Standing(callback, number) => callback(number, reply, context),
+        }
+    }
+}
+
+/// The calls that never wait, for handlers and callbacks. A core's own loop gets one from
+/// [`Core::with_context`](crate::Core::with_context).
+pub struct Context<'a> {
+    pub(super) calls: &'a mut Calls,
+    pub(super) callbacks: &'a mut Slab<Callback>,
+    pub(super) outlets: Option<&'a mut SendRings>,
+}
+
+impl Context<'_> {
+    /// Answers a deferred call. If that was cancelled, or its caller has gone, nothing is sent.
+    pub fn reply(&mut self, deferred: Deferred, bytes: &[u8]) {
+        deferred
+            .redeem(self.calls)
+            .into_iter()
+            .for_each(|call| self.answer(call, Reply::Borrowed(bytes)));
+    }
+
+    /// Like [`Context::reply`], and does not copy a long reply.
+    pub fn reply_buffer(&mut self, deferred: Deferred, buffer: Buffer) {
+        if let Some(call) = deferred.redeem(self.calls) {
+            self.answer(call, Reply::Owned(buffer));
+        }
+    }
+
+    /// Like [`Context::reply_buffer`], for bytes that the service keeps.
+    pub fn reply_shared(&mut self, deferred: Deferred, bytes: SharedBuffer) {
+        self.reply_buffer(deferred, bytes.unwrap_to_read());
+    }
+
+    /// Fails a deferred call.
+    pub fn fail(&mut self, deferred: Deferred, failure: Failure) {
+        if let Some(call) = deferred.redeem(self.calls) {
+            self.calls.server.fail(&mut self.calls.lanes, call, failure.passed_on());
+        }
+    }
+
+    /// Fails a deferred call that has had no effect, so that its caller is told that it never ran.
+    pub fn refuse(&mut self, deferred: Deferred, failure: Failure) {
+        let call = deferred.redeem(self.calls);
+        let Calls { server, lanes, .. } = self.calls;
+        if let Some(call) = call.filter(|&call| server.close(call).is_some()) {
+            server.refuse(lanes, call, failure.passed_on(), false);
+        }
+    }
+
+    /// Whether anyone still waits for the answer to a deferred call.
+    pub fn is_wanted(&self, deferred: &Deferred) -> bool {
+        self.calls.server.is_running(deferred.call)
+    }
+
+    /// Gives up on a long request whose handler has not been started.
+    pub fn abort(&mut self, call: CallId) {
+        let stage = self.calls.server.open.get(&call).map(|served| served.stage);
+        if matches!(stage, Some(Stage::Receiving(_) | Stage::Ready)) {
+            self.calls.server.fail(&mut self.calls.lanes, call, Failure::Aborted);
+        }
+    }
+
+    /// Starts a call. `then` runs once it has ended, wherever a handler could, and gets the reply
+    /// in the request's buffer, or in a copy if that was not made from a vector.
+    pub fn call(
+        &mut self,
+        peer: PeerId,
+        procedure: Procedure,
+        request: Buffer,
+        timeout: Option<Duration>,
+        then: impl FnOnce(Result<Buffer>, &mut Context<'_>) + 'static,
+    ) -> Started {
+        self.start((peer, procedure), request, timeout, Callback::Once(Box::new(then)))
+    }
+
+    pub(crate) fn start(
+        &mut self,
+        (peer, procedure): (PeerId, Procedure),
+        request: Buffer,
+        timeout: Option<Duration>,
+        then: Callback,
+    ) -> Started {
+        let deadline = timeout.map_or(Time::NEVER, |timeout| (self.calls.clock)() + nanos(timeout));
+        let heir = CompletionTarget::Callback(self.callbacks.insert(then));
+        Started {
+            peer,
+            id: self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec()),
+        }
+    }
+
+    /// Gives up a call that has not ended. Its callback gets [`Failure::Cancelled`].
+    pub fn cancel(&mut self, call: Started) {
+        if self.calls.lanes.find(call.peer).is_ok() {
+            self.calls.caller.give_up(&mut self.calls.lanes, call.id, Failure::Cancelled);
+        }
+    }
+
+    fn answer(&mut self, call: CallId, reply: Reply<'_>) {
+        self.calls.server.reply((&mut self.calls.lanes, self.outlets.as_deref_mut()), call, reply);
+    }
+}
+
+/// The means to answer a call. Dropping it fails the call, unless that is one-way.
+pub struct Call<'a> {
+    pub(super) context: Context<'a>,
+    pub(super) call: CallId,
+    pub(super) procedure: Procedure,
+    pub(super) is_one_way: bool,
+    /// Whether the server has a record of it, which one that is answered at once does not need.
+    pub(super) is_open: bool,
+    pub(super) is_settled: &'a mut bool,
+}
+
+impl<'a> Call<'a> {
+    /// Who made it.
+    pub fn peer(&self) -> PeerId {
+        self.call.peer
+    }
+
+    /// What [`Handler::admit`] knew it by.
+    pub fn id(&self) -> CallId {
+        self.call
+    }
+
+    /// Whether its caller wants no reply. Any is dropped.
+    pub fn is_one_way(&self) -> bool {
+        self.is_one_way
+    }
+
+    /// Answers it.
+    #[inline]
+    pub fn reply(mut self, bytes: &[u8]) {
+        if self.is_open || bytes.len() > EAGER_MAX {
+            return self.answer(Reply::Borrowed(bytes));
+        }
+        *self.is_settled = true;
+        let (Context { calls, outlets, .. }, bytes) =
+            (self.context, if self.is_one_way { &[] } else { bytes });
+        calls.lanes.send(outlets, self.call.peer.peer(), self.call.id, Body::Reply(bytes));
+    }
+
+    /// Like [`Call::reply`], and does not copy a long reply.
+    pub fn reply_buffer(mut self, buffer: Buffer) {
+        self.answer(Reply::Owned(buffer));
+    }
+
+    /// Fails it, most often with a [`Failure::Code`].
+    pub fn fail(self, failure: Failure) {
+        let (deferred, mut context) = self.defer();
+        context.fail(deferred, failure);
+    }
+
+    /// Fails it before it has had any effect, so that its caller is told that it never ran.
+    pub fn refuse(self, failure: Failure) {
+        let (deferred, mut context) = self.defer();
+        context.refuse(deferred, failure);
+    }
+
+    /// Puts off the answer, which may then be given through any [`Context`] of this core.
+    ///
+    /// ```
+    /// use spinwire::rpc::{Bytes, Call, Procedure};
+    /// use spinwire::{Config, Rank};
+    ///
+    /// const LATER: Procedure = Procedure::new(1, 1, 0);
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     if core.rank() == Rank(0) {
+    ///         let (service, mut reply) = (core.peer(Rank(1))?, Vec::new());
+    ///         return core.call(service, LATER, b"", &mut reply).map(|()| assert_eq!(reply, b"now"));
+    ///     }
+    ///     let (mut queue, mut waiting) = spinwire::handoff::ring(1)?;
+    ///     core.register(LATER, move |_: Bytes, call: Call| drop(queue.try_send(call.defer().0)))?;
+    ///     loop {
+    ///         core.idle()?;
+    ///         if let Ok(deferred) = waiting.try_recv() {
+    ///             return Ok(core.with_context(|context| context.reply(deferred, b"now")));
+    ///         }
+    ///     }
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn defer(mut self) -> (Deferred, Context<'a>) {
+        self.open();
+        (
+            Deferred { call: self.call, orphans: Some(self.context.calls.orphans.clone()) },
+            self.context,
+        )
+    }
+
+    /// For other calls that the handler makes.
+    pub fn context(&mut self) -> &mut Context<'a> {
+        &mut self.context
+    }
+
+    #[inline(never)]
+    fn answer(&mut self, reply: Reply<'_>) {
+        self.open();
+        self.context.answer(self.call, reply);
+    }
+
+    fn open(&mut self) {
+        *self.is_settled = true;
+        if !self.is_open {
+            self.context.calls.server.keep(
+                self.call,
+                (self.procedure, self.is_one_way),
+                Stage::Running,
+                &[],
+            );
+        }
+    }
+}
+
+/// A call that is yet to be answered. It may visit other threads, but only the core that it came
+/// from can answer. Dropping it anywhere fails the call, unless that is one-way.
+#[must_use = "its caller is waiting"]
+pub struct Deferred {
+    call: CallId,
+    orphans: Option<Arc<Orphans>>,
+}
+
+impl Deferred {
+    /// On another core, it is dropped instead.
+    fn redeem(mut self, calls: &Calls) -> Option<CallId> {
+        self.orphans.take_if(|orphans| Arc::ptr_eq(orphans, &calls.orphans)).map(|_| self.call)
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.orphans.iter().for_each(|orphans| orphans.add(Orphan::Served(self.call)));
+    }
+}
+
+macro_rules! opaque {
+    ($($type:ty: $name:literal),+) => {$(
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct($name).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
+opaque!(Context<'_>: "Context", Call<'_>: "Call", Deferred: "Deferred");

@@ -1,0 +1,225 @@
+//! What every core of a job knows of the others, and the choice of a fabric from it.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::{FabricKind, Rank};
+use crate::transport::net::driver::Driver;
+use crate::wire::key::Key;
+
+/// A core's address on a fabric, or why it has none.
+pub(crate) type Offer = Result<Address, Arc<str>>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Address {
+    /// The places that it can reach. Two cores can use a fabric if they have one in common. What
+    /// follows a `#` is left out of messages.
+    pub reach: Arc<[String]>,
+    /// For the fabric to read.
+    pub bytes: Box<[u8]>,
+}
+
+impl Address {
+    pub fn of(fabric: &dyn Driver) -> Address {
+        Address { reach: fabric.reach().into(), bytes: fabric.address().into() }
+    }
+
+    fn places(&self) -> String {
+        self.reach
+            .iter()
+            .filter_map(|place| place.split('#').next())
+            .collect::<Vec<_>>()
+            .join(" and ")
+    }
+}
+
+/// How to reach one core.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct WorkerAddress {
+    pub host: Arc<str>,
+    /// It has no CPU to itself.
+    pub is_crowded: bool,
+    /// In the order of [`FabricKind::ALL`].
+    pub offers: [Offer; FabricKind::ALL.len()],
+}
+
+impl WorkerAddress {
+    pub fn offer(&self, fabric: FabricKind) -> &Offer {
+        &self.offers[fabric as usize]
+    }
+
+    /// The fabric of highest priority that two cores share, which is the same seen from either.
+    pub fn choose(&self, other: &WorkerAddress) -> Option<FabricKind> {
+        let is_shared = |&fabric: &FabricKind| match (self.offer(fabric), other.offer(fabric)) {
+            (Ok(ours), Ok(theirs)) => ours.reach.iter().any(|place| theirs.reach.contains(place)),
+            _ => false,
+        };
+        FabricKind::ALL.into_iter().filter(is_shared).max_by_key(|fabric| fabric.priority())
+    }
+
+    /// Why this core shares no fabric with that of a service.
+    pub fn why_none(&self, service: &WorkerAddress) -> String {
+        let reasons =
+            FabricKind::ALL.map(|fabric| match (self.offer(fabric), service.offer(fabric)) {
+                (Err(reason), _) => format!("{fabric}: here, {reason}"),
+                (_, Err(reason)) => format!("{fabric}: there, {}", reason.escape_debug()),
+                (Ok(ours), Ok(theirs)) => {
+                    format!(
+                        "{fabric}: this end reaches {}, but that {}",
+                        ours.places(),
+                        theirs.places().escape_debug()
+                    )
+                }
+            });
+        format!("there is no fabric in common ({})", reasons.join("; "))
+    }
+
+    fn offered(&self) -> String {
+        let open = FabricKind::ALL.into_iter().filter(|&fabric| self.offer(fabric).is_ok());
+        let names = open.map(FabricKind::name).collect::<Vec<_>>().join(", ");
+        if names.is_empty() { "nothing".into() } else { names }
+    }
+}
+
+pub(crate) struct AddressVector {
+    /// By rank.
+    pub cards: Vec<WorkerAddress>,
+    /// Seals greetings. It differs between runs of a job, even with the same secret.
+    pub key: Key,
+}
+
+/// Replaces `value` by an equal one that was seen before, if there is one.
+fn share<T: Eq + Hash + ?Sized>(seen: &mut HashSet<Arc<T>>, value: &mut Arc<T>) {
+    match seen.get(value) {
+        Some(known) => *value = known.clone(),
+        None => _ = seen.insert(value.clone()),
+    }
+}
+
+impl AddressVector {
+    /// Most of what a card says, others say too, and that is kept once.
+    pub fn new(mut cards: Vec<WorkerAddress>, key: Key) -> AddressVector {
+        let (mut texts, mut reaches) = (HashSet::new(), HashSet::new());
+        for WorkerAddress { host, offers, .. } in &mut cards {
+            share(&mut texts, host);
+            for offer in offers {
+                match offer {
+                    Ok(address) => share(&mut reaches, &mut address.reach),
+                    Err(reason) => share(&mut texts, reason),
+                }
+            }
+        }
+        AddressVector { cards, key }
+    }
+
+    pub fn size(&self) -> u32 {
+        self.cards.len() as u32
+    }
+
+    pub fn card(&self, rank: Rank) -> &WorkerAddress {
+        &self.cards[rank.0 as usize]
+    }
+
+    pub fn choose(&self, own: Rank, other: Rank) -> Option<FabricKind> {
+        self.card(own).choose(self.card(other))
+    }
+
+    /// Why two ranks do not share a fabric.
+    pub fn why_not(&self, fabric: FabricKind, own: Rank, other: Rank) -> String {
+        match (self.card(own).offer(fabric), self.card(other).offer(fabric)) {
+            (Ok(_), Ok(_)) if fabric == FabricKind::Shm => {
+                "the ranks differ in host, network namespace or user".into()
+            }
+            (Ok(ours), Ok(theirs)) => {
+                format!(
+                    "rank {own} reaches {}, but rank {other} {}",
+                    ours.places(),
+                    theirs.places()
+                )
+            }
+            (Err(ours), Err(theirs)) if ours == theirs => format!("on both ranks, {ours}"),
+            (Err(ours), Err(theirs)) => {
+                format!("on rank {own}, {ours}, and on rank {other}, {theirs}")
+            }
+            (Err(reason), _) => format!("on rank {own}, {reason}"),
+            (_, Err(reason)) => format!("on rank {other}, {reason}"),
+        }
+    }
+
+    /// What each of two ranks offers, and why every fabric is ruled out.
+    pub fn why_none(&self, own: Rank, other: Rank) -> String {
+        let reasons =
+            FabricKind::ALL.map(|fabric| format!("{fabric}: {}", self.why_not(fabric, own, other)));
+        let (ours, theirs) = (self.card(own).offered(), self.card(other).offered());
+        format!(
+            "no fabric in common: rank {own} offers {ours}, and rank {other} offers {theirs} ({})",
+            reasons.join("; ")
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For each fabric, the place that a card reaches, or after `!` why it has no address.
+    fn directory(cards: &[[&str; 3]]) -> AddressVector {
+        let offer = |text: &str| match text.strip_prefix('!') {
+            Some(reason) => Err(reason.into()),
+            None => Ok(Address { reach: [text.into()].into(), bytes: Box::default() }),
+        };
+        let card = |offers: &[&str; 3]| WorkerAddress {
+            host: "host".into(),
+            is_crowded: false,
+            offers: offers.map(offer),
+        };
+        AddressVector { cards: cards.iter().map(card).collect(), key: Key::new(b"") }
+    }
+
+    #[test]
+    fn both_ends_choose_the_best_fabric_that_they_share() {
+        let directory = directory(&[
+            ["a", "ib", "ip"],
+            ["a", "ib", "ip"],
+            ["b", "ib", "ip"],
+            ["c", "roce", "ip"],
+            ["d", "!none", "ip"],
+        ]);
+        let expected = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Udp, FabricKind::Udp];
+        for (rank, fabric) in (1..).map(Rank).zip(expected) {
+            assert_eq!(
+                [directory.choose(Rank(0), rank), directory.choose(rank, Rank(0))],
+                [Some(fabric); 2]
+            );
+        }
+    }
+
+    #[test]
+    fn fuzz_the_card_of_a_client_or_service() {
+        let cards = directory(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).cards;
+        let samples = Vec::from_iter(cards.iter().map(crate::wire::encode));
+        crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
+            postcard::from_bytes(bytes).is_ok_and(|theirs: WorkerAddress| {
+                assert!(!cards[0].why_none(&theirs).contains('\n'));
+                assert_eq!(cards[0].choose(&theirs), theirs.choose(&cards[0]));
+                cards[0].choose(&theirs).is_some()
+            })
+        });
+    }
+
+    #[test]
+    fn with_none_in_common_every_offer_and_reason_is_given() {
+        let directory =
+            directory(&[["a", "!there is no RDMA device", "IPv4"], ["b", "ib", "IPv6"]]);
+        assert_eq!(directory.choose(Rank(0), Rank(1)), None);
+        assert_eq!(
+            directory.why_none(Rank(0), Rank(1)),
+            "no fabric in common: rank 0 offers shm, udp, and rank 1 offers shm, verbs, udp (shm: the \
+             ranks differ in host, network namespace or user; verbs: on rank 0, there is no RDMA \
+             device; udp: rank 0 reaches IPv4, but rank 1 IPv6)"
+        );
+    }
+}

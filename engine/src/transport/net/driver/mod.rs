@@ -1,0 +1,239 @@
+//! Drivers: what moves datagrams between cores.
+//!
+//! A [`Driver`] promises nothing, and a link on top makes it reliable.
+
+#[allow(unsafe_code)]
+mod batch;
+#[allow(unsafe_code)]
+mod faulty;
+pub(crate) mod raw;
+#[cfg(test)]
+#[allow(unsafe_code)]
+pub(crate) mod simulated;
+#[allow(unsafe_code)]
+pub(crate) mod udp;
+#[cfg(feature = "verbs")]
+#[allow(unsafe_code)]
+pub(crate) mod verbs;
+pub(crate) mod xdp;
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+pub(crate) use batch::Batch;
+#[cfg(test)]
+pub(crate) use faulty::Saboteur;
+pub(crate) use faulty::{Chance, Faulty};
+
+use crate::config::{Selection, Steering};
+use crate::counters::Counters;
+use crate::memory::registration::Registrar;
+use crate::memory::{Block, Pool};
+use crate::names::FabricKind;
+use crate::wire::datagram::HEADER;
+
+/// The most completions, or records of one ring, that a turn of the loop takes.
+pub(crate) const BATCH: usize = 40;
+/// The longest header that [`Driver::stage`] is given: a greeting, or an ack with its bitmap.
+pub(crate) const MAX_HEADER: usize = 64;
+
+/// A fabric's number for the way to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Path(pub u32);
+
+/// What a driver is and can do. None of it changes.
+#[derive(Clone, Copy)]
+pub(crate) struct Properties {
+    pub kind: FabricKind,
+    /// It is UDP that goes past the kernel by AF_XDP.
+    pub is_xdp: bool,
+    /// The longest datagram that this end carries, header included.
+    pub max_datagram: usize,
+    /// The longest that crosses any path. A link probes longer ones before it relies on them.
+    pub safe_datagram: usize,
+    /// A poll is a system call, and so is worth sparing while nothing happens.
+    pub polls_the_kernel: bool,
+    /// A doorbell is a system call, and so is worth sharing between messages.
+    pub sends_by_the_kernel: bool,
+    /// A zero-copy send may be from any memory, since that is read by the next doorbell.
+    pub sends_from_any_memory: bool,
+}
+
+/// Datagrams that may be lost, repeated or reordered, but arrive whole. No call blocks.
+pub(crate) trait Driver: Send {
+    fn properties(&self) -> Properties;
+
+    /// What a peer passes to [`Driver::open_path`] to reach this core.
+    fn address(&self) -> Vec<u8>;
+
+    /// The longest that a path's first hop takes. `None` until the path is settled. It may enter
+    /// the kernel.
+    fn path_limit(&self, _: Path) -> Option<usize> {
+        Some(self.properties().max_datagram)
+    }
+
+    /// The places that this end can reach. It can talk to an end that shares one.
+    fn reach(&self) -> Vec<String>;
+
+    /// Lets other hosts reach a fabric that was opened for this one alone. True if that has changed
+    /// its address and descriptors.
+    fn face_outward(&mut self) -> std::io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears
+    /// us that way too.
+    fn on_heard(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
+
+    /// Starts to find the way to a peer, or says why there can be none.
+    fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
+
+    /// Frees a path. Nothing for it is staged.
+    fn close_path(&mut self, _: Path) {}
+
+    /// Both ends of a path, for someone who wants to know why it does not work.
+    fn describe(&self, path: Path) -> String;
+
+    /// The memory that bodies are sent from.
+    fn pool(&mut self) -> &mut Pool;
+
+    /// There is one if bodies may end in a tail of registered memory.
+    fn registrar(&self) -> Option<Box<dyn Registrar>> {
+        None
+    }
+
+    /// Drops whatever the device has yet to send.
+    fn discard_sends(&mut self) {}
+
+    /// Adds a datagram to the batch. The header is copied, and the body may be read at any time
+    /// until its loan ends. False if the queue is full or the path is not ready: try again later.
+    fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool;
+
+    /// Sends the batch, if there is one.
+    fn ring_doorbell(&mut self);
+
+    /// Stages one datagram and rings the doorbell. Nothing else is staged. False as for `stage`.
+    #[inline]
+    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
+        let is_staged = self.stage(path, header, Some(body));
+        self.ring_doorbell();
+        is_staged
+    }
+
+    /// Takes up to a batch of completions, and returns how many. The datagrams among them go into
+    /// `batch`, which is empty. Their memory is used again from the next poll on.
+    fn poll(&mut self, batch: &mut Batch) -> usize;
+
+    /// A descriptor that becomes readable when [`Driver::attend`] has work.
+    fn events(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Descriptors that become readable when a poll has work, once [`Driver::arm`] was called.
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the fabric
+    /// has to be polled whatever its descriptor says.
+    fn arm(&mut self) -> bool {
+        false
+    }
+
+    /// Whether it has datagrams that leave only if it is polled.
+    fn is_held_up(&self) -> bool {
+        false
+    }
+
+    /// Handles rare events. Unlike the other calls, this one may enter the kernel.
+    fn attend(&mut self) {}
+
+    /// Makes the device's queues fail, as after an error in a work request.
+    #[cfg(test)]
+    fn sabotage(&mut self) {
+        unimplemented!("only a verbs queue pair can fail");
+    }
+}
+
+/// What a core asks for when it opens a network fabric.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "some of it is for verbs"))]
+pub(crate) struct OpenParameters<'a> {
+    /// The RDMA device and port that the core was given, or why it has none.
+    pub port: Result<(&'a str, u8), String>,
+    pub devices: &'a Selection,
+    pub steering: &'a Steering,
+    pub max_datagram: usize,
+    /// The core's NUMA node.
+    pub node: Option<u32>,
+    /// Whether every rank is in this network namespace, so that loopback is enough.
+    pub is_one_stack: bool,
+    /// Whether UDP is to go past the kernel.
+    pub wants_xdp: bool,
+    /// How many cores share the process's limits.
+    pub cores: usize,
+    /// The same throughout a job, and most likely different in any other.
+    pub job_id: u32,
+    /// Where background threads may run.
+    pub cpus: &'a Arc<[u32]>,
+    pub counters: &'a Counters,
+}
+
+/// A fabric, or why it is not supported here, or else a real error.
+pub(crate) type Opened = Result<Result<Box<dyn Driver>, String>, String>;
+
+pub(crate) fn open(kind: FabricKind, wishes: &OpenParameters<'_>) -> Opened {
+    match (kind, &wishes.port) {
+        (FabricKind::Udp, _) => udp::open(wishes),
+        (_, Err(reason)) => Ok(Err(reason.clone())),
+        #[cfg(feature = "verbs")]
+        (FabricKind::Verbs, Ok(port)) => verbs::open(*port, wishes).map(Ok),
+        _ => Ok(Err("it is no network fabric".into())),
+    }
+}
+
+/// What is known of an RDMA port.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub(crate) struct PortInfo {
+    pub device: String,
+    pub port: u8,
+    pub state: &'static str,
+    pub link_layer: &'static str,
+    pub mtu: u32,
+    /// As the kernel words it, such as `100 Gb/sec (4X EDR)`.
+    pub rate: Option<String>,
+    pub firmware: Option<String>,
+    pub lid: Option<u16>,
+    pub gids: Vec<String>,
+    pub gid_types: BTreeSet<String>,
+    pub interfaces: Vec<String>,
+    pub subnets: Vec<String>,
+    /// Why verbs cannot run on it, as words to follow its name.
+    pub problem: Option<String>,
+}
+
+impl PortInfo {
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.port)
+    }
+
+    /// Everything that a list of devices may call it.
+    pub fn names(&self) -> Vec<String> {
+        [self.device.clone(), self.name()].into_iter().chain(self.interfaces.clone()).collect()
+    }
+}
+
+#[cfg(feature = "verbs")]
+pub(crate) use verbs::{locked_bytes_for, survey as rdma_ports};
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn rdma_ports(_: &Steering) -> Result<Vec<PortInfo>, String> {
+    Err("spinwire was built without its `verbs` feature".into())
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn locked_bytes_for(_mtu: usize) -> [usize; 2] {
+    [0, 0]
+}

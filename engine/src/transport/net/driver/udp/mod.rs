@@ -1,0 +1,353 @@
+//! UDP over IPv4 and IPv6, for hosts without RDMA: one socket for each core.
+
+mod paths;
+pub(crate) mod raw;
+
+use std::io::{self, IoSlice};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use arrayvec::ArrayVec;
+use slab::Slab;
+
+use super::xdp::{self, Xdp};
+use super::{Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties};
+use crate::config::DEVICE;
+use crate::counters::{Counter, Counters};
+use crate::memory::{Block, Loan, Pool};
+use crate::names::FabricKind;
+use crate::sys::interfaces::{Interface, try_interfaces};
+use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
+use crate::wire::datagram::HEADER;
+use crate::wire::frame::HEAD;
+use paths::{Address, MAX_ADDRESSES, Route};
+
+/// What every IPv4 host must take in one piece, less the headers.
+const SAFE_DATAGRAM: usize = 548;
+/// What a 9000-byte jumbo frame holds.
+const MAX_DATAGRAM: usize = 8972;
+/// A train of datagrams must fit in one IP packet before it is cut.
+const MAX_TRAIN: usize = 65_000;
+const BLOCKS: usize = 512;
+const _: () = assert!(HEADER + HEAD <= MAX_HEADER);
+
+struct Staged {
+    /// The path, and which of its candidates.
+    to: (usize, usize),
+    /// Before a tail, the block holds only a frame's head, which is in here too.
+    header: ArrayVec<u8, MAX_HEADER>,
+    body: Option<Loan>,
+    len: usize,
+}
+
+impl Staged {
+    #[inline]
+    fn parts<'a>(&'a self, pool: &'a Pool) -> [&'a [u8]; 2] {
+        let rest = |loan| match pool.lent_tail(loan) {
+            [] => pool.lent_bytes(loan),
+            tail => tail,
+        };
+        [&self.header, self.body.as_ref().map_or(&[], rest)]
+    }
+}
+
+struct Udp {
+    socket: Socket,
+    xdp: Option<Xdp>,
+    inbox: Inbox,
+    pool: Pool,
+    own: Address,
+    /// The addresses that it would give out, were it not on loopback alone.
+    withheld: Vec<IpAddr>,
+    interfaces: Vec<Interface>,
+    routes: Slab<Route>,
+    staged: Vec<Staged>,
+    max_datagram: usize,
+    /// Polls in a row that found something. A lone datagram is quicker to fetch alone.
+    busy_polls: u32,
+    counters: Counters,
+}
+
+pub(super) fn open(wishes: &OpenParameters<'_>) -> Opened {
+    let interfaces = match try_interfaces() {
+        Ok(interfaces) => interfaces,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
+    let outward = allowed.clone().filter(|i| i.is_outward());
+    if allowed.clone().count() == 0 {
+        let cause = if interfaces.iter().any(|i| i.is_up) {
+            format!("{DEVICE} allows")
+        } else {
+            "there is".into()
+        };
+        return Ok(Err(format!("{cause} no network interface that is up")));
+    }
+    let is_local = wishes.is_one_stack
+        && !wishes.wants_xdp
+        && interfaces.iter().any(|i| i.address.is_loopback());
+    let build = || -> io::Result<Udp> {
+        let socket = Socket::open(is_local, wishes.steering.traffic_class)?;
+        let ips: Vec<_> = outward
+            .map(|i| i.address)
+            .filter(|ip| socket.is_dual || ip.is_ipv4())
+            .take(MAX_ADDRESSES)
+            .collect();
+        let (ips, withheld) = if is_local { (Vec::new(), ips) } else { (ips, Vec::new()) };
+        let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
+        Ok(Udp {
+            own: Address {
+                stack: crate::sys::network_stack(),
+                ips,
+                port: socket.port()?,
+                takes_trains: !wishes.wants_xdp,
+            },
+            xdp: None,
+            withheld,
+            socket,
+            inbox: Inbox::new(wishes.node)?,
+            pool: Pool::new(BLOCKS, max_datagram, wishes.node)?,
+            interfaces: interfaces.clone(),
+            routes: Slab::new(),
+            staged: Vec::with_capacity(MAX_MESSAGES),
+            max_datagram,
+            busy_polls: 0,
+            counters: wishes.counters.clone(),
+        })
+    };
+    match build() {
+        Ok(mut udp) => {
+            if wishes.wants_xdp {
+                let chosen =
+                    xdp::choose(allowed).map_err(|why| format!("cannot use xdp: {why}"))?;
+                udp.xdp = Xdp::open(
+                    chosen,
+                    SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, udp.own.port),
+                    0,
+                    wishes,
+                )?;
+                udp.max_datagram =
+                    udp.xdp.iter().fold(udp.max_datagram, |most, xdp| most.min(xdp.max_datagram));
+            }
+            Ok(Ok(Box::new(udp)))
+        }
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {
+            Ok(Err("there is no IP".into()))
+        }
+        Err(error) => Err(format!("cannot open a UDP socket: {error}")),
+    }
+}
+
+impl Udp {
+    /// The staged datagrams from `start` on that can go as one train: to one address, and all of
+    /// one length but for a shorter last one.
+    fn train(&self, start: usize) -> Range<usize> {
+        let first = &self.staged[start];
+        let most = if self.socket.can_segment && self.routes[first.to.0].takes_trains {
+            MAX_TRAIN / first.len
+        } else {
+            1
+        };
+        let pairs = self.staged[start..].windows(2).take(most - 1);
+        let joins = |pair: &&[Staged]| {
+            pair[0].len == first.len && pair[1].len <= first.len && pair[1].to == first.to
+        };
+        start..start + 1 + pairs.take_while(joins).count()
+    }
+
+    /// Sends what is staged, if that is one short datagram.
+    #[inline]
+    fn send_lone(&self) -> Option<io::Result<()>> {
+        let [only @ Staged { to: (route, candidate), .. }] = &self.staged[..] else { return None };
+        let mut whole = ArrayVec::<u8, SAFE_DATAGRAM>::new();
+        for part in only.parts(&self.pool) {
+            whole.try_extend_from_slice(part).ok()?;
+        }
+        self.counters.bump(Counter::Doorbells);
+        Some(self.socket.send_one(&whole, self.routes[*route].candidates[*candidate]))
+    }
+
+    /// Sends from `start` on with one call. Returns the datagrams that have left, or else the first
+    /// message's datagrams and what went wrong with them.
+    fn send_from(&self, start: usize) -> Result<Range<usize>, (Range<usize>, io::Error)> {
+        let mut parts = ArrayVec::<IoSlice<'_>, { 2 * MAX_MESSAGES }>::new();
+        for staged in &self.staged {
+            parts.extend(staged.parts(&self.pool).map(IoSlice::new));
+        }
+        let mut messages = ArrayVec::<_, MAX_MESSAGES>::new();
+        let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
+        let mut next = start;
+        while let Some(Staged { to: (route, candidate), len, .. }) = self.staged.get(next) {
+            let train = self.train(next);
+            let to = self.routes[*route].candidates[*candidate];
+            let segment = (train.len() > 1).then_some(*len as u16);
+            messages.push(Outgoing { to, parts: &parts[2 * train.start..2 * train.end], segment });
+            next = train.end;
+            ends.push(next);
+        }
+        self.counters.bump(Counter::Doorbells);
+        let sent = self.socket.send(&messages).map_err(|error| (start..ends[0], error))?;
+        Ok(start..ends[sent.max(1) - 1])
+    }
+
+    /// What cannot be sent is lost, and its link sends it again.
+    #[cold]
+    fn on_send_error(&mut self, failed: &Range<usize>, error: io::Error) {
+        match error.raw_os_error() {
+            Some(libc::EAGAIN | libc::ENOBUFS) => self.counters.bump(Counter::SendQueueFull),
+            // The device cannot do the checksums that segmentation needs.
+            Some(libc::EIO | libc::EINVAL) if failed.len() > 1 => {
+                tracing::info!("sending UDP without segmentation offload: {error}");
+                self.socket.can_segment = false;
+            }
+            _ => self.routes[self.staged[failed.start].to.0].last_error = Some(error),
+        }
+    }
+}
+
+impl Driver for Udp {
+    fn face_outward(&mut self) -> io::Result<bool> {
+        if self.withheld.is_empty() {
+            return Ok(false);
+        }
+        self.socket.widen()?;
+        self.own.ips = std::mem::take(&mut self.withheld);
+        Ok(true)
+    }
+
+    fn properties(&self) -> Properties {
+        Properties {
+            kind: FabricKind::Udp,
+            is_xdp: self.xdp.is_some(),
+            max_datagram: self.max_datagram,
+            safe_datagram: SAFE_DATAGRAM.min(self.max_datagram),
+            polls_the_kernel: self.xdp.is_none(),
+            sends_by_the_kernel: true,
+            sends_from_any_memory: true,
+        }
+    }
+
+    fn address(&self) -> Vec<u8> {
+        crate::wire::encode(&self.own)
+    }
+
+    fn reach(&self) -> Vec<String> {
+        let family = |name: &str, is_v4| {
+            self.own.ips.iter().any(|ip| ip.is_ipv4() == is_v4).then(|| name.into())
+        };
+        let loopback = format!("its own loopback#{}", self.own.stack);
+        [family("IPv4", true), family("IPv6", false), Some(loopback)]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn path_limit(&self, path: Path) -> Option<usize> {
+        self.routes[path.0 as usize].limit()
+    }
+
+    fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
+        let theirs = postcard::from_bytes(address)
+            .map_err(|error| format!("its UDP address is malformed: {error}"))?;
+        let route = Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)?;
+        Ok(Path(self.routes.insert(route) as u32))
+    }
+
+    fn close_path(&mut self, path: Path) {
+        self.routes.remove(path.0 as usize);
+    }
+
+    fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
+        self.routes[path.0 as usize].on_heard(origin, proves);
+    }
+
+    fn describe(&self, path: Path) -> String {
+        self.routes[path.0 as usize].describe()
+    }
+
+    fn pool(&mut self) -> &mut Pool {
+        &mut self.pool
+    }
+
+    fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
+        let route = path.0 as usize;
+        let parts = |block| [self.pool.bytes(block), self.pool.tail_bytes(block)];
+        let [block, tail] = body.map_or([&[][..]; 2], parts);
+        if let Some((xdp, SocketAddr::V4(to))) = self.xdp.as_mut().zip(self.routes[route].settled())
+            && let Some(is_staged) = xdp.stage(path, to, [header, block, tail])
+        {
+            return is_staged;
+        }
+        let (len, mut front) = (header.len() + block.len() + tail.len(), ArrayVec::new());
+        for part in [header, if tail.is_empty() { &[] } else { block }] {
+            let fits = front.try_extend_from_slice(part).is_ok();
+            debug_assert!(fits);
+        }
+        for candidate in 0..self.routes[route].widen() {
+            if self.staged.len() == MAX_MESSAGES {
+                self.ring_doorbell();
+            }
+            let body = body.map(|block| self.pool.lend(block));
+            self.staged.push(Staged { to: (route, candidate), header: front.clone(), body, len });
+            self.counters.bump(Counter::DatagramsSent);
+        }
+        true
+    }
+
+    fn ring_doorbell(&mut self) {
+        let mut next = 0;
+        if let Some(sent) = self.send_lone() {
+            next = 1;
+            sent.unwrap_or_else(|error| self.on_send_error(&(0..1), error));
+        }
+        while next < self.staged.len() {
+            next = self
+                .send_from(next)
+                .unwrap_or_else(|(failed, error)| {
+                    self.on_send_error(&failed, error);
+                    failed
+                })
+                .end;
+        }
+        self.staged
+            .drain(..)
+            .filter_map(|staged| staged.body)
+            .for_each(|loan| self.pool.end_loan(loan));
+        self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
+    }
+
+    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+        self.xdp.iter().map(Xdp::arrivals).chain([self.socket.arrivals()]).collect()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.xdp.iter_mut().for_each(Xdp::arm);
+        true
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.xdp.as_ref().is_some_and(Xdp::is_held_up)
+    }
+
+    fn poll(&mut self, batch: &mut Batch) -> usize {
+        let mut take = |datagram: &[u8], origin| {
+            if datagram.len() > self.max_datagram {
+                return self.counters.bump(Counter::Rejected);
+            }
+            self.counters.bump(Counter::DatagramsReceived);
+            // SAFETY: the inbox, or an AF_XDP frame, goes back to the kernel only in the next poll.
+            unsafe { batch.push(datagram, origin) };
+        };
+        let past = self.xdp.as_mut().map_or(0, |xdp| xdp.poll(&mut take));
+        let mut through = || {
+            let count = self.socket.receive(&mut self.inbox, self.busy_polls > 1, &mut take);
+            self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
+            count
+        };
+        past + match &mut self.xdp {
+            Some(xdp) => xdp.sparingly(through),
+            None => through(),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A raw endpoint on a UDP socket, with or without AF_XDP beside it.
+
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+
+use arrayvec::ArrayVec;
+
+use super::MAX_DATAGRAM;
+use crate::counters::{Counter, Counters};
+use crate::memory::Buffer;
+use crate::names::FabricKind;
+use crate::sys::interfaces::{Interface, interfaces};
+use crate::sys::udp::{Outgoing, Socket, route_to};
+use crate::transport::net::driver::raw::{
+    Facts, Fault, MAX_PARTS, Origin, Place, Queues, Raw, plain,
+};
+use crate::transport::net::driver::xdp::{self, Frames, HEADERS};
+use crate::transport::net::driver::{BATCH, OpenParameters};
+
+/// The most sends in one call, whose pieces are listed on the stack.
+const SENDS: usize = 16;
+
+struct RawUdp {
+    socket: Socket,
+    xdp: Option<Frames>,
+    own: SocketAddr,
+    max_payload: usize,
+    destinations: Vec<SocketAddr>,
+    counters: Counters,
+}
+
+/// Without an address it binds any port, on every address.
+pub(crate) fn open(
+    bind: Option<SocketAddrV4>,
+    wishes: &OpenParameters<'_>,
+) -> Result<Box<dyn Raw>, String> {
+    let (all, ip) =
+        (interfaces(), bind.map(|bind| IpAddr::from(*bind.ip())).filter(|ip| !ip.is_unspecified()));
+    let fits = |i: &&Interface| {
+        ip.map_or(i.is_outward() && wishes.devices.allows(&[&i.name]), |ip| i.address == ip)
+    };
+    let failed = |error| {
+        format!(
+            "cannot open a UDP socket{}: {error}",
+            bind.map_or(String::new(), |at| format!(" at {at}"))
+        )
+    };
+    let socket = Socket::plain(bind, wishes.steering.traffic_class).map_err(failed)?;
+    let port = socket.port().map_err(failed)?;
+    let likeliest = all
+        .iter()
+        .filter(fits)
+        .filter(|i| socket.is_dual || i.address.is_ipv4())
+        .min_by_key(|i| i.address.is_ipv6());
+    let (mut ip, mut xdp) =
+        (ip.or(likeliest.map(|i| i.address)).unwrap_or(Ipv4Addr::LOCALHOST.into()), None);
+    if wishes.wants_xdp {
+        let chosen =
+            xdp::choose(all.iter().filter(fits)).map_err(|why| format!("cannot use xdp: {why}"))?;
+        ip = chosen.0.address;
+        xdp = Frames::open(
+            chosen,
+            SocketAddrV4::new(bind.map_or(Ipv4Addr::UNSPECIFIED, |at| *at.ip()), port),
+            wishes,
+        )?;
+    }
+    let max_payload =
+        xdp.as_ref().map_or(MAX_DATAGRAM, Frames::max_payload).min(wishes.max_datagram);
+    let (own, counters) = (SocketAddr::new(ip, port), wishes.counters.clone());
+    Ok(Box::new(RawUdp { socket, xdp, own, max_payload, destinations: Vec::new(), counters }))
+}
+
+impl RawUdp {
+    /// Sends up to `most` with one call, and gives each a result. False if the socket has no room.
+    fn send(&self, queues: &mut Queues, most: usize) -> bool {
+        let sends = queues.sends.range(queues.sends_posted..).take(most);
+        let pieces = |send: &'_ _| {
+            crate::transport::net::driver::raw::Outgoing::pieces(send, queues.prefix).count()
+        };
+        let sent = {
+            let parts: ArrayVec<_, { SENDS * MAX_PARTS }> = sends
+                .clone()
+                .flat_map(|send| send.pieces(queues.prefix))
+                .map(|(_, piece)| IoSlice::new(piece))
+                .collect();
+            let (mut messages, mut rest) = (ArrayVec::<_, SENDS>::new(), &parts[..]);
+            for send in sends {
+                let own;
+                (own, rest) = rest.split_at(pieces(send));
+                messages.push(Outgoing {
+                    to: self.destinations[send.to.index as usize],
+                    parts: own,
+                    segment: None,
+                });
+            }
+            self.socket
+                .send(&messages)
+                .inspect_err(|error| tracing::debug!("cannot send a datagram: {error}"))
+        };
+        self.counters.bump(Counter::Doorbells);
+        if sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            self.counters.bump(Counter::SendQueueFull);
+            return false;
+        }
+        let (count, result) = sent.map_or((1, Err(Fault::Unsent)), |count| (count.max(1), Ok(())));
+        self.counters.add(Counter::DatagramsSent, if result.is_ok() { count as u64 } else { 0 });
+        queues
+            .sends
+            .range_mut(queues.sends_posted..)
+            .take(count)
+            .for_each(|send| send.result = Some(result));
+        queues.sends_posted += count;
+        true
+    }
+}
+
+/// Receives one datagram straight into the oldest receive. False if there is none of either.
+fn receive(socket: &Socket, own: SocketAddr, queues: &mut Queues, counters: &Counters) -> bool {
+    let Some((buffers, _)) = queues.receives.front_mut() else { return false };
+    let mut skip = queues.prefix;
+    let mut parts: ArrayVec<_, MAX_PARTS> = buffers
+        .iter_mut()
+        .map(|buffer| IoSliceMut::new(&mut buffer[std::mem::take(&mut skip)..]))
+        .collect();
+    let Some((len, from)) = socket.receive_into(&mut parts) else { return false };
+    drop(parts);
+    let from = from.map(plain);
+    if queues.prefix > 0 {
+        buffers[0][..HEADERS].copy_from_slice(&xdp::headers_of(from, own, len));
+    }
+    counters.bump(Counter::DatagramsReceived);
+    queues.end_receive(len, from.map(Origin::Ip));
+    true
+}
+
+impl Raw for RawUdp {
+    fn facts(&self) -> Facts {
+        let (kind, header) =
+            if self.xdp.is_some() { (FabricKind::Xdp, HEADERS) } else { (FabricKind::Udp, 0) };
+        Facts { kind, address: self.own.into(), header, max_payload: self.max_payload }
+    }
+
+    fn insert(&mut self, place: &Place) -> Result<(usize, Vec<Origin>), String> {
+        let &Place::Ip(to) = place else {
+            return Err("it is on verbs, and this endpoint on UDP".into());
+        };
+        if to.port() == 0 || (to.is_ipv6() && !self.socket.is_dual) {
+            return Err("it needs a port, and an address of this endpoint's family".into());
+        }
+        let (_, most) = route_to(to).map_err(|error| error.to_string())?;
+        self.destinations.push(to);
+        Ok((most.min(self.max_payload), vec![Origin::Ip(to)]))
+    }
+
+    fn alloc(&mut self, len: usize, prefix: usize) -> Option<Buffer> {
+        self.xdp.as_mut()?.alloc(len, prefix)
+    }
+
+    fn ring_doorbell(&mut self, queues: &mut Queues) {
+        queues.receives_posted = queues.receives.len();
+        while let Some(send) = queues.sends.get_mut(queues.sends_posted) {
+            let to = self.destinations[send.to.index as usize];
+            let had_room = match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, queues.prefix)) {
+                None => self.send(queues, SENDS),
+                Some(None) => self.send(queues, 1),
+                Some(Some(is_staged)) => {
+                    queues.sends_posted += usize::from(is_staged);
+                    is_staged
+                }
+            };
+            if !had_room {
+                break;
+            }
+        }
+        self.xdp.iter_mut().for_each(Frames::ring_doorbell);
+    }
+
+    fn poll(&mut self, queues: &mut Queues) {
+        let RawUdp { socket, own, counters, .. } = self;
+        // A second call would mostly find nothing, and hold up the first datagram.
+        let through = |queues: &mut Queues| usize::from(receive(socket, *own, queues, counters));
+        match &mut self.xdp {
+            Some(xdp) => xdp.poll(queues, BATCH, through),
+            None => _ = through(queues),
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The ways to peers, and the cache of their address handles.
+//!
+//! Making a handle can block for seconds, so a thread of its own does it. Cores behind one port
+//! share a handle, and handles are kept until the core closes.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use slab::Slab;
+
+use super::address::{Address, PortAddress, Route};
+use crate::config::Steering;
+use crate::sys::thread::spawn_quiet;
+use crate::sys::verbs::{AddressHandle, Domain};
+use crate::transport::net::driver::Path;
+
+/// How many of the best routes are tried.
+const ATTEMPTS: usize = 4;
+
+type Answer = (usize, io::Result<(Route, AddressHandle)>);
+
+/// A remote port.
+struct Destination {
+    port: PortAddress,
+    routes: Vec<Route>,
+    resolved: Option<(Route, AddressHandle)>,
+    is_resolving: bool,
+    last_error: Option<io::Error>,
+}
+
+pub(super) struct Paths {
+    pub own: PortAddress,
+    steering: Steering,
+    /// Each path's destination, with its queue pair and Q_Key.
+    paths: Slab<(usize, [u32; 2])>,
+    destinations: Vec<Destination>,
+    by_port: HashMap<Vec<u8>, usize>,
+    questions: Sender<(usize, Vec<Route>)>,
+    answers: Receiver<Answer>,
+}
+
+impl Paths {
+    /// The thread ends by itself once this is dropped. Nothing waits for it, since it may be
+    /// blocked.
+    pub fn new(
+        own: PortAddress,
+        steering: Steering,
+        domain: Arc<Domain>,
+        cpus: Arc<[u32]>,
+    ) -> io::Result<Paths> {
+        let ((questions, asked), (answer, answers)) = (channel::<(usize, Vec<Route>)>(), channel());
+        spawn_quiet("spinwire-paths", cpus, move || {
+            for (destination, routes) in asked {
+                if answer.send((destination, resolve(&domain, &routes))).is_err() {
+                    break;
+                }
+            }
+        })?;
+        let (paths, destinations, by_port) = Default::default();
+        Ok(Paths { own, steering, paths, destinations, by_port, questions, answers })
+    }
+
+    pub fn open(&mut self, address: &[u8]) -> Result<Path, String> {
+        let malformed = |error| format!("its verbs address is malformed: {error}");
+        let Address { port, queue_pair, q_key } =
+            postcard::from_bytes(address).map_err(malformed)?;
+        let identity = postcard::to_stdvec(&port).map_err(malformed)?;
+        let destination = match self.by_port.get(&identity) {
+            Some(&known) => known,
+            None => {
+                let routes = self.own.routes_to(&port, &self.steering)?;
+                let (resolved, last_error) = (None, None);
+                self.destinations.push(Destination {
+                    port,
+                    routes,
+                    resolved,
+                    is_resolving: false,
+                    last_error,
+                });
+                *self.by_port.entry(identity).or_insert(self.destinations.len() - 1)
+            }
+        };
+        Ok(Path(self.paths.insert((destination, [queue_pair, q_key])) as u32))
+    }
+
+    pub fn close(&mut self, path: Path) {
+        self.paths.remove(path.0 as usize);
+    }
+
+    /// The handle, queue pair and Q_Key to send to. `None` while the handle is being made.
+    #[inline]
+    pub fn target(&mut self, path: Path) -> Option<(&AddressHandle, [u32; 2])> {
+        let (destination, queue_pair) = self.paths[path.0 as usize];
+        if self.destinations[destination].resolved.is_none() {
+            self.pursue(destination);
+        }
+        self.destinations[destination].resolved.as_ref().map(|(_, handle)| (handle, queue_pair))
+    }
+
+    /// Takes in answers, and asks (again) for this destination if that is still needed.
+    #[cold]
+    fn pursue(&mut self, wanted: usize) {
+        for (destination, answer) in self.answers.try_iter() {
+            let destination = &mut self.destinations[destination];
+            destination.is_resolving = false;
+            match answer {
+                Ok(resolved) => {
+                    (destination.resolved, destination.last_error) = (Some(resolved), None)
+                }
+                Err(error) => destination.last_error = Some(error),
+            }
+        }
+        let destination = &mut self.destinations[wanted];
+        if destination.resolved.is_none() && !destination.is_resolving {
+            destination.is_resolving =
+                self.questions.send((wanted, destination.routes.clone())).is_ok();
+        }
+    }
+
+    pub fn describe(&self, path: Path) -> String {
+        let destination = &self.destinations[self.paths[path.0 as usize].0];
+        let route =
+            destination.resolved.as_ref().map(|(route, _)| route).or(destination.routes.first());
+        let from = self.own.describe_with(route.map(|route| &route.from));
+        let to = destination.port.describe_with(route.map(|route| &route.to));
+        match &destination.last_error {
+            Some(error) => format!("from {from} to {to}; cannot make an address handle: {error}"),
+            None => format!("from {from} to {to}"),
+        }
+    }
+}
+
+/// The first route that the kernel finds a way for, or the best one's error.
+fn resolve(domain: &Arc<Domain>, routes: &[Route]) -> io::Result<(Route, AddressHandle)> {
+    let mut first_error = None;
+    for route in routes.iter().take(ATTEMPTS) {
+        match AddressHandle::new(domain, route.attributes()) {
+            Ok(handle) => return Ok((*route, handle)),
+            Err(error) => _ = first_error.get_or_insert(error),
+        }
+    }
+    // The core asks again at once, for as long as its peer's time-out lasts.
+    std::thread::sleep(std::time::Duration::from_millis(10));
+    Err(first_error.unwrap_or_else(|| io::ErrorKind::HostUnreachable.into()))
+}

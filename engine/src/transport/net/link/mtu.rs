@@ -1,0 +1,127 @@
+//! Finding the longest datagram that a path carries, after RFC 8899.
+//!
+//! A link starts at a size that any path takes, and moves up only to one that a padded datagram has
+//! been seen to cross. It tries the ceiling first, then plain Ethernet, and then halves the gap.
+//! These trials are outside the link's order and window, so losing one costs nothing.
+
+use crate::time::{MILLISECOND, Nanos, Time};
+
+/// A UDP payload in a 1500-byte frame, over IPv4 and over IPv6.
+const ETHERNET: [usize; 2] = [1472, 1452];
+/// The waits double, and together outlast a busy peer's housekeeping tick.
+const FIRST_WAIT: Nanos = 2 * MILLISECOND;
+const ATTEMPTS: u32 = 4;
+
+pub(super) struct MtuSearch {
+    /// The longest that is known to cross.
+    carried: usize,
+    /// The longest that may still do so.
+    hoped: usize,
+    ceiling: usize,
+    /// The size on trial, and how often it has been sent.
+    trial: Option<(usize, u32)>,
+    has_started: bool,
+    pub deadline: Time,
+    /// The length of the peer's longest trial that has not been answered.
+    pub owed: usize,
+}
+
+impl MtuSearch {
+    pub fn new(safe: usize, ceiling: usize) -> MtuSearch {
+        MtuSearch {
+            carried: safe,
+            hoped: ceiling,
+            ceiling,
+            trial: None,
+            has_started: false,
+            deadline: Time::NEVER,
+            owed: 0,
+        }
+    }
+
+    #[inline]
+    pub fn is_quiet(&self, now: Time) -> bool {
+        self.has_started && now < self.deadline && self.owed == 0
+    }
+
+    /// The size to try now, if one is due. `first_hop` is asked until the path is settled.
+    #[inline]
+    pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        if !self.has_started {
+            self.ceiling = self.ceiling.min(first_hop()?);
+            (self.hoped, self.has_started) = (self.ceiling, true);
+        } else if now < self.deadline {
+            return None;
+        }
+        if let Some((size, ATTEMPTS)) = self.trial {
+            (self.hoped, self.trial) = (size - 1, None);
+        }
+        let Some((size, attempts)) = self.trial.or_else(|| self.next_size().map(|size| (size, 0)))
+        else {
+            self.stop();
+            return None;
+        };
+        (self.trial, self.deadline) = (Some((size, attempts + 1)), now + (FIRST_WAIT << attempts));
+        Some(size)
+    }
+
+    fn next_size(&self) -> Option<usize> {
+        let open = self.carried + 1..=self.hoped;
+        let mut likely = [self.ceiling].into_iter().chain(ETHERNET);
+        (!open.is_empty()).then(|| {
+            likely
+                .find(|size| open.contains(size))
+                .unwrap_or((self.carried + self.hoped).div_ceil(2))
+        })
+    }
+
+    /// Takes the peer's word that a trial of `size` arrived. False if that is no news.
+    pub fn on_answer(&mut self, size: usize) -> bool {
+        let is_news = self.carried < size && size <= self.ceiling;
+        if is_news {
+            // An answer to a size that was given up shows that the peer was only slow.
+            self.hoped = if size > self.hoped { self.ceiling } else { self.hoped };
+            (self.carried, self.trial, self.deadline) = (size, None, Time::default());
+        }
+        is_news
+    }
+
+    /// What is carried and the ceiling, and whether the search goes on.
+    pub fn state(&self) -> ([usize; 2], bool) {
+        ([self.carried, self.ceiling], !self.has_started || self.deadline != Time::NEVER)
+    }
+
+    pub fn stop(&mut self) {
+        (self.trial, self.deadline, self.has_started) = (None, Time::NEVER, true);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the size that is found, and the number of trials.
+    fn search(first_hop: usize, path: usize) -> (usize, usize) {
+        let (mut sizing, mut trials) = (MtuSearch::new(548, 8972), 0);
+        while !sizing.has_started || sizing.deadline != Time::NEVER {
+            if let Some(size) =
+                sizing.due(if trials == 0 { Time(0) } else { sizing.deadline }, || Some(first_hop))
+            {
+                assert!(size <= first_hop);
+                trials += 1;
+                // Every other trial is lost, whatever its size.
+                assert!(size > path || trials % 2 == 1 || sizing.on_answer(size));
+            }
+        }
+        (sizing.carried, trials)
+    }
+
+    #[test]
+    fn the_exact_size_is_found_and_the_usual_one_at_once() {
+        assert_eq!(search(1472, 1472), (1472, 2));
+        for path in (548..=8972).step_by(13).chain([1452, 1472, 8972]) {
+            let (found, trials) = search(8972, path);
+            assert!(found == path && trials <= 64, "{found} for {path} in {trials}");
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! How a ring and a bell lie in shared memory.
+//!
+//! ```text
+//! 0          128      136        256
+//! | consumed | parked | farewell | the ring's lines
+//! ```
+//!
+//! `consumed` has a pair of lines to itself, since CPUs fetch lines in pairs. The writer reads
+//! `parked` after every batch, so its line holds only words that rarely change.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::ring::{LINE, Shared};
+use super::slot::{SLOTS, Slot};
+use crate::sys::cache::prefetch_to_write;
+use crate::sys::mapping::Mapping;
+use crate::sys::remote::Proof;
+use crate::wire::CloseReason;
+use crate::wire::frame::SlotHandle;
+
+const PARKED: usize = 128;
+const FAREWELL: usize = 136;
+const RING: usize = 256;
+
+/// The smallest ring holds several of the longest frames.
+pub(super) const MIN_RING: usize = 64 << 10;
+
+pub(super) struct Segment(Mapping);
+
+impl Segment {
+    /// A long ring would meet a page fault every 64 messages for its whole first lap. Short ones
+    /// may be many, and little used.
+    fn of(mapping: Mapping) -> Segment {
+        if mapping.len() > 512 << 10 {
+            mapping.populate();
+        }
+        Segment(mapping)
+    }
+
+    pub fn create(mut ring_bytes: usize, node: Option<u32>) -> io::Result<(Segment, OwnedFd)> {
+        while ring_bytes > MIN_RING && crate::sys::check_file_len(RING + ring_bytes).is_err() {
+            ring_bytes /= 2;
+        }
+        let (mapping, file) = Mapping::shareable(RING + ring_bytes, node)?;
+        Ok((Segment::of(mapping), file))
+    }
+
+    pub fn attach(file: &OwnedFd) -> io::Result<Segment> {
+        let mapping = Mapping::shared(file)?;
+        match mapping.len().checked_sub(RING) {
+            Some(ring) if ring >= MIN_RING && ring.is_power_of_two() => Ok(Segment::of(mapping)),
+            _ => Err(io::Error::other("its ring has an impossible size")),
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        self.0.bytes(RING + offset, len)
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        self.0.bytes_mut(RING + offset, len)
+    }
+
+    /// Zero while the reader polls the ring, and otherwise the bits to set in its bell.
+    #[inline]
+    pub fn parked(&self) -> &AtomicU64 {
+        self.0.word(PARKED)
+    }
+
+    pub fn set_farewell(&self, farewell: CloseReason) {
+        self.0.word(FAREWELL).store(farewell as u64, Ordering::Release);
+    }
+
+    pub fn farewell(&self) -> Option<CloseReason> {
+        let word = self.0.word(FAREWELL).load(Ordering::Acquire);
+        [CloseReason::Closed, CloseReason::Failed]
+            .into_iter()
+            .find(|&farewell| farewell as u64 == word)
+    }
+}
+
+impl Shared for Segment {
+    type Word = AtomicU64;
+
+    fn lines(&self) -> usize {
+        (self.0.len() - RING) / LINE
+    }
+
+    #[inline]
+    fn first_word(&self, line: usize) -> &AtomicU64 {
+        self.0.word(RING + line * LINE)
+    }
+
+    #[inline]
+    fn consumed(&self) -> &AtomicU64 {
+        self.0.word(0)
+    }
+
+    #[inline]
+    fn claim(&self, lines: Range<usize>) {
+        let start = self.0.address(RING + lines.start * LINE, lines.len() * LINE);
+        (0..lines.len()).for_each(|line| prefetch_to_write(start.wrapping_add(line * LINE)));
+    }
+}
+
+/// What a core shows all its neighbours: one line, and then a line for each berth. In the first
+/// word, writers tell the core of records in parked rings.
+#[derive(Clone)]
+pub(crate) struct Doorbell(Arc<Mapping>);
+
+/// Whether the core sleeps now, and whether it ever does.
+const IS_ASLEEP: usize = 8;
+const MAY_SLEEP: usize = 16;
+/// The address of its token, and the token's two words.
+const PROOF: [usize; 3] = [24, 32, 40];
+const BELL_LEN: usize = LINE * (1 + SLOTS as usize);
+
+impl Doorbell {
+    pub fn create(may_sleep: bool, proof: Proof) -> io::Result<(Doorbell, OwnedFd)> {
+        let (mapping, file) = Mapping::shareable(BELL_LEN, None)?;
+        mapping.word(MAY_SLEEP).store(may_sleep.into(), Ordering::Release);
+        for (offset, word) in PROOF.into_iter().zip([proof.address, proof.value[0], proof.value[1]])
+        {
+            mapping.word(offset).store(word, Ordering::Release);
+        }
+        Ok((Doorbell(mapping.into()), file))
+    }
+
+    pub fn attach(file: &OwnedFd) -> io::Result<Doorbell> {
+        let mapping = Mapping::shared(file)?;
+        if mapping.len() < BELL_LEN {
+            return Err(io::Error::other("its bell has an impossible size"));
+        }
+        Ok(Doorbell(mapping.into()))
+    }
+
+    pub fn proof(&self) -> Proof {
+        let [address, value @ ..] = PROOF.map(|offset| self.0.word(offset).load(Ordering::Acquire));
+        Proof { address, value }
+    }
+
+    pub fn berth(&self, ticket: SlotHandle) -> Slot<'_> {
+        let line = LINE * (1 + ticket.berth() as usize);
+        Slot::new([0, 8, 16].map(|offset| self.0.word(line + offset)), ticket)
+    }
+
+    pub fn may_sleep(&self) -> bool {
+        self.0.word(MAY_SLEEP).load(Ordering::Acquire) != 0
+    }
+
+    #[inline]
+    pub fn is_asleep(&self) -> &AtomicU64 {
+        self.0.word(IS_ASLEEP)
+    }
+
+    pub fn ring(&self, bits: u64) {
+        self.0.word(0).fetch_or(bits, Ordering::Release);
+    }
+
+    #[inline]
+    pub fn is_rung(&self) -> bool {
+        self.0.word(0).load(Ordering::Relaxed) != 0
+    }
+
+    /// The bits that were set since the last call.
+    #[inline]
+    pub fn take(&self) -> u64 {
+        if self.is_rung() { self.0.word(0).swap(0, Ordering::Acquire) } else { 0 }
+    }
+}

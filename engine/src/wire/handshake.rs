@@ -1,0 +1,166 @@
+//! The handshake, on every fabric.
+//!
+//! ```text
+//! 0      1        2         4      8    12         20             24     56
+//! | kind | fabric | version | from | to | link id  | max datagram | HMAC |
+//! ```
+//!
+//! The first 12 bytes and the trailing HMAC keep their places in every version, so that a
+//! mismatch can be told from noise.
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::VERSION;
+use super::key::Key;
+use crate::names::{FabricKind, Rank};
+
+const HELLO: u8 = 1;
+const WELCOME: u8 = 2;
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Prefix {
+    kind: u8,
+    fabric: u8,
+    version: U16,
+    from: U32,
+    to: U32,
+}
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Terms {
+    link_id: U64,
+    max_datagram: U32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Handshake {
+    /// A hello asks for an answer; a welcome is one.
+    pub is_hello: bool,
+    pub fabric: FabricKind,
+    pub from: Rank,
+    pub to: Rank,
+    /// What datagrams to the greeter must carry. Zero on shared memory.
+    pub link_id: u64,
+    /// The longest datagram that the greeter's port carries. Zero on shared memory.
+    pub max_datagram: u32,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// Not from this job, not for this rank, or not a greeting.
+    Foreign,
+    Version {
+        from: Rank,
+        version: u16,
+    },
+}
+
+/// Ids are never reused for another fabric.
+fn fabric_id(fabric: FabricKind) -> u8 {
+    match fabric {
+        FabricKind::Shm => 1,
+        FabricKind::Verbs => 2,
+        FabricKind::Udp | FabricKind::Xdp => 3,
+    }
+}
+
+impl Handshake {
+    pub fn is_one(datagram: &[u8]) -> bool {
+        matches!(datagram.first(), Some(&(HELLO | WELCOME)))
+    }
+
+    /// Who a greeting claims to be from, which decides the key to open it with.
+    pub fn sender(sealed: &[u8]) -> Option<Rank> {
+        Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Rank(prefix.from.get()))
+    }
+
+    pub fn seal(&self, key: &Key) -> Vec<u8> {
+        let prefix = Prefix {
+            kind: if self.is_hello { HELLO } else { WELCOME },
+            fabric: fabric_id(self.fabric),
+            version: VERSION.into(),
+            from: self.from.0.into(),
+            to: self.to.0.into(),
+        };
+        let terms = Terms { link_id: self.link_id.into(), max_datagram: self.max_datagram.into() };
+        key.seal(&[prefix.as_bytes(), terms.as_bytes()].concat())
+    }
+
+    /// Reads a greeting that arrived for rank `to` on `fabric`.
+    pub fn open(sealed: &[u8], key: &Key, fabric: FabricKind, to: Rank) -> Result<Self, Refusal> {
+        let bytes = key.open(sealed).filter(|bytes| Self::is_one(bytes)).ok_or(Refusal::Foreign)?;
+        let (prefix, rest) = Prefix::ref_from_prefix(bytes).map_err(|_| Refusal::Foreign)?;
+        if prefix.to != to.0 || prefix.fabric != fabric_id(fabric) {
+            return Err(Refusal::Foreign);
+        }
+        let from = Rank(prefix.from.get());
+        if prefix.version != VERSION {
+            return Err(Refusal::Version { from, version: prefix.version.get() });
+        }
+        let terms = Terms::ref_from_bytes(rest).map_err(|_| Refusal::Foreign)?;
+        let (link_id, max_datagram) = (terms.link_id.get(), terms.max_datagram.get());
+        Ok(Handshake { is_hello: prefix.kind == HELLO, fabric, from, to, link_id, max_datagram })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: Handshake = Handshake {
+        is_hello: true,
+        fabric: FabricKind::Verbs,
+        from: Rank(3),
+        to: Rank(4),
+        link_id: 0x0807_0605_0403_0201,
+        max_datagram: 1024,
+    };
+
+    fn open(sealed: &[u8]) -> Result<Handshake, Refusal> {
+        Handshake::open(sealed, &Key::new(b"job"), FabricKind::Verbs, Rank(4))
+    }
+
+    #[test]
+    fn the_layout_is_the_documented_one() {
+        let sealed = SAMPLE.seal(&Key::new(b"job"));
+        let expected = [1, 2, 1, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 0, 0];
+        assert_eq!((&sealed[..24], sealed.len()), (&expected[..], 56));
+        assert_eq!(open(&sealed), Ok(SAMPLE));
+    }
+
+    #[test]
+    fn another_key_another_rank_or_any_changed_byte_is_foreign() {
+        let key = Key::new(b"job");
+        assert_eq!(open(&SAMPLE.seal(&Key::new(b"other"))), Err(Refusal::Foreign));
+        assert_eq!(open(&Handshake { to: Rank(5), ..SAMPLE }.seal(&key)), Err(Refusal::Foreign));
+        for at in 0..56 {
+            let mut sealed = SAMPLE.seal(&key);
+            assert_eq!(open(&sealed[..at]), Err(Refusal::Foreign));
+            sealed[at] ^= 1;
+            assert_eq!(open(&sealed), Err(Refusal::Foreign));
+        }
+    }
+
+    #[test]
+    fn a_longer_greeting_of_a_later_version_is_recognised() {
+        let key = Key::new(b"job");
+        let mut later = SAMPLE.seal(&key);
+        later[2] = 9;
+        assert_eq!(open(&key.seal(&later)), Err(Refusal::Version { from: Rank(3), version: 9 }));
+    }
+
+    #[test]
+    fn fuzz_greetings_with_and_without_the_key() {
+        let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Rank(0));
+        let hello =
+            Handshake { is_hello: true, fabric, from: Rank(1), to, link_id: 1, max_datagram: 1024 };
+        let sealed = hello.seal(&key);
+        crate::tests::fuzz::fuzz(&[key.open(&sealed).unwrap()], 0.2, |bytes| {
+            assert!(Handshake::open(bytes, &key, fabric, to).is_err());
+            Handshake::open(&key.seal(bytes), &key, fabric, to).is_ok()
+        });
+    }
+}
