@@ -37,6 +37,9 @@ mod progress;
 // Tagged messages, collectives and calls. No layer from here down blocks.
 mod protocol;
 
+// What those share: one scheduler for each peer, credit, and one rendezvous.
+mod transfer;
+
 // Reliable, ordered frames to any peer, over shared memory or a network.
 mod transport;
 

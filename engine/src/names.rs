@@ -111,7 +111,7 @@ impl fmt::Display for FabricKind {
     }
 }
 
-/// A core's own number for a peer, given out densely on first contact. Layers below the runtime
+/// A core's own number for a peer, given out densely on first contact. The protocols
 /// know peers only by this, so a peer need not be a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Peer(pub u32);
@@ -184,5 +184,25 @@ impl<T> IndexMut<Peer> for PerPeer<T> {
     #[inline]
     fn index_mut(&mut self, peer: Peer) -> &mut T {
         &mut self.0[peer.0 as usize]
+    }
+}
+
+/// What a core calls a peer in handshakes. A member of its job goes by its rank. Any other peer is
+/// given a name of its own when the two meet, so one that restarts is a stranger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Name(pub u32);
+
+impl Name {
+    /// The first that is no rank.
+    pub const FIRST_EXTERNAL: Name = Name(1 << 31);
+
+    pub fn rank(self) -> Option<Rank> {
+        (self < Name::FIRST_EXTERNAL).then_some(Rank(self.0))
+    }
+}
+
+impl From<Rank> for Name {
+    fn from(rank: Rank) -> Name {
+        Name(rank.0)
     }
 }

@@ -1,16 +1,37 @@
-//! The calls that wait, and use the caller's slices only while they do.
+//! The calls on messages that wait, and use the caller's slices only while they do.
 
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
+use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag, Tags};
 use crate::progress::engine::Engine;
 use crate::progress::waiting::{Idling, Wait};
 use crate::progress::worker::Worker;
-use crate::protocol::tagged::{Data, Lent, Memory, total_len};
-use crate::transport::Route;
+use crate::protocol::rpc::Handlers;
+use crate::protocol::tagged::Style;
+use crate::transport::{Route, Urgency};
 
-#[inline]
+/// The fast path of a send, which does nothing if it fails.
+#[inline(always)]
+pub(super) fn try_send(worker: &mut Worker, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
+    let Some(to @ (peer, _)) = worker.engine.known_destination(to, tag) else { return false };
+    let (mut channel, protocols) = worker.engine.split();
+    let is_sent = protocols.messages.try_send(
+        &mut channel,
+        to,
+        bytes,
+        #[inline(always)]
+        |peers, frame| peers.send_frame(peer, frame, Urgency::Now),
+    );
+    if is_sent && worker.engine.transport.is_packing() {
+        worker.push_out();
+    } else if is_sent {
+        worker.after_send();
+    }
+    is_sent
+}
+
 pub(super) fn send(
     worker: &mut Worker,
     wait: Wait,
@@ -18,21 +39,29 @@ pub(super) fn send(
     tag: Tag,
     parts: &[&[u8]],
 ) -> Result<()> {
-    let to = worker.engine.envelope(to, tag, total_len(parts));
-    let to = to.map_err(|failure| worker.engine.error(failure))?;
-    let Engine { peers, messages, .. } = &mut worker.engine;
-    if let Some(outcome) = messages.try_send(peers, to, parts) {
-        worker.send_now(to.peer);
-        return worker.engine.status(outcome).map(drop);
+    let to = worker.engine.destination(to, tag);
+    let (mut channel, protocols) = worker.engine.split();
+    let (id, memory) = protocols.messages.occupy(Style::Blocking);
+    // SAFETY: the request is collected below, or by `finish`, which also does so when it unwinds.
+    // That waits until nothing uses the memory, unless the request has a copy by then.
+    *memory = unsafe { Memory::borrow(parts) };
+    protocols.messages.start_send(&mut channel, id, to);
+    if protocols.messages.success(id).is_some() {
+        *protocols.messages.vacate(id) = Memory::Empty;
+        worker.push_out();
+        return Ok(());
     }
-    let id = messages.send(to, Memory::Lent);
     let copied = |engine: &mut Engine| {
-        engine.messages.try_copy_aside(id, parts).then(|| engine.status(Ok(to)))
+        let (mut channel, protocols) = engine.split();
+        protocols.messages.try_copy_aside(&mut channel, id).map(|to| Ok(engine.describe(to)))
     };
-    wait.finish(worker, id, &mut Lent::Source(parts), copied).0.map(drop)
+    let sent = wait.finish(worker, id, copied).0.map(drop);
+    // A send that is copied aside at once has not polled for the credit that would let it go.
+    worker.after_send();
+    sent
 }
 
-/// The short way for a small message from a neighbour, which leaves no trace if it fails.
+/// The fast path of a receive, which leaves no trace if it fails.
 #[inline(always)]
 pub(super) fn try_receive(
     worker: &mut Worker,
@@ -40,37 +69,39 @@ pub(super) fn try_receive(
     (source, tags): (Source, Tags),
     buffer: &mut [u8],
 ) -> Option<Status> {
-    /// A microsecond or two. After a longer wait, the general way costs little by comparison.
-    const LOOKS: u32 = 2048;
-    worker.keep_up();
-    let pattern = worker.engine.pattern(source, tags).ok()?;
-    let looks = if wait.idling == Idling::Spin { LOOKS } else { 1 };
-    let Engine { peers, messages, .. } = &mut worker.engine;
-    let envelope = messages.try_receive(peers, pattern, buffer, looks)?;
-    // Only credit can have come up.
-    if !messages.is_idle() {
-        worker.turn(&mut Lent::Nothing);
+    worker.before_fast_wait().then_some(())?;
+    let pattern = worker.engine.known_pattern(source, tags)?;
+    let (Engine { transport, transfers, protocols, .. }, mut is_patient) =
+        (&mut worker.engine, wait.patience());
+    let is_patient = |cost| wait.idling == Idling::Spin && is_patient(cost);
+    let envelope = transfers.is_sent().then(|| {
+        protocols.messages.try_receive((transport, transfers), pattern, buffer, is_patient)
+    })??;
+    // Credit may have come up, or a send may have been left packed.
+    if !transfers.is_sent() || transport.is_packing() {
+        worker.push_out();
     }
     Some(worker.engine.describe(envelope))
 }
 
-#[inline]
 pub(super) fn receive(
     worker: &mut Worker,
     wait: Wait,
     (source, tags): (Source, Tags),
-    mut data: Data,
-    lent: &mut Lent<'_, '_>,
-) -> (Result<Status>, Memory) {
-    // A sender that is stopped while it writes would keep the call past any deadline.
-    data.may_be_written = wait.deadline.is_none();
-    match worker.engine.pattern(source, tags) {
-        Ok(pattern) => {
-            let id = worker.engine.messages.receive(pattern, data, lent);
-            wait.finish(worker, id, lent, |_| None)
-        }
-        Err(failure) => (Err(worker.engine.error(failure)), data.memory),
-    }
+    parts: &mut [&mut [u8]],
+) -> Result<Status> {
+    let pattern = worker.engine.pattern(source, tags);
+    let (mut channel, protocols) = worker.engine.split();
+    let (id, memory) = protocols.messages.occupy(if wait.deadline.is_some() {
+        Style::Timed
+    } else {
+        Style::Blocking
+    });
+    // SAFETY: `finish` collects the request, also when it unwinds, and waits until nothing uses the
+    // memory.
+    *memory = unsafe { Memory::borrow_mut(parts) };
+    protocols.messages.start_receive(&mut channel, id, pattern);
+    wait.finish(worker, id, |_| None).0
 }
 
 pub(super) fn probe(worker: &mut Worker, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
@@ -79,27 +110,27 @@ pub(super) fn probe(worker: &mut Worker, wait: Wait, source: Source, tags: Tags)
     let review = |engine: &mut Engine| {
         wait.hopeless(engine, pattern.source()).or_else(|| wait.called_off(engine))
     };
-    let found = wait.until(worker, &mut Lent::Nothing, |engine| engine.probe(&pattern), review);
+    let found = wait.until(worker, None, |engine| engine.probe(&pattern), review);
     worker.settle();
     found?
 }
 
-pub(super) fn flush(worker: &mut Worker, wait: Wait, lent: &mut Lent<'_, '_>) -> Result<()> {
-    worker.turn(lent);
+pub(super) fn flush(worker: &mut Worker, wait: Wait, handlers: &mut Handlers) -> Result<()> {
+    worker.progress(Some(handlers));
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.napping().until(worker, lent, flushed, |engine| wait.called_off(engine))?;
+    wait.napping().until(worker, Some(handlers), flushed, |engine| wait.called_off(engine))?;
     worker.engine.take_undelivered()
 }
 
 pub(super) fn ping(worker: &mut Worker, wait: Wait, rank: Rank) -> Result<Duration> {
-    let start = Instant::now();
-    let peer = worker.engine.peers.reach(rank)?;
-    match worker.engine.peers.table.route(peer) {
+    let (start, (mut channel, protocols)) = (Instant::now(), worker.engine.split());
+    let peer = channel.peers.reach(rank)?;
+    match channel.peers.table.route(peer) {
         Route::Own => {}
-        Route::Gone => return Err(worker.engine.peers.table.error(peer)),
-        Route::Shm | Route::Network(_) => {
-            let id = worker.engine.messages.ping(peer);
-            wait.finish(worker, id, &mut Lent::Nothing, |_| None).0?;
+        Route::Gone => return Err(channel.peers.table.error(peer)),
+        Route::Shm | Route::Net(_) => {
+            let id = protocols.messages.ping(&mut channel, peer);
+            wait.finish(worker, id, |_| None).0?;
         }
     }
     Ok(start.elapsed())

@@ -3,22 +3,20 @@
 
 use std::fmt;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
 
-use super::collecting::patience;
 use super::core::Core;
-use super::request::Home;
+use super::home::Home;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::names::{Peer, Rank};
 use crate::progress::engine::Engine;
+use crate::progress::request::{Dropped, Request};
 use crate::progress::waiting::Wait;
-use crate::progress::watching::Block;
 use crate::progress::worker::Worker;
 use crate::protocol::rpc::{
-    CompletionTarget, Failure, Handlers, Orphan, Orphans, PeerId, Procedure, Shortcut, Terms,
+    CompletionTarget, Failure, FastCall, Handlers, PeerId, Procedure, Terms,
 };
-use crate::protocol::tagged::Lent;
+use crate::transport::Urgency;
 
 /// A call's outcome, and its bytes.
 type Ended = (Result<()>, Vec<u8>);
@@ -28,7 +26,6 @@ type Ended = (Result<()>, Vec<u8>);
 pub struct Pending {
     id: u64,
     home: Weak<Home>,
-    orphans: Arc<Orphans>,
 }
 
 /// How a call ended.
@@ -54,10 +51,10 @@ impl Core {
     /// Another rank of the job, as a peer to call.
     pub fn peer(&mut self, rank: Rank) -> Result<PeerId> {
         self.enter(|worker| {
-            let Engine { peers, calls, .. } = &mut worker.engine;
-            match peers.reach(rank)? {
+            let Engine { transport, protocols, .. } = &mut worker.engine;
+            match transport.reach(rank)? {
                 Peer::OWN => Err(Error::InvalidArgument { reason: "a core cannot call itself" }),
-                peer => calls.identify(peer, peers),
+                peer => protocols.calls.identify(peer, transport),
             }
         })
     }
@@ -75,18 +72,22 @@ impl Core {
         reply: &mut Vec<u8>,
     ) -> Result<()> {
         self.enter_serving(|worker, wait, handlers| {
-            worker.keep_up();
             let deadline = worker.time_of(wait.deadline);
-            let terms = || Terms { peer, procedure, deadline, heir: CompletionTarget::Handle };
-            let Engine { peers, calls, .. } = &mut worker.engine;
-            let shortcut = peers
-                .local
-                .as_mut()
-                .map(|local| calls.try_call(local, terms(), (request, reply), patience(wait)));
-            let id = match shortcut {
-                Some(Shortcut::Done) => return Ok(()),
-                Some(Shortcut::Started(id)) => id,
-                _ => calls.start(terms(), copied(std::mem::take(reply), request)?),
+            let terms = || Terms { peer, procedure, deadline, target: CompletionTarget::Handle };
+            let may_wait = worker.before_fast_wait();
+            let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
+            let try_call = || {
+                protocols.calls.try_call(
+                    (transport, transfers),
+                    terms(),
+                    (request, reply),
+                    wait.patience(),
+                )
+            };
+            let id = match may_wait.then(try_call) {
+                Some(FastCall::Done) => return Ok(()),
+                Some(FastCall::Started(id)) => id,
+                _ => start(worker, terms(), copied(std::mem::take(reply), request)?),
             };
             let result;
             (result, *reply) = finish(worker, wait, handlers, id);
@@ -120,12 +121,12 @@ impl Core {
                 peer,
                 procedure,
                 deadline: worker.time_of(self.waiting().deadline),
-                heir: CompletionTarget::Handle,
+                target: CompletionTarget::Handle,
             };
-            let id = worker.engine.calls.start(terms, request.into_vec());
-            worker.send_calls();
-            let orphans = worker.engine.calls.orphans.clone();
-            Pending { id, home: Rc::downgrade(self.home()), orphans }
+            Pending {
+                id: start(worker, terms, request.into_vec()),
+                home: Rc::downgrade(self.home()),
+            }
         })
     }
 
@@ -136,18 +137,15 @@ impl Core {
         self.enter_serving(|worker, wait, handlers| {
             let room = |engine: &mut Engine| engine.calls.room_for_one_way(peer);
             let buffer = wait
-                .until(worker, &mut Lent::Handlers(handlers), room, |engine| {
-                    wait.called_off(engine)
-                })
+                .until(worker, Some(handlers), room, |engine| wait.called_off(engine))
                 .map_err(|error| why_given_up(&error).error(false, None))?;
             let terms = Terms {
                 peer,
                 procedure,
                 deadline: worker.time_of(wait.deadline),
-                heir: CompletionTarget::Flush,
+                target: CompletionTarget::Flush,
             };
-            worker.engine.calls.start(terms, copied(buffer, request)?);
-            worker.send_calls();
+            start(worker, terms, copied(buffer, request)?);
             Ok(())
         })
     }
@@ -171,11 +169,7 @@ impl Pending {
     /// Ends the call now, with [`Failure::Cancelled`] unless it has ended already. Its peer may
     /// still run it, and a reply that comes later is dropped.
     pub fn cancel(self, core: &mut Core) -> Answer {
-        self.end(core, |worker, _, _, id| {
-            let ended = worker.engine.calls.collect(id, Failure::Cancelled);
-            worker.settle();
-            ended
-        })
+        self.end(core, |worker, _, _, id| collect(worker, id, Failure::Cancelled))
     }
 
     fn end(
@@ -196,15 +190,7 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        match self.home.upgrade().as_deref().map(|home| home.try_borrow_mut()) {
-            Some(Ok(mut owner)) => owner
-                .enter_to_drop()
-                .into_iter()
-                .for_each(|mut worker| worker.engine.calls.abandon(self.id)),
-            // Inside a handler, the core is taken.
-            Some(Err(_)) => self.orphans.add(Orphan::Made(self.id)),
-            None => {}
-        }
+        Home::release(&self.home, Dropped::Request(Request::Call(self.id)));
     }
 }
 
@@ -226,15 +212,23 @@ fn why_given_up(error: &Error) -> Failure {
     if *error == Error::TimedOut { Failure::TimedOut } else { Failure::Cancelled }
 }
 
+fn start(worker: &mut Worker, terms: Terms, request: Vec<u8>) -> u64 {
+    let (mut channel, protocols) = worker.engine.split();
+    let id = protocols.calls.start(&mut channel, terms, request, Urgency::Now);
+    worker.push_out();
+    id
+}
+
 #[inline(never)]
 fn finish(worker: &mut Worker, wait: Wait, handlers: &mut Handlers, id: u64) -> Ended {
-    worker.send_calls();
-    worker.blocked_on = Some(Block::Call);
-    let has_ended = |engine: &mut Engine| engine.calls.has_ended(id).then_some(());
-    let waited = wait
-        .until(worker, &mut Lent::Handlers(handlers), has_ended, |engine| wait.called_off(engine));
-    let failure = waited.err().as_ref().map_or(Failure::Cancelled, why_given_up);
-    let ended = worker.engine.calls.collect(id, failure);
+    let waited = wait.for_request(worker, Request::Call(id), Some(handlers));
+    collect(worker, id, waited.err().as_ref().map_or(Failure::Cancelled, why_given_up))
+}
+
+/// One that has not ended is given up, for `failure`.
+fn collect(worker: &mut Worker, id: u64, failure: Failure) -> Ended {
+    let (mut channel, protocols) = worker.engine.split();
+    let ended = protocols.calls.collect(&mut channel, id, failure);
     worker.settle();
     ended
 }

@@ -1,34 +1,17 @@
 //! Blocking collectives, which use the caller's slices only while they wait.
 
+use std::ptr::NonNull;
+
 use crate::error::Result;
+use crate::memory::Erased;
 use crate::progress::engine::Engine;
-use crate::progress::waiting::{Idling, Wait};
-use crate::progress::watching::Block;
+use crate::progress::request::Request;
+use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{GroupId, Lengths, Order, TaskId};
-use crate::protocol::tagged::Lent;
 use crate::wire::collective::Why;
 
-/// How often a call looks at an empty ring before it takes turns instead: for a few microseconds,
-/// or while the other ranks on its CPU run a few times.
-const LOOKS: u32 = 4096;
-const YIELDS: u32 = 16;
-
-/// Says, after each look at an empty ring, whether to look again.
-#[inline(always)]
-pub(super) fn patience(wait: Wait) -> impl FnMut() -> bool {
-    let mut looks = 0;
-    move || {
-        looks += 1;
-        match wait.idling {
-            Idling::Spin => looks < LOOKS,
-            // A yield can take a whole time slice, which a deadline has no room for.
-            _ => (looks < YIELDS && wait.deadline.is_none()).then(std::thread::yield_now).is_some(),
-        }
-    }
-}
-
-/// Without `input`, the call is in place.
+/// Without `input`, the collective is in place.
 #[inline(always)]
 pub(super) fn run(
     worker: &mut Worker,
@@ -37,10 +20,9 @@ pub(super) fn run(
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<()> {
-    worker.keep_up();
     let lengths = Lengths { input: input.map(<[u8]>::len), output: output.len() };
-    let Engine { peers, collectives, .. } = &mut worker.engine;
-    match collectives.recall(group, order, lengths, peers) {
+    let (mut channel, protocols) = worker.engine.split();
+    match protocols.collectives.blocking_task(group, order, lengths, &mut channel) {
         Ok(task) => run_task(worker, wait, task, input.unwrap_or_default(), output),
         Err(error) => {
             worker.settle();
@@ -57,53 +39,68 @@ fn run_task(
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
-    let Engine { peers, collectives, .. } = &mut worker.engine;
-    if !collectives.try_run(task, &mut Lent::Both(input, output), peers, patience(wait)) {
-        return finish(worker, wait, task, &mut Lent::Both(input, output));
+    let may_wait = worker.before_fast_wait();
+    let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
+    if !protocols.collectives.try_run(
+        (transport, transfers),
+        task,
+        (input, output),
+        may_wait,
+        wait.patience(),
+    ) {
+        return finish(worker, wait, task, input, output);
     }
-    worker.settle();
+    if transport.is_packing() | transport.needs_poll() | !transfers.is_sent() {
+        worker.progress(None);
+    }
     Ok(())
 }
 
 #[inline(never)]
-fn finish(worker: &mut Worker, wait: Wait, task: TaskId, lent: &mut Lent<'_, '_>) -> Result<()> {
-    let guard = AbortOnUnwind { worker: &mut *worker, task };
-    guard.worker.launch(lent);
-    let waited = wait_for(guard.worker, wait, task, lent);
-    std::mem::forget(guard);
-    let Engine { peers, collectives, .. } = &mut worker.engine;
-    if waited.is_err() {
-        collectives.abort(task, Why::Deadline, peers);
-    }
-    let result = collectives.collect(task, peers).0;
+fn finish(
+    worker: &mut Worker,
+    wait: Wait,
+    task: TaskId,
+    input: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    // SAFETY: the guard ends the task before this returns or unwinds, and a task that has ended
+    // touches neither slice. It never writes its input.
+    let slices =
+        unsafe { [NonNull::from(input), output.into()].map(|slice| Erased::borrowed(slice)) };
+    worker.engine.collectives.lend(task, slices);
+    let mut guard = End { worker: &mut *worker, task, why: Why::Panic };
+    launch(guard.worker);
+    let waited = wait.for_request(guard.worker, Request::Collective(task), None);
+    guard.why = Why::Deadline;
+    drop(guard);
+    let (mut channel, protocols) = worker.engine.split();
+    let result = protocols.collectives.collect(task, &mut channel).0;
     worker.settle();
     waited.and(result)
 }
 
-/// Takes turns until the task ends, the deadline passes or a watched group fails.
-#[inline]
-pub(super) fn wait_for(
-    worker: &mut Worker,
-    wait: Wait,
-    task: TaskId,
-    lent: &mut Lent<'_, '_>,
-) -> Result<()> {
-    worker.blocked_on = Some(Block::Collective(task));
-    let has_ended = |engine: &mut Engine| engine.collectives.has_ended(task).then_some(());
-    wait.until(worker, lent, has_ended, |engine| {
-        engine.collectives.alarm(Some(task), &mut engine.peers).or_else(|| wait.overdue())
-    })
+/// Sends the first frames of a collective that has begun, without the delay of a poll.
+pub(super) fn launch(worker: &mut Worker) {
+    let (mut channel, protocols) = worker.engine.split();
+    protocols.collectives.work(&mut channel);
+    worker.push_out();
 }
 
-/// A log subscriber can panic inside a turn. The task must not outlive its call's slices then.
-struct AbortOnUnwind<'a> {
+/// Fails a task that is still running, and waits until no device reads its memory. A log subscriber
+/// can panic inside the loop, and the task must not outlive its call's slices then either.
+struct End<'a> {
     worker: &'a mut Worker,
     task: TaskId,
+    why: Why,
 }
 
-impl Drop for AbortOnUnwind<'_> {
+impl Drop for End<'_> {
     fn drop(&mut self) {
-        let Engine { peers, collectives, .. } = &mut self.worker.engine;
-        collectives.abort(self.task, Why::Panic, peers);
+        let (mut channel, protocols) = self.worker.engine.split();
+        protocols.collectives.abort(self.task, self.why, &mut channel);
+        while !self.worker.engine.collectives.has_ended(self.task) {
+            self.worker.progress(None);
+        }
     }
 }

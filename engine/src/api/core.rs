@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::collective::Collective;
 use super::group::Group;
-use super::request::{Completion, Home, Payload, PayloadMut, Private, Request};
+use super::home::Home;
+use super::request::{Completion, Payload, PayloadMut, Private, Request};
 use super::seat::join;
 use super::{blocking, nonblocking};
 use crate::bootstrap::joined::{Identity, Joined};
@@ -15,7 +16,7 @@ use crate::bootstrap::service::Acceptor;
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
-use crate::memory::{Buffer, Region};
+use crate::memory::{Buffer, Memory, Region};
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::progress::closing;
 use crate::progress::monitor::Window;
@@ -25,7 +26,7 @@ use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{GroupId, Kind};
 use crate::protocol::rpc::Handlers;
-use crate::protocol::tagged::{Awaits, Data, Lent, Memory, total_len};
+use crate::protocol::tagged::Awaits;
 use crate::reduction::{Element, Operator};
 use crate::sys::cpu::Pinned;
 use crate::sys::thread::Thread;
@@ -46,7 +47,7 @@ use crate::wire::CloseReason;
 /// ```
 pub struct Core {
     // The housekeeper comes first, so that it stops before the engine is dropped.
-    housekeeper: ProgressThread,
+    thread: ProgressThread,
     home: Rc<Home>,
     // After the engine, so that it finds nothing left to release.
     world: Group,
@@ -54,7 +55,7 @@ pub struct Core {
     wait: Wait,
     handlers: Handlers,
     /// One for each listener that it serves.
-    desks: Vec<Arc<Acceptor>>,
+    acceptors: Vec<Arc<Acceptor>>,
     /// The memory that the program has vouched for.
     foreign: Vec<Arc<Region>>,
     is_closed: bool,
@@ -72,16 +73,14 @@ impl Core {
         join(config)?.pop().ok_or(Error::InvalidArgument { reason })?.open()
     }
 
-    pub(super) fn take(
-        Joined { thread: housekeeper, mut owner, identity }: Joined,
-    ) -> Result<Core> {
+    pub(super) fn take(Joined { thread, mut owner, identity }: Joined) -> Result<Core> {
         let pin =
             |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
         owner.enter().thread = Some(Thread::current());
         let home = Home::new(owner);
         Ok(Core {
             _pinned: identity.cpu.map(pin).transpose()?,
-            housekeeper,
+            thread,
             world: Group::new(
                 GroupId::WORLD,
                 identity.world.clone(),
@@ -92,7 +91,7 @@ impl Core {
             wait: Wait { idling: identity.idling, deadline: None },
             identity,
             handlers: Handlers::default(),
-            desks: Vec::new(),
+            acceptors: Vec::new(),
             foreign: Vec::new(),
             is_closed: false,
         })
@@ -112,13 +111,13 @@ impl Core {
         call(&mut self.home.borrow_mut().enter(), self.wait, &mut self.handlers)
     }
 
-    pub(super) fn desks(&mut self) -> &mut Vec<Arc<Acceptor>> {
-        &mut self.desks
+    pub(super) fn acceptors(&mut self) -> &mut Vec<Arc<Acceptor>> {
+        &mut self.acceptors
     }
 
     #[inline]
-    pub(super) fn bed(&self) -> Option<&Arc<WaitSet>> {
-        self.identity.bed.as_ref()
+    pub(super) fn wait_set(&self) -> Option<&Arc<WaitSet>> {
+        self.identity.wait_set.as_ref()
     }
 
     pub(super) fn foreign(&mut self) -> &mut Vec<Arc<Region>> {
@@ -129,8 +128,8 @@ impl Core {
         self.identity.site.node(&self.identity.place)
     }
 
-    pub(super) fn card(&self) -> &WorkerAddress {
-        &self.identity.card
+    pub(super) fn address(&self) -> &WorkerAddress {
+        &self.identity.address
     }
 
     pub(super) fn peer_timeout(&self) -> Duration {
@@ -139,9 +138,9 @@ impl Core {
 
     /// Opens the network fabrics that the job had no need of, and returns the card with them.
     pub(super) fn open_networks(&mut self) -> Result<WorkerAddress> {
-        let (mut owner, watch) = (self.home.borrow_mut(), &self.housekeeper.watch);
+        let (mut owner, watch) = (self.home.borrow_mut(), &self.thread.watch);
         self.identity.open_networks(&mut owner, watch)?;
-        Ok(self.identity.card.clone())
+        Ok(self.identity.address.clone())
     }
 
     #[inline]
@@ -161,7 +160,7 @@ impl Core {
 
     /// The number of ranks in the job.
     pub fn size(&self) -> u32 {
-        self.identity.directory.size()
+        self.identity.addresses.size()
     }
 
     /// The CPU that this core is pinned to. `None` if pinning is off, or there are too few CPUs.
@@ -178,13 +177,11 @@ impl Core {
     /// not in the job, and for one that shares no fabric with this.
     pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
         let is_other = rank != self.rank() && rank.0 < self.size();
-        let directory = Some(&self.identity.directory).filter(|_| is_other)?;
-        let fabric = directory.choose(self.rank(), rank)?;
-        Some(
-            self.enter(|worker| {
-                worker.engine.peers.carrier(fabric, self.card(), directory.card(rank))
-            }),
-        )
+        let addresses = Some(&self.identity.addresses).filter(|_| is_other)?;
+        let fabric = addresses.choose(self.rank(), rank)?;
+        Some(self.enter(|worker| {
+            worker.engine.transport.carrier(fabric, self.address(), addresses.worker(rank))
+        }))
     }
 
     /// This core's counters. Clone them to read from another thread.
@@ -198,7 +195,7 @@ impl Core {
     /// already waiting for one. A longer message returns once it has been received. A message to
     /// this core itself is copied, and never waits.
     pub fn send(&mut self, to: Rank, tag: Tag, data: &[u8]) -> Result<()> {
-        if self.enter(|worker| worker.try_send_now(to, tag, data)) {
+        if self.enter(|worker| blocking::try_send(worker, to, tag, data)) {
             return Ok(());
         }
         self.send_vectored(to, tag, &[data])
@@ -228,7 +225,7 @@ impl Core {
             |worker| blocking::try_receive(worker, self.wait, (from, tags), buffer),
         ) {
             Some(status) => Ok(status),
-            None => self.recv_lent((from, tags), &mut [buffer]),
+            None => self.recv_any((from, tags), &mut [buffer]),
         }
     }
 
@@ -240,15 +237,12 @@ impl Core {
         tags: impl Into<Tags>,
         parts: &mut [&mut [u8]],
     ) -> Result<Status> {
-        self.recv_lent((from.into(), tags.into()), parts)
+        self.recv_any((from.into(), tags.into()), parts)
     }
 
     #[inline(never)]
-    fn recv_lent(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
-        let data = Data::new(Memory::Lent, total_len(parts).unwrap_or(usize::MAX));
-        self.enter(|worker| {
-            blocking::receive(worker, self.wait, wanted, data, &mut Lent::Target(parts)).0
-        })
+    fn recv_any(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
+        self.enter(|worker| blocking::receive(worker, self.wait, wanted, parts))
     }
 
     /// Like [`Core::recv`], into a buffer that is allocated at the message's length.
@@ -299,9 +293,10 @@ impl Core {
 
     /// Starts a send. Any error, and the buffer, come back through the request.
     ///
-    /// The first after a poll leaves at once. Later ones are packed together, and leave when they
-    /// fill a batch or at the next poll, wait or blocking call. While sends to a network keep
-    /// coming in bursts of 8 or more, the first is packed too.
+    /// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later
+    /// short ones are packed together until they fill a batch, or until the next poll, wait or
+    /// blocking call. While sends on UDP keep coming in bursts of 8 or more, the first is packed
+    /// too. To pack sends on any fabric, use [`Core::batch`].
     ///
     /// ```
     /// use spinwire::{Buffer, Config, Core, Tag};
@@ -338,7 +333,7 @@ impl Core {
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
         let (from, tags) = (from.into(), tags.into());
         let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
-        nonblocking::start(&self.home, Vec::new(), Memory::Fresh, receive)
+        nonblocking::start(&self.home, Vec::new(), Memory::Vector, receive)
     }
 
     /// The group of all the job's ranks, which has every collective.
@@ -432,9 +427,7 @@ impl Core {
     /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
     /// It does the same for one-way calls, and runs handlers meanwhile.
     pub fn flush(&mut self) -> Result<()> {
-        self.enter_serving(|worker, wait, handlers| {
-            blocking::flush(worker, wait, &mut Lent::Handlers(handlers))
-        })
+        self.enter_serving(|worker, wait, handlers| blocking::flush(worker, wait, handlers))
     }
 
     /// Times a round trip to `rank`, whose program need do nothing for it.
@@ -508,13 +501,13 @@ impl Core {
         self.is_closed = true;
     }
 
-    fn leave(&mut self, timeout: Duration, farewell: CloseReason) -> Result<()> {
-        if std::mem::replace(&mut self.is_closed, true) || self.housekeeper.is_forked() {
+    fn leave(&mut self, timeout: Duration, reason: CloseReason) -> Result<()> {
+        if std::mem::replace(&mut self.is_closed, true) || self.thread.is_forked() {
             return Ok(());
         }
-        self.desks.clear();
+        self.acceptors.clear();
         let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
-        let closed = self.enter(|worker| closing::close(worker, wait, farewell));
+        let closed = self.enter(|worker| closing::close(worker, wait, reason));
         Window::of(self.counters()).close();
         if self.identity.site.config.registration_summary {
             self.print_registrations();

@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use super::batch::{begin_batch, end_batch};
 use super::collective::Collective;
 use super::core::Core;
 use super::group::Group;
@@ -20,6 +21,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Buffer, Erased};
 use crate::names::Rank;
 use crate::progress::engine::Engine;
+use crate::progress::request;
 use crate::protocol::collective::Lengths;
 pub use crate::protocol::rpc::Standing;
 use crate::protocol::rpc::{self, Callback, Context, Failure, PeerId, Procedure};
@@ -159,10 +161,9 @@ pub fn wait_any<'a>(
         Started::Send(request) | Started::Receive(request) => {
             nonblocking::awaits(engine, core.home(), request)
         }
-        Started::Collective(operation) => match operation.running() {
-            Some(task) if !engine.collectives.has_ended(task) => Awaits::Room,
-            _ => Awaits::Nothing,
-        },
+        Started::Collective(operation) => operation
+            .running()
+            .map_or(Awaits::Nothing, |task| engine.awaits(request::Request::Collective(task))),
     };
     core.enter(|worker| nonblocking::wait_any(worker, core.waiting(), started, awaits))
 }

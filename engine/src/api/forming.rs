@@ -8,9 +8,8 @@ use super::core::Core;
 use super::group::Group;
 use crate::error::{Error, Result};
 use crate::names::Rank;
-use crate::progress::engine::Engine;
+use crate::progress::engine::{Engine, Protocols};
 use crate::protocol::collective::{Decision, GroupId, Kind, Layout, fingerprint};
-use crate::protocol::tagged::Lent;
 
 pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> Result<Group> {
     let parent_id = parent.id_at(core)?;
@@ -56,7 +55,8 @@ pub(super) fn labelled(core: &mut Core, members: &[Rank], label: u64) -> Result<
 
 pub(super) fn refuse(core: &Core, group: GroupId, error: &Error) {
     core.enter(|worker| {
-        worker.engine.collectives.refuse(group, error, &mut worker.engine.peers);
+        let (mut channel, protocols) = worker.engine.split();
+        protocols.collectives.refuse(group, error, &mut channel);
         worker.settle();
     });
 }
@@ -71,10 +71,10 @@ fn check_list(parent: &Group, members: &[Rank]) -> Result<()> {
 pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
     let (parent_id, wait) = (parent.id_at(core)?, core.waiting());
     let (id, decision) = core.enter(|worker| {
-        let id =
-            worker.engine.collectives.shrink(parent_id, parent.layout(), &mut worker.engine.peers);
+        let (mut channel, protocols) = worker.engine.split();
+        let id = protocols.collectives.shrink(parent_id, parent.layout(), &mut channel);
         let decided = |engine: &mut Engine| engine.collectives.take_decision(parent_id);
-        let decision = wait.until(worker, &mut Lent::Nothing, decided, |_| wait.overdue());
+        let decision = wait.until(worker, None, decided, |_| wait.overdue());
         worker.settle();
         (id, decision)
     });
@@ -94,7 +94,8 @@ pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
 
 fn expect(core: &Core, parent: GroupId, colour: u64) -> Result<GroupId> {
     core.enter(|worker| {
-        let id = worker.engine.collectives.expect(parent, colour, &mut worker.engine.peers);
+        let (mut channel, protocols) = worker.engine.split();
+        let id = protocols.collectives.expect(parent, colour, &mut channel);
         worker.settle();
         id
     })
@@ -107,11 +108,11 @@ fn form(
     ranks: Result<Vec<Rank>>,
 ) -> Result<Group> {
     core.enter(|worker| {
-        let Engine { peers, collectives, .. } = &mut worker.engine;
-        let ranks = ranks.inspect_err(|_| collectives.abandon(id, parent))?;
-        let layout = Arc::new(Layout::new(ranks, &peers.table.directory));
+        let (mut channel, Protocols { collectives, .. }) = worker.engine.split();
+        let ranks = ranks.inspect_err(|_| collectives.abandon(id, parent, &mut channel))?;
+        let layout = Arc::new(Layout::new(ranks, &channel.peers.table.job.addresses));
         let me = layout.find(core.rank()).unwrap_or_default();
-        collectives.form(id, layout.clone(), me, peers);
+        collectives.form(id, layout.clone(), me, &mut channel);
         worker.settle();
         Ok(Group::new(id, layout, me, core.home()))
     })

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use super::collective::{Barrier, Collective};
 use super::core::Core;
 use super::forming;
-use super::request::Home;
+use super::home::Home;
 use crate::error::{Error, Result};
 use crate::names::Rank;
-use crate::progress::worker::Worker;
+use crate::progress::request::Dropped;
 use crate::protocol::collective::{GroupId, Kind, Layout};
 use crate::reduction::{Element, Operator};
 
@@ -65,8 +65,8 @@ impl Group {
         &self.0.layout
     }
 
-    pub(super) fn tidy(&self, work: impl FnOnce(&mut Worker)) {
-        self.0.tidy(work);
+    pub(super) fn release(&self, dropped: Dropped) {
+        Home::release(&self.0.home, dropped);
     }
 
     /// This core's place among the members.
@@ -219,7 +219,8 @@ impl Group {
     pub fn revoke(&self, core: &mut Core) -> Result<()> {
         let id = self.id_at(core)?;
         core.enter(|worker| {
-            worker.engine.collectives.revoke(id, &mut worker.engine.peers);
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.collectives.revoke(id, &mut channel);
             worker.settle();
         });
         Ok(())
@@ -233,16 +234,15 @@ impl Group {
         core: &mut Core,
         calls: impl FnOnce(&mut Core) -> Result<T, E>,
     ) -> Result<T, E> {
-        struct Unwatch<'a>(&'a Group);
+        struct Unwatch<'a>(&'a mut Core);
         impl Drop for Unwatch<'_> {
             fn drop(&mut self) {
-                self.0.tidy(|worker| _ = worker.engine.collectives.watched.pop());
+                self.0.enter(|worker| _ = worker.engine.collectives.watched.pop());
             }
         }
         let id = self.id_at(core)?;
         core.enter(|worker| worker.engine.collectives.watched.push(id));
-        let _unwatch = Unwatch(self);
-        calls(core)
+        calls(Unwatch(core).0)
     }
 
     /// Makes a new group of the members that remain, in their old order, and revokes this one.
@@ -272,21 +272,9 @@ impl Group {
     }
 }
 
-impl Membership {
-    /// The core is taken only if this runs inside one of its calls. Closing tidies up then.
-    fn tidy(&self, work: impl FnOnce(&mut Worker)) {
-        if let Some(home) = self.home.upgrade()
-            && let Ok(mut owner) = home.try_borrow_mut()
-            && let Some(mut worker) = owner.enter_to_drop()
-        {
-            work(&mut worker);
-        }
-    }
-}
-
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.tidy(|worker| worker.engine.collectives.release(self.id));
+        Home::release(&self.home, Dropped::Group(self.id));
     }
 }
 

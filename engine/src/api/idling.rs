@@ -10,15 +10,12 @@ use crate::error::{Error, Result};
 use crate::progress::engine::Engine;
 use crate::progress::sleeping::WaitSet;
 use crate::progress::waiting::Idling;
-use crate::protocol::tagged::Lent;
 
 impl Core {
     /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
     /// and the core shares its CPU with other ranks, it yields.
     pub fn poll(&mut self) -> bool {
-        let worked = self
-            .enter_serving(|worker, _, handlers| worker.turn(&mut Lent::Handlers(handlers)))
-            > 0;
+        let worked = self.enter_serving(|worker, _, handlers| worker.progress(Some(handlers))) > 0;
         if !worked && self.waiting().idling == Idling::Yield {
             std::thread::yield_now();
         }
@@ -32,10 +29,9 @@ impl Core {
     /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
     #[inline]
     pub fn idle(&mut self) -> Result<()> {
-        if self.bed().is_some() {
-            return self.enter_serving(|worker, wait, handlers| {
-                wait.for_news(worker, &mut Lent::Handlers(handlers))
-            });
+        if self.wait_set().is_some() {
+            return self
+                .enter_serving(|worker, wait, handlers| wait.for_news(worker, Some(handlers)));
         }
         if !self.try_serve() {
             self.poll();
@@ -43,19 +39,29 @@ impl Core {
         self.waiting().overdue().map_or(Ok(()), Err)
     }
 
-    /// The short way for a request from a neighbour.
+    /// The fast path of a request. False if the loop should run too.
     #[inline(never)]
     fn try_serve(&mut self) -> bool {
-        /// Some hundreds of nanoseconds, so that the program's loop is not held up for long.
-        const LOOKS: u32 = 256;
+        /// Looks at a ring for some hundreds of nanoseconds, so that the program's loop is not held
+        /// up for long.
+        const PATIENCE: u32 = 512;
         self.enter_serving(|worker, wait, handlers| {
-            let Engine { peers, calls, .. } = &mut worker.engine;
-            let local = peers
-                .local
-                .as_mut()
-                .filter(|_| wait.idling == Idling::Spin && !handlers.is_empty());
-            let has_served = local.is_some_and(|local| calls.try_serve(local, handlers, LOOKS));
-            has_served && calls.is_idle() && !calls.has_backlog() && !worker.is_turn_due()
+            let (Engine { transport, transfers, protocols, .. }, mut spent) =
+                (&mut worker.engine, 0);
+            let is_patient = |cost| {
+                spent += cost;
+                spent < PATIENCE
+            };
+            let may_wait = wait.idling == Idling::Spin
+                && !handlers.is_empty()
+                && !protocols.has_expelled()
+                && transfers.is_idle();
+            may_wait
+                && protocols.calls.try_serve((transport, transfers), handlers, is_patient)
+                && transfers.is_sent()
+                && !transport.is_packing()
+                && !protocols.calls.has_backlog()
+                && !worker.is_progress_due()
         })
     }
 
@@ -82,13 +88,13 @@ impl Core {
 
     /// Ends [`Core::idle`], or makes the descriptor readable, from any thread.
     pub fn waker(&self) -> Waker {
-        self.bed().cloned().map_or_else(|| Waker::noop().clone(), Waker::from)
+        self.wait_set().cloned().map_or_else(|| Waker::noop().clone(), Waker::from)
     }
 
     /// A descriptor for the program's own `epoll` loop, if the `idle` setting is `sleep`. Wait for
     /// it to be readable only after [`Core::arm`] has returned true, and never read from it.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.needed_bed().map(|bed| bed.descriptor())
+        self.needed_wait_set().map(|wait_set| wait_set.descriptor())
     }
 
     /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
@@ -110,17 +116,17 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn arm(&mut self) -> Result<bool> {
-        let bed = self.needed_bed()?;
+        let wait_set = self.needed_wait_set()?;
         Ok(self.enter(|worker| {
             let has_news = worker.has_news || worker.engine.calls.has_backlog();
-            let is_armed = !has_news && bed.arm(worker, &mut Lent::Nothing, None);
+            let is_armed = !has_news && wait_set.arm(worker, None, None);
             worker.has_news = false;
             is_armed
         }))
     }
 
-    fn needed_bed(&self) -> Result<&Arc<WaitSet>> {
-        self.bed()
+    fn needed_wait_set(&self) -> Result<&Arc<WaitSet>> {
+        self.wait_set()
             .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
     }
 }

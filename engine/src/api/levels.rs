@@ -30,10 +30,10 @@ impl Core {
     /// `None` unless this core is in contact with `rank` over a network.
     pub fn link_to(&self, rank: Rank) -> Option<LinkState> {
         self.enter(|worker| {
-            let peer = worker.engine.peers.table.find(rank)?;
-            let link = worker.engine.peers.network(peer)?.link(peer)?;
-            let ([datagram, full_datagram], is_trying) = link.sizes();
-            let round_trip = link.round_trip().map(Duration::from_nanos);
+            let peer = worker.engine.transport.table.job.find(rank)?;
+            let link = worker.engine.transport.link_levels(peer)?;
+            let ([datagram, full_datagram], is_trying) = (link.sizes, link.is_probing);
+            let round_trip = link.round_trip.map(Duration::from_nanos);
             Some(LinkState { round_trip, datagram, full_datagram, is_trying })
         })
     }

@@ -1,7 +1,10 @@
 //! The public types. Each call checks its arguments, starts a request, and perhaps waits for it.
 
+mod batch;
+#[allow(unsafe_code)]
 mod blocking;
 mod calling;
+#[allow(unsafe_code)]
 mod collecting;
 mod collective;
 mod core;
@@ -12,6 +15,7 @@ pub mod foreign;
 mod forming;
 mod group;
 pub mod handoff;
+mod home;
 mod idling;
 mod levels;
 mod nonblocking;

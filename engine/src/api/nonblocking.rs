@@ -4,14 +4,17 @@ use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-use super::request::{Completion, Home, Payload, Request, Ticket};
+use super::home::Home;
+use super::request::{Completion, Handle, Payload, Request};
 use crate::error::{Error, Result};
+use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag, Tags};
 use crate::progress::engine::Engine;
+use crate::progress::request;
 use crate::progress::waiting::{Wait, collect};
 use crate::progress::worker::Worker;
-use crate::protocol::tagged::{Awaits, Lent, Memory};
-use crate::wire::frame::RequestId;
+use crate::protocol::tagged::{Awaits, RequestId, Style};
+use crate::transport::Urgency;
 
 const FOREIGN: Error = Error::InvalidArgument { reason: "the request belongs to another core" };
 
@@ -26,48 +29,80 @@ pub(super) fn start<T, B>(
     let owned = ManuallyDrop::new(owned);
     let mut owner = home.borrow_mut();
     let worker = &mut *owner.enter();
-    let (id, place) = worker.engine.messages.occupy();
+    let (id, place) = worker.engine.messages.occupy(Style::Started);
     std::mem::forget(std::mem::replace(place, into_memory(ManuallyDrop::into_inner(owned))));
     begin(worker, id);
-    Request(Ticket::new(id, home), PhantomData)
+    Request(Handle::new(id, home), PhantomData)
 }
 
 #[inline(always)]
 pub(super) fn send(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
-    if !(worker.is_packing() && worker.engine.try_pack_tiny(id, to, tag).is_some()) {
+    let known = worker
+        .engine
+        .transport
+        .is_packing()
+        .then(|| worker.engine.known_destination(to, tag))
+        .flatten();
+    let (mut channel, protocols) = worker.engine.split();
+    let joins_others = |to @ (peer, _)| {
+        protocols.messages.try_start_send(
+            &mut channel,
+            id,
+            to,
+            #[inline(always)]
+            |peers, frame| peers.pack_tiny(peer, frame),
+        )
+    };
+    if !known.is_some_and(joins_others) {
         send_small(worker, id, to, tag);
     }
 }
 
 #[inline(never)]
-fn send_small(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
-    if !worker.try_send_soon(id, to, tag) {
-        send_slowly(worker, id, to, tag);
+fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
+    let known = worker.engine.known_destination(rank, tag);
+    let (mut channel, protocols) = worker.engine.split();
+    let is_sent = |to @ (peer, _)| {
+        protocols.messages.try_start_send(
+            &mut channel,
+            id,
+            to,
+            #[inline(always)]
+            |peers, frame| peers.send_frame(peer, frame, Urgency::Soon),
+        )
+    };
+    if !known.is_some_and(is_sent) {
+        send_any(worker, id, rank, tag);
+    } else if !worker.engine.transport.is_packing() || worker.engine.transport.needs_poll() {
+        worker.after_send();
     }
 }
 
 #[inline(never)]
-fn send_slowly(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
-    let to = worker.engine.envelope(to, tag, worker.engine.messages.held_len(id));
-    let Engine { peers, messages, .. } = &mut worker.engine;
-    messages.send_held(peers, id, to);
-    if let Ok(to) = to {
-        worker.send_soon(to.peer);
-    }
+fn send_any(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
+    let to = worker.engine.destination(to, tag);
+    let (mut channel, protocols) = worker.engine.split();
+    protocols.messages.start_send(&mut channel, id, to);
+    worker.push_out();
 }
 
 #[inline(always)]
 pub(super) fn receive(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
-    if worker.engine.try_post_held(id, source, tags).is_none() {
-        receive_slowly(worker, id, source, tags);
+    let known = worker.engine.known_pattern(source, tags);
+    if !known.is_some_and(|pattern| worker.engine.messages.try_start_receive(id, pattern)) {
+        receive_any(worker, id, source, tags);
     }
 }
 
 #[inline(never)]
-fn receive_slowly(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
-    let pattern = worker.engine.pattern(source, tags);
-    if worker.engine.messages.receive_held(id, pattern) {
-        worker.turn(&mut Lent::Nothing);
+fn receive_any(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
+    let (pattern, was_sent) =
+        (worker.engine.pattern(source, tags), worker.engine.transfers.is_sent());
+    let (mut channel, protocols) = worker.engine.split();
+    protocols.messages.start_receive(&mut channel, id, pattern);
+    // The sender now waits for the CTS or the credit that a match has queued.
+    if was_sent && !worker.engine.transfers.is_sent() {
+        worker.push_out();
     }
 }
 
@@ -82,7 +117,7 @@ pub(super) fn end<B: Payload>(
     let mut owner = home.borrow_mut();
     let worker = &mut *owner.enter();
     let success = id
-        .filter(|_| !worker.is_packing())
+        .filter(|_| !worker.engine.transport.is_packing())
         .and_then(|id| Some((id, worker.engine.messages.success(id)?)));
     let (id, result) = match success {
         Some((id, envelope)) => (id, Ok(worker.engine.describe(envelope))),
@@ -104,15 +139,15 @@ fn end_slowly(
     id: Option<RequestId>,
 ) -> (RequestId, Result<Status>) {
     let (result, memory) = match (id, wait) {
-        (None, _) => (Err(FOREIGN), Memory::Lent),
-        (Some(id), Some(wait)) => wait.finish(worker, id, &mut Lent::Nothing, |_| None),
+        (None, _) => (Err(FOREIGN), Memory::Empty),
+        (Some(id), Some(wait)) => wait.finish(worker, id, |_| None),
         (Some(id), None) => {
             let ended = collect(worker, id);
             worker.settle();
             ended
         }
     };
-    let (id, place) = worker.engine.messages.occupy();
+    let (id, place) = worker.engine.messages.occupy(Style::Started);
     *place = memory;
     (id, result)
 }
@@ -120,7 +155,7 @@ fn end_slowly(
 /// Another core's request counts as ended, so that waiting for it reports the mistake.
 #[inline]
 pub(super) fn awaits<B>(engine: &Engine, home: &Rc<Home>, request: &Request<B>) -> Awaits {
-    request.0.id_at(home).map_or(Awaits::Nothing, |id| engine.messages.awaits(id))
+    request.0.id_at(home).map_or(Awaits::Nothing, |id| engine.awaits(request::Request::Message(id)))
 }
 
 /// `awaits` tells what each of `requests` waits for. Returns the index of one that has ended.
@@ -144,7 +179,7 @@ pub(super) fn wait_any<R>(
         };
         requests.clone().try_fold(Error::NoSender, hopeless).or_else(|| wait.called_off(engine))
     };
-    let found = wait.until(worker, &mut Lent::Nothing, ready, review);
+    let found = wait.until(worker, None, ready, review);
     worker.settle();
     found
 }

@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use super::collecting::{patience, wait_for};
+use super::collecting::launch;
 use super::core::Core;
 use super::group::Group;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::progress::engine::Engine;
+use crate::progress::request::{Dropped, Request};
 use crate::protocol::collective::{Lengths, Order, TaskId};
-use crate::protocol::tagged::Lent;
 use crate::reduction::Element;
+use crate::transfer::Channel;
 
 /// A collective that owns its vectors, and can be started any number of times.
 ///
@@ -63,7 +64,8 @@ impl<T: Element> Operation<T> {
     pub(super) fn plan(core: &Core, group: &Group, order: &Order<'_>, lengths: Lengths) -> Self {
         let task = group.id_at(core).and_then(|id| {
             core.enter(|worker| {
-                worker.engine.collectives.prepare(id, order, lengths, &mut worker.engine.peers)
+                let (mut channel, protocols) = worker.engine.split();
+                protocols.collectives.prepare(id, order, lengths, &mut channel)
             })
         });
         let outcome =
@@ -102,18 +104,22 @@ impl<T: Element> Operation<T> {
             });
         }
         core.enter(|worker| {
-            let Engine { peers, collectives, .. } = &mut worker.engine;
+            let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
             match &self.task {
                 Ok(task) => {
-                    collectives.start(*task, vectors(self), peers);
+                    protocols.collectives.start((transport, transfers), *task, vectors(self));
                     self.outcome = None;
                 }
                 Err(error) => {
-                    collectives.refuse(group, error, peers);
+                    protocols.collectives.refuse(
+                        group,
+                        error,
+                        &mut Channel { transfers, peers: transport },
+                    );
                     self.outcome = Some(Err(error.clone()));
                 }
             }
-            worker.launch(&mut Lent::Nothing);
+            launch(worker);
         });
         self.outcome.clone().unwrap_or(Ok(()))
     }
@@ -145,12 +151,15 @@ impl<T: Element> Operation<T> {
         if let Some(task) = self.running() {
             let wait = core.waiting();
             core.enter(|worker| {
-                worker.keep_up();
-                worker.engine.collectives.hurry(task, &mut worker.engine.peers, patience(wait));
-                let waited = wait_for(worker, wait, task, &mut Lent::Nothing);
+                if worker.before_fast_wait() {
+                    let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
+                    protocols.collectives.hurry((transport, transfers), task, wait.patience());
+                }
+                let waited = wait.for_request(worker, Request::Collective(task), None);
                 if waited.is_ok() {
-                    let Engine { peers, collectives, .. } = &mut worker.engine;
-                    let (outcome, [input, output]) = collectives.collect(task, peers);
+                    let (mut channel, protocols) = worker.engine.split();
+                    let (outcome, [input, output]) =
+                        protocols.collectives.collect(task, &mut channel);
                     self.input
                         .iter_mut()
                         .for_each(|vector| *vector = input.take().unwrap_or_default());
@@ -183,7 +192,7 @@ impl<T: Element> Operation<T> {
 impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
         if let Ok(task) = self.task {
-            self.group.tidy(|worker| worker.engine.collectives.discard(task));
+            self.group.release(Dropped::Request(Request::Collective(task)));
         }
     }
 }

@@ -73,7 +73,7 @@ impl Core {
     }
 
     fn with_cache<T>(&self, call: impl FnOnce(&mut Cache) -> T) -> Option<T> {
-        self.enter(|worker| worker.engine.peers.registering()?.cache.as_mut().map(call))
+        self.enter(|worker| worker.engine.transport.registrations().map(call))
     }
 
     pub(super) fn print_registrations(&self) {

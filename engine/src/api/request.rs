@@ -1,42 +1,15 @@
 //! Non-blocking operations, as the program holds them.
 
-use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Deref;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
 
+use super::home::Home;
 use crate::error::Result;
-use crate::memory::{Buffer, SharedBuffer};
+use crate::memory::{Buffer, Memory, SharedBuffer};
 use crate::names::Status;
-use crate::progress::strays::Strays;
-use crate::progress::thread::Owner;
-use crate::progress::worker::Worker;
-use crate::protocol::tagged::Memory;
-use crate::wire::frame::RequestId;
-
-/// A core's worker, which its requests can reach when they are dropped.
-pub(super) struct Home {
-    owner: RefCell<Owner<Worker>>,
-    strays: Arc<Strays>,
-}
-
-impl Home {
-    pub fn new(mut owner: Owner<Worker>) -> Rc<Home> {
-        let strays = owner.enter().strays.clone();
-        Rc::new(Home { owner: RefCell::new(owner), strays })
-    }
-}
-
-impl Deref for Home {
-    type Target = RefCell<Owner<Worker>>;
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.owner
-    }
-}
+use crate::progress::request::{self, Dropped};
+use crate::protocol::tagged::RequestId;
 
 /// What a non-blocking call sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>` as a
 /// gather list.
@@ -63,19 +36,12 @@ pub struct Private(pub(super) ());
 /// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
 pub trait Sealed: Sized {
     #[doc(hidden)]
-    fn parts(&self) -> &[Buffer];
-    #[doc(hidden)]
     fn into_memory(self, _: Private) -> Memory;
     #[doc(hidden)]
     fn take_from(memory: &mut Memory) -> Self;
 }
 
 impl Sealed for Buffer {
-    #[inline]
-    fn parts(&self) -> &[Buffer] {
-        std::slice::from_ref(self)
-    }
-
     #[inline(always)]
     fn into_memory(self, _: Private) -> Memory {
         Memory::One(self)
@@ -88,10 +54,6 @@ impl Sealed for Buffer {
 }
 
 impl Sealed for SharedBuffer {
-    fn parts(&self) -> &[Buffer] {
-        std::slice::from_ref(self.as_buffer())
-    }
-
     fn into_memory(self, _: Private) -> Memory {
         Memory::One(self.unwrap_to_read())
     }
@@ -102,10 +64,6 @@ impl Sealed for SharedBuffer {
 }
 
 impl Sealed for Vec<Buffer> {
-    fn parts(&self) -> &[Buffer] {
-        self
-    }
-
     fn into_memory(self, _: Private) -> Memory {
         Memory::List(self)
     }
@@ -144,7 +102,7 @@ impl<B> Completion<B> {
 /// Dropping a send lets it go on, and a failure then shows at the next flush or close. Dropping a
 /// receive cancels it, and drops its message if it already has one.
 #[must_use = "a request holds its buffer and its result"]
-pub struct Request<B = Buffer>(pub(super) Ticket, pub(super) PhantomData<B>);
+pub struct Request<B = Buffer>(pub(super) Handle, pub(super) PhantomData<B>);
 
 impl<B> fmt::Debug for Request<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -153,15 +111,15 @@ impl<B> fmt::Debug for Request<B> {
 }
 
 /// The right to collect a request from one core.
-pub(super) struct Ticket {
+pub(super) struct Handle {
     id: RequestId,
     home: Weak<Home>,
 }
 
-impl Ticket {
+impl Handle {
     #[inline]
-    pub fn new(id: RequestId, home: &Rc<Home>) -> Ticket {
-        Ticket { id, home: Rc::downgrade(home) }
+    pub fn new(id: RequestId, home: &Rc<Home>) -> Handle {
+        Handle { id, home: Rc::downgrade(home) }
     }
 
     /// The request's id, if it belongs to this core.
@@ -170,7 +128,7 @@ impl Ticket {
         std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(home)).then_some(self.id)
     }
 
-    /// Like [`Ticket::id_at`], and the caller takes on collecting the request.
+    /// Like [`Handle::id_at`], and the caller takes on collecting the request.
     #[inline(always)]
     pub fn redeem(mut self, home: &Rc<Home>) -> Option<RequestId> {
         let id = self.id_at(home)?;
@@ -181,22 +139,9 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
-        if let Some(home) = self.home.upgrade() {
-            detach(&home, self.id);
-        }
-    }
-}
-
-#[cold]
-fn detach(home: &Home, id: RequestId) {
-    match home.try_borrow_mut() {
-        Ok(mut owner) => owner
-            .enter_to_drop()
-            .into_iter()
-            .for_each(|mut worker| worker.engine.messages.detach(id)),
-        Err(_) => home.strays.add(id),
+        Home::release(&self.home, Dropped::Request(request::Request::Message(self.id)));
     }
 }

@@ -41,11 +41,9 @@ impl Core {
     /// Runs `calls` with the context that handlers have, say to answer a deferred call.
     pub fn with_context<T>(&mut self, calls: impl FnOnce(&mut Context<'_>) -> T) -> T {
         self.enter_serving(|worker, _, handlers| {
-            let Engine { peers, calls: state, .. } = &mut worker.engine;
-            let value = calls(
-                &mut handlers.context(state, peers.local.as_mut().map(|local| &mut local.outlets)),
-            );
-            worker.send_calls();
+            let (channel, protocols) = worker.engine.split();
+            let value = calls(&mut handlers.context(&mut protocols.calls, channel));
+            worker.push_out();
             value
         })
     }
@@ -53,23 +51,28 @@ impl Core {
     /// Takes a share of the listener's clients, until this core drains or closes. It opens every
     /// fabric that the settings allow.
     pub fn serve(&mut self, listener: &Listener) -> Result<()> {
-        let card = self.open_networks()?;
-        let lobby = self.enter(|worker| worker.engine.peers.table.lobby.door.clone());
-        let desk = Arc::new(Acceptor { card, lobby, clients: Arc::new(()) });
-        listener.add(&desk);
-        self.desks().push(desk);
+        let address = self.open_networks()?;
+        let queue = self.enter(|worker| worker.engine.transport.table.accept_queue());
+        let acceptor = Arc::new(Acceptor { address, queue, clients: Arc::new(()) });
+        listener.add(&acceptor);
+        self.acceptors().push(acceptor);
         Ok(())
     }
 
     /// Takes no more clients, and refuses new calls as never run. Those that have arrived go on.
     pub fn drain(&mut self) {
-        self.desks().clear();
+        self.acceptors().clear();
         self.enter(|worker| worker.engine.calls.drain());
     }
 
     /// Whether the core is draining, and every call that has arrived has been answered.
     pub fn is_drained(&self) -> bool {
-        self.enter(|worker| worker.engine.calls.is_draining() && worker.engine.calls.is_drained())
+        self.enter(|worker| {
+            let Engine { transport, transfers, protocols, .. } = &worker.engine;
+            protocols.calls.is_draining()
+                && protocols.calls.is_drained()
+                && transfers.is_drained(transport)
+        })
     }
 
     /// Connects to the service at `HOST:PORT`, through the best fabric that the two share.
@@ -80,19 +83,19 @@ impl Core {
         let latest = Instant::now() + self.peer_timeout();
         let deadline = self.waiting().deadline.map_or(latest, |deadline| deadline.min(latest));
         let mut trouble = None;
-        let guest = introduce(address, key, deadline, |theirs| {
+        let contact = introduce(address, key, deadline, |theirs| {
             // A neighbour needs no network, and a core without one polls faster.
-            let own = self.card().clone();
+            let own = self.address().clone();
             match own.choose(theirs) {
                 Some(FabricKind::Shm) => own,
                 _ => self.open_networks().map_err(|error| trouble = Some(error)).unwrap_or(own),
             }
         });
-        let guest = guest.map_err(|error| trouble.unwrap_or(error))?;
+        let contact = contact.map_err(|error| trouble.unwrap_or(error))?;
         let peer = self.enter(|worker| {
-            let Engine { peers, calls, .. } = &mut worker.engine;
-            let peer = peers.visit(guest);
-            calls.identify(peer, peers)
+            let Engine { transport, protocols, .. } = &mut worker.engine;
+            let peer = transport.connect(contact);
+            protocols.calls.identify(peer, transport)
         });
         let greet = |peer| {
             self.call(peer, Procedure::PING, &[], &mut Vec::new())
@@ -112,10 +115,10 @@ impl Core {
     /// nothing to a rank of the job.
     pub fn disconnect(&mut self, peer: PeerId) {
         self.enter(|worker| {
-            worker.send_calls();
+            worker.engine.schedule();
             if let Some(peer) = worker.engine.calls.resolve(peer) {
-                worker.engine.peers.dismiss(peer);
-                worker.attend(&mut crate::protocol::tagged::Lent::Nothing);
+                worker.engine.transport.dismiss(peer);
+                worker.attend(None);
             }
         });
     }
@@ -123,11 +126,11 @@ impl Core {
     /// The fabric that carries calls to and from a peer. `None` once the connection has ended.
     pub fn fabric_of(&self, peer: PeerId) -> Option<FabricKind> {
         self.enter(|worker| {
-            let (peer, peers) = (worker.engine.calls.resolve(peer)?, &worker.engine.peers);
+            let (peer, peers) = (worker.engine.calls.resolve(peer)?, &worker.engine.transport);
             Some(peers.carrier(
                 peers.table.route(peer).fabric()?,
-                self.card(),
-                peers.table.card(peer),
+                self.address(),
+                peers.table.address(peer),
             ))
         })
     }

@@ -14,7 +14,7 @@ use crate::progress::worker::Worker;
 use crate::protocol::collective::Layout;
 use crate::topology::Place;
 use crate::transport::net::driver;
-use crate::transport::{Address, AddressVector, Net, WorkerAddress};
+use crate::transport::{AddressVector, TransportAddress, WorkerAddress};
 
 pub(crate) struct Joined {
     pub thread: ProgressThread,
@@ -27,49 +27,56 @@ pub(crate) struct Identity {
     pub rank: Rank,
     pub cpu: Option<u32>,
     pub idling: Idling,
-    pub bed: Option<Arc<WaitSet>>,
+    pub wait_set: Option<Arc<WaitSet>>,
     pub peer_timeout: Duration,
-    pub directory: Arc<AddressVector>,
+    pub addresses: Arc<AddressVector>,
     pub world: Arc<Layout>,
     pub counters: Counters,
     pub site: Arc<Site>,
     pub place: Place,
     /// With the fabrics that it has open now.
-    pub card: WorkerAddress,
+    pub address: WorkerAddress,
 }
 
 impl Identity {
     /// Opens the network fabrics that are allowed and not open yet. Opening can take long, so the
     /// housekeeper has the engine meanwhile.
     pub fn open_networks(&mut self, owner: &mut Owner<Worker>, watch: &Watch) -> Result<()> {
-        let (rank, place, card, counters) =
-            (self.rank, self.place.clone(), self.card.clone(), self.counters.clone());
-        let mut opening =
-            Opening { rank, place, card, local: None, networks: Vec::new(), counters };
-        for Net { fabric, kind, .. } in &mut owner.enter().engine.peers.networks {
-            if fabric.face_outward().during("listen beyond this host")? {
-                self.card.offers[*kind as usize] = Ok(Address::of(&**fabric));
-                self.bed
+        let (rank, place, address, counters) =
+            (self.rank, self.place.clone(), self.address.clone(), self.counters.clone());
+        let mut opening = Opening { rank, place, address, local: None, nets: Vec::new(), counters };
+        for net in owner.enter().engine.transport.nets() {
+            if net.face_outward().during("listen beyond this host")? {
+                self.address.offers[net.properties.kind as usize] =
+                    Ok(TransportAddress::of(net.driver()));
+                self.wait_set
                     .iter()
-                    .try_for_each(|bed| bed.add(&**fabric))
+                    .try_for_each(|wait_set| wait_set.add(net.driver()))
                     .during("watch for events")?;
             }
         }
         for kind in FabricKind::ALL.into_iter().filter(|&kind| kind != FabricKind::Shm) {
-            let is_open =
-                owner.enter().engine.peers.networks.iter().any(|network| network.kind == kind);
+            let is_open = owner
+                .enter()
+                .engine
+                .transport
+                .nets()
+                .iter()
+                .any(|network| network.properties.kind == kind);
             if is_open || !self.site.settings.fabrics.allows(&[kind.name()]) {
                 continue;
             }
-            self.card.offers[kind as usize] =
+            self.address.offers[kind as usize] =
                 self.site.open_network(kind, &mut opening, &driver::open, false)?;
-            if let Some(network) = opening.networks.pop() {
+            if let Some(network) = opening.nets.pop() {
                 let watched =
-                    network.fabric.events().into_iter().try_for_each(|event| watch.add(event));
+                    network.driver().events().into_iter().try_for_each(|event| watch.add(event));
                 watched
-                    .and_then(|()| self.bed.iter().try_for_each(|bed| bed.add(&*network.fabric)))
+                    .and_then(|()| {
+                        self.wait_set.iter().try_for_each(|wait_set| wait_set.add(network.driver()))
+                    })
                     .during("watch for events")?;
-                owner.enter().engine.peers.networks.push(network);
+                owner.enter().engine.transport.nets().push(network);
             }
         }
         Ok(())

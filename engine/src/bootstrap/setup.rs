@@ -23,12 +23,14 @@ use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{Collectives, Layout};
 use crate::protocol::rpc::Calls;
-use crate::protocol::tagged::{Limits, Messages};
+use crate::protocol::tagged::Messages;
 use crate::sys;
 use crate::sys::clock::Clock;
 use crate::time::nanos;
 use crate::topology::{Demand, place, shared_subnet};
+use crate::transfer::{Limits, Transfers};
 use crate::transport::net::driver;
+use crate::transport::{self, Job};
 use crate::transport::{AddressVector, PeerTable, Transport, WorkerAddress};
 
 /// Joins through the program's own allgather.
@@ -98,6 +100,7 @@ fn meet(
         settings,
         survey,
         neighbours,
+        limits: Limits::for_peers(size as u32),
         needs_network: neighbours < size,
         is_one_stack: processes.iter().all(|process| process.stack == us.stack),
         job_id: u32::from_le_bytes([a, b, c, d]),
@@ -110,63 +113,58 @@ fn meet(
         site.survey.check_devices(&site.settings, interfaces).and_then(|()| {
             ranks.zip(places).map(|(rank, place)| site.open(rank, place, opener)).collect()
         });
-    let cards: Result<Vec<WorkerAddress>, String> = match &openings {
-        Ok(openings) => Ok(openings.iter().map(|opening| opening.card.clone()).collect()),
+    let workers: Result<Vec<WorkerAddress>, String> = match &openings {
+        Ok(openings) => Ok(openings.iter().map(|opening| opening.address.clone()).collect()),
         Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),
         Err(error) => Err(error.to_string()),
     };
-    let everyone = exchange.round(&cards);
+    let everyone = exchange.round(&workers);
     let openings = openings?;
-    let cards =
+    let workers =
         everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
-    let directory = Arc::new(AddressVector::new(cards, key));
-    let world = Arc::new(Layout::of_job(&directory));
-    openings.into_iter().map(|opening| seat(opening, &site, &directory, world.clone())).collect()
+    let addresses = Arc::new(AddressVector::new(workers, key));
+    let world = Arc::new(Layout::of_job(&addresses));
+    openings.into_iter().map(|opening| seat(opening, &site, &addresses, world.clone())).collect()
 }
 
 fn seat(
     opening: Opening,
     site: &Arc<Site>,
-    directory: &Arc<AddressVector>,
+    addresses: &Arc<AddressVector>,
     world: Arc<Layout>,
 ) -> Result<Joined> {
-    let Opening { rank, place, card, local, mut networks, counters } = opening;
-    let others = (0..directory.size()).map(Rank).filter(|&other| other != rank);
-    networks.retain(|network| {
-        others.clone().any(|other| directory.choose(rank, other) == Some(network.kind))
+    let Opening { rank, place, address, local, mut nets, counters } = opening;
+    let others = (0..addresses.size()).map(Rank).filter(|&other| other != rank);
+    nets.retain(|network| {
+        others.clone().any(|other| addresses.choose(rank, other) == Some(network.properties.kind))
     });
-    let peers = Transport {
-        table: PeerTable::new(rank, directory.clone(), counters.clone()),
-        local,
-        networks,
-    };
-    let watch = Watch::new(peers.events()).during("watch for events")?;
-    let bed = (site.settings.idle == Idle::Sleep)
-        .then(|| WaitSet::new(&peers))
+    let (table, clock) =
+        (PeerTable::new(Job::new(rank, addresses.clone()), counters.clone()), Clock::new());
+    let transport = Transport::new(table, local, nets, transport::Clock::System(clock));
+    let watch = Watch::new(transport.events()).during("watch for events")?;
+    let wait_set = (site.settings.idle == Idle::Sleep)
+        .then(|| WaitSet::new(&transport))
         .transpose()
         .during("prepare for sleep")?;
-    let signals =
-        Arc::new(Signals::new(bed.clone().map(Waker::from), &watch).during("prepare for sleep")?);
-    let peer_timeout = site.config.peer_timeout;
-    let limits = Limits::for_job(directory.size());
-    let collectives = Collectives::new(world.clone(), rank.0 as usize, limits, &counters);
-    let (clock, waker) =
-        (Clock::new(), bed.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
-    let now = Box::new(move || clock.now());
-    let calls = Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, now, &counters);
-    let engine = Engine::new(
-        peers,
-        Messages::new(limits, &counters),
-        collectives,
-        calls,
-        nanos(peer_timeout),
+    let signals = Arc::new(
+        Signals::new(wait_set.clone().map(Waker::from), &watch).during("prepare for sleep")?,
     );
+    let peer_timeout = site.config.peer_timeout;
+    let (limits, waker) =
+        (site.limits, wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+    let protocols = (
+        Messages::new(&limits, &counters),
+        Collectives::new(world.clone(), rank.0 as usize, limits.reserve, &counters),
+        Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
+    );
+    let engine =
+        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout));
     let (owner, borrower) =
-        share(Worker::new(engine, clock, bed.clone(), signals.clone(), counters.clone()));
+        share(Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone()));
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
-    window.open(rank, directory.size(), cpu);
+    window.open(rank, addresses.size(), cpu);
     let is_asked = move || window.question().is_some();
-    let housekeeper = ProgressThread::start(
+    let thread = ProgressThread::start(
         (borrower, Worker::stand_in),
         is_asked,
         watch,
@@ -180,19 +178,19 @@ fn seat(
         Idle::Auto | Idle::Yield => Idling::Yield,
         Idle::Sleep => Idling::Sleep,
     };
-    tracing::info!(cpu, "rank {rank} of {} has joined: {}", directory.size(), place.reason);
+    tracing::info!(cpu, "rank {rank} of {} has joined: {}", addresses.size(), place.reason);
     let identity = Identity {
         rank,
         cpu,
         idling,
-        bed,
+        wait_set,
         peer_timeout,
-        directory: directory.clone(),
+        addresses: addresses.clone(),
         world,
         counters,
         site: site.clone(),
         place,
-        card,
+        address,
     };
-    Ok(Joined { thread: housekeeper, owner, identity })
+    Ok(Joined { thread, owner, identity })
 }

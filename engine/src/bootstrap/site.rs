@@ -13,8 +13,9 @@ use crate::progress::monitor::Window;
 use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
 use crate::topology::Place;
+use crate::transfer::Limits;
 use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened};
-use crate::transport::{Address, Net, Offer, Shm, WorkerAddress};
+use crate::transport::{Net, Offer, Shm, TransportAddress, WorkerAddress};
 
 pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &OpenParameters<'_>) -> Opened;
 
@@ -26,6 +27,7 @@ pub(crate) struct Site {
     pub mask: Arc<[u32]>,
     /// The cores that shared memory reaches, this process's included.
     pub neighbours: usize,
+    pub limits: Limits,
     pub needs_network: bool,
     /// Whether every process is in this network namespace.
     pub is_one_stack: bool,
@@ -36,26 +38,27 @@ pub(crate) struct Site {
 pub(crate) struct Opening {
     pub rank: Rank,
     pub place: Place,
-    pub card: WorkerAddress,
+    pub address: WorkerAddress,
     pub local: Option<Shm>,
-    pub networks: Vec<Net>,
+    pub nets: Vec<Net>,
     pub counters: Counters,
 }
 
 impl Site {
     pub fn open(&self, rank: Rank, place: Place, opener: Opener<'_>) -> Result<Opening> {
         let host = sys::host_name();
-        let card = WorkerAddress {
+        let address = WorkerAddress {
             host: host.as_str().into(),
             is_crowded: place.cpu.is_none(),
+            first_window: self.limits.first_window as u32,
             offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out").into())),
         };
         let mut opening = Opening {
             rank,
             place,
-            card,
+            address,
             local: None,
-            networks: Vec::new(),
+            nets: Vec::new(),
             counters: Window::counters(),
         };
         self.open_fabrics(&mut opening, opener)
@@ -87,10 +90,10 @@ impl Site {
             unsupported.extend(
                 offer.as_ref().err().map(|reason| format!("cannot use {fabric}: {reason}")),
             );
-            opening.card.offers[fabric as usize] = offer;
+            opening.address.offers[fabric as usize] = offer;
         }
         // Fabrics were allowed and are needed, and none of them runs here.
-        if self.needs_network && opening.networks.is_empty() && !unsupported.is_empty() {
+        if self.needs_network && opening.nets.is_empty() && !unsupported.is_empty() {
             return Err(Error::setup(unsupported.join("; ")));
         }
         Ok(())
@@ -111,7 +114,10 @@ impl Site {
         );
         opening.local.insert(local.during("set up shared memory")?).copies_once =
             self.config.single_copy;
-        Ok(Ok(Address { reach: [sys::neighbourhood()].into(), bytes: socket.into_bytes().into() }))
+        Ok(Ok(TransportAddress {
+            reach: [sys::neighbourhood()].into(),
+            bytes: socket.into_bytes().into(),
+        }))
     }
 
     /// With `is_one_stack`, loopback is enough.
@@ -148,18 +154,20 @@ impl Site {
             });
             fabric = Faulty::around(fabric, Chance::new(rates, opening.rank.0, counters));
         }
-        let address = Address::of(&*fabric);
+        let address = TransportAddress::of(&*fabric);
         let (incarnation, timeout) =
             (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
-        let mut network = Net::new(fabric, incarnation, timeout, node, counters)
+        let cache = fabric
+            .registrar()
+            .map(|device| cache_for(&self.config, device, counters))
+            .transpose()?;
+        let mut network = Net::new(fabric, cache, incarnation, timeout, node, counters)
             .during("reserve memory for datagrams")?;
-        let registrar = network.fabric.registrar();
-        network.cache =
-            registrar.map(|registrar| cache_for(&self.config, registrar, counters)).transpose()?;
+
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =
             kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();
-        opening.networks.push(network);
+        opening.nets.push(network);
         Ok(Ok(address))
     }
 }

@@ -1,6 +1,7 @@
 //! Copying that is quick at the lengths where a call to `memcpy` is not.
 
 use crate::sys::cache::copy_long;
+use crate::wire::frame::{HEAD, Outgoing};
 
 /// Below this, the C library copies with a loop of its own.
 const LONG: usize = 2049;
@@ -15,6 +16,20 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
         LONG.. => copy_long(to, from),
         _ => to.copy_from_slice(from),
     }
+}
+
+/// Writes a frame into a place of its length. The head comes last, since a ring's reader is polling
+/// that line, and should take it from the writer only once.
+#[inline(always)]
+pub(crate) fn write_frame(to: &mut [u8], frame: &Outgoing<'_>) {
+    let (head, body) = to.split_at_mut(HEAD);
+    let (prefix, payload) = body.split_at_mut(frame.prefix().len());
+    for (to, from) in [(payload, frame.payload), (prefix, frame.prefix())] {
+        if !from.is_empty() {
+            copy(to, from);
+        }
+    }
+    head.copy_from_slice(&frame.head.to_bytes());
 }
 
 /// Two moves that may overlap cover any length from `N` to `2 * N`.

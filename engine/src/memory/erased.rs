@@ -51,15 +51,10 @@ impl Erased {
         })
     }
 
-    pub fn read(&self) -> &[u8] {
-        // SAFETY: the vector or the lender keeps that many bytes, which have no padding as their
-        // type is `IntoBytes`.
-        unsafe { std::slice::from_raw_parts(self.start, self.bytes) }
-    }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: as for `read`, and they may be given any values as their type is `FromBytes`.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
+    /// The vector or the lender keeps these bytes. They have no padding as their type is
+    /// `IntoBytes`, and a vector's may be given any values as it is `FromBytes`.
+    pub fn bytes(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.start, self.bytes)
     }
 }
 
@@ -82,7 +77,8 @@ mod tests {
     #[test]
     fn a_vector_comes_back_only_as_its_own_type() {
         let mut erased = Erased::new(vec![1_u32, 2]);
-        erased.bytes()[4..].copy_from_slice(&7_u32.to_ne_bytes());
+        // SAFETY: the vector keeps its bytes, and nothing else uses them.
+        (unsafe { &mut *erased.bytes() })[4..].copy_from_slice(&7_u32.to_ne_bytes());
         assert_eq!(erased.take::<i32>(), None);
         assert_eq!(erased.take::<u32>(), Some(vec![1, 7]));
         assert!(erased.bytes().is_empty());

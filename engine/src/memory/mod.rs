@@ -5,10 +5,13 @@
 mod buffer;
 mod chains;
 mod copy;
+mod drop_queue;
 #[allow(unsafe_code)]
 mod erased;
 #[allow(unsafe_code)]
 mod heap;
+#[allow(unsafe_code)]
+mod pieces;
 #[allow(unsafe_code)]
 mod pool;
 mod queues;
@@ -21,11 +24,14 @@ mod store;
 
 pub use buffer::Buffer;
 pub(crate) use chains::Chains;
-pub(crate) use copy::copy;
+pub(crate) use copy::{copy, write_frame};
+pub(crate) use drop_queue::DropQueue;
 pub(crate) use erased::Erased;
 pub(crate) use heap::{Heap, OwnHeap};
+pub(crate) use pieces::Cursor;
+pub use pieces::Memory;
 pub(crate) use pool::{Block, Loan, Pool, Tail};
-pub(crate) use queues::{Nodes, Queue};
+pub(crate) use queues::{Node, Nodes, Queue};
 pub use region::Pinning;
 pub(crate) use region::{Region, Witness, addresses};
 pub use shared::SharedBuffer;

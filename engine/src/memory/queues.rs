@@ -1,5 +1,5 @@
 //! Many first-in, first-out queues that share their nodes, so an idle one takes eight bytes and a
-//! busy one allocates nothing.
+//! busy one allocates nothing. An item can leave from any place in constant time.
 
 use slab::Slab;
 
@@ -23,36 +23,59 @@ impl Queue {
     }
 }
 
-pub(crate) struct Nodes<T>(Slab<(T, u32)>);
+/// An item's place in its queue, until it is removed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Node(u32);
 
-impl<T: Copy> Nodes<T> {
+struct Entry<T> {
+    item: T,
+    previous: u32,
+    next: u32,
+}
+
+pub(crate) struct Nodes<T>(Slab<Entry<T>>);
+
+impl<T> Nodes<T> {
     pub fn new(reserve: usize) -> Self {
         Nodes(Slab::with_capacity(reserve))
     }
 
-    pub fn push(&mut self, queue: &mut Queue, item: T) {
-        let node = self.0.insert((item, NONE)) as u32;
-        if queue.is_empty() {
-            queue.first = node;
-        } else {
-            self.0[queue.last as usize].1 = node;
-        }
+    /// Makes room for so many items in all.
+    pub fn reserve(&mut self, total: usize) {
+        self.0.reserve(total.saturating_sub(self.0.len()));
+    }
+
+    pub fn push(&mut self, queue: &mut Queue, item: T) -> Node {
+        let node = self.0.insert(Entry { item, previous: queue.last, next: NONE }) as u32;
+        *self.0.get_mut(queue.last as usize).map_or(&mut queue.first, |last| &mut last.next) = node;
         queue.last = node;
+        Node(node)
     }
 
-    pub fn front(&self, queue: &Queue) -> Option<T> {
-        self.0.get(queue.first as usize).map(|node| node.0)
+    pub fn front(&self, queue: &Queue) -> Option<(Node, &T)> {
+        self.0.get(queue.first as usize).map(|entry| (Node(queue.first), &entry.item))
     }
 
-    pub fn pop(&mut self, queue: &mut Queue) {
-        if let Some((_, next)) = self.0.try_remove(queue.first as usize) {
-            queue.first = next;
-        }
+    pub fn back(&self, queue: &Queue) -> Option<&T> {
+        self.0.get(queue.last as usize).map(|entry| &entry.item)
     }
 
-    pub fn clear(&mut self, queue: &mut Queue) {
-        while !queue.is_empty() {
-            self.pop(queue);
-        }
+    /// The node is in this queue.
+    pub fn remove(&mut self, queue: &mut Queue, node: Node) -> T {
+        let Entry { item, previous, next } = self.0.remove(node.0 as usize);
+        *self.0.get_mut(previous as usize).map_or(&mut queue.first, |entry| &mut entry.next) = next;
+        *self.0.get_mut(next as usize).map_or(&mut queue.last, |entry| &mut entry.previous) =
+            previous;
+        item
+    }
+
+    pub fn pop(&mut self, queue: &mut Queue) -> Option<T> {
+        (!queue.is_empty()).then(|| self.remove(queue, Node(queue.first)))
+    }
+
+    pub fn iter(&self, queue: &Queue) -> impl Iterator<Item = &T> {
+        let first = self.0.get(queue.first as usize);
+        std::iter::successors(first, |entry| self.0.get(entry.next as usize))
+            .map(|entry| &entry.item)
     }
 }

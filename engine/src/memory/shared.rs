@@ -50,10 +50,6 @@ impl SharedBuffer {
         self.0.existing_region().into_iter().for_each(|region| region.set_pinning(pinning));
     }
 
-    pub(crate) fn as_buffer(&self) -> &Buffer {
-        &self.0
-    }
-
     /// For a send or a reply, which only reads it, and hands it to nobody but [`Self::rewrap`].
     pub(crate) fn unwrap_to_read(self) -> Buffer {
         self.0

@@ -3,18 +3,20 @@
 //! Chunks of one size cannot fragment, so the room that credit promises is really there. The
 //! arena is reserved at the start and takes up memory only as far as it has been used.
 
+use super::{Cursor, Memory};
+
 pub(crate) const CHUNK: usize = 128;
 const END: u32 = u32::MAX;
 
 /// The bytes of one message.
 #[must_use]
-pub(crate) struct Stored {
+pub struct Stored {
     first: u32,
     len: u32,
 }
 
 impl Stored {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len as usize
     }
 }
@@ -30,6 +32,19 @@ impl Store {
     pub fn new(bytes: u64) -> Store {
         let chunks = bytes as usize / CHUNK;
         Store { chunks: Vec::with_capacity(chunks), next: Vec::with_capacity(chunks), free: END }
+    }
+
+    /// Makes room for so many bytes in all.
+    pub fn reserve(&mut self, bytes: u64) {
+        let more = (bytes as usize / CHUNK).saturating_sub(self.next.len());
+        // Without the room, it grows as it is used.
+        let _ = self.chunks.try_reserve(more).and_then(|()| self.next.try_reserve(more));
+    }
+
+    /// Keeps a copy of the program's memory, which has `len` bytes.
+    pub fn put_from(&mut self, source: &Memory, len: usize) -> Stored {
+        let mut cursor = Cursor::default();
+        self.put(len, |out| source.read(&mut cursor, &Store::new(0), out))
     }
 
     /// Keeps `len` bytes, which `fill` writes piece by piece.

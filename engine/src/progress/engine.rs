@@ -1,298 +1,294 @@
-//! All that a core does, as a step function. It has no clock and never blocks, so the core, its
-//! housekeeper and the simulator can each drive it.
+//! All that a core does, as a step function. It never blocks, so the core, its progress thread and
+//! the simulator can each drive it.
 
-use crate::error::{Error, Result};
-use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
+use std::ops::{Deref, DerefMut};
+
+use crate::names::Peer;
 use crate::protocol::collective::Collectives;
-use crate::protocol::rpc::Calls;
-use crate::protocol::tagged::{Envelope, Failure, Lent, MAX_REQUESTS, Messages, Outcome, Pattern};
+use crate::protocol::rpc::{Calls, Handlers};
+use crate::protocol::tagged::Messages;
 use crate::time::{Nanos, Time};
-use crate::transport::{Flow, Route, Transport};
-use crate::wire::frame::{Label, Other, RequestId};
+use crate::transfer::{Channel, Protocol, Start, Transfers};
+use crate::transport::{Flow, Transport, Urgency};
+use crate::wire::frame::{Frame, Layer};
 
-/// The context of the program's own messages.
-const USER: u32 = 0;
-/// How often, in each peer time-out, the peers that this core waits for are asked after.
+/// How often, in each peer time-out, the peers that this core waits for are probed.
 const CHECKS: Nanos = 8;
 
-pub(crate) struct Engine {
-    /// First, so that the device is done with the requests' memory before that is freed.
-    pub peers: Transport,
+pub(crate) struct Protocols {
     pub messages: Messages,
     pub collectives: Collectives,
     pub calls: Calls,
+    /// Peers that broke the protocol. Nothing more of theirs is read.
+    expelled: Vec<Peer>,
+}
+
+pub(crate) struct Engine {
+    /// First, so that devices and peers are done with the requests' memory before that is freed.
+    pub transport: Transport,
+    pub transfers: Transfers,
+    pub protocols: Protocols,
     check_every: Nanos,
     next_check: Time,
     /// The sources of probes that found nothing since the last check. `None` is any source.
-    pub(crate) probed: Vec<Option<Peer>>,
+    pub(super) probed: Vec<Option<Peer>>,
     /// How many strangers the next check may contact in search of a possible sender.
     search: usize,
+    /// The number of peers for whose credit there is room.
+    provided_for: u32,
 }
 
-#[inline(always)]
-fn label(tag: Tag) -> Label {
-    Label { context: USER, tag: tag.0 }
+impl Deref for Engine {
+    type Target = Protocols;
+
+    #[inline(always)]
+    fn deref(&self) -> &Protocols {
+        &self.protocols
+    }
 }
 
-#[inline(always)]
-fn pattern(source: Option<Peer>, tags: Tags) -> Pattern {
-    let tag = match tags {
-        Tags::Any => None,
-        Tags::Only(tag) => Some(tag.0),
-    };
-    Pattern::new(USER, source, tag)
+impl DerefMut for Engine {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Protocols {
+        &mut self.protocols
+    }
 }
 
 impl Engine {
     pub fn new(
-        peers: Transport,
-        messages: Messages,
-        collectives: Collectives,
-        calls: Calls,
+        transport: Transport,
+        transfers: Transfers,
+        (messages, collectives, calls): (Messages, Collectives, Calls),
         peer_timeout: Nanos,
     ) -> Engine {
         let check_every = peer_timeout / CHECKS;
-        let probed = Vec::with_capacity(peers.table.directory.cards.len() + 1);
-        Engine {
-            peers,
-            messages,
-            collectives,
-            calls,
+        let mut engine = Engine {
+            probed: Vec::with_capacity(transport.table.job.size() as usize + 1),
+            transport,
+            transfers,
+            protocols: Protocols { messages, collectives, calls, expelled: Vec::new() },
             check_every,
             next_check: Time(check_every),
-            probed,
             search: 0,
-        }
+            provided_for: 0,
+        };
+        engine.provide_for_peers();
+        engine
     }
 
-    /// One turn of the loop. Returns how much there was to do.
+    /// The protocols, and what they reach their peers through.
+    #[inline(always)]
+    pub fn split(&mut self) -> (Channel<'_>, &mut Protocols) {
+        (
+            Channel { transfers: &mut self.transfers, peers: &mut self.transport },
+            &mut self.protocols,
+        )
+    }
+
+    /// One pass of the loop. Returns how much there was to do.
     #[inline]
-    pub fn turn(&mut self, now: Time, attend: bool, lent: &mut Lent<'_, '_>) -> usize {
-        // Take a batch from each fabric, match what is in it, and run the links' timers.
-        let deliver = &mut |peer, record: &[u8]| {
-            self.messages.on_record(peer, record, lent, |other, lent| match other {
-                Other::Collective(raw) => self.collectives.on_frame(peer, raw, lent),
-                Other::Call(raw) => {
-                    self.calls.on_frame(peer, raw, lent.handlers(), None).map(|()| Flow::More)
-                }
-            })
-        };
-        let received = self.peers.poll(now, attend, deliver);
+    pub fn progress(
+        &mut self,
+        now: Time,
+        attend: bool,
+        mut handlers: Option<&mut Handlers>,
+    ) -> usize {
+        // Take a batch from each transport, give each frame to its layer, and run the links' timers.
+        let Engine { transport, transfers, protocols, .. } = self;
+        let mut work = transport.poll(now, attend, &mut |peers, peer, record| {
+            protocols.on_record(Channel { transfers, peers }, peer, record, handlers.as_deref_mut())
+        });
         if now >= self.next_check {
             self.check_on_peers(now);
         }
-        // Fail what depended on peers that have gone, and pack the next steps of collectives,
-        // replies and waiting sends.
-        let departures = self.peers.table.departures.len();
-        let packed = self.collectives.advance(now, &mut self.peers, lent)
-            + self.messages.advance(now, &mut self.peers, lent)
-            + self.calls.advance(now, &mut self.peers, lent.handlers());
-        // Send it all, with acknowledgements and repairs, behind one doorbell.
-        self.peers.transmit(|| now);
-        self.peers.retire_guests();
-        received + departures + packed
+
+        // Move the transfers on, and then the protocols.
+        let (mut channel, Protocols { messages, collectives, calls, expelled }) = self.split();
+        work += channel.advance();
+        work += messages.advance(&mut channel, now);
+        work += collectives.advance(&mut channel, now);
+        work += calls.advance(&mut channel, now, handlers);
+        if !(channel.peers.table.departures.is_empty() & expelled.is_empty()) {
+            work += self.on_departures();
+        }
+        if self.transport.table.len() != self.provided_for {
+            self.provide_for_peers();
+        }
+
+        // Pack what waits, and send it with acknowledgements and repairs behind one doorbell.
+        work += self.schedule();
+        self.transport.flush_at(Some(now));
+        self.transport.free_retired();
+        work
+    }
+
+    /// Packs what the protocols have queued, and returns the number of frames.
+    #[inline(always)]
+    pub fn schedule(&mut self) -> usize {
+        let (mut channel, protocols) = self.split();
+        if channel.transfers.is_sent() {
+            return 0;
+        }
+        channel.schedule(&mut |channel, protocol, token| protocols.resume(channel, protocol, token))
+    }
+
+    /// Fails what depends on peers that have gone.
+    #[cold]
+    fn on_departures(&mut self) -> usize {
+        let Engine { transport, protocols, .. } = self;
+        protocols.expelled.retain(|&peer| {
+            transport.expel(peer);
+            !transport.table.is_gone(peer)
+        });
+        let departures = std::mem::take(&mut transport.table.departures);
+        let (mut channel, Protocols { messages, collectives, calls, .. }) = self.split();
+        collectives.on_departures(&mut channel, &departures);
+        calls.on_departures(&mut channel, &departures);
+        channel.on_departures(&departures);
+        messages.on_departures(&mut channel, &departures);
+        departures.iter().for_each(|departure| self.transport.retire(departure.peer));
+        departures.len()
+    }
+
+    /// Each new peer comes with credit, and with the memory for that.
+    #[cold]
+    fn provide_for_peers(&mut self) {
+        self.provided_for = self.transport.table.len();
+        let members = self.provided_for.min(self.transport.table.job.size());
+        let credit = self.transfers.limits.promised(members);
+        self.protocols.messages.reserve(self.provided_for, credit);
+        self.protocols.collectives.reserve(credit);
     }
 
     /// A receive sends nothing, so without this it would never notice that its sender has died.
     #[cold]
     fn check_on_peers(&mut self, now: Time) {
         self.next_check = now + self.check_every;
-        let mut awaits_any = false;
-        for awaited in self.messages.awaited().chain(self.probed.drain(..)) {
+        let (Engine { transport, protocols, probed, .. }, mut awaits_any) = (&mut *self, false);
+        let others = protocols.collectives.awaited().chain(protocols.calls.awaited()).map(Some);
+        for awaited in protocols.messages.awaited().chain(probed.drain(..)).chain(others) {
             match awaited {
-                Some(peer) => self.peers.await_news(peer),
+                Some(peer) => transport.await_news(peer),
                 None => awaits_any = true,
             }
         }
-        self.collectives
-            .awaited()
-            .chain(self.calls.awaited())
-            .for_each(|peer| self.peers.await_news(peer));
-        self.peers.check_on_awaited(awaits_any);
-        self.calls.check();
+        transport.check_on_awaited(awaits_any);
+        let (mut channel, protocols) = self.split();
+        protocols.calls.check(&mut channel);
         // One live peer shows that a wait for any source is not hopeless. Without one, look ever
         // wider, starting once the wait has lasted a whole period.
-        if awaits_any && self.peers.table.present().next().is_none() {
-            self.peers.contact_strangers(self.search);
+        if awaits_any && self.transport.table.present().next().is_none() {
+            self.transport.contact_strangers(self.search);
             self.search = self.search.saturating_mul(2).max(1);
         } else {
             self.search = 0;
         }
     }
 
-    /// Packs a small message for a peer that there has been contact with, if nothing is in the way.
-    /// Otherwise it does nothing.
-    #[inline(always)]
-    pub fn try_send(&mut self, to: Rank, tag: Tag, bytes: &[u8]) -> Option<Peer> {
-        let peer = self.peers.table.find(to)?;
-        let to = Envelope { peer, label: label(tag), len: bytes.len() };
-        self.messages.try_send_slice(&mut self.peers, to, bytes, true).then_some(peer)
-    }
-
-    /// The same for the one buffer of a new request, which has then ended.
-    #[inline(always)]
-    pub fn try_send_held(
-        &mut self,
-        id: RequestId,
-        to: Rank,
-        tag: Tag,
-        at_once: bool,
-    ) -> Option<Peer> {
-        let peer = self.peers.table.find(to)?;
-        let sent = self.messages.try_send_held(
-            id,
-            (peer, label(tag)),
-            #[inline(always)]
-            |head, bytes| self.peers.push_slice(peer, head, bytes, at_once),
-        );
-        sent.then_some(peer)
-    }
-
-    /// The same for a few bytes that join others on their way to a neighbour. It is short enough to
-    /// be inlined into the program.
-    #[inline(always)]
-    pub fn try_pack_tiny(&mut self, id: RequestId, to: Rank, tag: Tag) -> Option<()> {
-        let (peer, local) = (self.peers.table.find(to)?, self.peers.local.as_mut()?);
-        let push = |head, bytes: &[u8]| local.outlets.push_tiny(peer, head, bytes);
-        self.messages.try_send_held(id, (peer, label(tag)), push).then_some(())
-    }
-
-    /// Posts the one buffer of a new request, if nothing is in the way and no first contact is
-    /// needed. Otherwise it does nothing.
-    #[inline(always)]
-    pub fn try_post_held(&mut self, id: RequestId, source: Source, tags: Tags) -> Option<()> {
-        let source = match source {
-            Source::Any => None,
-            Source::Rank(rank) => Some(self.peers.table.find(rank)?),
-        };
-        self.messages.try_post_held(id, pattern(source, tags)).then_some(())
-    }
-
-    #[inline(always)]
-    fn reach(&mut self, rank: Rank) -> Result<Peer, Failure> {
-        self.peers.try_reach(rank).ok_or(Failure::NoSuchRank(rank))
-    }
-
-    #[inline]
-    pub fn envelope(&mut self, to: Rank, tag: Tag, len: Option<usize>) -> Outcome {
-        let len = len.ok_or(Failure::ListTooLong)?;
-        Ok(Envelope { peer: self.reach(to)?, label: label(tag), len })
-    }
-
-    #[inline(always)]
-    pub fn pattern(&mut self, source: Source, tags: Tags) -> Result<Pattern, Failure> {
-        let source = match source {
-            Source::Any => None,
-            Source::Rank(rank) => Some(self.reach(rank)?),
-        };
-        Ok(pattern(source, tags))
-    }
-
-    pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Status>> {
-        let found = self.messages.probe(pattern);
-        if found.is_none() && !self.probed.contains(&pattern.source()) {
-            self.probed.push(pattern.source());
-        }
-        found.map(|outcome| self.status(outcome))
-    }
-
-    /// Puts an outcome in the program's terms.
-    #[inline]
-    pub fn status(&self, outcome: Outcome) -> Result<Status> {
-        outcome.map(|envelope| self.describe(envelope)).map_err(|failure| self.error(failure))
-    }
-
-    #[inline]
-    pub fn describe(&self, Envelope { peer, label, len }: Envelope) -> Status {
-        Status { rank: self.peers.table.rank(peer), tag: Tag(label.tag), len }
-    }
-
-    #[cold]
-    pub fn error(&self, failure: Failure) -> Error {
-        let table = &self.peers.table;
-        match failure {
-            Failure::Truncated { envelope: Envelope { peer, label, len }, capacity } => {
-                Error::Truncated { rank: table.rank(peer), tag: Tag(label.tag), len, capacity }
-            }
-            Failure::Cancelled => Error::Cancelled,
-            Failure::Aborted(peer) => Error::Aborted { rank: table.rank(peer) },
-            Failure::Gone(peer) => table.error(peer),
-            Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
-            Failure::NoSuchRank(rank) => table.no_such_rank(rank),
-            Failure::TooMany(_) => Error::TooManyRequests { limit: MAX_REQUESTS },
-            Failure::ListTooLong => {
-                Error::InvalidArgument { reason: "the list is too long to measure" }
-            }
-        }
-    }
-
-    /// Why no new message can come from `source` for as long as this core only waits.
-    pub fn hopeless(&self, source: Option<Peer>) -> Option<Error> {
-        let table = &self.peers.table;
-        let stalled = |peer| {
-            self.messages.is_stalled(peer).then(|| Error::Stalled { rank: table.rank(peer) })
-        };
-        match source {
-            Some(Peer::OWN) => Some(Error::NoSender),
-            Some(peer) => stalled(peer),
-            None if table.knows_everyone() && table.departures.is_empty() => {
-                table.present().try_fold(Error::NoSender, |_, peer| stalled(peer))
-            }
-            None => None,
-        }
-    }
-
     /// A peer that a flush is waiting for.
     pub fn unflushed(&self) -> Option<Peer> {
-        self.messages.unflushed().or_else(|| self.peers.undelivered())
+        self.messages.unflushed().or_else(|| self.transport.undelivered())
     }
 
     /// Whether every send has ended and every message has been acknowledged.
     pub fn is_flushed(&self) -> bool {
-        self.messages.is_flushed() && self.calls.is_flushed() && self.peers.undelivered().is_none()
+        self.messages.is_flushed()
+            && self.calls.is_flushed()
+            && self.transport.undelivered().is_none()
     }
 
-    /// Whether every frame that could be packed has been.
+    /// Whether nothing can be done until a frame arrives.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.messages.is_idle() && self.collectives.is_idle() && self.calls.is_idle()
+        self.transfers.is_idle() & self.collectives.is_idle()
     }
 
-    /// Whether no peer needs anything more from this core.
+    /// Whether no peer that there is contact with needs anything more from this core.
     pub fn is_drained(&self) -> bool {
         self.is_flushed()
-            && self.messages.is_idle()
+            && self.transfers.is_drained(&self.transport)
             && self.collectives.is_finished()
             && self.calls.is_drained()
-            && self.peers.is_idle()
-    }
-
-    /// Reports, once, sends that failed after their calls had returned.
-    pub fn take_undelivered(&mut self) -> Result<()> {
-        if let Some(peer) = self.messages.refused.take() {
-            let reason = self.error(Failure::TooMany(None)).to_string().into();
-            return Err(Error::Undelivered { rank: self.peers.table.rank(peer), reason });
-        }
-        let table = &mut self.peers.table;
-        self.messages.take_undelivered().into_iter().for_each(|peer| table.note_undelivered(peer));
-        let Some(peer) = table.undelivered.take() else { return self.calls.take_failure() };
-        let reason = match table.route(peer) {
-            Route::Gone => table.error(peer).to_string().into(),
-            _ => "it turned them away, by closing or by cancelling a receive".into(),
-        };
-        Err(Error::Undelivered { rank: table.rank(peer), reason })
+            && self.transport.is_idle()
     }
 
     /// Whether something waits for room, which wakes no sleeper.
     pub fn is_held_up(&self) -> bool {
-        !self.is_idle() || self.peers.is_held_up()
+        !self.is_idle() || self.transport.is_held_up()
     }
 
     /// No timer runs out before this.
     pub fn next_timer(&self) -> Time {
-        self.peers.networks.iter().map(|network| network.next_timer()).fold(
-            self.next_check.min(self.collectives.next_timer()).min(self.calls.next_timer()),
-            Time::min,
-        )
+        let protocols =
+            [self.messages.next_timer(), self.collectives.next_timer(), self.calls.next_timer()];
+        protocols.into_iter().fold(self.next_check.min(self.transport.next_timer()), Time::min)
+    }
+}
+
+impl Protocols {
+    /// Gives each frame of a record to its layer. A peer whose frame is impossible is expelled.
+    #[inline]
+    fn on_record(
+        &mut self,
+        mut channel: Channel<'_>,
+        peer: Peer,
+        mut record: &[u8],
+        mut handlers: Option<&mut Handlers>,
+    ) -> Flow {
+        let (is_member, mut flow) = (channel.peers.table.member(peer).is_some(), Flow::More);
+        if self.expelled.contains(&peer) {
+            return flow;
+        }
+        while !record.is_empty() {
+            if is_member && Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager()) {
+                let (rest, wish) = self.messages.take_expected(channel.reborrow(), peer, record);
+                (record, flow) = (rest, flow.max(wish));
+                if record.is_empty() {
+                    break;
+                }
+            }
+            let taken = Frame::split(record).and_then(|(frame, rest)| {
+                record = rest;
+                match frame.head.layer() {
+                    Layer::Transfer => channel.on_frame(peer, frame),
+                    Layer::Tagged if is_member => self.messages.on_frame(&mut channel, peer, frame),
+                    Layer::Collective if is_member => {
+                        self.collectives.on_frame(&mut channel, peer, frame)
+                    }
+                    Layer::Rpc => self
+                        .calls
+                        .on_frame(
+                            &mut channel,
+                            peer,
+                            frame,
+                            handlers.as_deref_mut(),
+                            Urgency::Later,
+                        )
+                        .map(|()| Flow::More),
+                    Layer::Tagged | Layer::Collective => None,
+                }
+            });
+            let Some(wish) = taken else {
+                self.expelled.push(peer);
+                return Flow::Enough;
+            };
+            flow = flow.max(wish);
+        }
+        flow
+    }
+
+    /// Starts a short message whose turn has come.
+    fn resume(&mut self, channel: &mut Channel<'_>, protocol: Protocol, token: u64) -> Start {
+        match protocol {
+            Protocol::Tagged => self.messages.resume(channel, token),
+            Protocol::Collective => self.collectives.resume(channel, token),
+            Protocol::Rpc => self.calls.resume(channel, token),
+        }
+    }
+
+    /// Whether a frame that is taken outside the loop might be from a peer that was expelled.
+    #[inline(always)]
+    pub fn has_expelled(&self) -> bool {
+        !self.expelled.is_empty()
     }
 }

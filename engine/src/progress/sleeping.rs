@@ -8,7 +8,7 @@ use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use super::worker::Worker;
-use crate::protocol::tagged::Lent;
+use crate::protocol::rpc::Handlers;
 use crate::sys::alarm::{Alarm, EventFd};
 use crate::sys::wakeup;
 use crate::transport::Transport;
@@ -20,37 +20,36 @@ pub(crate) const NAP: Duration = Duration::from_micros(200);
 /// What a core that may sleep shares with its housekeeper, and with whoever has its waker.
 pub(crate) struct WaitSet {
     alarm: Alarm,
-    buzzer: EventFd,
+    eventfd: EventFd,
     is_asleep: AtomicU64,
     is_called: AtomicU64,
 }
 
 impl WaitSet {
-    pub fn new(peers: &Transport) -> io::Result<Arc<WaitSet>> {
-        let (alarm, buzzer) = (Alarm::new()?, EventFd::new()?);
-        alarm.add(buzzer.0.as_fd())?;
-        peers.events().chain(peers.arrivals()).try_for_each(|event| alarm.add(event))?;
+    pub fn new(transport: &Transport) -> io::Result<Arc<WaitSet>> {
+        let (alarm, eventfd) = (Alarm::new()?, EventFd::new()?);
+        alarm.add(eventfd.0.as_fd())?;
+        transport.events().chain(transport.arrivals()).try_for_each(|event| alarm.add(event))?;
         Ok(Arc::new(WaitSet {
             alarm,
-            buzzer,
+            eventfd,
             is_asleep: AtomicU64::new(0),
             is_called: AtomicU64::new(0),
         }))
     }
 
     /// Makes a fabric that was opened later wake the core too.
-    pub fn add(&self, fabric: &dyn Driver) -> io::Result<()> {
-        fabric
+    pub fn add(&self, driver: &dyn Driver) -> io::Result<()> {
+        driver
             .events()
             .into_iter()
-            .chain(fabric.arrivals())
+            .chain(driver.arrivals())
             .try_for_each(|event| self.alarm.add(event))
     }
 
-    /// Comes before the core closes its rings, whose buzzer it could not silence after that.
-    pub fn forget_neighbours(&self, peers: &Transport) {
-        let buzzer = peers.local.as_ref().and_then(|local| local.inlets.buzzer_file());
-        buzzer.into_iter().for_each(|buzzer| self.alarm.remove(buzzer));
+    /// Comes before the core closes its rings, whose eventfd it could not silence after that.
+    pub fn forget_local_peers(&self, transport: &Transport) {
+        transport.local_arrivals().into_iter().for_each(|eventfd| self.alarm.remove(eventfd));
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -64,7 +63,7 @@ impl WaitSet {
     pub fn call(&self) {
         self.is_called.store(1, Ordering::Release);
         if wakeup::rouse(&self.is_asleep) {
-            self.buzzer.ring();
+            self.eventfd.ring();
         }
     }
 
@@ -76,9 +75,9 @@ impl WaitSet {
     }
 
     /// Spares others the system call that would wake the core.
-    pub fn rise(&self, peers: &mut Transport) {
+    pub fn rise(&self, transport: &mut Transport) {
         self.is_asleep.store(0, Ordering::Relaxed);
-        peers.disarm();
+        transport.disarm();
     }
 
     /// Makes the descriptor readable as soon as there is anything to do, and by `latest`. False
@@ -86,12 +85,12 @@ impl WaitSet {
     pub fn arm(
         &self,
         worker: &mut Worker,
-        lent: &mut Lent<'_, '_>,
+        handlers: Option<&mut Handlers>,
         latest: Option<Instant>,
     ) -> bool {
-        self.buzzer.silence();
+        self.eventfd.silence();
         wakeup::doze(&self.is_asleep);
-        let is_quiet = worker.engine.peers.arm() & (worker.attend(lent) == 0);
+        let is_quiet = worker.engine.transport.arm() & (worker.attend(handlers) == 0);
         let mut longest = worker.until_next_timer();
         if worker.engine.is_held_up() {
             longest = longest.min(NAP);
@@ -101,7 +100,7 @@ impl WaitSet {
             latest.map(|latest| latest.checked_duration_since(Instant::now()).unwrap_or(NAP));
         let is_armed = is_quiet && self.alarm.set(longest.min(left.unwrap_or(longest)));
         if !is_armed {
-            self.rise(&mut worker.engine.peers);
+            self.rise(&mut worker.engine.transport);
         }
         is_armed
     }

@@ -3,15 +3,21 @@
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use super::request::Request;
 use super::sleeping::NAP;
-use super::watching::Block;
 use super::worker::Worker;
 use crate::counters::Counter;
 use crate::error::{Error, Result};
+use crate::memory::Memory;
 use crate::names::{Peer, Status};
-use crate::protocol::tagged::{Awaits, Lent, Memory};
-use crate::wire::frame::RequestId;
+use crate::protocol::collective::TaskId;
+use crate::protocol::rpc::Handlers;
+use crate::protocol::tagged::{Awaits, RequestId};
 
+/// A wait on the fast path lasts for so many looks at a ring, which take some microseconds, or while
+/// the other ranks on its CPU run so many times. After that, the loop costs little by comparison.
+const PATIENCE: u32 = 4096;
+const YIELDS: u32 = 16;
 /// A spinning wait looks at the clock and at its prospects once in so many turns.
 const REVIEW_EVERY: u32 = 64;
 /// And runs the program's hook once in so many empty ones, which is about once a microsecond.
@@ -48,19 +54,19 @@ impl Wait {
     pub fn until<T>(
         self,
         worker: &mut Worker,
-        lent: &mut Lent<'_, '_>,
+        handlers: Option<&mut Handlers>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
         review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
-        self.watching(worker, lent, |worker| ready(&mut worker.engine), review)
+        self.watching(worker, handlers, |worker| ready(&mut worker.engine), review)
     }
 
     /// Takes turns until one has had work, unless one has since this last returned.
-    pub fn for_news(self, worker: &mut Worker, lent: &mut Lent<'_, '_>) -> Result<()> {
+    pub fn for_news(self, worker: &mut Worker, mut handlers: Option<&mut Handlers>) -> Result<()> {
         // News that came in other calls may be a request that has not been handled yet.
-        worker.turn(lent);
+        worker.progress(handlers.as_deref_mut());
         let has_news = |worker: &mut Worker| std::mem::take(&mut worker.has_news).then_some(());
-        self.watching(worker, lent, has_news, |engine| self.called_off(engine))?;
+        self.watching(worker, handlers, has_news, |engine| self.called_off(engine))?;
         self.overdue().map_or(Ok(()), Err)
     }
 
@@ -68,7 +74,7 @@ impl Wait {
     fn watching<T>(
         self,
         worker: &mut Worker,
-        lent: &mut Lent<'_, '_>,
+        mut handlers: Option<&mut Handlers>,
         mut ready: impl FnMut(&mut Worker) -> Option<T>,
         mut review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
@@ -78,7 +84,7 @@ impl Wait {
             return Ok(value);
         }
         loop {
-            let work = worker.turn(lent);
+            let work = worker.progress(handlers.as_deref_mut());
             if let Some(value) = ready(worker) {
                 return Ok(value);
             }
@@ -103,7 +109,7 @@ impl Wait {
                     if let Some(error) = review(&mut worker.engine) {
                         return Err(error);
                     }
-                    if !self.sleep(worker, lent) {
+                    if !self.sleep(worker, handlers.as_deref_mut()) {
                         idle_since = None;
                     }
                 }
@@ -115,17 +121,18 @@ impl Wait {
 
     /// False if there turned out to be work instead.
     #[cold]
-    fn sleep(self, worker: &mut Worker, lent: &mut Lent<'_, '_>) -> bool {
+    fn sleep(self, worker: &mut Worker, handlers: Option<&mut Handlers>) -> bool {
         // Asking whether anything is still unread would miss a reading since the wait last looked.
-        let awaits_reading = self.idling == Idling::Nap && worker.engine.peers.local.is_some();
+        let awaits_reading =
+            self.idling == Idling::Nap && worker.engine.transport.has_silent_readers();
         let is_nap = awaits_reading || worker.hook.is_some();
         let nap = is_nap.then(|| Instant::now() + NAP);
-        let Some(bed) = worker.bed.clone() else { return false };
-        let is_armed = bed.arm(worker, lent, nap.or(self.deadline));
+        let Some(wait_set) = worker.wait_set.clone() else { return false };
+        let is_armed = wait_set.arm(worker, handlers, nap.or(self.deadline));
         if is_armed {
             worker.counters.bump(Counter::Sleeps);
-            worker.signals.while_asleep(|| bed.sleep());
-            bed.rise(&mut worker.engine.peers);
+            worker.signals.while_asleep(|| wait_set.sleep());
+            wait_set.rise(&mut worker.engine.transport);
             worker.read_clock();
         }
         is_armed
@@ -145,13 +152,49 @@ impl Wait {
 
     /// The deadline has passed, or a watched group has failed.
     pub fn called_off(self, engine: &mut Engine) -> Option<Error> {
-        engine.collectives.alarm(None, &mut engine.peers).or_else(|| self.overdue())
+        self.called_off_for(engine, None)
+    }
+
+    /// A collective that is waited for is ended by its own group's failure in good time anyway.
+    fn called_off_for(self, engine: &mut Engine, task: Option<TaskId>) -> Option<Error> {
+        let (mut channel, protocols) = engine.split();
+        protocols.collectives.alarm(task, &mut channel).or_else(|| self.overdue())
+    }
+
+    /// Waits until a collective or a call has ended, or the wait is called off.
+    pub fn for_request(
+        self,
+        worker: &mut Worker,
+        request: Request,
+        handlers: Option<&mut Handlers>,
+    ) -> Result<()> {
+        worker.blocked_on = Some(request);
+        let task = if let Request::Collective(task) = request { Some(task) } else { None };
+        let has_ended = |engine: &mut Engine| engine.has_ended(request).then_some(());
+        self.until(worker, handlers, has_ended, |engine| self.called_off_for(engine, task))
+    }
+
+    /// Says, after each look on the fast path that found nothing, whether to look again.
+    #[inline(always)]
+    pub fn patience(self) -> impl FnMut(u32) -> bool {
+        let (mut spent, mut yields) = (0, 0);
+        move |cost| match self.idling {
+            Idling::Spin => {
+                spent += cost;
+                spent < PATIENCE
+            }
+            // A yield can take a whole time slice, which a deadline has no room for.
+            _ => {
+                yields += 1;
+                (yields < YIELDS && self.deadline.is_none()).then(std::thread::yield_now).is_some()
+            }
+        }
     }
 
     /// Why there is no point in waiting for a message from `source`.
     pub fn hopeless(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
         // Someone who waits a while for a message to self expects the time to run out.
-        let only_own = source == Some(Peer::OWN) || engine.peers.table.directory.size() == 1;
+        let only_own = source == Some(Peer::OWN) || engine.transport.table.job.size() == 1;
         engine.hopeless(source).filter(|_| !(only_own && self.deadline.is_some()))
     }
 
@@ -162,21 +205,20 @@ impl Wait {
         self,
         worker: &mut Worker,
         id: RequestId,
-        lent: &mut Lent<'_, '_>,
         mut early: impl FnMut(&mut Engine) -> Option<Result<Status>>,
     ) -> (Result<Status>, Memory) {
         let mut late = None;
-        worker.blocked_on = Some(Block::Request(id));
+        worker.blocked_on = Some(Request::Message(id));
         let guard = CancelOnUnwind { worker: &mut *worker, id };
         let ready = |engine: &mut Engine| match engine.messages.is_done(id) {
             true => Some(None),
             false => early(engine).map(Some),
         };
         let waited =
-            self.until(guard.worker, lent, ready, |engine| self.review(engine, id, &mut late));
+            self.until(guard.worker, None, ready, |engine| self.review(engine, id, &mut late));
         let worker = &mut *guard.worker;
         let ended = match waited {
-            Ok(Some(status)) => (status, Memory::Lent),
+            Ok(Some(status)) => (status, Memory::Empty),
             waited => {
                 let (status, memory) = collect(worker, id);
                 // Only calling off the wait can have cancelled it, here or by asking the receiver.
@@ -199,19 +241,26 @@ impl Wait {
     /// receiver's consent, and a matched message is let finish, since giving up on either would
     /// harm the other end. Both last only while the peer is seen to move.
     fn review(self, engine: &mut Engine, id: RequestId, late: &mut Option<Late>) -> Option<Error> {
-        let (peer, error) = match engine.messages.awaits(id) {
+        let (peer, error) = match engine.awaits(Request::Message(id)) {
             Awaits::Message(source) => {
                 return self.hopeless(engine, source).or_else(|| self.called_off(engine));
             }
             Awaits::Room | Awaits::Nothing => return self.called_off(engine),
             Awaits::Match(peer) => (peer, self.called_off(engine)?),
-            Awaits::Bytes(peer) => (peer, Error::Abandoned { rank: engine.peers.table.rank(peer) }),
+            Awaits::Bytes(peer) => {
+                (peer, Error::Abandoned { rank: engine.transport.table.rank(peer) })
+            }
         };
         self.called_off(engine)?;
+        let (mut channel, protocols) = engine.split();
         if late.is_none() {
-            engine.messages.ask_to_withdraw(id);
+            protocols.messages.ask_to_withdraw(&mut channel, id);
         }
-        let moved = engine.messages.moved(id, peer);
+        let moved = channel.transfers.progress_mark(
+            channel.peers,
+            peer,
+            protocols.messages.transfer_of(id),
+        );
         let since =
             late.filter(|late| late.moved == moved).map_or_else(Instant::now, |late| late.since);
         *late = Some(Late { moved, since });
@@ -233,25 +282,26 @@ pub(crate) fn collect(worker: &mut Worker, id: RequestId) -> (Result<Status>, Me
 
 #[inline(never)]
 fn collect_failed(worker: &mut Worker, id: RequestId) -> (Result<Status>, Memory) {
-    if worker.engine.messages.is_exposed(id)
-        && let Err(error) = recall(worker, id)
-    {
-        return (Err(error), worker.engine.messages.collect(id).1);
-    }
-    let (outcome, memory) = worker.engine.messages.collect(id);
-    (worker.engine.status(outcome), memory)
+    let taken_back = take_back(worker, id);
+    let (mut channel, protocols) = worker.engine.split();
+    let (outcome, memory) = protocols.messages.collect(&mut channel, id);
+    (taken_back.and_then(|()| worker.engine.status(outcome)), memory)
 }
 
-/// Waits until no device and no neighbour uses a request's memory, which as a rule takes some
-/// microseconds. A neighbour that has been stopped in the middle of a write keeps a buffer, and is
-/// waited for if the memory is borrowed.
-#[cold]
-fn recall(worker: &mut Worker, id: RequestId) -> Result<()> {
-    let (writer, start) = (worker.engine.messages.recall(id), Instant::now());
-    while worker.engine.messages.is_exposed(id) {
-        worker.turn(&mut Lent::Nothing);
+/// Cancels a request, and waits until no device and no peer uses its memory, which as a rule takes
+/// some microseconds. A local peer that has been stopped in the middle of a write keeps a buffer, and
+/// is waited for if the memory is borrowed.
+fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
+    let is_exposed = |engine: &Engine| engine.messages.is_exposed(&engine.transfers, id);
+    if !is_exposed(&worker.engine) {
+        return Ok(());
+    }
+    let (mut channel, protocols) = worker.engine.split();
+    let (writer, start) = (protocols.messages.cancel(&mut channel, id), Instant::now());
+    while is_exposed(&worker.engine) {
+        worker.progress(None);
         if let Some(peer) = writer.filter(|_| start.elapsed() >= STANDSTILL) {
-            return Err(Error::Abandoned { rank: worker.engine.peers.table.rank(peer) });
+            return Err(Error::Abandoned { rank: worker.engine.transport.table.rank(peer) });
         } else if start.elapsed() >= NAP {
             std::thread::sleep(NAP);
         }

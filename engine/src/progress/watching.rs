@@ -1,21 +1,12 @@
 //! Telling a monitor what a core is waiting for.
 
 use super::engine::Engine;
+use super::request::Request;
 use super::worker::Worker;
 use crate::counters::{Counter, Counters};
 use crate::names::Peer;
 use crate::progress::monitor::{Need, Wait, Window};
-use crate::protocol::collective::TaskId;
 use crate::protocol::tagged::Awaits;
-use crate::wire::frame::RequestId;
-
-/// What a call last had to wait for. It may have ended since.
-#[derive(Clone, Copy)]
-pub(crate) enum Block {
-    Request(RequestId),
-    Collective(TaskId),
-    Call,
-}
 
 impl Worker {
     #[cold]
@@ -31,15 +22,15 @@ impl Worker {
 impl Engine {
     /// A receive may have been posted long before it is needed, so it comes last, unless it is
     /// known to be waited for.
-    fn wait(&self, blocked_on: Option<Block>) -> Option<Wait> {
+    fn wait(&self, blocked_on: Option<Request>) -> Option<Wait> {
         let on = |need, peer: Option<Peer>| Wait {
             need,
-            peer: peer.map(|peer| self.peers.table.rank(peer)),
+            peer: peer.map(|peer| self.transport.table.name(peer)),
             ..Wait::default()
         };
         let request = |id| {
             let (peer, number) = self.messages.subject(id)?;
-            let need = match self.messages.awaits(id) {
+            let need = match self.awaits(Request::Message(id)) {
                 Awaits::Nothing => return None,
                 Awaits::Message(_) => Need::Message,
                 Awaits::Room => Need::Room,
@@ -54,43 +45,43 @@ impl Engine {
         };
         let call = || Some(on(Need::Reply, Some(self.calls.callee()?)));
         let known = blocked_on.and_then(|block| match block {
-            Block::Request(id) => request(id),
-            Block::Collective(task) => collective(task),
-            Block::Call => call(),
+            Request::Message(id) => request(id),
+            Request::Collective(task) => collective(task),
+            Request::Call(_) => call(),
         });
         known
             .or_else(|| collective(self.collectives.running().next()?))
             .or_else(call)
             .or_else(|| Some(on(Need::Message, *self.probed.last()?)))
             .or_else(|| request(self.messages.oldest()?))
-            .or_else(|| Some(on(Need::Acknowledgement, Some(self.peers.undelivered()?))))
+            .or_else(|| Some(on(Need::Acknowledgement, Some(self.transport.undelivered()?))))
     }
 }
 
 impl Engine {
     pub fn store_levels(&mut self, counters: &Counters) {
-        let (mut blocks, mut free) = (0, 0);
-        for pool in self.peers.networks.iter_mut().map(|network| network.fabric.pool()) {
-            (blocks, free) = (blocks + pool.capacity(), free + pool.available());
-        }
-        let links = || self.peers.networks.iter().flat_map(|network| network.links());
-        let trips = || links().filter_map(|link| link.round_trip());
+        let [used, blocks] = self.transport.blocks();
+        let links = || {
+            (0..self.transport.table.len())
+                .filter_map(|peer| self.transport.link_levels(Peer(peer)))
+        };
+        let trips = || links().filter_map(|link| link.round_trip);
         let mean = trips().sum::<u64>().checked_div(trips().count() as u64);
         counters.set(Counter::RoundTripNs, mean.unwrap_or(0));
         counters.set(Counter::LongestRoundTripNs, trips().max().unwrap_or(0));
-        let (table, [sends, receives, waiting]) = (&self.peers.table, self.messages.depths());
+        let (table, [sends, receives, waiting]) = (&self.transport.table, self.messages.depths());
         let [calls, unanswered] = self.calls.depths();
         for (counter, level) in [
-            (Counter::Peers, table.present().count() + table.guests().count()),
+            (Counter::Peers, table.present().count() + table.externals().count()),
             (Counter::OpenSends, sends),
             (Counter::OpenReceives, receives),
             (Counter::WaitingMessages, waiting),
             (Counter::OpenCollectives, self.collectives.running().count()),
             (Counter::OpenCalls, calls),
             (Counter::UnansweredCalls, unanswered),
-            (Counter::UnacknowledgedDatagrams, links().map(|link| link.unacknowledged()).sum()),
+            (Counter::UnacknowledgedDatagrams, links().map(|link| link.unacknowledged).sum()),
             (Counter::PoolBlocks, blocks),
-            (Counter::PoolBlocksUsed, blocks - free),
+            (Counter::PoolBlocksUsed, used),
         ] {
             counters.set(counter, level as u64);
         }

@@ -6,3 +6,7 @@
 pub(crate) mod collective;
 pub(crate) mod rpc;
 pub(crate) mod tagged;
+
+/// A core holds at most so many sends and receives, and as many calls. One more is refused, unless
+/// it is a send that ends at once.
+pub(crate) const MAX_REQUESTS: usize = 1 << 20;

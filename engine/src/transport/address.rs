@@ -11,10 +11,10 @@ use crate::transport::net::driver::Driver;
 use crate::wire::key::Key;
 
 /// A core's address on a fabric, or why it has none.
-pub(crate) type Offer = Result<Address, Arc<str>>;
+pub(crate) type Offer = Result<TransportAddress, Arc<str>>;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Address {
+pub(crate) struct TransportAddress {
     /// The places that it can reach. Two cores can use a fabric if they have one in common. What
     /// follows a `#` is left out of messages.
     pub reach: Arc<[String]>,
@@ -22,9 +22,9 @@ pub(crate) struct Address {
     pub bytes: Box<[u8]>,
 }
 
-impl Address {
-    pub fn of(fabric: &dyn Driver) -> Address {
-        Address { reach: fabric.reach().into(), bytes: fabric.address().into() }
+impl TransportAddress {
+    pub fn of(fabric: &dyn Driver) -> TransportAddress {
+        TransportAddress { reach: fabric.reach().into(), bytes: fabric.address().into() }
     }
 
     fn places(&self) -> String {
@@ -42,18 +42,20 @@ pub(crate) struct WorkerAddress {
     pub host: Arc<str>,
     /// It has no CPU to itself.
     pub is_crowded: bool,
+    /// The credit that it gives each new peer, for each protocol that has eager frames.
+    pub first_window: u32,
     /// In the order of [`FabricKind::ALL`].
     pub offers: [Offer; FabricKind::ALL.len()],
 }
 
 impl WorkerAddress {
-    pub fn offer(&self, fabric: FabricKind) -> &Offer {
+    pub fn on(&self, fabric: FabricKind) -> &Offer {
         &self.offers[fabric as usize]
     }
 
     /// The fabric of highest priority that two cores share, which is the same seen from either.
     pub fn choose(&self, other: &WorkerAddress) -> Option<FabricKind> {
-        let is_shared = |&fabric: &FabricKind| match (self.offer(fabric), other.offer(fabric)) {
+        let is_shared = |&fabric: &FabricKind| match (self.on(fabric), other.on(fabric)) {
             (Ok(ours), Ok(theirs)) => ours.reach.iter().any(|place| theirs.reach.contains(place)),
             _ => false,
         };
@@ -62,23 +64,22 @@ impl WorkerAddress {
 
     /// Why this core shares no fabric with that of a service.
     pub fn why_none(&self, service: &WorkerAddress) -> String {
-        let reasons =
-            FabricKind::ALL.map(|fabric| match (self.offer(fabric), service.offer(fabric)) {
-                (Err(reason), _) => format!("{fabric}: here, {reason}"),
-                (_, Err(reason)) => format!("{fabric}: there, {}", reason.escape_debug()),
-                (Ok(ours), Ok(theirs)) => {
-                    format!(
-                        "{fabric}: this end reaches {}, but that {}",
-                        ours.places(),
-                        theirs.places().escape_debug()
-                    )
-                }
-            });
+        let reasons = FabricKind::ALL.map(|fabric| match (self.on(fabric), service.on(fabric)) {
+            (Err(reason), _) => format!("{fabric}: here, {reason}"),
+            (_, Err(reason)) => format!("{fabric}: there, {}", reason.escape_debug()),
+            (Ok(ours), Ok(theirs)) => {
+                format!(
+                    "{fabric}: this end reaches {}, but that {}",
+                    ours.places(),
+                    theirs.places().escape_debug()
+                )
+            }
+        });
         format!("there is no fabric in common ({})", reasons.join("; "))
     }
 
     fn offered(&self) -> String {
-        let open = FabricKind::ALL.into_iter().filter(|&fabric| self.offer(fabric).is_ok());
+        let open = FabricKind::ALL.into_iter().filter(|&fabric| self.on(fabric).is_ok());
         let names = open.map(FabricKind::name).collect::<Vec<_>>().join(", ");
         if names.is_empty() { "nothing".into() } else { names }
     }
@@ -86,9 +87,9 @@ impl WorkerAddress {
 
 pub(crate) struct AddressVector {
     /// By rank.
-    pub cards: Vec<WorkerAddress>,
-    /// Seals greetings. It differs between runs of a job, even with the same secret.
-    pub key: Key,
+    pub workers: Vec<Arc<WorkerAddress>>,
+    /// Seals handshakes. It differs between runs of a job, even with the same secret.
+    pub key: Arc<Key>,
 }
 
 /// Replaces `value` by an equal one that was seen before, if there is one.
@@ -100,10 +101,10 @@ fn share<T: Eq + Hash + ?Sized>(seen: &mut HashSet<Arc<T>>, value: &mut Arc<T>) 
 }
 
 impl AddressVector {
-    /// Most of what a card says, others say too, and that is kept once.
-    pub fn new(mut cards: Vec<WorkerAddress>, key: Key) -> AddressVector {
+    /// Most of what an address says, others say too, and that is kept once.
+    pub fn new(mut workers: Vec<WorkerAddress>, key: Key) -> AddressVector {
         let (mut texts, mut reaches) = (HashSet::new(), HashSet::new());
-        for WorkerAddress { host, offers, .. } in &mut cards {
+        for WorkerAddress { host, offers, .. } in &mut workers {
             share(&mut texts, host);
             for offer in offers {
                 match offer {
@@ -112,24 +113,24 @@ impl AddressVector {
                 }
             }
         }
-        AddressVector { cards, key }
+        AddressVector { workers: workers.into_iter().map(Arc::new).collect(), key: key.into() }
     }
 
     pub fn size(&self) -> u32 {
-        self.cards.len() as u32
+        self.workers.len() as u32
     }
 
-    pub fn card(&self, rank: Rank) -> &WorkerAddress {
-        &self.cards[rank.0 as usize]
+    pub fn worker(&self, rank: Rank) -> &WorkerAddress {
+        &self.workers[rank.0 as usize]
     }
 
     pub fn choose(&self, own: Rank, other: Rank) -> Option<FabricKind> {
-        self.card(own).choose(self.card(other))
+        self.worker(own).choose(self.worker(other))
     }
 
     /// Why two ranks do not share a fabric.
     pub fn why_not(&self, fabric: FabricKind, own: Rank, other: Rank) -> String {
-        match (self.card(own).offer(fabric), self.card(other).offer(fabric)) {
+        match (self.worker(own).on(fabric), self.worker(other).on(fabric)) {
             (Ok(_), Ok(_)) if fabric == FabricKind::Shm => {
                 "the ranks differ in host, network namespace or user".into()
             }
@@ -153,7 +154,7 @@ impl AddressVector {
     pub fn why_none(&self, own: Rank, other: Rank) -> String {
         let reasons =
             FabricKind::ALL.map(|fabric| format!("{fabric}: {}", self.why_not(fabric, own, other)));
-        let (ours, theirs) = (self.card(own).offered(), self.card(other).offered());
+        let (ours, theirs) = (self.worker(own).offered(), self.worker(other).offered());
         format!(
             "no fabric in common: rank {own} offers {ours}, and rank {other} offers {theirs} ({})",
             reasons.join("; ")
@@ -166,17 +167,18 @@ mod tests {
     use super::*;
 
     /// For each fabric, the place that a card reaches, or after `!` why it has no address.
-    fn directory(cards: &[[&str; 3]]) -> AddressVector {
+    fn directory(workers: &[[&str; 3]]) -> AddressVector {
         let offer = |text: &str| match text.strip_prefix('!') {
             Some(reason) => Err(reason.into()),
-            None => Ok(Address { reach: [text.into()].into(), bytes: Box::default() }),
+            None => Ok(TransportAddress { reach: [text.into()].into(), bytes: Box::default() }),
         };
         let card = |offers: &[&str; 3]| WorkerAddress {
             host: "host".into(),
             is_crowded: false,
+            first_window: 0,
             offers: offers.map(offer),
         };
-        AddressVector { cards: cards.iter().map(card).collect(), key: Key::new(b"") }
+        AddressVector::new(workers.iter().map(card).collect(), Key::new(b""))
     }
 
     #[test]
@@ -199,13 +201,13 @@ mod tests {
 
     #[test]
     fn fuzz_the_card_of_a_client_or_service() {
-        let cards = directory(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).cards;
-        let samples = Vec::from_iter(cards.iter().map(crate::wire::encode));
+        let workers = directory(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).workers;
+        let samples = Vec::from_iter(workers.iter().map(crate::wire::encode));
         crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
             postcard::from_bytes(bytes).is_ok_and(|theirs: WorkerAddress| {
-                assert!(!cards[0].why_none(&theirs).contains('\n'));
-                assert_eq!(cards[0].choose(&theirs), theirs.choose(&cards[0]));
-                cards[0].choose(&theirs).is_some()
+                assert!(!workers[0].why_none(&theirs).contains('\n'));
+                assert_eq!(workers[0].choose(&theirs), theirs.choose(&workers[0]));
+                workers[0].choose(&theirs).is_some()
             })
         });
     }

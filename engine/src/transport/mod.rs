@@ -1,105 +1,104 @@
-//! Reliable, ordered frames to and from any peer, on whichever fabric reaches it.
+//! Reliable, ordered frames to and from any peer, on whichever transport reaches it.
+//!
+//! This is the boundary: nothing above it sees a ring, a link or a driver. [`Peers`] has all that a
+//! protocol may do, also while it reads a frame: making contact, sending (`send.rs`) and bulk
+//! (`bulk.rs`). [`Transport`] adds what only the worker does: polling (`poll.rs`), and closing.
 
+mod accept_queue;
 mod address;
-mod external;
 #[allow(unsafe_code)]
+mod bulk;
+mod bursts;
+mod clock;
+mod job;
 pub(crate) mod net;
-pub(crate) mod shm;
+#[allow(unsafe_code)]
+mod poll;
+mod send;
+mod shm;
 mod table;
 
+use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 
-pub(crate) use address::{Address, AddressVector, Offer, WorkerAddress};
-pub(crate) use external::{External, FIRST_EXTERNAL, fresh_name};
-pub(crate) use net::Net;
-pub(crate) use shm::Shm;
-pub(crate) use table::{Departure, PeerTable, Route};
+pub(crate) use accept_queue::fresh_name;
+pub(crate) use address::{AddressVector, Offer, TransportAddress, WorkerAddress};
+pub(crate) use bulk::{Capabilities, Reach};
+pub(crate) use clock::Clock;
+pub(crate) use job::Job;
+pub(crate) use net::{LinkLevels, Net, ZeroCopy};
+pub(crate) use poll::Flow;
+pub(crate) use send::Urgency;
+pub(crate) use shm::{Get, GetProgress, Shm};
+pub(crate) use table::{Contact, Departure, PeerTable, Role, Route};
 
+use self::send::Packing;
+use self::table::Departed;
 use crate::error::Result;
-use crate::memory::copy;
 use crate::memory::registration::Cache;
 use crate::names::{FabricKind, Peer, Rank};
 use crate::time::Time;
-pub(crate) use crate::transport::shm::Flow;
-use crate::transport::shm::SendRings;
 use crate::wire::CloseReason;
-use crate::wire::frame::Head;
-use table::Departed;
 
-pub(crate) struct Transport {
+/// The peers, and the means to send to them. None of its methods touches a frame that is being read.
+pub(crate) struct Peers {
     pub table: PeerTable,
-    pub local: Option<Shm>,
-    /// One for each network fabric that reaches some rank.
-    pub networks: Vec<Net>,
+    shm: Option<Shm>,
+    /// One for each network fabric that reaches some peer.
+    nets: Vec<Net>,
+    clock: Clock,
+    packing: Packing,
 }
 
-impl Transport {
+impl Peers {
+    #[inline(always)]
+    pub fn now(&self) -> Time {
+        self.clock.now()
+    }
+
     /// The peer with this rank. The first call makes contact, without waiting for it.
     #[inline]
     pub fn reach(&mut self, rank: Rank) -> Result<Peer> {
-        self.try_reach(rank).ok_or_else(|| self.table.no_such_rank(rank))
+        self.try_reach(rank).ok_or_else(|| self.table.job.no_such_rank(rank))
     }
 
     /// `None` if the job has no such rank.
     #[inline(always)]
     pub fn try_reach(&mut self, rank: Rank) -> Option<Peer> {
-        self.table.find(rank).or_else(|| self.contact(rank))
+        self.table.job.find(rank).or_else(|| self.contact_member(rank))
     }
 
     #[cold]
-    fn contact(&mut self, rank: Rank) -> Option<Peer> {
-        let table = &mut self.table;
-        if rank.0 >= table.directory.size() {
-            return None;
-        }
-        let own = table.rank(Peer::OWN);
-        let fabric = table.directory.choose(own, rank);
-        let peer = table.admit(rank, Route::over(fabric.unwrap_or(FabricKind::Shm)));
-        match (fabric, &mut self.local, network_of(&mut self.networks, table, peer)) {
-            (Some(FabricKind::Shm), Some(local), _) => local.offer(peer, None, table),
-            (.., Some(network)) => network.dial(peer, table),
-            _ => table.depart(
-                peer,
-                Departed::Unreachable(table.directory.why_none(own, rank).into()),
-                true,
-            ),
-        }
-        Some(peer)
+    fn contact_member(&mut self, rank: Rank) -> Option<Peer> {
+        self.table.job.contact(rank).map(|contact| self.connect(contact))
     }
 
-    /// Makes contact with a service, without waiting for it.
-    pub fn visit(&mut self, service: External) -> Peer {
-        let (peer, table) = (self.table.admit_guest(service), &mut self.table);
-        match (network_of(&mut self.networks, table, peer), &mut self.local) {
-            (Some(network), _) => network.dial(peer, table),
-            (None, Some(local)) => local.offer(peer, None, table),
-            (None, None) => table.depart(peer, Departed::Left, true),
+    /// Adds a peer and makes contact with it, without waiting for that.
+    pub fn connect(&mut self, contact: Contact) -> Peer {
+        let (name, fabric) = (contact.name, contact.fabric);
+        let (peer, table) = (self.table.add(contact), &mut self.table);
+        match (fabric, &mut self.shm, net_of(&mut self.nets, table, peer)) {
+            (Some(FabricKind::Shm), Some(shm), _) => shm.offer(peer, None, table),
+            (.., Some(net)) => net.dial(peer, table),
+            _ => {
+                let why = |rank| {
+                    Departed::Unreachable(table.job.addresses.why_none(table.job.own, rank).into())
+                };
+                table.depart(peer, name.rank().map_or(Departed::Left, why), true);
+            }
         }
         peer
     }
 
-    /// Ends the connection to a guest.
-    pub fn dismiss(&mut self, peer: Peer) {
-        match (network_of(&mut self.networks, &self.table, peer), &mut self.local) {
-            _ if !self.table.is_guest(peer) => {}
-            (Some(network), _) => {
-                network.dismiss(peer);
-                self.table.depart(peer, Departed::Left, true);
-            }
-            (None, Some(local)) => local.dismiss(peer, &mut self.table),
-            (None, None) => {}
-        }
-    }
-
-    /// Frees all that was kept for guests that have gone.
-    #[inline]
-    pub fn retire_guests(&mut self) {
-        for at in (0..self.table.retiring.len()).rev() {
-            let peer = self.table.retiring[at];
-            if self.networks.iter_mut().all(|network| network.try_forget(peer)) {
-                self.local.iter_mut().for_each(|local| local.forget(peer));
-                self.table.retiring.swap_remove(at);
-                self.table.vacate(peer);
+    /// Makes contact with up to `most` ranks that there has been none with.
+    pub fn contact_strangers(&mut self, mut most: usize) {
+        let (own, size) = (self.table.job.own.0, self.table.job.size());
+        for rank in (own..size).chain(0..own).map(Rank) {
+            if most > 0
+                && self.table.job.find(rank).is_none()
+                && self.contact_member(rank).is_some()
+            {
+                most -= 1;
             }
         }
     }
@@ -113,173 +112,111 @@ impl Transport {
     ) -> FabricKind {
         // The last place that UDP reaches is its own loopback, which AF_XDP does not serve.
         let [own, theirs] = [own, theirs]
-            .map(|card| card.offer(fabric).as_ref().ok().map(|address| address.reach.last()));
-        let is_xdp = self
-            .networks
-            .iter()
-            .any(|network| network.kind == fabric && network.fabric.properties().is_xdp);
+            .map(|worker| worker.on(fabric).as_ref().ok().map(|address| address.reach.last()));
+        let is_xdp =
+            self.nets.iter().any(|net| net.properties.kind == fabric && net.properties.is_xdp);
         if is_xdp && own != theirs { FabricKind::Xdp } else { fabric }
     }
 
-    /// The one network that registers memory, if there is such a one.
-    pub fn registering(&mut self) -> Option<&mut Net> {
-        self.networks.iter_mut().find(|network| network.cache.is_some())
+    /// The registrations of the one network that has any.
+    pub fn registrations(&mut self) -> Option<&mut Cache> {
+        self.nets.iter_mut().find_map(Net::cache)
     }
 
-    #[inline]
-    pub fn network(&mut self, peer: Peer) -> Option<&mut Net> {
-        network_of(&mut self.networks, &self.table, peer)
+    /// `None` unless there is an open link to `peer` on a network.
+    pub fn link_levels(&self, peer: Peer) -> Option<LinkLevels> {
+        self.nets.iter().find_map(|net| net.levels(peer))
     }
 
-    /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room for it
-    /// now, and then `fill` was not called.
-    #[inline]
-    pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
-        match (self.table.route(peer), &mut self.local) {
-            (Route::Shm, Some(local)) => local.outlets.push(peer, head, false, fill),
-            _ => self.network(peer).is_some_and(|network| network.push(peer, head, fill)),
-        }
+    /// Whether a peer on a network has yet to answer the handshake.
+    pub fn is_connecting(&self, peer: Peer) -> bool {
+        matches!(self.table.route(peer), Route::Net(_)) && self.link_levels(peer).is_none()
     }
 
-    /// [`Transport::push`] for a body in one piece, with nothing in the way of the compiler. With
-    /// `at_once`, a neighbour sees it without a [`Transport::transmit`].
-    #[inline(always)]
-    pub fn push_slice(&mut self, peer: Peer, head: Head, body: &[u8], at_once: bool) -> bool {
-        match self.local.as_mut().filter(|local| local.outlets.reaches(peer)) {
-            Some(local) => local.outlets.push(
-                peer,
-                head,
-                at_once,
-                #[inline(always)]
-                |out| copy(out, body),
-            ),
-            None => self.push_far(peer, head, body),
-        }
+    /// The blocks that datagrams are sent from: how many are in use, and how many there are.
+    pub fn blocks(&mut self) -> [usize; 2] {
+        self.nets
+            .iter_mut()
+            .map(Net::blocks)
+            .fold([0; 2], |sum, more| [sum[0] + more[0], sum[1] + more[1]])
     }
 
-    #[inline(never)]
-    fn push_far(&mut self, peer: Peer, head: Head, mut body: &[u8]) -> bool {
-        let fill = |out: &mut [u8]| {
-            let (piece, rest) = body.split_at(out.len());
-            copy(out, piece);
-            body = rest;
-        };
-        self.network(peer).is_some_and(|network| network.push(peer, head, fill))
+    /// A peer, still there, that is not yet known to have every eager message.
+    pub fn undelivered(&self) -> Option<Peer> {
+        let local = self.shm.as_ref().and_then(|shm| shm.send_rings.undelivered());
+        local.or_else(|| self.nets.iter().find_map(Net::undelivered))
     }
 
     #[inline(always)]
-    pub fn is_far(&self, peer: Peer) -> bool {
-        !self.networks.is_empty() && matches!(self.table.route(peer), Route::Network(_))
+    fn net(&mut self, peer: Peer) -> Option<&mut Net> {
+        net_of(&mut self.nets, &self.table, peer)
     }
+}
 
-    /// The payload that a frame of a large message should carry now, which may be none.
-    pub fn piece(&mut self, peer: Peer) -> usize {
-        match self.table.route(peer) {
-            Route::Shm => SendRings::PIECE,
-            _ => self.network(peer).map_or(0, |network| network.piece(peer)),
+#[inline(always)]
+fn net_of<'a>(nets: &'a mut [Net], table: &PeerTable, peer: Peer) -> Option<&'a mut Net> {
+    let Route::Net(kind) = table.route(peer) else { return None };
+    nets.iter_mut().find(|net| net.properties.kind == kind)
+}
+
+/// The peers as their worker has them.
+pub(crate) struct Transport {
+    peers: Peers,
+    /// External peers that have gone, until their transports have let go of them too.
+    retiring: Vec<Peer>,
+}
+
+impl Deref for Transport {
+    type Target = Peers;
+
+    #[inline(always)]
+    fn deref(&self) -> &Peers {
+        &self.peers
+    }
+}
+
+impl DerefMut for Transport {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Peers {
+        &mut self.peers
+    }
+}
+
+impl Transport {
+    pub fn new(table: PeerTable, shm: Option<Shm>, nets: Vec<Net>, clock: Clock) -> Transport {
+        Transport {
+            peers: Peers { table, shm, nets, clock, packing: Packing::default() },
+            retiring: Vec::new(),
         }
     }
 
-    /// Whether so much is packed for `peer` that it should leave without waiting for more.
-    #[inline]
-    pub fn batch_is_full(&mut self, peer: Peer) -> bool {
-        self.network(peer).is_some_and(|network| network.batch_is_full(peer))
+    /// The networks, for opening more of them.
+    pub fn nets(&mut self) -> &mut Vec<Net> {
+        &mut self.peers.nets
     }
 
-    /// Sends everything that is packed. Only a network needs the time.
-    #[inline]
-    pub fn transmit(&mut self, now: impl Fn() -> Time) {
-        if let Some(local) = &mut self.local {
-            local.outlets.flush();
-        }
-        for network in self.networks.iter_mut().filter(|network| network.has_due()) {
-            network.transmit(now(), &self.table);
-        }
+    /// Whether it has timers, so that each poll needs the time.
+    #[inline(always)]
+    pub fn needs_time(&self) -> bool {
+        !self.nets.is_empty()
     }
 
-    /// Passes on a batch of records from each fabric, and returns how much there was to do.
-    /// `attend` says that one of [`Transport::events`] has become readable.
-    #[inline]
-    pub fn poll(
-        &mut self,
-        now: Time,
-        attend: bool,
-        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
-    ) -> usize {
-        let mut work = 0;
-        if let Some(local) = &mut self.local {
-            if attend || local.needs_attention() {
-                local.attend(&mut self.table, &mut |peer, record| _ = deliver(peer, record));
+    /// Whether a peer may read frames without any event to show for it.
+    pub fn has_silent_readers(&self) -> bool {
+        self.shm.is_some()
+    }
+
+    /// Ends the connection to an external peer.
+    pub fn dismiss(&mut self, peer: Peer) {
+        let Peers { table, shm, nets, .. } = &mut self.peers;
+        match (net_of(nets, table, peer), shm) {
+            _ if table.member(peer).is_some() => {}
+            (Some(net), _) => {
+                net.dismiss(peer);
+                table.depart(peer, Departed::Left, true);
             }
-            work += local.poll(deliver);
-        }
-        for network in &mut self.networks {
-            if attend {
-                network.fabric.attend();
-            }
-            work +=
-                network.poll(now, &mut self.table, &mut |peer, record| _ = deliver(peer, record));
-            network.run_timers(now, &mut self.table);
-            network.cache.iter_mut().for_each(Cache::heed_pool);
-        }
-        work
-    }
-
-    /// Descriptors that become readable when a poll should `attend`.
-    pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let network = self.networks.iter().filter_map(|network| network.fabric.events());
-        self.local.as_ref().map(Shm::events).into_iter().chain(network)
-    }
-
-    /// Descriptors that become readable when a poll has work, between [`Transport::arm`] and
-    /// [`Transport::disarm`].
-    pub fn arrivals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let network = self.networks.iter().flat_map(|network| network.fabric.arrivals());
-        self.local.iter().filter_map(|local| local.inlets.buzzer_file()).chain(network)
-    }
-
-    /// Comes before the last poll ahead of a sleep. False if there must be no sleep now.
-    pub fn arm(&mut self) -> bool {
-        self.local.iter_mut().for_each(|local| local.inlets.arm());
-        self.networks.iter_mut().all(Net::arm)
-    }
-
-    pub fn disarm(&mut self) {
-        self.local.iter().for_each(|local| local.inlets.disarm());
-    }
-
-    /// Whether something has to be tried again that no descriptor will announce.
-    pub fn is_held_up(&self) -> bool {
-        self.local.as_ref().is_some_and(Shm::needs_attention)
-            || self.networks.iter().any(|network| network.has_due() || network.fabric.is_held_up())
-    }
-
-    /// Notes, for [`Transport::check_on_awaited`], that something waits for `peer`.
-    pub fn await_news(&mut self, peer: Peer) {
-        if let Some(network) = self.network(peer) {
-            network.await_news(peer);
-        }
-    }
-
-    /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
-    /// the kernel reports it anyway.
-    pub fn check_on_awaited(&mut self, everyone: bool) {
-        self.table.lobby.check();
-        for network in &mut self.networks {
-            // A guest that has died holds memory here, whether anything waits for it or not.
-            self.table.guests().for_each(|guest| network.await_news(guest));
-            network.check_on_awaited(everyone);
-            network.cache.iter_mut().for_each(Cache::sweep);
-        }
-    }
-
-    /// Makes contact with up to `most` ranks that there has been none with.
-    pub fn contact_strangers(&mut self, mut most: usize) {
-        let (own, size) = (self.table.rank(Peer::OWN).0, self.table.directory.size());
-        for rank in (own..size).chain(0..own).map(Rank) {
-            if most > 0 && self.table.find(rank).is_none() && self.contact(rank).is_some() {
-                most -= 1;
-            }
+            (None, Some(shm)) => shm.dismiss(peer, table),
+            (None, None) => {}
         }
     }
 
@@ -287,53 +224,116 @@ impl Transport {
     #[cold]
     pub fn expel(&mut self, peer: Peer) {
         const REASON: &str = "it sent a malformed frame";
-        match (
-            self.table.route(peer),
-            &mut self.local,
-            network_of(&mut self.networks, &self.table, peer),
-        ) {
-            (Route::Shm, Some(local), _) => local.expel(peer, REASON),
-            (.., Some(network)) => {
-                network.sever(peer, Departed::Lost(REASON.into()), &mut self.table);
-            }
+        let Peers { table, shm, nets, .. } = &mut self.peers;
+        match (table.route(peer), shm, net_of(nets, table, peer)) {
+            (Route::Shm, Some(shm), _) => shm.expel(peer, REASON),
+            (.., Some(net)) => net.sever(peer, Departed::Lost(REASON.into()), table),
             _ => {}
         }
     }
 
-    /// A peer, still there, that is not yet known to have every eager message.
-    pub fn undelivered(&self) -> Option<Peer> {
-        let local = self.local.as_ref().and_then(|local| local.outlets.undelivered());
-        local.or_else(|| self.networks.iter().find_map(Net::undelivered))
+    /// Notes that the layers above are done with a peer that has gone.
+    pub fn retire(&mut self, peer: Peer) {
+        self.retiring.extend(self.peers.table.member(peer).is_none().then_some(peer));
+    }
+
+    /// Frees all that was kept for external peers that have gone.
+    #[inline(always)]
+    pub fn free_retired(&mut self) {
+        if !self.retiring.is_empty() {
+            self.try_forget();
+        }
+    }
+
+    #[cold]
+    fn try_forget(&mut self) {
+        let Peers { table, shm, nets, .. } = &mut self.peers;
+        self.retiring.retain(|&peer| {
+            let is_free = nets.iter_mut().all(|net| net.try_forget(peer));
+            if is_free {
+                shm.iter_mut().for_each(|shm| shm.forget(peer));
+                table.vacate(peer);
+            }
+            !is_free
+        });
+    }
+
+    /// Descriptors that become readable when a poll should attend to rare events.
+    pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let nets = self.nets.iter().filter_map(|net| net.driver().events());
+        self.shm.as_ref().map(Shm::events).into_iter().chain(nets)
+    }
+
+    /// Descriptors that become readable when a poll has work, between [`Transport::arm`] and
+    /// [`Transport::disarm`].
+    pub fn arrivals(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let nets = self.nets.iter().flat_map(|net| net.driver().arrivals());
+        self.local_arrivals().into_iter().chain(nets)
+    }
+
+    /// The one of those that [`Transport::close`] closes.
+    pub fn local_arrivals(&self) -> Option<BorrowedFd<'_>> {
+        self.shm.as_ref()?.receive_rings.eventfd()
+    }
+
+    /// Comes before the last poll ahead of a sleep. False if there must be no sleep now.
+    pub fn arm(&mut self) -> bool {
+        self.shm.iter_mut().for_each(|shm| shm.receive_rings.arm());
+        self.nets.iter_mut().all(Net::arm)
+    }
+
+    pub fn disarm(&mut self) {
+        self.shm.iter().for_each(|shm| shm.receive_rings.disarm());
+    }
+
+    /// Whether something has to be tried again that no descriptor will announce.
+    pub fn is_held_up(&self) -> bool {
+        self.shm.as_ref().is_some_and(Shm::needs_attention)
+            || self.nets.iter().any(|net| net.has_due() || net.driver().is_held_up())
+    }
+
+    /// No timer runs out before this.
+    pub fn next_timer(&self) -> Time {
+        self.nets.iter().map(Net::next_timer).min().unwrap_or(Time::NEVER)
+    }
+
+    /// Notes, for [`Transport::check_on_awaited`], that something waits for `peer`.
+    pub fn await_news(&mut self, peer: Peer) {
+        self.net(peer).into_iter().for_each(|net| net.await_news(peer));
+    }
+
+    /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
+    /// the kernel reports it anyway.
+    pub fn check_on_awaited(&mut self, everyone: bool) {
+        let Peers { table, nets, .. } = &mut self.peers;
+        table.accept_queue.check();
+        for net in nets {
+            // An external peer that has died holds memory here, whether it is awaited or not.
+            table.externals().for_each(|peer| net.await_news(peer));
+            net.check_on_awaited(everyone);
+        }
     }
 
     /// Whether no frame of any kind would be lost if this core went now.
     pub fn is_idle(&self) -> bool {
-        self.local.as_ref().is_none_or(Shm::is_idle) && self.networks.iter().all(Net::is_idle)
+        self.shm.as_ref().is_none_or(Shm::is_idle) && self.nets.iter().all(Net::is_idle)
     }
 
-    /// Says goodbye. Neighbours are told at once; the network needs turns until
-    /// [`Transport::has_left`].
-    pub fn leave(&mut self, farewell: CloseReason) {
-        if let Some(mut local) = self.local.take() {
-            local.outlets.set_farewell(farewell);
+    /// Closes every connection. Local peers are told at once, and a network needs progress until
+    /// [`Transport::is_closed`].
+    pub fn close(&mut self, reason: CloseReason) {
+        if let Some(mut shm) = self.shm.take() {
+            shm.send_rings.close_all(reason);
         }
-        for network in &mut self.networks {
-            network.leave(farewell);
-        }
+        self.nets.iter_mut().for_each(|net| net.close(reason));
     }
 
-    pub fn has_left(&self) -> bool {
-        self.networks.iter().all(Net::has_left)
+    pub fn is_closed(&self) -> bool {
+        self.nets.iter().all(Net::is_closed)
     }
 
-    /// Whether a peer that has not acknowledged the goodbye was heard since the last call.
-    pub fn take_missed_goodbye(&mut self) -> bool {
-        self.networks.iter_mut().fold(false, |any, network| any | network.take_missed_goodbye())
+    /// Whether a peer that has not acknowledged the close was heard since the last call.
+    pub fn take_missed_close(&mut self) -> bool {
+        self.nets.iter_mut().fold(false, |any, net| any | net.take_missed_close())
     }
-}
-
-#[inline]
-fn network_of<'a>(networks: &'a mut [Net], table: &PeerTable, peer: Peer) -> Option<&'a mut Net> {
-    let Route::Network(kind) = table.route(peer) else { return None };
-    networks.iter_mut().find(|network| network.kind == kind)
 }

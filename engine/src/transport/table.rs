@@ -1,49 +1,81 @@
 //! The peer table: who has been contacted, by which route, and who has gone.
+//!
+//! Any [`Contact`] can be added at any time. A job is only one source of them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
-use super::address::{AddressVector, WorkerAddress};
-use super::external::{AcceptQueue, External, FIRST_EXTERNAL};
+use super::accept_queue::AcceptQueue;
+use super::address::WorkerAddress;
+use super::job::Job;
 use crate::counters::{Counter, Counters};
 use crate::error::Error;
-use crate::names::{FabricKind, Peer, PerPeer, Rank};
+use crate::names::{FabricKind, Name, Peer, PerPeer, Rank};
 use crate::wire::CloseReason;
 use crate::wire::handshake::{Handshake, Refusal};
+use crate::wire::key::Key;
+
+/// All that it takes to reach a peer.
+#[derive(Clone)]
+pub(crate) struct Contact {
+    /// What this core calls it, and what it calls this core.
+    pub name: Name,
+    pub alias: Name,
+    pub address: Arc<WorkerAddress>,
+    /// Seals the handshake.
+    pub key: Arc<Key>,
+    /// `None` if the two have none in common.
+    pub fabric: Option<FabricKind>,
+    pub role: Role,
+}
+
+#[derive(Clone)]
+pub(crate) enum Role {
+    /// A rank of the job.
+    Member,
+    /// A service or a client, which may only make and answer calls.
+    External {
+        /// For messages to people: "the service at node1:7000".
+        title: Arc<str>,
+        /// Counts it among a core's clients for as long as it is there.
+        token: Option<Arc<()>>,
+    },
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Route {
     Own,
     Shm,
-    Network(FabricKind),
+    Net(FabricKind),
     Gone,
 }
 
 impl Route {
-    pub fn over(fabric: FabricKind) -> Route {
-        if fabric == FabricKind::Shm { Route::Shm } else { Route::Network(fabric) }
+    fn over(fabric: FabricKind) -> Route {
+        if fabric == FabricKind::Shm { Route::Shm } else { Route::Net(fabric) }
     }
 
     pub fn fabric(self) -> Option<FabricKind> {
         match self {
             Route::Shm => Some(FabricKind::Shm),
-            Route::Network(fabric) => Some(fabric),
+            Route::Net(fabric) => Some(fabric),
             Route::Own | Route::Gone => None,
         }
     }
 }
 
-/// Why a peer has gone.
+/// How a peer has gone.
 #[derive(Clone)]
-pub(crate) enum Departed {
+pub(super) enum Departed {
     Left,
     Lost(Arc<str>),
     Unreachable(Arc<str>),
 }
 
 impl Departed {
-    pub fn after(farewell: CloseReason) -> Departed {
-        match farewell {
+    pub fn after(reason: CloseReason) -> Departed {
+        match reason {
             CloseReason::Closed => Departed::Left,
             CloseReason::Failed => {
                 Departed::Lost("it failed, or left before its messages were delivered".into())
@@ -52,230 +84,211 @@ impl Departed {
     }
 }
 
-/// News of a rank, for messages and collectives.
+/// News of a peer, for the layers above.
+#[derive(Clone, Copy)]
 pub(crate) struct Departure {
     pub peer: Peer,
+    /// It was a member of the job, and crashed, failed or fell silent.
     pub is_loss: bool,
 }
 
 struct Entry {
-    /// For a guest, its name.
-    rank: Rank,
     route: Route,
-    fate: Option<Departed>,
-    guest: Option<Box<External>>,
+    contact: Contact,
+    departed: Option<Departed>,
 }
 
 pub(crate) struct PeerTable {
-    pub directory: Arc<AddressVector>,
+    pub job: Job,
+    /// Those that the layers above have not heard of yet.
     pub departures: Vec<Departure>,
-    /// Ranks and guests that have gone, for calls.
-    pub farewells: Vec<Peer>,
-    /// Guests that nothing refers to any more, until their fabrics have let go of them too.
-    pub(super) retiring: Vec<Peer>,
-    pub lobby: AcceptQueue,
-    /// By name.
-    guests: BTreeMap<Rank, Peer>,
-    /// The numbers that the next guests take.
-    vacant: Vec<Peer>,
-    ranks_known: u32,
-    /// The lowest peer that went without all of its messages, until that is reported.
+    /// The lowest member that went without all of its messages, until that is reported.
     pub undelivered: Option<Peer>,
     entries: PerPeer<Entry>,
-    /// One more than each rank's peer number, so that ranks never contacted stay untouched zeroes.
-    by_rank: Vec<u32>,
+    externals: BTreeMap<Name, Peer>,
+    pub(super) accept_queue: AcceptQueue,
+    /// The numbers that the next external peers take.
+    vacant: Vec<Peer>,
     counters: Counters,
 }
 
 impl PeerTable {
-    pub fn new(own: Rank, directory: Arc<AddressVector>, counters: Counters) -> PeerTable {
+    pub fn new(job: Job, counters: Counters) -> PeerTable {
+        let own = job.contact(job.own);
         let mut table = PeerTable {
-            by_rank: vec![0; directory.cards.len()],
-            directory,
+            job,
             departures: Vec::new(),
-            farewells: Vec::new(),
-            retiring: Vec::new(),
-            lobby: AcceptQueue::new(),
-            guests: BTreeMap::new(),
-            vacant: Vec::new(),
-            ranks_known: 0,
             undelivered: None,
             entries: PerPeer::default(),
+            externals: BTreeMap::new(),
+            accept_queue: AcceptQueue::new(),
+            vacant: Vec::new(),
             counters,
         };
-        table.admit(own, Route::Own);
+        own.into_iter().for_each(|own| _ = table.add(own));
+        table.entries[Peer::OWN].route = Route::Own;
         table
     }
 
-    #[inline]
-    pub fn find(&self, rank: Rank) -> Option<Peer> {
-        self.by_rank.get(rank.0 as usize)?.checked_sub(1).map(Peer)
-    }
-
-    /// `rank` is in the job and not yet in the table.
-    pub fn admit(&mut self, rank: Rank, route: Route) -> Peer {
-        let peer = self.entries.push(Entry { rank, route, fate: None, guest: None });
-        self.by_rank[rank.0 as usize] = peer.0 + 1;
-        self.ranks_known += 1;
-        peer
-    }
-
-    pub(super) fn admit_guest(&mut self, guest: External) -> Peer {
-        let (rank, route) = (guest.name, Route::over(guest.fabric));
-        let entry = Entry { rank, route, fate: None, guest: Some(Box::new(guest)) };
-        let peer = match self.vacant.pop() {
+    /// The contact's name is not in the table yet.
+    pub(super) fn add(&mut self, contact: Contact) -> Peer {
+        let (name, route) = (contact.name, Route::over(contact.fabric.unwrap_or(FabricKind::Shm)));
+        let entry = Entry { route, contact, departed: None };
+        let peer = match name.rank().is_none().then(|| self.vacant.pop()).flatten() {
             Some(peer) => {
                 self.entries[peer] = entry;
                 peer
             }
             None => self.entries.push(entry),
         };
-        self.guests.insert(rank, peer);
+        match name.rank() {
+            Some(rank) => self.job.bind(rank, peer),
+            None => _ = self.externals.insert(name, peer),
+        }
         peer
     }
 
-    /// Gives the number of a guest that has gone to the next.
+    /// Gives the number of an external peer that has gone to the next.
     pub(super) fn vacate(&mut self, peer: Peer) {
-        let entry = &mut self.entries[peer];
-        (entry.guest, entry.fate) = (None, None);
-        self.guests.remove(&entry.rank);
+        let contact = &mut self.entries[peer].contact;
+        if let Role::External { token, .. } = &mut contact.role {
+            *token = None;
+        }
+        self.externals.remove(&contact.name);
         self.vacant.push(peer);
     }
 
-    pub fn is_guest(&self, peer: Peer) -> bool {
-        self.rank(peer) >= FIRST_EXTERNAL
+    /// Where a listener puts the clients that this core is to expect.
+    pub fn accept_queue(&self) -> Sender<Contact> {
+        self.accept_queue.sender.clone()
     }
 
-    pub fn guests(&self) -> impl Iterator<Item = Peer> {
-        self.guests.values().copied()
+    /// One more than the highest peer number so far.
+    #[inline(always)]
+    pub fn len(&self) -> u32 {
+        self.entries.len()
     }
 
-    /// The peer with this rank or name.
-    pub(super) fn find_any(&self, name: Rank) -> Option<Peer> {
-        self.find(name).or_else(|| self.guests.get(&name).copied())
+    #[inline(always)]
+    pub fn name(&self, peer: Peer) -> Name {
+        self.entries[peer].contact.name
     }
 
-    pub fn card(&self, peer: Peer) -> &WorkerAddress {
-        let entry = &self.entries[peer];
-        entry.guest.as_ref().map_or_else(|| self.directory.card(entry.rank), |guest| &guest.card)
+    /// The peer's rank, unless it is outside the job.
+    #[inline(always)]
+    pub fn member(&self, peer: Peer) -> Option<Rank> {
+        self.name(peer).rank()
     }
 
-    /// A greeting to `peer`, sealed. `terms` has all but its two ends.
-    pub(super) fn greet(&self, peer: Peer, terms: impl FnOnce(Rank, Rank) -> Handshake) -> Vec<u8> {
-        match &self.entries[peer].guest {
-            Some(guest) => terms(guest.alias, FIRST_EXTERNAL).seal(&guest.key),
-            None => terms(self.rank(Peer::OWN), self.rank(peer)).seal(&self.directory.key),
-        }
+    /// The rank of a member of the job.
+    #[inline(always)]
+    pub fn rank(&self, member: Peer) -> Rank {
+        Rank(self.name(member).0)
     }
 
-    pub(super) fn open_greeting(
-        &mut self,
-        sealed: &[u8],
-        fabric: FabricKind,
-    ) -> Result<Handshake, Refusal> {
-        let Some(name) = Handshake::sender(sealed).filter(|&name| name >= FIRST_EXTERNAL) else {
-            return Handshake::open(sealed, &self.directory.key, fabric, self.rank(Peer::OWN));
-        };
-        let known = self.guests.get(&name).and_then(|&peer| self.entries[peer].guest.as_deref());
-        let guest = known.or_else(|| self.lobby.find(name)).ok_or(Refusal::Foreign)?;
-        Handshake::open(sealed, &guest.key, fabric, FIRST_EXTERNAL)
-    }
-
-    /// The peer that a greeting came from, unless it has gone or has no business on this fabric.
-    pub fn caller(&mut self, rank: Rank, fabric: FabricKind) -> Option<Peer> {
-        let route = Route::over(fabric);
-        match self.find_any(rank) {
-            Some(peer) => (self.route(peer) == route).then_some(peer),
-            None if rank >= FIRST_EXTERNAL => self
-                .lobby
-                .take(rank)
-                .filter(|guest| guest.fabric == fabric)
-                .map(|guest| self.admit_guest(guest)),
-            None if rank.0 >= self.directory.size() => None,
-            None => (self.directory.choose(self.rank(Peer::OWN), rank) == Some(fabric))
-                .then(|| self.admit(rank, route)),
-        }
-    }
-
-    #[inline]
-    pub fn rank(&self, peer: Peer) -> Rank {
-        self.entries[peer].rank
-    }
-
-    #[inline]
+    #[inline(always)]
     pub fn route(&self, peer: Peer) -> Route {
         self.entries[peer].route
     }
 
-    /// The other ranks that have been contacted and have not gone.
+    #[inline(always)]
+    pub fn is_gone(&self, peer: Peer) -> bool {
+        self.route(peer) == Route::Gone
+    }
+
+    pub fn address(&self, peer: Peer) -> &WorkerAddress {
+        &self.entries[peer].contact.address
+    }
+
+    pub fn externals(&self) -> impl Iterator<Item = Peer> {
+        self.externals.values().copied()
+    }
+
+    /// The other members that have been contacted and have not gone.
     pub fn present(&self) -> impl Iterator<Item = Peer> {
-        let is_there = |entry: &Entry| entry.route.fabric().is_some() && entry.guest.is_none();
+        let is_there =
+            |entry: &Entry| entry.route.fabric().is_some() && entry.contact.name.rank().is_some();
         self.entries.iter().filter(move |(_, entry)| is_there(entry)).map(|(peer, _)| peer)
     }
 
-    pub fn knows_everyone(&self) -> bool {
-        self.ranks_known == self.directory.size()
+    /// A handshake to `peer`, sealed. `terms` has all but its two ends.
+    pub(super) fn seal_handshake(
+        &self,
+        peer: Peer,
+        terms: impl FnOnce(Name, Name) -> Handshake,
+    ) -> Vec<u8> {
+        let Contact { name, alias, key, .. } = &self.entries[peer].contact;
+        terms(*alias, *name).seal(key)
+    }
+
+    /// Reads a handshake, and adds its sender if that is new. `None` if it is from nobody who is
+    /// expected on this fabric, or from a peer that has gone.
+    pub(super) fn open_handshake(
+        &mut self,
+        sealed: &[u8],
+        fabric: FabricKind,
+    ) -> Option<(Peer, Result<Handshake, Refusal>)> {
+        let name = Handshake::sender(sealed)?;
+        let known = name
+            .rank()
+            .map_or_else(|| self.externals.get(&name).copied(), |rank| self.job.find(rank));
+        let contact = match (known, name.rank()) {
+            (Some(peer), _) if self.route(peer) != Route::over(fabric) => return None,
+            (Some(peer), _) => self.entries[peer].contact.clone(),
+            (None, Some(rank)) => self.job.contact(rank)?,
+            (None, None) => self.accept_queue.find(name)?.clone(),
+        };
+        let opened = Handshake::open(sealed, &contact.key, fabric, contact.alias);
+        if opened == Err(Refusal::Foreign) || contact.fabric != Some(fabric) {
+            return None;
+        }
+        self.accept_queue.remove(name);
+        Some((known.unwrap_or_else(|| self.add(contact)), opened))
     }
 
     /// Records that a peer has gone for good. `delivered` says whether it had every message.
-    pub fn depart(&mut self, peer: Peer, fate: Departed, delivered: bool) {
-        let entry = &mut self.entries[peer];
-        if entry.route == Route::Gone {
+    pub(super) fn depart(&mut self, peer: Peer, how: Departed, delivered: bool) {
+        if self.is_gone(peer) {
             return;
         }
-        let is_loss = matches!(fate, Departed::Lost(_));
-        (entry.route, entry.fate) = (Route::Gone, Some(fate));
-        self.farewells.push(peer);
-        if !self.is_guest(peer) {
-            self.departures.push(Departure { peer, is_loss });
-            if !delivered {
-                self.note_undelivered(peer);
-            }
+        let (is_loss, is_member) = (matches!(how, Departed::Lost(_)), self.member(peer).is_some());
+        (self.entries[peer].route, self.entries[peer].departed) = (Route::Gone, Some(how));
+        self.departures.push(Departure { peer, is_loss: is_loss && is_member });
+        if is_member && !delivered {
+            self.note_undelivered(peer);
         }
         if is_loss {
             self.counters.bump(Counter::PeersLost);
         }
-        tracing::info!("rank {}: {}", self.rank(Peer::OWN), self.obituary(peer).1);
-    }
-
-    /// Their entries last until the end of the turn.
-    pub fn take_farewells(&mut self) -> Vec<Peer> {
-        let farewells = std::mem::take(&mut self.farewells);
-        self.retiring.extend(farewells.iter().filter(|&&peer| self.entries[peer].guest.is_some()));
-        farewells
+        tracing::info!("rank {}: {}", self.job.own, self.close_reason(peer).1);
     }
 
     /// Whether a peer that has gone was lost, and what became of it.
-    pub fn obituary(&self, peer: Peer) -> (bool, Arc<str>) {
-        let Entry { guest, fate, .. } = &self.entries[peer];
-        let text = match (guest, fate) {
-            (None, _) => self.error(peer).to_string(),
-            (Some(guest), Some(Departed::Lost(reason))) => {
-                format!("{} is lost: {reason}", guest.title)
+    pub fn close_reason(&self, peer: Peer) -> (bool, Arc<str>) {
+        let Entry { contact, departed, .. } = &self.entries[peer];
+        let text = match (&contact.role, departed) {
+            (Role::Member, _) => self.error(peer).to_string(),
+            (Role::External { title, .. }, Some(Departed::Lost(reason))) => {
+                format!("{title} is lost: {reason}")
             }
-            (Some(guest), Some(Departed::Unreachable(reason))) => {
-                format!("{} was never reached: {reason}", guest.title)
+            (Role::External { title, .. }, Some(Departed::Unreachable(reason))) => {
+                format!("{title} was never reached: {reason}")
             }
-            (Some(guest), _) => format!("the connection to {} was closed", guest.title),
+            (Role::External { title, .. }, _) => format!("the connection to {title} was closed"),
         };
-        (matches!(fate, Some(Departed::Lost(_) | Departed::Unreachable(_))), text.into())
+        (matches!(departed, Some(Departed::Lost(_) | Departed::Unreachable(_))), text.into())
     }
 
-    pub fn note_undelivered(&mut self, peer: Peer) {
-        if self.undelivered.is_none_or(|other| self.rank(peer) < self.rank(other)) {
-            self.undelivered = Some(peer);
+    pub fn note_undelivered(&mut self, member: Peer) {
+        if self.undelivered.is_none_or(|other| self.rank(member) < self.rank(other)) {
+            self.undelivered = Some(member);
         }
     }
 
-    pub fn no_such_rank(&self, rank: Rank) -> Error {
-        Error::InvalidRank { rank, size: self.directory.size() }
-    }
-
-    /// What a call that depends on a departed peer fails with. One that is still closing has left.
-    pub fn error(&self, peer: Peer) -> Error {
-        let Entry { rank, fate, .. } = &self.entries[peer];
-        let (rank, host) = (*rank, self.directory.card(*rank).host.clone());
-        match fate.clone() {
+    /// What depends on a departed member fails with this. One that is still closing has left.
+    pub fn error(&self, member: Peer) -> Error {
+        let (rank, host) = (self.rank(member), self.address(member).host.clone());
+        match self.entries[member].departed.clone() {
             Some(Departed::Lost(reason)) => Error::PeerLost { rank, host, reason },
             Some(Departed::Unreachable(reason)) => Error::Unreachable { rank, host, reason },
             Some(Departed::Left) | None => Error::PeerLeft { rank },

@@ -1,27 +1,24 @@
-//! The frames of collectives. The head's `context` is the call's number in its group, and its
-//! `word` is the group's id.
+//! The frames of collectives. The head's `context` is the collective's number in its group.
 //!
-//! ```text
-//!   0       8       16      18     20       24
-//!   | count | shape | width | name | digest | payload (Whole), or its length (Offer)
-//! ```
+//! A transfer begins with an [`Opening`]. Its `word` is the digest, above the call in short form.
+//! Its body has the group's id unless that is the job's, the call unless it has a short form, and
+//! then the payload or an RTS. So a barrier of the whole job is a bare head.
 //!
-//! `Accept` has no body, `Piece` only payload, and `Notice` a [`Notice`] in postcard form.
+//! A [`Notice`] has the group's id as its `word`, and its body is in postcard form.
 
 use serde::{Deserialize, Serialize};
 
-use super::frame::{EAGER_MAX, Head};
+use super::frame::{COLLECTIVE, EAGER_MAX, Frame, Outgoing, words};
+use super::transfer::Rts;
 
-pub(crate) const SIGNATURE: usize = 24;
 /// No notice is longer.
 pub(crate) const MAX_NOTICE: usize = 128;
 
-pub(super) const FIRST_KIND: u8 = WHOLE;
-const WHOLE: u8 = 32;
-const OFFER: u8 = 33;
-const ACCEPT: u8 = 34;
-const PIECE: u8 = 35;
-const NOTICE: u8 = 36;
+/// An opening's kind is the first of collectives, plus these.
+const HAS_GROUP: u8 = 1;
+const HAS_CALL: u8 = 2;
+const IS_RTS: u8 = 4;
+const NOTICE: u8 = COLLECTIVE + 8;
 
 /// Which call of which group a frame belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,13 +36,6 @@ pub(crate) struct Call {
     pub width: u16,
     /// The checksum of a custom operation's name.
     pub name: u16,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Signature {
-    pub call: Call,
-    /// A hash of the group's earlier calls.
-    pub digest: u32,
 }
 
 /// Why a group is revoked. Ranks are the job's.
@@ -111,8 +101,6 @@ pub(crate) enum Vote {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Notice {
-    /// `Whole` frames of this total cost, since the start, no longer take up room.
-    Credit(u64),
     /// The sender has stalled in this call, waiting for the receiver.
     Query(Call),
     /// The answer of one that has dropped the group, and will send nothing more for that call.
@@ -128,148 +116,185 @@ pub(crate) enum Notice {
     },
 }
 
-/// A frame whose body has not been looked at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Raw<'a> {
-    pub(super) kind: u8,
-    pub stamp: Stamp,
-    pub(super) body: &'a [u8],
+/// A call as frames carry it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PackedCall {
+    pub call: Call,
+    /// 0 if it has no short form.
+    short: u32,
+}
+
+/// The bits of the short form, from the lowest: count, kind, scalar, operation and width.
+const SHORT: [u32; 5] = [12, 4, 5, 4, 7];
+
+impl From<Call> for PackedCall {
+    fn from(call: Call) -> PackedCall {
+        let [.., kind, scalar, op, _] = call.shape.to_le_bytes().map(u32::from);
+        let fields = [call.count as u32, kind, scalar, op, call.width.into()];
+        let pack = |short, (field, bits): (u32, u32)| short << bits | field & ((1 << bits) - 1);
+        let short = fields.into_iter().zip(SHORT).rev().fold(0, pack);
+        PackedCall { call, short: if Call::from_short(short) == call { short } else { 0 } }
+    }
+}
+
+impl Call {
+    fn from_short(mut short: u32) -> Call {
+        let [count, kind, scalar, op, width] = SHORT.map(|bits| {
+            let field = short & ((1 << bits) - 1);
+            short >>= bits;
+            field
+        });
+        // All ones stands for no operation, in both forms.
+        let shape =
+            [0, 0, 0, 0, kind as u8, scalar as u8, if op == 15 { 0xff } else { op as u8 }, 0];
+        Call { count: count.into(), shape: u64::from_le_bytes(shape), width: width as u16, name: 0 }
+    }
+}
+
+/// What a sender says of itself, for the receiver to compare with its own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Signature {
+    pub call: Call,
+    /// A hash of the group's earlier calls.
+    pub digest: u32,
 }
 
 /// How a transfer begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Opening<'a> {
-    /// With all of its bytes.
-    Whole(&'a [u8]),
-    /// With its length. The bytes follow in pieces, once the receiver accepts.
-    Offer(u64),
+    Eager(&'a [u8]),
+    Rts(Rts),
+}
+
+impl Opening<'_> {
+    pub fn len(self) -> usize {
+        match self {
+            Opening::Eager(bytes) => bytes.len(),
+            Opening::Rts(rts) => rts.len,
+        }
+    }
+}
+
+/// All that an opening says besides its payload.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Envelope {
+    pub stamp: Stamp,
+    pub call: PackedCall,
+    pub digest: u32,
+}
+
+impl Envelope {
+    #[inline(always)]
+    fn encode<'a>(&self, kind: u8, payload: &'a [u8]) -> Outgoing<'a> {
+        let Envelope { stamp: Stamp { group, seq }, call: PackedCall { call, short }, digest } =
+            *self;
+        let word = u64::from(short) | u64::from(digest) << 32;
+        let all =
+            [group, call.count, call.shape, u64::from(call.width) | u64::from(call.name) << 16];
+        match (group, short) {
+            (0, 1..) => Outgoing::new(kind, seq, word, &[], payload),
+            (_, 1..) => Outgoing::new(kind | HAS_GROUP, seq, word, &all[..1], payload),
+            (_, 0) => Outgoing::new(kind | HAS_GROUP | HAS_CALL, seq, word, &all, payload),
+        }
+    }
+
+    #[inline(always)]
+    pub fn eager<'a>(&self, bytes: &'a [u8]) -> Outgoing<'a> {
+        self.encode(COLLECTIVE, bytes)
+    }
+
+    pub fn rts<'a>(&self, rts: Rts, room: &'a mut [[u8; 8]; 3]) -> Outgoing<'a> {
+        *room = rts.to_words().map(u64::to_le_bytes);
+        self.encode(COLLECTIVE | IS_RTS, room.as_flattened())
+    }
+
+    /// The payload of a frame, if it is an eager one with this very envelope and `len` bytes.
+    #[inline(always)]
+    pub fn payload_of<'a>(&self, frame: Frame<'a>, len: usize) -> Option<&'a [u8]> {
+        let payload = frame.body.get(frame.body.len().checked_sub(len)?..)?;
+        let own = self.eager(payload);
+        let has_prefix = own.prefix().is_empty() || frame.body.starts_with(own.prefix());
+        (own.head == frame.head && has_prefix).then_some(payload)
+    }
+}
+
+impl Stamp {
+    pub fn notice<'a>(self, notice: &Notice, room: &'a mut [u8; MAX_NOTICE]) -> Outgoing<'a> {
+        let body = postcard::to_slice(notice, room).expect("the longest notice fits");
+        Outgoing::new(NOTICE, self.seq, self.group, &[], body)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Body<'a> {
     Opening(Signature, Opening<'a>),
-    Accept,
-    Piece(&'a [u8]),
     Notice(Notice),
 }
 
-impl Stamp {
-    #[inline]
-    fn head(self, kind: u8, len: usize) -> Head {
-        Head::new(kind, len, self.seq, self.group)
-    }
-
-    #[inline]
-    pub fn whole(self, len: usize) -> Head {
-        self.head(WHOLE, SIGNATURE + len)
-    }
-
-    pub fn offer(self) -> Head {
-        self.head(OFFER, SIGNATURE + size_of::<u64>())
-    }
-
-    pub fn accept(self) -> Head {
-        self.head(ACCEPT, 0)
-    }
-
-    pub fn piece(self, len: usize) -> Head {
-        self.head(PIECE, len)
-    }
-
-    pub fn notice<'a>(self, notice: &Notice, room: &'a mut [u8; MAX_NOTICE]) -> (Head, &'a [u8]) {
-        let body = postcard::to_slice(notice, room).expect("the longest notice fits");
-        (self.head(NOTICE, body.len()), body)
-    }
-
-    /// The payload of a record that holds nothing but this very `Whole` frame.
-    #[inline(always)]
-    pub fn find_whole(self, signature: Signature, len: usize, record: &[u8]) -> Option<&[u8]> {
-        let (head, body) = Head::parse(record)?;
-        let (theirs, bytes) = Signature::parse(body)?;
-        (head == self.whole(len) && theirs == signature && bytes.len() == len).then_some(bytes)
-    }
-}
-
-impl Signature {
-    #[inline(always)]
-    pub fn write(self, out: &mut [u8; SIGNATURE]) {
-        let Signature { call: Call { count, shape, width, name }, digest } = self;
-        out[..8].copy_from_slice(&count.to_le_bytes());
-        out[8..16].copy_from_slice(&shape.to_le_bytes());
-        let last = u64::from(width) | u64::from(name) << 16 | u64::from(digest) << 32;
-        out[16..].copy_from_slice(&last.to_le_bytes());
-    }
-
-    #[inline(always)]
-    fn parse(body: &[u8]) -> Option<(Signature, &[u8])> {
-        let (front, rest) = body.split_first_chunk::<SIGNATURE>()?;
-        let word = |at: usize| u64::from_le_bytes(front.as_chunks().0[at]);
-        let call = Call {
-            count: word(0),
-            shape: word(1),
-            width: word(2) as u16,
-            name: (word(2) >> 16) as u16,
-        };
-        Some((Signature { call, digest: (word(2) >> 32) as u32 }, rest))
-    }
-}
-
-impl Opening<'_> {
-    pub fn len(self) -> u64 {
-        match self {
-            Opening::Whole(bytes) => bytes.len() as u64,
-            Opening::Offer(len) => len,
-        }
-    }
-}
-
-impl<'a> Raw<'a> {
+impl<'a> Body<'a> {
     /// `None` if it is malformed.
     #[inline]
-    pub fn parse(self) -> Option<Body<'a>> {
-        Some(match (self.kind, Signature::parse(self.body)) {
-            (WHOLE, Some((signature, bytes))) if bytes.len() <= EAGER_MAX => {
-                Body::Opening(signature, Opening::Whole(bytes))
-            }
-            (OFFER, Some((signature, len))) => {
-                Body::Opening(signature, Opening::Offer(u64::from_le_bytes(len.try_into().ok()?)))
-            }
-            (ACCEPT, _) => Body::Accept,
-            (PIECE, _) => Body::Piece(self.body),
-            (NOTICE, _) => Body::Notice(postcard::from_bytes(self.body).ok()?),
-            _ => return None,
-        })
+    pub fn parse(Frame { head, mut body }: Frame<'a>) -> Option<(Stamp, Body<'a>)> {
+        let (kind, mut stamp) = (head.kind(), Stamp { group: 0, seq: head.context() });
+        if kind >= NOTICE {
+            let notice = postcard::from_bytes(body).ok().filter(|_| kind == NOTICE)?;
+            return Some((Stamp { group: head.word(), ..stamp }, Body::Notice(notice)));
+        }
+        if kind & HAS_GROUP != 0 {
+            ([stamp.group], body) = words(body)?;
+        }
+        let mut call = Call::from_short(head.word() as u32);
+        if kind & HAS_CALL != 0 {
+            let last;
+            ([call.count, call.shape, last], body) = words(body)?;
+            (call.width, call.name) = (last as u16, (last >> 16) as u16);
+        }
+        let opening = match kind & IS_RTS {
+            0 => Opening::Eager(Some(body).filter(|bytes| bytes.len() <= EAGER_MAX)?),
+            _ => Opening::Rts(Rts::parse(body)?.0),
+        };
+        Some((
+            stamp,
+            Body::Opening(Signature { call, digest: (head.word() >> 32) as u32 }, opening),
+        ))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::frame::{Frame, Other};
+    use crate::wire::frame::HEAD;
+    use crate::wire::transfer::TransferId;
 
     const STAMP: Stamp = Stamp { group: 0x0c0b_0a09_0807_0605, seq: 0x0403_0201 };
 
-    fn body_of(record: &[u8]) -> Option<Body<'_>> {
-        let (Frame::Other(Other::Collective(raw)), []) = Frame::parse(record)? else { return None };
-        assert_eq!(raw.stamp, STAMP);
-        raw.parse()
+    fn parse(record: &[u8]) -> Option<(Stamp, Body<'_>)> {
+        Frame::lone(record).and_then(Body::parse)
     }
 
     #[test]
-    fn the_layout_is_the_documented_one() {
-        let signature =
-            Signature { call: Call { count: 1, shape: 2, width: 3, name: 5 }, digest: 4 };
-        let mut front = [0; SIGNATURE];
-        signature.write(&mut front);
-        let record = [&STAMP.whole(1).to_bytes()[..], &front, &[9]].concat();
-        assert_eq!(record[..16], [32, 25, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12]);
-        assert_eq!([16, 24, 32, 34, 36, 40].map(|at| record[at]), [1, 2, 3, 5, 4, 9]);
-        assert_eq!(body_of(&record), Some(Body::Opening(signature, Opening::Whole(&[9]))));
-        assert_eq!(STAMP.find_whole(signature, 1, &record), Some(&[9][..]));
-        for at in 0..record.len() - 1 {
-            let mut other = record.clone();
-            other[at] ^= 1;
-            assert_eq!(STAMP.find_whole(signature, 1, &other), None, "byte {at}");
+    fn each_form_reads_back_and_passes_for_no_other() {
+        let usual = Call { count: 1, shape: 0x00ff_0903 << 32, width: 8, name: 0 };
+        let rooted = Call { shape: usual.shape | 5, ..usual };
+        for (group, call, prefix) in [(0, usual, 0), (STAMP.group, usual, 8), (0, rooted, 32)] {
+            let stamp = Stamp { group, ..STAMP };
+            let envelope = Envelope { stamp, call: call.into(), digest: 4 };
+            let opening =
+                |opening| Some((stamp, Body::Opening(Signature { call, digest: 4 }, opening)));
+            let record = envelope.eager(&[9]).to_vec();
+            assert_eq!(record.len(), HEAD + prefix + 1);
+            assert_eq!(parse(&record), opening(Opening::Eager(&[9])));
+            let payload =
+                |record: &[u8]| Some(envelope.payload_of(Frame::lone(record)?, 1)?.to_vec());
+            assert_eq!(payload(&record), Some(vec![9]));
+            for at in 0..record.len() - 1 {
+                let mut other = record.clone();
+                other[at] ^= 1;
+                assert_eq!(payload(&other), None, "byte {at}");
+            }
+            let rts = Rts { send: TransferId(3), len: 5 << 30, slot: None, wants_fin: false };
+            let record = envelope.rts(rts, &mut Default::default()).to_vec();
+            assert_eq!(parse(&record), opening(Opening::Rts(rts)));
         }
     }
 
@@ -281,9 +306,9 @@ mod tests {
             Cause::Calls { seq, ranks, calls: [call; 2] },
             Cause::Lengths { seq, ranks, call, bytes: [u64::MAX; 2] },
         ] {
-            let (notice, mut room) = (Notice::Revoke { from: u64::MAX, cause }, [0; MAX_NOTICE]);
-            let (head, body) = STAMP.notice(&notice, &mut room);
-            assert_eq!(body_of(&[&head.to_bytes()[..], body].concat()), Some(Body::Notice(notice)));
+            let notice = Notice::Revoke { from: u64::MAX, cause };
+            let record = STAMP.notice(&notice, &mut [0; MAX_NOTICE]).to_vec();
+            assert_eq!(parse(&record), Some((STAMP, Body::Notice(notice))));
         }
     }
 }

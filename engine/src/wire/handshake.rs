@@ -13,7 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::VERSION;
 use super::key::Key;
-use crate::names::{FabricKind, Rank};
+use crate::names::{FabricKind, Name};
 
 const HELLO: u8 = 1;
 const WELCOME: u8 = 2;
@@ -40,8 +40,8 @@ pub(crate) struct Handshake {
     /// A hello asks for an answer; a welcome is one.
     pub is_hello: bool,
     pub fabric: FabricKind,
-    pub from: Rank,
-    pub to: Rank,
+    pub from: Name,
+    pub to: Name,
     /// What datagrams to the greeter must carry. Zero on shared memory.
     pub link_id: u64,
     /// The longest datagram that the greeter's port carries. Zero on shared memory.
@@ -53,7 +53,7 @@ pub(crate) enum Refusal {
     /// Not from this job, not for this rank, or not a greeting.
     Foreign,
     Version {
-        from: Rank,
+        from: Name,
         version: u16,
     },
 }
@@ -73,8 +73,8 @@ impl Handshake {
     }
 
     /// Who a greeting claims to be from, which decides the key to open it with.
-    pub fn sender(sealed: &[u8]) -> Option<Rank> {
-        Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Rank(prefix.from.get()))
+    pub fn sender(sealed: &[u8]) -> Option<Name> {
+        Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Name(prefix.from.get()))
     }
 
     pub fn seal(&self, key: &Key) -> Vec<u8> {
@@ -90,13 +90,13 @@ impl Handshake {
     }
 
     /// Reads a greeting that arrived for rank `to` on `fabric`.
-    pub fn open(sealed: &[u8], key: &Key, fabric: FabricKind, to: Rank) -> Result<Self, Refusal> {
+    pub fn open(sealed: &[u8], key: &Key, fabric: FabricKind, to: Name) -> Result<Self, Refusal> {
         let bytes = key.open(sealed).filter(|bytes| Self::is_one(bytes)).ok_or(Refusal::Foreign)?;
         let (prefix, rest) = Prefix::ref_from_prefix(bytes).map_err(|_| Refusal::Foreign)?;
         if prefix.to != to.0 || prefix.fabric != fabric_id(fabric) {
             return Err(Refusal::Foreign);
         }
-        let from = Rank(prefix.from.get());
+        let from = Name(prefix.from.get());
         if prefix.version != VERSION {
             return Err(Refusal::Version { from, version: prefix.version.get() });
         }
@@ -113,14 +113,14 @@ mod tests {
     const SAMPLE: Handshake = Handshake {
         is_hello: true,
         fabric: FabricKind::Verbs,
-        from: Rank(3),
-        to: Rank(4),
+        from: Name(3),
+        to: Name(4),
         link_id: 0x0807_0605_0403_0201,
         max_datagram: 1024,
     };
 
     fn open(sealed: &[u8]) -> Result<Handshake, Refusal> {
-        Handshake::open(sealed, &Key::new(b"job"), FabricKind::Verbs, Rank(4))
+        Handshake::open(sealed, &Key::new(b"job"), FabricKind::Verbs, Name(4))
     }
 
     #[test]
@@ -135,7 +135,7 @@ mod tests {
     fn another_key_another_rank_or_any_changed_byte_is_foreign() {
         let key = Key::new(b"job");
         assert_eq!(open(&SAMPLE.seal(&Key::new(b"other"))), Err(Refusal::Foreign));
-        assert_eq!(open(&Handshake { to: Rank(5), ..SAMPLE }.seal(&key)), Err(Refusal::Foreign));
+        assert_eq!(open(&Handshake { to: Name(5), ..SAMPLE }.seal(&key)), Err(Refusal::Foreign));
         for at in 0..56 {
             let mut sealed = SAMPLE.seal(&key);
             assert_eq!(open(&sealed[..at]), Err(Refusal::Foreign));
@@ -149,14 +149,14 @@ mod tests {
         let key = Key::new(b"job");
         let mut later = SAMPLE.seal(&key);
         later[2] = 9;
-        assert_eq!(open(&key.seal(&later)), Err(Refusal::Version { from: Rank(3), version: 9 }));
+        assert_eq!(open(&key.seal(&later)), Err(Refusal::Version { from: Name(3), version: 9 }));
     }
 
     #[test]
     fn fuzz_greetings_with_and_without_the_key() {
-        let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Rank(0));
+        let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Name(0));
         let hello =
-            Handshake { is_hello: true, fabric, from: Rank(1), to, link_id: 1, max_datagram: 1024 };
+            Handshake { is_hello: true, fabric, from: Name(1), to, link_id: 1, max_datagram: 1024 };
         let sealed = hello.seal(&key);
         crate::tests::fuzz::fuzz(&[key.open(&sealed).unwrap()], 0.2, |bytes| {
             assert!(Handshake::open(bytes, &key, fabric, to).is_err());

@@ -7,9 +7,11 @@ pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod key;
 pub(crate) mod rpc;
+pub(crate) mod tagged;
+pub(crate) mod transfer;
 
 /// The version of everything in this module, of the shared-memory ring and of the job exchange.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 
 /// The postcard form of a value that is exchanged during set-up.
 pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {
@@ -23,7 +25,7 @@ pub(crate) fn version_mismatch(theirs: u16) -> String {
     )
 }
 
-/// How a core takes its leave.
+/// Why a core has closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CloseReason {
     /// In good order.

@@ -18,9 +18,9 @@ use super::{MAX_CARD, link_key, parse};
 use crate::bootstrap::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
 use crate::bootstrap::job::socket::{RootAddress, Stream, wait};
 use crate::error::{During, Result};
-use crate::names::Rank;
+use crate::names::Name;
 use crate::sys::alarm::EventFd;
-use crate::transport::{External, WorkerAddress, fresh_name};
+use crate::transport::{Contact, Role, WorkerAddress, fresh_name};
 use crate::wire::key::Key;
 
 /// All that callers can hold before they have shown the key: so many places, for so long.
@@ -29,8 +29,8 @@ const VISIT: Duration = Duration::from_secs(5);
 
 /// A core that takes clients, for as long as it keeps this.
 pub(crate) struct Acceptor {
-    pub card: WorkerAddress,
-    pub lobby: Sender<External>,
+    pub address: WorkerAddress,
+    pub queue: Sender<Contact>,
     /// Each of its clients has a clone.
     pub clients: Arc<()>,
 }
@@ -233,8 +233,8 @@ fn offer(
         .iter()
         .filter_map(Weak::upgrade)
         .min_by_key(|desk| Arc::strong_count(&desk.clients));
-    let answer =
-        session.seal(&desk.as_ref().map(|desk| &desk.card).ok_or("it is draining or has closed"));
+    let answer = session
+        .seal(&desk.as_ref().map(|desk| &desk.address).ok_or("it is draining or has closed"));
     (
         answer,
         desk.map(|desk| {
@@ -251,10 +251,17 @@ fn announce(
 ) -> Option<Vec<u8>> {
     let ((card, alias), desk): ((WorkerAddress, u32), _) =
         (session.open(message)?, desk.upgrade()?);
-    let (name, fabric) = (fresh_name(), desk.card.choose(&card)?);
+    let (name, fabric) = (fresh_name(), desk.address.choose(&card)?);
     let title = format!("a client on {}", card.host.escape_debug()).into();
-    desk.lobby
-        .send(External { name, alias: Rank(alias), card, fabric, key, title, _token: Some(token) })
+    desk.queue
+        .send(Contact {
+            name,
+            alias: Name(alias),
+            address: card.into(),
+            key: key.into(),
+            fabric: Some(fabric),
+            role: Role::External { title, token: Some(token) },
+        })
         .ok()?;
     Some(session.seal(&name.0))
 }

@@ -9,8 +9,8 @@ use super::{MAX_CARD, link_key, parse};
 use crate::bootstrap::job::session::{MAX_OPENING, Session, opening, read_opening};
 use crate::bootstrap::job::socket::{RootAddress, Stream};
 use crate::error::{Error, Result};
-use crate::names::Rank;
-use crate::transport::{External, WorkerAddress, fresh_name};
+use crate::names::Name;
+use crate::transport::{Contact, Role, WorkerAddress, fresh_name};
 use crate::wire::key::Key;
 
 /// Meets the service at `address`. `own_card` is given that of the core which the service offers,
@@ -20,7 +20,7 @@ pub(crate) fn introduce(
     key: &str,
     deadline: Instant,
     own_card: impl FnOnce(&WorkerAddress) -> WorkerAddress,
-) -> Result<External> {
+) -> Result<Contact> {
     let (place, secret) = parse(address, key, 1)?;
     meet(&place, &secret, deadline, own_card).map_err(|error| {
         let reason = match error.kind() {
@@ -40,7 +40,7 @@ fn meet(
     secret: &Key,
     deadline: Instant,
     own_card: impl FnOnce(&WorkerAddress) -> WorkerAddress,
-) -> io::Result<External> {
+) -> io::Result<Contact> {
     let patience = deadline.saturating_duration_since(Instant::now());
     let mut stream = place.connect(patience.max(Duration::from_millis(1)))?;
     let nonce = crate::sys::random().map_err(io::Error::other)?;
@@ -54,10 +54,11 @@ fn meet(
     let (own, name) = (own_card(&card), fresh_name());
     let fabric = own.choose(&card).ok_or_else(|| io::Error::other(own.why_none(&card)))?;
     stream.send(&session.seal(&(own, name.0)), deadline)?;
-    let alias = Rank(hear(&mut stream, &mut session, deadline)?);
+    let alias = Name(hear(&mut stream, &mut session, deadline)?);
     let (key, title) =
         (link_key(secret, &theirs, &nonce), format!("the service at {place}").into());
-    Ok(External { name, alias, card, fabric, key, title, _token: None })
+    let (address, key, role) = (card.into(), key.into(), Role::External { title, token: None });
+    Ok(Contact { name, alias, address, key, fabric: Some(fabric), role })
 }
 
 fn hear<T: DeserializeOwned>(

@@ -2,7 +2,7 @@
 
 mod cache;
 mod pool;
-mod race;
+
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +15,6 @@ use crate::error::{During, Result};
 use crate::sys;
 pub(crate) use cache::{Cache, Lease, Policy};
 pub(crate) use pool::Member;
-pub(crate) use race::Race;
 
 /// A registration, which ends when this is dropped.
 pub(crate) trait Pin: Send {

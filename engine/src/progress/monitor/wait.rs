@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::names::Rank;
-use crate::transport::FIRST_EXTERNAL;
+use crate::names::{Name, Rank};
 use crate::wire::collective::Call;
 
 /// Its place in this list is its number in the page.
@@ -28,8 +27,8 @@ const NEEDS: [Need; 8] = {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Wait {
     pub need: Need,
-    /// `None` for any. A guest goes by its name.
-    pub peer: Option<Rank>,
+    /// `None` for any.
+    pub peer: Option<Name>,
     /// A message's tag, unless that is any, or a collective's number.
     pub number: Option<u64>,
     pub call: Call,
@@ -38,7 +37,7 @@ pub(crate) struct Wait {
 impl Wait {
     pub(super) fn encode(self) -> [u64; 7] {
         let Wait { need, peer, number, call: Call { count, shape, width, name } } = self;
-        let peer = peer.map_or(u64::MAX, |rank| rank.0.into());
+        let peer = peer.map_or(u64::MAX, |name| name.0.into());
         let rest = u64::from(width) << 16 | u64::from(name);
         [need as u64, peer, number.is_some().into(), number.unwrap_or(0), count, shape, rest]
     }
@@ -48,14 +47,14 @@ impl Wait {
         let [need, peer, has_number, number, count, shape, rest] = words;
         Some(Wait {
             need: *NEEDS.get(usize::try_from(need).ok()?).filter(|&&it| it != Need::Nothing)?,
-            peer: peer.try_into().ok().map(Rank),
+            peer: peer.try_into().ok().map(Name),
             number: (has_number != 0).then_some(number),
             call: Call { count, shape, width: (rest >> 16) as u16, name: rest as u16 },
         })
     }
 
     pub(super) fn rank(&self) -> Option<Rank> {
-        self.peer.filter(|&rank| rank < FIRST_EXTERNAL)
+        self.peer?.rank()
     }
 }
 

@@ -75,13 +75,13 @@ impl Signals {
 
     /// Notes a turn that the core took itself, and returns how many it has taken.
     #[inline]
-    pub fn count_turn(&self) -> u64 {
+    pub fn count_progress(&self) -> u64 {
         let turns = self.turns.load(Ordering::Relaxed) + 1;
         self.turns.store(turns, Ordering::Relaxed);
         turns
     }
 
-    pub fn call_attention(&self) {
+    fn call_attention(&self) {
         self.attention.store(true, Ordering::Release);
     }
 

@@ -10,9 +10,10 @@
 
 use std::collections::BTreeMap;
 
-use super::channel::Channel;
+use super::notify;
 use crate::names::{Peer, Rank};
-use crate::transport::{Route, Transport};
+use crate::transfer::Channel;
+use crate::transport::Route;
 use crate::wire::collective::{Notice, Stamp, Vote};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -93,7 +94,7 @@ impl Agreement {
     }
 
     /// This core will take part in no further attempt.
-    pub fn release(&mut self, channel: &mut Channel) {
+    pub fn release(&mut self, channel: &mut Channel<'_>) {
         self.is_released = true;
         if !self.is_sitting() {
             for peer in std::mem::take(&mut self.sitting).callers {
@@ -106,8 +107,8 @@ impl Agreement {
         self.sitting.awaited.iter().copied()
     }
 
-    fn send(&self, channel: &mut Channel, peer: Peer, vote: Vote) {
-        channel.notify(peer, self.stamp, Notice::Shrink { attempt: self.attempt, vote });
+    fn send(&self, channel: &mut Channel<'_>, peer: Peer, vote: Vote) {
+        notify(channel, peer, self.stamp, Notice::Shrink { attempt: self.attempt, vote });
     }
 
     pub fn on_vote(
@@ -115,9 +116,9 @@ impl Agreement {
         (peer, from): (Peer, Rank),
         attempt: u32,
         vote: Vote,
-        channel: &mut Channel,
+        channel: &mut Channel<'_>,
     ) {
-        let mut answer = |vote| channel.notify(peer, self.stamp, Notice::Shrink { attempt, vote });
+        let mut answer = |vote| notify(channel, peer, self.stamp, Notice::Shrink { attempt, vote });
         let wants_answer = matches!(vote, Vote::Invite | Vote::Present | Vote::Propose);
         if attempt < self.attempt || (self.is_released && !self.is_sitting()) {
             if wants_answer {
@@ -148,21 +149,21 @@ impl Agreement {
     }
 
     /// To be called after any vote or departure.
-    pub fn advance(&mut self, peers: &mut Transport, channel: &mut Channel) {
+    pub fn advance(&mut self, channel: &mut Channel<'_>) {
         if !self.is_sitting() {
             return;
         }
-        let own = peers.table.rank(Peer::OWN);
+        let own = channel.peers.table.job.own;
         if !self.sitting.is_decided {
-            match self.sitting.leader(own, peers) {
+            match self.sitting.leader(own, channel) {
                 Some(leader) => return self.follow(leader, channel),
-                None if self.lead(own, peers, channel) => {}
+                None if self.lead(own, channel) => {}
                 None => return,
             }
         }
         let mut sitting = std::mem::take(&mut self.sitting);
         if sitting.role == Role::Proposing {
-            let included = sitting.included(own, peers);
+            let included = sitting.included(own, channel);
             sitting.callers.extend(included.into_iter().map(|(_, peer)| peer));
         }
         sitting.callers.sort_unstable_by_key(|peer| peer.0);
@@ -174,11 +175,11 @@ impl Agreement {
         });
         self.attempt += 1;
         for (peer, attempt, vote) in std::mem::take(&mut self.later) {
-            self.on_vote((peer, peers.table.rank(peer)), attempt, vote, channel);
+            self.on_vote((peer, channel.peers.table.rank(peer)), attempt, vote, channel);
         }
     }
 
-    fn follow(&mut self, (rank, peer): (Rank, Peer), channel: &mut Channel) {
+    fn follow(&mut self, (rank, peer): (Rank, Peer), channel: &mut Channel<'_>) {
         if std::mem::replace(&mut self.sitting.role, Role::Following(rank)) != Role::Following(rank)
         {
             self.send(channel, peer, Vote::Present);
@@ -186,8 +187,8 @@ impl Agreement {
     }
 
     /// Returns whether the proposal is decided.
-    fn lead(&mut self, own: Rank, peers: &mut Transport, channel: &mut Channel) -> bool {
-        let others = self.sitting.included(own, peers);
+    fn lead(&mut self, own: Rank, channel: &mut Channel<'_>) -> bool {
+        let others = self.sitting.included(own, channel);
         if !matches!(self.sitting.role, Role::Gathering | Role::Proposing) {
             self.sitting.role = Role::Gathering;
             others.iter().for_each(|&(_, peer)| self.send(channel, peer, Vote::Invite));
@@ -215,19 +216,19 @@ impl Agreement {
 
 impl Sitting {
     /// The member as a peer, unless it has gone or will not take part. This makes contact.
-    fn live(&self, rank: Rank, peers: &mut Transport) -> Option<Peer> {
-        let peer = peers.reach(rank).ok()?;
-        let is_there = peers.table.route(peer) != Route::Gone;
+    fn live(&self, rank: Rank, channel: &mut Channel<'_>) -> Option<Peer> {
+        let peer = channel.peers.reach(rank).ok()?;
+        let is_there = channel.peers.table.route(peer) != Route::Gone;
         (is_there && self.heard.get(&rank) != Some(&Vote::Absent)).then_some(peer)
     }
 
     /// The first live member before `own`. For each that has gone, more of those after it are
     /// watched too, so that the death of a whole host does not cost a time-out for each rank.
-    fn leader(&mut self, own: Rank, peers: &mut Transport) -> Option<(Rank, Peer)> {
+    fn leader(&mut self, own: Rank, channel: &mut Channel<'_>) -> Option<(Rank, Peer)> {
         const WATCHED_FOR_EACH: usize = 128;
         let (mut candidates, mut wanted) = (Vec::new(), 1);
         for &rank in self.members.iter().take_while(|&&rank| rank != own) {
-            match self.live(rank, peers) {
+            match self.live(rank, channel) {
                 Some(peer) => candidates.push((rank, peer)),
                 None if candidates.is_empty() => wanted += WATCHED_FOR_EACH,
                 None => {}
@@ -241,13 +242,13 @@ impl Sitting {
     }
 
     /// The other live members, less any that the last proposal leaves out.
-    fn included(&self, own: Rank, peers: &mut Transport) -> Vec<(Rank, Peer)> {
+    fn included(&self, own: Rank, channel: &mut Channel<'_>) -> Vec<(Rank, Peer)> {
         let excluded = self.accepted.as_ref().map_or(&[][..], |(_, excluded)| excluded);
         let others = self
             .members
             .iter()
             .filter(|&rank| *rank != own && excluded.binary_search(rank).is_err());
-        others.filter_map(|&rank| Some((rank, self.live(rank, peers)?))).collect()
+        others.filter_map(|&rank| Some((rank, self.live(rank, channel)?))).collect()
     }
 
     fn has_from_all(&mut self, others: &[(Rank, Peer)], vote: Vote) -> bool {

@@ -1,6 +1,10 @@
 //! The memory that a collective works in, and ranges of it.
 
+use std::marker::PhantomData;
 use std::ops::Range;
+use std::ptr::NonNull;
+
+use crate::memory::Buffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Area {
@@ -28,55 +32,88 @@ impl Span {
         Span { area: self.area, start: self.start + range.start, len: range.end - range.start }
     }
 
+    #[inline(always)]
     pub fn overlaps(self, other: Span) -> bool {
         let end = (self.start + self.len).min(other.start + other.len);
         self.area == other.area && self.start.max(other.start) < end
     }
 }
 
+/// A task's three areas. The transfer layer may have spans of them, so no reference is ever made to
+/// more than the span in use. A plan keeps the spans of one round apart.
 pub(super) struct Buffers<'a> {
-    pub input: &'a [u8],
-    pub output: &'a mut [u8],
-    /// The plan's scratch, and after it the staging area of a custom operation.
-    pub scratch: &'a mut [u8],
+    /// In the order of [`Area`]. The scratch ends with the staging area of a custom operation.
+    areas: [*mut [u8]; 3],
+    task: PhantomData<&'a mut [u8]>,
 }
 
 impl Buffers<'_> {
+    /// # Safety
+    ///
+    /// The areas hold initialised bytes, and stay for as long as this. The last two are apart from
+    /// each other and the first, may be written, and are used by nothing but the task and its
+    /// transfers.
+    #[inline(always)]
+    pub unsafe fn new(areas: [*mut [u8]; 3]) -> Self {
+        Buffers { areas, task: PhantomData }
+    }
+
+    #[inline(always)]
+    fn locate(&self, Span { area, start, len }: Span) -> *mut [u8] {
+        let area = self.areas[area as usize];
+        assert!(start <= area.len() && len <= area.len() - start);
+        std::ptr::slice_from_raw_parts_mut(area.cast::<u8>().wrapping_add(start), len)
+    }
+
     #[inline(always)]
     pub fn read(&self, span: Span) -> &[u8] {
-        let area: &[u8] = match span.area {
-            Area::Input => self.input,
-            Area::Output => self.output,
-            Area::Scratch => self.scratch,
-        };
-        &area[span.start..][..span.len]
+        // SAFETY: it lies within its area, and writing takes `&mut self`.
+        unsafe { &*self.locate(span) }
     }
 
     #[inline(always)]
     pub fn write(&mut self, span: Span) -> &mut [u8] {
-        let area = if span.area == Area::Output { &mut self.output } else { &mut self.scratch };
-        &mut area[span.start..][..span.len]
+        self.operands(None, span).1
+    }
+
+    /// `to`, and a span to read meanwhile that does not overlap it.
+    #[inline(always)]
+    fn operands(&mut self, from: Option<Span>, to: Span) -> (Option<&[u8]>, &mut [u8]) {
+        assert!(to.area != Area::Input && !from.is_some_and(|from| from.overlaps(to)));
+        // SAFETY: they lie within their areas and apart, and `to` is in one that may be written.
+        unsafe { (from.map(|from| &*self.locate(from)), &mut *self.locate(to)) }
     }
 
     /// Two spans of one length, which are the same or do not overlap. The first is `None` if they
     /// are the same.
     #[inline(always)]
     pub fn both(&mut self, from: Span, to: Span) -> (Option<&[u8]>, &mut [u8]) {
-        let (target, other) = match to.area {
-            Area::Output => (&mut *self.output, &*self.scratch),
-            _ => (&mut *self.scratch, &*self.output),
-        };
-        if from.area != to.area {
-            let source = if from.area == Area::Input { self.input } else { other };
-            (Some(&source[from.start..][..to.len]), &mut target[to.start..][..to.len])
-        } else if from.start == to.start {
-            (None, &mut target[to.start..][..to.len])
-        } else if from.start < to.start {
-            let (front, back) = target.split_at_mut(to.start);
-            (Some(&front[from.start..][..to.len]), &mut back[..to.len])
-        } else {
-            let (front, back) = target.split_at_mut(from.start);
-            (Some(&back[..to.len]), &mut front[to.start..][..to.len])
-        }
+        self.operands(Some(from).filter(|from| (from.area, from.start) != (to.area, to.start)), to)
+    }
+
+    /// [`Buffers::both`], after a third span that does not overlap `to`.
+    pub fn three(
+        &mut self,
+        other: Span,
+        from: Span,
+        to: Span,
+    ) -> (&[u8], Option<&[u8]>, &mut [u8]) {
+        assert!(!other.overlaps(to));
+        // SAFETY: it lies within its area, and apart from the one span that is written.
+        let other = unsafe { &*self.locate(other) };
+        let (from, to) = self.both(from, to);
+        (other, from, to)
+    }
+
+    /// A span for the transfer layer.
+    ///
+    /// # Safety
+    ///
+    /// The task keeps its areas until the buffer has come back. Meanwhile nothing else writes the
+    /// span or, if the buffer is written, reads it. One in the input is not written.
+    pub unsafe fn lend(&mut self, span: Span) -> Buffer {
+        // SAFETY: the caller has promised what a borrowed buffer needs.
+        NonNull::new(self.locate(span))
+            .map_or_else(Buffer::default, |bytes| unsafe { Buffer::borrowed(bytes) })
     }
 }

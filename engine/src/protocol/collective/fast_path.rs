@@ -1,47 +1,44 @@
-//! The short way through a plan: one step after another, straight to and from neighbours' rings.
+//! The fast path through a plan: one step after another, straight to and from the transport.
 //!
-//! It takes no turn and keeps no state. At the first thing out of the ordinary it stops, and a task
-//! takes over from that step.
+//! It keeps no state. At the first thing out of the ordinary it stops, and a task takes over from
+//! that step.
 
 use super::board::Board;
 use super::buffers::Buffers;
-use super::channel::Channel;
 use super::plan::{Action, Plan};
 use super::task::{copy_span, take_in};
 use super::tasks::{State, TaskId};
 use crate::counters::{Counter, Counters};
-use crate::memory::copy;
-use crate::protocol::tagged::Lent;
-use crate::transport::{Shm, Transport};
-use crate::wire::collective::{SIGNATURE, Signature, Stamp};
+use crate::transfer::{Channel, Protocol, Transfers, cost};
+use crate::transport::{Transport, Urgency};
+use crate::wire::collective::Envelope;
+use crate::wire::frame::Frame;
 
-/// Makes a task its group's next call, and returns whether that has finished already.
+/// Makes a task its group's next call, and returns whether that has finished already. A blocking
+/// call gives its input and output.
 #[inline(always)]
 pub(super) fn begin(
     board: &mut Board,
+    (transport, transfers): (&mut Transport, &mut Transfers),
     id: TaskId,
-    lent: &mut Lent<'_, '_>,
-    peers: &mut Transport,
-    is_patient: impl FnMut() -> bool,
+    slices: Option<(&[u8], &mut [u8])>,
+    is_patient: impl FnMut(u32) -> bool,
 ) -> bool {
-    let Board { groups, tasks, channel, stash, counters, .. } = board;
+    let Board { groups, tasks, unexpected, counters, .. } = board;
     let (group, mut taken) = (&mut groups.slots[tasks[id].group], 0);
     let stamp = group.stamp(group.next);
-    if let Some(local) = &mut peers.local
-        && group.revocation.is_none()
-        && group.closing.is_none()
-        && !stash.holds(stamp)
-        && let Some((task, mut buffers)) = tasks.open(id, lent)
-    {
-        let (plan, around) = (&task.plan, (local, channel, &*counters));
-        taken = sprint((plan, 0), (stamp, group.digest), around, &mut buffers, is_patient);
+    if group.revocation.is_none() && group.closing.is_none() && !unexpected.holds(stamp) {
+        let (task, mut buffers) = tasks.open_with(id, slices);
+        let (plan, below) = (&task.plan, (&mut *transport, &mut *transfers));
+        let envelope = Envelope { stamp, call: plan.call, digest: group.digest };
+        taken = walk((plan, 0), &envelope, below, counters, &mut buffers, is_patient);
         if taken == plan.steps.len() {
-            group.note(plan.call);
+            group.note(plan.call.call);
             counters.bump(Counter::Collectives);
             return true;
         }
     }
-    board.begin(id, taken, peers);
+    board.begin(id, taken, &mut Channel { transfers, peers: transport });
     false
 }
 
@@ -49,69 +46,77 @@ pub(super) fn begin(
 #[inline]
 pub(super) fn resume(
     board: &mut Board,
+    (transport, transfers): (&mut Transport, &mut Transfers),
     id: TaskId,
-    peers: &mut Transport,
-    is_patient: impl FnMut() -> bool,
+    is_patient: impl FnMut(u32) -> bool,
 ) {
-    let (Board { tasks, channel, stash, counters, .. }, lent) = (&mut *board, &mut Lent::Nothing);
-    if let Some(local) = &mut peers.local
-        && tasks[id].state == State::Running
-        && let Some((task, mut buffers)) = tasks.open(id, lent)
-        && let Some(first) = task.listens_from().filter(|_| !stash.holds(task.stamp))
-    {
-        let (call, around) = ((task.stamp, task.digest), (local, channel, &*counters));
-        let next = sprint((&task.plan, first), call, around, &mut buffers, is_patient);
-        if next == task.plan.steps.len() {
-            board.finish(id, peers);
-        } else if next > first {
-            task.begin((task.seq, task.stamp, task.digest), next);
-            tasks.wake(id);
-        }
+    let Board { tasks, unexpected, counters, .. } = &mut *board;
+    if tasks[id].state != State::Running {
+        return;
+    }
+    let (task, mut buffers) = tasks.open(id);
+    let Some(first) = task.listens_from().filter(|_| !unexpected.holds(task.envelope.stamp)) else {
+        return;
+    };
+    let below = (&mut *transport, &mut *transfers);
+    let next = walk((&task.plan, first), &task.envelope, below, counters, &mut buffers, is_patient);
+    if next == task.plan.steps.len() {
+        board.finish(id, &mut Channel { transfers, peers: transport });
+    } else if next > first {
+        task.skip_to(next);
+        tasks.wake(id);
     }
 }
 
-/// Starts at step `first`, and returns the first that it did not take. After each look at an empty ring, `is_patient` says whether
-/// to look again.
+/// Starts at step `first`, and returns the first that it did not take.
 #[inline(always)]
-fn sprint(
+fn walk(
     (plan, first): (&Plan, usize),
-    (stamp, digest): (Stamp, u32),
-    (local, channel, counters): (&mut Shm, &mut Channel, &Counters),
+    envelope: &Envelope,
+    (transport, transfers): (&mut Transport, &mut Transfers),
+    counters: &Counters,
     buffers: &mut Buffers<'_>,
-    mut is_patient: impl FnMut() -> bool,
+    mut is_patient: impl FnMut(u32) -> bool,
 ) -> usize {
-    let signature = Signature { call: plan.call, digest };
     for (at, step) in plan.steps.iter().enumerate().skip(first) {
         let (peer, len) = (step.peer, step.to.len);
         match step.action {
             Action::Send => {
-                let bytes = buffers.read(step.from);
-                let fill = |out: &mut [u8]| {
-                    if let Some((front, payload)) = out.split_first_chunk_mut::<SIGNATURE>() {
-                        if len > 0 {
-                            copy(payload, bytes);
-                        }
-                        signature.write(front);
-                    }
-                };
-                if !(channel.can_afford(peer, len)
-                    && local.outlets.push(peer, stamp.whole(len), true, fill))
-                {
+                let is_sent = Channel { transfers, peers: transport }.send_eager(
+                    peer,
+                    Protocol::Collective,
+                    len,
+                    #[inline(always)]
+                    |peers| {
+                        peers.send_frame(
+                            peer,
+                            &envelope.eager(buffers.read(step.from)),
+                            Urgency::Now,
+                        )
+                    },
+                );
+                if !is_sent {
                     return at;
                 }
-                channel.spend(peer, len);
                 counters.bump(Counter::MessagesSent);
             }
             Action::Receive | Action::Absorb => {
-                let take = |record: &[u8]| {
-                    let bytes = stamp.find_whole(signature, len, record)?;
-                    take_in(plan, step, 0, bytes, buffers);
-                    Some(())
-                };
-                if local.inlets.snatch_from(peer, &mut is_patient, take).is_none() {
+                let taken = transport.poll_one(
+                    Some(peer),
+                    &mut is_patient,
+                    #[inline(always)]
+                    |_, from, record| {
+                        let bytes = envelope
+                            .payload_of(Frame::lone(record)?, len)
+                            .filter(|_| from == peer)?;
+                        take_in(plan, step, bytes, buffers);
+                        Some(())
+                    },
+                );
+                if taken.is_none() {
                     return at;
                 }
-                channel.free(peer, len);
+                Channel { transfers, peers: transport }.free(peer, Protocol::Collective, cost(len));
                 counters.bump(Counter::MessagesReceived);
             }
             Action::Copy => copy_span(buffers, step.from, step.to),

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::agreement::Agreement;
 use super::layout::Layout;
-use super::tasks::TaskId;
+use crate::memory::Queue;
 use crate::wire::collective::{Call, Cause, Stamp};
 
 /// So many changes of call are remembered, to show this rank's side of a late mismatch.
@@ -34,7 +34,7 @@ pub(super) struct Group {
     pub next: u64,
     pub digest: u32,
     /// By number.
-    pub running: VecDeque<(u64, TaskId)>,
+    pub running: Queue,
     pub revocation: Option<Revocation>,
     /// A call that ends the group has been heard of: its number, and who began it.
     pub closing: Option<(u64, u32)>,
@@ -57,7 +57,7 @@ impl Group {
             seat: None,
             next: 0,
             digest: 0,
-            running: VecDeque::new(),
+            running: Queue::default(),
             revocation: None,
             closing: None,
             is_released: false,
@@ -100,11 +100,6 @@ impl Group {
     /// This rank's call with a number before `next`, unless that is too long ago.
     pub fn call(&self, seq: u64) -> Option<Call> {
         self.history.iter().rev().find(|&&(first, _)| first <= seq).map(|&(_, call)| call)
-    }
-
-    #[inline]
-    pub fn task(&self, seq: u64) -> Option<TaskId> {
-        self.running.binary_search_by_key(&seq, |known| known.0).ok().map(|at| self.running[at].1)
     }
 
     #[inline]
@@ -197,10 +192,6 @@ impl Groups {
     /// The slots of the groups that pass `test`.
     pub fn those(&self, test: impl Fn(&Group) -> bool) -> Vec<usize> {
         self.slots.iter().filter(|(_, group)| test(group)).map(|(slot, _)| slot).collect()
-    }
-
-    pub fn running(&self) -> impl Iterator<Item = TaskId> {
-        self.slots.iter().flat_map(|(_, group)| group.running.iter().map(|&(_, task)| task))
     }
 }
 

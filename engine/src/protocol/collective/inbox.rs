@@ -1,12 +1,13 @@
 //! Frames as they arrive: each is checked against this rank's own call, and handed to its task.
 
 use super::board::Board;
+use super::notify;
 use super::tasks::TaskId;
 use crate::counters::Counter;
 use crate::names::Peer;
-use crate::protocol::tagged::Lent;
+use crate::transfer::{Channel, Protocol, cost};
 use crate::transport::Flow;
-use crate::wire::collective::{Body, Call, Cause, Notice, Opening, Raw, Signature, Stamp, Vote};
+use crate::wire::collective::{Body, Call, Cause, Notice, Opening, Signature, Stamp, Vote};
 
 /// What has to wait until the poll is over, since acting on it takes the peer table.
 #[derive(Clone, Copy)]
@@ -34,50 +35,40 @@ pub(super) enum News {
 }
 
 /// A frame's sender and stamp, and where its news goes.
-pub(super) struct Arrival<'a> {
+pub(super) struct Arrival<'a, 'b> {
+    pub channel: &'a mut Channel<'b>,
     pub board: &'a mut Board,
     pub news: &'a mut Vec<(Peer, u64, News)>,
     pub peer: Peer,
     pub stamp: Stamp,
 }
 
-impl Arrival<'_> {
-    /// `None` if the frame is impossible. One for a call that has failed is merely late.
+impl Arrival<'_, '_> {
+    /// A frame for a call that has failed is merely late.
     #[inline]
-    pub fn take(mut self, raw: Raw<'_>, lent: &mut Lent<'_, '_>) -> Option<Flow> {
-        let (body, peer) = (raw.parse()?, self.peer);
-        let call = self.board.groups.find(self.stamp.group).map(|slot| {
-            let group = &self.board.groups.slots[slot];
-            (slot, group.number(self.stamp))
-        });
-        let id = call.and_then(|(slot, seq)| self.board.groups.slots[slot].task(seq));
-        match (body, id.and_then(|id| self.board.tasks.open(id, lent))) {
-            (Body::Opening(signature, opening), _) => {
-                self.board.counters.bump(Counter::MessagesReceived);
-                let is_kept =
-                    call.is_some_and(|call| self.on_opening(call, id, (signature, opening), lent));
-                if let (false, Opening::Whole(bytes)) = (is_kept, opening) {
-                    self.board.channel.free(peer, bytes.len());
-                }
-            }
-            (Body::Accept, Some((task, _))) => task.on_accept(peer).then_some(())?,
-            (Body::Piece(bytes), Some((task, mut buffers))) => {
-                task.on_piece(peer, bytes, &mut buffers).then_some(())?;
-            }
-            (Body::Accept | Body::Piece(_), None) => {}
-            (Body::Notice(notice), _) => {
+    pub fn take(mut self, body: Body<'_>) -> Flow {
+        let call = self
+            .board
+            .groups
+            .find(self.stamp.group)
+            .map(|slot| (slot, self.board.groups.slots[slot].number(self.stamp)));
+        let id = self.board.tasks.find(self.stamp);
+        let (signature, opening) = match body {
+            Body::Opening(signature, opening) => (signature, opening),
+            Body::Notice(notice) => {
                 self.on_notice(call, id, notice);
-                return Some(Flow::More);
+                return Flow::More;
             }
+        };
+        self.board.counters.bump(Counter::MessagesReceived);
+        let is_kept = call.is_some_and(|call| self.on_opening(call, id, (signature, opening)));
+        if let (false, Opening::Eager(bytes)) = (is_kept, opening) {
+            self.channel.free(self.peer, Protocol::Collective, cost(bytes.len()));
         }
-        let Some(id) = id else { return Some(Flow::More) };
+        let Some(id) = id else { return Flow::More };
         self.board.tasks.wake(id);
         let slot = &self.board.tasks[id];
-        Some(if slot.is_blocking && slot.task.is_between_rounds() {
-            Flow::Enough
-        } else {
-            Flow::More
-        })
+        if slot.is_blocking && slot.task.is_between_rounds() { Flow::Enough } else { Flow::More }
     }
 
     fn report(&mut self, news: News) {
@@ -92,7 +83,7 @@ impl Arrival<'_> {
         theirs: Call,
     ) -> Option<bool> {
         let own = match id {
-            Some(id) => Some(self.board.tasks[id].task.plan.call),
+            Some(id) => Some(self.board.tasks[id].task.plan.call.call),
             None => self.board.groups.slots[slot].call(seq),
         };
         let agrees = own.map(|own| own.agrees_with(theirs));
@@ -110,13 +101,12 @@ impl Arrival<'_> {
         }
     }
 
-    /// Returns whether the frame was put in the stash.
+    /// Returns whether the frame was put in the unexpected.
     fn on_opening(
         &mut self,
         (slot, seq): (usize, u64),
         id: Option<TaskId>,
         (signature, opening): (Signature, Opening<'_>),
-        lent: &mut Lent<'_, '_>,
     ) -> bool {
         let group = &self.board.groups.slots[slot];
         if group.bars(seq) || group.is_buried() {
@@ -131,27 +121,27 @@ impl Arrival<'_> {
                 self.report(News::Differs { seq, theirs: signature.call, own: None });
             }
             let running = id.filter(|_| agrees == Some(true));
-            let Some((task, mut buffers)) = running.and_then(|id| self.board.tasks.open(id, lent))
-            else {
+            let Some((task, mut buffers)) = running.map(|id| self.board.tasks.open(id)) else {
                 return false;
             };
             if let Some(at) = task.listening_to(self.peer) {
-                if let Err(cause) = task.on_opening(at, signature.digest, opening, &mut buffers) {
+                if let Err(cause) =
+                    task.on_opening(at, signature.digest, opening, self.channel, &mut buffers)
+                {
                     // Nothing more from the peer may pass for what was refused.
-                    self.board.revoke_here(slot, seq, cause);
+                    self.board.revoke_here(slot, seq, cause, self.channel);
                     self.report(News::Revoked { from: seq, cause });
                 }
                 return false;
             }
         }
         self.board.counters.bump(Counter::MessagesUnexpected);
-        self.board.stash.put(self.stamp, self.peer, signature, opening);
+        self.board.unexpected.put(self.stamp, self.peer, signature, opening);
         true
     }
 
     fn on_notice(&mut self, call: Option<(usize, u64)>, id: Option<TaskId>, notice: Notice) {
         match (notice, call) {
-            (Notice::Credit(repaid), _) => self.board.channel.on_credit(self.peer, repaid),
             (Notice::Shrink { attempt, vote }, _) => self.report(News::Vote { attempt, vote }),
             (Notice::Revoke { from, cause }, Some(_)) => self.report(News::Revoked { from, cause }),
             (Notice::Unknown, Some((_, seq))) => self.report(News::Dropped { seq }),
@@ -161,7 +151,7 @@ impl Arrival<'_> {
                     call.map_or(Some(Notice::Unknown), |call| self.on_query(call, id, theirs));
                 answer
                     .into_iter()
-                    .for_each(|answer| self.board.channel.notify(self.peer, self.stamp, answer));
+                    .for_each(|answer| notify(self.channel, self.peer, self.stamp, answer));
             }
         }
     }

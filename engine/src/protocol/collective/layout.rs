@@ -23,18 +23,18 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    pub fn of_job(directory: &AddressVector) -> Layout {
-        Layout::new((0..directory.size()).map(Rank).collect(), directory)
+    pub fn of_job(addresses: &AddressVector) -> Layout {
+        Layout::new((0..addresses.size()).map(Rank).collect(), addresses)
     }
 
     /// Containers with one host name count as hosts of their own, unless they share memory.
-    pub fn new(ranks: Vec<Rank>, directory: &AddressVector) -> Layout {
+    pub fn new(ranks: Vec<Rank>, addresses: &AddressVector) -> Layout {
         let (mut numbers, mut hosts) = (HashMap::new(), Vec::<Vec<u32>>::new());
         let mut seats = Vec::with_capacity(ranks.len());
         for (member, &rank) in (0..).zip(&ranks) {
-            let card = directory.card(rank);
-            let memory = card.offer(FabricKind::Shm).as_ref().ok().map(|address| &address.reach);
-            let host = *numbers.entry((&card.host, memory)).or_insert(hosts.len());
+            let worker = addresses.worker(rank);
+            let memory = worker.on(FabricKind::Shm).as_ref().ok().map(|address| &address.reach);
+            let host = *numbers.entry((&worker.host, memory)).or_insert(hosts.len());
             hosts.resize_with(numbers.len(), Vec::new);
             seats.push((host as u32, hosts[host].len() as u32));
             hosts[host].push(member);
@@ -43,7 +43,7 @@ impl Layout {
         hosts.iter().for_each(|host| starts.push(starts[starts.len() - 1] + host.len()));
         let by_host = hosts.concat();
         let is_even = hosts.iter().all(|host| host.len() == hosts[0].len());
-        let is_crowded = ranks.iter().any(|&rank| directory.card(rank).is_crowded);
+        let is_crowded = ranks.iter().any(|&rank| addresses.worker(rank).is_crowded);
         Layout {
             ranks,
             seats,

@@ -1,22 +1,25 @@
 //! Groups, and collectives as schedules of transfers.
 //!
-//! A call becomes a `plan`, which a `task` runs, or for a start a `sprint`. The `board` numbers
-//! each group's calls and revokes it when one fails. Frames come in through the `inbox`, and
-//! `stalls` finds the failures that no frame shows. Collectives have their own frames and credit,
-//! so nothing that the program sends or leaves unreceived can touch them.
+//! A collective becomes a `plan`, which the `fast_path` walks as far as it can and a `task` runs
+//! from there. The `board` numbers each group's collectives and revokes it when one fails. Frames
+//! come in through the `inbox`, and `stalls` finds the failures that no frame shows. Collectives
+//! have their own frames and credit, so no message that the program leaves unreceived can stop them.
 
 mod agreement;
 mod board;
+#[allow(unsafe_code)]
 mod buffers;
 mod call;
-mod channel;
+
 mod fast_path;
 mod group;
 mod inbox;
 mod layout;
 mod plan;
 mod stalls;
+#[allow(unsafe_code)]
 mod task;
+#[allow(unsafe_code)]
 mod tasks;
 mod unexpected;
 mod verdict;
@@ -34,11 +37,13 @@ use crate::counters::Counters;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::names::{Peer, Rank};
-use crate::protocol::tagged::{Lent, Limits};
 use crate::reduction::Method;
 use crate::time::Time;
-use crate::transport::{Flow, PeerTable, Route, Transport};
-use crate::wire::collective::{Call, Cause, Raw, Why};
+use crate::transfer::{Channel, Protocol, Start, Transfers};
+use crate::transport::{Departure, Transport};
+use crate::transport::{Flow, PeerTable, Route};
+use crate::wire::collective::{Body, Call, Cause, MAX_NOTICE, Notice, Stamp, Why};
+use crate::wire::frame::Frame;
 use agreement::Agreement;
 use board::Board;
 use call::mix;
@@ -71,8 +76,8 @@ pub(crate) struct Collectives {
 }
 
 impl Collectives {
-    pub fn new(world: Arc<Layout>, me: usize, limits: Limits, counters: &Counters) -> Collectives {
-        let mut board = Board::new(limits, counters);
+    pub fn new(world: Arc<Layout>, me: usize, reserve: usize, counters: &Counters) -> Collectives {
+        let mut board = Board::new(reserve, counters);
         let slot = board.groups.find_or_add(GroupId::WORLD.id);
         board.groups.slots[slot].seat = Some((world, me));
         Collectives {
@@ -85,53 +90,85 @@ impl Collectives {
         }
     }
 
+    /// Makes room for all that peers may send against so much credit.
+    pub fn reserve(&mut self, credit: u64) {
+        self.board.unexpected.store.reserve(credit);
+    }
+
     /// Takes in a frame. `None` if it is impossible.
     #[inline(never)]
-    pub fn on_frame(&mut self, peer: Peer, raw: Raw<'_>, lent: &mut Lent<'_, '_>) -> Option<Flow> {
-        Arrival { board: &mut self.board, news: &mut self.news, peer, stamp: raw.stamp }
-            .take(raw, lent)
+    pub fn on_frame(
+        &mut self,
+        channel: &mut Channel<'_>,
+        peer: Peer,
+        frame: Frame<'_>,
+    ) -> Option<Flow> {
+        let (stamp, body) = Body::parse(frame)?;
+        Some(
+            Arrival { channel, board: &mut self.board, news: &mut self.news, peer, stamp }
+                .take(body),
+        )
     }
 
-    /// Acts on what the poll brought, and packs what is due. Returns how much there was to do.
-    #[inline]
-    pub fn advance(&mut self, now: Time, peers: &mut Transport, lent: &mut Lent<'_, '_>) -> usize {
+    /// Starts a queued send whose turn has come.
+    pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
+        let (id, step) = TaskId::of_token(token);
+        let (task, mut buffers) = self.board.tasks.open(id);
+        let started = task.resume(step, channel, &self.board.counters, &mut buffers);
+        if task.is_between_rounds() {
+            self.board.tasks.wake(id);
+        }
+        started
+    }
+
+    /// Acts on what the poll brought, and takes the steps that are due. Returns how much that was.
+    #[inline(always)]
+    pub fn advance(&mut self, channel: &mut Channel<'_>, now: Time) -> usize {
         if now >= self.next_tick {
-            self.next_tick = now + stalls::TICK;
-            stalls::check(&mut self.board, &peers.table, &mut self.news);
-            self.deliberate(peers);
+            self.tick(channel, now);
         }
-        if self.is_idle() && peers.table.departures.is_empty() { 0 } else { self.work(peers, lent) }
-    }
-
-    #[inline(never)]
-    fn work(&mut self, peers: &mut Transport, lent: &mut Lent<'_, '_>) -> usize {
-        let mut work = self.news.len();
-        for at in 0..work {
-            self.act_on(self.news[at], peers);
+        if self.is_idle() && !channel.transfers.has_ended(Protocol::Collective) {
+            0
+        } else {
+            self.work(channel)
         }
-        self.news.clear();
-        let has_news = work > 0 || !peers.table.departures.is_empty();
-        // What a lost peer sent before its end may be all that a call needs.
-        work += self.board.run(peers, lent, !self.is_standing_in);
-        for at in 0..peers.table.departures.len() {
-            if peers.table.departures[at].is_loss {
-                self.board.on_loss(
-                    peers.table.departures[at].peer,
-                    !self.watched.is_empty(),
-                    peers,
-                );
-            }
-        }
-        if has_news {
-            self.deliberate(peers);
-        }
-        work + self.board.channel.pack(peers)
     }
 
     #[cold]
-    fn act_on(&mut self, (peer, id, news): (Peer, u64, News), peers: &mut Transport) {
+    fn tick(&mut self, channel: &mut Channel<'_>, now: Time) {
+        self.next_tick = now + stalls::TICK;
+        stalls::check(&mut self.board, channel, &mut self.news);
+        self.deliberate(channel);
+    }
+
+    /// Takes the steps that are due.
+    #[inline(never)]
+    pub fn work(&mut self, channel: &mut Channel<'_>) -> usize {
+        let news = self.news.len();
+        for at in 0..news {
+            self.act_on(self.news[at], channel);
+        }
+        self.news.clear();
+        let work = self.board.run(channel, !self.is_standing_in);
+        if news > 0 {
+            self.deliberate(channel);
+        }
+        news + work
+    }
+
+    /// Comes after [`Collectives::advance`]: what a lost peer sent may be all that a task needs.
+    #[cold]
+    pub fn on_departures(&mut self, channel: &mut Channel<'_>, departures: &[Departure]) {
+        for departure in departures.iter().filter(|departure| departure.is_loss) {
+            self.board.on_loss(departure.peer, !self.watched.is_empty(), channel);
+        }
+        self.deliberate(channel);
+    }
+
+    #[cold]
+    fn act_on(&mut self, (peer, id, news): (Peer, u64, News), channel: &mut Channel<'_>) {
         let (board, ranks) =
-            (&mut self.board, [Peer::OWN, peer].map(|peer| peers.table.rank(peer)));
+            (&mut self.board, [Peer::OWN, peer].map(|peer| channel.peers.table.rank(peer)));
         let slot = board.groups.find(id);
         match (news, slot) {
             (News::Vote { attempt, vote }, _) => {
@@ -140,33 +177,36 @@ impl Collectives {
                 let is_released = group.as_ref().is_none_or(|group| group.is_released);
                 let agreement = group.map_or(&mut forgotten, Group::agreement);
                 if is_released {
-                    agreement.release(&mut board.channel);
+                    agreement.release(channel);
                 }
-                agreement.on_vote((peer, ranks[1]), attempt, vote, &mut board.channel);
+                agreement.on_vote((peer, ranks[1]), attempt, vote, channel);
             }
             (_, None) => {}
             (News::Differs { seq, theirs, own }, Some(slot)) => {
                 let forgotten = Cause::Past { seq, ranks: ranks.map(|rank| rank.0) };
                 let cause = own.map_or(forgotten, |own| Cause::of_calls(seq, ranks, [own, theirs]));
-                board.revoke(slot, seq, cause, peers);
+                board.revoke(slot, seq, cause, channel);
             }
-            (News::Revoked { from, cause }, Some(slot)) => board.revoke(slot, from, cause, peers),
+            (News::Revoked { from, cause }, Some(slot)) => board.revoke(slot, from, cause, channel),
             (News::Dropped { seq }, Some(slot)) => {
                 // All that it ever sent came before this.
-                let task = board.groups.slots[slot].task(seq).map(|id| &board.tasks[id].task);
+                let task = board
+                    .tasks
+                    .find(board.groups.slots[slot].stamp(seq))
+                    .map(|id| &board.tasks[id].task);
                 if task.is_some_and(|task| task.awaited().any(|awaited| awaited == peer)) {
-                    board.revoke(slot, seq, Cause::Left { rank: ranks[1].0 }, peers);
+                    board.revoke(slot, seq, Cause::Left { rank: ranks[1].0 }, channel);
                 }
             }
-            (News::Closing, Some(slot)) => board.review(slot, peers),
+            (News::Closing, Some(slot)) => board.review(slot, channel),
         }
     }
 
-    fn deliberate(&mut self, peers: &mut Transport) {
-        let Board { groups, channel, .. } = &mut self.board;
+    fn deliberate(&mut self, channel: &mut Channel<'_>) {
+        let groups = &mut self.board.groups;
         self.shrinking.retain(|&id| {
             groups.find(id).is_some_and(|slot| {
-                groups.slots[slot].agreement().advance(peers, channel);
+                groups.slots[slot].agreement().advance(channel);
                 groups.slots[slot].is_shrinking()
             })
         });
@@ -175,42 +215,43 @@ impl Collectives {
     /// Whether nothing can be done until a frame arrives.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.board.tasks.woken().is_empty() && self.news.is_empty() && !self.board.channel.is_busy()
+        self.board.tasks.woken().is_empty() && self.news.is_empty()
     }
 
     /// The peers that a call or an agreement is waiting for.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        let calls = self.board.groups.running().flat_map(|id| self.board.tasks[id].task.awaited());
+        let calls =
+            self.board.running(usize::MAX).flat_map(|id| self.board.tasks[id].task.awaited());
         let agreements =
             self.board.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
         calls.chain(agreements.flat_map(Agreement::awaited))
     }
 
     pub fn running(&self) -> impl Iterator<Item = TaskId> {
-        self.board.groups.running()
+        self.board.running(usize::MAX)
     }
 
     /// The number, the call and an awaited peer of a collective, unless it has ended.
     pub fn subject(&self, id: TaskId) -> Option<(u64, Call, Option<Peer>)> {
         let task = &self.board.tasks[id].task;
-        (!self.has_ended(id)).then(|| (task.seq, task.plan.call, task.awaited().next()))
+        (!self.has_ended(id)).then(|| (task.seq, task.plan.call.call, task.awaited().next()))
     }
 
     // Calls.
 
     /// The task for a blocking call, which is planned unless it was made lately.
     #[inline(always)]
-    pub fn recall(
+    pub fn blocking_task(
         &mut self,
         group: GroupId,
         order: &Order<'_>,
         lengths: Lengths,
-        peers: &mut Transport,
+        channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
         let key = Key { group: group.id, shape: order.shape(), width: order.form.width, lengths };
-        match self.board.tasks.recall(key) {
+        match self.board.tasks.recent(key) {
             Some(id) => Ok(id),
-            None => self.plan_blocking(group, order, key, peers),
+            None => self.plan_blocking(group, order, key, channel),
         }
     }
 
@@ -220,33 +261,48 @@ impl Collectives {
         group: GroupId,
         order: &Order<'_>,
         key: Key,
-        peers: &mut Transport,
+        channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
         let id = self.board.tasks.evict();
-        let planned = self.board.plan((id, group.slot), order, key.lengths, peers);
-        planned.inspect_err(|error| self.refuse(group, error, peers))?;
+        let planned = self.board.plan((id, group.slot), order, key.lengths, channel);
+        planned.inspect_err(|error| self.refuse(group, error, channel))?;
         if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
             self.board.tasks.remember(id, key);
         }
         Ok(id)
     }
 
-    /// Runs a blocking call the short way, and returns whether that finished it. If not, the call
-    /// has begun, and needs turns to which its slices are lent.
+    /// Runs a blocking collective on the fast path, and returns whether that finished it. If not, it
+    /// has begun, and [`Collectives::lend`] is next.
     #[inline(always)]
     pub fn try_run(
         &mut self,
+        below: (&mut Transport, &mut Transfers),
         id: TaskId,
-        lent: &mut Lent<'_, '_>,
-        peers: &mut Transport,
-        is_patient: impl FnMut() -> bool,
+        slices: (&[u8], &mut [u8]),
+        may_wait: bool,
+        is_patient: impl FnMut(u32) -> bool,
     ) -> bool {
-        fast_path::begin(&mut self.board, id, lent, peers, is_patient)
+        if !may_wait {
+            self.board.begin(id, 0, &mut Channel { peers: below.0, transfers: below.1 });
+            return false;
+        }
+        fast_path::begin(&mut self.board, below, id, Some(slices), is_patient)
     }
 
-    /// Takes a started task as far as the short way leads.
-    pub fn hurry(&mut self, id: TaskId, peers: &mut Transport, is_patient: impl FnMut() -> bool) {
-        fast_path::resume(&mut self.board, id, peers, is_patient);
+    /// Gives a task its input and output, until it is collected.
+    pub fn lend(&mut self, id: TaskId, vectors: [Erased; 2]) {
+        self.board.tasks[id].vectors = vectors;
+    }
+
+    /// Takes a started task as far as the fast path leads.
+    pub fn hurry(
+        &mut self,
+        below: (&mut Transport, &mut Transfers),
+        id: TaskId,
+        is_patient: impl FnMut(u32) -> bool,
+    ) {
+        fast_path::resume(&mut self.board, below, id, is_patient);
     }
 
     /// A task that can be started many times.
@@ -255,43 +311,48 @@ impl Collectives {
         group: GroupId,
         order: &Order<'_>,
         lengths: Lengths,
-        peers: &mut Transport,
+        channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
         let id = self.board.tasks.take();
-        let planned = self.board.plan((id, group.slot), order, lengths, peers);
+        let planned = self.board.plan((id, group.slot), order, lengths, channel);
         planned.map(|()| id).inspect_err(|_| self.board.tasks.recycle(id))
     }
 
     /// The task is not running, and the vectors have the lengths that it was prepared for.
-    pub fn start(&mut self, id: TaskId, vectors: [Erased; 2], peers: &mut Transport) {
-        self.board.tasks[id].vectors = vectors;
-        fast_path::begin(&mut self.board, id, &mut Lent::Nothing, peers, || false);
+    pub fn start(
+        &mut self,
+        below: (&mut Transport, &mut Transfers),
+        id: TaskId,
+        vectors: [Erased; 2],
+    ) {
+        self.lend(id, vectors);
+        fast_path::begin(&mut self.board, below, id, None, |_| false);
     }
 
     /// This rank cannot make the group's next call, and the others must not wait for it.
     #[cold]
-    pub fn refuse(&mut self, group: GroupId, error: &Error, peers: &mut Transport) {
+    pub fn refuse(&mut self, group: GroupId, error: &Error, channel: &mut Channel<'_>) {
         let why =
             if matches!(error, Error::OutOfMemory { .. }) { Why::Memory } else { Why::Argument };
-        self.board.give_up(group.slot, None, why, peers);
+        self.board.give_up(group.slot, None, why, channel);
     }
 
     #[inline]
     pub fn has_ended(&self, id: TaskId) -> bool {
-        self.board.tasks[id].state != State::Running
+        self.board.has_ended(id)
     }
 
-    /// Ends a task now, if it has not ended. If a watched group has failed, that is the cause.
+    /// Fails a task that is running, which ends once no transfer has its memory. If a watched group has failed, that is the cause.
     #[cold]
-    pub fn abort(&mut self, id: TaskId, why: Why, peers: &mut Transport) {
-        if !self.has_ended(id) {
+    pub fn abort(&mut self, id: TaskId, why: Why, channel: &mut Channel<'_>) {
+        if self.board.tasks[id].state == State::Running {
             let (slot, seq) = (self.board.tasks[id].group, self.board.tasks[id].task.seq);
             match self
                 .failed_watch(Some(id))
                 .and_then(|failed| self.board.groups.slots[failed].revocation)
             {
-                Some(known) => self.board.revoke(slot, seq, known.cause, peers),
-                None => self.board.give_up(slot, Some(seq), why, peers),
+                Some(known) => self.board.revoke(slot, seq, known.cause, channel),
+                None => self.board.give_up(slot, Some(seq), why, channel),
             }
         }
     }
@@ -304,23 +365,31 @@ impl Collectives {
     }
 
     /// The error of a watched group that has failed.
-    pub fn alarm(&mut self, waited_for: Option<TaskId>, peers: &mut Transport) -> Option<Error> {
+    pub fn alarm(
+        &mut self,
+        waited_for: Option<TaskId>,
+        channel: &mut Channel<'_>,
+    ) -> Option<Error> {
         let slot = self.failed_watch(waited_for)?;
-        self.board.report(slot, peers)
+        self.board.report(slot, channel)
     }
 
     /// How a task ended, and its vectors.
-    pub fn collect(&mut self, id: TaskId, peers: &mut Transport) -> (Result<()>, &mut [Erased; 2]) {
-        (self.board.collect(id, peers), &mut self.board.tasks[id].vectors)
+    pub fn collect(
+        &mut self,
+        id: TaskId,
+        channel: &mut Channel<'_>,
+    ) -> (Result<()>, &mut [Erased; 2]) {
+        (self.board.collect(id, channel), &mut self.board.tasks[id].vectors)
     }
 
     /// Frees a prepared task, once it has ended.
     pub fn discard(&mut self, id: TaskId) {
-        match self.has_ended(id) {
-            true => self.board.tasks.recycle(id),
-            false => self.board.tasks[id].is_detached = true,
+        self.board.tasks[id].is_detached = true;
+        self.board.recycle_if_detached(id);
+        if !self.is_standing_in {
+            self.board.tasks.retired.clear();
         }
-        self.board.tasks.retired.clear();
     }
 
     // Groups.
@@ -331,12 +400,12 @@ impl Collectives {
         &mut self,
         parent: GroupId,
         colour: u64,
-        peers: &mut Transport,
+        channel: &mut Channel<'_>,
     ) -> Result<GroupId> {
         let group = &self.board.groups.slots[parent.slot];
         let (next, is_barred) = (group.next, group.bars(group.next));
         // A call that is barred takes no number, so the id would not be a new one.
-        match is_barred.then(|| self.board.report(parent.slot, peers)).flatten() {
+        match is_barred.then(|| self.board.report(parent.slot, channel)).flatten() {
             Some(error) => Err(error),
             None => Ok(self.add(mix(mix(parent.id, next), colour))),
         }
@@ -357,56 +426,67 @@ impl Collectives {
     }
 
     /// Gives an expected group its members.
-    pub fn form(&mut self, group: GroupId, layout: Arc<Layout>, me: usize, peers: &mut Transport) {
-        let table = &peers.table;
-        let known = layout.ranks.iter().filter_map(|&rank| table.find(rank));
+    pub fn form(
+        &mut self,
+        group: GroupId,
+        layout: Arc<Layout>,
+        me: usize,
+        channel: &mut Channel<'_>,
+    ) {
+        let table = &channel.peers.table;
+        let known = layout.ranks.iter().filter_map(|&rank| table.job.find(rank));
         let gone = known.filter(|&peer| table.route(peer) == Route::Gone);
         let loss = gone
             .map(|peer| Cause::of_departure(peer, table))
             .find(|cause| matches!(cause, Cause::Lost { .. }));
         self.board.groups.slots[group.slot].seat = Some((layout, me));
-        loss.into_iter().for_each(|cause| self.board.revoke(group.slot, 0, cause, peers));
-        self.board.spread(group.slot, peers);
+        loss.into_iter().for_each(|cause| self.board.revoke(group.slot, 0, cause, channel));
+        self.board.spread(group.slot, channel);
     }
 
     /// An expected group will not be formed here. Where it is, it fails as `parent` did.
-    pub fn abandon(&mut self, group: GroupId, parent: GroupId) {
+    pub fn abandon(&mut self, group: GroupId, parent: GroupId, channel: &mut Channel<'_>) {
         if let Some(known) = self.board.groups.slots[parent.slot].revocation {
-            self.board.revoke_here(group.slot, 0, known.cause);
+            self.board.revoke_here(group.slot, 0, known.cause, channel);
         }
-        self.release(group);
+        self.release(group, channel);
     }
 
     /// Fails every call of the group, on every member.
-    pub fn revoke(&mut self, group: GroupId, peers: &mut Transport) {
-        self.board.give_up(group.slot, Some(0), Why::Asked, peers);
+    pub fn revoke(&mut self, group: GroupId, channel: &mut Channel<'_>) {
+        self.board.give_up(group.slot, Some(0), Why::Asked, channel);
     }
 
     /// The program will make no more calls on the group. Nothing is sent before the next turn, so
     /// this is harmless in a forked child.
-    pub fn release(&mut self, group: GroupId) {
+    pub fn release(&mut self, group: GroupId, channel: &mut Channel<'_>) {
         self.board.groups.slots[group.slot].is_released = true;
         self.news.push((Peer::OWN, group.id, News::Closing));
         let Some(agreement) = &mut self.board.groups.slots[group.slot].agreement else { return };
-        agreement.release(&mut self.board.channel);
+        agreement.release(channel);
         if agreement.is_sitting() || agreement.decision.is_some() {
             let successor = successor(group, agreement);
             let successor = self.add(successor);
-            self.release(successor);
+            self.release(successor, channel);
         }
     }
 
     /// Starts to agree on the group's survivors, or goes on with that. Returns their expected
     /// group.
-    pub fn shrink(&mut self, group: GroupId, members: &Layout, peers: &mut Transport) -> GroupId {
-        self.board.give_up(group.slot, None, Why::Shrink, peers);
+    pub fn shrink(
+        &mut self,
+        group: GroupId,
+        members: &Layout,
+        channel: &mut Channel<'_>,
+    ) -> GroupId {
+        self.board.give_up(group.slot, None, Why::Shrink, channel);
         let revocation = &mut self.board.groups.slots[group.slot].revocation;
         revocation.iter_mut().for_each(|revocation| revocation.is_reported = true);
         let agreement = self.board.groups.slots[group.slot].agreement();
         agreement.join(&members.ranks);
         let successor = successor(group, agreement);
         self.shrinking.push(group.id);
-        self.deliberate(peers);
+        self.deliberate(channel);
         self.add(successor)
     }
 
@@ -417,25 +497,25 @@ impl Collectives {
     // Closing.
 
     /// This core is about to count as lost, which is all that the others need to hear.
-    pub fn fail(&mut self, table: &PeerTable) {
-        let rank = table.rank(Peer::OWN).0;
+    pub fn fail(&mut self, channel: &mut Channel<'_>) {
+        let rank = channel.peers.table.job.own.0;
         for slot in self.board.groups.those(|_| true) {
-            self.board.revoke_here(slot, 0, Cause::Lost { rank, witness: rank });
+            self.board.revoke_here(slot, 0, Cause::Lost { rank, witness: rank }, channel);
             let revocation = &mut self.board.groups.slots[slot].revocation;
             revocation.iter_mut().for_each(|revocation| revocation.is_spread = true);
         }
     }
 
     /// Releases every group. Those that are revoked say so once more, to any new contacts.
-    pub fn close(&mut self, peers: &mut Transport) {
+    pub fn close(&mut self, channel: &mut Channel<'_>) {
         for slot in self.board.groups.those(|group| group.seat.is_some()) {
             let group = &mut self.board.groups.slots[slot];
             let id = group.id;
             if let Some(known) = group.revocation.as_mut().filter(|known| known.is_reported) {
                 known.is_spread = false;
-                self.board.spread(slot, peers);
+                self.board.spread(slot, channel);
             }
-            self.release(GroupId { slot, id });
+            self.release(GroupId { slot, id }, channel);
         }
     }
 
@@ -455,9 +535,9 @@ impl Collectives {
 
     /// A peer that one of the program's calls is still waiting for.
     pub fn unfinished(&self) -> Option<Peer> {
-        let tasks = self.board.groups.running().map(|id| &self.board.tasks[id].task);
+        let tasks = self.board.running(usize::MAX).map(|id| &self.board.tasks[id].task);
         tasks
-            .filter(|task| task.plan.call.closer().is_none())
+            .filter(|task| task.plan.call.call.closer().is_none())
             .find_map(|task| task.awaited().next())
     }
 
@@ -473,8 +553,12 @@ impl Collectives {
     /// The groups and early frames that are held.
     #[cfg(test)]
     pub fn holds(&self) -> (usize, bool) {
-        (self.board.groups.slots.len(), !self.board.stash.is_empty())
+        (self.board.groups.slots.len(), !self.board.unexpected.is_empty())
     }
+}
+
+fn notify(channel: &mut Channel<'_>, peer: Peer, stamp: Stamp, notice: Notice) {
+    channel.control(peer, &stamp.notice(&notice, &mut [0; MAX_NOTICE]));
 }
 
 /// The id of the group that the current attempt to shrink `group` gives.

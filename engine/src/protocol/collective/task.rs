@@ -1,54 +1,51 @@
 //! Runs a plan, round by round.
 //!
-//! ```text
-//!   short, with credit        otherwise
-//!   Whole ───────▶            Offer ──────▶
-//!                                   ◀────── Accept     once the receiver is in that round
-//!                             Piece ... ──▶
-//! ```
+//! A transfer of up to 8 KiB is one eager frame, if there is credit. Any other is a rendezvous,
+//! whose RTS is accepted once its receiver is in that round.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::buffers::{Buffers, Span};
-use super::channel::{Channel, push};
+use super::buffers::{Area, Buffers, Span};
 use super::plan::{Action, Plan, Step};
 use super::unexpected::Unexpected;
 use crate::counters::{Counter, Counters};
-use crate::memory::copy;
+use crate::memory::{Memory, Node, copy};
 use crate::names::{Peer, Rank};
-use crate::transport::Transport;
-use crate::transport::net::driver::BATCH;
-use crate::wire::collective::{Cause, Opening, SIGNATURE, Signature, Stamp, Why};
+use crate::transfer::{Channel, Mode, Owner, Protocol, Reduction, Sink, Source, Start};
+use crate::transport::{Peers, Urgency};
+use crate::wire::collective::{Cause, Envelope, Opening, Stamp, Why};
+use crate::wire::frame::EAGER_MAX;
+use crate::wire::transfer::{Rts, TransferId};
 
 /// How far a transfer has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Fresh,
-    /// For the transfer to begin, or for the offer to be accepted.
-    Waiting,
-    /// The offer has yet to be accepted by this core.
-    Owing,
-    /// So many bytes have gone.
-    Flowing(usize),
+    /// A send that waits its turn.
+    Queued(Node),
+    /// A receive that waits for its transfer to begin.
+    Listening,
+    Moving(TransferId),
+    /// It cannot finish, and the task waits to learn why.
+    Stopped,
     Done,
 }
 
 /// Where a task stands after it has done what it can.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
-    /// Only a frame can move it on.
-    Listening,
-    /// It has something to do as soon as there is room, or its own thread is back.
-    Pushing,
+    /// Only a frame or the transfer layer can move it on.
+    Waiting,
+    /// It has an operation of the program's to apply, once its own thread is back.
+    Deferred,
     Finished,
 }
 
 /// What a task needs besides its memory.
-pub(super) struct Around<'a> {
-    pub peers: &'a mut Transport,
-    pub channel: &'a mut Channel,
-    pub stash: &'a mut Unexpected,
+pub(super) struct Context<'a, 'b> {
+    pub channel: &'a mut Channel<'b>,
+    pub unexpected: &'a mut Unexpected,
     pub counters: &'a Counters,
     pub may_run_custom: bool,
     /// Counts the steps that got further.
@@ -60,12 +57,16 @@ pub(super) struct Around<'a> {
 pub(super) struct Task {
     pub plan: Plan,
     pub seq: u64,
-    pub stamp: Stamp,
+    pub envelope: Envelope,
     /// How many checks for stalls this round has lasted.
     pub ticks: u32,
     /// A rank that made this call, but some earlier one differently. Its data is not taken.
     pub doubted: Option<Rank>,
-    pub digest: u32,
+    /// Its place among the tasks, which is the high half of its tokens. The low half is a step's
+    /// place in its round.
+    pub index: u32,
+    /// How many transfers have some of its memory. It does not end before they have.
+    pub lent: u32,
     own: u32,
     round: Range<usize>,
     /// One for each step of the round.
@@ -75,10 +76,10 @@ pub(super) struct Task {
 
 impl Task {
     /// Makes contact with the plan's peers, and room for its widest round.
-    pub fn connect(&mut self, peers: &mut Transport, channel: &mut Channel) {
-        self.own = peers.table.rank(Peer::OWN).0;
+    pub fn connect(&mut self, channel: &mut Channel<'_>) {
+        self.own = channel.peers.table.job.own.0;
         for step in self.plan.steps.iter_mut().filter(|step| step.is_transfer()) {
-            step.peer = peers.reach(step.rank).unwrap_or(Peer::OWN);
+            step.peer = channel.peers.reach(step.rank).unwrap_or(Peer::OWN);
             channel.open(step.peer);
         }
         let rounds = self.plan.steps.split_inclusive(|step| step.ends_round);
@@ -88,53 +89,73 @@ impl Task {
 
     /// The steps before `first` have been taken already.
     pub fn begin(&mut self, (seq, stamp, digest): (u64, Stamp, u32), first: usize) {
-        (self.seq, self.stamp, self.digest) = (seq, stamp, digest);
-        (self.round, self.unfinished, self.ticks, self.doubted) = (first..first, 0, 0, None);
+        (self.seq, self.envelope) = (seq, Envelope { stamp, call: self.plan.call, digest });
+        self.skip_to(first);
+    }
+
+    pub fn skip_to(&mut self, step: usize) {
+        (self.round, self.unfinished, self.ticks, self.doubted) = (step..step, 0, 0, None);
         self.stages.clear();
     }
 
     pub fn advance(
         &mut self,
-        around: &mut Around<'_>,
+        context: &mut Context<'_, '_>,
         buffers: &mut Buffers<'_>,
     ) -> Result<Standing, Cause> {
-        loop {
-            while self.unfinished == 0 {
-                let at = self.round.end;
-                let Some(step) = self.plan.steps.get(at) else { return Ok(Standing::Finished) };
-                match step.action {
-                    Action::Copy => copy_span(buffers, step.from, step.to),
-                    Action::Combine { .. } if !around.may_run_custom => {
-                        return Ok(Standing::Pushing);
-                    }
-                    Action::Combine { staged_is_higher } => {
-                        self.combine(step, staged_is_higher, buffers)?
-                    }
-                    _ => {
-                        self.open_round(at);
-                        break;
-                    }
+        while self.unfinished == 0 {
+            let at = self.round.end;
+            let Some(step) = self.plan.steps.get(at) else { return Ok(Standing::Finished) };
+            match step.action {
+                Action::Copy => copy_span(buffers, step.from, step.to),
+                Action::Combine { .. } if !context.may_run_custom => return Ok(Standing::Deferred),
+                Action::Combine { staged_is_higher } => {
+                    self.combine(step, staged_is_higher, buffers)?
                 }
-                self.round = at + 1..at + 1;
-                self.stages.clear();
-            }
-            let mut standing = Standing::Listening;
-            for at in 0..self.stages.len() {
-                if !self.work(at, around, buffers)? {
-                    standing = Standing::Pushing;
+                _ => {
+                    self.open_round(at, context, buffers)?;
+                    continue;
                 }
             }
-            if self.unfinished > 0 {
-                return Ok(standing);
-            }
+            self.round = at + 1..at + 1;
+            self.stages.clear();
         }
+        Ok(Standing::Waiting)
     }
 
-    fn open_round(&mut self, first: usize) {
+    /// Starts each transfer of the round that begins with step `first`.
+    fn open_round(
+        &mut self,
+        first: usize,
+        context: &mut Context<'_, '_>,
+        buffers: &mut Buffers<'_>,
+    ) -> Result<(), Cause> {
         let len = self.plan.steps[first..].iter().take_while(|step| !step.ends_round).count() + 1;
         (self.round, self.unfinished, self.ticks) = (first..first + len, len, 0);
         self.stages.clear();
         self.stages.resize(len, Stage::Fresh);
+        context.work += 1;
+        let Context { channel, unexpected, counters, .. } = context;
+        for at in 0..len {
+            let &Step { action, peer, to, .. } = self.step(at);
+            if action != Action::Send {
+                self.stages[at] = Stage::Listening;
+                if let Some((signature, opening)) =
+                    unexpected.take(self.envelope.stamp, peer, channel)
+                {
+                    self.on_opening(at, signature.digest, opening, channel, buffers)?;
+                }
+            } else if !(channel.lets_pass(peer, Protocol::Collective, to.len.min(EAGER_MAX))
+                && self.send(at, channel, counters, buffers))
+            {
+                self.stages[at] = Stage::Queued(channel.enqueue(
+                    peer,
+                    Protocol::Collective,
+                    self.owner(at).token,
+                ));
+            }
+        }
+        Ok(())
     }
 
     fn combine(
@@ -144,118 +165,85 @@ impl Task {
         buffers: &mut Buffers<'_>,
     ) -> Result<(), Cause> {
         let Some(custom) = &self.plan.custom else { return Ok(()) };
-        let (scratch, staged) = buffers.scratch.split_at_mut(self.plan.staging);
-        let mut rest = Buffers { input: buffers.input, output: buffers.output, scratch };
-        let (own, out) = rest.both(step.from, step.to);
-        catch_unwind(AssertUnwindSafe(|| {
-            custom(out, own, &staged[..step.to.len], staged_is_higher)
-        }))
-        .map_err(|_| Cause::GaveUp { rank: self.own, why: Why::Panic })
+        let staging = Span { area: Area::Scratch, start: self.plan.staging, len: step.to.len };
+        let (staged, own, out) = buffers.three(staging, step.from, step.to);
+        catch_unwind(AssertUnwindSafe(|| custom(out, own, staged, staged_is_higher)))
+            .map_err(|_| Cause::GaveUp { rank: self.own, why: Why::Panic })
     }
 
     fn step(&self, at: usize) -> &Step {
         &self.plan.steps[self.round.start + at]
     }
 
-    fn set(&mut self, at: usize, stage: Stage) {
-        let is_done = stage == Stage::Done || stage == Stage::Flowing(self.step(at).to.len);
-        self.stages[at] = if is_done { Stage::Done } else { stage };
-        self.unfinished -= usize::from(is_done);
+    fn owner(&self, at: usize) -> Owner {
+        Owner { protocol: Protocol::Collective, token: u64::from(self.index) << 32 | at as u64 }
     }
 
-    /// Does what can be done for one transfer. False if more could be, given room.
-    fn work(
+    fn set(&mut self, at: usize, stage: Stage) {
+        self.stages[at] = stage;
+        self.unfinished -= usize::from(stage == Stage::Done);
+        self.lent += u32::from(matches!(stage, Stage::Moving(_)));
+    }
+
+    /// Sends an eager frame or an RTS. False if there is no room for it.
+    fn send(
         &mut self,
         at: usize,
-        around: &mut Around<'_>,
+        channel: &mut Channel<'_>,
+        counters: &Counters,
         buffers: &mut Buffers<'_>,
-    ) -> Result<bool, Cause> {
-        let &Step { action, peer, from, .. } = self.step(at);
-        match (action, self.stages[at]) {
-            (Action::Send, Stage::Fresh) => {
-                return Ok(self.start_sending(at, around, buffers.read(from)));
-            }
-            (Action::Send, Stage::Flowing(sent)) => {
-                return Ok(self.send_pieces(at, sent, around, buffers.read(from)));
-            }
-            (_, Stage::Fresh) => {
-                self.set(at, Stage::Waiting);
-                if let Some((signature, opening)) =
-                    around.stash.take(self.stamp, peer, around.channel)
-                {
-                    around.work += 1;
-                    self.on_opening(at, signature.digest, opening, buffers)?;
-                }
-            }
-            _ => {}
-        }
-        if self.stages[at] == Stage::Owing && push(around.peers, peer, self.stamp.accept(), &[]) {
-            around.work += 1;
-            self.set(at, Stage::Flowing(0));
-        }
-        Ok(self.stages[at] != Stage::Owing)
-    }
-
-    fn start_sending(&mut self, at: usize, around: &mut Around<'_>, bytes: &[u8]) -> bool {
-        let (peer, len, mut front) = (self.step(at).peer, bytes.len(), [0; SIGNATURE]);
-        Signature { call: self.plan.call, digest: self.digest }.write(&mut front);
-        if around.channel.can_afford(peer, len) {
-            if !push(around.peers, peer, self.stamp.whole(len), &[&front, bytes]) {
-                return false;
-            }
-            around.channel.spend(peer, len);
-            self.set(at, Stage::Done);
-        } else {
-            if !push(around.peers, peer, self.stamp.offer(), &[&front, &(len as u64).to_le_bytes()])
+    ) -> bool {
+        let (&Step { peer, from, .. }, envelope) = (self.step(at), self.envelope);
+        if channel.has_credit(peer, Protocol::Collective, from.len) {
+            if !channel.peers.send_frame(peer, &envelope.eager(buffers.read(from)), Urgency::Later)
             {
                 return false;
             }
-            around.counters.bump(Counter::MessagesAnnounced);
-            self.set(at, Stage::Waiting);
+            channel.spend(peer, Protocol::Collective, from.len);
+            self.set(at, Stage::Done);
+        } else {
+            // SAFETY: `lent` keeps the task from ending, a send only reads, and nothing else in
+            // its round writes the span.
+            let memory = &mut Memory::One(unsafe { buffers.lend(from) });
+            let grain = self.plan.kernel.map_or(1, |kernel| kernel.grain);
+            let source = Source {
+                owner: self.owner(at),
+                memory,
+                len: from.len,
+                mode: Mode::Streamed,
+                grain,
+            };
+            let send_rts = |peers: &mut Peers, rts| {
+                peers.send_frame(peer, &envelope.rts(rts, &mut Default::default()), Urgency::Later)
+            };
+            let Some(send) = channel.offer(peer, source, send_rts) else { return false };
+            self.set(at, Stage::Moving(send));
         }
-        around.counters.bump(Counter::MessagesSent);
-        around.work += 1;
+        counters.bump(Counter::MessagesSent);
         true
     }
 
-    /// Packs at most a batch, so that a fast reader cannot keep the core here.
-    fn send_pieces(
+    /// Starts a queued send whose turn has come.
+    pub fn resume(
         &mut self,
         at: usize,
-        mut sent: usize,
-        around: &mut Around<'_>,
-        bytes: &[u8],
-    ) -> bool {
-        let (peer, grain) = (self.step(at).peer, self.grain());
-        for _ in 0..BATCH {
-            let len = (around.peers.piece(peer) / grain * grain).min(bytes.len() - sent);
-            if len == 0
-                || !push(around.peers, peer, self.stamp.piece(len), &[&bytes[sent..sent + len]])
-            {
-                break;
-            }
-            sent += len;
-            around.work += 1;
+        channel: &mut Channel<'_>,
+        counters: &Counters,
+        buffers: &mut Buffers<'_>,
+    ) -> Start {
+        let &Step { peer, from, .. } = self.step(at);
+        if channel.peers.table.is_gone(peer) {
+            self.set(at, Stage::Stopped);
+        } else if !self.send(at, channel, counters, buffers) {
+            return Start::NoRoom;
         }
-        self.set(at, Stage::Flowing(sent));
-        sent == bytes.len()
-    }
-
-    /// No piece cuts a value in two, so that each can be reduced where it arrives.
-    fn grain(&self) -> usize {
-        self.plan.kernel.map_or(1, |kernel| kernel.grain)
-    }
-
-    /// This round's transfer to or from `peer`, and its stage.
-    fn find(&self, peer: Peer, is_send: bool) -> Option<(usize, Stage)> {
-        let is_it = |step: &Step| step.peer == peer && (step.action == Action::Send) == is_send;
-        let at = self.plan.steps[self.round.clone()].iter().position(is_it)?;
-        Some((at, self.stages[at]))
+        Start::Sent(from.len.min(EAGER_MAX))
     }
 
     /// The step that waits for a transfer from `peer` to begin.
     pub fn listening_to(&self, peer: Peer) -> Option<usize> {
-        self.find(peer, false).filter(|&(_, stage)| stage == Stage::Waiting).map(|(at, _)| at)
+        let mut steps = self.plan.steps[self.round.clone()].iter().zip(&self.stages);
+        steps.position(|(step, &stage)| step.peer == peer && stage == Stage::Listening)
     }
 
     /// The sender has made the same call.
@@ -264,50 +252,74 @@ impl Task {
         at: usize,
         digest: u32,
         opening: Opening<'_>,
+        channel: &mut Channel<'_>,
         buffers: &mut Buffers<'_>,
     ) -> Result<(), Cause> {
         let step = self.step(at);
-        let bytes = [opening.len(), step.to.len as u64];
-        if digest != self.digest {
-            self.doubted = Some(step.rank);
-        } else if bytes[0] != bytes[1] {
-            let (seq, ranks, call) = (self.seq, [step.rank.0, self.own], self.plan.call);
-            return Err(Cause::Lengths { seq, ranks, call, bytes });
-        } else if let Opening::Whole(bytes) = opening {
-            take_in(&self.plan, step, 0, bytes, buffers);
-            self.set(at, Stage::Done);
-        } else {
-            self.set(at, Stage::Owing);
+        let bytes = [opening.len(), step.to.len].map(|len| len as u64);
+        match opening {
+            _ if digest != self.envelope.digest => self.doubted = Some(step.rank),
+            _ if bytes[0] != bytes[1] => {
+                let (seq, ranks, call) = (self.seq, [step.rank.0, self.own], self.plan.call.call);
+                return Err(Cause::Lengths { seq, ranks, call, bytes });
+            }
+            Opening::Eager(bytes) => {
+                take_in(&self.plan, step, bytes, buffers);
+                self.set(at, Stage::Done);
+            }
+            Opening::Rts(_) if channel.peers.table.is_gone(step.peer) => {
+                self.set(at, Stage::Stopped)
+            }
+            Opening::Rts(rts) => self.accept(at, rts, channel, buffers),
         }
         Ok(())
     }
 
-    /// False if nothing was offered.
-    pub fn on_accept(&mut self, peer: Peer) -> bool {
-        let found = self.find(peer, true).filter(|&(_, stage)| stage == Stage::Waiting);
-        found.map(|(at, _)| self.set(at, Stage::Flowing(0))).is_some()
+    fn accept(
+        &mut self,
+        at: usize,
+        rts: Rts,
+        channel: &mut Channel<'_>,
+        buffers: &mut Buffers<'_>,
+    ) {
+        let &Step { action, peer, from, to, .. } = self.step(at);
+        // SAFETY: `lent` keeps the task from ending. `to` is never in the input, `from` is apart
+        // from it and only read, and nothing else in the round writes the one or touches the other.
+        let (target, operand) =
+            unsafe { (buffers.lend(to), (from != to).then(|| buffers.lend(from))) };
+        let reduction = self
+            .plan
+            .kernel
+            .filter(|_| action == Action::Absorb)
+            .map(|kernel| Reduction { kernel, operand });
+        let sink = Sink::streamed(self.owner(at), Memory::One(target), reduction);
+        self.set(at, Stage::Moving(channel.accept(peer, rts, sink)));
     }
 
-    /// False if there is no place for it.
-    pub fn on_piece(&mut self, peer: Peer, bytes: &[u8], buffers: &mut Buffers<'_>) -> bool {
-        let Some((at, Stage::Flowing(offset))) = self.find(peer, false) else { return false };
-        let (step, end) = (self.step(at), offset + bytes.len());
-        let fits = end <= step.to.len && bytes.len().is_multiple_of(self.grain());
-        if fits {
-            take_in(&self.plan, step, offset, bytes, buffers);
-            self.set(at, Stage::Flowing(end));
+    pub fn on_transfer_ended(&mut self, at: usize, is_whole: bool) {
+        self.lent -= 1;
+        self.set(at, if is_whole { Stage::Done } else { Stage::Stopped });
+    }
+
+    /// Gives up the round's transfers. Those that have its memory end soon after.
+    pub fn cancel(&mut self, channel: &mut Channel<'_>) {
+        for (step, stage) in self.plan.steps[self.round.clone()].iter().zip(&mut self.stages) {
+            match std::mem::replace(stage, Stage::Stopped) {
+                Stage::Queued(node) => channel.dequeue(step.peer, Protocol::Collective, node),
+                // The revocation tells the other end.
+                Stage::Moving(send) if step.action == Action::Send => channel.abandon_send(send),
+                Stage::Moving(receive) => channel.cancel_receive(receive, None),
+                _ => {}
+            }
         }
-        fits
     }
 
     /// The step from which the rest of the round only waits for transfers to begin, if all
     /// before it are done.
     pub fn listens_from(&self) -> Option<usize> {
         let first = self.stages.iter().position(|&stage| stage != Stage::Done)?;
-        let listens =
-            |at: usize| self.stages[at] == Stage::Waiting && self.step(at).action != Action::Send;
-        (self.doubted.is_none() && (first..self.stages.len()).all(listens))
-            .then_some(self.round.start + first)
+        let listens = self.stages[first..].iter().all(|&stage| stage == Stage::Listening);
+        (self.doubted.is_none() && listens).then_some(self.round.start + first)
     }
 
     pub fn is_between_rounds(&self) -> bool {
@@ -328,22 +340,15 @@ pub(super) fn copy_span(buffers: &mut Buffers<'_>, from: Span, to: Span) {
     }
 }
 
-/// Copies or reduces received bytes, straight from where the fabric put them.
+/// Copies or reduces an eager frame's bytes, straight from where the transport put them.
 #[inline(always)]
-pub(super) fn take_in(
-    plan: &Plan,
-    step: &Step,
-    offset: usize,
-    bytes: &[u8],
-    buffers: &mut Buffers<'_>,
-) {
-    let range = offset..offset + bytes.len();
+pub(super) fn take_in(plan: &Plan, step: &Step, bytes: &[u8], buffers: &mut Buffers<'_>) {
     match plan.kernel {
         _ if bytes.is_empty() => {}
         Some(kernel) if step.action == Action::Absorb => {
-            let (own, out) = buffers.both(step.from.part(range.clone()), step.to.part(range));
+            let (own, out) = buffers.both(step.from, step.to);
             kernel.apply(out, own, bytes);
         }
-        _ => copy(buffers.write(step.to.part(range)), bytes),
+        _ => copy(buffers.write(step.to), bytes),
     }
 }

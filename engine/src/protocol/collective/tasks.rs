@@ -3,18 +3,25 @@
 use zerocopy::FromZeros;
 
 use super::buffers::Buffers;
-use super::call::Lengths;
+use super::call::{Lengths, mix};
 use super::task::Task;
 use crate::error::{Error, Result};
-use crate::memory::Erased;
-use crate::protocol::tagged::Lent;
+use crate::memory::{Chains, Erased, Node, Nodes, Queue};
 use crate::reduction::Custom;
+use crate::wire::collective::Stamp;
 
 /// How many plans of blocking calls are kept.
 const RECENT: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TaskId(usize);
+
+impl TaskId {
+    /// The task that a token of the transfer layer's is for, and the place of a step in its round.
+    pub(super) fn of_token(token: u64) -> (TaskId, usize) {
+        (TaskId((token >> 32) as usize), token as u32 as usize)
+    }
+}
 
 /// Everything that the plan of a blocking call depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,10 +54,14 @@ pub(super) struct Slot {
     pub vectors: [Erased; 2],
     scratch: Vec<u8>,
     is_woken: bool,
+    /// Its place among its group's running tasks.
+    node: Option<Node>,
 }
 
-#[derive(Default)]
 pub(super) struct Tasks {
+    /// The queues of each group's running tasks, and an index over them all.
+    pub running: Nodes<TaskId>,
+    by_stamp: Chains,
     slots: Vec<Slot>,
     free: Vec<TaskId>,
     /// Those that have something to do, oldest first.
@@ -80,19 +91,48 @@ impl std::ops::IndexMut<TaskId> for Tasks {
     }
 }
 
+fn hash(stamp: Stamp) -> u32 {
+    mix(stamp.group, stamp.seq.into()) as u32
+}
+
 impl Tasks {
+    pub fn new(reserve: usize) -> Tasks {
+        let (running, by_stamp) = (Nodes::new(reserve), Chains::new(reserve));
+        let (slots, free, woken, recent, retired, scratch) = Default::default();
+        Tasks { running, by_stamp, slots, free, woken, recent, evictions: 0, retired, scratch }
+    }
+
+    /// Makes a task that has begun the last of its group's running ones.
+    pub fn enter(&mut self, id: TaskId, queue: &mut Queue) {
+        self[id].node = Some(self.running.push(queue, id));
+        self.by_stamp.push(id.0, hash(self[id].task.envelope.stamp));
+    }
+
+    pub fn leave(&mut self, id: TaskId, queue: &mut Queue) {
+        if let Some(node) = self[id].node.take() {
+            self.running.remove(queue, node);
+            self.by_stamp.remove(id.0);
+        }
+    }
+
+    /// The running task that a frame is for.
+    pub fn find(&self, stamp: Stamp) -> Option<TaskId> {
+        self.by_stamp
+            .candidates(hash(stamp))
+            .map(TaskId)
+            .find(|&id| self[id].task.envelope.stamp == stamp)
+    }
+
     pub fn take(&mut self) -> TaskId {
         self.free.pop().unwrap_or_else(|| {
-            self.slots.push(Slot::default());
+            let mut slot = Slot::default();
+            slot.task.index = self.slots.len() as u32;
+            self.slots.push(slot);
+            self.running.reserve(self.slots.len());
             self.free.reserve(self.slots.len());
             self.woken.reserve(self.slots.len() - self.woken.len());
             TaskId(self.slots.len() - 1)
         })
-    }
-
-    /// The number of tasks that there have ever been at once.
-    pub fn capacity(&self) -> usize {
-        self.slots.len()
     }
 
     pub fn recycle(&mut self, id: TaskId) {
@@ -104,7 +144,7 @@ impl Tasks {
     }
 
     #[inline(always)]
-    pub fn recall(&self, key: Key) -> Option<TaskId> {
+    pub fn recent(&self, key: Key) -> Option<TaskId> {
         self.recent.iter().find(|(known, _)| *known == Some(key)).map(|&(_, id)| id)
     }
 
@@ -144,23 +184,27 @@ impl Tasks {
         Ok(())
     }
 
-    /// A task and its memory. `None` for a blocking call's outside of that call.
+    /// A running task and its memory.
+    pub fn open(&mut self, id: TaskId) -> (&mut Task, Buffers<'_>) {
+        self.open_with(id, None)
+    }
+
+    /// The same with a blocking call's input and output, which the task has not been given.
     #[inline(always)]
-    pub fn open<'a>(
+    pub fn open_with<'a>(
         &'a mut self,
         id: TaskId,
-        lent: &'a mut Lent<'_, '_>,
-    ) -> Option<(&'a mut Task, Buffers<'a>)> {
-        let Slot { task, is_blocking, vectors: [input, output], scratch, .. } =
-            &mut self.slots[id.0];
-        let buffers = match (is_blocking, lent) {
-            (false, _) => Buffers { input: input.read(), output: output.bytes(), scratch },
-            (true, Lent::Both(input, output)) => {
-                Buffers { input, output, scratch: &mut self.scratch }
-            }
-            (true, _) => return None,
+        slices: Option<(&'a [u8], &'a mut [u8])>,
+    ) -> (&'a mut Task, Buffers<'a>) {
+        let Slot { task, is_blocking, vectors, scratch, .. } = &mut self.slots[id.0];
+        let [input, output] = match slices {
+            Some((input, output)) => [std::ptr::from_ref(input).cast_mut(), output],
+            None => vectors.each_ref().map(Erased::bytes),
         };
-        Some((task, buffers))
+        let scratch = if *is_blocking { &mut self.scratch } else { scratch };
+        let scratch = std::ptr::slice_from_raw_parts_mut(scratch.as_mut_ptr(), scratch.len());
+        // SAFETY: the three are borrowed here, or are the task's own until it has ended.
+        (task, unsafe { Buffers::new([input, output, scratch]) })
     }
 
     pub fn wake(&mut self, id: TaskId) {
@@ -179,7 +223,9 @@ impl Tasks {
         self[id].is_woken = false;
     }
 
+    /// One that was woken again meanwhile is listed twice, and stays once.
     pub fn sweep(&mut self) {
-        self.woken.retain(|id| self.slots[id.0].is_woken);
+        self.woken.retain(|id| std::mem::take(&mut self.slots[id.0].is_woken));
+        self.woken.iter().for_each(|id| self.slots[id.0].is_woken = true);
     }
 }

@@ -1,21 +1,22 @@
-//! Transfers that began before this core had reached their round.
+//! The unexpected queue: transfers that began before this core had reached their round.
 
 use slab::Slab;
 
 use super::call::mix;
-use super::channel::Channel;
-use crate::memory::{Chains, Store, Stored};
+use crate::memory::{Chains, Cursor, Store, Stored};
 use crate::names::Peer;
-use crate::protocol::tagged::Cursor;
+use crate::transfer::Channel;
+use crate::transfer::{Protocol, cost};
 use crate::wire::collective::{Opening, Signature, Stamp};
 use crate::wire::frame::EAGER_MAX;
+use crate::wire::transfer::Rts;
 
 struct Early {
     stamp: Stamp,
     peer: Peer,
     signature: Signature,
-    /// The bytes, or the length that was offered.
-    body: Result<Stored, u64>,
+    /// The bytes, or their RTS.
+    body: Result<Stored, Rts>,
 }
 
 pub(super) struct Unexpected {
@@ -23,7 +24,7 @@ pub(super) struct Unexpected {
     /// By stamp and peer, and by stamp alone.
     by_peer: Chains,
     by_stamp: Chains,
-    store: Store,
+    pub store: Store,
     /// A kernel needs its operand in one piece.
     joined: Vec<u8>,
 }
@@ -35,12 +36,12 @@ fn hash(stamp: Stamp, peer: Option<Peer>) -> u32 {
 }
 
 impl Unexpected {
-    pub fn new(bytes: u64, reserve: usize) -> Unexpected {
+    pub fn new(reserve: usize) -> Unexpected {
         Unexpected {
             entries: Slab::with_capacity(reserve),
             by_peer: Chains::new(reserve),
             by_stamp: Chains::new(reserve),
-            store: Store::new(bytes),
+            store: Store::new(0),
             joined: Vec::with_capacity(EAGER_MAX),
         }
     }
@@ -48,10 +49,10 @@ impl Unexpected {
     pub fn put(&mut self, stamp: Stamp, peer: Peer, signature: Signature, opening: Opening<'_>) {
         let mut cursor = Cursor::default();
         let body = match opening {
-            Opening::Whole(bytes) => {
+            Opening::Eager(bytes) => {
                 Ok(self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out)))
             }
-            Opening::Offer(len) => Err(len),
+            Opening::Rts(rts) => Err(rts),
         };
         let entry = self.entries.insert(Early { stamp, peer, signature, body });
         self.by_peer.push(entry, hash(stamp, Some(peer)));
@@ -81,7 +82,7 @@ impl Unexpected {
         &mut self,
         stamp: Stamp,
         peer: Peer,
-        channel: &mut Channel,
+        channel: &mut Channel<'_>,
     ) -> Option<(Signature, Opening<'_>)> {
         if self.is_empty() {
             return None;
@@ -92,23 +93,23 @@ impl Unexpected {
         Some(self.remove(entry, channel))
     }
 
-    fn remove(&mut self, entry: usize, channel: &mut Channel) -> (Signature, Opening<'_>) {
+    fn remove(&mut self, entry: usize, channel: &mut Channel<'_>) -> (Signature, Opening<'_>) {
         self.by_peer.remove(entry);
         self.by_stamp.remove(entry);
         let Early { peer, signature, body, .. } = self.entries.remove(entry);
         match body {
             Ok(stored) => {
-                channel.free(peer, stored.len());
+                channel.free(peer, Protocol::Collective, cost(stored.len()));
                 self.joined.clear();
                 self.store.drain(stored, |piece| self.joined.extend_from_slice(piece));
-                (signature, Opening::Whole(&self.joined))
+                (signature, Opening::Eager(&self.joined))
             }
-            Err(len) => (signature, Opening::Offer(len)),
+            Err(rts) => (signature, Opening::Rts(rts)),
         }
     }
 
     /// Drops what belongs to calls that will never take it.
-    pub fn purge(&mut self, channel: &mut Channel, is_void: impl Fn(Stamp) -> bool) {
+    pub fn purge(&mut self, channel: &mut Channel<'_>, is_void: impl Fn(Stamp) -> bool) {
         if !self.is_empty() {
             let void = self.entries.iter().filter(|(_, early)| is_void(early.stamp));
             for entry in void.map(|(entry, _)| entry).collect::<Vec<_>>() {

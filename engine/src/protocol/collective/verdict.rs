@@ -16,7 +16,7 @@ impl Cause {
 
     /// A peer has gone.
     pub(super) fn of_departure(peer: Peer, table: &PeerTable) -> Cause {
-        let (rank, witness) = (table.rank(peer).0, table.rank(Peer::OWN).0);
+        let (rank, witness) = (table.rank(peer).0, table.job.own.0);
         match table.error(peer) {
             Error::PeerLeft { .. } => Cause::Left { rank },
             _ => Cause::Lost { rank, witness },
@@ -77,10 +77,11 @@ impl Cause {
 
 /// In this core's own words, if it has seen the loss itself.
 fn loss(rank: Rank, witness: u32, table: &PeerTable) -> String {
-    match table.find(rank).filter(|&peer| table.route(peer) == Route::Gone) {
+    match table.job.find(rank).filter(|&peer| table.route(peer) == Route::Gone) {
         Some(peer) => table.error(peer).to_string(),
         None => {
-            let host = table.directory.cards.get(rank.0 as usize).map_or("", |card| &card.host);
+            let host =
+                table.job.addresses.workers.get(rank.0 as usize).map_or("", |card| &card.host);
             format!("rank {rank} on {host} is lost, as rank {witness} found")
         }
     }

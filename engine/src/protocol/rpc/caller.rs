@@ -1,37 +1,41 @@
 //! The calling side: each call from its start until its answer has been collected.
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 
 use slab::Slab;
 
-use super::Failure;
-use super::lanes::{Bulk, Lanes, push};
+use super::lanes::{Lanes, Token};
 use super::names::{PeerId, Procedure};
 use crate::counters::{Counter, Counters};
-use crate::error::{Error, Result};
+use crate::error::{Error, Failure, Result};
+use crate::memory::{Memory, Node};
 use crate::names::Peer;
-use crate::protocol::tagged::MAX_REQUESTS;
+use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
-use crate::transport::Transport;
+use crate::transfer::{Channel, Ended, Interruption, Mode, Protocol, Sink, Source, Start};
+use crate::transport::{Peers, Urgency};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
+use crate::wire::transfer::{Rejection, Rts, TransferId};
 
 /// How many calls may be with one peer at once. Others wait here, which bounds what it must hold.
-pub(super) const WINDOW: usize = 128;
+pub(super) const WINDOW: u32 = 128;
 /// The bytes of a long request that its handler sees first.
-pub(super) const HEAD_LEN: usize = 256;
+const HEAD_LEN: usize = 256;
 
+/// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector,
+/// which no peer or device touches, so a cancelled transfer hands them back at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    Waiting,
-    Offered,
-    /// So many bytes have gone.
-    Sending(usize),
+    Queued(Node),
+    Sending(TransferId),
+    /// The peer does not have all of the request, and will not get it.
+    Unsent,
     /// The peer has all of it, so it may run.
     Sent,
-    /// A reply of this length is coming in.
-    Receiving(usize),
+    Receiving(TransferId),
     Ended,
 }
 
@@ -50,7 +54,7 @@ pub(crate) struct Terms {
     pub peer: PeerId,
     pub procedure: Procedure,
     pub deadline: Time,
-    pub heir: CompletionTarget,
+    pub target: CompletionTarget,
 }
 
 struct Call {
@@ -66,8 +70,8 @@ pub(super) struct Caller {
     calls: Slab<Call>,
     /// The high half of the next id.
     generation: u32,
-    /// No call's deadline is before this.
-    pub next_deadline: Time,
+    /// With ids. Those of calls that have ended are skipped.
+    deadlines: BinaryHeap<Reverse<(Time, u64)>>,
     /// Calls whose callbacks are due.
     pub ended: VecDeque<u64>,
     /// One-way calls that have not ended, and the first that failed, until that is reported.
@@ -79,12 +83,16 @@ pub(super) struct Caller {
     counters: Counters,
 }
 
+fn slot(id: u64) -> usize {
+    id as u32 as usize
+}
+
 impl Caller {
     pub fn new(longest_reply: usize, counters: &Counters) -> Caller {
         Caller {
             calls: Slab::new(),
             generation: 0,
-            next_deadline: Time::NEVER,
+            deadlines: BinaryHeap::new(),
             ended: VecDeque::new(),
             one_way: 0,
             one_way_failure: None,
@@ -108,41 +116,170 @@ impl Caller {
         id
     }
 
-    fn find(&mut self, id: u64) -> Option<&mut Call> {
-        self.calls.get_mut(id as u32 as usize).filter(|call| call.id == id)
+    /// A call that has not ended.
+    fn running(&mut self, id: u64) -> Option<&mut Call> {
+        self.calls.get_mut(slot(id)).filter(|call| call.id == id && call.stage != Stage::Ended)
     }
 
-    /// Adds a call under the last fresh id. One that `is_sent` has gone to its peer already.
-    pub fn add(&mut self, lanes: &mut Lanes, id: u64, terms: Terms, bytes: Vec<u8>, is_sent: bool) {
-        let (peer, stage) = (terms.peer, if is_sent { Stage::Sent } else { Stage::Waiting });
-        self.next_deadline = self.next_deadline.min(terms.deadline);
-        self.one_way += usize::from(terms.heir == CompletionTarget::Flush);
+    fn insert(&mut self, id: u64, terms: Terms, bytes: Vec<u8>, stage: Stage) {
+        if terms.deadline != Time::NEVER {
+            if self.deadlines.len() > 2 * self.calls.len() + 16 {
+                self.deadlines.retain(|&Reverse((_, id))| {
+                    self.calls.get(slot(id)).is_some_and(|call| call.id == id)
+                });
+            }
+            self.deadlines.push(Reverse((terms.deadline, id)));
+        }
+        self.one_way += usize::from(terms.target == CompletionTarget::Flush);
         self.calls.insert(Call { id, terms, stage, bytes, outcome: Ok(()) });
-        match lanes.find(peer) {
-            Ok(lane) if is_sent => lane.in_flight += 1,
+    }
+
+    /// Adds a call under the last fresh id, whose request has gone to its peer already.
+    pub fn add_sent(&mut self, lanes: &mut Lanes, id: u64, terms: Terms, bytes: Vec<u8>) {
+        lanes.lanes[terms.peer.peer()].in_flight += 1;
+        self.insert(id, terms, bytes, Stage::Sent);
+    }
+
+    /// Starts a call, and returns its id.
+    pub fn start(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        terms: Terms,
+        bytes: Vec<u8>,
+        urgency: Urgency,
+    ) -> u64 {
+        let (id, peer, len) = (self.fresh_id(), terms.peer, bytes.len().min(EAGER_MAX));
+        self.insert(id, terms, bytes, Stage::Unsent);
+        let is_next = |lane: &mut super::lanes::Lane| lane.in_flight < WINDOW;
+        match lanes.find(peer).map(is_next) {
+            Err(cause) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
             Ok(_) if self.calls.len() > MAX_REQUESTS => {
-                self.end(id, Err(Error::TooManyRequests { limit: MAX_REQUESTS }));
+                self.end(id, Err(Error::TooManyRequests { limit: MAX_REQUESTS }))
             }
-            Ok(lane) => {
-                lane.waiting.push_back(id);
-                lanes.wake(peer.peer());
+            Ok(true)
+                if channel.lets_pass(peer.peer(), Protocol::Rpc, len)
+                    && self.send(lanes, channel, slot(id), urgency) => {}
+            Ok(_) => {
+                let token = Token::Caller(slot(id)).owner().token;
+                self.calls[slot(id)].stage =
+                    Stage::Queued(channel.enqueue(peer.peer(), Protocol::Rpc, token));
+                lanes.lanes[peer.peer()].waiting += 1;
             }
-            Err(cause) => self.fail(id, Failure::Disconnected, cause),
+        }
+        id
+    }
+
+    /// Sends a request or its RTS. False if there is no room for it.
+    fn send(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        slot: usize,
+        urgency: Urgency,
+    ) -> bool {
+        let Call { id, terms, stage, bytes, .. } = &mut self.calls[slot];
+        let (peer, procedure, is_one_way) =
+            (terms.peer.peer(), terms.procedure.0, terms.target == CompletionTarget::Flush);
+        if let Some(&first) = bytes.first_chunk::<HEAD_LEN>().filter(|_| bytes.len() > EAGER_MAX) {
+            let (len, mut memory) = (bytes.len(), Memory::Vector(std::mem::take(bytes)));
+            let source = Source {
+                owner: Token::Caller(slot).owner(),
+                memory: &mut memory,
+                len,
+                mode: Mode::Streamed,
+                grain: 1,
+            };
+            let send_rts = |peers: &mut Peers, rts| {
+                peers.send_frame(
+                    peer,
+                    &Body::RequestRts { procedure, is_one_way, rts, first: &first }.encode(*id),
+                    urgency,
+                )
+            };
+            let Some(send) = channel.offer(peer, source, send_rts) else {
+                *bytes = memory.into_vector();
+                return false;
+            };
+            *stage = Stage::Sending(send);
+        } else if channel.peers.send_frame(
+            peer,
+            &Body::Request { procedure, is_one_way, bytes }.encode(*id),
+            urgency,
+        ) {
+            *stage = Stage::Sent;
+        } else {
+            return false;
+        }
+        lanes.lanes[peer].in_flight += 1;
+        true
+    }
+
+    /// Starts a queued call whose turn has come.
+    pub fn resume(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, slot: usize) -> Start {
+        let (peer, len) = (self.calls[slot].terms.peer.peer(), self.calls[slot].bytes.len());
+        if lanes.lanes[peer].in_flight >= WINDOW {
+            return Start::Blocked;
+        } else if !self.send(lanes, channel, slot, Urgency::Later) {
+            return Start::NoRoom;
+        }
+        lanes.lanes[peer].waiting -= 1;
+        Start::Sent(len.min(EAGER_MAX))
+    }
+
+    /// Takes back the bytes of a call whose transfer has ended.
+    pub fn on_transfer_ended(&mut self, slot: usize, Ended { result, memory, .. }: Ended) {
+        let call = &mut self.calls[slot];
+        let id = call.id;
+        call.bytes = memory.into_vector();
+        match (call.stage, result) {
+            (Stage::Sending(_), Ok(())) => call.stage = Stage::Sent,
+            (Stage::Sending(_), Err(_)) => call.stage = Stage::Unsent,
+            (_, Ok(())) => self.end(id, Ok(())),
+            (_, Err(Interruption::Aborted)) => {
+                self.end(id, Err(Failure::Aborted.error(true, None)))
+            }
+            // Whoever has cancelled it, or sees the peer go, says why.
+            (_, Err(_)) => call.stage = Stage::Sent,
+        }
+    }
+
+    /// Takes a call out of its queue or its transfer. That may show that it has ended.
+    fn recall(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
+        let Some(call) = self.running(id) else { return };
+        match call.stage {
+            Stage::Queued(node) => {
+                call.stage = Stage::Unsent;
+                lanes.lanes[call.terms.peer.peer()].waiting -= 1;
+                return channel.dequeue(call.terms.peer.peer(), Protocol::Rpc, node);
+            }
+            Stage::Sending(send) => channel.abandon_send(send),
+            Stage::Receiving(receive) => channel.cancel_receive(receive, Some(Rejection::GaveUp)),
+            Stage::Unsent | Stage::Sent | Stage::Ended => return,
+        }
+        if let Some(ended) = channel.transfers.take_ended(Token::Caller(slot(id)).owner()) {
+            self.on_transfer_ended(slot(id), ended);
         }
     }
 
     /// Fails a call that has not ended, by what this end knows of it.
-    fn fail(&mut self, id: u64, failure: Failure, cause: Option<Arc<str>>) {
-        let may_have_run = self
-            .find(id)
-            .is_some_and(|call| matches!(call.stage, Stage::Sent | Stage::Receiving(_)));
+    fn fail(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        id: u64,
+        failure: Failure,
+        cause: Option<Arc<str>>,
+    ) {
+        self.recall(lanes, channel, id);
+        let may_have_run = self.running(id).is_some_and(|call| call.stage == Stage::Sent);
         self.end(id, Err(failure.error(may_have_run, cause)));
     }
 
     fn end(&mut self, id: u64, outcome: Result<()>) {
-        let Some(call) = self.find(id) else { return };
+        let Some(call) = self.running(id) else { return };
         (call.stage, call.outcome) = (Stage::Ended, outcome);
-        match call.terms.heir {
+        match call.terms.target {
             CompletionTarget::Handle => {}
             CompletionTarget::Callback(_) => self.ended.push_back(id),
             CompletionTarget::Nobody => drop(self.collect(id)),
@@ -156,172 +293,131 @@ impl Caller {
     }
 
     pub fn has_ended(&self, id: u64) -> bool {
-        self.calls.get(id as u32 as usize).is_none_or(|call| call.stage == Stage::Ended)
+        self.calls.get(slot(id)).is_none_or(|call| call.stage == Stage::Ended)
     }
 
     /// Takes a call that has ended.
     pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
-        let Call { terms, outcome, bytes, .. } = self.calls.remove(id as u32 as usize);
-        (terms.heir, outcome, bytes)
+        let Call { terms, outcome, bytes, .. } = self.calls.remove(slot(id));
+        (terms.target, outcome, bytes)
     }
 
     /// Ends a call now, if it has not ended. The peer's answer to that frees its place.
-    pub fn give_up(&mut self, lanes: &mut Lanes, id: u64, failure: Failure) {
-        let Some(call) = self.find(id).filter(|call| call.stage != Stage::Ended) else { return };
-        let peer = call.terms.peer.peer();
-        match call.stage {
-            Stage::Waiting => {
-                let waiting = &mut lanes.lanes[peer].waiting;
-                waiting.iter().position(|&other| other == id).and_then(|at| waiting.remove(at));
-            }
-            _ => lanes.queue(peer, id, Body::Cancel),
+    pub fn give_up(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        id: u64,
+        failure: Failure,
+    ) {
+        let Some(call) = self.running(id) else { return };
+        if !matches!(call.stage, Stage::Queued(_) | Stage::Receiving(_)) {
+            channel.control(call.terms.peer.peer(), &Body::Cancel.encode(id));
         }
-        self.fail(id, failure, None);
+        self.fail(lanes, channel, id, failure, None);
     }
 
     /// Cancels a call that nobody will collect.
-    pub fn abandon(&mut self, lanes: &mut Lanes, id: u64) {
-        match self.find(id) {
+    pub fn abandon(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
+        match self.calls.get_mut(slot(id)).filter(|call| call.id == id) {
             Some(call) if call.stage == Stage::Ended => drop(self.collect(id)),
             Some(call) => {
-                call.terms.heir = CompletionTarget::Nobody;
-                self.give_up(lanes, id, Failure::Cancelled);
+                call.terms.target = CompletionTarget::Nobody;
+                self.give_up(lanes, channel, id, Failure::Cancelled);
             }
             None => {}
         }
     }
 
-    fn running(&self) -> impl Iterator<Item = &Call> {
-        self.calls.iter().map(|(_, call)| call).filter(|call| call.stage != Stage::Ended)
+    /// No call's deadline is before this.
+    #[inline(always)]
+    pub fn next_deadline(&self) -> Time {
+        self.deadlines.peek().map_or(Time::NEVER, |first| first.0.0)
     }
 
     /// Returns how many calls that ended.
     #[cold]
-    pub fn expire(&mut self, lanes: &mut Lanes, now: Time) -> usize {
-        let late = self.running().filter(|call| call.terms.deadline <= now).map(|call| call.id);
-        let late: Vec<_> = late.collect();
-        late.iter().for_each(|&id| self.give_up(lanes, id, Failure::TimedOut));
-        self.next_deadline =
-            self.running().map(|call| call.terms.deadline).min().unwrap_or(Time::NEVER);
-        late.len()
-    }
-
-    pub fn on_departure(&mut self, peer: Peer, cause: &Arc<str>) {
-        let theirs =
-            self.running().filter(|call| call.terms.peer.peer() == peer).map(|call| call.id);
-        for id in theirs.collect::<Vec<_>>() {
-            self.fail(id, Failure::Disconnected, Some(cause.clone()));
-        }
-    }
-
-    pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        self.running().map(|call| call.terms.peer.peer())
-    }
-
-    /// Sends the waiting calls that the window and the fabric have room for, and returns how many.
-    pub fn start_waiting(&mut self, lanes: &mut Lanes, peer: Peer, peers: &mut Transport) -> usize {
-        let (lane, mut count) = (&mut lanes.lanes[peer], 0);
-        while let Some(call) =
-            lane.waiting.front().filter(|_| lane.in_flight < WINDOW).and_then(|&id| self.find(id))
+    pub fn expire(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, now: Time) -> usize {
+        let mut count = 0;
+        while now >= self.next_deadline()
+            && let Some(Reverse((_, id))) = self.deadlines.pop()
         {
-            let (procedure, is_one_way, bytes) = (
-                call.terms.procedure.0,
-                call.terms.heir == CompletionTarget::Flush,
-                &call.bytes[..],
-            );
-            let (body, stage) = match bytes.len() <= EAGER_MAX {
-                true => (Body::Request { procedure, is_one_way, bytes }, Stage::Sent),
-                false => {
-                    let (len, head) = (bytes.len() as u64, &bytes[..HEAD_LEN]);
-                    (Body::Offer { procedure, is_one_way, len, head }, Stage::Offered)
-                }
-            };
-            if !push(peers, peer, call.id, body) {
-                break;
-            }
-            call.stage = stage;
-            lane.waiting.pop_front();
-            lane.in_flight += 1;
-            count += 1;
+            count += usize::from(self.running(id).is_some());
+            self.give_up(lanes, channel, id, Failure::TimedOut);
         }
         count
     }
 
-    /// Offers `send` the rest of a long request, and returns how much of it that took.
-    pub fn send_piece(&mut self, id: u64, send: impl FnOnce(&[u8]) -> usize) -> Option<usize> {
-        let call = self.find(id)?;
-        let Stage::Sending(before) = call.stage else { return None };
-        let sent = before + send(&call.bytes[before..]);
-        call.stage = if sent == call.bytes.len() { Stage::Sent } else { Stage::Sending(sent) };
-        Some(sent - before)
+    /// Fails the calls to peers that have gone.
+    pub fn on_departures(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>) {
+        let theirs =
+            Vec::from_iter(self.open().filter(|&(_, peer)| channel.peers.table.is_gone(peer)));
+        for (id, peer) in theirs {
+            let cause = channel.peers.table.close_reason(peer).1;
+            self.fail(lanes, channel, id, Failure::Disconnected, Some(cause));
+        }
     }
 
-    /// `None` if the frame is impossible. One for a call that was given up is merely late.
-    pub fn on_frame(
+    /// The calls that have not ended, with their peers.
+    pub fn open(&self) -> impl Iterator<Item = (u64, Peer)> {
+        let open = self.calls.iter().filter(|(_, call)| call.stage != Stage::Ended);
+        open.map(|(_, call)| (call.id, call.terms.peer.peer()))
+    }
+
+    /// Takes the frame that ends a call at its peer. `None` if that is impossible. One for a call
+    /// that was given up is merely late.
+    pub fn on_answer(
         &mut self,
         lanes: &mut Lanes,
-        peer: PeerId,
-        id: u64,
-        body: Body<'_>,
+        channel: &mut Channel<'_>,
+        (peer, id): (PeerId, u64),
+        answer: Body<'_>,
     ) -> Option<()> {
-        let longest = self.longest_reply;
-        let call =
-            self.find(id).filter(|call| call.terms.peer == peer && call.stage != Stage::Ended);
-        let outcome = match (body, call.map(|call| (call.stage, call))) {
-            (Body::Accept, Some((Stage::Offered, call))) => {
-                call.stage = Stage::Sending(HEAD_LEN);
-                lanes.lanes[peer.peer()].bulk.push_back(Bulk::Request(id));
-                lanes.wake(peer.peer());
-                return Some(());
-            }
-            (Body::ReplyOffer(len), Some((Stage::Sent, call))) => {
-                call.bytes.clear();
-                match usize::try_from(len).ok().filter(|&len| len <= longest) {
-                    Some(len) if call.bytes.try_reserve_exact(len).is_ok() => {
-                        call.stage = Stage::Receiving(len);
-                        lanes.queue(peer.peer(), id, Body::ReplyAccept);
-                    }
-                    Some(_) => self.give_up(lanes, id, Failure::Overloaded),
-                    None => {
-                        lanes.queue(peer.peer(), id, Body::Cancel);
-                        let cause = format!(
-                            "the reply has {len} bytes, and SPINWIRE_CALL_MEMORY here is {longest}"
-                        );
-                        self.fail(id, Failure::TooLarge, Some(cause.into()));
-                    }
-                }
-                return Some(());
-            }
-            (Body::ReplyPiece(bytes), Some((Stage::Receiving(len), call))) => {
-                (bytes.len() <= len - call.bytes.len())
-                    .then(|| call.bytes.extend_from_slice(bytes))?;
-                return Some(());
-            }
-            (Body::Accept | Body::ReplyOffer(_) | Body::ReplyPiece(_), None) => return Some(()),
-            (Body::Reply(bytes), Some((Stage::Sent, call))) => {
-                call.bytes.clear();
-                call.bytes.extend_from_slice(bytes);
-                Some(Ok(()))
-            }
-            (Body::Reply([]), Some((Stage::Receiving(len), call))) if call.bytes.len() == len => {
-                Some(Ok(()))
-            }
-            (Body::Failure { kind, code }, Some(_)) => {
-                let (failure, has_run) = Failure::decode(kind, code);
-                Some(Err(failure.error(has_run, None)))
-            }
-            (Body::Reply(_) | Body::Failure { .. }, None) => None,
-            _ => return None,
-        };
         let lane = &mut lanes.lanes[peer.peer()];
         lane.in_flight = lane.in_flight.checked_sub(1)?;
-        if !lane.waiting.is_empty() {
-            lanes.wake(peer.peer());
-        }
-        match outcome {
-            Some(outcome) => self.end(id, outcome),
-            None => self.counters.bump(Counter::LateReplies),
+        channel.unblock(peer.peer(), Protocol::Rpc);
+        let Some(call) = self.running(id).filter(|call| call.terms.peer == peer) else {
+            if let Body::ReplyRts(rts) = answer {
+                channel.reject(peer.peer(), rts.send, Rejection::GaveUp);
+            }
+            self.counters.bump(Counter::LateReplies);
+            return Some(());
+        };
+        match (answer, call.stage) {
+            (Body::Reply(bytes), Stage::Sent) => {
+                bytes.clone_into(&mut call.bytes);
+                self.end(id, Ok(()));
+            }
+            (Body::ReplyRts(rts), Stage::Sent) => self.accept(channel, id, rts),
+            (Body::Failure { kind, code }, Stage::Sending(_) | Stage::Unsent | Stage::Sent) => {
+                let (failure, has_run) = Failure::decode(kind, code);
+                self.recall(lanes, channel, id);
+                self.end(id, Err(failure.error(has_run, None)));
+            }
+            _ => return None,
         }
         Some(())
+    }
+
+    fn accept(&mut self, channel: &mut Channel<'_>, id: u64, rts: Rts) {
+        let (call, longest, len) = (&mut self.calls[slot(id)], self.longest_reply, rts.len);
+        let peer = call.terms.peer.peer();
+        call.bytes.clear();
+        let error = if len > longest {
+            let cause =
+                format!("the reply has {len} bytes, and SPINWIRE_CALL_MEMORY here is {longest}");
+            Failure::TooLarge.error(true, Some(cause.into()))
+        } else if call.bytes.try_reserve_exact(len).is_err() {
+            Failure::Overloaded.error(true, None)
+        } else {
+            let sink = Sink::streamed(
+                Token::Caller(slot(id)).owner(),
+                Memory::Vector(std::mem::take(&mut call.bytes)),
+                None,
+            );
+            return call.stage = Stage::Receiving(channel.accept(peer, rts, sink));
+        };
+        channel.reject(peer, rts.send, Rejection::GaveUp);
+        self.end(id, Err(error));
     }
 }

@@ -1,5 +1,5 @@
 //! The program's handlers and callbacks, and running them. They stay with the core, which lends
-//! them to a turn, so the housekeeper never has them.
+//! them to the loop, so the progress thread never has them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,11 +8,13 @@ use slab::Slab;
 use super::Calls;
 use super::Failure;
 use super::caller::CompletionTarget;
-use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Place};
+use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Request};
 use super::names::{PeerEvent, Procedure};
-use super::server::{CallId, Served, Stage};
+use super::server::{CallId, Served, Stage, answer};
 use crate::counters::Counter;
-use crate::transport::shm::SendRings;
+use crate::memory::Memory;
+use crate::transfer::Channel;
+use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
 
@@ -61,47 +63,54 @@ impl Handlers {
         self.table.is_empty()
     }
 
-    pub fn context<'a>(
-        &'a mut self,
-        calls: &'a mut Calls,
-        outlets: Option<&'a mut SendRings>,
-    ) -> Context<'a> {
-        Context { calls, callbacks: &mut self.callbacks, outlets }
+    /// What it packs waits for a flush.
+    pub fn context<'a>(&'a mut self, calls: &'a mut Calls, channel: Channel<'a>) -> Context<'a> {
+        Context { calls, callbacks: &mut self.callbacks, channel, urgency: Urgency::Later }
     }
 
     /// Runs a request. With `is_open`, the server has a record of it.
     #[inline(always)]
     pub(super) fn run(
         &mut self,
-        (calls, outlets): (&mut Calls, Option<&mut SendRings>),
+        (calls, mut channel, urgency): (&mut Calls, Channel<'_>, Urgency),
         (call, is_open): (CallId, bool),
         (procedure, is_one_way): (Procedure, bool),
-        request: Place<'_>,
+        request: Request<'_>,
     ) {
         let mut is_settled = false;
         let outcome = find(&mut self.table, procedure).map(|handler| {
             calls.server.counters.bump(Counter::CallsServed);
-            let context = Context { calls: &mut *calls, callbacks: &mut self.callbacks, outlets };
+            let context = Context {
+                calls: &mut *calls,
+                callbacks: &mut self.callbacks,
+                channel: channel.reborrow(),
+                urgency,
+            };
             let call =
                 Call { context, call, procedure, is_one_way, is_open, is_settled: &mut is_settled };
             guarded(|| handler.handle(Bytes(request), call))
         });
         if !(is_settled && outcome == Ok(Ok(()))) {
-            conclude(calls, call, (is_settled, is_one_way), outcome);
+            conclude(calls, channel, call, (is_settled, is_one_way), outcome);
         }
     }
 
     /// Runs all that has been waiting for the program, and returns how much that was.
     #[inline(never)]
-    pub(super) fn catch_up(&mut self, calls: &mut Calls) -> usize {
+    pub(super) fn catch_up(&mut self, calls: &mut Calls, channel: &mut Channel<'_>) -> usize {
         let mut count = 0;
         while let Some(event) = calls.lanes.events.as_mut().and_then(|events| events.pop_front()) {
-            let context = &mut Context { calls, callbacks: &mut self.callbacks, outlets: None };
+            let context = &mut Context {
+                calls,
+                callbacks: &mut self.callbacks,
+                channel: channel.reborrow(),
+                urgency: Urgency::Later,
+            };
             let _ = guarded(|| self.listener.as_mut().map(|listener| listener(event, context)));
             count += 1;
         }
         while let Some(call) = calls.server.backlog.pop_front() {
-            self.take_up(calls, call);
+            self.take_up(calls, channel, call);
             count += 1;
         }
         // One that fails at once and starts another must not keep the core here.
@@ -110,7 +119,10 @@ impl Handlers {
             if let Some((CompletionTarget::Callback(number), outcome, bytes)) = ended {
                 let callback = self.callbacks.remove(number);
                 let _ = guarded(|| {
-                    callback.run(outcome.map(|()| bytes.into()), &mut self.context(calls, None))
+                    callback.run(
+                        outcome.map(|()| bytes.into()),
+                        &mut self.context(calls, channel.reborrow()),
+                    )
                 });
                 count += 1;
             }
@@ -118,48 +130,55 @@ impl Handlers {
         count
     }
 
-    fn take_up(&mut self, calls: &mut Calls, call: CallId) {
+    fn take_up(&mut self, calls: &mut Calls, channel: &mut Channel<'_>, call: CallId) {
         // A caller that uses an id again after cancelling has it in the backlog twice.
         let waits = |served: &&mut Served| matches!(served.stage, Stage::Offered(_) | Stage::Ready);
         let Some(served) = calls.server.open.get_mut(&call).filter(waits) else { return };
-        let (terms, mut bytes) =
-            ((served.procedure, served.is_one_way), std::mem::take(&mut served.bytes));
-        let Stage::Offered(len) = served.stage else {
-            served.stage = Stage::Running;
-            let request = match served.given.take() {
-                Some((buffer, _)) => Place::Given(buffer),
-                None if bytes.len() > EAGER_MAX => Place::Long(&mut bytes),
-                None => Place::Short(&bytes),
-            };
-            self.run((calls, None), (call, true), terms, request);
-            return calls.server.spare.put(bytes);
+        let terms = (served.procedure, served.is_one_way);
+        let (mut bytes, given) = match std::mem::take(&mut served.memory) {
+            Memory::One(buffer) => (Vec::new(), Some(buffer)),
+            other => (other.into_vector(), None),
         };
-        let head = Head { bytes: &bytes, len, peer: call.peer, call };
-        let admitted = find(&mut self.table, terms.0).and_then(|handler| {
-            match guarded(|| handler.admit(&head))??.try_into_vec() {
-                Ok(room) => {
-                    served.bytes =
-                        if room.capacity() > 0 { room } else { calls.server.spare.long(len) };
-                    served.bytes.clear();
-                    served.bytes.try_reserve_exact(len).map_err(|_| Failure::Overloaded)
-                }
-                Err(room) if room.len() < len => Err(Failure::TooLarge),
-                Err(mut room) => {
-                    room.truncate(len);
-                    served.given = Some((room, 0));
-                    Ok(())
-                }
+        if let Stage::Offered(rts) = served.stage {
+            let head = Head { bytes: &bytes, len: rts.len, peer: call.peer, call };
+            match self.admit(calls, terms.0, &head) {
+                Ok(memory) => calls.server.accept(channel, call, rts, memory),
+                Err(failure) => calls.server.fail(&mut calls.lanes, channel, call, failure),
             }
-        });
-        match admitted {
-            Ok(()) => {
-                served.stage = Stage::Receiving(len);
-                served.append(&bytes, len);
-                calls.lanes.queue(call.peer.peer(), call.id, Body::Accept);
-            }
-            Err(failure) => calls.server.fail(&mut calls.lanes, call, failure),
+        } else {
+            served.stage = Stage::Running;
+            let request = match given {
+                Some(buffer) => Request::Given(buffer),
+                None if bytes.len() > EAGER_MAX => Request::Long(&mut bytes),
+                None => Request::Short(&bytes),
+            };
+            self.run((calls, channel.reborrow(), Urgency::Later), (call, true), terms, request);
         }
         calls.server.spare.put(bytes);
+    }
+
+    /// The memory that a handler gives for a long request.
+    fn admit(
+        &mut self,
+        calls: &mut Calls,
+        procedure: Procedure,
+        head: &Head<'_>,
+    ) -> Result<Memory, Failure> {
+        let handler = find(&mut self.table, procedure)?;
+        match guarded(|| handler.admit(head))??.try_into_vec() {
+            Ok(room) => {
+                let mut room =
+                    if room.capacity() > 0 { room } else { calls.server.spare.long(head.len) };
+                room.clear();
+                room.try_reserve_exact(head.len).map_err(|_| Failure::Overloaded)?;
+                Ok(Memory::Vector(room))
+            }
+            Err(room) if room.len() < head.len => Err(Failure::TooLarge),
+            Err(mut room) => {
+                room.truncate(head.len);
+                Ok(Memory::One(room))
+            }
+        }
     }
 }
 
@@ -167,22 +186,25 @@ impl Handlers {
 #[cold]
 fn conclude(
     calls: &mut Calls,
+    mut channel: Channel<'_>,
     call: CallId,
     (is_settled, is_one_way): (bool, bool),
     outcome: Result<Result<(), Failure>, Failure>,
 ) {
-    let Calls { server, lanes, .. } = calls;
+    let (Calls { server, lanes, .. }, channel) = (calls, &mut channel);
     if is_settled {
         // What it deferred has gone with its stack.
         if server.is_running(call) {
-            server.fail(lanes, call, Failure::Panicked);
+            server.fail(lanes, channel, call, Failure::Panicked);
         }
         return;
     }
-    server.close(call);
+    server.close(channel, call);
     match outcome {
-        Err(unknown) => server.refuse(lanes, call, unknown, false),
-        Ok(Ok(())) if is_one_way => lanes.answer(call.peer, call.id, Body::Reply(&[])),
-        Ok(ran) => server.refuse(lanes, call, ran.err().unwrap_or(Failure::Unanswered), true),
+        Err(unknown) => server.refuse(lanes, channel, call, unknown, false),
+        Ok(Ok(())) if is_one_way => answer(lanes, channel, call, Body::Reply(&[]), Urgency::Later),
+        Ok(ran) => {
+            server.refuse(lanes, channel, call, ran.err().unwrap_or(Failure::Unanswered), true)
+        }
     }
 }

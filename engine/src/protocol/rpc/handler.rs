@@ -12,12 +12,12 @@ use super::Calls;
 use super::Failure;
 use super::caller::{CompletionTarget, Terms};
 use super::names::{PeerId, Procedure};
-use super::orphans::{Orphan, Orphans};
 use super::server::{CallId, Reply, Stage};
 use crate::error::Result;
-use crate::memory::{Buffer, SharedBuffer};
+use crate::memory::{Buffer, DropQueue, SharedBuffer};
 use crate::time::{Time, nanos};
-use crate::transport::shm::SendRings;
+use crate::transfer::Channel;
+use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
 
@@ -59,10 +59,10 @@ pub struct Head<'a> {
 
 /// A request, which is used like a slice. A short one usually lies where the fabric put it.
 #[derive(Debug)]
-pub struct Bytes<'a>(pub(super) Place<'a>);
+pub struct Bytes<'a>(pub(super) Request<'a>);
 
 #[derive(Debug)]
-pub(super) enum Place<'a> {
+pub(super) enum Request<'a> {
     Short(&'a [u8]),
     /// The buffer is used again, unless the handler takes it.
     Long(&'a mut Vec<u8>),
@@ -73,9 +73,9 @@ impl Bytes<'_> {
     /// Keeps it past the handler's return. Only a short one is copied.
     pub fn into_buffer(self) -> Buffer {
         match self.0 {
-            Place::Short(bytes) => bytes.to_vec().into(),
-            Place::Long(bytes) => std::mem::take(bytes).into(),
-            Place::Given(buffer) => buffer,
+            Request::Short(bytes) => bytes.to_vec().into(),
+            Request::Long(bytes) => std::mem::take(bytes).into(),
+            Request::Given(buffer) => buffer,
         }
     }
 }
@@ -86,9 +86,9 @@ impl Deref for Bytes<'_> {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Place::Short(bytes) => bytes,
-            Place::Long(bytes) => bytes,
-            Place::Given(buffer) => buffer,
+            Request::Short(bytes) => bytes,
+            Request::Long(bytes) => bytes,
+            Request::Given(buffer) => buffer,
         }
     }
 }
@@ -123,7 +123,9 @@ impl Callback {
 pub struct Context<'a> {
     pub(super) calls: &'a mut Calls,
     pub(super) callbacks: &'a mut Slab<Callback>,
-    pub(super) outlets: Option<&'a mut SendRings>,
+    pub(super) channel: Channel<'a>,
+    /// That of the frames that it sends.
+    pub(super) urgency: Urgency,
 }
 
 impl Context<'_> {
@@ -150,7 +152,12 @@ impl Context<'_> {
     /// Fails a deferred call.
     pub fn fail(&mut self, deferred: Deferred, failure: Failure) {
         if let Some(call) = deferred.redeem(self.calls) {
-            self.calls.server.fail(&mut self.calls.lanes, call, failure.passed_on());
+            self.calls.server.fail(
+                &mut self.calls.lanes,
+                &mut self.channel,
+                call,
+                failure.passed_on(),
+            );
         }
     }
 
@@ -158,8 +165,8 @@ impl Context<'_> {
     pub fn refuse(&mut self, deferred: Deferred, failure: Failure) {
         let call = deferred.redeem(self.calls);
         let Calls { server, lanes, .. } = self.calls;
-        if let Some(call) = call.filter(|&call| server.close(call).is_some()) {
-            server.refuse(lanes, call, failure.passed_on(), false);
+        if let Some(call) = call.filter(|&call| server.close(&mut self.channel, call).is_some()) {
+            server.refuse(lanes, &mut self.channel, call, failure.passed_on(), false);
         }
     }
 
@@ -171,8 +178,13 @@ impl Context<'_> {
     /// Gives up on a long request whose handler has not been started.
     pub fn abort(&mut self, call: CallId) {
         let stage = self.calls.server.open.get(&call).map(|served| served.stage);
-        if matches!(stage, Some(Stage::Receiving(_) | Stage::Ready)) {
-            self.calls.server.fail(&mut self.calls.lanes, call, Failure::Aborted);
+        if matches!(stage, Some(Stage::Receiving(..) | Stage::Ready)) {
+            self.calls.server.fail(
+                &mut self.calls.lanes,
+                &mut self.channel,
+                call,
+                Failure::Aborted,
+            );
         }
     }
 
@@ -196,23 +208,40 @@ impl Context<'_> {
         timeout: Option<Duration>,
         then: Callback,
     ) -> Started {
-        let deadline = timeout.map_or(Time::NEVER, |timeout| (self.calls.clock)() + nanos(timeout));
-        let heir = CompletionTarget::Callback(self.callbacks.insert(then));
+        let deadline =
+            timeout.map_or(Time::NEVER, |timeout| self.channel.peers.now() + nanos(timeout));
+        let target = CompletionTarget::Callback(self.callbacks.insert(then));
         Started {
             peer,
-            id: self.calls.start(Terms { peer, procedure, deadline, heir }, request.into_vec()),
+            id: self.calls.start(
+                &mut self.channel,
+                Terms { peer, procedure, deadline, target },
+                request.into_vec(),
+                self.urgency,
+            ),
         }
     }
 
     /// Gives up a call that has not ended. Its callback gets [`Failure::Cancelled`].
     pub fn cancel(&mut self, call: Started) {
         if self.calls.lanes.find(call.peer).is_ok() {
-            self.calls.caller.give_up(&mut self.calls.lanes, call.id, Failure::Cancelled);
+            self.calls.caller.give_up(
+                &mut self.calls.lanes,
+                &mut self.channel,
+                call.id,
+                Failure::Cancelled,
+            );
         }
     }
 
     fn answer(&mut self, call: CallId, reply: Reply<'_>) {
-        self.calls.server.reply((&mut self.calls.lanes, self.outlets.as_deref_mut()), call, reply);
+        self.calls.server.reply(
+            &mut self.calls.lanes,
+            &mut self.channel,
+            call,
+            reply,
+            self.urgency,
+        );
     }
 }
 
@@ -250,9 +279,9 @@ impl<'a> Call<'a> {
             return self.answer(Reply::Borrowed(bytes));
         }
         *self.is_settled = true;
-        let (Context { calls, outlets, .. }, bytes) =
+        let (Context { mut channel, urgency, .. }, bytes) =
             (self.context, if self.is_one_way { &[] } else { bytes });
-        calls.lanes.send(outlets, self.call.peer.peer(), self.call.id, Body::Reply(bytes));
+        channel.reply(self.call.peer.peer(), &Body::Reply(bytes).encode(self.call.id), urgency);
     }
 
     /// Like [`Call::reply`], and does not copy a long reply.
@@ -298,7 +327,7 @@ impl<'a> Call<'a> {
     pub fn defer(mut self) -> (Deferred, Context<'a>) {
         self.open();
         (
-            Deferred { call: self.call, orphans: Some(self.context.calls.orphans.clone()) },
+            Deferred { call: self.call, unanswered: Some(self.context.calls.unanswered.clone()) },
             self.context,
         )
     }
@@ -332,19 +361,21 @@ impl<'a> Call<'a> {
 #[must_use = "its caller is waiting"]
 pub struct Deferred {
     call: CallId,
-    orphans: Option<Arc<Orphans>>,
+    unanswered: Option<Arc<DropQueue<CallId>>>,
 }
 
 impl Deferred {
     /// On another core, it is dropped instead.
     fn redeem(mut self, calls: &Calls) -> Option<CallId> {
-        self.orphans.take_if(|orphans| Arc::ptr_eq(orphans, &calls.orphans)).map(|_| self.call)
+        self.unanswered
+            .take_if(|unanswered| Arc::ptr_eq(unanswered, &calls.unanswered))
+            .map(|_| self.call)
     }
 }
 
 impl Drop for Deferred {
     fn drop(&mut self) {
-        self.orphans.iter().for_each(|orphans| orphans.add(Orphan::Served(self.call)));
+        self.unanswered.iter().for_each(|unanswered| unanswered.add(self.call));
     }
 }
 

@@ -1,269 +1,241 @@
-//! Calls and replies, as a step function. Its public face is [`crate::rpc`].
+//! Calls and replies. Its public face is [`crate::rpc`].
 //!
-//! The `caller` and the `server` share each peer's lane. A request that finds the program's
-//! handlers lent to its turn runs where it lies; any other waits in the server's backlog.
+//! A request that arrives while the program's handlers are at hand runs where it lies. Any other
+//! waits in the server's backlog.
 
 mod caller;
 mod dispatch;
 mod handler;
 mod lanes;
 mod names;
-mod orphans;
 mod server;
 mod spare;
 
 use std::sync::Arc;
 use std::task::Waker;
 
-pub use crate::error::Failure;
 pub(crate) use caller::{CompletionTarget, Terms};
 pub(crate) use dispatch::Handlers;
 pub(crate) use handler::Callback;
-pub use handler::Standing;
-pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Started};
+pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Standing, Started};
 pub use names::{PeerEvent, PeerId, Procedure};
-pub(crate) use orphans::{Orphan, Orphans};
 pub use server::CallId;
 
+use self::caller::{Caller, WINDOW};
+use self::handler::Request;
+use self::lanes::{Lanes, Token};
+use self::server::{Reply, Server, Stage, answer};
 use crate::counters::Counters;
+pub use crate::error::Failure;
 use crate::error::Result;
+use crate::memory::{DropQueue, copy};
 use crate::names::Peer;
 use crate::time::Time;
-use crate::transport::net::driver::BATCH;
-use crate::transport::shm::SendRings;
-use crate::transport::{Route, Shm, Transport};
-use crate::wire::frame::EAGER_MAX;
-use crate::wire::rpc::{Body, Raw};
-use caller::{Caller, WINDOW};
-use handler::Place;
-use lanes::{Bulk, Lanes, publish, push};
-use server::{Reply, Server, Stage};
+use crate::transfer::{Channel, Protocol, Start, Transfers};
+use crate::transport::{Departure, Peers, Transport, Urgency};
+use crate::wire::frame::{EAGER_MAX, Frame};
+use crate::wire::rpc::Body;
 
 /// More frames than this wait only for a peer that ignores its window.
-const MOST_QUEUED: usize = 4 * WINDOW * EAGER_MAX;
+const MOST_QUEUED: usize = 4 * WINDOW as usize * EAGER_MAX;
 
 pub(crate) struct Calls {
     lanes: Lanes,
     caller: Caller,
     server: Server,
-    pub orphans: Arc<Orphans>,
-    /// For a time-out that a handler gives, since the last turn may be long ago.
-    clock: Box<dyn Fn() -> Time + Send>,
+    /// Deferred calls that were dropped without an answer.
+    unanswered: Arc<DropQueue<CallId>>,
+}
+
+/// How far [`Calls::try_call`] got.
+pub(crate) enum FastCall {
+    Done,
+    Started(u64),
+    NotStarted,
 }
 
 impl Calls {
     /// `memory` bounds what is held for other cores' calls, and `waker` wakes this one.
-    pub fn new(
-        memory: usize,
-        waker: Waker,
-        clock: Box<dyn Fn() -> Time + Send>,
-        counters: &Counters,
-    ) -> Calls {
+    pub fn new(memory: usize, waker: Waker, counters: &Counters) -> Calls {
         Calls {
             lanes: Lanes::default(),
             caller: Caller::new(memory, counters),
             server: Server::new(memory, counters),
-            orphans: Orphans::new(waker),
-            clock,
+            unanswered: DropQueue::new(waker),
         }
     }
 
-    /// Takes in a frame. `None` if it is impossible.
+    /// Takes in a frame. `None` if it is impossible. `urgency` is that of what a handler sends.
     #[inline(always)]
     pub fn on_frame(
         &mut self,
+        channel: &mut Channel<'_>,
         peer: Peer,
-        raw: Raw<'_>,
+        frame: Frame<'_>,
         handlers: Option<&mut Handlers>,
-        outlets: Option<&mut SendRings>,
+        urgency: Urgency,
     ) -> Option<()> {
-        let call = CallId { peer: self.lanes.open(peer), id: raw.id };
-        match (raw.parse()?, handlers) {
+        let (id, body) = Body::parse(frame)?;
+        let call = CallId { peer: self.lanes.open(peer), id };
+        match (body, handlers) {
             (Body::Request { procedure, is_one_way, bytes }, Some(handlers))
                 if procedure != Procedure::PING.0
                     && !self.is_behind()
-                    && self.server.refusal(&self.lanes, 0).is_none() =>
+                    && !self.server.open.contains_key(&call)
+                    && self.server.refusal(channel.transfers, 0).is_none() =>
             {
+                let terms = (Procedure(procedure), is_one_way);
                 handlers.run(
-                    (self, outlets),
+                    (self, channel.reborrow(), urgency),
                     (call, false),
-                    (Procedure(procedure), is_one_way),
-                    Place::Short(bytes),
+                    terms,
+                    Request::Short(bytes),
                 );
                 Some(())
             }
-            _ => self.on_other(call, raw),
+            _ => self.on_other(channel.reborrow(), call, frame),
         }
     }
 
     #[inline(never)]
-    fn on_other(&mut self, call: CallId, raw: Raw<'_>) -> Option<()> {
-        let (Calls { lanes, caller, server, .. }, body) = (self, raw.parse()?);
+    fn on_other(&mut self, mut channel: Channel<'_>, call: CallId, frame: Frame<'_>) -> Option<()> {
+        let (channel, body) = (&mut channel, Body::parse(frame)?.1);
+        self.end_transfers(channel);
+        let Calls { lanes, caller, server, .. } = self;
         let (terms, stage, len, bytes) = match body {
             Body::Request { procedure, is_one_way, bytes } => {
                 ((procedure, is_one_way), Stage::Ready, 0, bytes)
             }
-            Body::Offer { procedure, is_one_way, len, head } => {
-                let len = usize::try_from(len).unwrap_or(usize::MAX);
-                ((procedure, is_one_way), Stage::Offered(len), len, head)
+            Body::RequestRts { procedure, is_one_way, rts, first } => {
+                ((procedure, is_one_way), Stage::Offered(rts), rts.len, first)
             }
-            Body::Piece(_) | Body::ReplyAccept | Body::Cancel => {
-                return server.on_frame(lanes, call, body);
+            Body::Cancel => {
+                server.fail(lanes, channel, call, Failure::Cancelled);
+                return Some(());
             }
-            _ => return caller.on_frame(lanes, call.peer, call.id, body),
+            _ => return caller.on_answer(lanes, channel, (call.peer, call.id), body),
         };
-        if server.open.contains_key(&call) || lanes.lanes[call.peer.peer()].queued() > MOST_QUEUED {
+        if server.open.contains_key(&call)
+            || channel.transfers.queued_bytes_for(call.peer.peer()) > MOST_QUEUED
+        {
             return None;
         }
-        match server.refusal(lanes, len) {
+        match server.refusal(channel.transfers, len) {
             _ if terms.0 == Procedure::PING.0 && stage == Stage::Ready => {
-                lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
+                answer(lanes, channel, call, Body::Reply(&[]), Urgency::Later)
             }
-            Some(failure) => server.refuse(lanes, call, failure, false),
+            Some(failure) => server.refuse(lanes, channel, call, failure, false),
             None => server.keep(call, (Procedure(terms.0), terms.1), stage, bytes),
         }
         Some(())
     }
 
     /// Whether something waits for the program that a new request must not overtake.
-    #[inline]
+    #[inline(always)]
     fn is_behind(&self) -> bool {
         !self.server.backlog.is_empty()
             || self.lanes.events.as_ref().is_some_and(|events| !events.is_empty())
     }
 
-    /// Runs what waits for `handlers`, ends what is overdue or has lost its peer, and packs what
-    /// is due. Returns how much there was to do.
-    #[inline]
-    pub fn advance(
-        &mut self,
-        now: Time,
-        peers: &mut Transport,
-        handlers: Option<&mut Handlers>,
-    ) -> usize {
-        let mut work = 0;
-        if !peers.table.farewells.is_empty()
-            || self.orphans.has_any()
-            || now >= self.caller.next_deadline
-        {
-            work += self.tidy(now, peers);
+    /// Starts a queued call whose turn has come.
+    pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
+        match Token::of(token) {
+            Token::Caller(slot) => self.caller.resume(&mut self.lanes, channel, slot),
+            Token::Server(_) => Start::Sent(0),
         }
-        if let Some(handlers) =
-            handlers.filter(|_| self.is_behind() || !self.caller.ended.is_empty())
-        {
-            work += handlers.catch_up(self);
-        }
-        if !self.is_idle() {
-            work += self.pack(peers);
-        }
-        work
     }
 
-    #[cold]
-    fn tidy(&mut self, now: Time, peers: &mut Transport) -> usize {
-        let (farewells, orphans) = (peers.table.take_farewells(), self.orphans.take());
-        for &peer in &farewells {
-            let (is_lost, reason) = peers.table.obituary(peer);
-            self.caller.on_departure(peer, &reason);
-            self.server.on_departure(peer);
-            self.lanes.close(peer, is_lost, reason);
-        }
-        for &orphan in &orphans {
-            match orphan {
-                Orphan::Made(id) => self.abandon(id),
-                Orphan::Served(call)
-                    if self.server.open.get(&call).is_some_and(|served| served.is_one_way) =>
-                {
-                    self.server.reply((&mut self.lanes, None), call, Reply::Borrowed(&[]))
-                }
-                Orphan::Served(call) => {
-                    self.server.fail(&mut self.lanes, call, Failure::Unanswered)
+    /// Ends what is overdue or was dropped, and runs what waits for `handlers`. Returns how much
+    /// there was to do.
+    #[inline(always)]
+    pub fn advance(
+        &mut self,
+        channel: &mut Channel<'_>,
+        now: Time,
+        handlers: Option<&mut Handlers>,
+    ) -> usize {
+        let is_due = channel.transfers.has_ended(Protocol::Rpc)
+            || self.unanswered.has_any()
+            || now >= self.caller.next_deadline();
+        let work = if is_due { self.tidy(channel, now) } else { 0 };
+        work + handlers
+            .filter(|_| self.has_backlog())
+            .map_or(0, |handlers| handlers.catch_up(self, channel))
+    }
+
+    fn end_transfers(&mut self, channel: &mut Channel<'_>) -> usize {
+        let mut count = 0;
+        while let Some(ended) = channel.transfers.next_ended(Protocol::Rpc) {
+            match Token::of(ended.token) {
+                Token::Caller(slot) => self.caller.on_transfer_ended(slot, ended),
+                Token::Server(ticket) => {
+                    self.server.on_transfer_ended(&mut self.lanes, channel, ticket, ended)
                 }
             }
+            count += 1;
         }
-        let is_due = now >= self.caller.next_deadline;
-        farewells.len()
-            + orphans.len()
-            + if is_due { self.caller.expire(&mut self.lanes, now) } else { 0 }
+        count
     }
 
     #[inline(never)]
-    pub fn pack(&mut self, peers: &mut Transport) -> usize {
-        let mut frames = 0;
-        for at in 0..self.lanes.busy.len() {
-            let peer = self.lanes.busy[at];
-            frames += self.caller.start_waiting(&mut self.lanes, peer, peers);
-            frames += self.pack_bulk(peer, peers);
-            frames += self.lanes.pack(peer, peers);
+    fn tidy(&mut self, channel: &mut Channel<'_>, now: Time) -> usize {
+        let ended = self.end_transfers(channel);
+        let unanswered =
+            if self.unanswered.has_any() { self.unanswered.take() } else { Vec::new() };
+        for &call in &unanswered {
+            match self.server.open.get(&call).is_some_and(|served| served.is_one_way) {
+                true => self.server.reply(
+                    &mut self.lanes,
+                    channel,
+                    call,
+                    Reply::Borrowed(&[]),
+                    Urgency::Later,
+                ),
+                false => self.server.fail(&mut self.lanes, channel, call, Failure::Unanswered),
+            }
         }
-        self.lanes.sweep(WINDOW);
-        frames
+        ended + unanswered.len() + self.caller.expire(&mut self.lanes, channel, now)
     }
 
-    /// Packs at most a batch, of one request or reply. They take turns.
-    fn pack_bulk(&mut self, peer: Peer, peers: &mut Transport) -> usize {
-        // Short frames go first, so that a long transfer cannot starve them.
-        let mut frames = self.lanes.pack(peer, peers);
-        let Some(bulk) = self.lanes.lanes[peer].bulk.pop_front() else { return frames };
-        let send = |bytes: &[u8]| {
-            let mut sent = 0;
-            for _ in 0..BATCH {
-                let piece = &bytes[sent..][..peers.piece(peer).min(bytes.len() - sent)];
-                let (id, body) = match bulk {
-                    Bulk::Request(id) => (id, Body::Piece(piece)),
-                    Bulk::Reply(id) => (id, Body::ReplyPiece(piece)),
-                };
-                if piece.is_empty() || !push(peers, peer, id, body) {
-                    break;
-                }
-                sent += piece.len();
-            }
-            sent
-        };
-        let sent = match bulk {
-            Bulk::Request(id) => self.caller.send_piece(id, send),
-            Bulk::Reply(id) => {
-                let call = CallId { peer: self.lanes.open(peer), id };
-                self.server.send_piece(&mut self.lanes, call, send)
-            }
-        };
-        frames += usize::from(sent != Some(0));
-        self.lanes.lanes[peer].bulk.extend(sent.map(|_| bulk));
-        frames
-    }
-
-    /// Whether every frame that could be packed has been.
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.lanes.busy.is_empty()
+    /// Ends the calls to and from peers that have gone.
+    #[cold]
+    pub fn on_departures(&mut self, channel: &mut Channel<'_>, departures: &[Departure]) {
+        self.end_transfers(channel);
+        self.caller.on_departures(&mut self.lanes, channel);
+        self.server.on_departures(channel);
+        for &Departure { peer, .. } in departures {
+            let (is_lost, reason) = channel.peers.table.close_reason(peer);
+            self.lanes.close(peer, is_lost, reason);
+        }
     }
 
     pub fn next_timer(&self) -> Time {
-        self.caller.next_deadline
+        self.caller.next_deadline()
     }
 
     /// The peers that a call of this core's waits for, or whose calls it holds.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        self.caller.awaited().chain(self.server.open.keys().map(|call| call.peer.peer()))
+        self.caller
+            .open()
+            .map(|(_, peer)| peer)
+            .chain(self.server.open.keys().map(|call| call.peer.peer()))
     }
 
     /// The calls of this core's that have not ended, and those of others that it has not answered.
     pub fn depths(&self) -> [usize; 2] {
-        [self.caller.awaited().count(), self.server.open.len()]
+        [self.caller.open().count(), self.server.open.len()]
     }
 
     /// The peer of a call that has not ended.
     pub fn callee(&self) -> Option<Peer> {
-        self.caller.awaited().next()
+        self.caller.open().next().map(|(_, peer)| peer)
     }
 
     /// The id of a peer that has been contacted.
-    pub fn identify(&mut self, peer: Peer, peers: &Transport) -> Result<PeerId> {
-        match peers.table.route(peer) {
-            Route::Gone => {
-                Err(Failure::Disconnected.error(false, Some(peers.table.obituary(peer).1)))
-            }
-            _ => Ok(self.lanes.open(peer)),
+    pub fn identify(&mut self, peer: Peer, peers: &Peers) -> Result<PeerId> {
+        match peers.table.is_gone(peer) {
+            true => Err(Failure::Disconnected.error(false, Some(peers.table.close_reason(peer).1))),
+            false => Ok(self.lanes.open(peer)),
         }
     }
 
@@ -278,57 +250,68 @@ impl Calls {
 
     // Calling.
 
-    /// Returns the call's id. It leaves with the next turn.
-    pub fn start(&mut self, terms: Terms, request: Vec<u8>) -> u64 {
-        let id = self.caller.fresh_id();
-        self.caller.add(&mut self.lanes, id, terms, request, false);
-        id
+    /// Returns the call's id.
+    pub fn start(
+        &mut self,
+        channel: &mut Channel<'_>,
+        terms: Terms,
+        request: Vec<u8>,
+        urgency: Urgency,
+    ) -> u64 {
+        self.caller.start(&mut self.lanes, channel, terms, request, urgency)
     }
 
-    /// Makes a short call to a neighbour without a record of it, if nothing is in the way. If the
-    /// reply has not come by the time that patience runs out, the call is started in earnest.
+    /// The fast path: makes a short call without a record of it, if nothing is in the way. If the
+    /// reply has not come by the time that patience runs out, the call gets its record.
     #[inline(always)]
     pub fn try_call(
         &mut self,
-        local: &mut Shm,
+        (transport, transfers): (&mut Transport, &mut Transfers),
         terms: Terms,
         (request, reply): (&[u8], &mut Vec<u8>),
-        is_patient: impl FnMut() -> bool,
-    ) -> Shortcut {
-        let is_clear = self
-            .lanes
-            .find(terms.peer)
-            .is_ok_and(|lane| lane.waiting.is_empty() && lane.in_flight < WINDOW);
-        if !is_clear || request.len() > EAGER_MAX {
-            return Shortcut::Barred;
-        }
+        is_patient: impl FnMut(u32) -> bool,
+    ) -> FastCall {
         let (peer, id) = (terms.peer.peer(), self.caller.next_id());
         let body =
             Body::Request { procedure: terms.procedure.0, is_one_way: false, bytes: request };
-        if !publish(&mut local.outlets, peer, id, body) {
-            return Shortcut::Barred;
+        let is_sent = request.len() <= EAGER_MAX
+            && self.lanes.find(terms.peer).is_ok_and(|lane| lane.in_flight < WINDOW)
+            && Channel { transfers, peers: transport }.lets_pass(
+                peer,
+                Protocol::Rpc,
+                request.len(),
+            )
+            && transport.send_frame(peer, &body.encode(id), Urgency::Now);
+        if !is_sent {
+            return FastCall::NotStarted;
         }
         self.caller.fresh_id();
-        let take = |record: &[u8]| {
-            match Raw::lone(record).filter(|raw| raw.id == id)?.parse()? {
-                Body::Reply(bytes) if bytes.len() == reply.len() => {
-                    crate::memory::copy(reply, bytes)
+        let replied = transport.poll_one(
+            Some(peer),
+            is_patient,
+            #[inline(always)]
+            |_, from, record| {
+                match Body::parse(Frame::lone(record)?)
+                    .filter(|frame| (from, frame.0) == (peer, id))?
+                    .1
+                {
+                    Body::Reply(bytes) if bytes.len() == reply.len() => copy(reply, bytes),
+                    Body::Reply(bytes) => bytes.clone_into(reply),
+                    _ => return None,
                 }
-                Body::Reply(bytes) => bytes.clone_into(reply),
-                _ => return None,
-            }
-            Some(())
-        };
-        if local.inlets.snatch_from(peer, is_patient, take).is_some() {
-            return Shortcut::Done;
+                Some(())
+            },
+        );
+        if replied.is_some() {
+            return FastCall::Done;
         }
-        self.caller.add(&mut self.lanes, id, terms, std::mem::take(reply), true);
-        Shortcut::Started(id)
+        self.caller.add_sent(&mut self.lanes, id, terms, std::mem::take(reply));
+        FastCall::Started(id)
     }
 
     /// A buffer for a one-way call, unless too many wait for this peer already.
     pub fn room_for_one_way(&mut self, peer: PeerId) -> Option<Vec<u8>> {
-        let is_full = self.lanes.find(peer).is_ok_and(|lane| lane.waiting.len() >= WINDOW);
+        let is_full = self.lanes.find(peer).is_ok_and(|lane| lane.waiting >= WINDOW);
         (!is_full).then(|| self.caller.spare.pop().unwrap_or_default())
     }
 
@@ -337,14 +320,19 @@ impl Calls {
     }
 
     /// Takes a call's outcome and bytes. One that has not ended is given up first, for `failure`.
-    pub fn collect(&mut self, id: u64, failure: Failure) -> (Result<()>, Vec<u8>) {
-        self.caller.give_up(&mut self.lanes, id, failure);
+    pub fn collect(
+        &mut self,
+        channel: &mut Channel<'_>,
+        id: u64,
+        failure: Failure,
+    ) -> (Result<()>, Vec<u8>) {
+        self.caller.give_up(&mut self.lanes, channel, id, failure);
         let (_, outcome, bytes) = self.caller.collect(id);
         (outcome, bytes)
     }
 
-    pub fn abandon(&mut self, id: u64) {
-        self.caller.abandon(&mut self.lanes, id);
+    pub fn abandon(&mut self, channel: &mut Channel<'_>, id: u64) {
+        self.caller.abandon(&mut self.lanes, channel, id);
     }
 
     /// Whether every one-way call has ended.
@@ -359,19 +347,37 @@ impl Calls {
 
     // Serving.
 
-    /// Looks at the neighbours' rings up to `looks` times, and takes in a lone frame of a call,
-    /// with its reply going straight back. Returns whether there was one.
+    /// The fast path: takes in a lone frame of a call, if that is the next thing to arrive while
+    /// `is_patient` says to wait. A reply goes straight back. Returns whether there was one.
     #[inline(always)]
-    pub fn try_serve(&mut self, local: &mut Shm, handlers: &mut Handlers, looks: u32) -> bool {
-        let Shm { inlets, outlets, .. } = local;
-        let serve = |peer, record: &[u8]| {
-            self.on_frame(peer, Raw::lone(record)?, Some(handlers), Some(outlets))
-        };
-        inlets.snatch(looks, serve).is_some()
+    pub fn try_serve(
+        &mut self,
+        (transport, transfers): (&mut Transport, &mut Transfers),
+        handlers: &mut Handlers,
+        is_patient: impl FnMut(u32) -> bool,
+    ) -> bool {
+        let served = transport.poll_one(
+            None,
+            is_patient,
+            #[inline(always)]
+            |peers, peer, record| {
+                let frame = Frame::lone(record).filter(|frame| {
+                    matches!(Body::parse(*frame), Some((_, Body::Request { .. })))
+                })?;
+                self.on_frame(
+                    &mut Channel { transfers, peers },
+                    peer,
+                    frame,
+                    Some(handlers),
+                    Urgency::Now,
+                )
+            },
+        );
+        served.is_some()
     }
 
-    /// Whether the next turn that has the handlers will run some.
-    #[inline]
+    /// Whether the next progress that has the handlers will run some.
+    #[inline(always)]
     pub fn has_backlog(&self) -> bool {
         self.is_behind() || !self.caller.ended.is_empty()
     }
@@ -385,58 +391,26 @@ impl Calls {
         self.server.is_draining
     }
 
+    /// Whether every call that has arrived has been answered.
     pub fn is_drained(&self) -> bool {
-        self.server.open.is_empty() && self.is_idle()
+        self.server.open.is_empty()
     }
 
     /// To be called eight times in each peer time-out.
-    pub fn check(&mut self) {
-        self.server.check(&mut self.lanes);
+    pub fn check(&mut self, channel: &mut Channel<'_>) {
+        self.server.check(&mut self.lanes, channel);
     }
 
     /// Fails the calls that only the program could get any further. Replies go on.
-    pub fn close(&mut self) {
+    pub fn close(&mut self, channel: &mut Channel<'_>) {
         self.drain();
-        let is_stuck = |stage| !matches!(stage, Stage::Replying | Stage::Sending(_));
-        let stuck = self.server.open.iter().filter(|(_, served)| is_stuck(served.stage));
-        for call in stuck.map(|(&call, _)| call).collect::<Vec<_>>() {
-            self.server.fail(&mut self.lanes, call, Failure::Draining);
+        let stuck = self
+            .server
+            .open
+            .iter()
+            .filter(|(_, served)| !matches!(served.stage, Stage::Replying(..)));
+        for call in Vec::from_iter(stuck.map(|(&call, _)| call)) {
+            self.server.fail(&mut self.lanes, channel, call, Failure::Draining);
         }
-    }
-}
-
-/// How far [`Calls::try_call`] got.
-pub(crate) enum Shortcut {
-    Done,
-    Started(u64),
-    Barred,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_id_that_is_used_again_runs_once_and_on_its_own_request() {
-        let mut calls =
-            Calls::new(1 << 20, Waker::noop().clone(), Box::new(Time::default), &Counters::new());
-        let (mut handlers, (tell, told)) = (Handlers::default(), std::sync::mpsc::channel());
-        let handler = move |request: Bytes<'_>, call: Call<'_>| {
-            tell.send(request.len()).unwrap();
-            let (call, mut context) = call.defer();
-            context.reply_shared(call, vec![0; 100_000].into());
-        };
-        handlers.set(Procedure(1), Some(Box::new(handler)));
-        let request = Body::Request { procedure: 1, is_one_way: false, bytes: &[1] };
-        let offer = Body::Offer { procedure: 1, is_one_way: false, len: 50_000, head: &[1] };
-        for (id, body) in
-            [request, Body::Cancel, request, offer, Body::Cancel, offer].into_iter().enumerate()
-        {
-            let frame = body.encode(id as u64 / 3);
-            let record = [&frame.head.to_bytes()[..], frame.words(), frame.bytes].concat();
-            calls.on_frame(Peer(1), Raw::lone(&record).unwrap(), None, None).unwrap();
-        }
-        handlers.catch_up(&mut calls);
-        assert_eq!(Vec::from_iter(told.try_iter()), [1]);
     }
 }

@@ -2,21 +2,25 @@
 
 use std::collections::{HashMap, VecDeque};
 
-use super::Failure;
-use super::lanes::{Bulk, Lanes};
+use slab::Slab;
+
+use super::lanes::{Lanes, Token};
 use super::names::{PeerId, Procedure};
 use super::spare::Spare;
 use crate::counters::{Counter, Counters};
-use crate::memory::Buffer;
-use crate::names::Peer;
-use crate::transport::shm::SendRings;
+use crate::error::Failure;
+use crate::memory::{Buffer, Memory};
+use crate::transfer::{Channel, Ended, Mode, Sink, Source, Transfers};
+use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
+use crate::wire::transfer::{Rts, TransferId};
 
 /// What an open call counts for besides its bytes, which bounds their number too.
 const OVERHEAD: usize = 1024;
-/// Checks after which a transfer that has not moved is given up: a whole peer time-out.
+/// Checks after which a transfer whose peer has not moved is given up: a whole peer time-out.
 const PATIENCE: u32 = 9;
+
 const SHORT: usize = 0;
 const LONG: usize = 1;
 
@@ -30,52 +34,36 @@ pub struct CallId {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     /// In the backlog, with its first bytes, for its handler to see those.
-    Offered(usize),
-    /// A request of this length is coming in.
-    Receiving(usize),
+    Offered(Rts),
+    /// With the transfer's ticket.
+    Receiving(TransferId, usize),
     /// In the backlog, to be run.
     Ready,
     /// Its handler has been started.
     Running,
-    /// A long reply waits to be accepted.
-    Replying,
-    /// So many bytes of it have gone.
-    Sending(usize),
+    /// The RTS of a long reply has left, which is the call's last frame.
+    Replying(TransferId, usize),
 }
 
 pub(super) struct Served {
     pub procedure: Procedure,
     pub is_one_way: bool,
     pub stage: Stage,
-    pub bytes: Vec<u8>,
-    /// In place of `bytes`: a buffer that is no vector, and how much of a request it has had.
-    pub given: Option<(Buffer, usize)>,
+    /// The request or its first bytes, while it is in the backlog.
+    pub memory: Memory,
     /// Its share of the memory for short calls, and of that for long ones.
     held: [usize; 2],
-    /// Checks since its transfer last moved.
+    /// Checks since a transfer with its peer last moved, and how far those had got.
     standstill: u32,
-}
-
-impl Served {
-    /// Takes the next bytes of a request of `len`, and returns how many it now has.
-    pub fn append(&mut self, bytes: &[u8], len: usize) -> Option<usize> {
-        let before = self.given.as_ref().map_or(self.bytes.len(), |&(_, filled)| filled);
-        let after = Some(before + bytes.len()).filter(|&after| after <= len)?;
-        match &mut self.given {
-            Some((buffer, filled)) => {
-                buffer[before..after].copy_from_slice(bytes);
-                *filled = after;
-            }
-            None => self.bytes.extend_from_slice(bytes),
-        }
-        Some(after)
-    }
+    moved: u64,
 }
 
 pub(super) struct Server {
     pub open: HashMap<CallId, Served>,
     /// Those that wait for the program, oldest first. Any that have ended are skipped.
     pub backlog: VecDeque<CallId>,
+    /// The call of each transfer that has not ended, unless the call has.
+    tickets: Slab<Option<CallId>>,
     pub is_draining: bool,
     held: [usize; 2],
     memory: usize,
@@ -83,12 +71,20 @@ pub(super) struct Server {
     pub counters: Counters,
 }
 
+/// The bytes of a reply. A long one that is owned is sent without a copy.
+pub(super) enum Reply<'a> {
+    Borrowed(&'a [u8]),
+    /// It is only read.
+    Owned(Buffer),
+}
+
 impl Server {
     pub fn new(memory: usize, counters: &Counters) -> Server {
-        let ((open, backlog), spare) = (Default::default(), Spare::new(memory));
+        let ((open, backlog, tickets), spare) = (Default::default(), Spare::new(memory));
         Server {
             open,
             backlog,
+            tickets,
             is_draining: false,
             held: [0; 2],
             memory,
@@ -100,9 +96,10 @@ impl Server {
     /// Why a request cannot be taken, if it cannot. `len` is that of a long one, and otherwise 0.
     /// Short calls have room of their own, so that no long ones can shut them out.
     #[inline]
-    pub fn refusal(&self, lanes: &Lanes, len: usize) -> Option<Failure> {
+    pub fn refusal(&self, transfers: &Transfers, len: usize) -> Option<Failure> {
         // A cancelled call leaves its id in the backlog.
-        let short = self.held[SHORT] + lanes.queued + self.backlog.len() * size_of::<CallId>();
+        let short =
+            self.held[SHORT] + transfers.queued_bytes() + self.backlog.len() * size_of::<CallId>();
         match len {
             _ if self.is_draining => Some(Failure::Draining),
             _ if len > self.memory => Some(Failure::TooLarge),
@@ -111,24 +108,22 @@ impl Server {
         }
     }
 
-    fn free(&mut self, held: [usize; 2]) {
-        self.held = [self.held[SHORT] - held[SHORT], self.held[LONG] - held[LONG]];
-    }
-
-    /// Gives up the transfers that their callers have stopped moving, which would hold their
-    /// memory for as long as such a caller is stopped.
-    pub fn check(&mut self, lanes: &mut Lanes) {
+    /// Gives up the transfers whose callers have stopped, which would hold their memory for as long
+    /// as such a caller is stopped.
+    pub fn check(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>) {
         let mut stuck = Vec::new();
         for (&call, served) in &mut self.open {
-            let is_moving =
-                matches!(served.stage, Stage::Receiving(_) | Stage::Replying | Stage::Sending(_));
-            served.standstill = if is_moving { served.standstill + 1 } else { 0 };
+            let moved = channel.transfers.progress_mark(channel.peers, call.peer.peer(), None);
+            let is_still = matches!(served.stage, Stage::Receiving(..) | Stage::Replying(..))
+                && moved == served.moved;
+            (served.standstill, served.moved) =
+                (if is_still { served.standstill + 1 } else { 0 }, moved);
             stuck.extend((served.standstill >= PATIENCE).then_some(call));
         }
-        stuck.into_iter().for_each(|call| self.fail(lanes, call, Failure::Aborted));
+        stuck.into_iter().for_each(|call| self.fail(lanes, channel, call, Failure::Aborted));
     }
 
-    /// Opens a call, with a copy of `bytes`.
+    /// Opens a call that is not open, with a copy of `bytes`.
     pub fn keep(
         &mut self,
         call: CallId,
@@ -140,21 +135,38 @@ impl Server {
         copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
         let held =
-            [OVERHEAD + copy.capacity(), if let Stage::Offered(len) = stage { len } else { 0 }];
+            [OVERHEAD + copy.capacity(), if let Stage::Offered(rts) = stage { rts.len } else { 0 }];
         self.held = [self.held[SHORT] + held[SHORT], self.held[LONG] + held[LONG]];
-        let served =
-            Served { procedure, is_one_way, stage, bytes: copy, given: None, held, standstill: 0 };
-        let twin = self.open.insert(call, served);
-        self.free(twin.map_or([0; 2], |twin| twin.held));
+        self.open.insert(
+            call,
+            Served {
+                procedure,
+                is_one_way,
+                stage,
+                memory: Memory::Vector(copy),
+                held,
+                standstill: 0,
+                moved: 0,
+            },
+        );
         self.backlog.extend((stage != Stage::Running).then_some(call));
     }
 
     /// Returns the stage that the call was in, if it was open.
-    pub fn close(&mut self, call: CallId) -> Option<(Stage, bool)> {
-        let served = self.open.remove(&call)?;
-        self.free(served.held);
-        self.spare.put(served.bytes);
-        Some((served.stage, served.is_one_way))
+    pub fn close(&mut self, channel: &mut Channel<'_>, call: CallId) -> Option<Stage> {
+        let Served { stage, memory, held, .. } = self.open.remove(&call)?;
+        self.held = [self.held[SHORT] - held[SHORT], self.held[LONG] - held[LONG]];
+        self.spare.put(memory.into_vector());
+        if let Stage::Receiving(_, ticket) | Stage::Replying(_, ticket) = stage {
+            self.tickets.get_mut(ticket).and_then(Option::take);
+        }
+        match stage {
+            // The call's failure tells the caller.
+            Stage::Receiving(receive, _) => channel.cancel_receive(receive, None),
+            Stage::Replying(send, _) => channel.cancel_send(send),
+            _ => {}
+        }
+        Some(stage)
     }
 
     pub fn is_running(&self, call: CallId) -> bool {
@@ -163,28 +175,69 @@ impl Server {
 
     /// Ends a call that is not open, or no longer.
     #[cold]
-    pub fn refuse(&self, lanes: &mut Lanes, call: CallId, failure: Failure, has_run: bool) {
-        if !has_run {
-            self.counters.bump(Counter::CallsRefused);
-        }
+    pub fn refuse(
+        &self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        call: CallId,
+        failure: Failure,
+        has_run: bool,
+    ) {
+        self.counters.add(Counter::CallsRefused, (!has_run).into());
         let (kind, code) = failure.encode(has_run);
-        lanes.answer(call.peer, call.id, Body::Failure { kind, code });
+        answer(lanes, channel, call, Body::Failure { kind, code }, Urgency::Later);
     }
 
     /// Ends a call, if it is open.
-    pub fn fail(&mut self, lanes: &mut Lanes, call: CallId, failure: Failure) {
-        if let Some((stage, _)) = self.close(call) {
-            let has_run = matches!(stage, Stage::Running | Stage::Replying | Stage::Sending(_));
-            self.refuse(lanes, call, failure, has_run);
+    pub fn fail(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        call: CallId,
+        failure: Failure,
+    ) {
+        match self.close(channel, call) {
+            None | Some(Stage::Replying(..)) => {}
+            Some(stage) => self.refuse(lanes, channel, call, failure, stage == Stage::Running),
+        }
+    }
+
+    /// Asks for the bytes of a long request, for which there is this memory.
+    pub fn accept(&mut self, channel: &mut Channel<'_>, call: CallId, rts: Rts, memory: Memory) {
+        let Some(served) = self.open.get_mut(&call) else { return };
+        let ticket = self.tickets.insert(Some(call));
+        let sink = Sink::streamed(Token::Server(ticket).owner(), memory, None);
+        served.stage = Stage::Receiving(channel.accept(call.peer.peer(), rts, sink), ticket);
+    }
+
+    pub fn on_transfer_ended(
+        &mut self,
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
+        ticket: usize,
+        Ended { result, memory, .. }: Ended,
+    ) {
+        let found =
+            self.tickets.remove(ticket).and_then(|call| Some((call, self.open.get_mut(&call)?)));
+        let Some((call, served)) = found else { return self.spare.put(memory.into_vector()) };
+        served.memory = memory;
+        match (served.stage, result) {
+            (Stage::Receiving(..), Ok(())) => {
+                served.stage = Stage::Ready;
+                self.backlog.push_back(call);
+            }
+            _ => self.fail(lanes, channel, call, Failure::Cancelled),
         }
     }
 
     /// Answers a call that is running, and does nothing for any other.
     pub fn reply(
         &mut self,
-        (lanes, outlets): (&mut Lanes, Option<&mut SendRings>),
+        lanes: &mut Lanes,
+        channel: &mut Channel<'_>,
         call: CallId,
         reply: Reply<'_>,
+        urgency: Urgency,
     ) {
         let Some(served) = self.open.get_mut(&call).filter(|served| served.stage == Stage::Running)
         else {
@@ -195,92 +248,70 @@ impl Server {
             Reply::Borrowed(bytes) => bytes,
             Reply::Owned(buffer) => buffer,
         };
-        if bytes.len() <= EAGER_MAX {
-            if lanes.find(call.peer).is_ok() {
-                lanes.send(outlets, call.peer.peer(), call.id, Body::Reply(bytes));
-            }
-            self.close(call);
+        if bytes.len() <= EAGER_MAX || channel.peers.table.is_gone(call.peer.peer()) {
+            answer(
+                lanes,
+                channel,
+                call,
+                Body::Reply(&bytes[..bytes.len().min(EAGER_MAX)]),
+                urgency,
+            );
+            self.close(channel, call);
             return;
         }
         let (len, others) = (bytes.len(), self.held[LONG] - served.held[LONG]);
         if others > 0 && others + len > self.memory {
-            return self.fail(lanes, call, Failure::Overloaded);
+            return self.fail(lanes, channel, call, Failure::Overloaded);
         }
-        served.bytes = match reply {
-            Reply::Owned(buffer) => buffer
-                .try_into_vec()
-                .map_err(|other| served.given = Some((other, 0)))
-                .unwrap_or_default(),
+        let mut memory = match reply {
+            Reply::Owned(buffer) => buffer.try_into_vec().map_or_else(Memory::One, Memory::Vector),
             Reply::Borrowed(bytes) => {
                 let mut copy = self.spare.long(len);
                 if copy.try_reserve_exact(len).is_err() {
-                    return self.fail(lanes, call, Failure::Overloaded);
+                    return self.fail(lanes, channel, call, Failure::Overloaded);
                 }
                 copy.extend_from_slice(bytes);
-                copy
+                Memory::Vector(copy)
             }
         };
-        (served.stage, served.held[LONG], self.held[LONG]) = (Stage::Replying, len, others + len);
-        lanes.queue(call.peer.peer(), call.id, Body::ReplyOffer(len as u64));
-    }
-
-    /// Offers `send` the rest of a long reply, and returns how much of it that took.
-    pub fn send_piece(
-        &mut self,
-        lanes: &mut Lanes,
-        call: CallId,
-        send: impl FnOnce(&[u8]) -> usize,
-    ) -> Option<usize> {
-        let served = self.open.get_mut(&call)?;
-        let Stage::Sending(before) = served.stage else { return None };
-        let bytes = served.given.as_ref().map_or(&served.bytes[..], |(buffer, _)| buffer);
-        let (sent, len) = (before + send(&bytes[before..]), bytes.len());
-        served.stage = Stage::Sending(sent);
-        if sent > before {
-            served.standstill = 0;
-        }
-        if sent == len {
-            self.close(call);
-            lanes.queue(call.peer.peer(), call.id, Body::Reply(&[]));
-        }
-        Some(sent - before)
-    }
-
-    /// For a call that is open, or was. `None` if the frame is impossible.
-    pub fn on_frame(&mut self, lanes: &mut Lanes, call: CallId, body: Body<'_>) -> Option<()> {
-        let Some(served) = self.open.get_mut(&call) else { return Some(()) };
-        served.standstill = 0;
-        match (body, served.stage) {
-            (Body::Piece(bytes), Stage::Receiving(len)) => {
-                if served.append(bytes, len)? == len {
-                    served.stage = Stage::Ready;
-                    self.backlog.push_back(call);
-                }
-            }
-            (Body::ReplyAccept, Stage::Replying) => {
-                served.stage = Stage::Sending(0);
-                lanes.lanes[call.peer.peer()].bulk.push_back(Bulk::Reply(call.id));
-                lanes.wake(call.peer.peer());
-            }
-            (Body::Cancel, _) => self.fail(lanes, call, Failure::Cancelled),
-            _ => return None,
-        }
-        Some(())
-    }
-
-    /// A one-way call that has arrived whole still runs.
-    pub fn on_departure(&mut self, peer: Peer) {
-        let is_void = |call: &CallId, served: &Served| {
-            call.peer.peer() == peer && !(served.is_one_way && served.stage == Stage::Ready)
+        let (ticket, mut rts) = (self.tickets.insert(Some(call)), None);
+        let source = Source {
+            owner: Token::Server(ticket).owner(),
+            memory: &mut memory,
+            len,
+            mode: Mode::Streamed,
+            grain: 1,
         };
-        let void: Vec<_> = self.open.extract_if(|call, served| is_void(call, served)).collect();
-        void.into_iter().for_each(|(_, served)| self.free(served.held));
+        // The RTS is an answer like any other, and is copied aside if there is no room for it.
+        let send = channel.offer(call.peer.peer(), source, |_, made| rts.replace(made).is_none());
+        if let Some((send, rts)) = send.zip(rts) {
+            (served.stage, served.held[LONG], self.held[LONG]) =
+                (Stage::Replying(send, ticket), len, others + len);
+            answer(lanes, channel, call, Body::ReplyRts(rts), urgency);
+        }
+    }
+
+    /// Ends the calls of peers that have gone. A one-way call that has arrived whole still runs.
+    pub fn on_departures(&mut self, channel: &mut Channel<'_>) {
+        let is_void = |(call, served): &(&CallId, &Served)| {
+            channel.peers.table.is_gone(call.peer.peer())
+                && !(served.is_one_way && served.stage == Stage::Ready)
+        };
+        let void = Vec::from_iter(self.open.iter().filter(is_void).map(|(&call, _)| call));
+        void.into_iter().for_each(|call| _ = self.close(channel, call));
     }
 }
 
-/// The bytes of a reply. A long one that is owned is sent without a copy.
-pub(super) enum Reply<'a> {
-    Borrowed(&'a [u8]),
-    /// It is only read.
-    Owned(Buffer),
+/// Sends a call's last frame, unless its peer has gone. A one-way call can outlive its caller.
+#[inline(always)]
+pub(super) fn answer(
+    lanes: &mut Lanes,
+    channel: &mut Channel<'_>,
+    call: CallId,
+    body: Body<'_>,
+    urgency: Urgency,
+) {
+    if lanes.find(call.peer).is_ok() {
+        channel.reply(call.peer.peer(), &body.encode(call.id), urgency);
+    }
 }

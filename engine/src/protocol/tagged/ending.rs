@@ -1,44 +1,111 @@
-//! How a request ends for the program: collected, cancelled, given up, or closed with its core.
+//! How a request ends: finished, collected, cancelled, given up, or closed with its core.
 
-use super::requests::State;
-use super::{Envelope, Failure, Memory, Messages, Outcome};
+use super::receive::verdict;
+use super::requests::{Holder, State};
+use super::{Envelope, Failure, Messages, Outcome, RequestId};
+use crate::memory::Memory;
 use crate::names::Peer;
+use crate::transfer::{Channel, Ended, Interruption, Protocol, SendStage, Transfers, cost};
 use crate::wire::CloseReason;
-use crate::wire::frame::{Control, RequestId};
+use crate::wire::tagged::Body;
 
 impl Messages {
+    /// Ends the requests whose transfers have ended, and returns their number.
+    #[inline(never)]
+    pub(super) fn end_transfers(&mut self, channel: &mut Channel<'_>) -> usize {
+        let mut count = 0;
+        while let Some(Ended { token, result, memory }) =
+            channel.transfers.next_ended(Protocol::Tagged)
+        {
+            let request = &mut self.requests[token as usize];
+            let Some(envelope) = request.state.envelope() else { continue };
+            let outcome = match result {
+                Ok(()) if request.state.is_send() => Ok(envelope),
+                Ok(()) => verdict(envelope, &memory),
+                Err(Interruption::Cancelled) => Err(Failure::Cancelled),
+                Err(Interruption::Aborted) => Err(Failure::Aborted(envelope.peer)),
+                Err(Interruption::Gone) => Err(Failure::Gone(envelope.peer)),
+            };
+            request.memory = memory;
+            self.finish(channel, token as usize, outcome);
+            count += 1;
+        }
+        count
+    }
+
+    /// Ends a request that has its memory, and is in no queue.
+    pub(super) fn finish(&mut self, channel: &mut Channel<'_>, slot: usize, outcome: Outcome) {
+        let request = &mut self.requests[slot];
+        let state = std::mem::replace(&mut request.state, State::Done(outcome));
+        self.unfinished -= usize::from(state.is_send());
+        if request.holder == Holder::Program {
+            return;
+        }
+        let is_unreported = |peer: &Peer| {
+            request.holder == Holder::Flush && outcome.is_err() && !self.undelivered.contains(peer)
+        };
+        let undelivered = state.peer().filter(is_unreported);
+        self.undelivered.extend(undelivered);
+        if let Memory::Stored(copy) = self.requests.remove(slot) {
+            self.copied -= cost(copy.len());
+            channel.transfers.store.drain(copy, |_| {});
+        }
+    }
+
+    /// Ends a request that has no transfer, if it has not ended.
+    pub(super) fn fail(&mut self, channel: &mut Channel<'_>, slot: usize, failure: Failure) {
+        match self.requests[slot].state {
+            State::Queued(to, node) => channel.dequeue(to.peer, Protocol::Tagged, node),
+            State::Posted(_) => self.posted.remove(slot, &self.requests),
+            State::Pinging(_) => {}
+            State::Sending(..) | State::Receiving(..) | State::Done(_) => return,
+        }
+        self.finish(channel, slot, Err(failure));
+    }
+
+    /// Whether a device may be reading a request's memory, or a local peer writing it.
+    pub fn is_exposed(&self, transfers: &Transfers, id: RequestId) -> bool {
+        match self.requests.find(id).map(|slot| self.requests[slot].state) {
+            Some(State::Sending(_, send)) => transfers.is_send_exposed(send),
+            Some(State::Receiving(_, receive)) => transfers.is_receive_exposed(receive),
+            _ => false,
+        }
+    }
+
     /// Cancels a request, unless it is too late for that, and starts to take back its memory.
     /// Returns its peer if it has to wait for that one, and the memory is its own.
     #[cold]
-    pub fn recall(&mut self, id: RequestId) -> Option<Peer> {
+    pub fn cancel(&mut self, channel: &mut Channel<'_>, id: RequestId) -> Option<Peer> {
         let slot = self.requests.find(id)?;
-        let request = &mut self.requests[slot];
-        let is_owned = !request.data.memory.is_borrowed();
-        let writer = request.state.peer().filter(|_| is_owned && !request.state.is_send());
-        match request.state {
-            State::Done(_) => {}
-            State::Confirming(_) => _ = self.outbound.withhold(request, false),
-            _ => self.cancel(slot),
+        let (state, is_borrowed) = (self.requests[slot].state, self.requests[slot].is_borrowed);
+        match state {
+            State::Sending(_, send) => {
+                self.ask_to_withdraw(channel, id);
+                channel.cancel_send(send);
+            }
+            State::Receiving(_, receive) => channel.cancel_receive(receive, self.rejection()),
+            _ => self.fail(channel, slot, Failure::Cancelled),
         }
-        writer
+        self.end_transfers(channel);
+        state.peer().filter(|_| !is_borrowed && !state.is_send())
     }
 
-    /// Asks for an announced send back. It ends as cancelled if it had not been matched yet, and
+    /// Asks for a send's RTS back. It ends as cancelled if it had not been matched yet, and
     /// otherwise goes on. Any other request is left alone.
-    pub fn ask_to_withdraw(&mut self, send: RequestId) {
-        if let Some(slot) = self.requests.find(send)
-            && let State::Announced(Envelope { peer, label, .. }) = self.requests[slot].state
+    pub fn ask_to_withdraw(&mut self, channel: &mut Channel<'_>, id: RequestId) {
+        if let Some(State::Sending(to, send)) =
+            self.requests.find(id).map(|slot| self.requests[slot].state)
+            && channel.transfers.send_stage(send) == Some(SendStage::Offered)
         {
-            self.outbound.control(peer, Control::Withdraw { label, send });
+            channel.control(to.peer, &Body::Withdraw(send).encode());
         }
     }
 
     /// The message of a request that has succeeded, and can be [vacated](Messages::vacate).
     #[inline(always)]
     pub fn success(&self, id: RequestId) -> Option<Envelope> {
-        let request = &self.requests[self.requests.find(id)?];
-        match &request.state {
-            State::Done(Ok(Envelope { peer, label, len })) if !request.is_exposed => {
+        match &self.requests[self.requests.find(id)?].state {
+            State::Done(Ok(Envelope { peer, label, len })) => {
                 Some(Envelope { peer: *peer, label: *label, len: *len })
             }
             _ => None,
@@ -52,69 +119,38 @@ impl Messages {
     }
 
     /// Takes a request's outcome and memory. One that has not ended is cancelled first. One that is
-    /// exposed keeps its memory, so a borrowed slice must have been [recalled](Messages::recall).
-    pub fn collect(&mut self, id: RequestId) -> (Outcome, Memory) {
-        let Some(slot) = self.requests.find(id) else {
-            return (Err(Failure::Cancelled), Memory::Lent);
+    /// still [exposed](Messages::is_exposed) keeps its memory, so a borrower must wait before this.
+    pub fn collect(&mut self, channel: &mut Channel<'_>, id: RequestId) -> (Outcome, Memory) {
+        let held = |slot: &usize| self.requests[*slot].holder == Holder::Program;
+        let Some(slot) = self.requests.find(id).filter(held) else {
+            return (Err(Failure::Cancelled), Memory::Empty);
         };
-        if self.requests[slot].is_exposed {
-            self.recall(id);
-            let request = &mut self.requests[slot];
-            request.is_detached = true;
-            let outcome = match request.state {
-                State::Done(outcome) => outcome,
-                State::Confirming(envelope) => Ok(envelope),
-                _ => Err(Failure::Cancelled),
-            };
-            return (outcome, Memory::Lent);
-        }
+        self.cancel(channel, id);
         let request = &mut self.requests[slot];
-        match request.state {
-            State::Done(_) => {}
-            // Too late: every byte has left. A flush still waits for the confirmation.
-            State::Confirming(envelope) => {
-                request.is_detached = true;
-                return (Ok(envelope), std::mem::take(&mut request.data.memory));
-            }
-            _ => {
-                // One that was copied aside would otherwise be removed twice.
-                request.is_detached = false;
-                self.cancel(slot)
-            }
-        }
-        let outcome = match self.requests[slot].state {
-            State::Done(outcome) => outcome,
-            _ => Err(Failure::Cancelled),
+        let (holder, outcome, memory) = match request.state {
+            State::Done(outcome) => return (outcome, self.requests.remove(slot)),
+            State::Sending(to, send) => match channel.transfers.send_stage(send) {
+                // Too late: every byte has left. A flush still waits for the FIN.
+                Some(SendStage::Sent) => {
+                    (Holder::Flush, Ok(to), channel.transfers.send_memory(send).map(std::mem::take))
+                }
+                Some(SendStage::Ending(Ok(()))) => (Holder::Nobody, Ok(to), None),
+                _ => (Holder::Nobody, Err(Failure::Cancelled), None),
+            },
+            _ => (Holder::Nobody, Err(Failure::Cancelled), None),
         };
-        (outcome, self.requests.remove(slot))
-    }
-
-    #[cold]
-    fn cancel(&mut self, slot: usize) {
-        if self.requests[slot].state.is_send() {
-            self.outbound.cancel(&mut self.requests, slot);
-        } else {
-            self.fail(slot, Failure::Cancelled);
-        }
-    }
-
-    /// Ends a request that has not ended.
-    pub(super) fn fail(&mut self, slot: usize, failure: Failure) {
-        if self.requests[slot].state.is_send() {
-            self.outbound.finish(&mut self.requests, slot, Err(failure));
-        } else {
-            self.inbound.fail(&mut self.requests, &mut self.outbound, slot, failure);
-        }
+        request.holder = holder;
+        (outcome, memory.unwrap_or_default())
     }
 
     /// Gives up a request that nobody will collect: a send goes on, and anything else ends.
-    pub fn detach(&mut self, id: RequestId) {
-        match self.requests.find(id) {
-            Some(slot) if self.requests[slot].state.is_send() => {
-                self.requests[slot].is_detached = true
+    pub fn detach(&mut self, channel: &mut Channel<'_>, id: RequestId) {
+        match self.requests.find(id).map(|slot| &mut self.requests[slot]) {
+            Some(request) if request.holder == Holder::Program && request.state.is_send() => {
+                request.holder = Holder::Flush
             }
             _ => {
-                if let (Err(Failure::TooMany(Some(peer))), _) = self.collect(id) {
+                if let (Err(Failure::TooMany(Some(peer))), _) = self.collect(channel, id) {
                     self.refused.get_or_insert(peer);
                 }
             }
@@ -122,27 +158,20 @@ impl Messages {
     }
 
     /// Stops receiving for good. Sends go on, and their failures count as undelivered.
-    pub fn close(&mut self, farewell: CloseReason) {
-        self.inbound.close(&mut self.outbound, farewell);
+    pub fn close(&mut self, channel: &mut Channel<'_>, reason: CloseReason) {
+        self.stop_receiving(channel, reason);
         for slot in self.requests.slots_where(|_| true) {
-            self.detach(self.requests.id(slot));
+            self.detach(channel, self.requests.id(slot));
         }
     }
 
     /// Gives up every send that has not ended.
-    pub fn cancel_sends(&mut self) {
+    pub fn cancel_sends(&mut self, channel: &mut Channel<'_>) {
         for slot in self.requests.slots_where(State::is_send) {
-            self.cancel(slot);
+            let id = self.requests.id(slot);
+            self.cancel(channel, id);
+            self.transfer_of(id).into_iter().for_each(|send| channel.abandon_send(send));
         }
-    }
-}
-
-impl Drop for Messages {
-    /// Neighbours must be done with the requests' memory before that is freed.
-    fn drop(&mut self) {
-        self.inbound.pulls.abandon(&mut self.requests);
-        for slot in self.requests.slots_where(State::is_send) {
-            self.outbound.withhold(&mut self.requests[slot], false);
-        }
+        self.end_transfers(channel);
     }
 }

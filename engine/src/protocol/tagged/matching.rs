@@ -13,7 +13,7 @@ use slab::Slab;
 use super::requests::{Requests, State};
 use crate::memory::Chains;
 use crate::names::Peer;
-use crate::wire::frame::Label;
+use crate::wire::tagged::Label;
 
 const SHAPES: usize = 4;
 const ANY_SOURCE: usize = 1;
@@ -125,6 +125,11 @@ impl Posted {
     }
 
     #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.front == self.back && self.shapes == 0
+    }
+
+    #[inline(always)]
     fn first(&self) -> Option<usize> {
         (self.front != self.back).then(|| self.latest[usize::from(self.front)] as usize)
     }
@@ -208,25 +213,25 @@ impl<T> Waiting<T> {
         Waiting { messages: Slab::with_capacity(reserve), indexes }
     }
 
-    pub fn push(&mut self, envelope: Envelope, body: T) {
+    pub fn push(&mut self, envelope: Envelope, body: T) -> usize {
         let slot = self.messages.insert((envelope, body));
         for (shape, chains) in self.indexes.iter_mut().enumerate() {
             chains.push(slot, Pattern::accepting(&envelope, shape).hash());
         }
+        slot
     }
 
-    /// The place of the oldest message that fits `pattern` and passes `test`.
+    /// The place of the oldest message that fits `pattern` .
     #[inline(always)]
-    pub fn find(&self, pattern: &Pattern, test: impl Fn(&T) -> bool) -> Option<usize> {
-        if self.messages.is_empty() { None } else { self.search(*pattern, test) }
+    pub fn find(&self, pattern: &Pattern) -> Option<usize> {
+        if self.messages.is_empty() { None } else { self.search(*pattern) }
     }
 
     #[inline(never)]
-    fn search(&self, pattern: Pattern, test: impl Fn(&T) -> bool) -> Option<usize> {
-        self.indexes[pattern.shape()].candidates(pattern.hash()).find(|&slot| {
-            let (envelope, body) = &self.messages[slot];
-            pattern.accepts(envelope) && test(body)
-        })
+    fn search(&self, pattern: Pattern) -> Option<usize> {
+        self.indexes[pattern.shape()]
+            .candidates(pattern.hash())
+            .find(|&slot| pattern.accepts(&self.messages[slot].0))
     }
 
     pub fn get(&self, slot: usize) -> &(Envelope, T) {

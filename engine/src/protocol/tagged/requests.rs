@@ -2,12 +2,24 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::data::{Data, Memory};
 use super::matching::{Envelope, Pattern};
+use crate::memory::{Memory, Node};
 use crate::names::{Peer, Rank};
-use crate::wire::frame::{RequestId, SlotHandle};
+use crate::protocol::MAX_REQUESTS;
+use crate::wire::transfer::TransferId;
 
-/// Why a request failed, in terms that the runtime turns into an `Error`.
+/// Names a request by its index and generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RequestId(pub(super) u64);
+
+impl RequestId {
+    #[inline(always)]
+    pub(super) fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// Why a request failed, in terms that the worker turns into an `Error`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Failure {
     Truncated {
@@ -26,52 +38,60 @@ pub(crate) enum Failure {
 
 pub(crate) type Outcome = Result<Envelope, Failure>;
 
-/// A rendezvous whose bytes are flowing.
-#[derive(Clone, Copy)]
-pub(super) struct Transfer {
-    pub envelope: Envelope,
-    /// The request at the other end.
-    pub other: RequestId,
-    pub left: usize,
-}
-
+/// In `Sending` and `Receiving`, the transfer layer has the request's memory.
 #[derive(Clone, Copy)]
 pub(super) enum State {
-    /// A send that waits its turn.
-    Queued(Envelope),
-    /// A send that waits to be matched.
-    Announced(Envelope),
-    Sending(Transfer),
-    /// A send that has all left.
-    Confirming(Envelope),
+    /// A send that waits its turn, or for credit.
+    Queued(Envelope, Node),
+    Sending(Envelope, TransferId),
     /// A receive that waits for a message.
     Posted(Pattern),
-    Receiving(Transfer),
+    Receiving(Envelope, TransferId),
     Pinging(Peer),
     Done(Outcome),
 }
 
 impl State {
+    pub fn envelope(&self) -> Option<Envelope> {
+        match *self {
+            State::Queued(envelope, _)
+            | State::Sending(envelope, _)
+            | State::Receiving(envelope, _) => Some(envelope),
+            State::Posted(_) | State::Pinging(_) | State::Done(_) => None,
+        }
+    }
+
     /// The peer that the request cannot finish without.
     pub fn peer(&self) -> Option<Peer> {
         match self {
-            State::Queued(envelope)
-            | State::Announced(envelope)
-            | State::Confirming(envelope)
-            | State::Sending(Transfer { envelope, .. })
-            | State::Receiving(Transfer { envelope, .. }) => Some(envelope.peer),
             State::Posted(pattern) => pattern.source(),
             State::Pinging(peer) => Some(*peer),
-            State::Done(_) => None,
+            other => other.envelope().map(|envelope| envelope.peer),
         }
     }
 
     pub fn is_send(&self) -> bool {
-        matches!(
-            self,
-            State::Queued(_) | State::Announced(_) | State::Sending(_) | State::Confirming(_)
-        )
+        matches!(self, State::Queued(..) | State::Sending(..))
     }
+}
+
+/// The kind of call that a request is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Style {
+    Started,
+    /// Its call waits until it has ended.
+    Blocking,
+    /// The same with a deadline, which a sender that is stopped while it writes would make it miss.
+    Timed,
+}
+
+/// Who learns how a request ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Holder {
+    Program,
+    /// Nobody collects it, but the next flush reports a failure.
+    Flush,
+    Nobody,
 }
 
 pub(super) struct Request {
@@ -79,32 +99,14 @@ pub(super) struct Request {
     /// Counts up from one request to the next. Its low half is the generation in the id.
     pub number: u64,
     pub state: State,
-    pub data: Data,
-    /// Nobody will collect it.
-    pub is_detached: bool,
-    /// A network may be reading its memory, or a neighbour writing it. Whatever its state, it keeps
-    /// that until this is cleared.
-    pub is_exposed: bool,
-    pub way: Way,
+    pub memory: Memory,
+    pub style: Style,
+    pub holder: Holder,
+    /// While the transfer layer has the memory, whether that is borrowed.
+    pub is_borrowed: bool,
     /// In a vacant slot, the next such.
     next_vacant: u32,
 }
-
-/// How the bytes of a long send leave.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
-    Undecided,
-    Frames,
-    /// So many have gone [ahead](super::ahead) of the reply.
-    Ahead(u32),
-    /// A neighbour takes them.
-    Slot(SlotHandle),
-    /// It has this entry among the sends that a network gathers, or that are timed.
-    Gather(u32),
-}
-
-/// Beyond so many, a new one is refused, unless it is a send that ends at once. They take 200 MiB.
-pub(crate) const MAX_REQUESTS: usize = 1 << 20;
 
 /// The id in a vacant slot. It names another slot, so nothing is found by it.
 const VACANT: RequestId = RequestId(u64::MAX);
@@ -123,18 +125,9 @@ impl Requests {
         Requests { slots: Vec::with_capacity(reserve), vacant: 0, taken: 0, made: 0 }
     }
 
+    /// Makes a request whose state is still to be set. Its memory is empty.
     #[inline(always)]
-    pub fn insert(&mut self, state: State, data: Data) -> usize {
-        let (id, request) = self.occupy();
-        // A vacant slot owns nothing.
-        std::mem::forget(std::mem::replace(&mut request.data, data));
-        request.state = state;
-        id.slot()
-    }
-
-    /// Makes a request whose state and data are still to be set. Its memory need not be dropped.
-    #[inline(always)]
-    pub fn occupy(&mut self) -> (RequestId, &mut Request) {
+    pub fn occupy(&mut self, style: Style) -> (RequestId, &mut Request) {
         let slot = self.vacant;
         while slot as usize >= self.slots.len() {
             self.grow();
@@ -142,7 +135,7 @@ impl Requests {
         let request = &mut self.slots[slot as usize];
         (self.vacant, self.taken, self.made) = (request.next_vacant, self.taken + 1, self.made + 1);
         (request.id, request.number) = (RequestId(self.made << 32 | u64::from(slot)), self.made);
-        (request.is_detached, request.is_exposed, request.way) = (false, false, Way::Undecided);
+        (request.style, request.holder) = (style, Holder::Program);
         (request.id, request)
     }
 
@@ -152,17 +145,18 @@ impl Requests {
             id: VACANT,
             number: 0,
             state: State::Done(Err(Failure::Cancelled)),
-            data: Data::new(Memory::Lent, 0),
-            is_detached: false,
-            is_exposed: false,
-            way: Way::Undecided,
+            memory: Memory::Empty,
+            style: Style::Started,
+            holder: Holder::Program,
+            is_borrowed: false,
             next_vacant: self.slots.len() as u32 + 1,
         });
     }
 
+    /// Whether a request is one too many. A blocking call's never is.
     #[inline(always)]
-    pub fn are_too_many(&self) -> bool {
-        self.taken > MAX_REQUESTS
+    pub fn refuses(&self, slot: usize) -> bool {
+        self.taken > MAX_REQUESTS && self[slot].style == Style::Started
     }
 
     #[inline]
@@ -176,12 +170,6 @@ impl Requests {
         (self.slots.get(id.slot())?.id == id).then_some(id.slot())
     }
 
-    /// Like [`Requests::find`], for an id that came from `peer`, who can name only its own.
-    #[inline]
-    pub fn find_for(&self, peer: Peer, id: RequestId) -> Option<usize> {
-        self.find(id).filter(|&slot| self[slot].state.peer() == Some(peer))
-    }
-
     pub fn remove(&mut self, slot: usize) -> Memory {
         std::mem::take(self.vacate(slot))
     }
@@ -192,20 +180,17 @@ impl Requests {
         let request = &mut self.slots[slot];
         (request.id, request.next_vacant) = (VACANT, self.vacant);
         (self.vacant, self.taken) = (slot as u32, self.taken - 1);
-        &mut request.data.memory
+        &mut request.memory
     }
 
-    /// Notes that nothing else uses a request's memory any more.
-    pub fn cover(&mut self, slot: usize) {
-        self[slot].is_exposed = false;
-        if self[slot].is_detached && matches!(self[slot].state, State::Done(_)) {
-            self.remove(slot);
-        }
-    }
-
-    pub fn states(&self) -> impl Iterator<Item = (usize, &State)> {
+    fn states(&self) -> impl Iterator<Item = (usize, &State)> {
         let taken = self.slots.iter().enumerate().filter(|(_, request)| request.id != VACANT);
         taken.map(|(slot, request)| (slot, &request.state))
+    }
+
+    /// Those that have not ended.
+    pub fn open(&self) -> impl Iterator<Item = (usize, &State)> {
+        self.states().filter(|(_, state)| !matches!(state, State::Done(_)))
     }
 
     pub fn slots_where(&self, test: impl Fn(&State) -> bool) -> Vec<usize> {

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::calls::{ECHO, ask};
 use super::*;
-use crate::protocol::tagged::MAX_REQUESTS;
+use crate::protocol::MAX_REQUESTS;
 use crate::rpc::{Bytes, Call};
 
 over! { [shm, loopback, plain_xdp, verbs]:

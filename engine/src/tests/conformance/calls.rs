@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::*;
 use crate::handoff;
-use crate::protocol::tagged::MAX_REQUESTS;
+use crate::protocol::MAX_REQUESTS;
 use crate::rpc::{Bytes, Call, CallId, Deferred, Failure, Handler, Head, PeerId, Procedure};
 
 over! { [shm, storm, udp, verbs]:

@@ -18,7 +18,7 @@ impl World {
             |rank| if style == 0 { random.usize(..host_count) } else { rank * host_count / size };
         let hosts: Vec<_> = (0..size).map(host).collect();
         let first_window = [256, 4096, 1 << 20][random.usize(..3)];
-        let limits = Limits { first_window, reserve: 64, ..Limits::for_job(size as u32) };
+        let limits = Limits { first_window, reserve: 64, ..Limits::for_peers(size as u32) };
         World::on_hosts(seed, faults, (&vec![1024; size], &hosts), limits, 256)
     }
 
@@ -33,11 +33,16 @@ impl World {
         input: Option<Vec<T>>,
         output: Vec<T>,
     ) -> TaskId {
-        let Engine { peers, collectives, .. } = &mut self.nodes[rank].engine;
+        let (ref mut channel, Protocols { collectives, .. }) = self.nodes[rank].engine.split();
         let lengths =
             Lengths { input: input.as_deref().map(size_of_val), output: size_of_val(&*output) };
-        let task = collectives.prepare(group, order, lengths, peers).unwrap();
-        collectives.start(task, [input.unwrap_or_default(), output].map(Erased::new), peers);
+        let task = collectives.prepare(group, order, lengths, channel).unwrap();
+        let Engine { transport, transfers, protocols, .. } = &mut self.nodes[rank].engine;
+        protocols.collectives.start(
+            (transport, transfers),
+            task,
+            [input.unwrap_or_default(), output].map(Erased::new),
+        );
         task
     }
 
@@ -49,9 +54,9 @@ impl World {
     #[track_caller]
     pub(super) fn outcome(&mut self, rank: usize, task: TaskId) -> Result<Vec<u8>> {
         self.run_until(|world| world.has_ended(rank, task));
-        let Engine { peers, collectives, .. } = &mut self.nodes[rank].engine;
-        let (result, [_, output]) = collectives.collect(task, peers);
-        let result = result.map(|()| output.bytes().to_vec());
+        let (ref mut channel, Protocols { collectives, .. }) = self.nodes[rank].engine.split();
+        let (result, [_, output]) = collectives.collect(task, channel);
+        let result = result.map(|()| output.take::<u8>().unwrap_or_default());
         collectives.discard(task);
         result
     }
@@ -155,16 +160,18 @@ fn every_collective_matches_a_sequential_reference() {
         let mut some: Vec<_> =
             (0..size as u32).map(Rank).filter(|rank| rank.0 == 0 || random.bool()).collect();
         random.shuffle(&mut some);
-        let layout =
-            Arc::new(Layout::new(some.clone(), &world.nodes[0].engine.peers.table.directory));
+        let layout = Arc::new(Layout::new(
+            some.clone(),
+            &world.nodes[0].engine.transport.table.job.addresses,
+        ));
         let player =
             |at, member, script| Player { at, member, script, started: 0, flying: Vec::new() };
         let mut players: Vec<_> =
             (0..size).map(|rank| player((rank, GroupId::WORLD), rank, 0)).collect();
         for (member, rank) in some.iter().map(|rank| rank.0 as usize).enumerate() {
-            let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
-            let group = collectives.expect(GroupId::WORLD, 0, peers).unwrap();
-            collectives.form(group, layout.clone(), member, peers);
+            let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
+            let group = collectives.expect(GroupId::WORLD, 0, channel).unwrap();
+            collectives.form(group, layout.clone(), member, channel);
             players.push(player((rank, group), member, 1));
         }
         let scripts = [(size, 12), (some.len(), 4)].map(|(size, cases)| {
@@ -238,7 +245,7 @@ fn cost_at(hosts: usize, each: usize) -> [u64; 3] {
     let size = hosts * each;
     let places: Vec<_> = (0..size).map(|rank| rank / each).collect();
     let limits =
-        Limits { reserve: 16, budget: 1 << 16, allowance: 0, ..Limits::for_job(size as u32) };
+        Limits { reserve: 16, shared: 1 << 16, allowance: 0, ..Limits::for_peers(size as u32) };
     let faults = Faults { loss: 0.01, ..Faults::NONE };
     let mut world = World::on_hosts(0, faults, (&vec![1024; size], &places), limits, 32);
     let run = |world: &mut World| {
@@ -251,7 +258,7 @@ fn cost_at(hosts: usize, each: usize) -> [u64; 3] {
     world.switch.wire().faults = Faults::NONE;
     world.idle_for(100 * MILLISECOND);
     let [barrier, allreduce] = run(&mut world);
-    let peers = world.nodes.iter().map(|node| node.engine.peers.table.present().count());
+    let peers = world.nodes.iter().map(|node| node.engine.transport.table.present().count());
     [peers.max().unwrap() as u64, barrier, allreduce]
 }
 
@@ -290,7 +297,7 @@ fn nobody_leaves_a_barrier_before_the_last_has_come() {
 fn across_hosts_the_network_carries_each_hosts_data_once() {
     let (hosts, each, len) = (4, 8, 64 << 10);
     let places: Vec<_> = (0..hosts * each).map(|rank| rank % hosts).collect();
-    let limits = Limits::for_job(32);
+    let limits = Limits::for_peers(32);
     let mut world = World::on_hosts(0, Faults::NONE, (&[4096; 32], &places), limits, 256);
     let crossed = Arc::new(std::sync::atomic::AtomicUsize::new(0));
     let (count, relaxed) = (crossed.clone(), std::sync::atomic::Ordering::Relaxed);
@@ -313,8 +320,8 @@ fn any_rank_can_close_after_a_broadcast_without_the_others_programs() {
         let mut world = World::for_collectives(seed, size, Faults::NONE);
         world.everywhere(&Order::new(Kind::Broadcast, Form::of::<u8>()), |_| vec![0_u8]);
         let closer = fastrand::Rng::with_seed(seed).usize(..size);
-        let Engine { peers, collectives, .. } = &mut world.nodes[closer].engine;
-        collectives.close(peers);
+        let (ref mut channel, Protocols { collectives, .. }) = world.nodes[closer].engine.split();
+        collectives.close(channel);
         let time = world.run_until(|world| world.nodes[closer].engine.collectives.holds().0 == 0);
         assert!(time < 40 * Faults::NONE.latency, "{time} ns");
     });

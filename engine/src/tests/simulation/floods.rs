@@ -19,8 +19,8 @@ impl Flood {
         let limits = Limits {
             first_window: 32 << 10,
             max_window: 64 << 10,
-            announcements: ANNOUNCEMENTS as u32,
-            ..Limits::for_job(2)
+            unmatched_rts: ANNOUNCEMENTS as u32,
+            ..Limits::for_peers(2)
         };
         let world = World::new(0, Faults::NONE, &[1024; 2], limits, 512);
         let mut flood = Flood { world, sends: VecDeque::new(), sent: 0, received: 0 };

@@ -4,8 +4,8 @@ use super::*;
 use crate::error::Error;
 use crate::names::FabricKind;
 use crate::wire::datagram::{DATA, Header};
-use crate::wire::frame::Head;
 use crate::wire::handshake::Handshake;
+use crate::wire::tagged::Body;
 
 const ROUND_TRIP: Nanos = 2 * Faults::NONE.latency;
 /// The probe time-out on a steady link: a round trip, the timer's floor and the ack delay.
@@ -15,7 +15,7 @@ const PROBE: Nanos = ROUND_TRIP + 75 * MICROSECOND;
 fn lose(world: &World, numbers: &'static [u32]) {
     let mut count = 0;
     world.drop_if(move |from, _, datagram| {
-        let is_data = from == 0 && datagram[0] == DATA;
+        let is_data = from == 0 && datagram[0] >= DATA;
         count += u32::from(is_data);
         is_data && numbers.contains(&count)
     });
@@ -136,7 +136,7 @@ fn a_flush_waits_for_a_send_that_was_cancelled_too_late() {
 
 #[test]
 fn an_empty_message_that_was_announced_and_cancelled_is_not_delivered() {
-    let limits = Limits { first_window: 0, ..Limits::for_job(2) };
+    let limits = Limits { first_window: 0, ..Limits::for_peers(2) };
     let mut world = World::new(0, Faults::NONE, &[1024; 2], limits, 64);
     let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("it was eager") };
     world.idle_for(MILLISECOND);
@@ -147,15 +147,15 @@ fn an_empty_message_that_was_announced_and_cancelled_is_not_delivered() {
 
 #[test]
 fn a_long_wait_for_any_source_contacts_one_peer() {
-    let mut world = World::new(0, Faults::NONE, &[1024; 16], Limits::for_job(16), 64);
+    let mut world = World::new(0, Faults::NONE, &[1024; 16], Limits::for_peers(16), 64);
     world.receive(0, None, None);
     world.idle_for(5 * PEER_TIMEOUT);
-    assert_eq!(world.nodes[0].engine.peers.table.present().count(), 1);
+    assert_eq!(world.nodes[0].engine.transport.table.present().count(), 1);
 }
 
 #[test]
 fn the_ends_agree_on_the_smaller_mtu() {
-    let mut world = World::new(0, Faults::NONE, &[4096, 512], Limits::for_job(2), 512);
+    let mut world = World::new(0, Faults::NONE, &[4096, 512], Limits::for_peers(2), 512);
     world.transfer(0, 1, 100_000);
     world.transfer(1, 0, 100_000);
     assert_eq!(world.count(Counter::Retransmits), 0);
@@ -164,12 +164,12 @@ fn the_ends_agree_on_the_smaller_mtu() {
 #[test]
 fn datagrams_grow_to_what_the_path_carries_and_no_further() {
     let faults = Faults { safe_datagram: 548, ..Faults::NONE };
-    let mut world = World::new(0, faults, &[8972; 2], Limits::for_job(2), 512);
+    let mut world = World::new(0, faults, &[8972; 2], Limits::for_peers(2), 512);
     world.drop_if(|_, _, datagram| datagram.len() > 1372);
     world.transfer(0, 1, 100_000);
     world.idle_for(1000 * MILLISECOND);
     let before = world.nodes[0].counters.get(Counter::DatagramsSent);
-    world.transfer(0, 1, 100 * (1372 - 40));
+    world.transfer(0, 1, 100 * (1372 - 32));
     // The announcement, and then full datagrams.
     assert_eq!(world.nodes[0].counters.get(Counter::DatagramsSent) - before, 101);
     assert_eq!(world.count(Counter::Retransmits), 0);
@@ -217,7 +217,7 @@ fn a_path_that_drops_only_long_datagrams_is_a_loss_and_not_a_hang() {
 
 #[test]
 fn a_peer_that_never_answers_is_unreachable_with_both_ends() {
-    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_peers(2), 64);
     world.drop_if(|from, _, _| from == 1);
     let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("sent without a link") };
     assert_eq!(
@@ -251,9 +251,9 @@ fn idle_peers_cost_no_datagrams() {
 #[test]
 fn datagrams_of_an_earlier_run_are_counted_and_dropped() {
     let (copies, seen) = std::sync::mpsc::channel();
-    let mut earlier = World::new(77, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    let mut earlier = World::new(77, Faults::NONE, &[1024; 2], Limits::for_peers(2), 64);
     earlier.drop_if(move |_, to, datagram| {
-        to == 1 && datagram[0] == DATA && copies.send(datagram.to_vec()).is_err()
+        to == 1 && datagram[0] >= DATA && copies.send(datagram.to_vec()).is_err()
     });
     (0..80).for_each(|_| _ = earlier.transfer(0, 1, 8));
     let mut world = World::warm(2);
@@ -267,7 +267,7 @@ fn the_link_id_that_one_peer_learns_is_unlike_anothers() {
     let (mut world, (ids, seen)) = (World::warm(3), std::sync::mpsc::channel());
     world.drop_if(move |_, to, datagram| {
         let (header, _) = Header::parse(datagram).unwrap();
-        to == 0 && header.kind == DATA && ids.send(header.link_id.get()).is_err()
+        to == 0 && header.has(DATA) && ids.send(header.address.get()).is_err()
     });
     (1..3).for_each(|from| _ = world.transfer(from, 0, 8));
     let [first, second] = Vec::from_iter(seen.try_iter())[..] else { panic!() };
@@ -276,24 +276,24 @@ fn the_link_id_that_one_peer_learns_is_unlike_anothers() {
 
 #[test]
 fn a_peer_of_another_version_is_a_clear_error() {
-    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+    let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_peers(2), 64);
     world.nodes[1].away_until = Time::NEVER;
     let (key, fabric) = (Key::new(b"simulated"), FabricKind::Verbs);
     let hello = Handshake {
         is_hello: true,
         fabric,
-        from: Rank(1),
-        to: Rank(0),
+        from: Rank(1).into(),
+        to: Rank(0).into(),
         link_id: 1,
         max_datagram: 1024,
     };
     let mut bytes = hello.seal(&key);
-    bytes[2] = 2;
+    bytes[2] = 1;
     world.switch.wire().inject(0, key.seal(&bytes));
     let receive = world.receive(0, Some(1), None);
     let message = world.finish(0, receive).0.unwrap_err().to_string();
     assert!(
-        message.starts_with("rank 1 on host1 was never reached: it speaks version 2"),
+        message.starts_with("rank 1 on host1 was never reached: it speaks version 1"),
         "{message}"
     );
 }
@@ -301,9 +301,9 @@ fn a_peer_of_another_version_is_a_clear_error() {
 #[test]
 fn a_peer_that_sends_a_malformed_frame_is_lost() {
     let mut world = World::warm(2);
-    let peers = &mut world.nodes[0].engine.peers;
+    let peers = &mut world.nodes[0].engine.transport;
     let peer = peers.reach(Rank(1)).unwrap();
-    assert!(peers.push(peer, Head::eager(Default::default(), 9000), |out| out.fill(0)));
+    assert!(peers.pack_with(peer, Body::eager_head(Default::default(), 9000), |out| out.fill(0)));
     let receive = world.receive(1, Some(0), None);
     let message = world.finish(1, receive).0.unwrap_err().to_string();
     assert_eq!(message, "rank 0 on host0 is lost: it sent a malformed frame");
@@ -312,7 +312,7 @@ fn a_peer_that_sends_a_malformed_frame_is_lost() {
 #[test]
 fn silent_peers_leave_the_pool_to_live_ones_and_lose_nothing_if_they_return() {
     const SILENT: std::ops::Range<usize> = 2..40;
-    let mut world = World::new(0, Faults::NONE, &[1024; 40], Limits::for_job(40), 64);
+    let mut world = World::new(0, Faults::NONE, &[1024; 40], Limits::for_peers(40), 64);
     (1..40).for_each(|other| _ = world.transfer(0, other, 8));
     world.idle_for(MILLISECOND);
     for other in SILENT {
@@ -335,7 +335,7 @@ fn a_link_is_at_full_speed_again_after_a_cut_of_two_seconds() {
     let before = time(&mut world);
     let receive = world.receive(1, Some(0), Some(1));
     if let Sent::Started(send) = world.send(0, 1, 1, vec![7; 1 << 20]) {
-        world.nodes[0].engine.messages.detach(send);
+        world.nodes[0].engine.release(Dropped::Request(Request::Message(send)));
     }
     world.idle_for(before / 2);
     world.drop_if(|_, _, _| true);
@@ -350,7 +350,7 @@ fn a_link_is_at_full_speed_again_after_a_cut_of_two_seconds() {
 fn no_sender_starves_in_an_incast_on_a_tiny_ring() {
     for_each_seed(3, |seed| {
         let faults = Faults { loss: 0.02, reorder: 0.1, receive_ring: 8, ..Faults::NONE };
-        let mut world = World::new(seed, faults, &[4096; 8], Limits::for_job(8), 512);
+        let mut world = World::new(seed, faults, &[4096; 8], Limits::for_peers(8), 512);
         (1..8).for_each(|from| _ = world.transfer(from, 0, 8));
         let receives: Vec<_> = (1..8).map(|from| world.receive(0, Some(from), None)).collect();
         (1..8).for_each(|from| _ = world.send(from, 0, 0, vec![from as u8; 4 << 20]));
@@ -368,7 +368,7 @@ fn no_sender_starves_in_an_incast_on_a_tiny_ring() {
 #[test]
 fn whichever_datagrams_of_a_short_job_are_lost_it_ends_with_its_message() {
     for lost in 0..1_u32 << 11 {
-        let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_job(2), 64);
+        let mut world = World::new(0, Faults::NONE, &[1024; 2], Limits::for_peers(2), 64);
         let mut fates = lost;
         world.drop_if(move |_, _, _| {
             let is_lost = fates & 1 == 1;

@@ -16,17 +16,21 @@ use std::task::Waker;
 
 use crate::counters::{Counter, Counters};
 use crate::error::Result;
+use crate::memory::Memory;
 use crate::memory::registration::{Cache, Policy};
 use crate::names::{Rank, Source, Status, Tag, Tags};
-use crate::progress::engine::Engine;
+use crate::progress::engine::{Engine, Protocols};
+use crate::progress::request::{Dropped, Request};
 use crate::protocol::collective::{Collectives, Layout};
 use crate::protocol::rpc::Calls;
-use crate::protocol::tagged::{Data, Lent, Limits, Memory, Messages};
+use crate::protocol::tagged::{Messages, RequestId, Style};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
+use crate::transfer::{Limits, Transfers};
 use crate::transport::net::driver::simulated::{Faults, Switch};
-use crate::transport::{Address, AddressVector, Net, PeerTable, Transport, WorkerAddress};
+use crate::transport::{
+    AddressVector, Clock, Job, Net, PeerTable, Transport, TransportAddress, Urgency, WorkerAddress,
+};
 use crate::wire::CloseReason;
-use crate::wire::frame::RequestId;
 use crate::wire::key::Key;
 
 const PEER_TIMEOUT: Nanos = 10_000 * MILLISECOND;
@@ -78,44 +82,40 @@ impl World {
         blocks: usize,
     ) -> World {
         let switch = Switch::new(seed, faults, None);
-        let card = |port: u32| {
-            let address =
-                Address { reach: ["simulation".into()].into(), bytes: port.to_le_bytes().into() };
+        let worker = |port: u32| {
+            let address = TransportAddress {
+                reach: ["simulation".into()].into(),
+                bytes: port.to_le_bytes().into(),
+            };
             WorkerAddress {
                 host: format!("host{}", hosts[port as usize]).into(),
                 is_crowded: seed % 5 == 4,
+                first_window: limits.first_window as u32,
                 offers: [Err("none".into()), Ok(address), Err("none".into())],
             }
         };
-        let cards = (0..mtus.len() as u32).map(card).collect();
-        let directory = Arc::new(AddressVector { cards, key: Key::new(b"simulated") });
-        let everyone = Arc::new(Layout::of_job(&directory));
+        let workers = (0..mtus.len() as u32).map(worker).collect();
+        let addresses = Arc::new(AddressVector::new(workers, Key::new(b"simulated")));
+        let everyone = Arc::new(Layout::of_job(&addresses));
         let node = |(rank, &mtu): (u32, &usize)| {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
-            let fabric = switch.plug(mtu, blocks, &counters);
+            let driver = switch.plug(mtu, blocks, &counters);
             let policy = Policy { limit: (seed as usize % 4) << 18, keeps_idle: true };
             let cache =
-                fabric.registrar().map(|device| Cache::new(device, policy, None, &counters));
-            let mut networks =
-                vec![Net::new(fabric, incarnation, PEER_TIMEOUT, None, &counters).unwrap()];
-            networks[0].cache = cache;
-            let table = PeerTable::new(Rank(rank), directory.clone(), counters.clone());
-            let (peers, messages) =
-                (Transport { table, local: None, networks }, Messages::new(limits, &counters));
-            let collectives = Collectives::new(everyone.clone(), rank as usize, limits, &counters);
-            let wire = switch.clone();
-            let calls = Calls::new(
-                1 << 20,
-                Waker::noop().clone(),
-                Box::new(move || wire.wire().now),
-                &counters,
+                driver.registrar().map(|device| Cache::new(device, policy, None, &counters));
+            let net = Net::new(driver, cache, incarnation, PEER_TIMEOUT, None, &counters).unwrap();
+            let table = PeerTable::new(Job::new(Rank(rank), addresses.clone()), counters.clone());
+            let transport =
+                Transport::new(table, None, vec![net], Clock::Simulated(switch.clone()));
+            let protocols = (
+                Messages::new(&limits, &counters),
+                Collectives::new(everyone.clone(), rank as usize, limits.reserve, &counters),
+                Calls::new(64 << 20, Waker::noop().clone(), &counters),
             );
-            Node {
-                engine: Engine::new(peers, messages, collectives, calls, PEER_TIMEOUT),
-                counters,
-                away_until: Time(0),
-            }
+            let engine =
+                Engine::new(transport, Transfers::new(limits, &counters), protocols, PEER_TIMEOUT);
+            Node { engine, counters, away_until: Time(0) }
         };
         let nodes = (0..).zip(mtus).map(node).collect();
         World { switch, nodes, turn: MICROSECOND }
@@ -123,7 +123,7 @@ impl World {
 
     /// A faultless network on which rank 0 and each other rank know their round trip.
     fn warm(ranks: usize) -> World {
-        let limits = Limits::for_job(ranks as u32);
+        let limits = Limits::for_peers(ranks as u32);
         let mut world = World::new(0, Faults::NONE, &vec![1024; ranks], limits, 512);
         for other in (1..ranks).cycle().take(50 * (ranks - 1)) {
             world.transfer(0, other, 8);
@@ -151,8 +151,8 @@ impl World {
         let now = self.now();
         let (mut work, mut next) = (0, latest);
         for node in self.nodes.iter_mut().filter(|node| node.away_until <= now) {
-            work += node.engine.turn(now, false, &mut Lent::Nothing);
-            work += usize::from(node.engine.peers.networks[0].has_due());
+            work += node.engine.progress(now, false, None);
+            work += usize::from(node.engine.transport.is_held_up());
         }
         let mut wire = self.switch.wire();
         for (port, node) in self.nodes.iter().enumerate() {
@@ -180,13 +180,31 @@ impl World {
         }
     }
 
+    /// It leaves with the sender's next progress.
     fn send(&mut self, from: usize, to: usize, tag: u64, bytes: Vec<u8>) -> Sent {
+        self.send_with(Urgency::Later, from, to, tag, bytes)
+    }
+
+    /// Takes the fast path if it can, as a core does.
+    fn send_with(
+        &mut self,
+        urgency: Urgency,
+        from: usize,
+        to: usize,
+        tag: u64,
+        bytes: Vec<u8>,
+    ) -> Sent {
         let engine = &mut self.nodes[from].engine;
-        let to = engine.envelope(Rank(to as u32), Tag(tag), Some(bytes.len())).unwrap();
-        match engine.messages.try_send(&mut engine.peers, to, &[&bytes]) {
-            Some(outcome) => Sent::Ended(engine.status(outcome)),
-            None => Sent::Started(engine.messages.send(to, Memory::One(bytes.into()))),
+        let to @ (peer, _) = engine.destination(Rank(to as u32), Tag(tag)).unwrap();
+        let (channel, Protocols { messages, .. }) = &mut engine.split();
+        let (id, memory) = messages.occupy(Style::Started);
+        *memory = Memory::One(bytes.into());
+        if !messages
+            .try_start_send(channel, id, to, |peers, frame| peers.send_frame(peer, frame, urgency))
+        {
+            messages.start_send(channel, id, Ok(to));
         }
+        if messages.is_done(id) { Sent::Ended(self.collect(from, id).0) } else { Sent::Started(id) }
     }
 
     fn receive(&mut self, at: usize, from: Option<usize>, tag: Option<u64>) -> RequestId {
@@ -194,8 +212,11 @@ impl World {
         let source = from.map_or(Source::Any, |rank| Source::Rank(Rank(rank as u32)));
         let pattern =
             engine.pattern(source, tag.map_or(Tags::Any, |tag| Tags::Only(Tag(tag)))).unwrap();
-        let data = Data::new(Memory::Fresh(Vec::new()), usize::MAX);
-        engine.messages.receive(pattern, data, &mut Lent::Nothing)
+        let (channel, Protocols { messages, .. }) = &mut engine.split();
+        let (id, memory) = messages.occupy(Style::Started);
+        *memory = Memory::Vector(Vec::new());
+        messages.start_receive(channel, id, Ok(pattern));
+        id
     }
 
     fn is_done(&self, at: usize, id: RequestId) -> bool {
@@ -204,16 +225,19 @@ impl World {
 
     /// Cancels the request if it has not ended. A send's buffer is spoilt as soon as it is back.
     fn collect(&mut self, at: usize, id: RequestId) -> (Result<Status>, Vec<u8>) {
-        if self.nodes[at].engine.messages.is_exposed(id) {
-            self.nodes[at].engine.messages.recall(id);
+        let is_exposed = |engine: &Engine| engine.messages.is_exposed(&engine.transfers, id);
+        if is_exposed(&self.nodes[at].engine) {
+            let (channel, protocols) = &mut self.nodes[at].engine.split();
+            protocols.messages.cancel(channel, id);
         }
-        self.run_until(|world| !world.nodes[at].engine.messages.is_exposed(id));
+        self.run_until(|world| !is_exposed(&world.nodes[at].engine));
         let engine = &mut self.nodes[at].engine;
-        let (outcome, mut memory) = engine.messages.collect(id);
+        let (channel, protocols) = &mut engine.split();
+        let (outcome, mut memory) = protocols.messages.collect(channel, id);
         if let Memory::One(buffer) = &mut memory {
             std::hint::black_box(buffer).fill(0xdd);
         }
-        (engine.status(outcome), if let Memory::Fresh(bytes) = memory { bytes } else { Vec::new() })
+        (engine.status(outcome), memory.into_vector())
     }
 
     #[track_caller]
@@ -228,7 +252,7 @@ impl World {
         let (start, bytes) = (self.now(), super::pattern(self.now().0, len));
         let receive = self.receive(to, Some(from), Some(0));
         if let Sent::Started(send) = self.send(from, to, 0, bytes.clone()) {
-            self.nodes[from].engine.messages.detach(send);
+            self.nodes[from].engine.release(Dropped::Request(Request::Message(send)));
         }
         // A step ends with a jump, so the time is taken before the one that completes.
         let mut received_at = start;
@@ -244,28 +268,27 @@ impl World {
 
     /// Closes every node in the steps that a core takes, and checks that nothing has leaked.
     fn close(&mut self) {
-        for Engine { peers, messages, collectives, .. } in
-            self.nodes.iter_mut().map(|node| &mut node.engine)
-        {
-            messages.close(CloseReason::Closed);
-            collectives.close(peers);
+        for node in &mut self.nodes {
+            let (channel, Protocols { messages, collectives, .. }) = &mut node.engine.split();
+            messages.close(channel, CloseReason::Closed);
+            collectives.close(channel);
         }
         self.step(Time::NEVER);
         let mut is_leaving = vec![false; self.nodes.len()];
         self.run_until(|world| {
             for (node, is_leaving) in world.nodes.iter_mut().zip(&mut is_leaving) {
                 if !*is_leaving && node.engine.is_drained() && node.engine.is_idle() {
-                    node.engine.peers.leave(CloseReason::Closed);
+                    node.engine.transport.close(CloseReason::Closed);
                     *is_leaving = true;
                 }
             }
             !is_leaving.contains(&false)
-                && world.nodes.iter().all(|node| node.engine.peers.has_left())
+                && world.nodes.iter().all(|node| node.engine.transport.is_closed())
         });
         self.idle_for(100 * MILLISECOND);
         assert_eq!(self.count(Counter::PeersLost), 0);
         for node in &mut self.nodes {
-            assert_eq!(node.engine.peers.networks[0].blocks_in_use()[0], 0);
+            assert_eq!(node.engine.transport.nets()[0].blocks_in_use()[0], 0);
             assert_eq!(node.engine.messages.awaited().count(), 0);
         }
     }

@@ -124,12 +124,13 @@ fn every_rank_learns_of_a_mismatch_and_none_takes_data_from_it() {
             }
         } else {
             for (rank, error) in errors.iter_mut().enumerate() {
-                let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
-                collectives.close(peers);
+                let (ref mut channel, Protocols { collectives, .. }) =
+                    world.nodes[rank].engine.split();
+                collectives.close(channel);
                 world.step(world.now());
                 world.run_until(|world| world.nodes[rank].engine.collectives.is_finished());
-                let Engine { peers, collectives, .. } = &world.nodes[rank].engine;
-                *error = error.take().or(collectives.unreported(&peers.table));
+                let (channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
+                *error = error.take().or(collectives.unreported(&channel.peers.table));
             }
         }
         for error in errors {
@@ -229,11 +230,11 @@ fn survivors_agree_on_a_group_even_if_more_die_meanwhile() {
             .into_iter()
             .for_each(|rank| world.kill(rank - 1));
         let at_first = world.survivors();
-        let directory = world.nodes[0].engine.peers.table.directory.clone();
+        let directory = world.nodes[0].engine.transport.table.job.addresses.clone();
         let (everyone, mut groups) = (Layout::of_job(&directory), vec![GroupId::WORLD; size]);
         for &rank in &at_first {
-            let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
-            groups[rank] = collectives.shrink(GroupId::WORLD, &everyone, peers);
+            let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
+            groups[rank] = collectives.shrink(GroupId::WORLD, &everyone, channel);
             world.idle_for(random.u64(..3) * 20 * MICROSECOND);
         }
 
@@ -270,12 +271,12 @@ fn survivors_agree_on_a_group_even_if_more_die_meanwhile() {
             &directory,
         ));
         let start = |&rank: &usize| {
-            let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
+            let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
             collectives.form(
                 groups[rank],
                 layout.clone(),
                 layout.find(Rank(rank as u32)).unwrap(),
-                peers,
+                channel,
             );
             world.start((rank, groups[rank]), &sum::<u8>(Kind::Allreduce), None, vec![rank as u8])
         };
@@ -298,11 +299,13 @@ fn survivors_agree_on_a_group_even_if_more_die_meanwhile() {
 
 #[test]
 fn a_network_that_falls_in_two_leaves_nobody_waiting() {
-    let mut world = World::new(0, Faults::NONE, &[1024; 6], Limits::for_job(6), 64);
+    let mut world = World::new(0, Faults::NONE, &[1024; 6], Limits::for_peers(6), 64);
     world.drop_if(|from, to, _| from % 2 != to % 2);
-    let everyone = Layout::of_job(&world.nodes[0].engine.peers.table.directory);
-    for Engine { peers, collectives, .. } in world.nodes.iter_mut().map(|node| &mut node.engine) {
-        collectives.shrink(GroupId::WORLD, &everyone, peers);
+    let everyone = Layout::of_job(&world.nodes[0].engine.transport.table.job.addresses);
+    for (ref mut channel, Protocols { collectives, .. }) in
+        world.nodes.iter_mut().map(|node| node.engine.split())
+    {
+        collectives.shrink(GroupId::WORLD, &everyone, channel);
     }
     for rank in 0..6 {
         let mut decision = None;
@@ -317,13 +320,13 @@ fn a_network_that_falls_in_two_leaves_nobody_waiting() {
 
 #[test]
 fn the_death_of_the_leaders_whole_host_costs_no_time_out_for_each_rank() {
-    let mut world = World::new(0, Faults::NONE, &[1024; 48], Limits::for_job(48), 64);
-    let everyone = Layout::of_job(&world.nodes[0].engine.peers.table.directory);
+    let mut world = World::new(0, Faults::NONE, &[1024; 48], Limits::for_peers(48), 64);
+    let everyone = Layout::of_job(&world.nodes[0].engine.transport.table.job.addresses);
     (0..40).for_each(|rank| world.kill(rank));
-    for Engine { peers, collectives, .. } in
-        world.nodes[40..].iter_mut().map(|node| &mut node.engine)
+    for (ref mut channel, Protocols { collectives, .. }) in
+        world.nodes[40..].iter_mut().map(|node| node.engine.split())
     {
-        collectives.shrink(GroupId::WORLD, &everyone, peers);
+        collectives.shrink(GroupId::WORLD, &everyone, channel);
     }
     let time = world.run_until(|world| {
         world.nodes[47].engine.collectives.take_decision(GroupId::WORLD).is_some()
@@ -338,16 +341,16 @@ fn a_late_member_joins_a_close_although_later_calls_are_revoked() {
         Wish { kind: Kind::Broadcast, count: 1, is_signed: false, op: Op::Max, root: 0 };
     let first = broadcast.start(&mut world, 0, 1);
     world.outcome(0, first).unwrap();
-    let Engine { peers, collectives, .. } = &mut world.nodes[0].engine;
-    collectives.close(peers);
+    let (ref mut channel, Protocols { collectives, .. }) = world.nodes[0].engine.split();
+    collectives.close(channel);
     world.idle_for(MILLISECOND);
     // As from a third member, which has joined and then made another call.
-    let Engine { peers, .. } = &mut world.nodes[0].engine;
+    let peers = &mut world.nodes[0].engine.transport;
     let (notice, mut room) =
         (Notice::Revoke { from: 2, cause: Cause::Left { rank: 0 } }, [0; MAX_NOTICE]);
-    let (head, body) = Stamp::default().notice(&notice, &mut room);
+    let frame = Stamp::default().notice(&notice, &mut room);
     let peer = peers.reach(Rank(1)).unwrap();
-    assert!(peers.push(peer, head, |out| out.copy_from_slice(body)));
+    assert!(peers.send_frame(peer, &frame, Urgency::Later));
     world.idle_for(MILLISECOND);
     let second = broadcast.start(&mut world, 1, 0);
     assert_eq!(world.outcome(1, second), Ok(vec![1]));
@@ -357,20 +360,21 @@ fn a_late_member_joins_a_close_although_later_calls_are_revoked() {
 #[test]
 fn groups_that_were_shrunk_and_dropped_are_not_kept_for_ever() {
     let mut world = World::warm(2);
-    let everyone = Arc::new(Layout::of_job(&world.nodes[0].engine.peers.table.directory));
+    let everyone = Arc::new(Layout::of_job(&world.nodes[0].engine.transport.table.job.addresses));
     let mut groups = [GroupId::WORLD; 2];
     for _ in 0..600 {
         let old = groups;
         for (node, group) in world.nodes.iter_mut().zip(&mut groups) {
-            *group = node.engine.collectives.shrink(*group, &everyone, &mut node.engine.peers);
+            let (channel, protocols) = &mut node.engine.split();
+            *group = protocols.collectives.shrink(*group, &everyone, channel);
         }
         for rank in 0..2 {
             world.run_until(|world| {
                 world.nodes[rank].engine.collectives.take_decision(old[rank]).is_some()
             });
-            let Engine { peers, collectives, .. } = &mut world.nodes[rank].engine;
-            collectives.form(groups[rank], everyone.clone(), rank, peers);
-            collectives.release(old[rank]);
+            let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
+            collectives.form(groups[rank], everyone.clone(), rank, channel);
+            collectives.release(old[rank], channel);
         }
     }
     assert!(world.nodes.iter().all(|node| node.engine.collectives.holds().0 < 300));

@@ -11,8 +11,8 @@ use crate::wire::frame::EAGER_MAX;
 /// Half of the worlds have limits so small that credit, announcements and blocks keep running out.
 fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
     let mtus: Vec<_> = (0..random.usize(2..5)).map(|_| 256 << random.u8(..5)).collect();
-    let usual = Limits { reserve: 16, ..Limits::for_job(mtus.len() as u32) };
-    let tight = Limits { budget: 64 << 10, first_window: 12 << 10, announcements: 3, ..usual };
+    let usual = Limits { reserve: 16, ..Limits::for_peers(mtus.len() as u32) };
+    let tight = Limits { shared: 32 << 10, first_window: 12 << 10, unmatched_rts: 3, ..usual };
     let (limits, blocks) = if random.bool() { (usual, 512) } else { (tight, 64) };
     World::new(seed, Faults::random(random), &mtus, limits, blocks)
 }
@@ -66,7 +66,11 @@ fn every_message_arrives_once_intact_and_in_order() {
             for _ in 0..random.u64(..20).min(300 - number) {
                 let (from, to, len) =
                     (random.usize(..ranks), random.usize(..ranks), random_len(random));
-                sends.push((from, world.send(from, to, number % 3, pattern(number, len))));
+                let urgency = if random.bool() { Urgency::Now } else { Urgency::Later };
+                sends.push((
+                    from,
+                    world.send_with(urgency, from, to, number % 3, pattern(number, len)),
+                ));
                 due[to][from].push_back((number, len));
                 unposted.push_back((from, to, number % 3));
                 number += 1;
@@ -98,7 +102,7 @@ fn every_message_arrives_once_intact_and_in_order() {
         world.run_until(|world| world.nodes.iter().all(|node| node.engine.is_drained()));
         world.idle_for(20 * MILLISECOND);
         for node in &mut world.nodes {
-            assert_eq!(node.engine.peers.networks[0].blocks_in_use(), [0, 0]);
+            assert_eq!(node.engine.transport.nets()[0].blocks_in_use(), [0, 0]);
         }
         world.close();
         assert_eq!(world.count(MessagesReceived), 300);

@@ -47,7 +47,7 @@ fn no_switch_over_point_is_far_from_the_best() {
     ];
     let mut worst = 0.0_f64;
     for ranks in [4, 7, 16, 27, 64] {
-        let limits = Limits::for_job(ranks as u32);
+        let limits = Limits::for_peers(ranks as u32);
         let mut world = World::new(0, NETWORK, &vec![4096; ranks], limits, 1024);
         world.turn = 200;
         for (kind, point, [least, most]) in points {

@@ -7,7 +7,7 @@ use crate::transport::net::driver::{Driver, Path};
 use crate::transport::net::link::{Link, Patience, Silent};
 use crate::transport::table::PeerTable;
 use crate::wire::CloseReason;
-use crate::wire::datagram::MIN_DATAGRAM;
+use crate::wire::datagram::{LinkId, MIN_DATAGRAM};
 use crate::wire::handshake::Handshake;
 
 /// The wait for the answer to a first hello.
@@ -15,7 +15,7 @@ const FIRST_RETRY: Nanos = MILLISECOND;
 
 /// Hellos that have not been answered.
 #[derive(Default)]
-pub(super) struct Calling {
+pub(super) struct Connecting {
     attempts: u32,
     silence: Nanos,
     /// `None` until the timer has been started for this attempt.
@@ -24,18 +24,18 @@ pub(super) struct Calling {
 }
 
 pub(super) enum Phase {
-    Calling(Calling),
+    Connecting(Connecting),
     Open(Link),
     /// Our goodbye is in the link.
-    Leaving(Link),
+    Closing(Link),
     /// The peer said goodbye. The link is kept to acknowledge that again if need be.
-    Left(Link),
+    Closed(Link),
 }
 
 pub(super) struct Connection {
     pub path: Path,
     /// What the peer's datagrams must carry.
-    pub link_id: u64,
+    pub link_id: LinkId,
     pub phase: Phase,
     /// Whether the peer has acknowledged or sent anything on the link.
     pub heard: bool,
@@ -51,11 +51,11 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub fn new(path: Path, link_id: u64) -> Connection {
+    pub fn new(path: Path, link_id: LinkId) -> Connection {
         Connection {
             path,
             link_id,
-            phase: Phase::Calling(Calling::default()),
+            phase: Phase::Connecting(Connecting::default()),
             heard: false,
             heard_lately: false,
             is_due: false,
@@ -66,44 +66,56 @@ impl Connection {
     }
 
     #[inline]
+    pub fn open_link(&mut self) -> Option<&mut Link> {
+        if let Phase::Open(link) = &mut self.phase { Some(link) } else { None }
+    }
+
+    #[inline]
     pub fn link(&mut self) -> Option<&mut Link> {
         match &mut self.phase {
-            Phase::Calling(_) => None,
-            Phase::Open(link) | Phase::Leaving(link) | Phase::Left(link) => Some(link),
+            Phase::Connecting(_) => None,
+            Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => Some(link),
         }
     }
 
-    /// Either kind of greeting opens the link, so two cores may call each other at once. The sizes
+    /// Either kind of handshake opens the link, so two cores may call each other at once. The sizes
     /// are the fabric's safe and longest datagram.
-    pub fn on_greeting(&mut self, greeting: &Handshake, [safe, most]: [usize; 2]) {
-        if let Phase::Calling(_) = self.phase {
-            let agreed = most.min(greeting.max_datagram as usize).max(MIN_DATAGRAM);
-            self.phase = Phase::Open(Link::new(greeting.link_id, safe.min(agreed), agreed));
+    pub fn on_handshake(&mut self, handshake: &Handshake, [safe, most]: [usize; 2]) {
+        if let Phase::Connecting(_) = self.phase {
+            let agreed = most.min(handshake.max_datagram as usize).max(MIN_DATAGRAM);
+            self.phase = Phase::Open(Link::new(
+                self.link_id,
+                LinkId(handshake.link_id),
+                safe.min(agreed),
+                agreed,
+            ));
         }
-        self.owes_welcome |= greeting.is_hello;
+        self.owes_welcome |= handshake.is_hello;
     }
 
     /// Queues the goodbye, if the link is open and has none yet.
-    pub fn say_goodbye(&mut self, farewell: CloseReason) {
-        self.phase = match std::mem::replace(&mut self.phase, Phase::Calling(Calling::default())) {
-            Phase::Open(mut link) => {
-                link.say_goodbye(farewell);
-                Phase::Leaving(link)
-            }
-            other => other,
-        };
+    pub fn close(&mut self, reason: CloseReason) {
+        self.phase =
+            match std::mem::replace(&mut self.phase, Phase::Connecting(Connecting::default())) {
+                Phase::Open(mut link) => {
+                    link.close(reason);
+                    Phase::Closing(link)
+                }
+                other => other,
+            };
     }
 
     /// Whether our goodbye has yet to be acknowledged.
-    pub fn is_saying_goodbye(&self) -> bool {
-        matches!(&self.phase, Phase::Leaving(link) if !link.is_idle())
+    pub fn is_closing(&self) -> bool {
+        matches!(&self.phase, Phase::Closing(link) if !link.is_idle())
     }
 
-    pub fn on_goodbye(&mut self) {
-        self.phase = match std::mem::replace(&mut self.phase, Phase::Calling(Calling::default())) {
-            Phase::Open(link) | Phase::Leaving(link) => Phase::Left(link),
-            other => other,
-        };
+    pub fn on_peer_close(&mut self) {
+        self.phase =
+            match std::mem::replace(&mut self.phase, Phase::Connecting(Connecting::default())) {
+                Phase::Open(link) | Phase::Closing(link) => Phase::Closed(link),
+                other => other,
+            };
     }
 
     /// False if [`Connection::transmit`] would do nothing, as after most arrivals.
@@ -117,33 +129,33 @@ impl Connection {
         &mut self,
         now: Time,
         (peer, table): (Peer, &PeerTable),
-        fabric: &mut dyn Driver,
+        driver: &mut dyn Driver,
         patience: Patience,
         counters: &Counters,
     ) -> bool {
-        let (path, link_id) = (self.path, self.link_id);
+        let (path, link_id) = (self.path, self.link_id.0);
         let mut greet = |is_hello| {
-            let max_datagram = fabric.properties().max_datagram as u32;
-            let greeting = |from, to| Handshake {
+            let max_datagram = driver.properties().max_datagram as u32;
+            let handshake = |from, to| Handshake {
                 is_hello,
-                fabric: fabric.properties().kind,
+                fabric: driver.properties().kind,
                 from,
                 to,
                 link_id,
                 max_datagram,
             };
-            fabric.stage(path, &table.greet(peer, greeting), None)
+            driver.stage(path, &table.seal_handshake(peer, handshake), None)
         };
         match &mut self.phase {
-            Phase::Calling(calling) => {
-                let wait = patience.back_off(FIRST_RETRY, calling.attempts);
-                calling.retry_at.get_or_insert(now + wait);
-                calling.sent = calling.sent || greet(true);
-                calling.sent
+            Phase::Connecting(connecting) => {
+                let wait = patience.back_off(FIRST_RETRY, connecting.attempts);
+                connecting.retry_at.get_or_insert(now + wait);
+                connecting.sent = connecting.sent || greet(true);
+                connecting.sent
             }
-            Phase::Open(link) | Phase::Leaving(link) | Phase::Left(link) => {
+            Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
                 self.owes_welcome = self.owes_welcome && !greet(false);
-                link.transmit(now, (fabric, path), patience, counters) && !self.owes_welcome
+                link.transmit(now, (driver, path), patience, counters) && !self.owes_welcome
             }
         }
     }
@@ -151,8 +163,8 @@ impl Connection {
     #[inline]
     pub fn deadline(&self) -> Time {
         match &self.phase {
-            Phase::Calling(calling) => calling.retry_at.unwrap_or(Time::NEVER),
-            Phase::Open(link) | Phase::Leaving(link) | Phase::Left(link) => link.deadline(),
+            Phase::Connecting(connecting) => connecting.retry_at.unwrap_or(Time::NEVER),
+            Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => link.deadline(),
         }
     }
 
@@ -164,13 +176,17 @@ impl Connection {
         counters: &Counters,
     ) -> Result<(), Silent> {
         match &mut self.phase {
-            Phase::Calling(calling) => {
-                let silence = calling.silence + patience.back_off(FIRST_RETRY, calling.attempts);
-                *calling =
-                    Calling { attempts: calling.attempts + 1, silence, ..Calling::default() };
+            Phase::Connecting(connecting) => {
+                let silence =
+                    connecting.silence + patience.back_off(FIRST_RETRY, connecting.attempts);
+                *connecting = Connecting {
+                    attempts: connecting.attempts + 1,
+                    silence,
+                    ..Connecting::default()
+                };
                 if silence < patience.timeout { Ok(()) } else { Err(Silent) }
             }
-            Phase::Open(link) | Phase::Leaving(link) | Phase::Left(link) => {
+            Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
                 link.on_timer(now, patience, counters)
             }
         }

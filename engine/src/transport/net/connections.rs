@@ -10,7 +10,7 @@ const READY_WORKSPACES: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Connections {
-    pub connections: PerPeer<Option<Box<Connection>>>,
+    pub all: PerPeer<Option<Box<Connection>>>,
     /// Those with something to send.
     pub due: Vec<Peer>,
     /// Those with a timer running.
@@ -25,7 +25,7 @@ pub(super) struct Connections {
 impl Connections {
     /// Also makes room for the connection in each list, so that none grows on the data path.
     pub fn add(&mut self, peer: Peer, connection: Connection) {
-        *self.connections.entry(peer) = Some(Box::new(connection));
+        *self.all.entry(peer) = Some(Box::new(connection));
         self.added += 1;
         for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
             list.reserve(self.added.saturating_sub(list.len()));
@@ -39,7 +39,7 @@ impl Connections {
     }
 
     pub fn remove(&mut self, peer: Peer) -> Option<Box<Connection>> {
-        let connection = self.connections.entry(peer).take()?;
+        let connection = self.all.entry(peer).take()?;
         self.added -= 1;
         for list in [&mut self.due, &mut self.timed, &mut self.awaited] {
             list.retain(|&listed| listed != peer);
@@ -49,13 +49,13 @@ impl Connections {
 
     #[inline]
     pub fn get(&mut self, peer: Peer) -> Option<&mut Connection> {
-        self.connections.get_mut(peer)?.as_deref_mut()
+        self.all.get_mut(peer)?.as_deref_mut()
     }
 
     /// The connection, made ready for work and noted as having something to send.
     #[inline(always)]
     pub fn touch(&mut self, peer: Peer) -> Option<&mut Connection> {
-        let connection = self.connections.get_mut(peer)?.as_deref_mut()?;
+        let connection = self.all.get_mut(peer)?.as_deref_mut()?;
         if !std::mem::replace(&mut connection.is_due, true) {
             self.due.push(peer);
         }
@@ -66,6 +66,6 @@ impl Connections {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Peer, &Connection)> {
-        self.connections.iter().filter_map(|(peer, slot)| Some((peer, slot.as_deref()?)))
+        self.all.iter().filter_map(|(peer, slot)| Some((peer, slot.as_deref()?)))
     }
 }

@@ -1,368 +1,227 @@
-//! Peers on a network fabric: sorting datagrams to their connections, and running their timers.
+//! Peers on a network: a reliable link to each, over one driver.
 //!
-//! A turn touches only the connections that have something to send or a timer running.
+//! Progress touches only the connections that have something to send or a timer running.
 
 mod connection;
 mod connections;
 pub(crate) mod driver;
 mod link;
+#[allow(unsafe_code)]
+mod receive;
+#[allow(unsafe_code)]
+mod zero_copy;
 
-use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Once;
 use std::time::Duration;
 
+pub(super) use receive::Record;
+pub(crate) use zero_copy::ZeroCopy;
+
 use self::connection::{Connection, Phase};
 use self::connections::Connections;
-use super::table::{Departed, PeerTable, Route};
-use crate::counters::{Counter, Counters};
+use self::driver::{BATCH, Driver, Properties};
+use self::link::{Link, Patience};
+use self::receive::Inbox;
+use super::clock::Clock;
+use super::table::{Departed, PeerTable};
+use crate::counters::Counters;
 use crate::memory::registration::Cache;
-use crate::memory::{Pool, Tail};
 use crate::names::{FabricKind, Peer};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
-use crate::transport::net::driver::{BATCH, Driver, Path};
-use crate::transport::net::link::{Link, Moment, Patience};
-use crate::wire::datagram::{Header, stamped};
-use crate::wire::frame::Head;
-use crate::wire::handshake::{Handshake, Refusal};
+use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::CloseReason;
+use crate::wire::datagram::LinkId;
+use crate::wire::frame::{Head, Outgoing};
 use crate::wire::key::Key;
-use crate::wire::rpc::are_calls;
-use crate::wire::{CloseReason, version_mismatch};
 
-/// The low bits of a link id are the peer's number, and the rest are random.
-const PEER_MASK: u64 = crate::config::MAX_RANKS as u64 - 1;
-/// A longer gap between two polls means that the core was away, or not running.
-const ABSENCE: Nanos = MILLISECOND;
 /// An empty poll of a socket costs more than a whole message on shared memory. So one that has been
-/// quiet for `QUIET` is polled only once in `SPARING`.
+/// quiet for this long is polled sparingly.
 const QUIET: Nanos = MILLISECOND;
-const SPARING: Nanos = 5 * MICROSECOND;
 
 pub(crate) struct Net {
-    pub fabric: Box<dyn Driver>,
-    /// After the fabric, so that nothing is being sent when its registrations end.
-    pub cache: Option<Cache>,
-    pub kind: FabricKind,
+    driver: Box<dyn Driver>,
+    /// After the driver, so that nothing is being sent when its registrations end.
+    cache: Option<Cache>,
+    pub properties: Properties,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
-    /// The fabric's safe and longest datagram.
-    sizes: [usize; 2],
-    roster: Connections,
-    /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
-    stash: Pool,
+    connections: Connections,
+    inbox: Inbox,
+    /// The last time that was read. It may be long ago.
+    now: Time,
     /// No timer runs out before this.
     next_timer: Time,
-    last_poll: Time,
     /// When it counts as quiet. Never, if polls are cheap.
     quiet_at: Time,
-    is_armed: bool,
-    batch: driver::Batch,
-    /// Greetings of the last poll, which need the fabric and so wait until it is free.
-    greetings: VecDeque<(Result<Handshake, Refusal>, Option<SocketAddr>)>,
-    /// Likewise, where the first datagram of each link came from.
-    first_heard: Vec<(Path, SocketAddr)>,
-    leaving: Option<CloseReason>,
-    incarnation: Key,
+    closing: Option<CloseReason>,
+    /// Makes the link ids.
+    secret: Key,
+    /// Hides the peer's number in a link id from those who have seen none.
+    index_mask: u64,
     patience: Patience,
     counters: Counters,
+}
+
+/// A connection's round trip and datagram sizes, and how much it has in flight.
+pub(crate) struct LinkLevels {
+    pub round_trip: Option<Nanos>,
+    /// The size in use, and the most that it could be.
+    pub sizes: [usize; 2],
+    pub is_probing: bool,
+    pub unacknowledged: usize,
 }
 
 impl Net {
     /// `incarnation` is random, so that datagrams meant for an earlier core are not taken.
     pub fn new(
-        mut fabric: Box<dyn Driver>,
+        mut driver: Box<dyn Driver>,
+        cache: Option<Cache>,
         incarnation: u64,
         peer_timeout: Nanos,
         node: Option<u32>,
         counters: &Counters,
     ) -> io::Result<Net> {
+        let (properties, secret) = (driver.properties(), Key::new(&incarnation.to_le_bytes()));
         Ok(Net {
-            stash: Pool::new(fabric.pool().capacity(), fabric.properties().max_datagram, node)?,
-            kind: fabric.properties().kind,
-            sizes: [fabric.properties().safe_datagram, fabric.properties().max_datagram],
+            inbox: Inbox::new(driver.pool().capacity(), properties.max_datagram, node)?,
+            quiet_at: if properties.polls_the_kernel { Time::default() } else { Time::NEVER },
+            index_mask: random(&secret, b"index") & LinkId::INDEX_MASK,
+            driver,
+            cache,
+            properties,
             is_fallback: false,
-            quiet_at: if fabric.properties().polls_the_kernel {
-                Time::default()
-            } else {
-                Time::NEVER
-            },
-            is_armed: false,
-            batch: driver::Batch::new(),
-            fabric,
-            cache: None,
-            roster: Connections::default(),
+            connections: Connections::default(),
+            now: Time::default(),
             next_timer: Time::NEVER,
-            last_poll: Time::default(),
-            greetings: VecDeque::with_capacity(BATCH),
-            first_heard: Vec::with_capacity(BATCH),
-            leaving: None,
-            incarnation: Key::new(&incarnation.to_le_bytes()),
+            closing: None,
+            secret,
             patience: Patience { timeout: peer_timeout },
             counters: counters.clone(),
         })
     }
 
+    pub fn driver(&self) -> &dyn Driver {
+        &*self.driver
+    }
+
+    /// See [`Driver::face_outward`].
+    pub fn face_outward(&mut self) -> io::Result<bool> {
+        self.driver.face_outward()
+    }
+
+    pub(super) fn cache(&mut self) -> Option<&mut Cache> {
+        self.cache.as_mut()
+    }
+
     /// Starts the handshake.
-    pub fn dial(&mut self, peer: Peer, table: &mut PeerTable) {
-        let (own, rank) = (table.rank(Peer::OWN), table.rank(peer));
-        if self.is_fallback && !table.is_guest(peer) {
+    pub(super) fn dial(&mut self, peer: Peer, table: &mut PeerTable) {
+        if let Some(rank) = table.member(peer).filter(|_| self.is_fallback) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
-                let reason = table.directory.why_not(FabricKind::Verbs, own, rank);
+                let own = table.job.own;
+                let reason = table.job.addresses.why_not(FabricKind::Verbs, own, rank);
                 tracing::warn!("rank {own} uses UDP to rank {rank}, although this host has an active RDMA port: {reason}");
             });
         }
-        let address = table.card(peer).offer(self.kind).as_ref().map_err(ToString::to_string);
-        match address.and_then(|address| self.fabric.open_path(&address.bytes)) {
+        let address =
+            table.address(peer).on(self.properties.kind).as_ref().map_err(ToString::to_string);
+        match address.and_then(|address| self.driver.open_path(&address.bytes)) {
             Ok(path) => {
-                // Guests take each other's numbers, but never their names. And the id that one
-                // learns must tell it nothing of another's.
-                let [a, b, c, d, e, f, g, h, ..] = self.incarnation.digest(&rank.0.to_le_bytes());
-                let link_id =
-                    u64::from_le_bytes([a, b, c, d, e, f, g, h]) & !PEER_MASK | u64::from(peer.0);
-                self.roster.add(peer, Connection::new(path, link_id));
+                // External peers take each other's numbers, but never their names. And the random
+                // bits that one learns must tell it nothing of another's.
+                let high =
+                    random(&self.secret, &table.name(peer).0.to_le_bytes()) & !LinkId::INDEX_MASK;
+                let link_id = LinkId(high | (u64::from(peer.0) ^ self.index_mask));
+                self.connections.add(peer, Connection::new(path, link_id));
             }
             Err(reason) => table.depart(peer, Departed::Unreachable(reason.into()), true),
         }
     }
 
+    /// Sends a frame in a datagram of its own, if nothing is in the way. All that the peer does not
+    /// wait for comes after the doorbell.
+    #[inline(always)]
+    pub(super) fn send_at_once(&mut self, peer: Peer, frame: &Outgoing<'_>, clock: &Clock) -> bool {
+        let Connections { all, workspaces, timed, .. } = &mut self.connections;
+        let Some(Some(connection)) = all.get_mut(peer) else { return false };
+        let Connection { phase: Phase::Open(link), path, is_due: false, is_timed, .. } =
+            &mut **connection
+        else {
+            return false;
+        };
+        link.equip(workspaces);
+        let Some(block) = link.send_at_once(frame, (&mut *self.driver, *path), || clock.now())
+        else {
+            return false;
+        };
+        let now = clock.now();
+        (self.now, self.quiet_at) = (now, self.quiet_at.max(Time(now.0 + QUIET)));
+        link.on_sent_at_once(block, frame.head, now, self.patience);
+        if !std::mem::replace(is_timed, true) {
+            timed.push(peer);
+        }
+        self.next_timer = self.next_timer.min(link.deadline());
+        self.settle();
+        true
+    }
+
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room yet.
     #[inline]
-    pub fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
-        match self.roster.touch(peer).map(|connection| &mut connection.phase) {
-            Some(Phase::Open(link)) => link.push(self.fabric.pool(), head, fill),
-            _ => false,
-        }
+    pub(super) fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
+        let link = self.connections.touch(peer).and_then(Connection::open_link);
+        link.is_some_and(|link| link.push(self.driver.pool(), head, fill))
     }
 
-    pub fn push_tail(&mut self, peer: Peer, head: Head, tail: Tail) -> bool {
-        match self.roster.touch(peer).map(|connection| &mut connection.phase) {
-            Some(Phase::Open(link)) => link.push_tail(self.fabric.pool(), head, tail),
-            _ => false,
-        }
+    /// [`Net::push`] for a frame that joins others in a datagram. False if there is no such one.
+    #[inline(always)]
+    pub(super) fn append(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
+        let link = self.connections.touch(peer).and_then(Connection::open_link);
+        link.is_some_and(|link| link.append(self.driver.pool(), frame))
     }
 
-    pub fn piece(&mut self, peer: Peer) -> usize {
-        match self.roster.get(peer).map(|connection| &connection.phase) {
-            Some(Phase::Open(link)) => link.piece(self.fabric.pool()),
-            _ => 0,
-        }
+    /// The payload that a bulk frame may carry now, which may be none.
+    pub(super) fn piece(&mut self, peer: Peer) -> usize {
+        let link = self.connections.get(peer).and_then(Connection::open_link);
+        link.map_or(0, |link| link.piece(self.driver.pool()))
     }
 
     /// Whether so much is packed for `peer` that waiting for more gains nothing.
     #[inline]
-    pub fn batch_is_full(&mut self, peer: Peer) -> bool {
-        self.roster.get(peer).and_then(Connection::link).is_some_and(|link| link.unsent() >= BATCH)
+    pub(super) fn batch_is_full(&mut self, peer: Peer) -> bool {
+        let link = self.connections.get(peer).and_then(Connection::link);
+        link.is_some_and(|link| link.unsent() >= BATCH)
     }
 
-    /// Whether a poll could help a send that has just left: an earlier one has not been
-    /// acknowledged, or a timer has run out.
-    #[inline]
-    pub fn needs_poll(&mut self, peer: Peer, now: Time) -> bool {
-        now >= self.next_timer
-            || self.link(peer).is_none_or(|link| link.unacknowledged() > 1 || link.unsent() > 0)
+    /// Whether a datagram waits, for the doorbell or for room in its window.
+    pub(super) fn has_unsent(&mut self, peer: Peer) -> bool {
+        self.connections.get(peer).and_then(Connection::link).is_none_or(|link| link.unsent() > 0)
     }
 
-    /// Polls a batch, passes on the records in it, and returns the number of completions.
-    pub fn poll(
-        &mut self,
-        now: Time,
-        table: &mut PeerTable,
-        deliver: &mut impl FnMut(Peer, &[u8]),
-    ) -> usize {
-        if !std::mem::take(&mut self.is_armed)
-            && now >= self.quiet_at
-            && now.since(self.last_poll) < SPARING
-        {
-            return 0;
-        }
-        let before = std::mem::replace(&mut self.last_poll, now);
-        let at = Moment { now, arrival: if now.since(before) > ABSENCE { before } else { now } };
-        let Net { fabric, roster, stash, greetings, first_heard, counters, .. } = self;
-        let (kind, sizes) = (self.kind, self.sizes);
-        let batch = &mut self.batch;
-        batch.clear();
-        let completions = fabric.poll(batch);
-        let mut take = |datagram: &[u8], origin: Option<SocketAddr>, pool: &mut Pool| {
-            if Handshake::is_one(datagram) {
-                let greeting = table.open_greeting(datagram, kind);
-                // Data may follow in this very batch, so a link that can open does so now.
-                if let Ok(greeting) = &greeting
-                    && let Some(connection) =
-                        table.find_any(greeting.from).and_then(|peer| roster.get(peer))
-                {
-                    connection.on_greeting(greeting, sizes);
-                }
-                return greetings.push_back((greeting, origin));
-            }
-            let found = Header::parse(datagram).and_then(|parts| {
-                let peer = Peer((parts.0.link_id.get() & PEER_MASK) as u32);
-                let connection = roster
-                    .touch(peer)
-                    .filter(|known| parts.0.link_id == stamped(known.link_id, parts.1.len()))?;
-                Some((parts, peer, connection))
-            });
-            let Some((parts, peer, connection)) = found else {
-                return counters.bump(Counter::Rejected);
-            };
-            tracing::trace!(from = %table.rank(peer), header = ?parts.0, len = parts.1.len());
-            let had_left = matches!(connection.phase, Phase::Left(_));
-            let Some(link) = connection.link() else { return counters.bump(Counter::Rejected) };
-            let (is_there, is_guest) = (table.route(peer) != Route::Gone, table.is_guest(peer));
-            link.on_datagram(parts, at, (pool, stash), counters, &mut |record| {
-                if is_guest && !are_calls(record) {
-                    counters.bump(Counter::Rejected);
-                } else if is_there {
-                    deliver(peer, record)
-                }
-            });
-            if let Some(farewell) = link.farewell().filter(|_| !had_left) {
-                table.depart(peer, Departed::after(farewell), !link.holds_messages());
-                link.clear(pool, stash);
-                connection.on_goodbye();
-            }
-            first_heard.extend(
-                origin.filter(|_| !connection.heard).map(|origin| (connection.path, origin)),
-            );
-            (connection.heard, connection.heard_lately) = (true, true);
-        };
-        while let Some(received) = batch.pop() {
-            // SAFETY: the driver is not polled meanwhile.
-            take(unsafe { received.bytes() }, received.origin, fabric.pool());
-        }
-        while let Some((greeting, origin)) = self.greetings.pop_front() {
-            self.on_greeting(greeting, origin, table);
-        }
-        self.first_heard
-            .drain(..)
-            .for_each(|(path, origin)| self.fabric.on_heard(path, origin, true));
-        if completions > 0 {
-            self.stir(now);
-        }
-        completions
+    #[inline(always)]
+    pub(super) fn has_due(&self) -> bool {
+        !self.connections.due.is_empty()
     }
 
-    #[inline]
-    fn stir(&mut self, now: Time) {
-        self.quiet_at = self.quiet_at.max(now + QUIET);
-    }
-
-    #[cold]
-    fn on_greeting(
-        &mut self,
-        greeting: Result<Handshake, Refusal>,
-        origin: Option<SocketAddr>,
-        table: &mut PeerTable,
-    ) {
-        let from = match greeting {
-            Ok(Handshake { from, .. }) | Err(Refusal::Version { from, .. }) => Some(from),
-            Err(Refusal::Foreign) => None,
-        };
-        let Some(peer) = from.and_then(|rank| table.caller(rank, self.kind)) else {
-            return self.counters.bump(Counter::Rejected);
-        };
-        match greeting {
-            Ok(greeting) => {
-                if self.roster.get(peer).is_none() {
-                    self.dial(peer, table);
-                }
-                if let Some(connection) = self.roster.touch(peer) {
-                    connection.on_greeting(&greeting, self.sizes);
-                    origin.into_iter().for_each(|origin| {
-                        self.fabric.on_heard(connection.path, origin, !greeting.is_hello)
-                    });
-                }
-            }
-            Err(Refusal::Version { version, .. }) => {
-                self.sever(peer, Departed::Unreachable(version_mismatch(version).into()), table);
-            }
-            Err(Refusal::Foreign) => {}
-        }
-    }
-
-    /// Runs the timers that have run out.
-    #[inline]
-    pub fn run_timers(&mut self, now: Time, table: &mut PeerTable) {
-        if now < self.next_timer {
-            return;
-        }
-        self.next_timer = Time::NEVER;
-        for at in (0..self.roster.timed.len()).rev() {
-            let peer = self.roster.timed[at];
-            let deadline = self.roster.get(peer).map_or(Time::NEVER, |known| known.deadline());
-            if now < deadline && deadline != Time::NEVER {
-                self.next_timer = self.next_timer.min(deadline);
-                continue;
-            }
-            // `transmit` puts it back if it has a timer again.
-            self.roster.timed.swap_remove(at);
-            let Some(connection) = self.roster.touch(peer) else { continue };
-            connection.is_timed = false;
-            if now >= deadline && connection.on_timer(now, self.patience, &self.counters).is_err() {
-                let timeout = Duration::from_nanos(self.patience.timeout);
-                let ends = self.fabric.describe(connection.path);
-                let reason = format!("no answer for {timeout:?} ({ends})").into();
-                let fate = if connection.heard {
-                    Departed::Lost(reason)
-                } else {
-                    Departed::Unreachable(reason)
-                };
-                self.sever(peer, fate, table);
-            }
-        }
-    }
-
-    /// Forgets a peer without a word. If it lives, it will find this core silent.
-    #[cold]
-    pub fn sever(&mut self, peer: Peer, fate: Departed, table: &mut PeerTable) {
-        let link = self.roster.get(peer).and_then(Connection::link);
-        table.depart(peer, fate, !link.is_some_and(|link| link.holds_messages()));
-        self.forget(peer);
-    }
-
-    fn forget(&mut self, peer: Peer) {
-        let Some(mut connection) = self.roster.remove(peer) else { return };
-        if let Some(link) = connection.link() {
-            link.clear(self.fabric.pool(), &mut self.stash);
-            link.rest(&mut self.roster.workspaces);
-        }
-        self.fabric.close_path(connection.path);
-    }
-
-    /// Says goodbye to one peer.
-    pub fn dismiss(&mut self, peer: Peer) {
-        self.roster
-            .touch(peer)
-            .into_iter()
-            .for_each(|connection| connection.say_goodbye(CloseReason::Closed));
-    }
-
-    /// Forgets a peer that has gone, unless a goodbye to it is still on its way.
-    pub fn try_forget(&mut self, peer: Peer) -> bool {
-        let is_leaving = self.roster.get(peer).is_some_and(|known| known.is_saying_goodbye());
-        if !is_leaving {
-            self.forget(peer);
-        }
-        !is_leaving
-    }
-
-    #[inline]
-    pub fn has_due(&self) -> bool {
-        !self.roster.due.is_empty()
+    /// Whether a timer had run out when the time was last read.
+    #[inline(always)]
+    pub(super) fn is_overdue(&self) -> bool {
+        self.now >= self.next_timer
     }
 
     /// Sends all that is due, with one doorbell.
-    pub fn transmit(&mut self, now: Time, table: &PeerTable) {
-        let Connections { connections, due, timed, workspaces, .. } = &mut self.roster;
+    pub(super) fn transmit(&mut self, now: Time, table: &PeerTable) {
+        self.now = self.now.max(now);
+        self.settle();
+        let (Connections { all, due, timed, workspaces, .. }, now) =
+            (&mut self.connections, self.now);
         due.retain(|&peer| {
-            let Some(connection) = &mut connections[peer] else { return false };
-            if let Some(farewell) = self.leaving {
-                connection.say_goodbye(farewell);
+            let Some(connection) = &mut all[peer] else { return false };
+            if let Some(reason) = self.closing {
+                connection.close(reason);
             }
-            let (fabric, counters) = (&mut *self.fabric, &self.counters);
+            let (driver, counters) = (&mut *self.driver, &self.counters);
             connection.is_due = connection.has_due(now)
-                && !connection.transmit(now, (peer, table), fabric, self.patience, counters);
+                && !connection.transmit(now, (peer, table), driver, self.patience, counters);
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
                 timed.push(peer);
@@ -380,25 +239,104 @@ impl Net {
         if due.len() > 1 {
             due.rotate_left(1);
         }
-        self.fabric.ring_doorbell();
-        self.stir(now);
+        self.driver.ring_doorbell();
+        self.quiet_at = self.quiet_at.max(now + QUIET);
     }
 
-    pub fn await_news(&mut self, peer: Peer) {
-        if let Some(connection) = self.roster.get(peer)
+    /// Runs the timers and sends what is due, for a wait outside the loop.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, now: Time, table: &mut PeerTable) {
+        self.now = now;
+        if self.is_overdue() {
+            self.run_timers(table);
+        }
+        self.transmit(now, table);
+    }
+
+    /// Runs the timers that have run out.
+    #[inline(never)]
+    pub(super) fn run_timers(&mut self, table: &mut PeerTable) {
+        let now = self.now;
+        self.next_timer = Time::NEVER;
+        for at in (0..self.connections.timed.len()).rev() {
+            let peer = self.connections.timed[at];
+            let deadline = self.connections.get(peer).map_or(Time::NEVER, |known| known.deadline());
+            if now < deadline && deadline != Time::NEVER {
+                self.next_timer = self.next_timer.min(deadline);
+                continue;
+            }
+            // `transmit` puts it back if it has a timer again.
+            self.connections.timed.swap_remove(at);
+            let Some(connection) = self.connections.touch(peer) else { continue };
+            connection.is_timed = false;
+            if now >= deadline && connection.on_timer(now, self.patience, &self.counters).is_err() {
+                let timeout = Duration::from_nanos(self.patience.timeout);
+                let ends = self.driver.describe(connection.path);
+                let reason = format!("no answer for {timeout:?} ({ends})").into();
+                let how = if connection.heard {
+                    Departed::Lost(reason)
+                } else {
+                    Departed::Unreachable(reason)
+                };
+                self.sever(peer, how, table);
+            }
+        }
+    }
+
+    pub(super) fn next_timer(&self) -> Time {
+        self.next_timer
+    }
+
+    /// Forgets a peer without a word. If it lives, it will find this core silent.
+    #[cold]
+    pub(super) fn sever(&mut self, peer: Peer, how: Departed, table: &mut PeerTable) {
+        self.settle();
+        let link = self.connections.get(peer).and_then(Connection::link);
+        table.depart(peer, how, !link.is_some_and(|link| link.holds_messages()));
+        self.forget(peer);
+    }
+
+    fn forget(&mut self, peer: Peer) {
+        self.inbox.forget(peer);
+        let Some(mut connection) = self.connections.remove(peer) else { return };
+        if let Some(link) = connection.link() {
+            link.clear(self.driver.pool(), &mut self.inbox.reorder);
+            link.rest(&mut self.connections.workspaces);
+        }
+        self.driver.close_path(connection.path);
+    }
+
+    /// Closes the connection to one peer.
+    pub(super) fn dismiss(&mut self, peer: Peer) {
+        self.settle();
+        self.inbox.drop_record_of(peer);
+        self.connections.touch(peer).into_iter().for_each(|known| known.close(CloseReason::Closed));
+    }
+
+    /// Forgets a peer that has gone, unless a close is still on its way to it.
+    pub(super) fn try_forget(&mut self, peer: Peer) -> bool {
+        let is_closing = self.connections.get(peer).is_some_and(|known| known.is_closing());
+        if !is_closing {
+            self.forget(peer);
+        }
+        !is_closing
+    }
+
+    pub(super) fn await_news(&mut self, peer: Peer) {
+        if let Some(connection) = self.connections.get(peer)
             && !std::mem::replace(&mut connection.is_awaited, true)
         {
-            self.roster.awaited.push(peer);
+            self.connections.awaited.push(peer);
         }
     }
 
-    /// Asks after the awaited peers, except those that were heard since they were last checked on.
-    pub fn check_on_awaited(&mut self, everyone: bool) {
+    /// Probes the awaited peers, except those that were heard since they were last checked on.
+    pub(super) fn check_on_awaited(&mut self, everyone: bool) {
         if everyone {
-            (0..self.roster.connections.len()).for_each(|peer| self.await_news(Peer(peer)));
+            (0..self.connections.all.len()).for_each(|peer| self.await_news(Peer(peer)));
         }
-        while let Some(peer) = self.roster.awaited.pop() {
-            let Some(connection) = self.roster.touch(peer) else { continue };
+        while let Some(peer) = self.connections.awaited.pop() {
+            let Some(connection) = self.connections.touch(peer) else { continue };
             connection.is_awaited = false;
             if let Phase::Open(link) = &mut connection.phase
                 && !std::mem::take(&mut connection.heard_lately)
@@ -406,71 +344,88 @@ impl Net {
                 link.ask();
             }
         }
+        self.cache.iter_mut().for_each(Cache::sweep);
     }
 
     /// A peer that has not acknowledged every eager message yet.
-    pub fn undelivered(&self) -> Option<Peer> {
-        self.roster.iter().find_map(|(peer, connection)| match &connection.phase {
-            Phase::Open(link) | Phase::Leaving(link) if link.holds_messages() => Some(peer),
+    pub(super) fn undelivered(&self) -> Option<Peer> {
+        self.connections.iter().find_map(|(peer, connection)| match &connection.phase {
+            Phase::Open(link) | Phase::Closing(link) if link.holds_messages() => Some(peer),
             _ => None,
         })
     }
 
-    pub fn links(&self) -> impl Iterator<Item = &Link> {
-        self.roster.iter().filter_map(|(_, connection)| match &connection.phase {
-            Phase::Open(link) => Some(link),
+    fn open_links(&self) -> impl Iterator<Item = (Peer, &Link)> {
+        self.connections.iter().filter_map(|(peer, connection)| match &connection.phase {
+            Phase::Open(link) => Some((peer, link)),
             _ => None,
         })
     }
 
-    pub fn link(&mut self, peer: Peer) -> Option<&mut Link> {
-        self.roster.get(peer)?.link()
+    pub(super) fn levels(&self, peer: Peer) -> Option<LinkLevels> {
+        let Phase::Open(link) = &self.connections.all.get(peer)?.as_ref()?.phase else {
+            return None;
+        };
+        let (sizes, is_probing) = link.sizes();
+        let (round_trip, unacknowledged) = (link.round_trip(), link.unacknowledged());
+        Some(LinkLevels { round_trip, sizes, is_probing, unacknowledged })
+    }
+
+    /// The blocks that datagrams are sent from: how many are in use, and how many there are.
+    pub(super) fn blocks(&mut self) -> [usize; 2] {
+        let pool = self.driver.pool();
+        [pool.capacity() - pool.available(), pool.capacity()]
     }
 
     /// Whether every open link has had every frame acknowledged.
-    pub fn is_idle(&self) -> bool {
-        let is_busy = |phase: &Phase| matches!(phase, Phase::Open(link) if link.holds_frames());
-        !self.roster.iter().any(|(_, connection)| is_busy(&connection.phase))
+    pub(super) fn is_idle(&self) -> bool {
+        !self.open_links().any(|(_, link)| link.holds_frames())
     }
 
-    /// Says goodbye on every link, and on any that opens from now on.
-    pub fn leave(&mut self, farewell: CloseReason) {
-        self.leaving = Some(farewell);
-        for peer in (0..self.roster.connections.len()).map(Peer) {
-            self.roster.touch(peer).into_iter().for_each(|known| known.heard_lately = false);
+    /// Closes every link, and any that opens from now on.
+    pub(super) fn close(&mut self, reason: CloseReason) {
+        self.closing = Some(reason);
+        for peer in (0..self.connections.all.len()).map(Peer) {
+            self.connections.touch(peer).into_iter().for_each(|known| known.heard_lately = false);
         }
     }
 
-    /// Whether a peer that has not acknowledged the goodbye was heard since the last call.
-    pub fn take_missed_goodbye(&mut self) -> bool {
-        (0..self.roster.connections.len()).fold(false, |any, peer| {
-            any | self.roster.get(Peer(peer)).is_some_and(|known| {
-                std::mem::take(&mut known.heard_lately) && known.is_saying_goodbye()
-            })
+    /// Whether a peer that has not acknowledged the close was heard since the last call.
+    pub(super) fn take_missed_close(&mut self) -> bool {
+        (0..self.connections.all.len()).fold(false, |any, peer| {
+            any | self
+                .connections
+                .get(Peer(peer))
+                .is_some_and(|known| std::mem::take(&mut known.heard_lately) && known.is_closing())
         })
     }
 
-    /// Whether every peer knows that this core is leaving, or has left itself.
-    pub fn has_left(&self) -> bool {
-        self.roster.iter().all(|(_, connection)| match &connection.phase {
-            Phase::Leaving(link) => link.is_idle(),
-            Phase::Left(_) => !connection.is_due,
-            Phase::Calling(_) | Phase::Open(_) => false,
+    /// Whether every peer knows that this core has closed, or has closed itself.
+    pub(super) fn is_closed(&self) -> bool {
+        self.connections.iter().all(|(_, connection)| match &connection.phase {
+            Phase::Closing(link) => link.is_idle(),
+            Phase::Closed(_) => !connection.is_due,
+            Phase::Connecting(_) | Phase::Open(_) => false,
         })
     }
 
-    /// The last poll before a sleep is not spared.
-    pub fn arm(&mut self) -> bool {
-        self.is_armed = true;
-        self.fabric.arm()
+    /// Handles the driver's rare events.
+    pub(super) fn attend(&mut self) {
+        self.driver.attend();
     }
 
-    pub fn next_timer(&self) -> Time {
-        self.next_timer
+    /// Comes before the last poll ahead of a sleep, which is then not spared.
+    pub(super) fn arm(&mut self) -> bool {
+        self.inbox.is_armed = true;
+        self.driver.arm()
     }
 
     #[cfg(test)]
     pub fn blocks_in_use(&mut self) -> [usize; 2] {
-        [&*self.fabric.pool(), &self.stash].map(|pool| pool.capacity() - pool.available())
+        [self.blocks()[0], self.inbox.reorder.capacity() - self.inbox.reorder.available()]
     }
+}
+
+fn random(secret: &Key, purpose: &[u8]) -> u64 {
+    u64::from_le_bytes(secret.digest(purpose).as_chunks().0[0])
 }

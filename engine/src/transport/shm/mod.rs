@@ -7,12 +7,9 @@ mod receive_rings;
 mod ring;
 mod segment;
 mod send_rings;
+mod single_copy;
 mod slot;
 
-pub(crate) use control::{ControlSocket, Event, Line};
-pub(crate) use neighbour::Neighbour;
 pub(crate) use peers::Shm;
-pub(crate) use receive_rings::{Flow, ReceiveRings};
-pub(crate) use segment::Doorbell;
-pub(crate) use send_rings::SendRings;
-pub(crate) use slot::{Cut, SLOTS, Step};
+pub(super) use send_rings::SendRings;
+pub(crate) use single_copy::{Get, GetProgress};

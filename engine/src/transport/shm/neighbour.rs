@@ -11,10 +11,10 @@ use super::segment::Doorbell;
 use super::slot::Slot;
 use crate::memory::Heap;
 use crate::sys::remote::Process;
-use crate::wire::frame::{Place, SlotHandle};
+use crate::wire::transfer::{RemoteAddress, SlotHandle};
 
 pub(crate) struct Neighbour {
-    bell: Doorbell,
+    doorbell: Doorbell,
     process: Process,
     is_proved: OnceLock<bool>,
     heap: OnceLock<Arc<Heap>>,
@@ -24,10 +24,10 @@ pub(crate) struct Neighbour {
 
 impl Neighbour {
     /// `id` is what the kernel calls its process here, and 0 if it has no name for it.
-    pub fn new(bell: Doorbell, id: libc::pid_t) -> Arc<Neighbour> {
-        let process = Process { id, proof: bell.proof() };
+    pub fn new(doorbell: Doorbell, id: libc::pid_t) -> Arc<Neighbour> {
+        let process = Process { id, proof: doorbell.proof() };
         Arc::new(Neighbour {
-            bell,
+            doorbell,
             process,
             is_proved: OnceLock::new(),
             heap: OnceLock::new(),
@@ -39,18 +39,18 @@ impl Neighbour {
         Heap::attach(file).map(|heap| _ = self.heap.set(heap))
     }
 
-    pub fn berth(&self, ticket: SlotHandle) -> Slot<'_> {
-        self.bell.berth(ticket)
+    pub fn slot(&self, handle: SlotHandle) -> Slot<'_> {
+        self.doorbell.slot(handle)
     }
 
-    fn mapped(&self, place: Place, at: usize) -> Option<(&Heap, usize)> {
+    fn mapped(&self, place: RemoteAddress, at: usize) -> Option<(&Heap, usize)> {
         Some((
             self.heap.get()?,
             usize::try_from(place.in_heap.checked_sub(1)?).ok()?.checked_add(at)?,
         ))
     }
 
-    fn through_kernel(&self, place: Place, at: usize) -> Option<u64> {
+    fn through_kernel(&self, place: RemoteAddress, at: usize) -> Option<u64> {
         let prove = || {
             let proved = self.process.prove();
             let note = |error: &_| {
@@ -62,19 +62,19 @@ impl Neighbour {
             .then(|| place.address.checked_add(at as u64))?
     }
 
-    pub fn reaches(&self, place: Place, len: usize) -> bool {
+    pub fn reaches(&self, place: RemoteAddress, len: usize) -> bool {
         self.mapped(place, 0).is_some_and(|(heap, offset)| heap.contains(offset, len))
             || self.through_kernel(place, 0).is_some()
     }
 
-    pub fn read(&self, source: Place, at: usize, into: &mut [u8]) -> bool {
+    pub fn read(&self, source: RemoteAddress, at: usize, into: &mut [u8]) -> bool {
         self.mapped(source, at).is_some_and(|(heap, offset)| heap.read(offset, into))
             || self
                 .through_kernel(source, at)
                 .is_some_and(|address| self.process.read(address, into).is_ok())
     }
 
-    pub fn write(&self, target: Place, at: usize, from: &[u8]) -> bool {
+    pub fn write(&self, target: RemoteAddress, at: usize, from: &[u8]) -> bool {
         self.mapped(target, at).is_some_and(|(heap, offset)| heap.write(offset, from))
             || self
                 .through_kernel(target, at)

@@ -1,7 +1,7 @@
 //! The rings that a core reads, and which of them it polls.
 //!
 //! A ring that stays quiet for a sweep is marked as parked, which makes its writer ring this
-//! core's bell. It leaves the polled set one sweep later. Neither side fences: a writer that
+//! core's doorbell. It leaves the polled set one sweep later. Neither side fences: a writer that
 //! missed the mark stored its record a whole sweep before the last poll, and should even that not
 //! be seen, each sweep also looks into one parked ring. So a race can cost time but no message.
 //!
@@ -12,7 +12,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ring::{Reader, Record, Shared};
+use super::ring::{LINE, Reader, Record, Shared};
 use super::segment::{Doorbell, Segment};
 use crate::counters::{Counter, Counters};
 use crate::names::Peer;
@@ -20,69 +20,38 @@ use crate::sys::alarm::EventFd;
 use crate::sys::cache::prefetch;
 use crate::sys::remote::Token;
 use crate::sys::wakeup;
-use crate::transport::net::driver::BATCH;
 use crate::wire::CloseReason;
-use crate::wire::rpc::are_calls;
 
 /// Polls between two sweeps: some tens of microseconds.
 const SWEEP: u32 = 4096;
-/// The polls that take about as long as a wait for a neighbour's answer.
-const SNATCH: u32 = 8;
-/// So few rings cost less to poll than a bell costs to ring.
+/// The polls that take about as long as a wait for a local peer's answer.
+const WAIT: u32 = 8;
+/// So few rings cost less to poll than a doorbell costs to ring.
 const ALWAYS_POLLED: usize = 4;
 /// A record below this length may be many short frames, each of which would wait for its own line.
 const PACKED: usize = 1024;
 
-/// What the reader of a record wants next.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Flow {
-    More,
-    /// A blocking call is done. Later records stay in the ring, and are not copied aside.
-    Enough,
-}
-
-struct ReceiveRing {
+pub(super) struct ReceiveRing {
     peer: Peer,
     reader: Reader<Segment>,
     quiet_sweeps: u32,
-    is_guest: bool,
 }
 
 impl ReceiveRing {
-    fn bell_bit(&self) -> u64 {
+    fn doorbell_bit(&self) -> u64 {
         1 << (self.peer.0 % u64::BITS)
     }
 
-    /// `None` if they are more than a guest may send.
-    #[inline(always)]
-    fn frames(&self, record: &Record) -> Option<&[u8]> {
-        let bytes = self.reader.shared.bytes(record.offset, record.len);
-        (!self.is_guest || are_calls(bytes)).then_some(bytes)
-    }
-
-    /// Returns the number of records read, or `None` if the ring is corrupt.
-    #[inline]
-    fn read(
-        &mut self,
-        most: usize,
-        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
-    ) -> Option<usize> {
-        let mut count = 0;
-        while count < most
-            && let Some(record) = self.reader.peek().ok()?
-        {
-            let frames = self.frames(&record)?;
-            if frames.len() < PACKED {
-                prefetch(frames);
-            }
-            let flow = deliver(self.peer, frames);
+    /// Passes on all that is left in the ring of a peer that has gone, and returns its last word.
+    pub fn drain(&mut self, mut deliver: impl FnMut(Peer, &[u8])) -> Option<CloseReason> {
+        let reason = self.reader.shared.close_reason();
+        // A ring holds at most a record a line, which bounds this even if the writer still runs.
+        for _ in 0..self.reader.shared.lines() {
+            let Ok(Some(record)) = self.reader.peek() else { break };
+            deliver(self.peer, self.reader.shared.bytes(record.offset, record.len));
             self.release(record);
-            count += 1;
-            if flow == Flow::Enough {
-                break;
-            }
         }
-        Some(count)
+        reason
     }
 
     #[inline(always)]
@@ -94,6 +63,7 @@ impl ReceiveRing {
         self.quiet_sweeps = 0;
     }
 
+    #[inline(always)]
     fn is_empty(&mut self) -> bool {
         matches!(self.reader.peek(), Ok(None))
     }
@@ -102,12 +72,12 @@ impl ReceiveRing {
 pub(crate) struct ReceiveRings {
     polled: Vec<ReceiveRing>,
     parked: Vec<ReceiveRing>,
-    pub bell: Doorbell,
+    pub(super) doorbell: Doorbell,
     /// What neighbours know this process by.
     _token: Token,
-    bell_file: OwnedFd,
+    doorbell_file: OwnedFd,
     /// What writers wake this core by, if it may sleep.
-    buzzer: Option<EventFd>,
+    eventfd: Option<EventFd>,
     /// Since the last sweep.
     polls: u32,
     sweeps: usize,
@@ -117,128 +87,118 @@ pub(crate) struct ReceiveRings {
 impl ReceiveRings {
     pub fn new(neighbours: usize, may_sleep: bool, counters: Counters) -> io::Result<ReceiveRings> {
         let token = Token::new()?;
-        let (bell, bell_file) = Doorbell::create(may_sleep, token.proof())?;
-        let buzzer = may_sleep.then(EventFd::new).transpose()?;
+        let (doorbell, doorbell_file) = Doorbell::create(may_sleep, token.proof())?;
+        let eventfd = may_sleep.then(EventFd::new).transpose()?;
         let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
         Ok(ReceiveRings {
             polled,
             parked,
-            bell,
+            doorbell,
             _token: token,
-            bell_file,
-            buzzer,
+            doorbell_file,
+            eventfd,
             polls: 0,
             sweeps: 0,
             counters,
         })
     }
 
-    pub fn bell_file(&self) -> BorrowedFd<'_> {
-        self.bell_file.as_fd()
+    pub fn doorbell_file(&self) -> BorrowedFd<'_> {
+        self.doorbell_file.as_fd()
     }
 
-    pub fn buzzer_file(&self) -> Option<BorrowedFd<'_>> {
-        self.buzzer.as_ref().map(|buzzer| buzzer.0.as_fd())
+    pub fn eventfd(&self) -> Option<BorrowedFd<'_>> {
+        self.eventfd.as_ref().map(|eventfd| eventfd.0.as_fd())
     }
 
-    /// From now on, a record rings the buzzer. The next poll finds all that came before.
+    /// From now on, a record rings the eventfd. The next poll finds all that came before.
     pub fn arm(&mut self) {
-        self.buzzer.iter().for_each(EventFd::silence);
-        wakeup::doze(self.bell.is_asleep());
+        self.eventfd.iter().for_each(EventFd::silence);
+        wakeup::doze(self.doorbell.is_asleep());
         self.wake(u64::MAX);
     }
 
     pub fn disarm(&self) {
-        self.bell.is_asleep().store(0, Relaxed);
+        self.doorbell.is_asleep().store(0, Relaxed);
     }
 
-    pub fn attach(&mut self, peer: Peer, is_guest: bool, file: &OwnedFd) -> io::Result<()> {
+    pub fn attach(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
         let reader = Reader::new(Segment::attach(file)?);
-        self.polled.push(ReceiveRing { peer, reader, quiet_sweeps: 0, is_guest });
+        self.polled.push(ReceiveRing { peer, reader, quiet_sweeps: 0 });
         Ok(())
     }
 
-    /// Passes on a batch of records from each ring, and returns how many there were.
-    #[inline]
-    pub fn poll(
-        &mut self,
-        deliver: &mut impl FnMut(Peer, &[u8]) -> Flow,
-        mut corrupt: impl FnMut(Peer),
-    ) -> usize {
+    /// Begins a poll, and returns the number of rings to look at.
+    #[inline(always)]
+    pub fn begin_poll(&mut self) -> usize {
         if !self.parked.is_empty() {
-            let rung = self.bell.take();
+            let rung = self.doorbell.take();
             if rung != 0 {
                 self.wake(rung);
-            }
-        }
-        let mut count = 0;
-        for inlet in &mut self.polled {
-            match inlet.read(BATCH, deliver) {
-                Some(records) => count += records,
-                None => corrupt(inlet.peer),
             }
         }
         self.polls = self.polls.saturating_add(1);
         if self.polls >= SWEEP {
             self.sweep();
         }
-        count
+        self.polled.len()
     }
 
-    /// Looks at the polled rings up to `looks` times, and offers `take` the first record that
-    /// turns up. The record stays in its ring unless `take` returns something.
     #[inline(always)]
-    pub fn snatch<T>(
-        &mut self,
-        looks: u32,
-        take: impl FnOnce(Peer, &[u8]) -> Option<T>,
-    ) -> Option<T> {
-        let rings = self.polled.len();
-        if rings == 0 {
-            return None;
-        }
-        // This counts towards a sweep too, since turns can be rare.
-        self.polls = self.polls.saturating_add(SNATCH);
-        let mut left = looks as usize;
-        while left > 0 {
-            left = left.saturating_sub(rings);
-            for inlet in &mut self.polled {
-                if let Some(record) = inlet.reader.peek().ok()? {
-                    let taken = take(inlet.peer, inlet.frames(&record)?)?;
-                    inlet.release(record);
-                    return Some(taken);
-                }
-            }
-            if !self.parked.is_empty() && self.bell.is_rung() {
-                break;
-            }
-        }
-        None
+    pub fn polled(&self) -> usize {
+        self.polled.len()
     }
 
-    /// Like [`ReceiveRings::snatch`], for the ring of `peer` alone. It looks again for as long as
-    /// `is_patient` says so.
+    /// The next record of a polled ring, and its bytes. It fails with the peer of a corrupt ring.
     #[inline(always)]
-    pub fn snatch_from(
+    pub(super) fn peek(&mut self, ring: usize) -> Result<Option<(Peer, Record, &[u8])>, Peer> {
+        let ReceiveRing { peer, reader, .. } = &mut self.polled[ring];
+        let Some(record) = reader.peek().map_err(|_| *peer)? else { return Ok(None) };
+        let bytes = reader.shared.bytes(record.offset, record.len);
+        if (LINE..PACKED).contains(&bytes.len()) {
+            prefetch(bytes);
+        }
+        Ok(Some((*peer, record, bytes)))
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, ring: usize, record: Record) {
+        self.polled[ring].release(record);
+    }
+
+    /// A wait outside the loop counts towards a sweep too, since polls can be rare.
+    #[inline(always)]
+    pub fn count_wait(&mut self) {
+        self.polls = self.polls.saturating_add(WAIT);
+    }
+
+    /// A polled ring that has a record. It fails if only a poll can go on.
+    #[inline(always)]
+    pub fn find_record(&mut self) -> Result<Option<usize>, ()> {
+        match self.polled.iter_mut().position(|ring| !ring.is_empty()) {
+            None if !self.parked.is_empty() && self.doorbell.is_rung() => Err(()),
+            found => Ok(found),
+        }
+    }
+
+    /// The polled ring of `peer`, once that has a record. It looks for as long as `is_patient` says.
+    #[inline(always)]
+    pub fn await_record(
         &mut self,
         peer: Peer,
         mut is_patient: impl FnMut() -> bool,
-        take: impl FnOnce(&[u8]) -> Option<()>,
-    ) -> Option<()> {
-        let inlet = self.polled.iter_mut().find(|inlet| inlet.peer == peer)?;
-        loop {
-            if let Some(record) = inlet.reader.peek().ok()? {
-                take(inlet.reader.shared.bytes(record.offset, record.len))?;
-                inlet.release(record);
-                return Some(());
-            }
+    ) -> Option<usize> {
+        self.count_wait();
+        let (at, ring) = self.polled.iter_mut().enumerate().find(|(_, ring)| ring.peer == peer)?;
+        while ring.is_empty() {
             is_patient().then_some(())?;
         }
+        Some(at)
     }
 
     #[cold]
     fn wake(&mut self, rung: u64) {
-        let has_news = |inlet: &mut ReceiveRing| inlet.bell_bit() & rung != 0 && !inlet.is_empty();
+        let has_news = |ring: &mut ReceiveRing| ring.doorbell_bit() & rung != 0 && !ring.is_empty();
         self.polled.extend(self.parked.extract_if(.., has_news));
     }
 
@@ -246,13 +206,13 @@ impl ReceiveRings {
     fn sweep(&mut self) {
         (self.polls, self.sweeps) = (0, self.sweeps.wrapping_add(1));
         if self.polled.len() + self.parked.len() > ALWAYS_POLLED {
-            self.parked.extend(self.polled.extract_if(.., |inlet| {
+            self.parked.extend(self.polled.extract_if(.., |ring| {
                 // The first sweep after a record does not end a whole quiet period.
-                inlet.quiet_sweeps += 1;
-                if inlet.quiet_sweeps == 2 {
-                    inlet.reader.shared.parked().store(inlet.bell_bit(), Relaxed);
+                ring.quiet_sweeps += 1;
+                if ring.quiet_sweeps == 2 {
+                    ring.reader.shared.parked().store(ring.doorbell_bit(), Relaxed);
                 }
-                let parks = inlet.quiet_sweeps > 2 && inlet.is_empty();
+                let parks = ring.quiet_sweeps > 2 && ring.is_empty();
                 if parks {
                     self.counters.bump(Counter::RingsParked);
                 }
@@ -266,25 +226,10 @@ impl ReceiveRings {
         }
     }
 
-    /// Passes on all that is left in the ring of a peer that has gone, frees it, and returns the
-    /// peer's last word.
-    pub fn close(
-        &mut self,
-        peer: Peer,
-        deliver: &mut impl FnMut(Peer, &[u8]),
-    ) -> Option<CloseReason> {
-        let take = |inlets: &mut Vec<ReceiveRing>| {
-            let at = inlets.iter().position(|inlet| inlet.peer == peer)?;
-            Some(inlets.swap_remove(at))
+    pub(super) fn remove(&mut self, peer: Peer) -> Option<ReceiveRing> {
+        let take = |rings: &mut Vec<ReceiveRing>| {
+            rings.iter().position(|ring| ring.peer == peer).map(|at| rings.swap_remove(at))
         };
-        let mut inlet = take(&mut self.polled).or_else(|| take(&mut self.parked))?;
-        let farewell = inlet.reader.shared.farewell();
-        // A ring holds at most a record a line, which bounds this even if the writer still runs.
-        let most = inlet.reader.shared.lines();
-        inlet.read(most, &mut |peer, record| {
-            deliver(peer, record);
-            Flow::More
-        });
-        farewell
+        take(&mut self.polled).or_else(|| take(&mut self.parked))
     }
 }

@@ -187,7 +187,7 @@ pub(super) struct Reader<S> {
 
 /// Where a record's bytes are.
 #[derive(Clone, Copy)]
-pub(super) struct Record {
+pub(crate) struct Record {
     pub offset: usize,
     pub len: usize,
 }

@@ -1,8 +1,8 @@
-//! How a ring and a bell lie in shared memory.
+//! How a ring and a doorbell lie in shared memory.
 //!
 //! ```text
 //! 0          128      136        256
-//! | consumed | parked | farewell | the ring's lines
+//! | consumed | parked | close_reason | the ring's lines
 //! ```
 //!
 //! `consumed` has a pair of lines to itself, since CPUs fetch lines in pairs. The writer reads
@@ -20,10 +20,10 @@ use crate::sys::cache::prefetch_to_write;
 use crate::sys::mapping::Mapping;
 use crate::sys::remote::Proof;
 use crate::wire::CloseReason;
-use crate::wire::frame::SlotHandle;
+use crate::wire::transfer::SlotHandle;
 
 const PARKED: usize = 128;
-const FAREWELL: usize = 136;
+const CLOSE_REASON: usize = 136;
 const RING: usize = 256;
 
 /// The smallest ring holds several of the longest frames.
@@ -67,21 +67,21 @@ impl Segment {
         self.0.bytes_mut(RING + offset, len)
     }
 
-    /// Zero while the reader polls the ring, and otherwise the bits to set in its bell.
+    /// Zero while the reader polls the ring, and otherwise the bits to set in its doorbell.
     #[inline]
     pub fn parked(&self) -> &AtomicU64 {
         self.0.word(PARKED)
     }
 
-    pub fn set_farewell(&self, farewell: CloseReason) {
-        self.0.word(FAREWELL).store(farewell as u64, Ordering::Release);
+    pub fn set_close_reason(&self, close_reason: CloseReason) {
+        self.0.word(CLOSE_REASON).store(close_reason as u64, Ordering::Release);
     }
 
-    pub fn farewell(&self) -> Option<CloseReason> {
-        let word = self.0.word(FAREWELL).load(Ordering::Acquire);
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        let word = self.0.word(CLOSE_REASON).load(Ordering::Acquire);
         [CloseReason::Closed, CloseReason::Failed]
             .into_iter()
-            .find(|&farewell| farewell as u64 == word)
+            .find(|&close_reason| close_reason as u64 == word)
     }
 }
 
@@ -109,7 +109,7 @@ impl Shared for Segment {
     }
 }
 
-/// What a core shows all its neighbours: one line, and then a line for each berth. In the first
+/// What a core shows all its neighbours: one line, and then a line for each slot. In the first
 /// word, writers tell the core of records in parked rings.
 #[derive(Clone)]
 pub(crate) struct Doorbell(Arc<Mapping>);
@@ -119,11 +119,11 @@ const IS_ASLEEP: usize = 8;
 const MAY_SLEEP: usize = 16;
 /// The address of its token, and the token's two words.
 const PROOF: [usize; 3] = [24, 32, 40];
-const BELL_LEN: usize = LINE * (1 + SLOTS as usize);
+const DOORBELL_LEN: usize = LINE * (1 + SLOTS as usize);
 
 impl Doorbell {
     pub fn create(may_sleep: bool, proof: Proof) -> io::Result<(Doorbell, OwnedFd)> {
-        let (mapping, file) = Mapping::shareable(BELL_LEN, None)?;
+        let (mapping, file) = Mapping::shareable(DOORBELL_LEN, None)?;
         mapping.word(MAY_SLEEP).store(may_sleep.into(), Ordering::Release);
         for (offset, word) in PROOF.into_iter().zip([proof.address, proof.value[0], proof.value[1]])
         {
@@ -134,8 +134,8 @@ impl Doorbell {
 
     pub fn attach(file: &OwnedFd) -> io::Result<Doorbell> {
         let mapping = Mapping::shared(file)?;
-        if mapping.len() < BELL_LEN {
-            return Err(io::Error::other("its bell has an impossible size"));
+        if mapping.len() < DOORBELL_LEN {
+            return Err(io::Error::other("its doorbell has an impossible size"));
         }
         Ok(Doorbell(mapping.into()))
     }
@@ -145,9 +145,9 @@ impl Doorbell {
         Proof { address, value }
     }
 
-    pub fn berth(&self, ticket: SlotHandle) -> Slot<'_> {
-        let line = LINE * (1 + ticket.berth() as usize);
-        Slot::new([0, 8, 16].map(|offset| self.0.word(line + offset)), ticket)
+    pub fn slot(&self, handle: SlotHandle) -> Slot<'_> {
+        let line = LINE * (1 + handle.slot() as usize);
+        Slot::new([0, 8, 16].map(|offset| self.0.word(line + offset)), handle)
     }
 
     pub fn may_sleep(&self) -> bool {

@@ -19,7 +19,7 @@ use crate::wire::frame::{HEAD, Head};
 /// transfers take twice as long through 256 KiB. Far larger rings leave the shared cache too.
 const MAX_RING: usize = 2 << 20;
 /// A service may have many clients.
-const GUEST_RING: usize = 256 << 10;
+const EXTERNAL_RING: usize = 256 << 10;
 /// What a core's rings take together if it writes to every neighbour, until they reach the minimum.
 const ALL_RINGS: usize = 4 << 20;
 /// A record of packed frames is published at this length, so that the reader works meanwhile.
@@ -34,9 +34,9 @@ const PIECE: usize = 16 << 10;
 
 struct SendRing {
     writer: Writer<Segment>,
-    bell: Option<Doorbell>,
+    doorbell: Option<Doorbell>,
     /// There is one if the reader may sleep.
-    buzzer: Option<EventFd>,
+    eventfd: Option<EventFd>,
     /// The reader has had every eager message once it passes this position.
     messages_end: u64,
     unflushed: bool,
@@ -75,14 +75,14 @@ impl SendRing {
         compiler_fence(Ordering::SeqCst);
         let parked = self.writer.shared.parked().load(Ordering::Relaxed);
         if parked != 0
-            && let Some(bell) = &self.bell
+            && let Some(doorbell) = &self.doorbell
         {
-            bell.ring(parked);
+            doorbell.ring(parked);
         }
-        if let (Some(buzzer), Some(bell)) = (&self.buzzer, &self.bell)
-            && wakeup::rouse(bell.is_asleep())
+        if let (Some(eventfd), Some(doorbell)) = (&self.eventfd, &self.doorbell)
+            && wakeup::rouse(doorbell.is_asleep())
         {
-            buzzer.ring();
+            eventfd.ring();
         }
     }
 
@@ -92,7 +92,7 @@ impl SendRing {
 }
 
 pub(crate) struct SendRings {
-    outlets: PerPeer<Option<SendRing>>,
+    rings: PerPeer<Option<SendRing>>,
     unflushed: Vec<Peer>,
     ring_bytes: usize,
     node: Option<u32>,
@@ -106,18 +106,18 @@ impl SendRings {
     pub fn new(neighbours: usize, node: Option<u32>, counters: Counters) -> SendRings {
         let ring_bytes = (ALL_RINGS / neighbours.next_power_of_two()).clamp(MIN_RING, MAX_RING);
         let unflushed = Vec::with_capacity(neighbours);
-        SendRings { outlets: PerPeer::default(), unflushed, ring_bytes, node, counters }
+        SendRings { rings: PerPeer::default(), unflushed, ring_bytes, node, counters }
     }
 
     /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
-    pub fn open(&mut self, peer: Peer, is_guest: bool) -> io::Result<OwnedFd> {
+    pub fn open(&mut self, peer: Peer, is_external: bool) -> io::Result<OwnedFd> {
         let (segment, file) =
-            Segment::create(if is_guest { GUEST_RING } else { self.ring_bytes }, self.node)?;
+            Segment::create(if is_external { EXTERNAL_RING } else { self.ring_bytes }, self.node)?;
         let writer = Writer::new(segment);
-        *self.outlets.entry(peer) = Some(SendRing {
+        *self.rings.entry(peer) = Some(SendRing {
             writer,
-            bell: None,
-            buzzer: None,
+            doorbell: None,
+            eventfd: None,
             messages_end: 0,
             unflushed: false,
             aside: Box::new([0; _]),
@@ -126,27 +126,27 @@ impl SendRings {
         Ok(file)
     }
 
-    /// Takes the reader's buzzer from `files`, if it has one.
-    pub fn attach_bell(
+    /// Takes the reader's eventfd from `files`, if it has one.
+    pub fn attach_doorbell(
         &mut self,
         peer: Peer,
-        bell: Doorbell,
+        doorbell: Doorbell,
         files: &mut impl Iterator<Item = OwnedFd>,
     ) {
-        let buzzer = bell.may_sleep().then(|| files.next()).flatten().map(EventFd);
-        if let Some(outlet) = self.outlets.entry(peer) {
-            (outlet.bell, outlet.buzzer) = (Some(bell), buzzer);
-            // The ring may have been parked while there was no bell to ring.
-            outlet.flush();
+        let eventfd = doorbell.may_sleep().then(|| files.next()).flatten().map(EventFd);
+        if let Some(ring) = self.rings.entry(peer) {
+            (ring.doorbell, ring.eventfd) = (Some(doorbell), eventfd);
+            // The ring may have been parked while there was no doorbell to ring.
+            ring.flush();
         }
     }
 
     #[inline(always)]
     pub fn reaches(&self, peer: Peer) -> bool {
-        matches!(self.outlets.get(peer), Some(Some(_)))
+        matches!(self.rings.get(peer), Some(Some(_)))
     }
 
-    /// Adds a frame, whose body `fill` writes, and with `at_once` lets the reader see it. False if
+    /// Adds a frame, which `fill` writes, and with `at_once` lets the reader see it. False if
     /// the ring is full, or there is none.
     #[inline(always)]
     pub fn push(
@@ -156,24 +156,21 @@ impl SendRings {
         at_once: bool,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
-        let Some(frame) = outlet.append(HEAD + head.body_len(), !at_once) else {
-            outlet.flush();
+        let Some(Some(ring)) = self.rings.get_mut(peer) else { return false };
+        let Some(frame) = ring.append(HEAD + head.body_len(), !at_once) else {
+            ring.flush();
             self.counters.bump(Counter::RingFull);
             return false;
         };
-        let (front, body) = frame.split_at_mut(HEAD);
-        // The reader is polling the head's line, so that is written last and taken from it once.
-        fill(body);
-        front.copy_from_slice(&head.to_bytes());
-        let mark = outlet.writer.mark();
-        if at_once || outlet.writer.open_len() >= FULL_RECORD {
-            outlet.flush();
-        } else if !std::mem::replace(&mut outlet.unflushed, true) {
+        fill(frame);
+        let mark = ring.writer.mark();
+        if at_once || ring.writer.open_len() >= FULL_RECORD {
+            ring.flush();
+        } else if !std::mem::replace(&mut ring.unflushed, true) {
             self.unflushed.push(peer);
         }
         if head.is_eager() {
-            outlet.messages_end = mark;
+            ring.messages_end = mark;
         }
         true
     }
@@ -182,16 +179,16 @@ impl SendRings {
     /// fill their record. False for any other.
     #[inline(always)]
     pub fn push_tiny(&mut self, peer: Peer, head: Head, body: &[u8]) -> bool {
-        let Some(Some(outlet)) = self.outlets.get_mut(peer) else { return false };
-        let (at, len) = (outlet.aside_len, HEAD + body.len());
+        let Some(Some(ring)) = self.rings.get_mut(peer) else { return false };
+        let (at, len) = (ring.aside_len, HEAD + body.len());
         let fits = TINY.contains(&body.len())
             && (1..FULL_RECORD).contains(&at)
-            && outlet.writer.open_len() + len < FULL_RECORD
-            && outlet.writer.try_extend(len);
+            && ring.writer.open_len() + len < FULL_RECORD
+            && ring.writer.try_extend(len);
         if fits {
-            outlet.aside[at..at + HEAD].copy_from_slice(&head.to_bytes());
-            copy(&mut outlet.aside[at + HEAD..at + len], body);
-            (outlet.aside_len, outlet.messages_end) = (at + len, outlet.writer.mark());
+            ring.aside[at..at + HEAD].copy_from_slice(&head.to_bytes());
+            copy(&mut ring.aside[at + HEAD..at + len], body);
+            (ring.aside_len, ring.messages_end) = (at + len, ring.writer.mark());
         }
         fits
     }
@@ -200,38 +197,38 @@ impl SendRings {
     #[inline]
     pub fn flush(&mut self) {
         while let Some(peer) = self.unflushed.pop() {
-            if let Some(outlet) = &mut self.outlets[peer] {
-                outlet.unflushed = false;
-                outlet.flush();
+            if let Some(ring) = &mut self.rings[peer] {
+                ring.unflushed = false;
+                ring.flush();
             }
         }
     }
 
     /// A peer that has not read every eager message yet.
     pub fn undelivered(&self) -> Option<Peer> {
-        let waits = |outlet: &Option<SendRing>| outlet.as_ref().is_some_and(|o| !o.is_delivered());
-        self.outlets.iter().find(|(_, outlet)| waits(outlet)).map(|(peer, _)| peer)
+        let waits = |ring: &Option<SendRing>| ring.as_ref().is_some_and(|o| !o.is_delivered());
+        self.rings.iter().find(|(_, ring)| waits(ring)).map(|(peer, _)| peer)
     }
 
     /// Frees the ring to `peer`, and tells whether every eager message in it was read.
-    pub fn close(&mut self, peer: Peer) -> bool {
-        self.outlets.entry(peer).take().is_none_or(|outlet| outlet.is_delivered())
+    pub fn remove(&mut self, peer: Peer) -> bool {
+        self.rings.entry(peer).take().is_none_or(|ring| ring.is_delivered())
     }
 
     /// Leaves word for one reader.
-    pub fn say_goodbye(&mut self, peer: Peer) {
+    pub fn close_one(&mut self, peer: Peer) {
         self.flush();
-        self.outlets
+        self.rings
             .entry(peer)
             .iter()
-            .for_each(|outlet| outlet.writer.shared.set_farewell(CloseReason::Closed));
+            .for_each(|ring| ring.writer.shared.set_close_reason(CloseReason::Closed));
     }
 
     /// Leaves word for the readers, who look for it once the sockets hang up.
-    pub fn set_farewell(&mut self, farewell: CloseReason) {
+    pub fn close_all(&mut self, close_reason: CloseReason) {
         self.flush();
-        for outlet in self.outlets.iter().filter_map(|(_, outlet)| outlet.as_ref()) {
-            outlet.writer.shared.set_farewell(farewell);
+        for ring in self.rings.iter().filter_map(|(_, ring)| ring.as_ref()) {
+            ring.writer.shared.set_close_reason(close_reason);
         }
     }
 }

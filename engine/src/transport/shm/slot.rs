@@ -1,6 +1,6 @@
 //! Berths: where two neighbours share out the one copy of a long message.
 //!
-//! A berth is a line in the sender's bell, with a word of state and the place of the bytes.
+//! A slot is a line in the sender's doorbell, with a word of state and the place of the bytes.
 //!
 //! ```text
 //! bit 0     1      2          4       23     42
@@ -20,9 +20,9 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use crate::wire::frame::{Place, SlotHandle};
+use crate::wire::transfer::{RemoteAddress, SlotHandle};
 
-/// A core's berths. Further long messages go through the ring.
+/// A core's slots. Further long messages go through the ring.
 pub(crate) const SLOTS: u32 = 1 << 10;
 
 const WRITING: u64 = 1;
@@ -80,24 +80,24 @@ fn claimed(state: u64) -> [usize; 2] {
 }
 
 impl SlotHandle {
-    pub fn first(berth: u32) -> SlotHandle {
-        SlotHandle(NonZeroU32::MIN.saturating_add(SLOTS - 1 + berth))
+    pub fn first(slot: u32) -> SlotHandle {
+        SlotHandle(NonZeroU32::MIN.saturating_add(SLOTS - 1 + slot))
     }
 
-    /// Generation 0 is skipped. A ticket's holder would have to miss millions of others to be
+    /// Generation 0 is skipped. A handle's holder would have to miss millions of others to be
     /// fooled.
     pub fn next(self) -> SlotHandle {
-        self.0.checked_add(SLOTS).map_or(SlotHandle::first(self.berth()), SlotHandle)
+        self.0.checked_add(SLOTS).map_or(SlotHandle::first(self.slot()), SlotHandle)
     }
 
-    pub fn berth(self) -> u32 {
+    pub fn slot(self) -> u32 {
         self.0.get() % SLOTS
     }
 }
 
 impl<'a> Slot<'a> {
-    pub(super) fn new(words: [&'a AtomicU64; 3], ticket: SlotHandle) -> Slot<'a> {
-        Slot { words, generation: (ticket.0.get() / SLOTS).into() }
+    pub(super) fn new(words: [&'a AtomicU64; 3], handle: SlotHandle) -> Slot<'a> {
+        Slot { words, generation: (handle.0.get() / SLOTS).into() }
     }
 
     /// Returns the state before, if the generation is still this one and `change` gives another.
@@ -117,7 +117,7 @@ impl<'a> Slot<'a> {
 
     // The sender.
 
-    pub fn open(&self, source: Place) {
+    pub fn open(&self, source: RemoteAddress) {
         self.words[1].store(source.address, Release);
         self.words[2].store(source.in_heap, Release);
         self.words[0].store(self.generation << GENERATION, Release);
@@ -144,8 +144,8 @@ impl<'a> Slot<'a> {
     // The receiver.
 
     /// It is another message's if the next step says that this one is cancelled.
-    pub fn source(&self) -> Place {
-        Place { address: self.words[1].load(Acquire), in_heap: self.words[2].load(Acquire) }
+    pub fn source(&self) -> RemoteAddress {
+        RemoteAddress { address: self.words[1].load(Acquire), in_heap: self.words[2].load(Acquire) }
     }
 
     pub fn step(&self, cut: Cut) -> Step {
@@ -172,31 +172,31 @@ impl<'a> Slot<'a> {
 mod tests {
     use super::*;
 
-    fn berth(words: &[AtomicU64; 3], ticket: SlotHandle) -> Slot<'_> {
-        Slot::new(words.each_ref(), ticket)
+    fn slot(words: &[AtomicU64; 3], handle: SlotHandle) -> Slot<'_> {
+        Slot::new(words.each_ref(), handle)
     }
 
     #[test]
     fn every_byte_is_copied_once_in_any_order_of_steps() {
-        let (words, mut ticket, mut random) =
+        let (words, mut handle, mut random) =
             (Default::default(), SlotHandle::first(5), fastrand::Rng::with_seed(1));
         for len in
             [0, 1, 4096, 8193, 1 << 20, (5 << 20) + 1].repeat(30).into_iter().chain([1 << 40])
         {
-            let (berth, cut, mut copied) = (berth(&words, ticket), Cut::of(len), Vec::new());
-            berth.open(Place::default());
+            let (slot, cut, mut copied) = (slot(&words, handle), Cut::of(len), Vec::new());
+            slot.open(RemoteAddress::default());
             loop {
                 let (works, is_overlapped) = (random.u8(..4) > 0, random.bool());
                 if random.bool() {
-                    berth.push(cut, |range| {
-                        match is_overlapped.then(|| berth.step(cut)) {
+                    slot.push(cut, |range| {
+                        match is_overlapped.then(|| slot.step(cut)) {
                             Some(Step::Read(other)) => copied.push(other),
                             step => assert!(step.is_none_or(|step| step == Step::Wait)),
                         }
                         copied.extend(works.then_some(range));
                         works
                     });
-                } else if let Step::Read(range) = berth.step(cut) {
+                } else if let Step::Read(range) = slot.step(cut) {
                     copied.push(range);
                 } else {
                     break;
@@ -205,37 +205,34 @@ mod tests {
             copied.sort_by_key(|range| range.start);
             let end =
                 copied.iter().try_fold(0, |end, range| (range.start == end).then_some(range.end));
-            assert!(end == Some(len) && berth.close());
-            ticket = ticket.next();
+            assert!(end == Some(len) && slot.close());
+            handle = handle.next();
         }
     }
 
     #[test]
     fn a_reader_learns_of_a_cancellation_after_its_last_copy() {
-        let (words, ticket, cut) = (Default::default(), SlotHandle::first(0), Cut::of(100));
-        let old = berth(&words, ticket);
-        old.open(Place::default());
+        let (words, handle, cut) = (Default::default(), SlotHandle::first(0), Cut::of(100));
+        let old = slot(&words, handle);
+        old.open(RemoteAddress::default());
         assert!(old.step(cut) == Step::Read(0..100) && !old.close());
-        berth(&words, ticket.next()).open(Place::default());
+        slot(&words, handle.next()).open(RemoteAddress::default());
         assert!(old.step(cut) == Step::Cancelled && old.leave());
-        assert_eq!(berth(&words, ticket.next()).step(cut), Step::Read(0..100));
+        assert_eq!(slot(&words, handle.next()).step(cut), Step::Read(0..100));
     }
 
     #[test]
     fn a_receiver_cannot_leave_while_the_sender_writes_and_gets_no_write_after() {
         let (words, cut) = (Default::default(), Cut::of(1 << 20));
-        let berth = berth(&words, SlotHandle::first(0));
-        berth.open(Place::default());
-        assert!(berth.push(cut, |_| !berth.leave()));
-        assert!(berth.leave() && !berth.push(cut, |_| true));
+        let slot = slot(&words, SlotHandle::first(0));
+        slot.open(RemoteAddress::default());
+        assert!(slot.push(cut, |_| !slot.leave()));
+        assert!(slot.leave() && !slot.push(cut, |_| true));
     }
 
     #[test]
     fn tickets_wrap_within_their_berth() {
         let last = SlotHandle(NonZeroU32::MAX);
-        assert_eq!(
-            (last.next(), last.next().berth()),
-            (SlotHandle::first(SLOTS - 1), last.berth())
-        );
+        assert_eq!((last.next(), last.next().slot()), (SlotHandle::first(SLOTS - 1), last.slot()));
     }
 }

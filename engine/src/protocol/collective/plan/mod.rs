@@ -27,7 +27,7 @@ use super::layout::Layout;
 use crate::error::{Error, Result};
 use crate::names::{Peer, Rank};
 use crate::reduction::{Custom, Kernel, Method};
-use crate::wire::collective::Call;
+use crate::wire::collective::PackedCall;
 use builder::Builder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Step {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    pub call: Call,
+    pub call: PackedCall,
     pub steps: Vec<Step>,
     /// At most one of these is set.
     pub kernel: Option<Kernel>,
@@ -103,7 +103,8 @@ impl Plan {
         let tuning = Tuning { radix, ..*member.tuning };
         let mut builder =
             Builder::new(&mut self.steps, tuning, order.form.width, self.custom.is_some());
-        self.call = arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?;
+        self.call =
+            arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?.into();
         (self.staging, self.scratch) = builder.finish();
         Ok(())
     }

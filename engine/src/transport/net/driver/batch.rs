@@ -54,6 +54,11 @@ impl Batch {
         self.datagrams.get(self.taken).inspect(|_| self.taken += 1)
     }
 
+    /// Where the datagram that was popped last came from, on IP.
+    pub fn last_origin(&self) -> Option<SocketAddr> {
+        self.datagrams.get(self.taken.checked_sub(1)?)?.origin
+    }
+
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.taken == self.datagrams.len()

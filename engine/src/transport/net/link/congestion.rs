@@ -11,7 +11,7 @@ pub(super) struct Congestion {
     window: usize,
     slow_start_until: usize,
     acked_since_growth: usize,
-    /// Datagrams up to this serial left before the last reduction, and say nothing new.
+    /// Datagrams up to this packet number left before the last reduction, and say nothing new.
     recovery_end: u64,
 }
 
@@ -31,8 +31,8 @@ impl Congestion {
 
     /// `flying` is what was in flight when the acknowledgement came: a window that is not being
     /// used has not been shown to be safe, and does not grow.
-    pub fn on_acked(&mut self, serial: u64, flying: usize) {
-        if serial <= self.recovery_end || 2 * flying < self.window {
+    pub fn on_acked(&mut self, number: u64, flying: usize) {
+        if number <= self.recovery_end || 2 * flying < self.window {
             return;
         }
         self.acked_since_growth += 1;
@@ -42,9 +42,9 @@ impl Congestion {
         }
     }
 
-    pub fn on_lost(&mut self, serial: u64, newest_serial: u64) {
-        if serial > self.recovery_end {
-            self.recovery_end = newest_serial;
+    pub fn on_lost(&mut self, number: u64, newest_number: u64) {
+        if number > self.recovery_end {
+            self.recovery_end = newest_number;
             self.window = (self.window / 2).max(MINIMUM);
             self.slow_start_until = self.window;
         }
@@ -58,18 +58,18 @@ mod tests {
     #[test]
     fn losses_of_one_round_trip_halve_the_window_once() {
         let mut congestion = Congestion::new();
-        (1..=16).for_each(|serial| congestion.on_acked(serial, 16));
+        (1..=16).for_each(|number| congestion.on_acked(number, 16));
         assert_eq!(congestion.window(), 32);
-        (17..=20).for_each(|serial| congestion.on_lost(serial, 48));
+        (17..=20).for_each(|number| congestion.on_lost(number, 48));
         assert_eq!(congestion.window(), 16);
-        (49..=64).for_each(|serial| congestion.on_acked(serial, 16));
+        (49..=64).for_each(|number| congestion.on_acked(number, 16));
         assert_eq!(congestion.window(), 17);
     }
 
     #[test]
     fn an_unused_window_does_not_grow() {
         let mut congestion = Congestion::new();
-        (1..1000).for_each(|serial| congestion.on_acked(serial, 1));
+        (1..1000).for_each(|number| congestion.on_acked(number, 1));
         assert_eq!(congestion.window(), INITIAL);
     }
 }

@@ -1,4 +1,4 @@
-//! Reliability for one peer on a network fabric: frames arrive exactly once and in order.
+//! Reliability for one peer on a network driver: frames arrive exactly once and in order.
 //!
 //! A link has no clock and never blocks. Its owner passes in what arrives and the time, calls
 //! [`Link::transmit`] after anything has happened, and comes back at [`Link::deadline`].
@@ -14,27 +14,28 @@ mod workspace;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::counters::{Counter, Counters};
-use crate::memory::{Pool, Tail};
+use crate::memory::{Block, Pool, Tail, write_frame};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, Path};
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK, Bitmap, DATA, FAILED, GAPS, GOODBYE, HEADER, Header, MTU_ACK, MTU_PROBE, stamped,
+    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE,
 };
-use crate::wire::frame::Head;
+use crate::wire::frame::{Head, Outgoing};
 use mtu::MtuSearch;
 use receiver::Receiver;
 use sender::Sender;
-pub(crate) use workspace::Workspace;
+pub(crate) use workspace::{MAX_RECORD, Workspace};
 
 /// How long an acknowledgement waits for data to ride on.
 const ACK_DELAY: Nanos = 50 * MICROSECOND;
 
-/// The time of a turn, and when the datagrams that it polls may have arrived.
+/// When a poll's datagrams are taken, and when they may have arrived.
 #[derive(Clone, Copy)]
 pub(crate) struct Moment {
     pub now: Time,
-    /// Earlier than `now` after an absence, which must not count as time on the wire.
+    /// Earlier than `now` after an absence, which must not count as time on the wire. `NEVER` if
+    /// the clock was not read for them.
     pub arrival: Time,
 }
 
@@ -52,6 +53,7 @@ impl Patience {
     const LONGEST_WAIT: Nanos = 32 * MILLISECOND;
 
     /// The wait after `attempts` unanswered questions.
+    #[inline(always)]
     pub fn back_off(self, first: Nanos, attempts: u32) -> Nanos {
         let longest = Self::LONGEST_WAIT.max(4 * first).min(self.timeout / Self::QUESTIONS);
         first.saturating_mul(1 << attempts.min(32)).min(longest)
@@ -63,23 +65,74 @@ pub(crate) struct Silent;
 
 pub(crate) struct Link {
     sender: Sender,
-    receiver: Receiver,
-    sizing: MtuSearch,
-    /// The id that the peer chose.
-    link_id: u64,
+    pub receiver: Receiver,
+    mtu: MtuSearch,
+    own_id: LinkId,
+    peer_id: LinkId,
 }
 
 impl Link {
     /// Datagrams start at `safe` bytes, and grow towards `ceiling` as far as the path allows.
-    pub fn new(link_id: u64, safe: usize, ceiling: usize) -> Link {
-        let (sender, sizing) = (Sender::new(safe - HEADER), MtuSearch::new(safe, ceiling));
-        Link { sender, receiver: Receiver::new(), sizing, link_id }
+    pub fn new(own_id: LinkId, peer_id: LinkId, safe: usize, ceiling: usize) -> Link {
+        let (sender, mtu) =
+            (Sender::new(safe - HEADER, peer_id.first_seq()), MtuSearch::new(safe, ceiling));
+        Link { sender, receiver: Receiver::new(own_id.first_seq()), mtu, own_id, peer_id }
+    }
+
+    /// Sends a frame in a datagram of its own, if nothing is in the way. The caller then gives the
+    /// block to [`Link::on_sent_at_once`].
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        frame: &Outgoing<'_>,
+        (driver, path): (&mut dyn Driver, Path),
+        now: impl FnOnce() -> Time,
+    ) -> Option<Block> {
+        let next = self.sender.next_at_once().filter(|_| !self.receiver.has_gaps())?;
+        let pool = driver.pool();
+        let block = self.sender.queue.take_block(pool, frame.len())?;
+        write_frame(pool.extend(&block, frame.len()), frame);
+        let mut header = self.receiver.header(now);
+        header.flags |= DATA | next.flags;
+        (header.seq, header.address) =
+            (next.seq.0.into(), self.peer_id.address(next.number, frame.len()));
+        if driver.send(path, zerocopy::transmute_ref!(&header), &block) {
+            return Some(block);
+        }
+        driver.pool().release(block);
+        None
+    }
+
+    #[inline(always)]
+    pub fn on_sent_at_once(&mut self, block: Block, head: Head, now: Time, patience: Patience) {
+        self.sender.on_sent_at_once(block, head.is_eager(), now);
+        self.sender.start_probe_timer(now, patience);
+        self.receiver.on_ack_sent();
+    }
+
+    /// `None` if the datagram is forged, stale or not whole.
+    #[inline(always)]
+    pub fn packet_number(&self, header: &Header, body: &[u8]) -> Option<u64> {
+        self.own_id.packet_number(header, body.len(), self.receiver.greatest)
+    }
+
+    /// Takes the acknowledgement in a datagram that the receiver expected.
+    #[inline(always)]
+    pub fn on_ack(&mut self, header: &Header, at: Moment, pool: &mut Pool, patience: Patience) {
+        self.sender.on_ack(header, None, at, pool);
+        self.sender.start_probe_timer(at.now, patience);
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
     #[inline]
     pub fn push(&mut self, pool: &mut Pool, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         self.sender.queue.push(pool, head, fill)
+    }
+
+    /// Adds a frame to the last datagram, if that has room and has not left.
+    #[inline(always)]
+    pub fn append(&mut self, pool: &mut Pool, frame: &Outgoing<'_>) -> bool {
+        self.sender.queue.extend(pool, frame.head).map(|place| write_frame(place, frame)).is_some()
     }
 
     /// Packs a frame whose body stays where it is, and is no longer than [`Link::piece`].
@@ -100,64 +153,79 @@ impl Link {
     }
 
     /// Nothing may be pushed after this.
-    pub fn say_goodbye(&mut self, farewell: CloseReason) {
+    pub fn close(&mut self, close_reason: CloseReason) {
         self.sender
             .queue
-            .push_empty(GOODBYE | if farewell == CloseReason::Failed { FAILED } else { 0 });
+            .push_empty(CLOSE | if close_reason == CloseReason::Failed { FAILED } else { 0 });
     }
 
-    /// Takes a datagram, and passes on every record of frames that it completes.
-    #[inline]
+    /// Takes any datagram. True if it is data in its turn, which the receiver is then to accept.
     pub fn on_datagram(
         &mut self,
         (header, body): (&Header, &[u8]),
+        number: u64,
         at: Moment,
-        (pool, stash): (&mut Pool, &mut Pool),
+        (pool, reorder): (&mut Pool, &mut Pool),
         counters: &Counters,
-        deliver: &mut impl FnMut(&[u8]),
-    ) {
-        match header.kind {
-            DATA => {
-                self.receiver.on_data((header, body), at, stash, counters, deliver);
-                self.sender.on_ack(header, None, at, pool);
+    ) -> bool {
+        if header.flags < ACK {
+            self.on_mtu_datagram(header, body.len());
+            return false;
+        }
+        let is_data = header.has(DATA);
+        let is_next =
+            is_data && self.receiver.on_data((header, body), number, at, reorder, counters);
+        let bitmap = <&Bitmap>::try_from(body).ok().filter(|_| !is_data);
+        // Only a datagram that also knows a sequence number may move the range of packet numbers.
+        if self.sender.on_ack(header, bitmap, at, pool) || is_next {
+            self.receiver.greatest = self.receiver.greatest.max(number);
+        }
+        is_next
+    }
+
+    #[cold]
+    fn on_mtu_datagram(&mut self, header: &Header, body_len: usize) {
+        let size = header.seq.get().into();
+        match header.flags {
+            _ if header.ack != self.own_id.first_seq().0 => {}
+            MTU_PROBE => self.mtu.owed = self.mtu.owed.max(HEADER + body_len),
+            _ if self.mtu.on_answer(size) => {
+                tracing::debug!("a path carries datagrams of {size} bytes");
+                self.sender.queue.max_body = size - HEADER;
             }
-            ACK => self.sender.on_ack(header, <&Bitmap>::try_from(body).ok(), at, pool),
-            MTU_PROBE => self.sizing.owed = self.sizing.owed.max(HEADER + body.len()),
-            _ => {
-                let size = header.seq.get() as usize;
-                if self.sizing.on_answer(size) {
-                    tracing::debug!("a path carries datagrams of {size} bytes");
-                    self.sender.queue.max_body = size - HEADER;
-                }
-            }
+            _ => {}
         }
     }
 
     /// Answers the peer's trial, and makes our own. One that the fabric refuses is as good as lost.
     #[cold]
-    fn try_sizes(&mut self, now: Time, fabric: &mut dyn Driver, path: Path) {
-        let header = |kind, size: usize| Header {
-            kind,
-            link_id: stamped(self.link_id, if kind == MTU_PROBE { size - HEADER } else { 0 }),
-            seq: (size as u32).into(),
+    fn try_sizes(&mut self, now: Time, driver: &mut dyn Driver, path: Path) {
+        let mut header = |flags, size: usize| Header {
+            flags,
+            address: self.peer_id.address(
+                self.sender.take_number(),
+                if flags == MTU_PROBE { size - HEADER } else { 0 },
+            ),
+            seq: (size as u16).into(),
+            ack: self.peer_id.first_seq().0.into(),
             ..Header::new_zeroed()
         };
-        if self.sizing.owed > 0 {
-            fabric.stage(
+        if self.mtu.owed > 0 {
+            driver.stage(
                 path,
-                header(MTU_ACK, std::mem::take(&mut self.sizing.owed)).as_bytes(),
+                header(MTU_ACK, std::mem::take(&mut self.mtu.owed)).as_bytes(),
                 None,
             );
         }
-        if let Some(size) = self.sizing.due(now, || fabric.path_limit(path))
-            && let Some(padding) = fabric.pool().take()
+        if let Some(size) = self.mtu.due(now, || driver.path_limit(path))
+            && let Some(padding) = driver.pool().take()
         {
-            fabric.pool().extend(&padding, size - HEADER).fill(0);
+            driver.pool().extend(&padding, size - HEADER).fill(0);
             // It goes alone, since a virtual link lets a train through whatever its MTU.
-            fabric.ring_doorbell();
-            fabric.stage(path, header(MTU_PROBE, size).as_bytes(), Some(&padding));
-            fabric.ring_doorbell();
-            fabric.pool().release(padding);
+            driver.ring_doorbell();
+            driver.stage(path, header(MTU_PROBE, size).as_bytes(), Some(&padding));
+            driver.ring_doorbell();
+            driver.pool().release(padding);
         }
     }
 
@@ -165,39 +233,39 @@ impl Link {
     pub fn transmit(
         &mut self,
         now: Time,
-        (fabric, path): (&mut dyn Driver, Path),
+        (driver, path): (&mut dyn Driver, Path),
         patience: Patience,
         counters: &Counters,
     ) -> bool {
-        if !self.sizing.is_quiet(now) {
-            self.try_sizes(now, fabric, path);
+        if !self.mtu.is_quiet(now) {
+            self.try_sizes(now, driver, path);
         }
-        let mut header = Header::new_zeroed();
-        self.receiver.stamp(&mut header, now);
+        let header = self.receiver.header(|| now);
         let (is_silent, was_spilled) = (self.sender.is_silent(), self.sender.queue.is_spilled);
         if was_spilled {
-            self.sender.queue.restore(fabric.pool(), if is_silent { 1 } else { usize::MAX });
+            self.sender.queue.restore(driver.pool(), if is_silent { 1 } else { usize::MAX });
         }
         let mut carried_ack = false;
         let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
-            let (seq, serial) = (datagram.seq.0.into(), datagram.serial.into());
-            let len = datagram.body.map_or(0, |block| fabric.pool().len_with_tail(block));
-            let (flags, link_id) = (datagram.flags | header.flags, stamped(self.link_id, len));
-            let header = Header { kind: DATA, flags, seq, serial, link_id, ..header };
-            let staged = fabric.stage(path, header.as_bytes(), datagram.body);
+            let len = datagram.body.map_or(0, |block| driver.pool().len_with_tail(block));
+            let (flags, address) =
+                (DATA | datagram.flags | header.flags, self.peer_id.address(datagram.number, len));
+            let header = Header { flags, seq: datagram.seq.0.into(), address, ..header };
+            let staged = driver.stage(path, header.as_bytes(), datagram.body);
             carried_ack |= staged && !header.has(GAPS);
             staged
         });
-        if is_silent && (was_spilled || 2 * fabric.pool().available() < fabric.pool().capacity()) {
-            self.sender.queue.spill(fabric.pool());
+        if is_silent && (was_spilled || 2 * driver.pool().available() < driver.pool().capacity()) {
+            self.sender.queue.spill(driver.pool());
         }
         if !carried_ack && now >= self.receiver.ack_at() {
             let mut ack = [0; HEADER + size_of::<Bitmap>()];
             let len = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
-            let link_id = stamped(self.link_id, len);
-            ack[..HEADER].copy_from_slice(Header { kind: ACK, link_id, ..header }.as_bytes());
+            let (flags, address) =
+                (ACK | header.flags, self.peer_id.address(self.sender.take_number(), len));
+            ack[..HEADER].copy_from_slice(Header { flags, address, ..header }.as_bytes());
             ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
-            if !fabric.stage(path, &ack[..HEADER + len], None) {
+            if !driver.stage(path, &ack[..HEADER + len], None) {
                 return false;
             }
             counters.bump(Counter::AcksSent);
@@ -209,15 +277,21 @@ impl Link {
         complete
     }
 
+    /// Whether [`Link::transmit`] has something to do that no timer stands for.
+    #[inline(always)]
+    pub fn has_backlog(&self, now: Time) -> bool {
+        self.sender.has_backlog() || now >= self.receiver.ack_at()
+    }
+
     /// Whether there is nothing to send, not even an acknowledgement.
     #[inline]
     pub fn is_quiet(&self, now: Time) -> bool {
-        self.is_idle() && now < self.receiver.ack_at() && self.sizing.is_quiet(now)
+        self.is_idle() && now < self.receiver.ack_at() && self.mtu.is_quiet(now)
     }
 
     #[inline]
     pub fn deadline(&self) -> Time {
-        self.sender.deadline().min(self.receiver.ack_at()).min(self.sizing.deadline)
+        self.sender.deadline().min(self.receiver.ack_at()).min(self.mtu.deadline)
     }
 
     pub fn on_timer(
@@ -244,7 +318,7 @@ impl Link {
 
     /// The datagram size in use and the most that it could be, and whether more is being tried.
     pub fn sizes(&self) -> ([usize; 2], bool) {
-        self.sizing.state()
+        self.mtu.state()
     }
 
     /// Whether everything has been acknowledged.
@@ -263,14 +337,14 @@ impl Link {
     }
 
     /// The peer's goodbye, once everything before it has been delivered.
-    pub fn farewell(&self) -> Option<CloseReason> {
-        self.receiver.farewell
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        self.receiver.close_reason
     }
 
     /// Gives back every block. The link still acknowledges what it has had.
-    pub fn clear(&mut self, pool: &mut Pool, stash: &mut Pool) {
+    pub fn clear(&mut self, pool: &mut Pool, reorder: &mut Pool) {
         self.sender.clear(pool);
-        self.receiver.clear(stash);
-        self.sizing.stop();
+        self.receiver.clear(reorder);
+        self.mtu.stop();
     }
 }

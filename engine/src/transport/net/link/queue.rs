@@ -22,7 +22,7 @@ pub(super) enum Stage {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Transmission {
-    pub serial: u64,
+    pub number: u64,
     pub at: Time,
 }
 
@@ -59,26 +59,36 @@ impl Queue {
         }
     }
 
+    /// The place for a frame at the end of the last datagram, if that has room and has not left.
+    #[inline(always)]
+    pub fn extend<'a>(&mut self, pool: &'a mut Pool, head: Head) -> Option<&'a mut [u8]> {
+        let (len, count) = (HEAD + head.body_len(), self.datagrams.len());
+        let last = self.datagrams.back().filter(|last| self.open && last.stage == Stage::Unsent)?;
+        let block = last.body.as_ref().filter(|block| pool.len(block) + len <= self.max_body)?;
+        if head.is_eager() {
+            self.messages_end = count;
+        }
+        Some(pool.extend(block, len))
+    }
+
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
     #[inline]
     pub fn push(&mut self, pool: &mut Pool, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
-        let len = HEAD + head.body_len();
-        let unsent = self.datagrams.back().filter(|last| self.open && last.stage == Stage::Unsent);
-        if let Some(block) = unsent.and_then(|last| last.body.as_ref())
-            && pool.len(block) + len <= self.max_body
-        {
-            let (front, body) = pool.extend(block, len).split_at_mut(HEAD);
+        if let Some(place) = self.extend(pool, head) {
+            let (front, body) = place.split_at_mut(HEAD);
             front.copy_from_slice(&head.to_bytes());
             fill(body);
-        } else if self.has_room(
+            return true;
+        }
+        let len = HEAD + head.body_len();
+        if !self.has_room(
             pool,
             if len <= self.max_body { 1 } else { len.div_ceil(self.max_body) },
             WINDOW,
         ) {
-            self.spread(pool, head, fill);
-        } else {
             return false;
         }
+        self.spread(pool, head, fill);
         if head.is_eager() {
             self.messages_end = self.datagrams.len();
         }
@@ -93,6 +103,29 @@ impl Queue {
         self.append(Some(block), 0);
         self.open = false;
         true
+    }
+
+    /// A block for a datagram of `len` bytes that leaves at once, if there is room for that.
+    #[inline(always)]
+    pub fn take_block(&self, pool: &mut Pool, len: usize) -> Option<Block> {
+        (len <= self.max_body && self.has_room(pool, 1, WINDOW)).then(|| pool.take())?
+    }
+
+    /// Keeps a datagram that has left. `is_message` says that it holds an eager message.
+    #[inline(always)]
+    pub fn push_sent(&mut self, body: Block, is_message: bool, sent: Transmission) {
+        let (body, stage) = (Some(body), Stage::Flying);
+        self.datagrams.push_back(Datagram {
+            body,
+            spilled: None,
+            flags: 0,
+            stage,
+            first: sent,
+            last: sent,
+        });
+        if is_message {
+            self.messages_end = self.datagrams.len();
+        }
     }
 
     /// Puts a frame into as many new datagrams as it needs.
@@ -115,6 +148,7 @@ impl Queue {
 
     /// The last quarter of the pool goes only to links with nothing queued, so that peers which
     /// have stopped answering do not starve the others.
+    #[inline(always)]
     fn has_room(&self, pool: &Pool, datagrams: usize, most: usize) -> bool {
         let kept = if self.datagrams.is_empty() { 0 } else { pool.capacity() / 4 };
         self.datagrams.len() + datagrams <= most && pool.available() >= datagrams + kept
@@ -145,6 +179,7 @@ impl Queue {
         self.datagrams.push_back(datagram);
     }
 
+    #[inline(always)]
     pub fn pop(&mut self, pool: &mut Pool) {
         if let Some(Datagram { body: Some(block), .. }) = self.datagrams.pop_front() {
             pool.release(block);

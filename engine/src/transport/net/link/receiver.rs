@@ -5,113 +5,154 @@ use std::collections::VecDeque;
 use super::{ACK_DELAY, Moment};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
-use crate::time::{MICROSECOND, Time};
+use crate::time::Time;
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK_NOW, Bitmap, CONTINUES, FAILED, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq, WINDOW,
+    ACK_NOW, AckDelay, Bitmap, CLOSE, CONTINUES, DATA, FAILED, GAPS, Header, PACKET_NUMBER_BASE,
+    REPEATED, Seq, WINDOW,
 };
 use crate::wire::frame::MAX_FRAME;
 
 /// A stream is acknowledged at least this often, so that its window keeps moving.
 const ACK_EVERY: u32 = 16;
 
-pub(super) struct Early {
+pub(crate) struct Early {
     body: Block,
     flags: u8,
 }
 
-pub(super) struct Receiver {
+pub(crate) struct Receiver {
     expected: Seq,
     /// Entry `i` is for datagram `expected + i`. Empty when there are no gaps.
     pub early: VecDeque<Option<Early>>,
     /// The beginning of a frame that spans datagrams.
     pub partial: Vec<u8>,
     echo: u16,
+    /// `NEVER` if that was not measured.
     echo_arrival: Time,
+    /// The greatest packet number so far.
+    pub greatest: u64,
     unacked: u32,
     saw_duplicate: bool,
     ack_at: Time,
-    pub farewell: Option<CloseReason>,
+    pub close_reason: Option<CloseReason>,
 }
 
 impl Receiver {
-    pub fn new() -> Receiver {
+    pub fn new(first: Seq) -> Receiver {
         Receiver {
-            expected: Seq::FIRST,
+            expected: first,
             early: VecDeque::new(),
             partial: Vec::new(),
-            echo: SERIAL_BASE,
-            echo_arrival: Time::default(),
+            echo: PACKET_NUMBER_BASE as u16,
+            greatest: PACKET_NUMBER_BASE,
+            echo_arrival: Time::NEVER,
             unacked: 0,
             saw_duplicate: false,
             ack_at: Time::NEVER,
-            farewell: None,
+            close_reason: None,
         }
     }
 
-    /// Takes a sequenced datagram, and passes on every record that it completes.
-    #[inline]
+    /// Whether a datagram is plain data that comes in its turn, with nothing held before it.
+    #[inline(always)]
+    pub fn expects(&self, header: &Header) -> bool {
+        header.flags & !ACK_NOW == DATA && header.seq == self.expected.0 && self.is_clear()
+    }
+
+    #[inline(always)]
+    pub fn is_clear(&self) -> bool {
+        self.early.is_empty() && self.partial.is_empty()
+    }
+
+    /// Takes a datagram that it [expects](Receiver::expects).
+    #[inline(always)]
+    pub fn on_expected(&mut self, header: &Header, number: u64, at: Moment) {
+        (self.expected, self.greatest) = (self.expected.plus(1), self.greatest.max(number));
+        self.note_arrival(number, header.has(ACK_NOW), at);
+    }
+
+    #[inline(always)]
+    fn note_arrival(&mut self, number: u64, is_urgent: bool, at: Moment) {
+        (self.echo, self.echo_arrival) = (number as u16, at.arrival);
+        self.unacked += 1;
+        let delay = if is_urgent || self.unacked >= ACK_EVERY { 0 } else { ACK_DELAY };
+        self.ack_at = self.ack_at.min(Time(at.now.0 + delay));
+    }
+
+    /// Takes any sequenced datagram. If it comes in its turn, [`Receiver::accept`] is next.
     pub fn on_data(
         &mut self,
         (header, body): (&Header, &[u8]),
+        number: u64,
         at: Moment,
-        stash: &mut Pool,
+        reorder: &mut Pool,
         counters: &Counters,
-        deliver: &mut impl FnMut(&[u8]),
-    ) {
-        let mut urgent = header.has(ACK_NOW) || self.has_gaps();
-        match Seq(header.seq.get()).after(self.expected) {
-            Some(_) if self.farewell.is_some() => return counters.bump(Counter::Rejected),
-            Some(0) => {
-                self.accept(header.flags, body, deliver);
-                while let Some(Early { body, flags }) =
-                    self.early.front_mut().and_then(Option::take)
-                {
-                    self.accept(flags, stash.bytes(&body), deliver);
-                    stash.release(body);
-                }
+    ) -> bool {
+        let place = Seq(header.seq.get()).after(self.expected);
+        let is_urgent = header.has(ACK_NOW) || self.has_gaps() || place != Some(0);
+        match place {
+            Some(_) if self.close_reason.is_some() => {
+                counters.bump(Counter::Rejected);
+                return false;
             }
+            Some(0) => {}
             Some(ahead) if self.early.get(ahead).is_none_or(Option::is_none) => {
                 // What is dropped here must not be echoed, or it would seem to have arrived.
-                let block = if ahead < WINDOW { stash.take() } else { None };
-                let Some(block) = block else { return counters.bump(Counter::StashOverflows) };
-                stash.extend(&block, body.len()).copy_from_slice(body);
+                let Some(block) = (ahead < WINDOW).then(|| reorder.take()).flatten() else {
+                    counters.bump(Counter::StashOverflows);
+                    return false;
+                };
+                reorder.extend(&block, body.len()).copy_from_slice(body);
                 self.early.resize_with(self.early.len().max(ahead + 1), || None);
                 self.early[ahead] = Some(Early { body: block, flags: header.flags });
                 counters.bump(Counter::OutOfOrder);
-                urgent = true;
             }
             _ => {
                 counters.bump(Counter::Duplicates);
-                (urgent, self.saw_duplicate) = (true, true);
+                self.saw_duplicate = true;
             }
         }
-        (self.echo, self.echo_arrival) = (header.serial.get(), at.arrival);
-        self.unacked += 1;
-        let delay = if urgent || self.unacked >= ACK_EVERY { 0 } else { ACK_DELAY };
-        self.ack_at = self.ack_at.min(at.now + delay);
+        self.note_arrival(number, is_urgent, at);
+        place == Some(0)
     }
 
-    #[inline]
-    fn accept(&mut self, flags: u8, body: &[u8], deliver: &mut impl FnMut(&[u8])) {
+    /// Takes the datagram whose turn it is. True if that completes a record, which is then `record`.
+    pub fn accept(&mut self, flags: u8, body: &[u8], record: &mut Vec<u8>) -> bool {
         self.expected = self.expected.plus(1);
         self.early.pop_front();
-        if flags & GOODBYE != 0 {
+        if flags & CLOSE != 0 {
             let failed = flags & FAILED != 0;
-            self.farewell = Some(if failed { CloseReason::Failed } else { CloseReason::Closed });
-        } else if flags & CONTINUES == 0 && self.partial.is_empty() {
-            deliver(body);
-        } else {
-            self.partial.extend_from_slice(body);
-            // An overlong frame is passed on too, to be found malformed.
-            if flags & CONTINUES == 0 || self.partial.len() > MAX_FRAME {
-                deliver(&self.partial);
-                self.partial.clear();
-            }
+            self.close_reason =
+                Some(if failed { CloseReason::Failed } else { CloseReason::Closed });
+            return false;
         }
+        self.partial.extend_from_slice(body);
+        // An overlong frame is passed on too, to be found malformed.
+        let is_whole = flags & CONTINUES == 0 || self.partial.len() > MAX_FRAME;
+        if is_whole {
+            std::mem::swap(&mut self.partial, record);
+            self.partial.clear();
+        }
+        is_whole
     }
 
-    fn has_gaps(&self) -> bool {
+    /// Accepts datagrams that came early and are in order now, until one completes a record.
+    pub fn accept_early(&mut self, reorder: &mut Pool, record: &mut Vec<u8>) -> bool {
+        while self.close_reason.is_none()
+            && let Some(Early { body, flags }) = self.early.front_mut().and_then(Option::take)
+        {
+            let is_whole = self.accept(flags, reorder.bytes(&body), record);
+            reorder.release(body);
+            if is_whole {
+                return true;
+            }
+        }
+        false
+    }
+
+    #[inline(always)]
+    pub fn has_gaps(&self) -> bool {
         !self.early.is_empty()
     }
 
@@ -120,15 +161,22 @@ impl Receiver {
         self.ack_at
     }
 
-    /// Fills in what a header says about the peer's datagrams.
-    #[inline]
-    pub fn stamp(&self, header: &mut Header, now: Time) {
-        let waited = now.since(self.echo_arrival) / MICROSECOND;
-        header.flags =
-            if self.has_gaps() { GAPS } else { 0 } | if self.saw_duplicate { REPEATED } else { 0 };
-        header.ack = self.expected.0.into();
-        header.echo = self.echo.into();
-        header.ack_delay = u16::try_from(waited).unwrap_or(u16::MAX).into();
+    /// A header with what it says about the peer's datagrams. The time is asked for only if the
+    /// last arrival was timed.
+    #[inline(always)]
+    pub fn header(&self, now: impl FnOnce() -> Time) -> Header {
+        Header {
+            flags: if self.has_gaps() { GAPS } else { 0 }
+                | if self.saw_duplicate { REPEATED } else { 0 },
+            ack_delay: match self.echo_arrival {
+                Time::NEVER => AckDelay::UNKNOWN,
+                arrival => AckDelay::new(now().since(arrival)),
+            },
+            echo: self.echo.into(),
+            ack: self.expected.0.into(),
+            seq: 0.into(),
+            address: 0.into(),
+        }
     }
 
     pub fn bitmap(&self) -> Bitmap {
@@ -139,13 +187,15 @@ impl Receiver {
         bitmap
     }
 
+    #[inline(always)]
     pub fn on_ack_sent(&mut self) {
         (self.unacked, self.ack_at, self.saw_duplicate) = (0, Time::NEVER, false);
+        self.echo_arrival = Time::NEVER;
     }
 
     /// Frees all but what it takes to acknowledge a repeated goodbye.
-    pub fn clear(&mut self, stash: &mut Pool) {
-        self.early.drain(..).flatten().for_each(|early| stash.release(early.body));
+    pub fn clear(&mut self, reorder: &mut Pool) {
+        self.early.drain(..).flatten().for_each(|early| reorder.release(early.body));
         self.partial.clear();
     }
 }

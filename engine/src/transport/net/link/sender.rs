@@ -1,7 +1,7 @@
 //! The sending half of a link: what to send next, what has been lost, and when to ask.
 //!
-//! Every transmission has its own serial, which acknowledgements echo. A datagram is lost when
-//! one sent after it has arrived and it has not: three serials later, or long enough ago. That
+//! Every transmission has its own packet number, which acknowledgements echo. A datagram is lost when
+//! one sent after it has arrived and it has not: three packet numbers later, or long enough ago. That
 //! finds lost retransmissions too, and makes every round-trip sample unambiguous.
 
 use super::congestion::Congestion;
@@ -10,8 +10,10 @@ use super::rtt::Rtt;
 use super::{Moment, Patience, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
-use crate::wire::datagram::{ACK_NOW, Bitmap, GAPS, GOODBYE, Header, REPEATED, SERIAL_BASE, Seq};
+use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::datagram::{
+    ACK_NOW, Bitmap, CLOSE, GAPS, Header, PACKET_NUMBER_BASE, REPEATED, Seq,
+};
 
 /// RFC 9002's `kPacketThreshold`.
 const REORDERING: u64 = 3;
@@ -19,7 +21,7 @@ const REORDERING: u64 = 3;
 /// A datagram that is ready for its header.
 pub(super) struct Outgoing<'a> {
     pub seq: Seq,
-    pub serial: u16,
+    pub number: u64,
     pub flags: u8,
     pub body: Option<&'a Block>,
 }
@@ -32,9 +34,9 @@ pub(super) struct Sender {
     sent: usize,
     flying: usize,
     lost: usize,
-    newest_serial: u64,
+    newest_number: u64,
     /// The newest transmission known to have arrived.
-    arrived_serial: u64,
+    arrived_number: u64,
     pub rtt: Rtt,
     congestion: Congestion,
     loss_at: Time,
@@ -46,15 +48,15 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub fn new(max_body: usize) -> Sender {
+    pub fn new(max_body: usize, first: Seq) -> Sender {
         Sender {
             queue: Queue::new(max_body),
-            front: Seq::FIRST,
+            front: first,
             sent: 0,
             flying: 0,
             lost: 0,
-            newest_serial: SERIAL_BASE.into(),
-            arrived_serial: SERIAL_BASE.into(),
+            newest_number: PACKET_NUMBER_BASE,
+            arrived_number: PACKET_NUMBER_BASE,
             rtt: Rtt::new(),
             congestion: Congestion::new(),
             loss_at: Time::NEVER,
@@ -82,6 +84,47 @@ impl Sender {
         self.loss_at.min(self.probe_at)
     }
 
+    /// Uses up a packet number, for a datagram that is not sequenced.
+    pub fn take_number(&mut self) -> u64 {
+        self.newest_number += 1;
+        self.newest_number
+    }
+
+    #[inline(always)]
+    pub fn start_probe_timer(&mut self, now: Time, patience: Patience) {
+        if self.probe_at == Time::NEVER && !self.queue.datagrams.is_empty() {
+            self.probe_at = now + self.probe_interval(patience);
+        }
+    }
+
+    /// Whether a datagram waits to leave, for the first time or again.
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.unsent() + self.lost > 0 || self.probe_due || self.queue.is_spilled
+    }
+
+    /// The next datagram, if nothing is ahead of it and the window has room.
+    #[inline(always)]
+    pub fn next_at_once(&self) -> Option<Outgoing<'static>> {
+        let window = self.congestion.window();
+        let flags = if self.flying + 1 >= window { ACK_NOW } else { 0 };
+        let (seq, number) = (self.front.plus(self.sent), self.newest_number + 1);
+        (!self.has_backlog() && self.flying < window).then_some(Outgoing {
+            seq,
+            number,
+            flags,
+            body: None,
+        })
+    }
+
+    /// Keeps the datagram of [`Sender::next_at_once`], which has left.
+    #[inline(always)]
+    pub fn on_sent_at_once(&mut self, body: Block, is_message: bool, now: Time) {
+        let number = self.take_number();
+        self.queue.push_sent(body, is_message, Transmission { number, at: now });
+        (self.sent, self.flying) = (self.sent + 1, self.flying + 1);
+    }
+
     /// Offers `emit` what may leave now, repairs first. False if it refused something.
     pub fn transmit(
         &mut self,
@@ -93,9 +136,7 @@ impl Sender {
         if self.queue.datagrams.is_empty() {
             return true;
         }
-        if self.probe_at == Time::NEVER {
-            self.probe_at = now + self.probe_interval(patience);
-        }
+        self.start_probe_timer(now, patience);
         // A probe ignores the window, which stays full for as long as nothing is acknowledged.
         if self.probe_due && !self.send(0, now, counters, emit) {
             return false;
@@ -130,15 +171,15 @@ impl Sender {
         }
         let is_repair = datagram.stage != Stage::Unsent;
         let fills_window = self.flying + 1 >= self.congestion.window();
-        let urgent = is_repair || fills_window || datagram.flags & GOODBYE != 0;
-        let serial = self.newest_serial + 1;
+        let urgent = is_repair || fills_window || datagram.flags & CLOSE != 0;
+        let number = self.newest_number + 1;
         let flags = datagram.flags | if urgent { ACK_NOW } else { 0 };
         let (seq, body) = (self.front.plus(index), datagram.body.as_ref());
-        if !emit(Outgoing { seq, serial: serial as u16, flags, body }) {
+        if !emit(Outgoing { seq, number, flags, body }) {
             return false;
         }
-        self.newest_serial = serial;
-        datagram.last = Transmission { serial, at: now };
+        self.newest_number = number;
+        datagram.last = Transmission { number, at: now };
         if is_repair {
             counters.bump(Counter::Retransmits);
         } else {
@@ -151,48 +192,61 @@ impl Sender {
         true
     }
 
-    /// Takes in what a header says about our datagrams.
-    #[inline(always)]
+    /// Takes in what a header says about our datagrams. False if that is out of date, or impossible.
+    #[inline]
     pub fn on_ack(
         &mut self,
         header: &Header,
         bitmap: Option<&Bitmap>,
         at: Moment,
         pool: &mut Pool,
-    ) {
+    ) -> bool {
         let acked = Seq(header.ack.get()).after(self.front).filter(|&acked| acked <= self.sent);
-        let Some(acked) = acked else { return };
-        let age = (self.newest_serial as u16).wrapping_sub(header.echo.get());
-        let echo = self.newest_serial.saturating_sub(age.into());
+        let Some(acked) = acked else { return false };
+        let age = (self.newest_number as u16).wrapping_sub(header.echo.get());
+        let echo = self.newest_number.saturating_sub(age.into());
         let (flying, probes) = (self.flying, self.probes);
-        for index in 0..acked {
-            self.on_arrived(index, (header, echo), at, flying);
+        let probe_is_ahead = probes > 0 && acked > 0 && self.queue.datagrams[0].last.number > echo;
+        for _ in 0..acked {
+            self.on_arrived(0, (header, echo), at, flying);
+            self.queue.pop(pool);
         }
+        (self.front, self.sent) = (self.front.plus(acked), self.sent - acked);
         if let Some(bitmap) = bitmap {
-            // The first bit stands for the first gap, so it is never believed.
-            for index in acked + 1..self.sent {
-                let bit = index - acked;
-                if bitmap.get(bit / 8).is_some_and(|byte| byte >> (bit % 8) & 1 == 1) {
-                    self.on_arrived(index, (header, echo), at, flying);
-                }
-            }
+            self.on_bitmap(bitmap, (header, echo), at, flying);
         }
         if self.probes < probes {
             // The probe was needless if the original arrived as well, or is what is answered.
-            let probe_is_ahead = acked > 0 && self.queue.datagrams[0].last.serial > echo;
             self.rtt.on_probe_answered(header.has(REPEATED) || probe_is_ahead);
         }
-        (0..acked).for_each(|_| self.queue.pop(pool));
-        (self.front, self.sent) = (self.front.plus(acked), self.sent - acked);
         // With gaps that it does not list, a header cannot show that anything is missing.
         if bitmap.is_some() || !header.has(GAPS) {
-            self.arrived_serial = self.arrived_serial.max(echo);
+            self.arrived_number = self.arrived_number.max(echo);
         }
-        self.find_losses(at.now);
+        self.loss_at = Time::NEVER;
+        if self
+            .queue
+            .datagrams
+            .front()
+            .is_some_and(|oldest| oldest.first.number < self.arrived_number)
+        {
+            self.find_losses(at.now);
+        }
+        true
     }
 
-    /// `echo` is the serial that the header names, and `flying` what was in flight when it came.
-    #[inline(never)]
+    #[cold]
+    fn on_bitmap(&mut self, bitmap: &Bitmap, echo: (&Header, u64), at: Moment, flying: usize) {
+        // The first bit stands for the first gap, so it is never believed.
+        for index in 1..self.sent {
+            if bitmap.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1) {
+                self.on_arrived(index, echo, at, flying);
+            }
+        }
+    }
+
+    /// `echo` is the packet number that the header names, and `flying` what was in flight when it came.
+    #[inline(always)]
     fn on_arrived(
         &mut self,
         index: usize,
@@ -207,29 +261,31 @@ impl Sender {
             Stage::Unsent | Stage::Arrived => return,
         }
         (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
-        self.congestion.on_acked(datagram.last.serial, flying);
-        let timed = if datagram.first.serial == echo { datagram.first } else { datagram.last };
-        if timed.serial == echo && header.ack_delay != u16::MAX {
-            let waited = Nanos::from(header.ack_delay.get()) * MICROSECOND;
+        self.congestion.on_acked(datagram.last.number, flying);
+        let timed = if datagram.first.number == echo { datagram.first } else { datagram.last };
+        if timed.number == echo
+            && let Some(waited) = header.ack_delay.get()
+        {
             self.rtt.sample(at.arrival.since(timed.at), waited);
         }
     }
 
+    #[inline(never)]
     fn find_losses(&mut self, now: Time) {
         self.loss_at = Time::NEVER;
         let delay = self.rtt.loss_delay();
         // First transmissions are in order, so the search ends where they pass what has arrived.
         let overtaken = self.queue.datagrams.iter_mut().take(self.sent);
-        for datagram in overtaken.take_while(|datagram| datagram.first.serial < self.arrived_serial)
+        for datagram in overtaken.take_while(|datagram| datagram.first.number < self.arrived_number)
         {
-            let Transmission { serial, at } = datagram.last;
-            if datagram.stage != Stage::Flying || serial >= self.arrived_serial {
+            let Transmission { number, at } = datagram.last;
+            if datagram.stage != Stage::Flying || number >= self.arrived_number {
                 continue;
             }
-            if self.arrived_serial - serial >= REORDERING || now >= at + delay {
+            if self.arrived_number - number >= REORDERING || now >= at + delay {
                 datagram.stage = Stage::Lost;
                 (self.flying, self.lost) = (self.flying - 1, self.lost + 1);
-                self.congestion.on_lost(serial, self.newest_serial);
+                self.congestion.on_lost(number, self.newest_number);
             } else {
                 self.loss_at = self.loss_at.min(at + delay);
             }
@@ -261,6 +317,7 @@ impl Sender {
         Ok(())
     }
 
+    #[inline(always)]
     fn probe_interval(&self, patience: Patience) -> Nanos {
         patience.back_off(self.rtt.probe_timeout(), self.probes)
     }
@@ -271,7 +328,10 @@ impl Sender {
             self.queue.pop(pool);
         }
         let datagrams = std::mem::take(&mut self.queue.datagrams);
-        *self = Sender::new(0);
+        *self = Sender {
+            newest_number: self.newest_number,
+            ..Sender::new(0, self.front.plus(self.sent))
+        };
         self.queue.datagrams = datagrams;
     }
 }

@@ -10,6 +10,9 @@ use super::receiver::Early;
 use crate::wire::datagram::WINDOW;
 use crate::wire::frame::MAX_FRAME;
 
+/// Room for the longest frame, or for a jumbo datagram.
+pub(crate) const MAX_RECORD: usize = MAX_FRAME + 1024;
+
 pub(crate) struct Workspace {
     datagrams: VecDeque<Datagram>,
     early: VecDeque<Option<Early>>,
@@ -22,7 +25,7 @@ impl Workspace {
             // A goodbye may follow a full window.
             datagrams: VecDeque::with_capacity(WINDOW + 1),
             early: VecDeque::with_capacity(WINDOW),
-            partial: Vec::with_capacity(MAX_FRAME),
+            partial: Vec::with_capacity(MAX_RECORD),
         }
     }
 
@@ -73,6 +76,6 @@ impl Link {
 
     #[inline]
     fn is_at_rest(&self) -> bool {
-        self.is_idle() && self.receiver.early.is_empty() && self.receiver.partial.is_empty()
+        self.is_idle() && self.receiver.is_clear()
     }
 }

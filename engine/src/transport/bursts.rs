@@ -1,15 +1,15 @@
-//! Whether non-blocking sends to a network have lately come in bursts.
+//! Whether non-blocking sends through the kernel have lately come in bursts.
 //!
-//! The first send after a turn leaves at once, since it may be the only one. Ahead of a burst that
+//! The first send after a poll leaves at once, since it may be the only one. Ahead of a burst that
 //! gains nothing and costs a doorbell, which on UDP takes as long as a hundred sends.
 
-/// So many sends between two turns make a burst.
+/// So many sends between two polls make a burst.
 const LONG: u32 = 8;
 /// After so many bursts in a row, the next is expected. One short run ends that.
 const HABIT: u32 = 4;
 
 #[derive(Default)]
-pub(crate) struct Bursts {
+pub(super) struct Bursts {
     sends: u32,
     in_a_row: u32,
 }

@@ -1,0 +1,46 @@
+//! A core's worker as its handles reach it, so that one can be dropped anywhere.
+
+use std::cell::RefCell;
+use std::ops::Deref;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use crate::memory::DropQueue;
+use crate::progress::request::Dropped;
+use crate::progress::thread::Owner;
+use crate::progress::worker::Worker;
+
+pub(super) struct Home {
+    owner: RefCell<Owner<Worker>>,
+    dropped: Arc<DropQueue<Dropped>>,
+}
+
+impl Home {
+    pub fn new(mut owner: Owner<Worker>) -> Rc<Home> {
+        let dropped = owner.enter().dropped.clone();
+        Rc::new(Home { owner: RefCell::new(owner), dropped })
+    }
+
+    /// Releases what a handle stood for, unless its core has gone. Inside one of the core's own
+    /// calls, as in a handler, that is deferred to the next progress.
+    #[cold]
+    pub fn release(home: &Weak<Home>, dropped: Dropped) {
+        let Some(home) = home.upgrade() else { return };
+        match home.try_borrow_mut() {
+            Ok(mut owner) => owner
+                .enter_to_drop()
+                .into_iter()
+                .for_each(|mut worker| worker.engine.release(dropped)),
+            Err(_) => home.dropped.add(dropped),
+        }
+    }
+}
+
+impl Deref for Home {
+    type Target = RefCell<Owner<Worker>>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.owner
+    }
+}

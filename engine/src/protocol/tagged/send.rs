@@ -1,0 +1,186 @@
+//! Sending: eagerly against credit, or behind an RTS. Sends to one peer start in order.
+
+use super::requests::{Holder, State, Style};
+use super::{Envelope, Failure, Messages, Outcome, RequestId};
+use crate::counters::Counter;
+use crate::memory::{Cursor, Memory};
+use crate::names::Peer;
+use crate::transfer::{Channel, Mode, Owner, Protocol, SendStage, Source, Start, cost};
+use crate::transport::{Peers, Route, Urgency};
+use crate::wire::frame::{EAGER_MAX, Outgoing};
+use crate::wire::tagged::{Body, Label};
+
+impl Messages {
+    /// The fast path: has `send` send a whole message, if it is small, has credit and nothing is
+    /// ahead of it. That needs no request.
+    #[inline(always)]
+    pub fn try_send(
+        &self,
+        channel: &mut Channel<'_>,
+        (peer, label): (Peer, Label),
+        bytes: &[u8],
+        send: impl FnOnce(&mut Peers, &Outgoing<'_>) -> bool,
+    ) -> bool {
+        let is_sent = channel.send_eager(
+            peer,
+            Protocol::Tagged,
+            bytes.len(),
+            #[inline(always)]
+            |peers| send(peers, &Body::Eager(label, bytes).encode()),
+        );
+        if is_sent {
+            self.counters.bump(Counter::MessagesSent);
+        }
+        is_sent
+    }
+
+    /// [`Messages::try_send`] for the one buffer of a new request, which has then ended.
+    #[inline(always)]
+    pub fn try_start_send(
+        &mut self,
+        channel: &mut Channel<'_>,
+        id: RequestId,
+        (peer, label): (Peer, Label),
+        send: impl FnOnce(&mut Peers, &Outgoing<'_>) -> bool,
+    ) -> bool {
+        let request = &mut self.requests[id.slot()];
+        let Memory::One(bytes) = &request.memory else { return false };
+        request.state = State::Done(Ok(Envelope { peer, label, len: bytes.len() }));
+        let is_sent = channel.send_eager(
+            peer,
+            Protocol::Tagged,
+            bytes.len(),
+            #[inline(always)]
+            |peers| send(peers, &Body::Eager(label, bytes).encode()),
+        );
+        if is_sent {
+            self.counters.bump(Counter::MessagesSent);
+        }
+        is_sent
+    }
+
+    /// Starts any send from a new request's memory. What it packs waits for a flush.
+    pub fn start_send(
+        &mut self,
+        channel: &mut Channel<'_>,
+        id: RequestId,
+        to: Result<(Peer, Label), Failure>,
+    ) {
+        let slot = id.slot();
+        let len = self.requests[slot].memory.len().ok_or(Failure::ListTooLong);
+        let to = len.and_then(|len| to.map(|(peer, label)| Envelope { peer, label, len }));
+        self.requests[slot].state =
+            to.map_or_else(|failure| State::Done(Err(failure)), |to| self.route(channel, slot, to));
+    }
+
+    fn route(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> State {
+        match channel.peers.table.route(to.peer) {
+            Route::Own => return State::Done(self.send_to_self(slot, to)),
+            Route::Gone => return State::Done(Err(Failure::Gone(to.peer))),
+            Route::Shm | Route::Net(_) => channel.open(to.peer),
+        }
+        let has_credit = channel.has_credit(to.peer, Protocol::Tagged, to.len);
+        if has_credit
+            && channel.lets_pass(to.peer, Protocol::Tagged, to.len)
+            && self.pack_eager(channel, slot, to)
+        {
+            return State::Done(Ok(to));
+        } else if self.requests.refuses(slot) {
+            return State::Done(Err(Failure::TooMany(Some(to.peer))));
+        }
+        self.counters.add(Counter::CreditShortfalls, u64::from(!has_credit && to.len <= EAGER_MAX));
+        self.unfinished += 1;
+        State::Queued(to, channel.enqueue(to.peer, Protocol::Tagged, slot as u64))
+    }
+
+    fn send_to_self(&mut self, slot: usize, to: Envelope) -> Outcome {
+        // While its memory is read, it must not pass for a receive.
+        self.requests[slot].state = State::Done(Ok(to));
+        let memory = std::mem::take(&mut self.requests[slot].memory);
+        let outcome = self.on_own(to, &memory);
+        self.requests[slot].memory = memory;
+        outcome
+    }
+
+    fn pack_eager(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> bool {
+        let (memory, mut cursor) = (&self.requests[slot].memory, Cursor::default());
+        let fill = |out: &mut [u8]| memory.read(&mut cursor, &channel.transfers.store, out);
+        let is_packed = channel.peers.pack_with(to.peer, Body::eager_head(to.label, to.len), fill);
+        if is_packed {
+            channel.spend(to.peer, Protocol::Tagged, to.len);
+            self.counters.bump(Counter::MessagesSent);
+        }
+        is_packed
+    }
+
+    /// Starts a queued send whose turn has come.
+    pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
+        let slot = token as usize;
+        let State::Queued(to @ Envelope { peer, label, len }, _) = self.requests[slot].state else {
+            return Start::Sent(0);
+        };
+        if channel.has_credit(peer, Protocol::Tagged, len) {
+            if !self.pack_eager(channel, slot, to) {
+                return Start::NoRoom;
+            }
+            self.finish(channel, slot, Ok(to));
+            return Start::Sent(len);
+        }
+        let limit = channel.credit_limit(peer, Protocol::Tagged);
+        let waits_for_credit =
+            len <= EAGER_MAX && self.peers.entry(peer).demanded_at != Some(limit);
+        if waits_for_credit
+            || channel.transfers.unmatched(peer) >= channel.transfers.limits.unmatched_rts
+        {
+            if !channel.peers.send_frame(peer, &Body::Stalled { limit }.encode(), Urgency::Later) {
+                return Start::NoRoom;
+            }
+            self.counters.bump(Counter::SendStalls);
+            return Start::Blocked;
+        }
+        let request = &mut self.requests[slot];
+        request.is_borrowed = request.memory.is_borrowed();
+        let mode = if request.style == Style::Started { Mode::Started } else { Mode::Blocking };
+        let source = Source {
+            owner: Owner { protocol: Protocol::Tagged, token },
+            memory: &mut request.memory,
+            len,
+            mode,
+            grain: 1,
+        };
+        let send_rts = |peers: &mut Peers, rts| {
+            peers.send_frame(peer, &Body::Rts(label, rts).encode(), Urgency::Later)
+        };
+        let Some(send) = channel.offer(peer, source, send_rts) else { return Start::NoRoom };
+        request.state = State::Sending(to, send);
+        self.counters.bump(Counter::MessagesSent);
+        Start::Sent(0)
+    }
+
+    /// Lets a small blocking send return, if it would otherwise wait for its receiver and the
+    /// allowance lasts, by copying its bytes. Returns its message then.
+    pub fn try_copy_aside(&mut self, channel: &mut Channel<'_>, id: RequestId) -> Option<Envelope> {
+        let (slot, transfers) = (self.requests.find(id)?, &mut *channel.transfers);
+        let request = &mut self.requests[slot];
+        let to = request
+            .state
+            .envelope()
+            .filter(|to| to.len <= EAGER_MAX && request.style != Style::Started)?;
+        (self.copied + cost(to.len) <= transfers.limits.allowance).then_some(())?;
+        let (memory, send) = match request.state {
+            State::Queued(..) if transfers.is_blocked(to.peer, Protocol::Tagged) => {
+                (&mut request.memory, None)
+            }
+            State::Sending(_, send) if transfers.send_stage(send) == Some(SendStage::Offered) => {
+                (transfers.send_memory(send)?, Some(send))
+            }
+            _ => return None,
+        };
+        let borrowed = std::mem::take(memory);
+        let copy = Memory::Stored(transfers.store.put_from(&borrowed, to.len));
+        *send.and_then(|send| transfers.send_memory(send)).unwrap_or(&mut request.memory) = copy;
+        self.copied += cost(to.len);
+        request.holder = Holder::Flush;
+        Some(to)
+    }
+}

@@ -1,0 +1,285 @@
+//! All that the protocols share: one scheduler for each peer, credit, and one rendezvous.
+//!
+//! A protocol sends an eager frame or an RTS of its own, straight away if nothing is ahead of it and
+//! otherwise when the scheduler calls on it. From the RTS on, this layer owns the memory at each
+//! end. It hands that back in an [`Ended`], and only once no peer or device can touch it.
+
+mod credit;
+mod limits;
+mod method;
+mod receive;
+mod scheduler;
+#[allow(unsafe_code)]
+mod send;
+mod table;
+
+use std::collections::VecDeque;
+
+pub(crate) use limits::{Limits, cost};
+pub(crate) use method::Mode;
+pub(crate) use receive::{Reduction, Sink};
+pub(crate) use scheduler::Start;
+pub(crate) use send::{SendStage, Source};
+
+use self::credit::Budget;
+use self::receive::Receives;
+use self::scheduler::Scheduler;
+use self::send::Sends;
+use crate::counters::Counters;
+use crate::memory::{Memory, Store};
+use crate::names::Peer;
+use crate::transport::{Departure, Flow, Peers};
+use crate::wire::frame::{EAGER_MAX, Frame};
+use crate::wire::transfer::Body;
+
+/// Those before `Rpc` have credit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    Tagged,
+    Collective,
+    Rpc,
+}
+
+impl Protocol {
+    const ALL: [Protocol; 3] = [Protocol::Tagged, Protocol::Collective, Protocol::Rpc];
+}
+
+/// Whose transfer it is. The token is the protocol's to choose.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    pub protocol: Protocol,
+    pub token: u64,
+}
+
+/// Why a transfer did not finish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Interruption {
+    /// This end gave up.
+    Cancelled,
+    /// The other end did.
+    Aborted,
+    /// The peer is closing, or has gone.
+    Gone,
+}
+
+/// A send or a receive that has ended.
+pub(crate) struct Ended {
+    pub token: u64,
+    pub result: Result<(), Interruption>,
+    pub memory: Memory,
+}
+
+pub(crate) struct Transfers {
+    scheduler: Scheduler,
+    budgets: [Budget; 2],
+    sends: Sends,
+    receives: Receives,
+    /// By protocol.
+    ended: [VecDeque<Ended>; 3],
+    /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
+    pub store: Store,
+    pub limits: Limits,
+    counters: Counters,
+}
+
+impl Transfers {
+    /// Beyond the sends' allowance, the store has this much room for frames before it grows.
+    const FRAMES: u64 = 4 << 20;
+
+    pub fn new(limits: Limits, counters: &Counters) -> Transfers {
+        Transfers {
+            scheduler: Scheduler::new(limits.reserve),
+            budgets: [Budget::new(&limits), Budget::new(&limits)],
+            sends: Sends::new(limits.reserve),
+            receives: Receives::new(limits.reserve),
+            ended: std::array::from_fn(|_| VecDeque::with_capacity(limits.reserve)),
+            store: Store::new(limits.allowance + Transfers::FRAMES),
+            limits,
+            counters: counters.clone(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_ended(&self, protocol: Protocol) -> bool {
+        !self.ended[protocol as usize].is_empty()
+    }
+
+    pub fn next_ended(&mut self, protocol: Protocol) -> Option<Ended> {
+        let ended = &mut self.ended[protocol as usize];
+        let next = ended.pop_front();
+        if ended.is_empty() {
+            // It starts at the front again, which is in the cache.
+            ended.clear();
+        }
+        next
+    }
+
+    /// Takes one of them out of turn. One that has just been cancelled is the last.
+    pub fn take_ended(&mut self, Owner { protocol, token }: Owner) -> Option<Ended> {
+        let ended = &mut self.ended[protocol as usize];
+        ended.iter().rposition(|ended| ended.token == token).and_then(|at| ended.remove(at))
+    }
+
+    /// Whether every frame that could be packed has been, and no copy is left to this core.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle() & self.is_still() & self.ended.iter().all(VecDeque::is_empty)
+    }
+
+    #[inline(always)]
+    fn is_still(&self) -> bool {
+        self.sends.is_idle() & self.receives.is_idle()
+    }
+
+    /// The last limit that `peer` was given, and the cost of its frames that have been freed.
+    pub fn credit_of(&self, peer: Peer, protocol: Protocol) -> [u64; 2] {
+        let account = self.scheduler.lanes.get(peer).map(|lane| &lane.credit[protocol as usize]);
+        account.map_or([self.limits.first_window, 0], |account| {
+            [account.given(&self.limits), account.freed]
+        })
+    }
+
+    fn end(
+        &mut self,
+        Owner { protocol, token }: Owner,
+        result: Result<(), Interruption>,
+        memory: Memory,
+    ) {
+        self.ended[protocol as usize].push_back(Ended { token, result, memory });
+    }
+}
+
+/// What a protocol reaches its peers through.
+pub(crate) struct Channel<'a> {
+    pub transfers: &'a mut Transfers,
+    pub peers: &'a mut Peers,
+}
+
+impl Channel<'_> {
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> Channel<'_> {
+        Channel { transfers: self.transfers, peers: self.peers }
+    }
+
+    /// Makes the peer's lane ahead of its use, with the credit that its address gives.
+    pub fn open(&mut self, peer: Peer) {
+        let window = self.peers.table.address(peer).first_window.into();
+        let accounts = &mut self.transfers.scheduler.lanes.entry(peer).credit;
+        accounts.iter_mut().for_each(|account| account.limit = account.limit.max(window));
+    }
+
+    /// Whether an eager frame with `len` bytes has credit. Not before the lane is open.
+    #[inline(always)]
+    pub fn has_credit(&self, peer: Peer, protocol: Protocol, len: usize) -> bool {
+        let account =
+            self.transfers.scheduler.lanes.get(peer).map(|lane| &lane.credit[protocol as usize]);
+        len <= EAGER_MAX
+            && account.is_some_and(|account| account.spent + cost(len) <= account.limit)
+    }
+
+    /// The peer's last limit.
+    pub fn credit_limit(&self, peer: Peer, protocol: Protocol) -> u64 {
+        self.transfers.scheduler.lanes[peer].credit[protocol as usize].limit
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, peer: Peer, protocol: Protocol, len: usize) {
+        self.transfers.scheduler.lanes[peer].credit[protocol as usize].spent += cost(len);
+    }
+
+    /// Has `send` send an eager frame with `len` bytes, if that has credit and nothing is ahead of
+    /// it. This is the fast path of every protocol with credit.
+    #[inline(always)]
+    pub fn send_eager(
+        &mut self,
+        peer: Peer,
+        protocol: Protocol,
+        len: usize,
+        send: impl FnOnce(&mut Peers) -> bool,
+    ) -> bool {
+        let Some(lane) = self.transfers.scheduler.lanes.get_mut(peer) else { return false };
+        let account = &lane.credit[protocol as usize];
+        let spent = account.spent + cost(len);
+        let is_sent = len <= EAGER_MAX
+            && spent <= account.limit
+            && lane.lets_pass(protocol, len)
+            && send(self.peers);
+        if is_sent {
+            lane.credit[protocol as usize].spent = spent;
+        }
+        is_sent
+    }
+
+    /// Notes that eager frames of the peer's, of this total [`cost`], take up no more room.
+    #[inline(always)]
+    pub fn free(&mut self, peer: Peer, protocol: Protocol, cost: u64) {
+        let account = &mut self.transfers.scheduler.lanes.entry(peer).credit[protocol as usize];
+        account.freed += cost;
+        if account.freed >= account.due {
+            self.reborrow().grant(peer, protocol);
+        }
+    }
+
+    #[cold]
+    fn grant(mut self, peer: Peer, protocol: Protocol) {
+        let Transfers { scheduler, budgets, limits, .. } = self.transfers;
+        let account = &mut scheduler.lanes[peer].credit[protocol as usize];
+        if self.peers.table.route(peer).fabric().is_some()
+            && let Some(limit) = budgets[protocol as usize].grant(account, limits)
+        {
+            self.control(peer, &Body::Credit { account: protocol as u32, limit }.encode());
+        }
+    }
+
+    /// Takes in a frame of this layer's. `None` if it is impossible. One about a transfer that has
+    /// ended is merely late.
+    pub fn on_frame(&mut self, peer: Peer, frame: Frame<'_>) -> Option<Flow> {
+        let ends = |transfers: &Transfers| transfers.ended.iter().map(VecDeque::len).sum::<usize>();
+        let before = ends(self.transfers);
+        match Body::parse(frame)? {
+            Body::Data { receive, offset, bytes } => {
+                self.on_data(peer, receive, offset, bytes, true)?
+            }
+            Body::Optimistic { send, offset, bytes } => {
+                self.on_optimistic(peer, send, offset, bytes)?
+            }
+            Body::Cts { send, receive, len, takes_optimistic } => {
+                self.on_cts(peer, (send, receive), len, None, takes_optimistic)?
+            }
+            Body::Get { send, receive, len, target } => {
+                self.on_cts(peer, (send, receive), len, Some(target), false)?
+            }
+            Body::Fin { send } => self.on_fin(peer, send),
+            Body::Reject { send, why } => self.on_reject(peer, send, why),
+            Body::Abort { receive } => self.on_abort(peer, receive),
+            Body::Credit { account, limit } => {
+                let credit = &mut self.transfers.scheduler.lanes.entry(peer).credit;
+                credit.get_mut(account as usize)?.limit = limit;
+                self.unblock(peer, Protocol::ALL[account as usize]);
+            }
+        }
+        // More may follow, for which the program or a collective is about to get ready.
+        Some(if ends(self.transfers) > before { Flow::Enough } else { Flow::More })
+    }
+
+    /// Copies from local peers, and takes memory back from devices. Returns how much there was to do.
+    #[inline(always)]
+    pub fn advance(&mut self) -> usize {
+        if self.transfers.is_still() { 0 } else { self.advance_gets() + self.advance_revocations() }
+    }
+
+    /// Ends the transfers with peers that have gone, and drops the frames that wait for them.
+    #[cold]
+    pub fn on_departures(&mut self, departures: &[Departure]) {
+        self.end_sends_to_departed();
+        self.end_receives_from_departed();
+        for &Departure { peer, .. } in departures {
+            let Transfers { scheduler, budgets, .. } = self.transfers;
+            budgets
+                .iter_mut()
+                .zip(&mut scheduler.lanes.entry(peer).credit)
+                .for_each(|(budget, account)| budget.close(account));
+            self.clear_lane(peer);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Moving many bytes without copying them into frames: between local peers by one copy that both
+//! ends share, and on a network by letting the device read them where they lie.
+
+use super::shm::Get;
+use super::{Peers, Route, ZeroCopy};
+use crate::memory::Buffer;
+use crate::names::Peer;
+use crate::wire::frame::Head;
+use crate::wire::transfer::{RemoteAddress, SlotHandle};
+
+/// What it takes for a peer or a device to get at some bytes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// It cannot.
+    Never,
+    /// Nothing: they are mapped, or registered, or any memory will do.
+    Free,
+    /// System calls: a copy by the kernel, or a registration.
+    ByKernel,
+}
+
+/// What the transport to a peer can do with the bytes of one send.
+#[derive(Clone, Copy)]
+pub(crate) struct Capabilities {
+    /// Data that the peer turns out not to want costs it nothing.
+    pub optimistic: bool,
+    pub single_copy: Reach,
+    pub zero_copy: Reach,
+}
+
+impl Peers {
+    pub fn capabilities(&mut self, peer: Peer, bytes: &[u8]) -> Capabilities {
+        let none =
+            Capabilities { optimistic: false, single_copy: Reach::Never, zero_copy: Reach::Never };
+        let free_if = |is_free| if is_free { Reach::Free } else { Reach::ByKernel };
+        match (self.table.route(peer), &self.shm) {
+            (Route::Shm, Some(shm)) if shm.copies_once => Capabilities {
+                optimistic: true,
+                single_copy: free_if(shm.is_mapped(bytes)),
+                ..none
+            },
+            (Route::Shm, _) => Capabilities { optimistic: true, ..none },
+            _ => self.net(peer).map_or(none, |net| Capabilities {
+                zero_copy: free_if(net.properties.sends_from_any_memory || net.knows(bytes)),
+                ..none
+            }),
+        }
+    }
+
+    // A single copy. The sender exposes its bytes, the receiver gets them, and the sender helps by
+    // putting some, until it revokes the slot.
+
+    /// `None` if every slot is in use.
+    pub fn expose(&mut self, peer: Peer, bytes: &[u8]) -> Option<SlotHandle> {
+        self.shm.as_mut()?.expose(peer, bytes)
+    }
+
+    /// Writes a chunk of `bytes`, which are all that the receiver takes. False if there is no more
+    /// for this end to do.
+    pub fn put(&self, peer: Peer, slot: SlotHandle, target: RemoteAddress, bytes: &[u8]) -> bool {
+        self.shm.as_ref().is_some_and(|shm| shm.put(peer, slot, target, bytes))
+    }
+
+    /// A number that changes whenever either end gets further.
+    pub fn slot_progress(&self, slot: SlotHandle) -> u64 {
+        self.shm.as_ref().map_or(0, |shm| shm.slot_progress(slot))
+    }
+
+    /// Takes the bytes back at once. Returns whether the receiver has them all.
+    pub fn revoke(&mut self, slot: SlotHandle) -> bool {
+        self.shm.as_mut().is_some_and(|shm| shm.revoke(slot))
+    }
+
+    /// Begins to copy the first `len` bytes of a peer's slot. `None` if they cannot be reached.
+    pub fn get(&mut self, peer: Peer, slot: SlotHandle, len: usize) -> Option<Get> {
+        self.shm.as_mut()?.get(peer, slot, len)
+    }
+
+    /// Lets the sender of a get write to `room`, until [`Get::leave`] has returned true.
+    pub fn expose_target(&mut self, peer: Peer, get: &mut Get, room: &[u8]) -> RemoteAddress {
+        self.shm
+            .as_mut()
+            .map_or_else(RemoteAddress::default, |shm| shm.expose_target(peer, get, room))
+    }
+
+    // A zero-copy send.
+
+    /// Lets the network to `peer` read the first `len` bytes of a buffer, if it can. No other send
+    /// in flight has the same `owner`. With `is_kept`, a new registration stays for later sends.
+    pub fn expose_to_net(
+        &mut self,
+        (peer, owner): (Peer, u32),
+        buffer: &mut Buffer,
+        len: usize,
+        is_kept: bool,
+    ) -> Option<ZeroCopy> {
+        let fabric = self.table.route(peer).fabric()?;
+        let at = self.nets.iter().position(|net| net.properties.kind == fabric)?;
+        self.nets[at].expose((at, owner), buffer, len, is_kept)
+    }
+
+    /// Packs a frame whose body is `bytes`, which are no longer than a [piece](Peers::piece).
+    ///
+    /// # Safety
+    ///
+    /// The bytes are among those that were exposed. They stay as they are until
+    /// [`Peers::revoke_from_net`] has returned true, or the transport has been dropped.
+    pub unsafe fn pack_exposed(
+        &mut self,
+        peer: Peer,
+        head: Head,
+        exposure: &ZeroCopy,
+        bytes: &[u8],
+    ) -> bool {
+        // SAFETY: the caller has promised the same.
+        unsafe { self.nets[exposure.net].push_exposed(peer, head, exposure, bytes) }
+    }
+
+    /// False for as long as a device may still read the bytes. Polling ends that within a second.
+    pub fn revoke_from_net(&mut self, exposure: &mut ZeroCopy) -> bool {
+        self.nets[exposure.net].revoke(exposure)
+    }
+}

@@ -1,0 +1,346 @@
+//! From a driver's datagrams to records of frames, in order and one at a time.
+//!
+//! A record is taken where it lies. The acknowledgement that came with it is put off until the
+//! next doorbell has rung or the next poll begins, so that nothing delays the program's answer.
+
+use std::io;
+use std::net::SocketAddr;
+use std::ptr::NonNull;
+
+use super::connection::{Connection, Phase};
+use super::connections::Connections;
+use super::driver::Batch;
+use super::link::{MAX_RECORD, Moment};
+use super::{Net, QUIET};
+use crate::counters::Counter;
+use crate::memory::Pool;
+use crate::memory::registration::Cache;
+use crate::names::Peer;
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
+use crate::transport::clock::Clock;
+use crate::transport::table::{Departed, PeerTable, Route};
+use crate::wire::datagram::{AckDelay, Header, LinkId};
+
+use crate::wire::handshake::{Handshake, Refusal};
+use crate::wire::version_mismatch;
+
+/// A longer gap between two polls means that the core was away, or not running.
+const ABSENCE: Nanos = MILLISECOND;
+/// How often a quiet socket is polled.
+const SPARING: Nanos = 5 * MICROSECOND;
+/// The clock is read for one arrival in so many, unless it has been read anyway. It is odd, so
+/// that replies of two or four datagrams do not keep missing it.
+const TIME_EVERY: u16 = 7;
+
+/// Frames that stay where they are until their network's next poll or next record.
+#[derive(Clone, Copy)]
+pub(crate) struct Record {
+    pub peer: Peer,
+    pub bytes: NonNull<[u8]>,
+}
+
+pub(super) struct Inbox {
+    batch: Batch,
+    /// A record that was looked at and not taken.
+    unread: Option<Record>,
+    /// A link that may have early datagrams which are in order now.
+    reordering: Option<Peer>,
+    /// The last record that did not lie in one datagram of the batch.
+    assembled: Vec<u8>,
+    /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
+    pub reorder: Pool,
+    /// The last datagram taken, if its link has yet to see its acknowledgement and its arrival.
+    unsettled: Option<(Peer, Header, Time)>,
+    /// When the batch may have arrived. `NEVER` until the clock has been read for it.
+    arrival: Time,
+    /// The known times of the last poll but one, and of the last.
+    polls: [Time; 2],
+    pub is_armed: bool,
+    /// The device has not read a datagram for so long that its queue is to be emptied.
+    pub must_discard: bool,
+}
+
+// SAFETY: a record points into the driver or into `assembled`, which move with the inbox.
+unsafe impl Send for Inbox {}
+
+impl Inbox {
+    pub fn new(blocks: usize, max_datagram: usize, node: Option<u32>) -> io::Result<Inbox> {
+        Ok(Inbox {
+            batch: Batch::new(),
+            unread: None,
+            reordering: None,
+            assembled: Vec::with_capacity(MAX_RECORD),
+            reorder: Pool::new(blocks, max_datagram, node)?,
+            unsettled: None,
+            arrival: Time::NEVER,
+            polls: [Time::default(); 2],
+            is_armed: false,
+            must_discard: false,
+        })
+    }
+
+    pub fn drop_record_of(&mut self, peer: Peer) {
+        self.unread.take_if(|record| record.peer == peer);
+    }
+
+    pub fn forget(&mut self, peer: Peer) {
+        self.drop_record_of(peer);
+        self.reordering.take_if(|known| *known == peer);
+        self.unsettled.take_if(|known| known.0 == peer);
+    }
+
+    /// Takes `now` as the time at which the batch is taken in.
+    fn time_arrival(&mut self, now: Time) {
+        let before = self.polls[0];
+        (self.arrival, self.polls[1]) =
+            (if now.since(before) > ABSENCE { before } else { now }, now);
+    }
+}
+
+impl Net {
+    /// Whether every record of the last poll has been taken.
+    #[inline(always)]
+    pub(in crate::transport) fn is_drained(&self) -> bool {
+        self.inbox.batch.is_empty()
+            && self.inbox.unread.is_none()
+            && self.inbox.reordering.is_none()
+    }
+
+    /// Whether polls are system calls, and have found nothing for a while.
+    #[inline(always)]
+    pub(in crate::transport) fn is_quiet(&self) -> bool {
+        self.now >= self.quiet_at
+    }
+
+    #[inline(always)]
+    pub(in crate::transport) fn set_time(&mut self, now: Time) {
+        self.now = now;
+    }
+
+    /// Polls the driver of a network that is drained, and returns the number of completions.
+    #[inline(always)]
+    pub(in crate::transport) fn poll_driver(&mut self) -> usize {
+        let inbox = &mut self.inbox;
+        inbox.batch.clear();
+        (inbox.arrival, inbox.polls) = (Time::NEVER, [inbox.polls[1], self.now]);
+        self.driver.poll(&mut inbox.batch)
+    }
+
+    /// [`Net::poll_driver`] for the loop, which has just read the time. A network that is not
+    /// drained counts as having work.
+    #[inline]
+    pub(in crate::transport) fn poll(&mut self, now: Time) -> usize {
+        self.now = self.now.max(now);
+        if !self.is_drained() {
+            return 1;
+        }
+        let is_spared = self.is_quiet() && self.now.since(self.inbox.polls[1]) < SPARING;
+        if !std::mem::take(&mut self.inbox.is_armed) && is_spared {
+            return 0;
+        }
+        if std::mem::take(&mut self.inbox.must_discard) {
+            self.driver.discard_sends();
+        }
+        self.cache.iter_mut().for_each(Cache::heed_pool);
+        let completions = self.poll_driver();
+        if completions > 0 {
+            self.inbox.time_arrival(self.now);
+            self.quiet_at = self.quiet_at.max(self.now + QUIET);
+        }
+        completions
+    }
+
+    /// The next record of the last poll.
+    #[inline(always)]
+    pub(in crate::transport) fn next_record(
+        &mut self,
+        table: &mut PeerTable,
+        clock: &Clock,
+    ) -> Option<Record> {
+        if let Some(record) = self.inbox.unread.take() {
+            return Some(record);
+        }
+        loop {
+            if self.inbox.reordering.is_some()
+                && let Some(record) = self.next_reordered(table)
+            {
+                return Some(record);
+            }
+            let received = self.inbox.batch.pop()?;
+            // SAFETY: the driver is polled, or discards its sends, only once the network is
+            // drained. A record says for how long it may be used.
+            let datagram = unsafe { received.bytes() };
+            if let Some(record) = self
+                .take_expected(datagram, clock)
+                .or_else(|| self.take_any(datagram, table, clock))
+            {
+                return Some(record);
+            }
+        }
+    }
+
+    /// Makes a record that has not been taken the next again.
+    pub(in crate::transport) fn put_back(&mut self, record: Record) {
+        self.inbox.unread = Some(record);
+    }
+
+    #[inline(always)]
+    fn addressee(&self, header: &Header) -> Peer {
+        Peer(((header.address.get() ^ self.index_mask) & LinkId::INDEX_MASK) as u32)
+    }
+
+    /// Takes the commonest datagram: data in its turn, on an open link. It leaves any other alone.
+    #[inline(always)]
+    fn take_expected(&mut self, datagram: &[u8], clock: &Clock) -> Option<Record> {
+        let (header, body) = Header::parse(datagram)?;
+        let peer = self.addressee(header);
+        // A later acknowledgement stands for an earlier one, unless that gives a round trip.
+        if self.inbox.unsettled.is_some_and(|(other, earlier, _)| {
+            other != peer || earlier.ack_delay != AckDelay::UNKNOWN
+        }) {
+            self.settle_now();
+        }
+        let Connection { phase: Phase::Open(link), heard: true, heard_lately, .. } =
+            self.connections.get(peer)?
+        else {
+            return None;
+        };
+        let number = link.packet_number(header, body).filter(|_| link.receiver.expects(header))?;
+        let mut at = Moment { now: self.now, arrival: self.inbox.arrival };
+        let is_sampled = header.seq.get().is_multiple_of(TIME_EVERY);
+        if at.arrival == Time::NEVER && (is_sampled || header.ack_delay != AckDelay::UNKNOWN) {
+            self.now = clock.now();
+            self.inbox.time_arrival(self.now);
+            // Timing the answer to every timed datagram would time them all.
+            at = Moment {
+                now: self.now,
+                arrival: if is_sampled { self.inbox.arrival } else { Time::NEVER },
+            };
+        }
+        link.receiver.on_expected(header, number, at);
+        *heard_lately = true;
+        self.inbox.unsettled = Some((peer, *header, self.inbox.arrival));
+        Some(Record { peer, bytes: body.into() })
+    }
+
+    /// Does the bookkeeping that was put off for the last datagram.
+    #[inline(always)]
+    pub(in crate::transport) fn settle(&mut self) {
+        if self.inbox.unsettled.is_some() {
+            self.settle_now();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_now(&mut self) {
+        let Some((peer, header, arrival)) = self.inbox.unsettled.take() else { return };
+        let Connections { all, due, timed, .. } = &mut self.connections;
+        let Some(Connection { phase: Phase::Open(link), is_due, is_timed, .. }) =
+            all[peer].as_deref_mut()
+        else {
+            return;
+        };
+        link.on_ack(&header, Moment { now: self.now, arrival }, self.driver.pool(), self.patience);
+        if link.has_backlog(self.now) && !std::mem::replace(is_due, true) {
+            due.push(peer);
+        }
+        if !std::mem::replace(is_timed, true) {
+            timed.push(peer);
+        }
+        self.next_timer = self.next_timer.min(link.deadline());
+    }
+
+    /// Takes the datagram that was popped last, whatever it is.
+    #[inline(never)]
+    fn take_any(
+        &mut self,
+        datagram: &[u8],
+        table: &mut PeerTable,
+        clock: &Clock,
+    ) -> Option<Record> {
+        self.settle();
+        let origin = self.inbox.batch.last_origin();
+        if Handshake::is_one(datagram) {
+            self.on_handshake(datagram, origin, table);
+            return None;
+        }
+        if self.inbox.arrival == Time::NEVER {
+            self.now = clock.now();
+            self.inbox.time_arrival(self.now);
+        }
+        let found = Header::parse(datagram).and_then(|(header, body)| {
+            let peer = self.addressee(header);
+            Some((
+                peer,
+                header,
+                body,
+                self.connections.get(peer)?.link()?.packet_number(header, body)?,
+            ))
+        });
+        let Some((peer, header, body, number)) = found else {
+            self.counters.bump(Counter::Rejected);
+            return None;
+        };
+        tracing::trace!(from = table.name(peer).0, ?header, len = body.len());
+        let connection = self.connections.touch(peer)?;
+        if let Some(origin) = origin.filter(|_| !connection.heard) {
+            self.driver.on_heard(connection.path, origin, true);
+        }
+        (connection.heard, connection.heard_lately) = (true, true);
+        let (link, Inbox { reorder, assembled, arrival, .. }) =
+            (connection.link()?, &mut self.inbox);
+        let (at, pools) =
+            (Moment { now: self.now, arrival: *arrival }, (self.driver.pool(), reorder));
+        link.on_datagram((header, body), number, at, pools, &self.counters).then_some(())?;
+        let is_whole = link.receiver.accept(header.flags, body, assembled);
+        self.inbox.reordering = Some(peer);
+        self.assembled(peer, table).filter(|_| is_whole)
+    }
+
+    fn assembled(&self, peer: Peer, table: &PeerTable) -> Option<Record> {
+        let bytes = self.inbox.assembled.as_slice().into();
+        (table.route(peer) != Route::Gone).then_some(Record { peer, bytes })
+    }
+
+    /// The next record among datagrams that came early. After the last, the peer may have closed.
+    #[inline(never)]
+    fn next_reordered(&mut self, table: &mut PeerTable) -> Option<Record> {
+        let peer = self.inbox.reordering.take()?;
+        let (connection, inbox) = (self.connections.touch(peer)?, &mut self.inbox);
+        let was_closed = matches!(connection.phase, Phase::Closed(_));
+        let link = connection.link()?;
+        while link.receiver.accept_early(&mut inbox.reorder, &mut inbox.assembled) {
+            if table.route(peer) != Route::Gone {
+                inbox.reordering = Some(peer);
+                return self.assembled(peer, table);
+            }
+        }
+        if let Some(reason) = link.close_reason().filter(|_| !was_closed) {
+            table.depart(peer, Departed::after(reason), !link.holds_messages());
+            link.clear(self.driver.pool(), &mut inbox.reorder);
+            connection.on_peer_close();
+        }
+        None
+    }
+
+    #[cold]
+    fn on_handshake(&mut self, sealed: &[u8], origin: Option<SocketAddr>, table: &mut PeerTable) {
+        let sizes = [self.properties.safe_datagram, self.properties.max_datagram];
+        match table.open_handshake(sealed, self.properties.kind) {
+            Some((peer, Ok(handshake))) => {
+                if self.connections.get(peer).is_none() {
+                    self.dial(peer, table);
+                }
+                let Some(connection) = self.connections.touch(peer) else { return };
+                connection.on_handshake(&handshake, sizes);
+                if let Some(origin) = origin {
+                    self.driver.on_heard(connection.path, origin, !handshake.is_hello);
+                }
+            }
+            Some((peer, Err(Refusal::Version { version, .. }))) => {
+                self.sever(peer, Departed::Unreachable(version_mismatch(version).into()), table);
+            }
+            _ => self.counters.bump(Counter::Rejected),
+        }
+    }
+}

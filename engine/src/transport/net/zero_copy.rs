@@ -1,0 +1,95 @@
+//! Sends that an RDMA device or the kernel reads where they lie in the program's memory.
+
+use super::Net;
+use super::connection::Connection;
+use crate::counters::Counter;
+use crate::memory::registration::Lease;
+use crate::memory::{Buffer, Tail, addresses};
+use crate::names::Peer;
+use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::frame::Head;
+
+/// A device that has not read a datagram by then has its queue emptied.
+const PATIENCE: Nanos = 1000 * MILLISECOND;
+
+/// A network's use of one send's memory, until [`Net::revoke`] has returned true.
+#[must_use]
+pub(crate) struct ZeroCopy {
+    /// Which of the core's networks.
+    pub(in crate::transport) net: usize,
+    /// Tells this send's datagrams from those of others in flight.
+    owner: u32,
+    lease: Option<Lease>,
+    revoked_at: Option<Time>,
+    has_discarded: bool,
+}
+
+impl Net {
+    /// Whether these bytes lie in memory whose registration outlasts one send.
+    pub(in crate::transport) fn knows(&self, bytes: &[u8]) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.knows(&addresses(bytes)))
+    }
+
+    /// Lets the driver read the first `len` bytes of a buffer, if it can. With `is_kept`, the buffer
+    /// stays registered for later sends.
+    pub(in crate::transport) fn expose(
+        &mut self,
+        (net, owner): (usize, u32),
+        buffer: &mut Buffer,
+        len: usize,
+        is_kept: bool,
+    ) -> Option<ZeroCopy> {
+        let lease = match &mut self.cache {
+            _ if self.properties.sends_from_any_memory => None,
+            Some(cache) if cache.may_pin(buffer) => {
+                let bytes = addresses(&buffer[..len]);
+                Some(match cache.knows(&bytes) {
+                    true => cache.acquire(&bytes, None),
+                    false if is_kept => cache.acquire(&bytes, Some(buffer.region())),
+                    false => cache.acquire_borrowed(bytes),
+                }?)
+            }
+            _ => return None,
+        };
+        Some(ZeroCopy { net, owner, lease, revoked_at: None, has_discarded: false })
+    }
+
+    /// Packs a frame whose body is `bytes`, which are no longer than a [piece](Net::piece).
+    ///
+    /// # Safety
+    ///
+    /// The bytes are among those that were exposed. They stay as they are until [`Net::revoke`] has
+    /// returned true, or the network has been dropped.
+    pub(in crate::transport) unsafe fn push_exposed(
+        &mut self,
+        peer: Peer,
+        head: Head,
+        exposure: &ZeroCopy,
+        bytes: &[u8],
+    ) -> bool {
+        let key = exposure.lease.as_ref().map_or(0, |lease| lease.key);
+        // SAFETY: `revoke` returns true only after the pool has recalled them.
+        let tail = unsafe { Tail::new(bytes, key, exposure.owner) };
+        let link = self.connections.touch(peer).and_then(Connection::open_link);
+        let is_packed = link.is_some_and(|link| link.push_tail(self.driver.pool(), head, tail));
+        self.counters.add(Counter::BytesGathered, if is_packed { bytes.len() as u64 } else { 0 });
+        is_packed
+    }
+
+    /// Copies what has not been acknowledged into the link's own blocks. False for as long as the
+    /// device may still read the program's memory.
+    pub(in crate::transport) fn revoke(&mut self, exposure: &mut ZeroCopy) -> bool {
+        self.settle();
+        let insists = exposure.has_discarded && !self.inbox.must_discard;
+        if !self.driver.pool().recall(exposure.owner, insists) {
+            if self.now.since(*exposure.revoked_at.get_or_insert(self.now)) >= PATIENCE {
+                (self.inbox.must_discard, exposure.has_discarded) = (true, true);
+            }
+            return false;
+        }
+        if let Some((lease, cache)) = exposure.lease.take().zip(self.cache.as_mut()) {
+            cache.release(lease);
+        }
+        true
+    }
+}

@@ -1,0 +1,214 @@
+//! Receiving records of frames: a batch from every transport, or one from a peer that is awaited.
+//!
+//! A record is read where it lies, in a ring or a receive buffer, while its reader may send. That
+//! is sound since the reader gets only [`Peers`], which cannot poll, or close a ring or a link.
+
+use super::net::driver::BATCH;
+use super::{Peers, Route, Transport};
+use crate::names::Peer;
+use crate::time::Time;
+
+/// What the reader of a record wants next.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Flow {
+    More,
+    /// A blocking call is done. Later records stay where they are, and are not copied aside.
+    Enough,
+}
+
+/// What a look at a ring, a completion queue and a socket costs, in the unit of a caller's patience.
+const RING: u32 = 1;
+const QUEUE: u32 = 4;
+const SOCKET: u32 = 32;
+/// A wait on a network reads the clock for its timers once in so many empty polls.
+const CLOCK_EVERY: u32 = 16;
+
+impl Transport {
+    /// Passes on a batch of records from each ring and each network, runs the timers, and returns
+    /// how much there was to do. `attend` says that one of [`Transport::events`] is readable.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        now: Time,
+        attend: bool,
+        deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
+    ) -> usize {
+        let (peers, mut work) = (&mut self.peers, 0);
+        peers.on_poll();
+        if peers.shm.as_ref().is_some_and(|shm| attend || shm.needs_attention()) {
+            peers.attend_to_shm(deliver);
+        }
+        for ring in 0..peers.shm.as_mut().map_or(0, |shm| shm.receive_rings.begin_poll()) {
+            for _ in 0..BATCH {
+                let Some(flow) =
+                    peers.read_ring(ring, |peers, peer, record| Some(deliver(peers, peer, record)))
+                else {
+                    break;
+                };
+                work += 1;
+                if flow == Some(Flow::Enough) {
+                    break;
+                }
+            }
+        }
+        for net in 0..peers.nets.len() {
+            work += peers.poll_net(net, now, attend, deliver);
+        }
+        work
+    }
+
+    /// Waits for the next record from `from`, or from anyone, and offers it to `take`. The record
+    /// stays for the next poll unless `take` returns something.
+    ///
+    /// After each look that found nothing, `is_patient` is told its cost and says whether to go on.
+    #[inline(always)]
+    pub fn poll_one<T>(
+        &mut self,
+        from: Option<Peer>,
+        mut is_patient: impl FnMut(u32) -> bool,
+        take: impl FnOnce(&mut Peers, Peer, &[u8]) -> Option<T>,
+    ) -> Option<T> {
+        let peers = &mut self.peers;
+        if peers.is_packing() {
+            peers.flush();
+        }
+        match from.map(|peer| (peer, peers.table.route(peer))) {
+            Some((peer, Route::Shm)) => {
+                let ring =
+                    peers.shm.as_mut()?.receive_rings.await_record(peer, || is_patient(RING))?;
+                peers.read_ring(ring, take)?
+            }
+            _ => match peers.await_record(from, &mut is_patient)? {
+                Source::Ring(ring) => peers.read_ring(ring, take)?,
+                Source::Net(net, record) => {
+                    // SAFETY: `take` cannot poll the network or ask it for another record.
+                    let taken = take(peers, record.peer, unsafe { record.bytes.as_ref() });
+                    if taken.is_none() {
+                        peers.nets[net].put_back(record);
+                    }
+                    taken
+                }
+            },
+        }
+    }
+}
+
+/// Where a record has turned up.
+enum Source {
+    Ring(usize),
+    Net(usize, super::net::Record),
+}
+
+impl Peers {
+    /// Offers `take` the next record of a polled ring, if it has one.
+    #[inline(always)]
+    fn read_ring<T>(
+        &mut self,
+        ring: usize,
+        take: impl FnOnce(&mut Peers, Peer, &[u8]) -> Option<T>,
+    ) -> Option<Option<T>> {
+        let (peer, record, bytes) = self.shm.as_mut()?.peek(ring)?;
+        // SAFETY: the ring stays mapped, and its writer leaves the record alone, until it has been
+        // released below. `take` can neither release it nor close the ring.
+        let taken = take(self, peer, unsafe { bytes.as_ref() });
+        if taken.is_some() {
+            self.shm.as_mut()?.receive_rings.release(ring, record);
+        }
+        Some(taken)
+    }
+
+    /// Sees to rare events, and passes on what peers that have gone left in their rings.
+    #[cold]
+    fn attend_to_shm(&mut self, deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow) {
+        let Some(shm) = &mut self.shm else { return };
+        for parting in shm.attend(&mut self.table) {
+            let Some(mut parting) =
+                self.shm.as_mut().and_then(|shm| shm.begin_parting(parting, &self.table))
+            else {
+                continue;
+            };
+            parting.drain(|peer, record| _ = deliver(self, peer, record));
+            self.shm.iter_mut().for_each(|shm| shm.end_parting(&parting, &mut self.table));
+        }
+    }
+
+    #[inline(never)]
+    fn poll_net(
+        &mut self,
+        at: usize,
+        now: Time,
+        attend: bool,
+        deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
+    ) -> usize {
+        if attend {
+            self.nets[at].attend();
+        }
+        let work = self.nets[at].poll(now);
+        if work > 0 {
+            while let Some(record) = self.nets[at].next_record(&mut self.table, &self.clock) {
+                // SAFETY: `deliver` cannot poll the network or ask it for another record.
+                if deliver(self, record.peer, unsafe { record.bytes.as_ref() }) == Flow::Enough {
+                    break;
+                }
+            }
+        }
+        let net = &mut self.nets[at];
+        net.settle();
+        // An acknowledgement among the rest would make a timer's probe needless.
+        if net.is_overdue() && net.is_drained() {
+            net.run_timers(&mut self.table);
+        }
+        work
+    }
+
+    /// The wait of [`Transport::poll_one`], unless that is for one local peer.
+    #[inline(always)]
+    fn await_record(
+        &mut self,
+        from: Option<Peer>,
+        is_patient: &mut impl FnMut(u32) -> bool,
+    ) -> Option<Source> {
+        let Peers { table, shm, nets, clock, .. } = self;
+        let (mut rings, only) = match from.map(|peer| table.route(peer)) {
+            None => (shm.as_mut().map(|shm| &mut shm.receive_rings), None),
+            Some(Route::Net(kind)) => (None, Some(kind)),
+            Some(_) => return None,
+        };
+        rings.iter_mut().for_each(|rings| rings.count_wait());
+        let mut looks = 0_u32;
+        loop {
+            let mut cost = RING;
+            if let Some(rings) = &mut rings {
+                if let Some(ring) = rings.find_record().ok()? {
+                    return Some(Source::Ring(ring));
+                }
+                cost += RING * rings.polled() as u32;
+            }
+            for (at, net) in nets.iter_mut().enumerate() {
+                if only.map_or(net.is_quiet(), |kind| kind != net.properties.kind) {
+                    continue;
+                }
+                cost += if net.properties.polls_the_kernel { SOCKET } else { QUEUE };
+                if net.is_drained() {
+                    net.settle();
+                    if looks % CLOCK_EVERY == CLOCK_EVERY - 1 {
+                        net.set_time(clock.now());
+                    }
+                    if net.has_due() || (looks > 0 && net.is_overdue()) {
+                        net.catch_up(clock.now(), table);
+                        table.departures.is_empty().then_some(())?;
+                    }
+                    if net.poll_driver() == 0 {
+                        continue;
+                    }
+                }
+                if let Some(record) = net.next_record(table, clock) {
+                    return Some(Source::Net(at, record));
+                }
+                table.departures.is_empty().then_some(())?;
+            }
+            is_patient(cost).then_some(())?;
+            looks += 1;
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Sending frames: at once, or packed together behind one doorbell.
+
+use super::bursts::Bursts;
+use super::shm::SendRings;
+use super::{Peers, Route, net_of};
+use crate::memory::{Cursor, write_frame};
+use crate::names::Peer;
+use crate::time::Time;
+use crate::wire::frame::{Head, Outgoing};
+
+/// When a frame should leave. Inside a batch scope, every frame is packed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// Before the call returns, with all that is packed ahead of it.
+    Now,
+    /// As a non-blocking send does. On verbs that is at once. Elsewhere the first after a poll
+    /// leaves at once, and later ones when they fill a batch or at the next flush.
+    Soon,
+    /// At the next flush.
+    Later,
+}
+
+#[derive(Default)]
+pub(super) struct Packing {
+    /// A frame may be waiting for a flush, or a link for a poll, outside of the loop.
+    is_pending: bool,
+    /// The number of batch scopes that are open.
+    scopes: u32,
+    /// A link cannot go on without its acknowledgements.
+    needs_poll: bool,
+    bursts: Bursts,
+}
+
+impl Peers {
+    /// Sends a frame, or packs it. False if there is no room for it now.
+    #[inline(always)]
+    pub fn send_frame(&mut self, peer: Peer, frame: &Outgoing<'_>, urgency: Urgency) -> bool {
+        let Packing { is_pending, scopes, .. } = &mut self.packing;
+        let Some(ring) = self.shm.as_mut().filter(|shm| shm.send_rings.reaches(peer)) else {
+            return self.send_on_net(peer, frame, urgency);
+        };
+        let at_once =
+            *scopes == 0 && (urgency == Urgency::Now || (urgency == Urgency::Soon && !*is_pending));
+        *is_pending |= urgency == Urgency::Soon || (urgency == Urgency::Now && !at_once);
+        ring.send_rings.push(
+            peer,
+            frame.head,
+            at_once,
+            #[inline(always)]
+            |out| write_frame(out, frame),
+        )
+    }
+
+    /// [`Peers::send_frame`] for a non-blocking send of a few bytes that joins others on their way
+    /// to a local peer. It does nothing else, and is short enough to be inlined into the program.
+    #[inline(always)]
+    pub fn pack_tiny(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
+        self.shm
+            .as_mut()
+            .is_some_and(|shm| shm.send_rings.push_tiny(peer, frame.head, frame.payload))
+    }
+
+    #[inline(never)]
+    fn send_on_net(&mut self, peer: Peer, frame: &Outgoing<'_>, urgency: Urgency) -> bool {
+        let Peers { table, nets, clock, packing, .. } = self;
+        let Some(net) = net_of(nets, table, peer) else { return false };
+        let is_packed_by_habit = urgency == Urgency::Soon && net.properties.sends_by_the_kernel;
+        let at_once = match urgency {
+            _ if packing.scopes > 0 => false,
+            _ if is_packed_by_habit => packing.bursts.on_send(!packing.is_pending),
+            _ => urgency != Urgency::Later,
+        };
+        packing.is_pending |= is_packed_by_habit;
+        if at_once && net.send_at_once(peer, frame, clock) {
+            packing.needs_poll |= net.is_overdue();
+            return true;
+        }
+        self.pack_on_net(peer, frame, urgency, at_once)
+    }
+
+    #[inline(never)]
+    fn pack_on_net(
+        &mut self,
+        peer: Peer,
+        frame: &Outgoing<'_>,
+        urgency: Urgency,
+        at_once: bool,
+    ) -> bool {
+        let Peers { table, nets, clock, packing, .. } = self;
+        let Some(net) = net_of(nets, table, peer) else { return false };
+        let is_packed = net.append(peer, frame) || {
+            let mut cursor = Cursor::default();
+            net.push(peer, frame.head, |out| cursor.gather(&[frame.prefix(), frame.payload], out))
+        };
+        if urgency == Urgency::Later {
+            return is_packed;
+        }
+        if at_once || net.batch_is_full(peer) {
+            net.transmit(clock.now(), table);
+            packing.needs_poll |= net.has_unsent(peer) || net.is_overdue();
+        }
+        packing.is_pending |= !at_once;
+        is_packed
+    }
+
+    /// Packs a frame until the next flush. `fill` writes its body, piece by piece. False if there
+    /// is no room for it now, and then `fill` was not called.
+    #[inline]
+    pub fn pack_with(&mut self, peer: Peer, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
+        match (self.table.route(peer), &mut self.shm) {
+            (Route::Shm, Some(shm)) => shm.send_rings.push(peer, head, false, |out| {
+                let (front, body) = out.split_at_mut(size_of::<Head>());
+                fill(body);
+                front.copy_from_slice(&head.to_bytes());
+            }),
+            _ => self.net(peer).is_some_and(|net| net.push(peer, head, fill)),
+        }
+    }
+
+    /// The payload that a bulk frame should carry now, which may be none.
+    pub fn piece(&mut self, peer: Peer) -> usize {
+        match self.table.route(peer) {
+            Route::Shm => SendRings::PIECE,
+            _ => self.net(peer).map_or(0, |net| net.piece(peer)),
+        }
+    }
+
+    /// Sends everything that is packed.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.flush_at(None);
+    }
+
+    /// `now` spares a network the reading of the clock.
+    #[inline(always)]
+    pub fn flush_at(&mut self, now: Option<Time>) {
+        self.packing.is_pending = false;
+        if let Some(shm) = &mut self.shm {
+            shm.send_rings.flush();
+        }
+        for net in self.nets.iter_mut().filter(|net| net.has_due()) {
+            net.transmit(now.unwrap_or_else(|| self.clock.now()), &self.table);
+        }
+    }
+
+    /// Whether a frame may have been left for a later flush.
+    #[inline(always)]
+    pub fn is_packing(&self) -> bool {
+        self.packing.is_pending
+    }
+
+    /// Whether a send has found its window full or a timer run out, since the last poll.
+    #[inline(always)]
+    pub fn needs_poll(&self) -> bool {
+        self.packing.needs_poll
+    }
+
+    #[inline(always)]
+    pub(super) fn on_poll(&mut self) {
+        self.packing.needs_poll = false;
+    }
+
+    /// Notes that frames were packed outside of the loop, for the next flush.
+    pub fn defer_flush(&mut self) {
+        self.packing.is_pending = true;
+    }
+
+    #[inline(always)]
+    pub fn is_in_batch(&self) -> bool {
+        self.packing.scopes > 0
+    }
+
+    pub fn begin_batch(&mut self) {
+        self.packing.scopes += 1;
+    }
+
+    /// False if no scope is open.
+    pub fn end_batch(&mut self) -> bool {
+        self.packing.scopes.checked_sub(1).map(|scopes| self.packing.scopes = scopes).is_some()
+    }
+}

@@ -1,0 +1,156 @@
+//! The two ends of a single copy: the sender's slots, and the receiver's get.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::neighbour::Neighbour;
+use super::peers::Shm;
+use super::segment::Doorbell;
+use super::slot::{Cut, SLOTS, Step};
+use crate::counters::Counter;
+use crate::memory::OwnHeap;
+use crate::names::Peer;
+use crate::wire::transfer::{RemoteAddress, SlotHandle};
+
+/// A core's slots.
+pub(super) struct Slots {
+    doorbell: Doorbell,
+    /// Used in turn, so that their generations last. It is filled at the first use.
+    free: VecDeque<SlotHandle>,
+}
+
+impl Slots {
+    pub fn new(doorbell: Doorbell) -> Slots {
+        Slots { doorbell, free: VecDeque::new() }
+    }
+}
+
+impl Drop for Slots {
+    /// No receiver may keep what it reads once the sends' memory has been freed.
+    fn drop(&mut self) {
+        if self.free.capacity() > 0 {
+            (0..SLOTS).for_each(|slot| _ = self.doorbell.slot(SlotHandle::first(slot)).close());
+        }
+    }
+}
+
+impl Shm {
+    /// Whether these bytes lie in the heap that local peers map.
+    pub(in crate::transport) fn is_mapped(&self, bytes: &[u8]) -> bool {
+        OwnHeap::locate(bytes, self.own_id).is_some()
+    }
+
+    pub(in crate::transport) fn expose(&mut self, peer: Peer, bytes: &[u8]) -> Option<SlotHandle> {
+        if self.slots.free.capacity() == 0 {
+            self.slots.free.extend((0..SLOTS).map(SlotHandle::first));
+        }
+        let (slot, source) = (self.slots.free.pop_front()?, self.address_for(peer, bytes));
+        self.slots.doorbell.slot(slot).open(source);
+        Some(slot)
+    }
+
+    pub(in crate::transport) fn put(
+        &self,
+        peer: Peer,
+        slot: SlotHandle,
+        target: RemoteAddress,
+        bytes: &[u8],
+    ) -> bool {
+        let neighbour = self.neighbour(peer).filter(|known| known.reaches(target, bytes.len()));
+        let Some(neighbour) = neighbour else { return false };
+        self.slots.doorbell.slot(slot).push(Cut::of(bytes.len()), |chunk| {
+            let is_written = neighbour.write(target, chunk.start, &bytes[chunk.clone()]);
+            self.counters
+                .add(Counter::BytesPushed, if is_written { chunk.len() as u64 } else { 0 });
+            is_written
+        })
+    }
+
+    pub(in crate::transport) fn slot_progress(&self, slot: SlotHandle) -> u64 {
+        self.slots.doorbell.slot(slot).progress()
+    }
+
+    pub(in crate::transport) fn revoke(&mut self, slot: SlotHandle) -> bool {
+        self.slots.free.push_back(slot.next());
+        self.slots.doorbell.slot(slot).close()
+    }
+
+    pub(in crate::transport) fn get(
+        &mut self,
+        peer: Peer,
+        slot: SlotHandle,
+        len: usize,
+    ) -> Option<Get> {
+        let neighbour = self.neighbour(peer)?.clone();
+        let source = neighbour.slot(slot).source();
+        neighbour.reaches(source, len).then_some(Get { neighbour, slot, source, is_exposed: false })
+    }
+
+    pub(in crate::transport) fn expose_target(
+        &mut self,
+        peer: Peer,
+        get: &mut Get,
+        room: &[u8],
+    ) -> RemoteAddress {
+        let mut target = self.address_for(peer, room);
+        if !crate::sys::pins_survive_forks() {
+            target.address = 0;
+        }
+        get.is_exposed = target != RemoteAddress::default();
+        get.neighbour.count_target(get.is_exposed.into());
+        target
+    }
+}
+
+/// The receiver's part in a single copy.
+pub(crate) struct Get {
+    neighbour: Arc<Neighbour>,
+    slot: SlotHandle,
+    source: RemoteAddress,
+    is_exposed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum GetProgress {
+    Copied,
+    /// The sender is writing the last chunk.
+    Waiting,
+    Finished,
+    /// The sender has revoked its slot.
+    Cancelled,
+    /// Its memory cannot be read after all.
+    Failed,
+}
+
+impl Get {
+    /// Copies at most a chunk into `room`, which is for all the bytes.
+    pub fn step(&self, room: &mut [u8]) -> GetProgress {
+        match self.neighbour.slot(self.slot).step(Cut::of(room.len())) {
+            Step::Read(chunk) => {
+                match self.neighbour.read(self.source, chunk.start, &mut room[chunk]) {
+                    true => GetProgress::Copied,
+                    false => GetProgress::Failed,
+                }
+            }
+            Step::Wait => GetProgress::Waiting,
+            Step::Finished => GetProgress::Finished,
+            Step::Cancelled => GetProgress::Cancelled,
+        }
+    }
+
+    /// Whether the sender has been given the memory to write to.
+    pub fn is_exposed(&self) -> bool {
+        self.is_exposed
+    }
+
+    /// Takes that back. False for as long as the sender may still be writing.
+    pub fn leave(&self) -> bool {
+        !self.is_exposed || self.neighbour.slot(self.slot).leave()
+    }
+}
+
+impl Drop for Get {
+    fn drop(&mut self) {
+        self.neighbour.count_target(-isize::from(self.is_exposed));
+    }
+}

@@ -1,0 +1,208 @@
+//! The frames of the rendezvous that all protocols share, and of credit.
+//!
+//! ```text
+//!   RTS ──────────▶      in a frame of the protocol's own
+//!       ◀────────── CTS  once the protocol has memory for it
+//!   Data ... ─────▶
+//!       ◀────────── FIN  if the RTS asked for one
+//! ```
+
+use std::num::NonZeroU32;
+
+use super::frame::{Frame, Head, Outgoing, words};
+
+const DATA: u8 = 1;
+const OPTIMISTIC: u8 = 2;
+const CTS: u8 = 3;
+const GET: u8 = 4;
+const FIN: u8 = 5;
+const REJECT: u8 = 6;
+const ABORT: u8 = 7;
+const CREDIT: u8 = 8;
+
+/// Names one end of a transfer by its index and generation. Only that end reads into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TransferId(pub u64);
+
+/// Names one use of a single-copy slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SlotHandle(pub NonZeroU32);
+
+/// Where bytes lie in a local peer. Only the kernel is given the address, and the offset is checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RemoteAddress {
+    /// 0 if they are not to be reached through the kernel.
+    pub address: u64,
+    /// One more than their offset in its heap of engine buffers, or 0.
+    pub in_heap: u64,
+}
+
+/// A request to send: bytes wait at their sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rts {
+    pub send: TransferId,
+    pub len: usize,
+    /// The receiver may copy them itself, by this slot.
+    pub slot: Option<SlotHandle>,
+    pub wants_fin: bool,
+}
+
+impl Rts {
+    pub(super) fn to_words(self) -> [u64; 3] {
+        let slot = self.slot.map_or(0, |slot| slot.0.get());
+        [self.send.0, self.len as u64, u64::from(slot) | u64::from(self.wants_fin) << 32]
+    }
+
+    /// Splits one from the front of a body.
+    pub(super) fn parse(body: &[u8]) -> Option<(Rts, &[u8])> {
+        let ([send, len, last], rest) = words(body)?;
+        let (send, slot) = (TransferId(send), NonZeroU32::new(last as u32).map(SlotHandle));
+        Some((Rts { send, len: len.try_into().ok()?, slot, wants_fin: last >> 32 & 1 != 0 }, rest))
+    }
+}
+
+/// Why a receiver does not take a transfer, or the rest of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rejection {
+    /// It agrees to the sender's withdrawal.
+    Withdrawn,
+    GaveUp,
+    Closing,
+}
+
+/// Offsets are the low 32 bits. Far less than that is ever in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Body<'a> {
+    Data {
+        receive: TransferId,
+        offset: u32,
+        bytes: &'a [u8],
+    },
+    /// Data that follows its RTS without waiting for a CTS.
+    Optimistic {
+        send: TransferId,
+        offset: u32,
+        bytes: &'a [u8],
+    },
+    /// Send the first `len` bytes, or with `takes_optimistic` the rest of them.
+    Cts {
+        send: TransferId,
+        receive: TransferId,
+        len: u64,
+        takes_optimistic: bool,
+    },
+    /// The receiver copies the first `len` bytes itself. The sender may help, by writing to
+    /// `target`. A CTS may still follow.
+    Get {
+        send: TransferId,
+        receive: TransferId,
+        len: u64,
+        target: RemoteAddress,
+    },
+    Fin {
+        send: TransferId,
+    },
+    Reject {
+        send: TransferId,
+        why: Rejection,
+    },
+    /// The sender gives up after a CTS.
+    Abort {
+        receive: TransferId,
+    },
+    /// The total cost of a protocol's eager frames, since the start, may go up to `limit`.
+    Credit {
+        account: u32,
+        limit: u64,
+    },
+}
+
+impl<'a> Body<'a> {
+    /// The head of a `Data` frame whose bytes are written later.
+    #[inline]
+    pub fn data_head(receive: TransferId, offset: usize, len: usize) -> Head {
+        Head::new(DATA, len, offset as u32, receive.0)
+    }
+
+    #[inline]
+    pub fn encode(self) -> Outgoing<'a> {
+        match self {
+            Body::Data { receive, offset, bytes } => {
+                Outgoing::new(DATA, offset, receive.0, &[], bytes)
+            }
+            Body::Optimistic { send, offset, bytes } => {
+                Outgoing::new(OPTIMISTIC, offset, send.0, &[], bytes)
+            }
+            Body::Cts { send, receive, len, takes_optimistic } => {
+                Outgoing::new(CTS, takes_optimistic.into(), send.0, &[receive.0, len], &[])
+            }
+            Body::Get { send, receive, len, target: RemoteAddress { address, in_heap } } => {
+                Outgoing::new(GET, 0, send.0, &[receive.0, len, address, in_heap], &[])
+            }
+            Body::Fin { send } => Outgoing::new(FIN, 0, send.0, &[], &[]),
+            Body::Reject { send, why } => Outgoing::new(REJECT, why as u32, send.0, &[], &[]),
+            Body::Abort { receive } => Outgoing::new(ABORT, 0, receive.0, &[], &[]),
+            Body::Credit { account, limit } => Outgoing::new(CREDIT, account, limit, &[], &[]),
+        }
+    }
+
+    /// `None` if it is malformed.
+    #[inline]
+    pub fn parse(Frame { head, body }: Frame<'a>) -> Option<Body<'a>> {
+        let (id, context) = (TransferId(head.word()), head.context());
+        Some(match head.kind() {
+            DATA => Body::Data { receive: id, offset: context, bytes: body },
+            OPTIMISTIC => Body::Optimistic { send: id, offset: context, bytes: body },
+            CTS => {
+                let [receive, len] = words(body)?.0;
+                Body::Cts {
+                    send: id,
+                    receive: TransferId(receive),
+                    len,
+                    takes_optimistic: context != 0,
+                }
+            }
+            GET => {
+                let [receive, len, address, in_heap] = words(body)?.0;
+                Body::Get {
+                    send: id,
+                    receive: TransferId(receive),
+                    len,
+                    target: RemoteAddress { address, in_heap },
+                }
+            }
+            FIN => Body::Fin { send: id },
+            REJECT => {
+                let all = [Rejection::Withdrawn, Rejection::GaveUp, Rejection::Closing];
+                Body::Reject { send: id, why: *all.get(context as usize)? }
+            }
+            ABORT => Body::Abort { receive: id },
+            CREDIT => Body::Credit { account: context, limit: head.word() },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_frame_reads_back_and_no_part_of_one_does() {
+        let (send, receive, bytes) = (TransferId(1 << 40), TransferId(3), &[9, 8][..]);
+        for body in [
+            Body::Data { receive, offset: 7, bytes },
+            Body::Optimistic { send, offset: 7, bytes },
+            Body::Cts { send, receive, len: 5 << 30, takes_optimistic: true },
+            Body::Get { send, receive, len: 1, target: RemoteAddress { address: 2, in_heap: 3 } },
+            Body::Fin { send },
+            Body::Reject { send, why: Rejection::Closing },
+            Body::Abort { receive },
+            Body::Credit { account: 1, limit: 9 },
+        ] {
+            let record = body.encode().to_vec();
+            assert_eq!(Frame::lone(&record).and_then(Body::parse), Some(body));
+            assert!((0..record.len()).all(|len| Frame::split(&record[..len]).is_none()));
+        }
+    }
+}
