@@ -1,7 +1,7 @@
 //! This process's clock, and how it relates to rank 0's.
 
+use std::cell::Cell;
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use spinwire::{Core, Rank};
 
@@ -9,11 +9,22 @@ use crate::{Error, tags};
 
 const TRIES: usize = 8;
 
-/// Nanoseconds.
+/// Nanoseconds by the processor's counter. The first call calibrates that, before anything is timed.
 #[inline]
 pub(crate) fn now() -> u64 {
-    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    ORIGIN.elapsed().as_nanos() as u64
+    static CLOCK: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {
+        let clock = quanta::Clock::new();
+        let origin = clock.raw();
+        (clock, origin)
+    });
+    thread_local! {
+        /// A thread that is not pinned may move to a CPU whose counter is behind.
+        static LATEST: Cell<u64> = const { Cell::new(0) };
+    }
+    let (clock, origin) = &*CLOCK;
+    let now = clock.delta_as_nanos(*origin, clock.raw()).max(LATEST.get());
+    LATEST.set(now);
+    now
 }
 
 /// What the two clocks read at one moment, to within half a round trip.
@@ -26,6 +37,8 @@ pub(crate) struct Reading {
 /// Every rank calls this. Rank 0 asks each in turn, and takes the answer that came soonest.
 pub(crate) fn compare(core: &mut Core) -> Result<Reading, Error> {
     let mut words = [[0; 8]; 2];
+    // All ranks calibrate at once, and not each while rank 0 waits for it.
+    now();
     if core.rank() != Rank(0) {
         for _ in 0..TRIES {
             core.recv(Rank(0), tags::CLOCK, &mut [])?;

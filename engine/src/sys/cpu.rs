@@ -3,12 +3,13 @@
 use std::io;
 use std::marker::PhantomData;
 
+use core_affinity::CoreId;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// The CPUs that this thread may run on.
 pub(crate) fn allowed() -> io::Result<Vec<u32>> {
-    let set = sched_getaffinity(None)?;
-    Ok((0..CpuSet::MAX_CPU).filter(|&cpu| set.is_set(cpu)).map(|cpu| cpu as u32).collect())
+    let cpus = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
+    Ok(cpus.into_iter().map(|cpu| cpu.id as u32).collect())
 }
 
 /// Keeps this thread on one CPU, and gives it its old mask back when dropped.
@@ -18,12 +19,12 @@ pub(crate) struct Pinned {
 }
 
 impl Pinned {
-    /// `cpu` comes from [`allowed`].
+    /// `cpu` comes from [`allowed`], and so lies in the mask that the process inherited.
     pub fn to(cpu: u32) -> io::Result<Pinned> {
         let before = sched_getaffinity(None)?;
-        let mut only = CpuSet::new();
-        only.set(cpu as usize);
-        sched_setaffinity(None, &only)?;
+        if !core_affinity::set_for_current(CoreId { id: cpu as usize }) {
+            return Err(io::Error::last_os_error());
+        }
         Ok(Pinned { before, this_thread: PhantomData })
     }
 }

@@ -7,7 +7,6 @@
 use std::net::{SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
 use super::Xdp;
 use super::packet::{self, HEADERS};
@@ -92,12 +91,13 @@ impl Frames {
 
     /// False if there is no room for now. `None` if it must go through the kernel.
     pub fn stage(&mut self, to: SocketAddr, send: &mut Outgoing, prefix: usize) -> Option<bool> {
-        let (SocketAddr::V4(to), Xdp { socket, ways, now, is_stuck: false, .. }) =
+        let (SocketAddr::V4(to), Xdp { socket, templates, now, is_stuck: false, .. }) =
             (to, &mut self.xdp)
         else {
             return None;
         };
-        let (template, len) = (ways.template(Path(send.to.index), to, *now)?, HEADERS + send.len);
+        let (template, len) =
+            (templates.template(Path(send.to.index), to, *now)?, HEADERS + send.len);
         let given = send.buffers.as_deref().filter(|_| send.copy.is_none());
         let is_staged = if let Some(start) =
             given.and_then(|buffers| start_of(buffers, &self.memory))
@@ -127,7 +127,7 @@ impl Frames {
 
     pub fn ring_doorbell(&mut self) {
         self.xdp.ring_doorbell();
-        self.xdp.now = Instant::now();
+        self.xdp.now = self.xdp.clock.now();
     }
 
     /// `through` receives from the kernel's socket.
@@ -139,7 +139,7 @@ impl Frames {
     ) {
         let Frames { xdp, memory, lets, stranded } = self;
         // It goes first, or a busy ring would leave it no receive.
-        xdp.now = Instant::now();
+        xdp.now = xdp.clock.now();
         xdp.sparingly(|| through(queues));
         let (frame_len, most) = (xdp.socket.frame_len, most.min(queues.receives.len()));
         xdp.send_leftovers();

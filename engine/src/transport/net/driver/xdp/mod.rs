@@ -8,7 +8,7 @@
 mod frames;
 mod packet;
 mod program;
-mod ways;
+mod templates;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV4};
@@ -22,35 +22,38 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{BATCH, OpenParameters, Path};
 use crate::counters::{Counter, Counters};
+use crate::sys::clock::Clock;
 use crate::sys::interfaces::Interface;
 use crate::sys::netlink::{self, Link};
 use crate::sys::xsk::{HEADROOM, Socket};
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 pub(super) use frames::Frames;
 use packet::IP;
 pub(super) use packet::{HEADERS, headers_of};
 use program::Program;
-use ways::Ways;
+use templates::Templates;
 
 /// The kernel's socket is asked so often, or at every poll for `EAGER` after it had something.
-const SPARING: Duration = Duration::from_micros(5);
-const EAGER: Duration = Duration::from_micros(200);
+const SPARING: Nanos = 5 * MICROSECOND;
+const EAGER: Nanos = 200 * MICROSECOND;
 /// If the kernel takes no packet for so long, datagrams go through its socket until it does.
-const STUCK: Duration = Duration::from_millis(100);
+const STUCK: Nanos = 100 * MILLISECOND;
 /// Many cards reset their link when a program is attached or a socket is bound.
 const LINK_RESET: Duration = Duration::from_secs(15);
 
 pub(super) struct Xdp {
     socket: Socket,
     _program: Arc<Program>,
-    ways: Ways,
+    templates: Templates,
     is_virtual: bool,
     pub max_datagram: usize,
+    clock: Clock,
     /// The time of the last poll.
-    now: Instant,
-    kernel_due: Instant,
-    eager_until: Instant,
+    now: Time,
+    kernel_due: Time,
+    eager_until: Time,
     has_batch: bool,
-    unsent_since: Option<Instant>,
+    unsent_since: Option<Time>,
     is_stuck: bool,
     counters: Counters,
 }
@@ -146,11 +149,12 @@ impl Xdp {
             while !netlink::link(name)?.is_running && start.elapsed() < LINK_RESET {
                 std::thread::sleep(Duration::from_millis(20));
             }
-            let now = Instant::now();
+            let clock = Clock::calibrating_on(wishes.cpus);
+            let now = clock.now();
             Ok(Some(Xdp {
                 socket,
                 _program: program,
-                ways: Ways::new(
+                templates: Templates::new(
                     link.clone(),
                     bound,
                     wishes.steering.traffic_class,
@@ -158,6 +162,7 @@ impl Xdp {
                 )?,
                 is_virtual: link.kind == "veth",
                 max_datagram: longest + IP - HEADERS,
+                clock,
                 now,
                 kernel_due: now,
                 eager_until: now,
@@ -174,7 +179,7 @@ impl Xdp {
     /// kernel.
     #[inline]
     pub fn stage(&mut self, path: Path, to: SocketAddrV4, parts: [&[u8]; 3]) -> Option<bool> {
-        let template = self.ways.template(path, to, self.now).filter(|_| !self.is_stuck)?;
+        let template = self.templates.template(path, to, self.now).filter(|_| !self.is_stuck)?;
         let len = HEADERS + parts.iter().map(|part| part.len()).sum::<usize>();
         let is_staged = self.socket.stage(len, |packet| {
             let mut at = HEADERS;
@@ -202,7 +207,9 @@ impl Xdp {
         }
         if !self.socket.has_unsent() || self.socket.send() {
             (self.unsent_since, self.is_stuck) = (None, false);
-        } else if !self.is_stuck && self.now - *self.unsent_since.get_or_insert(self.now) > STUCK {
+        } else if !self.is_stuck
+            && self.now.since(*self.unsent_since.get_or_insert(self.now)) > STUCK
+        {
             tracing::warn!(
                 "AF_XDP sends nothing, so the kernel's UDP stands in; is the interface down?"
             );
@@ -232,7 +239,7 @@ impl Xdp {
                 }
                 None => self.counters.bump(Counter::Rejected),
             });
-        self.now = Instant::now();
+        self.now = self.clock.now();
         count
     }
 
@@ -242,7 +249,7 @@ impl Xdp {
         if self.now < self.kernel_due && self.now >= self.eager_until {
             return 0;
         }
-        self.ways.take_answers(self.now);
+        self.templates.take_answers(self.now);
         self.kernel_due = self.now + SPARING;
         let count = poll();
         if count > 0 {
