@@ -9,7 +9,7 @@ use crate::{Error, tags};
 
 const TRIES: usize = 8;
 
-/// Nanoseconds by the processor's counter. The first call calibrates that, before anything is timed.
+/// Nanoseconds by the processor's counter. The first call calibrates it, and is not timed.
 #[inline]
 pub(crate) fn now() -> u64 {
     static CLOCK: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::thread::spawn_quiet;
 use crate::time::{MICROSECOND, Nanos, Time, nanos};
@@ -38,6 +39,8 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn new() -> Clock {
+        // A core registers for this next, which takes some 10 ms once there is a second thread.
+        let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
         Clock::calibrating_on(&super::cpu::allowed().unwrap_or_default().into())
     }
 
