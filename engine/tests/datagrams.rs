@@ -9,7 +9,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use spinwire::datagram::{
     Address, Buffers, Completion, Destination, Endpoint, Fault, MAX_INJECT, Options, Work,
 };
-use spinwire::{Buffer, Config, Counter};
+use spinwire::{Buffer, Config, Counter, Pinning};
 
 /// Runs `work` in one of the namespaces of `scripts/veth`.
 fn on_host<T: Send>(host: &str, work: impl FnOnce() -> T + Send) -> T {
@@ -100,6 +100,11 @@ fn every_form_of_send_reaches_every_form_of_receive(fabric: &str, has_prefix: bo
     let [mut sender, mut receiver] = pair(fabric, Options::default().prefix(has_prefix));
     let (prefix, most) = (sender.0.prefix(), sender.0.max_payload_to(sender.1).unwrap());
     assert_eq!(prefix > 0, has_prefix && fabric != "udp");
+    // Within an InfiniBand subnet, datagrams have no GRH.
+    let is_roce = std::fs::read_dir("/sys/class/infiniband").into_iter().flatten().any(|device| {
+        let layer = std::fs::read(device.unwrap().path().join("ports/1/link_layer"));
+        layer.is_ok_and(|layer| layer.starts_with(b"Ethernet"))
+    });
     let mut random = fastrand::Rng::with_seed(1);
     for (len, forms) in [0, 1, MAX_INJECT, MAX_INJECT + 1, most]
         .into_iter()
@@ -136,7 +141,7 @@ fn every_form_of_send_reaches_every_form_of_receive(fabric: &str, has_prefix: bo
         );
         // The IP header, and on XDP the length in UDP's.
         match prefix {
-            40 => assert_eq!((bytes[20], bytes[29]), (0x45, 17)),
+            40 if is_roce => assert_eq!((bytes[20], bytes[29]), (0x45, 17)),
             42 => {
                 assert_eq!((bytes[14], &bytes[38..40]), (0x45, &(8 + len as u16).to_be_bytes()[..]))
             }
@@ -233,6 +238,31 @@ fn on_udp() {
 #[ignore = "needs an RDMA device"]
 fn on_verbs() {
     suite("verbs");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn on_verbs_only_the_same_cached_buffer_keeps_its_registration() {
+    let [mut sender, mut receiver] = pair("verbs", Options::default());
+    let mut receive = |inbox: Buffer| {
+        receiver.0.receive(inbox, 0).unwrap();
+        sender.0.inject(sender.1, b"hello", 0).unwrap();
+        let inbox = receiver.next().buffers.into_one().unwrap();
+        assert_eq!(inbox[..5], *b"hello");
+        (
+            inbox,
+            [Counter::RegistrationMisses, Counter::RegistrationHits].map(|it| receiver.count(it)),
+        )
+    };
+    let (inbox, _) = receive(Buffer::zeroed(500).unwrap());
+    let (inbox, counts) = receive(inbox);
+    assert_eq!(counts, [1, 1]);
+    // To the cache this is new memory at the same address.
+    let (mut inbox, counts) = receive(inbox.into_vec().into());
+    assert_eq!(counts, [2, 1]);
+    inbox.set_pinning(Pinning::Bypass);
+    let (inbox, _) = receive(inbox);
+    assert_eq!(receive(inbox).1, [3, 2]);
 }
 
 #[test]

@@ -1,10 +1,10 @@
 //! Equal blocks in one mapping, each the body of a datagram.
 //!
-//! A link owns a [`Block`] until its datagram is acknowledged. A fabric that sends straight from
+//! A link owns a [`Block`] until its datagram is acknowledged. A driver that sends straight from
 //! the block holds a [`Loan`] for each transmission, and the block is free only when all have
 //! ended: a retransmission may still sit in the device's queue when the acknowledgement arrives.
 //!
-//! A block may end in a [`Tail`], which is sent from where it lies in the program's memory.
+//! For a zero-copy send, a block ends in a [`Tail`]: bytes that stay in the program's memory.
 
 use std::io;
 use std::ptr::NonNull;
@@ -15,7 +15,7 @@ use crate::sys::mapping::Mapping;
 #[must_use]
 pub(crate) struct Block(u32);
 
-/// A fabric's right to read a block later.
+/// A driver's right to read a block later.
 #[must_use]
 pub(crate) struct Loan(u32);
 
@@ -85,17 +85,20 @@ impl Pool {
         self.usage.len()
     }
 
+    #[inline]
     pub fn available(&self) -> usize {
         self.free.len()
     }
 
     /// An empty block.
+    #[inline]
     pub fn take(&mut self) -> Option<Block> {
         let index = self.free.pop()?;
         self.usage[index as usize] = Usage { len: 0, holders: 1, loans: 0 };
         Some(Block(index))
     }
 
+    #[inline]
     pub fn len(&self, block: &Block) -> usize {
         self.usage[block.0 as usize].len as usize
     }
@@ -115,14 +118,17 @@ impl Pool {
         self.memory.bytes_mut(block.0 as usize * self.block_size + used, len)
     }
 
+    #[inline]
     pub fn bytes(&self, block: &Block) -> &[u8] {
         self.contents(block.0)
     }
 
+    #[inline]
     pub fn release(&mut self, block: Block) {
         self.let_go(block.0);
     }
 
+    #[inline]
     pub fn lend(&mut self, block: &Block) -> Loan {
         self.usage[block.0 as usize].holders += 1;
         self.usage[block.0 as usize].loans += 1;
@@ -133,6 +139,7 @@ impl Pool {
         self.contents(loan.0)
     }
 
+    #[inline]
     pub fn end_loan(&mut self, loan: Loan) {
         self.usage[loan.0 as usize].loans -= 1;
         self.let_go(loan.0);
@@ -179,11 +186,13 @@ impl Pool {
         is_free
     }
 
+    #[inline]
     fn contents(&self, index: u32) -> &[u8] {
         let len = self.usage[index as usize].len as usize;
         self.memory.bytes(index as usize * self.block_size, len)
     }
 
+    #[inline]
     fn let_go(&mut self, index: u32) {
         let usage = &mut self.usage[index as usize];
         usage.holders -= 1;

@@ -3,6 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
@@ -14,16 +15,20 @@ use super::mapping::Mapping;
 
 /// The most messages in one call, and the most segments in one message on older kernels.
 pub(crate) const MAX_MESSAGES: usize = 64;
+/// The most parts of all the messages in one call.
+pub(crate) const MAX_PARTS: usize = 2 * MAX_MESSAGES;
+/// Up to this length, joining a datagram's parts for `sendto` is quicker than listing them.
+const JOINED: usize = 1024;
 /// The kernel hands over up to 64 KiB of coalesced datagrams at once.
 const SLOT: usize = 64 << 10;
 const SLOTS: usize = 16;
 /// Room for several full windows. The kernel lowers it to `net.core.rmem_max`.
 pub(crate) const WANTED_BUFFER: usize = 4 << 20;
 
-/// One datagram, or with a `segment` size a train of them for the kernel to cut.
-pub(crate) struct Outgoing<'a> {
+/// One datagram, or with a `segment` size a GSO batch of them for the kernel to cut.
+pub(crate) struct Outgoing<P> {
     pub to: SocketAddr,
-    pub parts: &'a [IoSlice<'a>],
+    pub parts: P,
     pub segment: Option<u16>,
 }
 
@@ -145,18 +150,46 @@ impl Socket {
         }
     }
 
-    /// For a lone datagram in one piece, this is the quickest call.
+    /// Sends one datagram with the quickest call for its length.
     #[inline]
-    pub fn send_one(&self, datagram: &[u8], to: SocketAddr) -> io::Result<()> {
-        rustix::net::sendto(&self.socket, datagram, SendFlags::empty(), &self.target(to))?;
+    pub fn send_one(&self, parts: &[IoSlice<'_>], to: SocketAddr) -> io::Result<()> {
+        let (mut whole, to, flags) =
+            (ArrayVec::<u8, JOINED>::new(), self.target(to), SendFlags::empty());
+        if parts.iter().all(|part| whole.try_extend_from_slice(part).is_ok()) {
+            rustix::net::sendto(&self.socket, &whole, flags, &to)?;
+        } else {
+            rustix::net::sendmsg_addr(&self.socket, &to, parts, &mut Default::default(), flags)?;
+        }
         Ok(())
     }
 
-    /// Returns how many messages were sent. An error is about the first.
-    pub fn send(&self, messages: &[Outgoing<'_>]) -> io::Result<usize> {
+    /// Sends from 1 to [`MAX_MESSAGES`] with one call, and returns how many have left. An error is
+    /// about the first.
+    pub fn send<'a>(
+        &self,
+        messages: impl Iterator<Item = Outgoing<impl Iterator<Item = &'a [u8]>>>,
+    ) -> io::Result<usize> {
+        let (mut parts, mut listed) =
+            (ArrayVec::<_, MAX_PARTS>::new(), ArrayVec::<_, MAX_MESSAGES>::new());
+        for Outgoing { to, parts: own, segment } in messages {
+            let start = parts.len();
+            parts.extend(own.map(IoSlice::new));
+            listed.push(Outgoing { to, parts: start..parts.len(), segment });
+        }
+        match listed[..] {
+            [Outgoing { to, segment: None, .. }] => self.send_one(&parts, to).map(|()| 1),
+            _ => self.send_many(&listed, &parts),
+        }
+    }
+
+    fn send_many(
+        &self,
+        messages: &[Outgoing<Range<usize>>],
+        parts: &[IoSlice<'_>],
+    ) -> io::Result<usize> {
         let mut controls = ArrayVec::<(Control<u16>, SocketAddrAny), MAX_MESSAGES>::new();
         let mut headers = ArrayVec::<libc::mmsghdr, MAX_MESSAGES>::new();
-        for message in messages.iter().take(MAX_MESSAGES) {
+        for message in messages {
             // SAFETY: these are C structs of integers and pointers, for which zero is valid.
             let (mut control, mut header): (Control<u16>, libc::mmsghdr) =
                 unsafe { std::mem::zeroed() };
@@ -165,7 +198,7 @@ impl Socket {
             control.header.cmsg_len = (size_of::<libc::cmsghdr>() + size_of::<u16>()) as _;
             control.value = message.segment.unwrap_or(0);
             controls.push((control, self.target(message.to)));
-            header.msg_hdr.msg_iov = message.parts.as_ptr().cast_mut().cast();
+            header.msg_hdr.msg_iov = parts[message.parts.clone()].as_ptr().cast_mut().cast();
             header.msg_hdr.msg_iovlen = message.parts.len() as _;
             headers.push(header);
         }
@@ -182,7 +215,7 @@ impl Socket {
         let sent = unsafe {
             libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0)
         };
-        usize::try_from(sent).map_err(|_| io::Error::last_os_error())
+        usize::try_from(sent).map(|sent| sent.max(1)).map_err(|_| io::Error::last_os_error())
     }
 
     /// Passes on the datagrams of one message, or with `many` of a batch. Returns how many.
@@ -231,9 +264,9 @@ impl Socket {
         for (slot, header) in headers.iter().enumerate().take(received.max(0) as usize) {
             let (_, control, name) = &slots[slot];
             let bytes = inbox.0.bytes(slot * SLOT, SLOT.min(header.msg_len as usize));
-            let is_train = (control.header.cmsg_level, control.header.cmsg_type)
+            let is_gro_batch = (control.header.cmsg_level, control.header.cmsg_type)
                 == (libc::SOL_UDP, libc::UDP_GRO);
-            let segment = if is_train { control.value as usize } else { SLOT };
+            let segment = if is_gro_batch { control.value as usize } else { SLOT };
             // SAFETY: the kernel has written an IPv4 or IPv6 address of this length.
             let from =
                 unsafe { SocketAddrAny::read(name.as_ptr().cast(), header.msg_hdr.msg_namelen) };

@@ -1,4 +1,4 @@
-//! The endpoint: checking what the program asks for, and queueing it for the fabric.
+//! The endpoint: checking what the program asks for, and queueing it for the driver.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -14,22 +14,20 @@ use crate::memory::Buffer;
 use crate::names::FabricKind;
 use crate::topology::{place, shared_subnet};
 use crate::transport::net::driver::raw::{
-    Address, Buffers, Completion, DEPTH, Destination, Facts, Fault, MAX_INJECT, MAX_PARTS,
-    Outgoing, Queues, Raw, Refused,
+    Address, Buffers, Completion, Destination, Facts, Fault, MAX_INJECT, MAX_PARTS, Raw, Refused,
+    Report, Requests,
 };
 use crate::transport::net::driver::{self, OpenParameters};
 
 /// A queue of sends and one of receives, each of 256.
 pub struct Endpoint {
-    // The fabric comes first, so that it lets go of the buffers before they are dropped.
-    fabric: Box<dyn Raw>,
-    queues: Queues,
+    // The driver comes first, so that it lets go of the buffers before they are dropped.
+    driver: Box<dyn Raw>,
+    requests: Requests,
     facts: Facts,
     table: HashMap<Address, Destination>,
     /// The longest payload, by destination.
     limits: Vec<usize>,
-    /// Receives that have not been polled.
-    receives: usize,
     number: u32,
     is_quiet: bool,
     counters: Counters,
@@ -41,15 +39,14 @@ impl Endpoint {
     pub fn open(config: &Config, options: Options) -> Result<Endpoint> {
         static NUMBERS: AtomicU32 = AtomicU32::new(0);
         let counters = Counters::new();
-        let fabric = open_fabric(config, &options, &counters)?;
-        let facts = fabric.facts();
+        let driver = open_driver(config, &options, &counters)?;
+        let facts = driver.facts();
         Ok(Endpoint {
-            fabric,
-            queues: Queues::new(if options.has_prefix { facts.header } else { 0 }),
+            driver,
+            requests: Requests::new(if options.has_prefix { facts.header } else { 0 }),
             facts,
             table: HashMap::new(),
             limits: Vec::new(),
-            receives: 0,
             number: NUMBERS.fetch_add(1, Relaxed),
             is_quiet: options.is_quiet,
             counters,
@@ -69,7 +66,7 @@ impl Endpoint {
     /// In prefix mode, the bytes in front of each payload: 42 on XDP for the Ethernet, IPv4 and UDP
     /// headers, 40 on verbs for the GRH, and none on UDP. Otherwise 0.
     pub fn prefix(&self) -> usize {
-        self.queues.prefix
+        self.requests.prefix
     }
 
     /// The longest payload that this end carries. The way to a destination may take less.
@@ -78,6 +75,7 @@ impl Endpoint {
     }
 
     /// The longest payload for a destination. `None` if that is another endpoint's.
+    #[inline]
     pub fn max_payload_to(&self, to: Destination) -> Option<usize> {
         self.limits.get(to.index as usize).copied().filter(|_| to.endpoint == self.number)
     }
@@ -97,10 +95,10 @@ impl Endpoint {
             address: address.to_string().into(),
             reason: reason.into(),
         };
-        let (limit, origins) = self.fabric.insert(&address.0).map_err(unreachable)?;
+        let (limit, origins) = self.driver.insert(&address.0).map_err(unreachable)?;
         let destination = Destination { index: self.limits.len() as u32, endpoint: self.number };
         self.limits.push(limit);
-        self.queues.sources.extend(origins.into_iter().map(|origin| (origin, destination)));
+        self.requests.add_sources(origins, destination);
         self.table.insert(address.clone(), destination);
         Ok(destination)
     }
@@ -110,25 +108,24 @@ impl Endpoint {
     /// On XDP, up to 512 of them are frames, which alone need no copy. A receive hands such a one
     /// back at another address, and what follows the payload is then left from earlier packets.
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
-        self.fabric.alloc(len, self.queues.prefix).map_or_else(|| Buffer::zeroed(len), Ok)
+        self.driver.alloc(len, self.requests.prefix).map_or_else(|| Buffer::zeroed(len), Ok)
     }
 
     /// How many more sends and injects fit. A send holds its place until it has been polled, or has
     /// left if it gives no completion.
     #[inline]
     pub fn send_room(&self) -> usize {
-        DEPTH
-            - (self.queues.sends.len() + self.queues.receives.len() + self.queues.done.len()
-                - self.receives)
+        self.requests.sends.room()
     }
 
     /// How many more receives fit. One holds its place until it has been polled.
     #[inline]
     pub fn receive_room(&self) -> usize {
-        DEPTH - self.receives
+        self.requests.receives.room()
     }
 
     /// Sends the first `len` bytes of the buffers, after any prefix.
+    #[inline]
     pub fn send(
         &mut self,
         to: Destination,
@@ -136,31 +133,21 @@ impl Endpoint {
         len: usize,
         work: impl Into<Work>,
     ) -> Result<(), Refused> {
-        let (mut buffers, work, is_short) = (buffers.into(), work.into(), len <= MAX_INJECT);
+        let (buffers, work) = (buffers.into(), work.into());
         let checked =
             self.check_send(to, len, usize::MAX).and_then(|()| self.check_buffers(&buffers, len));
-        if let Err(fault) = checked
-            .and_then(|()| self.fabric.admit(if is_short { &mut [] } else { &mut buffers }, false))
-        {
+        if let Err(fault) = checked {
             return Err(Refused { fault, buffers });
         }
-        let copy = is_short.then(|| {
-            let mut copy = arrayvec::ArrayVec::new();
-            buffers
-                .pieces(self.queues.prefix, len)
-                .for_each(|(_, piece)| _ = copy.try_extend_from_slice(piece));
-            copy
-        });
-        let (context, is_reported) = (work.context, work.is_reported.unwrap_or(!self.is_quiet));
-        self.queues.sends.push_back(Outgoing {
-            to,
-            len,
-            copy,
-            buffers: Some(buffers),
-            context,
-            is_reported,
-            result: None,
-        });
+        let is_reported = work.is_reported.unwrap_or(!self.is_quiet);
+        let report = if is_reported { Report::Always } else { Report::OnFailure };
+        let (slot, send) = self.requests.sends.start(buffers, work.context);
+        (send.peer, send.len, send.report) = (Some(to), len, report);
+        if !send.is_short()
+            && let Err(fault) = self.driver.admit(slot, &mut send.buffers, false)
+        {
+            return Err(Refused { fault, buffers: self.requests.sends.withdraw() });
+        }
         self.ring_unless(work.more_follows);
         Ok(())
     }
@@ -172,53 +159,51 @@ impl Endpoint {
         bytes: &[u8],
         work: impl Into<Work>,
     ) -> Result<(), Fault> {
-        let payload = bytes.get(self.queues.prefix..).ok_or(Fault::TooShort)?;
-        self.check_send(to, payload.len(), MAX_INJECT)?;
-        self.fabric.admit(&mut [], false)?;
-        let (len, copy) = (payload.len(), payload.try_into().ok());
-        self.queues.sends.push_back(Outgoing {
-            to,
-            len,
-            copy,
-            buffers: None,
-            context: 0,
-            is_reported: false,
-            result: None,
-        });
+        let prefix = self.requests.prefix;
+        let len = bytes.len().checked_sub(prefix).ok_or(Fault::TooShort)?;
+        self.check_send(to, len, MAX_INJECT)?;
+        self.check_driver()?;
+        let mut buffers = self.requests.inject_buffers.pop().ok_or(Fault::Full)?;
+        buffers[0][prefix..bytes.len()].copy_from_slice(&bytes[prefix..]);
+        let (_, send) = self.requests.sends.start(buffers, 0);
+        (send.peer, send.len, send.report) = (Some(to), len, Report::Never);
         self.ring_unless(work.into().more_follows);
         Ok(())
     }
 
     /// Posts buffers for one datagram from anyone. Receives are used in the order they were posted,
     /// and a datagram that finds none may be lost.
+    #[inline]
     pub fn receive(
         &mut self,
         buffers: impl Into<Buffers>,
         work: impl Into<Work>,
     ) -> Result<(), Refused> {
-        let (mut buffers, work) = (buffers.into(), work.into());
+        let (buffers, work) = (buffers.into(), work.into());
         let checked = if self.receive_room() == 0 {
             Err(Fault::Full)
         } else {
             self.check_buffers(&buffers, 0)
         };
-        if let Err(fault) = checked.and_then(|()| self.fabric.admit(&mut buffers, true)) {
+        if let Err(fault) = checked {
             return Err(Refused { fault, buffers });
         }
-        self.queues.receives.push_back((buffers, work.context));
-        self.receives += 1;
+        let (slot, receive) = self.requests.receives.start(buffers, work.context);
+        if let Err(fault) = self.driver.admit(slot, &mut receive.buffers, true) {
+            return Err(Refused { fault, buffers: self.requests.receives.withdraw() });
+        }
         self.ring_unless(work.more_follows);
         Ok(())
     }
 
     /// Rings any doorbell that was put off, and returns the next completion if there is one.
+    #[inline]
     pub fn poll(&mut self) -> Option<Completion> {
         self.ring_unless(false);
-        if self.queues.done.is_empty() {
-            self.fabric.poll(&mut self.queues);
-            self.queues.retire_sends();
+        if !self.requests.has_completions() {
+            self.driver.poll(&mut self.requests);
         }
-        self.queues.done.pop_front().inspect(|done| self.receives -= usize::from(done.is_receive))
+        self.requests.next_completion()
     }
 
     #[inline]
@@ -233,7 +218,7 @@ impl Endpoint {
 
     #[inline]
     fn check_buffers(&self, buffers: &Buffers, len: usize) -> Result<(), Fault> {
-        let prefix = self.queues.prefix;
+        let prefix = self.requests.prefix;
         if buffers.len() > MAX_PARTS {
             Err(Fault::TooManyParts)
         } else if buffers.first().map_or(0, |first| first.len()) < prefix
@@ -241,16 +226,20 @@ impl Endpoint {
         {
             Err(Fault::TooShort)
         } else {
-            Ok(())
+            self.check_driver()
         }
     }
 
     #[inline]
+    fn check_driver(&self) -> Result<(), Fault> {
+        if self.requests.is_broken { Err(Fault::Broken) } else { Ok(()) }
+    }
+
+    #[inline]
     fn ring_unless(&mut self, more_follows: bool) {
-        let Queues { sends, receives, sends_posted, receives_posted, .. } = &self.queues;
-        if !more_follows && (*sends_posted < sends.len() || *receives_posted < receives.len()) {
-            self.fabric.ring_doorbell(&mut self.queues);
-            self.queues.retire_sends();
+        let Requests { sends, receives, .. } = &self.requests;
+        if !more_follows && (sends.has_unposted() || receives.has_unposted()) {
+            self.driver.ring_doorbell(&mut self.requests);
         }
     }
 }
@@ -262,7 +251,7 @@ impl fmt::Debug for Endpoint {
 }
 
 /// It takes the port that a lone core would, with the CPUs that this thread has.
-fn open_fabric(config: &Config, options: &Options, counters: &Counters) -> Result<Box<dyn Raw>> {
+fn open_driver(config: &Config, options: &Options, counters: &Counters) -> Result<Box<dyn Raw>> {
     let (config, settings) = (config.clone().cores(1), config.parse()?);
     let survey = Survey::of_this_host(&settings)?;
     survey.check_devices(
@@ -273,7 +262,7 @@ fn open_fabric(config: &Config, options: &Options, counters: &Counters) -> Resul
     let place =
         place(&survey.machine, &[&demand], 0, shared_subnet([("", &demand)]).as_deref()).pop();
     let port = place.as_ref().and_then(|place| place.port.as_ref());
-    let wishes = OpenParameters {
+    let parameters = OpenParameters {
         port: port
             .map(|port| (port.device.as_str(), port.number))
             .ok_or_else(|| survey.why_no_port()),
@@ -296,14 +285,12 @@ fn open_fabric(config: &Config, options: &Options, counters: &Counters) -> Resul
         None => None,
     };
     let allows = |kind: FabricKind| settings.fabrics.allows(&[kind.name()]);
-    let opened = match &wishes.port {
+    let opened = match &parameters.port {
         #[cfg(feature = "verbs")]
-        Ok(port) if !(allows(FabricKind::Udp) && (wishes.wants_xdp || bind.is_some())) => {
-            driver::verbs::raw::open(*port, &wishes, |registrar| {
-                crate::memory::registration::cache_for(&config, registrar, counters)
-            })
+        Ok(port) if !(allows(FabricKind::Udp) && (parameters.wants_xdp || bind.is_some())) => {
+            driver::verbs::raw::open(*port, &parameters, &config)
         }
-        _ if allows(FabricKind::Udp) => driver::udp::raw::open(bind, &wishes),
+        _ if allows(FabricKind::Udp) => driver::udp::raw::open(bind, &parameters),
         Err(reason) if allows(FabricKind::Verbs) => Err(format!("cannot use verbs: {reason}")),
         _ => {
             return Err(Error::setting(

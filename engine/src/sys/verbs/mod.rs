@@ -12,7 +12,7 @@ use std::ptr::NonNull;
 
 pub(crate) use device::Device;
 pub(crate) use domain::{AddressHandle, Domain, Registration};
-pub(crate) use queue_pair::QueuePair;
+pub(crate) use queue_pair::{Capacity, QueuePair};
 
 /// For calls that return null and set `errno`.
 fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
@@ -20,6 +20,7 @@ fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
 }
 
 /// For calls that return an error number, or −1 and set `errno`.
+#[inline(always)]
 fn checked(status: i32) -> io::Result<()> {
     match status {
         0 => Ok(()),

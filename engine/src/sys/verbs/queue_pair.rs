@@ -59,7 +59,21 @@ impl Drop for CompletionQueue {
     }
 }
 
+/// What one queue holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Capacity {
+    pub requests: usize,
+    /// The most in one request.
+    pub pieces: usize,
+}
+
+type Post<R> = unsafe extern "C" fn(*mut ffi::ibv_qp, *mut R, *mut *mut R) -> i32;
+
 pub(crate) struct QueuePair {
+    // The provider's functions, which the context has behind three more pointers.
+    post_send: Post<ffi::ibv_send_wr>,
+    post_recv: Post<ffi::ibv_recv_wr>,
+    poll_cq: unsafe extern "C" fn(*mut ffi::ibv_cq, i32, *mut ffi::ibv_wc) -> i32,
     qp: NonNull<ffi::ibv_qp>,
     completions: CompletionQueue,
     _thread_domain: Option<ThreadDomain>,
@@ -75,15 +89,20 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// For sends and for receives: how many, and the most pieces in each.
-    pub fn new(
-        domain: &Arc<Domain>,
-        [sends, max_send_sge]: [u32; 2],
-        [receives, max_recv_sge]: [u32; 2],
-    ) -> io::Result<QueuePair> {
+    pub fn new(domain: &Arc<Domain>, sends: Capacity, receives: Capacity) -> io::Result<QueuePair> {
         let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
+        // SAFETY: the context is open, and its table never changes.
+        let ffi::ibv_context_ops {
+            post_send: Some(post_send),
+            post_recv: Some(post_recv),
+            poll_cq: Some(poll_cq),
+            ..
+        } = (unsafe { (*context).ops })
+        else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
         // An overrun is fatal, so there is room for every work request to complete at once.
-        let entries = (sends + receives) as i32;
+        let entries = (sends.requests + receives.requests) as i32;
         let channel = Channel::new(domain)?;
         // SAFETY: the context and the channel are live, and the queue needs no user pointer.
         let cq = made(unsafe {
@@ -91,7 +110,7 @@ impl QueuePair {
         })?;
         let completions = CompletionQueue { cq, channel };
         let limits = domain.device.limits()?;
-        if i64::from(max_send_sge.max(max_recv_sge)) > limits.max_sge.into() {
+        if sends.pieces.max(receives.pieces) as i32 > limits.max_sge {
             let most = limits.max_sge;
             return Err(io::Error::other(format!("the device gathers only {most} pieces")));
         }
@@ -105,10 +124,10 @@ impl QueuePair {
                 recv_cq: cq.as_ptr(),
                 qp_type: ffi::ibv_qp_type::IBV_QPT_UD,
                 cap: ffi::ibv_qp_cap {
-                    max_send_wr: sends,
-                    max_recv_wr: receives,
-                    max_send_sge,
-                    max_recv_sge,
+                    max_send_wr: sends.requests as u32,
+                    max_recv_wr: receives.requests as u32,
+                    max_send_sge: sends.pieces as u32,
+                    max_recv_sge: receives.pieces as u32,
                     max_inline_data,
                 },
                 ..Default::default()
@@ -121,6 +140,9 @@ impl QueuePair {
                     let max_inline = attributes.cap.max_inline_data as usize;
                     let _thread_domain = thread_domain;
                     return Ok(QueuePair {
+                        post_send,
+                        post_recv,
+                        poll_cq,
                         qp,
                         completions,
                         _thread_domain,
@@ -179,12 +201,6 @@ impl QueuePair {
         Ok(())
     }
 
-    #[inline]
-    fn operations(&self) -> &ffi::ibv_context_ops {
-        // SAFETY: the context is open while `self` lives, and its table never changes.
-        unsafe { &(*self.completions.channel.domain.device.context.as_ptr()).ops }
-    }
-
     /// Posts a chain of sends with one doorbell. After an error, some may have been posted.
     ///
     /// # Safety
@@ -192,9 +208,8 @@ impl QueuePair {
     /// is not inline, stays valid until the send completes or the queue pair is reset or dropped.
     #[inline]
     pub unsafe fn post_sends(&mut self, chain: *mut ffi::ibv_send_wr) -> io::Result<()> {
-        let post = self.operations().post_send.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue pair is live, and the caller answers for the chain.
-        checked(unsafe { post(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
+        checked(unsafe { (self.post_send)(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
     }
 
     /// Posts a chain of receives. After an error, some may have been posted.
@@ -204,19 +219,19 @@ impl QueuePair {
     /// completes or the queue pair is reset or dropped.
     #[inline]
     pub unsafe fn post_receives(&mut self, chain: *mut ffi::ibv_recv_wr) -> io::Result<()> {
-        let post = self.operations().post_recv.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue pair is live, and the caller answers for the chain.
-        checked(unsafe { post(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
+        checked(unsafe { (self.post_recv)(self.qp.as_ptr(), chain, &mut std::ptr::null_mut()) })
     }
 
     /// Fills the front of `into`, and returns how much of it.
     #[inline]
     pub fn poll(&mut self, into: &mut [ffi::ibv_wc]) -> io::Result<usize> {
-        let poll = self.operations().poll_cq.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the queue is live, and there is room for as many completions as are asked for.
-        let count =
-            unsafe { poll(self.completions.cq.as_ptr(), into.len() as i32, into.as_mut_ptr()) };
-        Ok(usize::try_from(count).map_err(|_| io::ErrorKind::InvalidData)?)
+        let count = unsafe {
+            (self.poll_cq)(self.completions.cq.as_ptr(), into.len() as i32, into.as_mut_ptr())
+        };
+        let count = usize::try_from(count).ok().filter(|&count| count <= into.len());
+        Ok(count.ok_or(io::ErrorKind::InvalidData)?)
     }
 
     /// Readable once something has completed after [`QueuePair::arm`].
@@ -226,7 +241,9 @@ impl QueuePair {
 
     /// What has completed before this is not reported, so a poll must follow.
     pub fn arm(&mut self) -> io::Result<()> {
-        let notify = self.operations().req_notify_cq.ok_or(io::ErrorKind::Unsupported)?;
+        let context = self.completions.channel.domain.device.context.as_ptr();
+        // SAFETY: the context is open while `self` lives.
+        let notify = unsafe { (*context).ops.req_notify_cq }.ok_or(io::ErrorKind::Unsupported)?;
         let (mut cq, mut user) = (self.completions.cq.as_ptr(), std::ptr::null_mut());
         // SAFETY: the channel and its one queue are live, the channel does not block, and each
         // event that is taken is acknowledged once.

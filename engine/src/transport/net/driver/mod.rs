@@ -10,6 +10,9 @@ pub(crate) mod raw;
 #[cfg(test)]
 #[allow(unsafe_code)]
 pub(crate) mod simulated;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests;
 #[allow(unsafe_code)]
 pub(crate) mod udp;
 #[cfg(feature = "verbs")]
@@ -34,12 +37,12 @@ use crate::memory::{Block, Pool};
 use crate::names::FabricKind;
 use crate::wire::datagram::HEADER;
 
-/// The most completions, or records of one ring, that a turn of the loop takes.
+/// The most completions, or records of one ring, that one pass of the progress loop takes.
 pub(crate) const BATCH: usize = 40;
-/// The longest header that [`Driver::stage`] is given: a greeting, or an ack with its bitmap.
+/// The longest header that [`Driver::stage`] is given: a handshake, or an ack with its bitmap.
 pub(crate) const MAX_HEADER: usize = 64;
 
-/// A fabric's number for the way to one peer.
+/// A driver's number for the path to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path(pub u32);
 
@@ -77,7 +80,7 @@ pub(crate) trait Driver: Send {
     /// The places that this end can reach. It can talk to an end that shares one.
     fn reach(&self) -> Vec<String>;
 
-    /// Lets other hosts reach a fabric that was opened for this one alone. True if that has changed
+    /// Lets other hosts reach a driver that was opened for this one alone. True if that has changed
     /// its address and descriptors.
     fn face_outward(&mut self) -> std::io::Result<bool> {
         Ok(false)
@@ -87,7 +90,7 @@ pub(crate) trait Driver: Send {
     /// us that way too.
     fn on_heard(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
 
-    /// Starts to find the way to a peer, or says why there can be none.
+    /// Starts to find a path to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
 
     /// Frees a path. Nothing for it is staged.
@@ -99,7 +102,7 @@ pub(crate) trait Driver: Send {
     /// The memory that bodies are sent from.
     fn pool(&mut self) -> &mut Pool;
 
-    /// There is one if bodies may end in a tail of registered memory.
+    /// There is one if bodies may end in registered bytes of the program's, for a zero-copy send.
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
         None
     }
@@ -136,7 +139,7 @@ pub(crate) trait Driver: Send {
         Vec::new()
     }
 
-    /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the fabric
+    /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the driver
     /// has to be polled whatever its descriptor says.
     fn arm(&mut self) -> bool {
         false
@@ -157,7 +160,7 @@ pub(crate) trait Driver: Send {
     }
 }
 
-/// What a core asks for when it opens a network fabric.
+/// What a core asks for when it opens a driver.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "some of it is for verbs"))]
 pub(crate) struct OpenParameters<'a> {
@@ -181,15 +184,15 @@ pub(crate) struct OpenParameters<'a> {
     pub counters: &'a Counters,
 }
 
-/// A fabric, or why it is not supported here, or else a real error.
+/// A driver, or why it is not supported here, or else a real error.
 pub(crate) type Opened = Result<Result<Box<dyn Driver>, String>, String>;
 
-pub(crate) fn open(kind: FabricKind, wishes: &OpenParameters<'_>) -> Opened {
-    match (kind, &wishes.port) {
-        (FabricKind::Udp, _) => udp::open(wishes),
+pub(crate) fn open(kind: FabricKind, parameters: &OpenParameters<'_>) -> Opened {
+    match (kind, &parameters.port) {
+        (FabricKind::Udp, _) => udp::open(parameters),
         (_, Err(reason)) => Ok(Err(reason.clone())),
         #[cfg(feature = "verbs")]
-        (FabricKind::Verbs, Ok(port)) => verbs::open(*port, wishes).map(Ok),
+        (FabricKind::Verbs, Ok(port)) => verbs::open(*port, parameters).map(Ok),
         _ => Ok(Err("it is no network fabric".into())),
     }
 }

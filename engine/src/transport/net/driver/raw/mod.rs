@@ -1,14 +1,13 @@
-//! What a raw endpoint and its fabric share: the queues of sends and receives, which end in order.
+//! What a raw endpoint and its driver share: the requests, and the interface between them.
 
+mod requests;
 mod types;
 
-use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-
-use arrayvec::ArrayVec;
 
 use crate::memory::Buffer;
 use crate::names::FabricKind;
+pub(crate) use requests::{Report, Request, Requests, Slot};
 pub use types::{Address, Buffers, Completion, Destination, Fault, Refused};
 pub(crate) use types::{Place, plain};
 
@@ -19,99 +18,26 @@ pub const MAX_INJECT: usize = 256;
 /// The sends, and as many receives, that an endpoint holds until they have been polled.
 pub(crate) const DEPTH: usize = 256;
 
-/// Who sent a datagram.
+/// Who sent a datagram, as numbers that are quick to compare.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-#[cfg_attr(not(feature = "verbs"), allow(dead_code))]
-pub(crate) enum Origin {
-    Ip(SocketAddr),
-    /// With a queue pair's number.
-    Gid([u8; 16], u32),
-    Lid(u16, u32),
+pub(crate) struct Origin {
+    /// An IPv6 address, a GID or a LID.
+    pub address: u128,
+    /// A UDP port with its scope, or a queue pair.
+    pub port: u64,
 }
 
-pub(crate) struct Outgoing {
-    pub to: Destination,
-    pub len: usize,
-    /// The payload, if it is short.
-    pub copy: Option<ArrayVec<u8, MAX_INJECT>>,
-    /// `None` for an inject.
-    pub buffers: Option<Buffers>,
-    pub context: u64,
-    pub is_reported: bool,
-    /// The fabric sets it once it needs the buffers no more.
-    pub result: Option<Result<(), Fault>>,
-}
+impl Origin {
+    /// No destination has it.
+    pub const UNKNOWN: Origin = Origin { address: 0, port: u64::MAX };
 
-impl Outgoing {
-    /// The payload, with the number of the buffer that each piece is in.
-    pub fn pieces(&self, prefix: usize) -> impl Iterator<Item = (usize, &[u8])> {
-        let copy = self.copy.as_deref().filter(|copy| !copy.is_empty()).map(|copy| (0, copy));
-        let given = self.buffers.iter().filter(|_| self.copy.is_none());
-        copy.into_iter().chain(given.flat_map(move |buffers| buffers.pieces(prefix, self.len)))
-    }
-}
-
-pub(crate) struct Queues {
-    /// What the first buffer keeps free for the header. 0 outside prefix mode.
-    pub prefix: usize,
-    pub sends: VecDeque<Outgoing>,
-    /// With their contexts.
-    pub receives: VecDeque<(Buffers, u64)>,
-    /// How many, from the front, the fabric has been given.
-    pub sends_posted: usize,
-    pub receives_posted: usize,
-    pub done: VecDeque<Completion>,
-    pub sources: HashMap<Origin, Destination>,
-}
-
-impl Queues {
-    pub fn new(prefix: usize) -> Queues {
-        let (sends, receives) = (VecDeque::with_capacity(DEPTH), VecDeque::with_capacity(DEPTH));
-        let (done, sources) = (VecDeque::with_capacity(2 * DEPTH), HashMap::new());
-        Queues { prefix, sends, receives, sends_posted: 0, receives_posted: 0, done, sources }
-    }
-
-    /// Ends the oldest sends that have a result. One that failed is reported, asked for or not.
     #[inline]
-    pub fn retire_sends(&mut self) {
-        while let Some(result) = self.sends.front().and_then(|send| send.result)
-            && let Some(Outgoing { to, len, buffers, context, is_reported, .. }) =
-                self.sends.pop_front()
-        {
-            self.sends_posted -= 1;
-            if let Some(buffers) = buffers.filter(|_| is_reported || result.is_err()) {
-                let (peer, from) = (Some(to), None);
-                self.done.push_back(Completion {
-                    context,
-                    is_receive: false,
-                    result,
-                    len,
-                    peer,
-                    from,
-                    buffers,
-                });
-            }
-        }
-    }
-
-    /// Ends the oldest receive, which has had as much of a payload of `len` bytes as fits.
-    #[inline]
-    pub fn end_receive(&mut self, len: usize, origin: Option<Origin>) {
-        let Some((buffers, context)) = self.receives.pop_front() else { return };
-        self.receives_posted -= 1;
-        self.done.push_back(Completion {
-            context,
-            is_receive: true,
-            result: if self.prefix + len <= buffers.total() {
-                Ok(())
-            } else {
-                Err(Fault::Truncated)
-            },
-            len,
-            peer: origin.and_then(|origin| self.sources.get(&origin).copied()),
-            from: if let Some(Origin::Ip(from)) = origin { Some(from) } else { None },
-            buffers,
-        });
+    pub fn ip(from: SocketAddr) -> Origin {
+        let (ip, scope) = match from {
+            SocketAddr::V4(from) => (from.ip().to_ipv6_mapped(), 0),
+            SocketAddr::V6(from) => (*from.ip(), from.scope_id()),
+        };
+        Origin { address: ip.to_bits(), port: u64::from(scope) << 16 | u64::from(from.port()) }
     }
 }
 
@@ -123,7 +49,7 @@ pub(crate) struct Facts {
     pub max_payload: usize,
 }
 
-/// A fabric that sends from and receives into the program's buffers.
+/// A driver that sends from and receives into the program's buffers.
 pub(crate) trait Raw: Send {
     fn facts(&self) -> Facts;
 
@@ -134,14 +60,20 @@ pub(crate) trait Raw: Send {
     /// A buffer that it needs no copy for, if that takes a special one and there is such.
     fn alloc(&mut self, len: usize, prefix: usize) -> Option<Buffer>;
 
-    /// Comes just before a send or a receive is queued, with the buffers that are not copied.
-    fn admit(&mut self, _: &mut [Buffer], _is_receive: bool) -> Result<(), Fault> {
+    /// Comes as a receive, or a send that is not short, starts.
+    fn admit(&mut self, _: Slot, _: &mut Buffers, _is_receive: bool) -> Result<(), Fault> {
         Ok(())
     }
 
     /// Posts what has been queued, as far as there is room.
-    fn ring_doorbell(&mut self, queues: &mut Queues);
+    fn ring_doorbell(&mut self, requests: &mut Requests);
 
-    /// Gives sends their results, and ends receives.
-    fn poll(&mut self, queues: &mut Queues);
+    /// Ends the sends and receives that have completed.
+    fn poll(&mut self, requests: &mut Requests);
+
+    /// Makes the device's queues fail, as after an error in a work request.
+    #[cfg(all(test, feature = "verbs"))]
+    fn sabotage(&mut self) {
+        unimplemented!("only a verbs queue pair can fail");
+    }
 }

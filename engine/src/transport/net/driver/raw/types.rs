@@ -110,8 +110,12 @@ impl Buffers {
         }
     }
 
+    #[inline(always)]
     pub(crate) fn total(&self) -> usize {
-        self.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len()))
+        match &self.0 {
+            Shape::One(buffer) => buffer.len(),
+            Shape::List(list) => list.iter().fold(0, |sum, it| sum.saturating_add(it.len())),
+        }
     }
 
     /// The pieces of `len` bytes from `skip` on, none of them empty, each with its buffer's number.
@@ -128,6 +132,14 @@ impl Buffers {
         })
     }
 
+    /// Fills `into` with the bytes from `skip` on.
+    pub(crate) fn gather(&self, skip: usize, into: &mut [u8]) {
+        self.pieces(skip, into.len()).fold(0, |at, (_, piece)| {
+            into[at..][..piece.len()].copy_from_slice(piece);
+            at + piece.len()
+        });
+    }
+
     /// Writes as much of `bytes` as fits.
     pub(crate) fn scatter(&mut self, mut bytes: &[u8]) {
         for buffer in self.iter_mut() {
@@ -139,12 +151,14 @@ impl Buffers {
 }
 
 impl From<Buffer> for Buffers {
+    #[inline]
     fn from(buffer: Buffer) -> Buffers {
         Buffers(Shape::One(buffer))
     }
 }
 
 impl From<Vec<Buffer>> for Buffers {
+    #[inline]
     fn from(buffers: Vec<Buffer>) -> Buffers {
         Buffers(Shape::List(buffers))
     }
@@ -179,7 +193,7 @@ pub enum Fault {
     /// Poll, and try again.
     #[error("the queue is full")]
     Full,
-    /// The payload is longer than the way to its destination, or an inject, takes.
+    /// The payload is longer than the path to its destination, or an inject, takes.
     #[error("the payload is longer than the {most} bytes that fit")]
     #[non_exhaustive]
     Oversized {

@@ -27,15 +27,15 @@ use paths::{Address, MAX_ADDRESSES, Route};
 const SAFE_DATAGRAM: usize = 548;
 /// What a 9000-byte jumbo frame holds.
 const MAX_DATAGRAM: usize = 8972;
-/// A train of datagrams must fit in one IP packet before it is cut.
-const MAX_TRAIN: usize = 65_000;
+/// A GSO batch must fit in one IP packet before it is cut.
+const MAX_GSO_BYTES: usize = 65_000;
 const BLOCKS: usize = 512;
 const _: () = assert!(HEADER + HEAD <= MAX_HEADER);
 
 struct Staged {
     /// The path, and which of its candidates.
     to: (usize, usize),
-    /// Before a tail, the block holds only a frame's head, which is in here too.
+    /// Before zero-copy bytes, the block holds only a frame's head, which is in here too.
     header: ArrayVec<u8, MAX_HEADER>,
     body: Option<Loan>,
     len: usize,
@@ -69,12 +69,12 @@ struct Udp {
     counters: Counters,
 }
 
-pub(super) fn open(wishes: &OpenParameters<'_>) -> Opened {
+pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
     let interfaces = match try_interfaces() {
         Ok(interfaces) => interfaces,
         Err(reason) => return Ok(Err(reason)),
     };
-    let allowed = interfaces.iter().filter(|i| i.is_up && wishes.devices.allows(&[&i.name]));
+    let allowed = interfaces.iter().filter(|i| i.is_up && parameters.devices.allows(&[&i.name]));
     let outward = allowed.clone().filter(|i| i.is_outward());
     if allowed.clone().count() == 0 {
         let cause = if interfaces.iter().any(|i| i.is_up) {
@@ -84,48 +84,48 @@ pub(super) fn open(wishes: &OpenParameters<'_>) -> Opened {
         };
         return Ok(Err(format!("{cause} no network interface that is up")));
     }
-    let is_local = wishes.is_one_stack
-        && !wishes.wants_xdp
+    let is_local = parameters.is_one_stack
+        && !parameters.wants_xdp
         && interfaces.iter().any(|i| i.address.is_loopback());
     let build = || -> io::Result<Udp> {
-        let socket = Socket::open(is_local, wishes.steering.traffic_class)?;
+        let socket = Socket::open(is_local, parameters.steering.traffic_class)?;
         let ips: Vec<_> = outward
             .map(|i| i.address)
             .filter(|ip| socket.is_dual || ip.is_ipv4())
             .take(MAX_ADDRESSES)
             .collect();
         let (ips, withheld) = if is_local { (Vec::new(), ips) } else { (ips, Vec::new()) };
-        let max_datagram = MAX_DATAGRAM.min(wishes.max_datagram);
+        let max_datagram = MAX_DATAGRAM.min(parameters.max_datagram);
         Ok(Udp {
             own: Address {
                 stack: crate::sys::network_stack(),
                 ips,
                 port: socket.port()?,
-                takes_trains: !wishes.wants_xdp,
+                takes_gso: !parameters.wants_xdp,
             },
             xdp: None,
             withheld,
             socket,
-            inbox: Inbox::new(wishes.node)?,
-            pool: Pool::new(BLOCKS, max_datagram, wishes.node)?,
+            inbox: Inbox::new(parameters.node)?,
+            pool: Pool::new(BLOCKS, max_datagram, parameters.node)?,
             interfaces: interfaces.clone(),
             routes: Slab::new(),
             staged: Vec::with_capacity(MAX_MESSAGES),
             max_datagram,
             busy_polls: 0,
-            counters: wishes.counters.clone(),
+            counters: parameters.counters.clone(),
         })
     };
     match build() {
         Ok(mut udp) => {
-            if wishes.wants_xdp {
+            if parameters.wants_xdp {
                 let chosen =
                     xdp::choose(allowed).map_err(|why| format!("cannot use xdp: {why}"))?;
                 udp.xdp = Xdp::open(
                     chosen,
                     SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, udp.own.port),
                     0,
-                    wishes,
+                    parameters,
                 )?;
                 udp.max_datagram =
                     udp.xdp.iter().fold(udp.max_datagram, |most, xdp| most.min(xdp.max_datagram));
@@ -140,12 +140,12 @@ pub(super) fn open(wishes: &OpenParameters<'_>) -> Opened {
 }
 
 impl Udp {
-    /// The staged datagrams from `start` on that can go as one train: to one address, and all of
-    /// one length but for a shorter last one.
-    fn train(&self, start: usize) -> Range<usize> {
+    /// The staged datagrams from `start` on that can go as one GSO batch: to one address, and
+    /// all of one length but for a shorter last one.
+    fn gso_batch(&self, start: usize) -> Range<usize> {
         let first = &self.staged[start];
-        let most = if self.socket.can_segment && self.routes[first.to.0].takes_trains {
-            MAX_TRAIN / first.len
+        let most = if self.socket.can_segment && self.routes[first.to.0].takes_gso {
+            MAX_GSO_BYTES / first.len
         } else {
             1
         };
@@ -156,52 +156,41 @@ impl Udp {
         start..start + 1 + pairs.take_while(joins).count()
     }
 
-    /// Sends what is staged, if that is one short datagram.
-    #[inline]
-    fn send_lone(&self) -> Option<io::Result<()>> {
-        let [only @ Staged { to: (route, candidate), .. }] = &self.staged[..] else { return None };
-        let mut whole = ArrayVec::<u8, SAFE_DATAGRAM>::new();
-        for part in only.parts(&self.pool) {
-            whole.try_extend_from_slice(part).ok()?;
-        }
-        self.counters.bump(Counter::Doorbells);
-        Some(self.socket.send_one(&whole, self.routes[*route].candidates[*candidate]))
-    }
-
-    /// Sends from `start` on with one call. Returns the datagrams that have left, or else the first
-    /// message's datagrams and what went wrong with them.
-    fn send_from(&self, start: usize) -> Result<Range<usize>, (Range<usize>, io::Error)> {
-        let mut parts = ArrayVec::<IoSlice<'_>, { 2 * MAX_MESSAGES }>::new();
-        for staged in &self.staged {
-            parts.extend(staged.parts(&self.pool).map(IoSlice::new));
-        }
-        let mut messages = ArrayVec::<_, MAX_MESSAGES>::new();
+    /// Sends from `start` on with one call, and returns where that has got to.
+    fn send_from(&mut self, start: usize) -> usize {
+        let first = self.gso_batch(start);
         let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
-        let mut next = start;
-        while let Some(Staged { to: (route, candidate), len, .. }) = self.staged.get(next) {
-            let train = self.train(next);
-            let to = self.routes[*route].candidates[*candidate];
-            let segment = (train.len() > 1).then_some(*len as u16);
-            messages.push(Outgoing { to, parts: &parts[2 * train.start..2 * train.end], segment });
-            next = train.end;
-            ends.push(next);
-        }
+        let after =
+            |last: &Range<_>| (last.end < self.staged.len()).then(|| self.gso_batch(last.end));
+        let messages = std::iter::successors(Some(first.clone()), after).map(|batch| {
+            ends.push(batch.end);
+            let Staged { to: (route, candidate), len, .. } = self.staged[batch.start];
+            let segment = (batch.len() > 1).then_some(len as u16);
+            let parts = self.staged[batch].iter().flat_map(|staged| staged.parts(&self.pool));
+            Outgoing { to: self.routes[route].candidates[candidate], parts, segment }
+        });
+        let sent = self.socket.send(messages);
         self.counters.bump(Counter::Doorbells);
-        let sent = self.socket.send(&messages).map_err(|error| (start..ends[0], error))?;
-        Ok(start..ends[sent.max(1) - 1])
+        match sent {
+            Ok(count) => ends[count - 1],
+            Err(error) => {
+                self.on_send_error(self.staged[start].to.0, first.len(), error);
+                first.end
+            }
+        }
     }
 
     /// What cannot be sent is lost, and its link sends it again.
     #[cold]
-    fn on_send_error(&mut self, failed: &Range<usize>, error: io::Error) {
+    fn on_send_error(&mut self, route: usize, datagrams: usize, error: io::Error) {
         match error.raw_os_error() {
             Some(libc::EAGAIN | libc::ENOBUFS) => self.counters.bump(Counter::SendQueueFull),
             // The device cannot do the checksums that segmentation needs.
-            Some(libc::EIO | libc::EINVAL) if failed.len() > 1 => {
+            Some(libc::EIO | libc::EINVAL) if datagrams > 1 => {
                 tracing::info!("sending UDP without segmentation offload: {error}");
                 self.socket.can_segment = false;
             }
-            _ => self.routes[self.staged[failed.start].to.0].last_error = Some(error),
+            _ => self.routes[route].last_error = Some(error),
         }
     }
 }
@@ -297,24 +286,30 @@ impl Driver for Udp {
 
     fn ring_doorbell(&mut self) {
         let mut next = 0;
-        if let Some(sent) = self.send_lone() {
-            next = 1;
-            sent.unwrap_or_else(|error| self.on_send_error(&(0..1), error));
-        }
         while next < self.staged.len() {
-            next = self
-                .send_from(next)
-                .unwrap_or_else(|(failed, error)| {
-                    self.on_send_error(&failed, error);
-                    failed
-                })
-                .end;
+            next = self.send_from(next);
         }
         self.staged
             .drain(..)
             .filter_map(|staged| staged.body)
             .for_each(|loan| self.pool.end_loan(loan));
         self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
+    }
+
+    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
+        let route = path.0 as usize;
+        let Some(to) = self.routes[route].settled().filter(|_| self.xdp.is_none()) else {
+            let is_staged = self.stage(path, header, Some(body));
+            self.ring_doorbell();
+            return is_staged;
+        };
+        let parts = [header, self.pool.bytes(body), self.pool.tail_bytes(body)];
+        if let Err(error) = self.socket.send_one(&parts.map(IoSlice::new), to) {
+            self.on_send_error(route, 1, error);
+        }
+        self.counters.bump(Counter::Doorbells);
+        self.counters.bump(Counter::DatagramsSent);
+        true
     }
 
     fn arrivals(&self) -> Vec<BorrowedFd<'_>> {

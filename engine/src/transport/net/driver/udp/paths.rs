@@ -1,7 +1,7 @@
 //! Which of a peer's addresses reaches it.
 //!
 //! Each hello goes to one more of the peer's addresses than the last, and is answered where it came
-//! from. Anything but a hello shows that its way works in both directions, and settles the path.
+//! from. Anything but a hello shows that its route works in both directions, and settles the path.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -21,8 +21,8 @@ pub(super) struct Address {
     pub stack: String,
     pub ips: Vec<IpAddr>,
     pub port: u16,
-    /// A virtual link may hand a train to AF_XDP uncut, where it would pass for one datagram.
-    pub takes_trains: bool,
+    /// A virtual link may hand a GSO batch to AF_XDP uncut, where it would pass for one datagram.
+    pub takes_gso: bool,
 }
 
 pub(super) struct Route {
@@ -31,7 +31,7 @@ pub(super) struct Route {
     fan: usize,
     has_heard: bool,
     is_settled: bool,
-    pub takes_trains: bool,
+    pub takes_gso: bool,
     pub last_error: Option<io::Error>,
 }
 
@@ -58,7 +58,7 @@ impl Route {
             fan: 0,
             has_heard: false,
             is_settled: false,
-            takes_trains: theirs.takes_trains,
+            takes_gso: theirs.takes_gso,
             last_error: None,
         })
     }
@@ -99,15 +99,15 @@ impl Route {
     }
 
     pub fn describe(&self) -> String {
-        let way = |to: &SocketAddr| match route_to(*to) {
+        let describe = |to: &SocketAddr| match route_to(*to) {
             Ok((from, limit)) => format!("from {from} to {to}, up to {limit} bytes"),
             Err(error) => format!("to {to}: {error}"),
         };
-        let ways = self.candidates.iter().map(way).collect::<Vec<_>>().join("; ");
+        let routes = self.candidates.iter().map(describe).collect::<Vec<_>>().join("; ");
         match (&self.last_error, self.is_settled) {
-            (Some(error), _) => format!("UDP {ways}; the last error in sending was: {error}"),
-            (None, false) => format!("UDP {ways}; is a firewall in the way?"),
-            (None, true) => format!("UDP {ways}"),
+            (Some(error), _) => format!("UDP {routes}; the last error in sending was: {error}"),
+            (None, false) => format!("UDP {routes}; is a firewall in the way?"),
+            (None, true) => format!("UDP {routes}"),
         }
     }
 }
@@ -122,7 +122,7 @@ mod tests {
             stack: stack.into(),
             ips: ips.map(|ip| ip.parse().unwrap()).into(),
             port: 7000,
-            takes_trains: true,
+            takes_gso: true,
         };
         let (own, socket) = (address("a", ["10.1.0.1", "fd00::1"]), Socket::open(true, 0).unwrap());
         let samples = [&own, &address("b", ["10.1.0.2", "fd00::2"])].map(crate::wire::encode);

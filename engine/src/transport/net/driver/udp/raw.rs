@@ -1,6 +1,6 @@
 //! A raw endpoint on a UDP socket, with or without AF_XDP beside it.
 
-use std::io::{ErrorKind, IoSlice, IoSliceMut};
+use std::io::{ErrorKind, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use arrayvec::ArrayVec;
@@ -10,15 +10,15 @@ use crate::counters::{Counter, Counters};
 use crate::memory::Buffer;
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, interfaces};
-use crate::sys::udp::{Outgoing, Socket, route_to};
+use crate::sys::udp::{self, Outgoing, Socket, route_to};
 use crate::transport::net::driver::raw::{
-    Facts, Fault, MAX_PARTS, Origin, Place, Queues, Raw, plain,
+    Facts, Fault, MAX_PARTS, Origin, Place, Raw, Request, Requests, plain,
 };
 use crate::transport::net::driver::xdp::{self, Frames, HEADERS};
 use crate::transport::net::driver::{BATCH, OpenParameters};
 
 /// The most sends in one call, whose pieces are listed on the stack.
-const SENDS: usize = 16;
+const SENDS: usize = udp::MAX_PARTS / MAX_PARTS;
 
 struct RawUdp {
     socket: Socket,
@@ -32,12 +32,12 @@ struct RawUdp {
 /// Without an address it binds any port, on every address.
 pub(crate) fn open(
     bind: Option<SocketAddrV4>,
-    wishes: &OpenParameters<'_>,
+    parameters: &OpenParameters<'_>,
 ) -> Result<Box<dyn Raw>, String> {
     let (all, ip) =
         (interfaces(), bind.map(|bind| IpAddr::from(*bind.ip())).filter(|ip| !ip.is_unspecified()));
     let fits = |i: &&Interface| {
-        ip.map_or(i.is_outward() && wishes.devices.allows(&[&i.name]), |ip| i.address == ip)
+        ip.map_or(i.is_outward() && parameters.devices.allows(&[&i.name]), |ip| i.address == ip)
     };
     let failed = |error| {
         format!(
@@ -45,7 +45,7 @@ pub(crate) fn open(
             bind.map_or(String::new(), |at| format!(" at {at}"))
         )
     };
-    let socket = Socket::plain(bind, wishes.steering.traffic_class).map_err(failed)?;
+    let socket = Socket::plain(bind, parameters.steering.traffic_class).map_err(failed)?;
     let port = socket.port().map_err(failed)?;
     let likeliest = all
         .iter()
@@ -54,70 +54,54 @@ pub(crate) fn open(
         .min_by_key(|i| i.address.is_ipv6());
     let (mut ip, mut xdp) =
         (ip.or(likeliest.map(|i| i.address)).unwrap_or(Ipv4Addr::LOCALHOST.into()), None);
-    if wishes.wants_xdp {
+    if parameters.wants_xdp {
         let chosen =
             xdp::choose(all.iter().filter(fits)).map_err(|why| format!("cannot use xdp: {why}"))?;
         ip = chosen.0.address;
         xdp = Frames::open(
             chosen,
             SocketAddrV4::new(bind.map_or(Ipv4Addr::UNSPECIFIED, |at| *at.ip()), port),
-            wishes,
+            parameters,
         )?;
     }
     let max_payload =
-        xdp.as_ref().map_or(MAX_DATAGRAM, Frames::max_payload).min(wishes.max_datagram);
-    let (own, counters) = (SocketAddr::new(ip, port), wishes.counters.clone());
+        xdp.as_ref().map_or(MAX_DATAGRAM, Frames::max_payload).min(parameters.max_datagram);
+    let (own, counters) = (SocketAddr::new(ip, port), parameters.counters.clone());
     Ok(Box::new(RawUdp { socket, xdp, own, max_payload, destinations: Vec::new(), counters }))
 }
 
 impl RawUdp {
     /// Sends up to `most` with one call, and gives each a result. False if the socket has no room.
-    fn send(&self, queues: &mut Queues, most: usize) -> bool {
-        let sends = queues.sends.range(queues.sends_posted..).take(most);
-        let pieces = |send: &'_ _| {
-            crate::transport::net::driver::raw::Outgoing::pieces(send, queues.prefix).count()
-        };
-        let sent = {
-            let parts: ArrayVec<_, { SENDS * MAX_PARTS }> = sends
-                .clone()
-                .flat_map(|send| send.pieces(queues.prefix))
-                .map(|(_, piece)| IoSlice::new(piece))
-                .collect();
-            let (mut messages, mut rest) = (ArrayVec::<_, SENDS>::new(), &parts[..]);
-            for send in sends {
-                let own;
-                (own, rest) = rest.split_at(pieces(send));
-                messages.push(Outgoing {
-                    to: self.destinations[send.to.index as usize],
-                    parts: own,
-                    segment: None,
-                });
-            }
-            self.socket
-                .send(&messages)
-                .inspect_err(|error| tracing::debug!("cannot send a datagram: {error}"))
-        };
+    fn send(&self, requests: &mut Requests, most: usize) -> bool {
+        let unposted = requests.sends.posted..requests.sends.started;
+        let messages = unposted.clone().take(most).map(|number| {
+            let send = requests.sends.get(number);
+            let parts = send.buffers.pieces(requests.prefix, send.len).map(|(_, piece)| piece);
+            Outgoing { to: self.destinations[send.to()], parts, segment: None }
+        });
+        let sent = self
+            .socket
+            .send(messages)
+            .inspect_err(|error| tracing::debug!("cannot send a datagram: {error}"));
         self.counters.bump(Counter::Doorbells);
         if sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             self.counters.bump(Counter::SendQueueFull);
             return false;
         }
-        let (count, result) = sent.map_or((1, Err(Fault::Unsent)), |count| (count.max(1), Ok(())));
+        let (count, result) = sent.map_or((1, Err(Fault::Unsent)), |count| (count, Ok(())));
         self.counters.add(Counter::DatagramsSent, if result.is_ok() { count as u64 } else { 0 });
-        queues
-            .sends
-            .range_mut(queues.sends_posted..)
+        unposted
             .take(count)
-            .for_each(|send| send.result = Some(result));
-        queues.sends_posted += count;
+            .for_each(|number| requests.sends.get_mut(number).1.result = Some(result));
+        requests.sends.posted += count;
         true
     }
 }
 
 /// Receives one datagram straight into the oldest receive. False if there is none of either.
-fn receive(socket: &Socket, own: SocketAddr, queues: &mut Queues, counters: &Counters) -> bool {
-    let Some((buffers, _)) = queues.receives.front_mut() else { return false };
-    let mut skip = queues.prefix;
+fn receive(socket: &Socket, own: SocketAddr, requests: &mut Requests, counters: &Counters) -> bool {
+    let Some((_, Request { buffers, .. })) = requests.receives.oldest() else { return false };
+    let mut skip = requests.prefix;
     let mut parts: ArrayVec<_, MAX_PARTS> = buffers
         .iter_mut()
         .map(|buffer| IoSliceMut::new(&mut buffer[std::mem::take(&mut skip)..]))
@@ -125,11 +109,11 @@ fn receive(socket: &Socket, own: SocketAddr, queues: &mut Queues, counters: &Cou
     let Some((len, from)) = socket.receive_into(&mut parts) else { return false };
     drop(parts);
     let from = from.map(plain);
-    if queues.prefix > 0 {
+    if requests.prefix > 0 {
         buffers[0][..HEADERS].copy_from_slice(&xdp::headers_of(from, own, len));
     }
     counters.bump(Counter::DatagramsReceived);
-    queues.end_receive(len, from.map(Origin::Ip));
+    requests.end_receive_from(len, from);
     true
 }
 
@@ -149,22 +133,23 @@ impl Raw for RawUdp {
         }
         let (_, most) = route_to(to).map_err(|error| error.to_string())?;
         self.destinations.push(to);
-        Ok((most.min(self.max_payload), vec![Origin::Ip(to)]))
+        Ok((most.min(self.max_payload), vec![Origin::ip(to)]))
     }
 
     fn alloc(&mut self, len: usize, prefix: usize) -> Option<Buffer> {
         self.xdp.as_mut()?.alloc(len, prefix)
     }
 
-    fn ring_doorbell(&mut self, queues: &mut Queues) {
-        queues.receives_posted = queues.receives.len();
-        while let Some(send) = queues.sends.get_mut(queues.sends_posted) {
-            let to = self.destinations[send.to.index as usize];
-            let had_room = match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, queues.prefix)) {
-                None => self.send(queues, SENDS),
-                Some(None) => self.send(queues, 1),
+    fn ring_doorbell(&mut self, requests: &mut Requests) {
+        requests.receives.posted = requests.receives.started;
+        while requests.sends.has_unposted() {
+            let (_, send) = requests.sends.get_mut(requests.sends.posted);
+            let to = self.destinations[send.to()];
+            let had_room = match self.xdp.as_mut().map(|xdp| xdp.stage(to, send, requests.prefix)) {
+                None => self.send(requests, SENDS),
+                Some(None) => self.send(requests, 1),
                 Some(Some(is_staged)) => {
-                    queues.sends_posted += usize::from(is_staged);
+                    requests.sends.posted += usize::from(is_staged);
                     is_staged
                 }
             };
@@ -173,15 +158,18 @@ impl Raw for RawUdp {
             }
         }
         self.xdp.iter_mut().for_each(Frames::ring_doorbell);
+        requests.end_finished_sends();
     }
 
-    fn poll(&mut self, queues: &mut Queues) {
+    fn poll(&mut self, requests: &mut Requests) {
         let RawUdp { socket, own, counters, .. } = self;
         // A second call would mostly find nothing, and hold up the first datagram.
-        let through = |queues: &mut Queues| usize::from(receive(socket, *own, queues, counters));
+        let through =
+            |requests: &mut Requests| usize::from(receive(socket, *own, requests, counters));
         match &mut self.xdp {
-            Some(xdp) => xdp.poll(queues, BATCH, through),
-            None => _ = through(queues),
+            Some(xdp) => xdp.poll(requests, BATCH, through),
+            None => _ = through(requests),
         }
+        requests.end_finished_sends();
     }
 }

@@ -1,4 +1,4 @@
-//! A port's address, and the ways from one to another.
+//! A port's address, and the routes from one to another.
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -99,6 +99,12 @@ pub(super) struct Address {
     pub q_key: u32,
 }
 
+impl Address {
+    pub fn decode(bytes: &[u8]) -> Result<Address, String> {
+        postcard::from_bytes(bytes).map_err(|why| format!("its verbs address is malformed: {why}"))
+    }
+}
+
 /// One way from a port to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Route {
@@ -132,7 +138,7 @@ impl Route {
 }
 
 impl PortAddress {
-    /// The ways to `other`, best first: by kind of GID, and then by how much of the two addresses
+    /// The routes to `other`, best first: by kind of GID, and then by how much of the two addresses
     /// is the same, which puts a shared subnet ahead.
     pub fn routes_to(
         &self,

@@ -14,6 +14,7 @@ use crate::transport::net::driver::MAX_HEADER;
 pub(super) const GRH: usize = 40;
 /// Places the datagram, which follows the GRH, on a cache line.
 const LEAD: usize = 64;
+/// A power of two, so that the numbers of sends may wrap.
 pub(super) const SEND_SLOTS: usize = 256;
 /// The receive ring holds two full windows, if the limit allows. The pool has as many blocks.
 const MAX_DEPTH: usize = 512;
@@ -40,27 +41,25 @@ impl Memory {
         mtu: usize,
         cores: usize,
         node: Option<u32>,
-    ) -> Result<Memory, String> {
+    ) -> std::io::Result<Memory> {
         let depth = depth_within(lock_limit().map(|limit| limit / cores), mtu);
-        let register = || {
-            let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
-            let pool = Pool::new(depth, mtu, node)?;
-            let slots_registration = Registration::new(domain, &slots)?;
-            let pool_registration = Registration::new(domain, pool.memory())?;
-            Ok(Memory { slots_registration, pool_registration, slots, pool, depth, mtu })
-        };
-        register().map_err(|error| explain("register memory", &error, mtu, cores))
+        let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
+        let pool = Pool::new(depth, mtu, node)?;
+        let slots_registration = Registration::new(domain, &slots)?;
+        let pool_registration = Registration::new(domain, pool.memory())?;
+        Ok(Memory { slots_registration, pool_registration, slots, pool, depth, mtu })
     }
 
+    /// Where the header of the send with this number is.
     #[inline]
-    pub fn header_offset(slot: usize) -> usize {
-        slot * MAX_HEADER
+    pub fn header_offset(number: u32) -> usize {
+        number as usize % SEND_SLOTS * MAX_HEADER
     }
 
     /// Where a receive slot's datagram starts. Its GRH lies just before.
     #[inline]
-    pub fn datagram_offset(&self, slot: usize) -> usize {
-        SEND_SLOTS * MAX_HEADER + slot * (LEAD + self.mtu) + LEAD
+    pub fn datagram_offset(&self, slot: u32) -> usize {
+        SEND_SLOTS * MAX_HEADER + slot as usize * (LEAD + self.mtu) + LEAD
     }
 }
 

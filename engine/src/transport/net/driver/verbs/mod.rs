@@ -1,173 +1,156 @@
 //! InfiniBand and RoCE: one UD queue pair, one completion queue and a pre-posted receive ring.
+//!
+//! This is the engine's driver. It shares [`Queues`] with the raw endpoint's.
 
 mod address;
-#[allow(unsafe_code)]
-mod batch;
-mod ledger;
+mod leases;
 mod memory;
 mod paths;
 mod ports;
-#[allow(unsafe_code)]
+mod queues;
 pub(crate) mod raw;
+mod slots;
 
 use std::collections::BTreeSet;
-use std::fmt::Display;
-use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
 use ibverbs_sys as ffi;
 
-use super::{BATCH, Batch, Driver, OpenParameters, Path, Properties};
-use crate::counters::{Counter, Counters};
+use super::{BATCH, Batch, Driver, MAX_HEADER, OpenParameters, Path, Properties};
+use crate::counters::Counter;
 use crate::memory::registration::Registrar;
-use crate::memory::{Block, Pool};
+use crate::memory::{Block, Loan, Pool};
 use crate::names::FabricKind;
-use crate::sys::verbs::{Device, Domain, QueuePair};
-use address::{Address, Gid};
-use batch::Queues;
-use ledger::Completed;
+use crate::sys::verbs::Capacity;
+use crate::wire::datagram::HEADER;
+use address::Gid;
 pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
-use paths::Paths;
-use ports::Port;
 pub(crate) use ports::survey;
+use queues::{Completed, Queues, piece};
+use slots::{ReceiveSlots, SendSlots};
 
-/// A device that has gone, or cannot reset a queue pair, must not be asked again at every poll.
-const RESET_EVERY: Duration = Duration::from_millis(250);
+/// A send that is not signalled holds its slot until a later one completes.
+const SIGNAL_EVERY: u32 = 32;
+const _: () = assert!(SIGNAL_EVERY as usize <= SEND_SLOTS / 2 && BATCH <= SEND_SLOTS);
+/// An empty poll posts the free receive slots once they are over this fraction of the ring.
+const IDLE_REFILL: usize = 64;
+/// Any poll does from this fraction on, although its datagrams have to wait for that.
+const BUSY_REFILL: usize = 16;
 
-pub(crate) struct Verbs {
+struct Verbs {
+    // The queues come first, so that the device lets go of the memory before it is unmapped.
     queues: Queues,
-    domain: Arc<Domain>,
-    completions: Box<[ffi::ibv_wc; BATCH]>,
-    /// The queue pair has failed, and the next poll resets it.
-    is_broken: bool,
-    /// Why the last reset failed, and when.
-    failed_reset: Option<(io::Error, Instant)>,
+    memory: Memory,
+    sends: SendSlots,
+    receives: ReceiveSlots,
+    /// The blocks of staged inline sends, which the doorbell copies.
+    inline_loans: ArrayVec<Loan, BATCH>,
+    /// A staged send is not inline. Only a completion frees its block, and no later send may come
+    /// to bring one.
+    needs_signal: bool,
     /// An event that no reset will mend.
     fatal_event: Option<String>,
-    max_datagram: usize,
-    counters: Counters,
 }
 
 pub(super) fn open(
-    (name, number): (&str, u8),
-    wishes: &OpenParameters<'_>,
+    port: (&str, u8),
+    parameters: &OpenParameters<'_>,
 ) -> Result<Box<dyn Driver>, String> {
-    let opened = ports::open(name, number, wishes.steering);
-    let (device, port) = opened.map_err(|error| format!("cannot open {name}:{number}: {error}"))?;
-    Ok(Box::new(Verbs::new(device, port, wishes)?))
+    let (queues, memory) = Queues::open(port, parameters, |domain, mtu| {
+        let memory = Memory::new(domain, mtu, parameters.cores, parameters.node)?;
+        let receives = Capacity { requests: memory.depth, pieces: 1 };
+        Ok((memory, [Capacity { requests: SEND_SLOTS, pieces: 2 }, receives]))
+    })?;
+    let mut verbs = Verbs {
+        sends: SendSlots::new(SEND_SLOTS),
+        receives: ReceiveSlots::new(memory.depth),
+        queues,
+        memory,
+        inline_loans: ArrayVec::new(),
+        needs_signal: false,
+        fatal_event: None,
+    };
+    refill(&mut verbs.queues, &mut verbs.receives, &verbs.memory);
+    match &verbs.queues.failure {
+        Some(error) => Err(format!("{}:{}: {error}", port.0, port.1)),
+        None => Ok(Box::new(verbs)),
+    }
+}
+
+/// Posts every free receive slot. No [`Batch`] may have one.
+#[inline(never)]
+fn refill(queues: &mut Queues, slots: &mut ReceiveSlots, memory: &Memory) {
+    let (len, key) = (GRH + memory.mtu, memory.slots_registration.key);
+    while slots.free() > 0 {
+        for slot in std::iter::from_fn(|| slots.post()).take(BATCH) {
+            let start = memory.slots.address(memory.datagram_offset(slot) - GRH, len);
+            queues.stage_receive(slot, [piece(std::ptr::slice_from_raw_parts(start, len), key)]);
+        }
+        // SAFETY: the slots are registered, outlive the queues, and are marked as posted, so
+        // nothing reads them until they complete.
+        unsafe { queues.post_receives() };
+    }
 }
 
 impl Verbs {
-    fn new(device: Device, port: Port, wishes: &OpenParameters<'_>) -> Result<Verbs, String> {
-        let Port { address: port, partition_index, .. } = port;
-        let (name, mtu) = (format!("{}:{}", port.device, port.port), port.mtu as usize);
-        let on_port = |reason| format!("{name}: {reason}");
-        let failed =
-            |action| move |error| on_port(memory::explain(action, &error, mtu, wishes.cores));
-        let domain = Domain::new(device).map_err(failed("make a protection domain"))?;
-        let memory = Memory::new(&domain, mtu, wishes.cores, wishes.node).map_err(on_port)?;
-        let queue_pair = QueuePair::new(&domain, [SEND_SLOTS as u32, 2], [memory.depth as u32, 1])
-            .map_err(failed("make a queue pair"))?;
-        tracing::info!(
-            "queue pair {} on {port}: {} receives, {} bytes inline",
-            queue_pair.number,
-            memory.depth,
-            queue_pair.max_inline
-        );
-        let paths = Paths::new(port, wishes.steering.clone(), domain.clone(), wishes.cpus.clone());
-        let paths = paths.map_err(failed("start a thread"))?;
-        let mut queues = Queues::new(queue_pair, paths, memory, partition_index, wishes.job_id);
-        queues.start().map_err(failed("start the queue pair"))?;
-        let completions = Box::new([ffi::ibv_wc::default(); BATCH]);
-        Ok(Verbs {
-            queues,
-            domain,
-            completions,
-            is_broken: false,
-            failed_reset: None,
-            fatal_event: None,
-            max_datagram: mtu.min(wishes.max_datagram),
-            counters: wishes.counters.clone(),
-        })
-    }
-
-    #[cold]
-    fn on_failure(&mut self, cause: impl Display) {
-        // A port that keeps failing must not flood the log.
-        let resets = self.counters.get(Counter::QueuePairResets);
-        if !std::mem::replace(&mut self.is_broken, true) && (resets + 1).is_power_of_two() {
-            tracing::warn!("resetting the queue pair on {}: {cause}", self.queues.paths.own);
-        }
-    }
-
     /// Whatever was in the queues is lost, and the links send it again.
     #[cold]
     fn recover(&mut self) {
-        self.counters.bump(Counter::QueuePairResets);
-        self.is_broken = false;
-        let failure = self.queues.restart(&mut self.completions[..]).err();
-        if let Some(error) = &failure {
-            self.on_failure(format_args!("the last reset failed: {error}"));
-        }
-        self.failed_reset = failure.map(|error| (error, Instant::now()));
+        let Verbs { queues, memory, sends, receives, inline_loans, .. } = self;
+        inline_loans.drain(..).for_each(|loan| memory.pool.end_loan(loan));
+        queues.recover(|queues| {
+            sends.reset(&mut memory.pool);
+            receives.reset();
+            refill(queues, receives, memory);
+        });
     }
 
     /// What is wrong at this end, if anything.
     fn trouble(&self) -> Option<String> {
-        let state = self.domain.device.port(self.queues.paths.own.port).map(|port| port.state);
-        match (&self.fatal_event, state, &self.failed_reset) {
+        let Queues { domain, paths, failure, reset_failed_at, .. } = &self.queues;
+        let state = domain.device.port(paths.own.port).map(|port| port.state);
+        match (&self.fatal_event, state, reset_failed_at.and(failure.as_ref())) {
             (Some(event), ..) => Some(format!("this host's device has failed or gone: {event}")),
             (_, Err(error), _) => Some(format!("this host's device has failed or gone: {error}")),
-            (.., Some((error, _))) => Some(format!("the queue pair cannot be reset: {error}")),
+            (.., Some(error)) => Some(format!("the queue pair cannot be reset: {error}")),
             (_, Ok(ffi::ibv_port_state::IBV_PORT_ACTIVE), _) => None,
             _ => Some("this host's port is down".into()),
         }
     }
 
-    fn try_poll(&mut self, batch: &mut Batch) -> io::Result<usize> {
-        // A few slots wait for an empty poll, so that an answer need not wait for them.
-        if self.queues.ledger.free_receives() > self.queues.memory.depth / 16 {
-            self.queues.refill()?;
-        }
-        let Queues { queue_pair, ledger, memory, .. } = &mut self.queues;
-        let count = queue_pair.poll(&mut self.completions[..])?;
-        for completion in &self.completions[..count] {
-            let id = completion.wr_id();
-            let completed = match completion.error() {
-                Some((status, _)) if ledger.is_current(id) => {
-                    return Err(io::Error::other(QueuePair::describe_status(status)));
-                }
-                Some(_) => Completed::Contradiction,
-                None => {
-                    let is_receive = completion.opcode() & ffi::ibv_wc_opcode::IBV_WC_RECV != 0;
-                    ledger.complete(id, is_receive, &mut memory.pool)
-                }
-            };
-            match completed {
-                Completed::Receive(slot) => {
-                    if let Some(len) =
-                        completion.len().checked_sub(GRH).filter(|&len| len <= self.max_datagram)
-                    {
-                        self.counters.bump(Counter::DatagramsReceived);
+    #[inline(never)]
+    fn stage_and_ring(&mut self, path: Path, header: &[u8], body: &Block) -> bool {
+        let is_staged = self.stage(path, header, Some(body));
+        self.ring_doorbell();
+        is_staged
+    }
+
+    /// Hands out a poll's datagrams, and frees its sends.
+    #[inline(always)]
+    fn complete(&mut self, count: usize, batch: &mut Batch) {
+        let Verbs { queues, memory, sends, receives, .. } = self;
+        for at in 0..count {
+            let is_expected = match queues.completed(at) {
+                Some(Completed::Receive(slot)) => {
+                    let len = queues.completions[at].len().wrapping_sub(GRH);
+                    let is_whole = receives.complete(slot) && len <= queues.max_datagram;
+                    if is_whole {
                         let datagram = memory.slots.bytes(memory.datagram_offset(slot), len);
                         // SAFETY: the slot is posted again only by a later poll, or by a reset.
                         unsafe { batch.push(datagram, None) };
-                    } else {
-                        self.counters.bump(Counter::BadCompletions);
+                        queues.counters.bump(Counter::DatagramsReceived);
                     }
-                    ledger.free_receive(slot);
+                    is_whole
                 }
-                Completed::Sends => {}
-                Completed::Contradiction => self.counters.bump(Counter::BadCompletions),
+                Some(Completed::Send(number)) => sends.complete(number, &mut memory.pool),
+                None => continue,
+            };
+            if !is_expected {
+                queues.counters.bump(Counter::BadCompletions);
             }
         }
-        if count == 0 && ledger.free_receives() > 0 {
-            self.queues.refill()?;
-        }
-        Ok(count)
     }
 }
 
@@ -176,8 +159,8 @@ impl Driver for Verbs {
         Properties {
             kind: FabricKind::Verbs,
             is_xdp: false,
-            max_datagram: self.max_datagram,
-            safe_datagram: self.max_datagram,
+            max_datagram: self.queues.max_datagram,
+            safe_datagram: self.queues.max_datagram,
             polls_the_kernel: false,
             sends_by_the_kernel: false,
             sends_from_any_memory: false,
@@ -185,8 +168,7 @@ impl Driver for Verbs {
     }
 
     fn address(&self) -> Vec<u8> {
-        let (port, queue_pair) = (self.queues.paths.own.clone(), self.queues.queue_pair.number);
-        crate::wire::encode(&Address { port, queue_pair, q_key: self.queues.q_key })
+        self.queues.address()
     }
 
     fn reach(&self) -> Vec<String> {
@@ -207,48 +189,108 @@ impl Driver for Verbs {
     }
 
     fn pool(&mut self) -> &mut Pool {
-        &mut self.queues.memory.pool
+        &mut self.memory.pool
     }
 
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
-        Some(Box::new(self.domain.clone()))
+        Some(Box::new(self.queues.domain.clone()))
     }
 
     fn discard_sends(&mut self) {
-        self.on_failure("sends have not completed for a second");
+        self.queues.fail("sends are stuck", "none has completed for a second");
         self.recover();
     }
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
-        if self.queues.batch_is_full() {
+        if self.queues.staged_sends() == BATCH {
             self.ring_doorbell();
         }
-        !self.is_broken && self.queues.stage(path, header, body, &self.counters)
+        let Verbs { queues, memory, sends, .. } = self;
+        let Some(to) = queues.paths.target(path).filter(|_| queues.failure.is_none()) else {
+            return false;
+        };
+        let Some(number) = sends.next() else {
+            queues.counters.bump(Counter::SendQueueFull);
+            return false;
+        };
+        // A block goes with the header if it fits, as it does before zero-copy bytes.
+        let Memory { slots, pool, slots_registration, pool_registration, .. } = memory;
+        let block = body.map_or(&[][..], |block| pool.bytes(block));
+        let (head, rest) = match body.and_then(|block| pool.tail(block)) {
+            Some(tail) => (block, piece(tail.bytes(), tail.key)),
+            None if header.len() + block.len() <= MAX_HEADER => (block, piece(&[], 0)),
+            None => (&[][..], piece(block, pool_registration.key)),
+        };
+        assert!(header.len() + head.len() <= MAX_HEADER);
+        let copy = slots.bytes_mut(Memory::header_offset(number), header.len() + head.len());
+        copy[..header.len()].copy_from_slice(header);
+        copy[header.len()..].copy_from_slice(head);
+        let pieces = [piece(copy, slots_registration.key), rest];
+        let is_inline = queues.stage_send(number, to, pieces, number.is_multiple_of(SIGNAL_EVERY));
+        let mut loan = body.filter(|_| rest.length > 0).map(|block| pool.lend(block));
+        self.inline_loans.extend(loan.take_if(|_| is_inline));
+        self.needs_signal |= loan.is_some();
+        sends.start(loan);
+        true
     }
 
     fn ring_doorbell(&mut self) {
-        if let Err(error) = self.queues.post_batch(&self.counters) {
-            self.on_failure(format_args!("cannot post sends: {error}"));
+        if self.queues.staged_sends() == 0 {
+            return;
         }
+        if std::mem::take(&mut self.needs_signal) {
+            self.queues.signal_last_send();
+        }
+        // SAFETY: the mappings outlive the queues. `sends` keeps each header slot and lent block
+        // from reuse until its send completes, and `inline_loans` the other blocks until below.
+        // Zero-copy bytes stay registered until they are recalled, which waits for the loans.
+        unsafe { self.queues.post_sends() };
+        while let Some(loan) = self.inline_loans.pop() {
+            self.memory.pool.end_loan(loan);
+        }
+    }
+
+    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
+        let Verbs { queues, memory: Memory { pool, .. }, sends, .. } = self;
+        let block = pool.bytes(body);
+        if queues.queue_pair.inlines(HEADER + block.len(), 2)
+            && pool.tail(body).is_none()
+            && queues.failure.is_none()
+            && let Some(number) = sends.next()
+            && let Some(to) = queues.paths.known_target(path)
+            && queues.staged_sends() == 0
+        {
+            let pieces = [piece(header, 0), piece(block, 0)];
+            queues.stage_send(number, to, pieces, number.is_multiple_of(SIGNAL_EVERY));
+            // SAFETY: the one send is inline, and its pieces are borrowed until this returns.
+            unsafe { queues.post_sends() };
+            sends.start(None);
+            return true;
+        }
+        self.stage_and_ring(path, header, body)
     }
 
     fn poll(&mut self, batch: &mut Batch) -> usize {
-        if self.is_broken {
-            if self.failed_reset.as_ref().is_none_or(|(_, at)| at.elapsed() >= RESET_EVERY) {
+        if self.queues.failure.is_some() {
+            if self.queues.may_recover() {
                 self.recover();
             }
-            if self.is_broken {
-                return 0;
-            }
+            return usize::from(self.queues.failure.is_none());
         }
-        self.try_poll(batch).unwrap_or_else(|error| {
-            self.on_failure(error);
-            1
-        })
+        if self.receives.free() > self.memory.depth / BUSY_REFILL {
+            refill(&mut self.queues, &mut self.receives, &self.memory);
+        }
+        let count = self.queues.poll();
+        if count > 0 {
+            self.complete(count, batch);
+        } else if self.receives.free() > self.memory.depth / IDLE_REFILL {
+            refill(&mut self.queues, &mut self.receives, &self.memory);
+        }
+        count
     }
 
     fn events(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.domain.device.events())
+        Some(self.queues.domain.device.events())
     }
 
     fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
@@ -256,23 +298,25 @@ impl Driver for Verbs {
     }
 
     fn arm(&mut self) -> bool {
-        // A reset that has failed is not worth spinning for.
-        if self.is_broken {
-            self.failed_reset.is_some()
-        } else {
-            self.queues.queue_pair.arm().is_ok()
+        match self.queues.failure {
+            // A reset that has failed is not worth spinning for.
+            Some(_) => self.queues.reset_failed_at.is_some(),
+            None => self.queues.queue_pair.arm().is_ok(),
         }
     }
 
+    fn is_held_up(&self) -> bool {
+        // A failure may come after `arm`, and the reset is a poll's work.
+        self.queues.failure.is_some() && self.queues.reset_failed_at.is_none()
+    }
+
     fn attend(&mut self) {
-        while let Some((kind, text)) = self.domain.device.next_event() {
+        while let Some((kind, text)) = self.queues.domain.device.next_event() {
             let port = &self.queues.paths.own;
             match kind {
                 ffi::IBV_EVENT_QP_FATAL
                 | ffi::IBV_EVENT_QP_REQ_ERR
-                | ffi::IBV_EVENT_QP_ACCESS_ERR => {
-                    self.on_failure(text);
-                }
+                | ffi::IBV_EVENT_QP_ACCESS_ERR => self.queues.fail("the device reports", text),
                 ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_DEVICE_FATAL => {
                     tracing::warn!("{port}: {text}");
                     self.fatal_event = Some(text);

@@ -1,4 +1,4 @@
-//! The ways to peers, and the cache of their address handles.
+//! The paths to peers, and the cache of their address handles.
 //!
 //! Making a handle can block for seconds, so a thread of its own does it. Cores behind one port
 //! share a handle, and handles are kept until the core closes.
@@ -21,6 +21,17 @@ const ATTEMPTS: usize = 4;
 
 type Answer = (usize, io::Result<(Route, AddressHandle)>);
 
+/// What a send names its destination by. It is valid for as long as the [`Paths`] that gave it.
+#[derive(Clone, Copy)]
+pub(super) struct Target {
+    pub handle: *mut ibverbs_sys::ibv_ah,
+    pub queue_pair: u32,
+    pub q_key: u32,
+}
+
+// SAFETY: an address handle belongs to no thread.
+unsafe impl Send for Target {}
+
 /// A remote port.
 struct Destination {
     port: PortAddress,
@@ -33,8 +44,8 @@ struct Destination {
 pub(super) struct Paths {
     pub own: PortAddress,
     steering: Steering,
-    /// Each path's destination, with its queue pair and Q_Key.
-    paths: Slab<(usize, [u32; 2])>,
+    /// Each path's destination, and its target, whose handle is null until it is known.
+    paths: Slab<(usize, Target)>,
     destinations: Vec<Destination>,
     by_port: HashMap<Vec<u8>, usize>,
     questions: Sender<(usize, Vec<Route>)>,
@@ -63,10 +74,8 @@ impl Paths {
     }
 
     pub fn open(&mut self, address: &[u8]) -> Result<Path, String> {
-        let malformed = |error| format!("its verbs address is malformed: {error}");
-        let Address { port, queue_pair, q_key } =
-            postcard::from_bytes(address).map_err(malformed)?;
-        let identity = postcard::to_stdvec(&port).map_err(malformed)?;
+        let Address { port, queue_pair, q_key } = Address::decode(address)?;
+        let identity = crate::wire::encode(&port);
         let destination = match self.by_port.get(&identity) {
             Some(&known) => known,
             None => {
@@ -82,26 +91,29 @@ impl Paths {
                 *self.by_port.entry(identity).or_insert(self.destinations.len() - 1)
             }
         };
-        Ok(Path(self.paths.insert((destination, [queue_pair, q_key])) as u32))
+        let target = Target { handle: std::ptr::null_mut(), queue_pair, q_key };
+        Ok(Path(self.paths.insert((destination, target)) as u32))
     }
 
     pub fn close(&mut self, path: Path) {
         self.paths.remove(path.0 as usize);
     }
 
-    /// The handle, queue pair and Q_Key to send to. `None` while the handle is being made.
-    #[inline]
-    pub fn target(&mut self, path: Path) -> Option<(&AddressHandle, [u32; 2])> {
-        let (destination, queue_pair) = self.paths[path.0 as usize];
-        if self.destinations[destination].resolved.is_none() {
-            self.pursue(destination);
-        }
-        self.destinations[destination].resolved.as_ref().map(|(_, handle)| (handle, queue_pair))
+    /// `None` while the handle is being made.
+    #[inline(always)]
+    pub fn target(&mut self, path: Path) -> Option<Target> {
+        self.known_target(path).or_else(|| self.pursue(path))
     }
 
-    /// Takes in answers, and asks (again) for this destination if that is still needed.
+    /// `None` until [`Paths::target`] has given one.
+    #[inline(always)]
+    pub fn known_target(&self, path: Path) -> Option<Target> {
+        self.paths.get(path.0 as usize).map(|path| path.1).filter(|to| !to.handle.is_null())
+    }
+
+    /// Takes in answers, and asks (again) for this path's handle if that is still needed.
     #[cold]
-    fn pursue(&mut self, wanted: usize) {
+    fn pursue(&mut self, path: Path) -> Option<Target> {
         for (destination, answer) in self.answers.try_iter() {
             let destination = &mut self.destinations[destination];
             destination.is_resolving = false;
@@ -112,11 +124,14 @@ impl Paths {
                 Err(error) => destination.last_error = Some(error),
             }
         }
-        let destination = &mut self.destinations[wanted];
+        let (wanted, target) = &mut self.paths[path.0 as usize];
+        let destination = &mut self.destinations[*wanted];
         if destination.resolved.is_none() && !destination.is_resolving {
             destination.is_resolving =
-                self.questions.send((wanted, destination.routes.clone())).is_ok();
+                self.questions.send((*wanted, destination.routes.clone())).is_ok();
         }
+        target.handle = destination.resolved.as_ref()?.1.as_ptr();
+        Some(*target)
     }
 
     pub fn describe(&self, path: Path) -> String {

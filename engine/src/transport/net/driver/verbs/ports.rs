@@ -1,4 +1,4 @@
-//! The machine's RDMA ports, and whether this fabric can run on each.
+//! The machine's RDMA ports, and whether this driver can run on each.
 
 use std::io;
 use std::net::Ipv6Addr;

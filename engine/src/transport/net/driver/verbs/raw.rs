@@ -1,349 +1,319 @@
 //! A raw endpoint on a UD queue pair, whose work requests point at the program's buffers.
 //!
-//! Both queues complete in order. A receive ends in a piece of scratch memory, since a datagram
-//! that did not fit would otherwise fail the queue pair.
+//! Both queues complete in order. Each work request has a slot in the endpoint's own memory: for a
+//! send's copy or a receive's GRH, and for all of a list that is longer than the device takes.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
-use ffi::ibv_send_flags as Flags;
 use ibverbs_sys as ffi;
 
 use super::address::{Address, Gid};
-use super::memory::{GRH, explain};
-use super::paths::Paths;
-use super::ports;
-use crate::counters::{Counter, Counters};
-use crate::memory::registration::{Cache, Lease, Registrar};
-use crate::memory::{Buffer, OwnHeap, addresses};
+use super::leases::Leases;
+use super::memory::GRH;
+use super::paths::Target;
+use super::queues::{Completed, MAX_PIECES, Queues, piece};
+use crate::config::Config;
+use crate::counters::Counter;
+use crate::memory::{Buffer, OwnHeap};
 use crate::names::FabricKind;
 use crate::sys::mapping::Mapping;
-use crate::sys::verbs::{Domain, QueuePair, Registration};
+use crate::sys::verbs::{Capacity, Domain, Registration};
 use crate::transport::net::driver::raw::{
-    self, DEPTH, Facts, Fault, MAX_INJECT, MAX_PARTS, Origin, Place, Queues, Raw,
+    self, Buffers, DEPTH, Facts, Fault, MAX_INJECT, MAX_PARTS, Origin, Place, Raw, Request,
+    Requests, Slot,
 };
-use crate::transport::net::driver::{BATCH, OpenParameters, Path};
+use crate::transport::net::driver::{BATCH, OpenParameters};
 
-/// The scratch memory has a slot for each send's copy, one for each receive's GRH, and the
-/// overflow.
-const HEADERS: usize = DEPTH * MAX_INJECT;
-const OVERFLOW: usize = HEADERS + DEPTH * GRH;
-const PIECES: usize = MAX_PARTS + 2;
-/// The most work requests in a chain.
-const CHAIN: usize = 16;
 /// How long a neighbour may take to be found.
 const RESOLVING: Duration = Duration::from_secs(5);
 
-type Pieces = ArrayVec<ffi::ibv_sge, PIECES>;
-
-/// For one queue: the registrations of each buffer of each work request that has not completed, and
-/// how many have.
-struct Held {
-    leases: VecDeque<ArrayVec<Option<Lease>, MAX_PARTS>>,
-    completed: usize,
+/// The slots of the sends, or of the receives.
+#[derive(Clone, Copy)]
+struct Side {
+    /// The longest list that the device is given as it is.
+    max_list: usize,
+    start: usize,
+    slot_len: usize,
 }
 
-impl Held {
-    fn key(&self, at: usize, part: usize) -> u32 {
-        self.leases[at][part].as_ref().map_or(0, |lease| lease.key)
+impl Side {
+    #[inline(always)]
+    fn offset(self, slot: Slot) -> usize {
+        self.start + usize::from(slot) * self.slot_len
     }
 
-    /// The number of a work request's slot in the scratch memory.
-    fn slot(&self, at: usize) -> usize {
-        (self.completed + at) % DEPTH
-    }
-
-    fn complete(&mut self, cache: &mut Cache) {
-        self.leases
-            .pop_front()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .for_each(|lease| cache.release(lease));
-        self.completed = self.completed.wrapping_add(1);
+    #[inline(always)]
+    fn end(self) -> usize {
+        self.start + DEPTH * self.slot_len
     }
 }
 
-struct RawVerbs {
-    // The queue pair comes first, so that it is destroyed before the handles and the memory.
-    queue_pair: QueuePair,
-    paths: Paths,
-    cache: Cache,
+/// All that the work requests point to, besides the program's buffers.
+struct Memory {
+    // The registration comes first, so that it ends before its mapping does.
     registration: Registration,
-    scratch: Mapping,
-    sends: Held,
-    receives: Held,
-    destinations: Vec<Path>,
-    completions: Box<[ffi::ibv_wc; BATCH]>,
-    partition_index: u16,
-    q_key: u32,
-    is_broken: bool,
-    /// The last reset failed.
-    is_dead: bool,
-    max_payload: usize,
-    node: Option<u32>,
-    counters: Counters,
+    /// The slots, and then an MTU for what a receive has no room for. Without that, a datagram that
+    /// is too long would fail the queue pair.
+    slots: Mapping,
+    mtu: usize,
+    sends: Side,
+    receives: Side,
 }
 
-pub(crate) fn open(
-    (name, number): (&str, u8),
-    wishes: &OpenParameters<'_>,
-    make_cache: impl FnOnce(Box<dyn Registrar>) -> crate::Result<Cache>,
-) -> Result<Box<dyn Raw>, String> {
-    let (device, port) = ports::open(name, number, wishes.steering)
-        .map_err(|error| format!("cannot open {name}:{number}: {error}"))?;
-    let (mtu, q_key, depth) = (port.address.mtu as usize, wishes.job_id >> 1, DEPTH as u32);
-    let failed =
-        |error| format!("{name}:{number}: {}", explain("open an endpoint", &error, mtu, 1));
-    let domain = Domain::new(device).map_err(failed)?;
-    let scratch = Mapping::private(OVERFLOW + mtu, wishes.node).map_err(failed)?;
-    let mut queue_pair = QueuePair::new(&domain, [depth, MAX_PARTS as u32], [depth, PIECES as u32])
-        .map_err(failed)?;
-    queue_pair.start(number, port.partition_index, q_key).map_err(failed)?;
-    let held = || Held { leases: VecDeque::with_capacity(DEPTH), completed: 0 };
-    Ok(Box::new(RawVerbs {
-        queue_pair,
-        paths: Paths::new(
-            port.address,
-            wishes.steering.clone(),
-            domain.clone(),
-            wishes.cpus.clone(),
-        )
-        .map_err(failed)?,
-        cache: make_cache(Box::new(domain.clone())).map_err(|error| error.to_string())?,
-        registration: Registration::new(&domain, &scratch).map_err(failed)?,
-        scratch,
-        sends: held(),
-        receives: held(),
-        destinations: Vec::new(),
-        completions: Box::new([ffi::ibv_wc::default(); BATCH]),
-        partition_index: port.partition_index,
-        q_key,
-        is_broken: false,
-        is_dead: false,
-        max_payload: mtu.min(wishes.max_datagram),
-        node: wishes.node,
-        counters: wishes.counters.clone(),
-    }))
+impl Memory {
+    fn new(
+        domain: &Arc<Domain>,
+        mtu: usize,
+        node: Option<u32>,
+    ) -> io::Result<(Memory, [Capacity; 2])> {
+        let most = domain.device.limits()?.max_sge.max(2) as usize;
+        let (send, receive) = (most.min(MAX_PARTS), most.min(MAX_PIECES));
+        let slot_len = if send < MAX_PARTS { mtu } else { MAX_INJECT };
+        let sends = Side { max_list: send, start: 0, slot_len };
+        let slot_len = GRH + if receive < MAX_PIECES { mtu } else { 0 };
+        let receives = Side { max_list: receive - 2, start: sends.end(), slot_len };
+        let slots = Mapping::private(receives.end() + mtu, node)?;
+        let registration = Registration::new(domain, &slots)?;
+        let capacities = [send, receive].map(|pieces| Capacity { requests: DEPTH, pieces });
+        Ok((Memory { registration, slots, mtu, sends, receives }, capacities))
+    }
+
+    #[inline(always)]
+    fn piece(&self, offset: usize, len: usize) -> ffi::ibv_sge {
+        let bytes = std::ptr::slice_from_raw_parts(self.slots.address(offset, len), len);
+        piece(bytes, self.registration.key)
+    }
 }
 
-fn piece(bytes: *const [u8], lkey: u32) -> ffi::ibv_sge {
-    ffi::ibv_sge { addr: bytes.expose_provenance() as u64, length: bytes.len() as u32, lkey }
-}
-
-/// RoCE v2 over IPv4 has its IP header in the last half, and anything in the first.
-fn source_gid(grh: &[u8; GRH], own: &[Gid]) -> [u8; 16] {
+/// RoCE v2 over IPv4 has its IP header in the last half of the GRH, and anything in the first.
+fn source_gid(grh: &[u8], own: &[Gid]) -> u128 {
     let mapped = |at: usize| {
         Ipv4Addr::new(grh[at], grh[at + 1], grh[at + 2], grh[at + 3]).to_ipv6_mapped().octets()
     };
     let is_ipv4 = grh[20] == 0x45 && own.iter().any(|gid| gid.bytes == mapped(36));
-    if is_ipv4 { mapped(32) } else { std::array::from_fn(|at| grh[8 + at]) }
+    u128::from_be_bytes(if is_ipv4 { mapped(32) } else { std::array::from_fn(|at| grh[8 + at]) })
+}
+
+struct RawVerbs {
+    // The queues come first, so that the device lets go of the memory before it is unmapped.
+    queues: Queues,
+    memory: Memory,
+    leases: Leases,
+    destinations: Vec<Target>,
+    node: Option<u32>,
+}
+
+pub(crate) fn open(
+    port: (&str, u8),
+    parameters: &OpenParameters<'_>,
+    config: &Config,
+) -> Result<Box<dyn Raw>, String> {
+    let node = parameters.node;
+    let (queues, memory) =
+        Queues::open(port, parameters, |domain, mtu| Memory::new(domain, mtu, node))?;
+    let leases = Leases::new(config, &queues).map_err(|error| error.to_string())?;
+    Ok(Box::new(RawVerbs { queues, memory, leases, destinations: Vec::new(), node }))
 }
 
 impl RawVerbs {
-    fn scratch_piece(&self, offset: usize, len: usize) -> ffi::ibv_sge {
-        piece(
-            std::ptr::slice_from_raw_parts(self.scratch.address(offset, len), len),
-            self.registration.key,
-        )
-    }
-
-    fn post_sends(&mut self, queues: &mut Queues) -> io::Result<()> {
-        let mut chain = ArrayVec::<(ffi::ibv_send_wr, Pieces), CHAIN>::new();
-        for (at, send) in queues.sends.iter().enumerate().skip(queues.sends_posted).take(CHAIN) {
-            let place = |(part, bytes): (usize, &[u8])| match send.copy {
-                None => piece(bytes, self.sends.key(at, part)),
-                Some(_) => {
-                    let copy =
-                        self.scratch.bytes_mut(self.sends.slot(at) * MAX_INJECT, bytes.len());
-                    copy.copy_from_slice(bytes);
-                    piece(copy, self.registration.key)
-                }
-            };
-            let pieces: ArrayVec<_, _> = send.pieces(queues.prefix).map(place).collect();
-            let inline = if self.queue_pair.inlines(send.len, pieces.len()) {
-                Flags::IBV_SEND_INLINE.0
-            } else {
-                0
-            };
-            let (opcode, send_flags) =
-                (ffi::ibv_wr_opcode::IBV_WR_SEND, Flags::IBV_SEND_SIGNALED.0 | inline);
-            let mut request = ffi::ibv_send_wr { opcode, send_flags, ..Default::default() };
-            let target = self.paths.target(self.destinations[send.to.index as usize]);
-            let (handle, [queue_pair, q_key]) = target.ok_or(io::ErrorKind::HostUnreachable)?;
-            (request.wr.ud.ah, request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) =
-                (handle.as_ptr(), queue_pair, q_key);
-            chain.push((request, pieces));
-        }
-        queues.sends_posted += chain.len();
-        self.counters.add(Counter::DatagramsSent, chain.len() as u64);
-        self.counters.bump(Counter::Doorbells);
-        let mut first = std::ptr::null_mut();
-        for (request, pieces) in chain.iter_mut().rev() {
-            (request.next, request.num_sge, request.sg_list) =
-                (first, pieces.len() as i32, pieces.as_mut_ptr());
-            first = request;
-        }
-        // SAFETY: the chain is live and linked. A send keeps its buffers, its registrations and its
-        // slot until it completes or the queue pair is reset, and handles outlive the queue pair.
-        unsafe { self.queue_pair.post_sends(first) }
-    }
-
-    fn post_receives(&mut self, queues: &mut Queues) -> io::Result<()> {
-        let mut chain = ArrayVec::<(ffi::ibv_recv_wr, Pieces), CHAIN>::new();
-        for (at, (buffers, _)) in
-            queues.receives.iter_mut().enumerate().skip(queues.receives_posted).take(CHAIN)
-        {
-            let header = self.scratch_piece(HEADERS + self.receives.slot(at) * GRH, GRH);
-            let mut pieces = Pieces::from_iter((queues.prefix == 0).then_some(header));
-            for (part, buffer) in
-                buffers.iter_mut().enumerate().filter(|(_, buffer)| !buffer.is_empty())
-            {
-                let len = buffer.len().min(GRH + self.scratch.len() - OVERFLOW);
-                pieces.push(piece(&raw mut buffer[..len], self.receives.key(at, part)));
+    #[inline(always)]
+    fn stage_send(&mut self, (slot, send): (Slot, &mut Request), prefix: usize) {
+        match &*send.buffers {
+            [buffer] if self.queues.queue_pair.inlines(send.len, 1) => {
+                let (to, bytes) = (self.destinations[send.to()], &buffer[prefix..][..send.len]);
+                self.queues.stage_send(slot.into(), to, [piece(bytes, 0)], true);
             }
-            pieces.push(self.scratch_piece(OVERFLOW, self.scratch.len() - OVERFLOW));
-            chain.push((Default::default(), pieces));
-        }
-        queues.receives_posted += chain.len();
-        let mut first = std::ptr::null_mut();
-        for (request, pieces) in chain.iter_mut().rev() {
-            (request.next, request.num_sge, request.sg_list) =
-                (first, pieces.len() as i32, pieces.as_mut_ptr());
-            first = request;
-        }
-        // SAFETY: the chain is live and linked. Nothing uses a receive's buffers or its slot until
-        // it completes, and nothing ever reads the overflow.
-        unsafe { self.queue_pair.post_receives(first) }
-    }
-
-    fn on_receive(&mut self, completion: ffi::ibv_wc, queues: &mut Queues) {
-        let Some((buffers, _)) = queues.receives.front() else { return };
-        let slot = self.scratch.bytes(HEADERS + self.receives.slot(0) * GRH, GRH);
-        let grh = if queues.prefix > 0 { buffers[0].first_chunk() } else { slot.first_chunk() };
-        let origin =
-            match grh.filter(|_| completion.wc_flags.0 & ffi::ibv_wc_flags::IBV_WC_GRH.0 != 0) {
-                Some(grh) => Origin::Gid(source_gid(grh, &self.paths.own.gids), completion.src_qp),
-                None => Origin::Lid(completion.slid, completion.src_qp),
-            };
-        self.counters.bump(Counter::DatagramsReceived);
-        self.receives.complete(&mut self.cache);
-        queues.end_receive(completion.len().saturating_sub(GRH), Some(origin));
-    }
-
-    fn on_send(&mut self, result: Result<(), Fault>, queues: &mut Queues) {
-        if let Some(send) = queues.sends.front_mut().filter(|_| queues.sends_posted > 0) {
-            send.result = Some(result);
-            self.sends.complete(&mut self.cache);
-            queues.retire_sends();
+            _ => self.stage_registered_send(slot, send, prefix),
         }
     }
 
-    /// Sends that were posted fail, and receives are posted again.
+    #[inline(never)]
+    fn stage_registered_send(&mut self, slot: Slot, send: &Request, prefix: usize) {
+        let RawVerbs { queues, memory, leases, destinations, .. } = self;
+        let (number, to) = (slot.into(), destinations[send.to()]);
+        if send.is_short() || send.buffers.len() > memory.sends.max_list {
+            let copy = memory.slots.bytes_mut(memory.sends.offset(slot), send.len);
+            send.buffers.gather(prefix, copy);
+            queues.stage_send(number, to, [piece(copy, memory.registration.key)], true);
+        } else {
+            let place = |(part, bytes): (_, &[u8])| piece(bytes, leases.key((slot, false), part));
+            queues.stage_send(number, to, send.buffers.pieces(prefix, send.len).map(place), true);
+        }
+    }
+
+    #[inline(always)]
+    fn stage_receive(&mut self, (slot, receive): (Slot, &mut Request), prefix: usize) {
+        let RawVerbs { queues, memory, leases, .. } = self;
+        match &mut *receive.buffers {
+            [buffer] if buffer.len() >= prefix + memory.mtu && memory.receives.max_list > 0 => {
+                let grh = memory.piece(memory.receives.offset(slot), GRH - prefix);
+                let room =
+                    piece(&raw mut buffer[..prefix + memory.mtu], leases.key((slot, true), 0));
+                queues.stage_receive(slot.into(), [grh, room]);
+            }
+            list => self.stage_scattered_receive(slot, list, prefix),
+        }
+    }
+
+    #[inline(never)]
+    fn stage_scattered_receive(&mut self, slot: Slot, buffers: &mut [Buffer], prefix: usize) {
+        let RawVerbs { queues, memory, leases, .. } = self;
+        let (own, mtu) = (memory.receives.offset(slot), memory.mtu);
+        if buffers.len() > memory.receives.max_list {
+            return queues.stage_receive(slot.into(), [memory.piece(own, GRH + mtu)]);
+        }
+        let given = buffers.iter_mut().enumerate().map(|(part, buffer)| {
+            let len = buffer.len().min(GRH + mtu);
+            piece(&raw mut buffer[..len], leases.key((slot, true), part))
+        });
+        let (grh, overflow) =
+            (memory.piece(own, GRH - prefix), memory.piece(memory.receives.end(), mtu));
+        queues.stage_receive(slot.into(), [grh].into_iter().chain(given).chain([overflow]));
+    }
+
+    /// Stages the next receive, and posts the chain if that ends it.
+    #[inline(never)]
+    fn post_receive(&mut self, Requests { receives, prefix, .. }: &mut Requests) {
+        self.stage_receive(receives.get_mut(receives.posted), *prefix);
+        receives.posted += 1;
+        if !receives.has_unposted() || self.queues.staged_receives() == BATCH {
+            // SAFETY: a receive keeps its buffers, their leases and its slot until it ends, and
+            // nothing uses them meanwhile. Nothing ever reads the overflow.
+            unsafe { self.queues.post_receives() };
+        }
+    }
+
+    /// The same for a send.
+    #[inline(never)]
+    fn post_send(&mut self, Requests { sends, prefix, .. }: &mut Requests) {
+        self.stage_send(sends.get_mut(sends.posted), *prefix);
+        sends.posted += 1;
+        if !sends.has_unposted() || self.queues.staged_sends() == BATCH {
+            // SAFETY: a send keeps its buffers, their leases and its slot until it ends.
+            unsafe { self.queues.post_sends() };
+        }
+    }
+
+    #[inline(always)]
+    fn end_send(leases: &mut Leases, result: Result<(), Fault>, requests: &mut Requests) {
+        if let Some((slot, send)) = requests.sends.oldest() {
+            if !send.is_short() {
+                leases.end((slot, false), &mut send.buffers);
+            }
+            requests.end_send(result);
+        }
+    }
+
+    #[inline(always)]
+    fn end_receive(&mut self, at: usize, requests: &mut Requests) {
+        let (RawVerbs { queues, memory, leases, .. }, prefix) = (self, requests.prefix);
+        let Some((slot, Request { buffers, .. })) = requests.receives.oldest() else { return };
+        let completion = &queues.completions[at];
+        let own = |len: usize| memory.slots.bytes(memory.receives.offset(slot), GRH + len);
+        let len = completion.len().saturating_sub(GRH);
+        if buffers.len() > memory.receives.max_list {
+            buffers.scatter(&own(len.min(memory.mtu))[GRH - prefix..]);
+        }
+        leases.end((slot, true), buffers);
+        let address = match completion.wc_flags.0 & ffi::ibv_wc_flags::IBV_WC_GRH.0 {
+            0 => completion.slid.into(),
+            _ => source_gid(if prefix > 0 { &buffers[0] } else { own(0) }, &queues.paths.own.gids),
+        };
+        requests.end_receive(len, Origin { address, port: completion.src_qp.into() });
+        queues.counters.bump(Counter::DatagramsReceived);
+    }
+
+    #[inline(never)]
+    fn complete(&mut self, at: usize, requests: &mut Requests) {
+        match self.queues.completed(at) {
+            Some(Completed::Receive(_)) => self.end_receive(at, requests),
+            Some(Completed::Send(_)) => RawVerbs::end_send(&mut self.leases, Ok(()), requests),
+            None => {}
+        }
+    }
+
+    /// Sends that were posted fail, and the next doorbell posts the receives again.
     #[cold]
-    fn recover(&mut self, queues: &mut Queues) -> io::Result<()> {
-        self.counters.bump(Counter::QueuePairResets);
-        self.queue_pair.drain(&mut self.completions[..])?;
-        (0..queues.sends_posted).for_each(|_| self.on_send(Err(Fault::Unsent), queues));
-        queues.receives_posted = 0;
-        self.queue_pair.start(self.paths.own.port, self.partition_index, self.q_key)
+    fn recover(&mut self, requests: &mut Requests) {
+        if self.queues.may_recover() {
+            self.queues.recover(|_| {
+                for _ in requests.sends.ended..requests.sends.posted {
+                    RawVerbs::end_send(&mut self.leases, Err(Fault::Unsent), requests);
+                }
+                requests.receives.posted = requests.receives.ended;
+            });
+            requests.is_broken = self.queues.failure.is_some();
+        }
     }
 }
 
 impl Raw for RawVerbs {
     fn facts(&self) -> Facts {
-        let own = Address {
-            port: self.paths.own.clone(),
-            queue_pair: self.queue_pair.number,
-            q_key: self.q_key,
-        };
-        let address = raw::Address(Place::Verbs(crate::wire::encode(&own)));
-        Facts { kind: FabricKind::Verbs, address, header: GRH, max_payload: self.max_payload }
+        let address = raw::Address(Place::Verbs(self.queues.address()));
+        let max_payload = self.queues.max_datagram;
+        Facts { kind: FabricKind::Verbs, address, header: GRH, max_payload }
     }
 
     fn insert(&mut self, place: &Place) -> Result<(usize, Vec<Origin>), String> {
         let Place::Verbs(bytes) = place else {
             return Err("it is on IP, and this endpoint on verbs".into());
         };
-        let (path, start) = (self.paths.open(bytes)?, Instant::now());
-        while self.paths.target(path).is_none() {
-            if start.elapsed() > RESOLVING {
-                let ends = self.paths.describe(path);
-                self.paths.close(path);
-                return Err(format!("there is no way {ends}"));
-            }
+        let Address { port, queue_pair, .. } = Address::decode(bytes)?;
+        let paths = &mut self.queues.paths;
+        let (path, start) = (paths.open(bytes)?, Instant::now());
+        while paths.target(path).is_none() && start.elapsed() < RESOLVING {
             std::thread::sleep(Duration::from_micros(200));
         }
-        let Address { port, queue_pair, .. } =
-            postcard::from_bytes(bytes).map_err(|error| error.to_string())?;
-        self.destinations.push(path);
-        let gids = port.gids.iter().map(|gid| Origin::Gid(gid.bytes, queue_pair));
-        let lid = port.lid.map(|lid| Origin::Lid(lid, queue_pair));
-        Ok((self.max_payload.min(port.mtu as usize), gids.chain(lid).collect()))
+        let target = paths.target(path).ok_or_else(|| paths.describe(path));
+        paths.close(path);
+        self.destinations.push(target.map_err(|ends| format!("there is no way {ends}"))?);
+        let gids = port.gids.iter().map(|gid| u128::from_be_bytes(gid.bytes));
+        let origin = |address| Origin { address, port: queue_pair.into() };
+        let origins = gids.chain(port.lid.map(u128::from)).map(origin).collect();
+        Ok((self.queues.max_datagram.min(port.mtu as usize), origins))
     }
 
     fn alloc(&mut self, len: usize, _: usize) -> Option<Buffer> {
         let mut buffer = (len > 0).then(|| OwnHeap::alloc(len, self.node).ok())??;
-        self.cache.prepare(buffer.region());
+        self.leases.cache.prepare(buffer.region());
         Some(buffer)
     }
 
-    fn admit(&mut self, buffers: &mut [Buffer], is_receive: bool) -> Result<(), Fault> {
-        if self.is_dead {
-            return Err(Fault::Broken);
-        }
-        let mut leases = ArrayVec::new();
-        for buffer in buffers {
-            let is_safe = self.cache.may_pin(buffer);
-            let bytes = addresses(buffer);
-            let lease = (is_safe && !bytes.is_empty())
-                .then(|| self.cache.acquire(&bytes, Some(buffer.region())));
-            match lease.flatten() {
-                None if !bytes.is_empty() => {
-                    leases.into_iter().flatten().for_each(|lease| self.cache.release(lease));
-                    return Err(Fault::Unregistered);
-                }
-                lease => leases.push(lease),
-            }
-        }
-        if is_receive { &mut self.receives } else { &mut self.sends }.leases.push_back(leases);
-        Ok(())
-    }
-
-    fn ring_doorbell(&mut self, queues: &mut Queues) {
-        while !self.is_broken && queues.receives_posted < queues.receives.len() {
-            self.is_broken = self.post_receives(queues).is_err();
-        }
-        while !self.is_broken && queues.sends_posted < queues.sends.len() {
-            self.is_broken = self.post_sends(queues).is_err();
+    fn admit(&mut self, slot: Slot, buffers: &mut Buffers, is_receive: bool) -> Result<(), Fault> {
+        let side = if is_receive { &self.memory.receives } else { &self.memory.sends };
+        if buffers.len() > side.max_list {
+            Ok(())
+        } else {
+            self.leases.acquire((slot, is_receive), buffers)
         }
     }
 
-    fn poll(&mut self, queues: &mut Queues) {
-        self.cache.heed_pool();
-        let count =
-            self.queue_pair.poll(&mut self.completions[..]).inspect_err(|_| self.is_broken = true);
-        for at in 0..count.unwrap_or(0) {
-            let completion = self.completions[at];
-            if completion.error().is_some() {
-                // The failed one holds its place, so what follows cannot be told apart.
-                self.is_broken = true;
-                break;
-            } else if completion.opcode() & ffi::ibv_wc_opcode::IBV_WC_RECV != 0 {
-                self.on_receive(completion, queues);
-            } else {
-                self.on_send(Ok(()), queues);
-            }
+    fn ring_doorbell(&mut self, requests: &mut Requests) {
+        // Receives go first, since they may be for the answers to the sends.
+        while requests.receives.has_unposted() && self.queues.failure.is_none() {
+            self.post_receive(requests);
         }
-        if self.is_broken {
-            let failure = self.recover(queues).err();
-            if let Some(error) = failure.as_ref().filter(|_| !self.is_dead) {
-                tracing::warn!("cannot reset the queue pair on {}: {error}", self.paths.own);
-            }
-            (self.is_broken, self.is_dead) = (failure.is_some(), failure.is_some());
+        while requests.sends.has_unposted() && self.queues.failure.is_none() {
+            self.post_send(requests);
         }
+    }
+
+    fn poll(&mut self, requests: &mut Requests) {
+        match self.queues.poll() {
+            0 => self.leases.release_recent(),
+            count => (0..count).for_each(|at| self.complete(at, requests)),
+        }
+        self.leases.cache.heed_pool();
+        if self.queues.failure.is_some() {
+            self.recover(requests);
+        }
+    }
+
+    #[cfg(test)]
+    fn sabotage(&mut self) {
+        self.queues.queue_pair.fail().unwrap();
     }
 }

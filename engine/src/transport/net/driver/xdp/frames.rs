@@ -16,21 +16,21 @@ use crate::sys::interfaces::Interface;
 use crate::sys::mapping::Mapping;
 use crate::sys::netlink::Link;
 use crate::sys::xsk::HEADROOM;
-use crate::transport::net::driver::raw::{DEPTH, Fault, Origin, Outgoing, Queues};
+use crate::transport::net::driver::raw::{DEPTH, Fault, Request, Requests};
 use crate::transport::net::driver::{OpenParameters, Path};
 
 /// Enough to fill both queues.
 const BUFFERS: usize = 2 * DEPTH;
 
 /// The owner of a buffer that is a frame.
-struct Tenant {
+struct FrameOwner {
     _memory: Arc<Mapping>,
-    is_let: Arc<AtomicBool>,
+    is_taken: Arc<AtomicBool>,
 }
 
-impl Drop for Tenant {
+impl Drop for FrameOwner {
     fn drop(&mut self) {
-        self.is_let.store(false, Ordering::Release);
+        self.is_taken.store(false, Ordering::Release);
     }
 }
 
@@ -38,31 +38,31 @@ pub(crate) struct Frames {
     xdp: Xdp,
     memory: Arc<Mapping>,
     /// By frame: whether a buffer has it. `None` if it is the socket's or the kernel's.
-    lets: Vec<Option<Arc<AtomicBool>>>,
+    taken: Vec<Option<Arc<AtomicBool>>>,
     /// Frames that were in the ring when it got stuck.
-    stranded: Vec<Buffer>,
+    stuck: Vec<Buffer>,
 }
 
 /// Where in `memory` the one buffer starts, if that is a frame of it.
 fn start_of(buffers: &[Buffer], memory: &Mapping) -> Option<usize> {
     let [buffer] = buffers else { return None };
     let start = buffer.as_ptr().addr().wrapping_sub(memory.address(0, 0).addr());
-    (buffer.is_owned_by::<Tenant>() && start < memory.len()).then_some(start)
+    (buffer.is_owned_by::<FrameOwner>() && start < memory.len()).then_some(start)
 }
 
 impl Frames {
     pub fn open(
         chosen: (&Interface, Link),
         bound: SocketAddrV4,
-        wishes: &OpenParameters<'_>,
+        parameters: &OpenParameters<'_>,
     ) -> Result<Option<Frames>, String> {
-        Ok(Xdp::open(chosen, bound, BUFFERS, wishes)?.map(|xdp| {
+        Ok(Xdp::open(chosen, bound, BUFFERS, parameters)?.map(|xdp| {
             let memory = xdp.socket.memory().clone();
-            let lets = (0..memory.len() / xdp.socket.frame_len)
+            let taken = (0..memory.len() / xdp.socket.frame_len)
                 .rev()
                 .map(|after| (after < BUFFERS).then(Arc::default))
                 .collect();
-            Frames { xdp, memory, lets, stranded: Vec::new() }
+            Frames { xdp, memory, taken, stuck: Vec::new() }
         }))
     }
 
@@ -73,34 +73,36 @@ impl Frames {
     /// Its payload is where that of a received packet will be.
     pub fn alloc(&mut self, len: usize, prefix: usize) -> Option<Buffer> {
         let (frame_len, front) = (self.xdp.socket.frame_len, HEADROOM + HEADERS - prefix);
-        let take = |(frame, is_let): (usize, &Option<Arc<AtomicBool>>)| {
+        let take = |(frame, is_taken): (usize, &Option<Arc<AtomicBool>>)| {
             Some((
                 frame,
-                is_let.as_ref().filter(|is_let| !is_let.swap(true, Ordering::Acquire))?.clone(),
+                is_taken
+                    .as_ref()
+                    .filter(|is_taken| !is_taken.swap(true, Ordering::Acquire))?
+                    .clone(),
             ))
         };
-        let (frame, is_let) =
-            (len <= frame_len - front).then(|| self.lets.iter().enumerate().find_map(take))??;
-        let tenant = Tenant { _memory: self.memory.clone(), is_let };
-        // SAFETY: the bytes are within a frame that nobody had, and the tenant keeps it mapped.
+        let (frame, is_taken) =
+            (len <= frame_len - front).then(|| self.taken.iter().enumerate().find_map(take))??;
+        let owner = FrameOwner { _memory: self.memory.clone(), is_taken };
+        // SAFETY: the bytes are within a frame that nobody had, and its owner keeps it mapped.
         let mut buffer =
-            unsafe { Buffer::within(tenant, self.memory.whole(), frame * frame_len + front, len) };
+            unsafe { Buffer::within(owner, self.memory.whole(), frame * frame_len + front, len) };
         buffer.fill(0);
         Some(buffer)
     }
 
     /// False if there is no room for now. `None` if it must go through the kernel.
-    pub fn stage(&mut self, to: SocketAddr, send: &mut Outgoing, prefix: usize) -> Option<bool> {
+    pub fn stage(&mut self, to: SocketAddr, send: &mut Request, prefix: usize) -> Option<bool> {
         let (SocketAddr::V4(to), Xdp { socket, templates, now, is_stuck: false, .. }) =
             (to, &mut self.xdp)
         else {
             return None;
         };
         let (template, len) =
-            (templates.template(Path(send.to.index), to, *now)?, HEADERS + send.len);
-        let given = send.buffers.as_deref().filter(|_| send.copy.is_none());
+            (templates.template(Path(send.to() as u32), to, *now)?, HEADERS + send.len);
         let is_staged = if let Some(start) =
-            given.and_then(|buffers| start_of(buffers, &self.memory))
+            start_of(&send.buffers, &self.memory).filter(|_| !send.is_short())
         {
             // SAFETY: a frame has room for the headers in front of its payload, and the send keeps
             // the buffer until `poll` has seen the frame returned.
@@ -111,14 +113,11 @@ impl Frames {
         } else {
             let mut headers = [0; HEADERS];
             let is_staged = socket.stage(len, |packet| {
-                send.pieces(prefix).fold(HEADERS, |at, (_, piece)| {
-                    packet[at..][..piece.len()].copy_from_slice(piece);
-                    at + piece.len()
-                });
+                send.buffers.gather(prefix, &mut packet[HEADERS..]);
                 template.finish(packet);
                 headers.copy_from_slice(&packet[..HEADERS]);
             });
-            send.buffers.iter_mut().for_each(|buffers| buffers.scatter(&headers[..prefix]));
+            send.buffers.scatter(&headers[..prefix]);
             send.result = is_staged.then_some(Ok(()));
             is_staged
         };
@@ -133,34 +132,33 @@ impl Frames {
     /// `through` receives from the kernel's socket.
     pub fn poll(
         &mut self,
-        queues: &mut Queues,
+        requests: &mut Requests,
         most: usize,
-        through: impl FnOnce(&mut Queues) -> usize,
+        through: impl FnOnce(&mut Requests) -> usize,
     ) {
-        let Frames { xdp, memory, lets, stranded } = self;
+        let Frames { xdp, memory, taken, stuck } = self;
         // It goes first, or a busy ring would leave it no receive.
         xdp.now = xdp.clock.now();
-        xdp.sparingly(|| through(queues));
-        let (frame_len, most) = (xdp.socket.frame_len, most.min(queues.receives.len()));
+        xdp.sparingly(|| through(requests));
+        let (frame_len, most) =
+            (xdp.socket.frame_len, most.min(requests.receives.posted - requests.receives.ended));
         xdp.send_leftovers();
         xdp.socket.reap();
+        let (posted, sends) = (requests.sends.ended..requests.sends.posted, &mut requests.sends);
         for frame in xdp.socket.returned.drain(..) {
-            let is_it = |send: &&mut Outgoing| {
-                let start = send.buffers.as_deref().and_then(|buffers| start_of(buffers, memory));
+            let is_it = |&number: &usize| {
+                let start = start_of(&sends.get(number).buffers, memory);
                 start.is_some_and(|start| start / frame_len == frame as usize / frame_len)
             };
-            queues
-                .sends
-                .iter_mut()
-                .find(is_it)
-                .into_iter()
-                .for_each(|send| send.result = Some(Ok(())));
+            if let Some(number) = posted.clone().find(is_it) {
+                sends.get_mut(number).1.result = Some(Ok(()));
+            }
         }
         // The kernel may yet read those frames, so their sends end with copies in their place.
-        for send in queues.sends.iter_mut().take(if xdp.is_stuck { queues.sends_posted } else { 0 })
-        {
-            if let (None, Some([frame])) = (send.result, send.buffers.as_deref_mut()) {
-                stranded.push(std::mem::replace(frame, frame.to_vec().into()));
+        for number in if xdp.is_stuck { posted } else { 0..0 } {
+            let (_, send) = sends.get_mut(number);
+            if let (None, [frame]) = (send.result, &mut *send.buffers) {
+                stuck.push(std::mem::replace(frame, frame.to_vec().into()));
                 send.result = Some(Err(Fault::Unsent));
             }
         }
@@ -172,17 +170,18 @@ impl Frames {
             [Counter::XdpReceived, Counter::DatagramsReceived]
                 .into_iter()
                 .for_each(|counter| xdp.counters.bump(counter));
-            let (buffers, front) = (&mut queues.receives[0].0, HEADERS - queues.prefix);
+            let front = HEADERS - requests.prefix;
+            let (_, Request { buffers, .. }) = requests.receives.oldest()?;
             let fits = |_: &usize| start % frame_len + front + buffers[0].len() <= frame_len;
             let old = start_of(buffers, memory).filter(fits).map(|old| old / frame_len);
             if let Some(old) = old {
-                lets.swap(old, start / frame_len);
+                taken.swap(old, start / frame_len);
                 // SAFETY: the bytes are within the packet's frame, which is now the buffer's.
                 unsafe { buffers[0].move_to(memory.whole(), start + front) };
             } else {
                 buffers.scatter(&packet[front..HEADERS + payload.len()]);
             }
-            queues.end_receive(payload.len(), Some(Origin::Ip(from.into())));
+            requests.end_receive_from(payload.len(), Some(from.into()));
             old.map(|old| (old * frame_len) as u64)
         };
         // SAFETY: a frame is returned only once its buffer has moved to another.

@@ -1,4 +1,4 @@
-//! AF_XDP: a way past the kernel's network stack for the UDP fabric, on one Ethernet interface.
+//! AF_XDP: a way past the kernel's network stack for the UDP driver, on one Ethernet interface.
 //!
 //! The kernel's socket keeps the port, and carries whatever this does not: datagrams that land on
 //! another queue, IPv6, other interfaces, and those to a neighbour that is not known yet. So on the
@@ -112,7 +112,7 @@ impl Xdp {
         (interface, link): (&Interface, Link),
         bound: SocketAddrV4,
         spare_frames: usize,
-        wishes: &OpenParameters<'_>,
+        parameters: &OpenParameters<'_>,
     ) -> Result<Option<Xdp>, String> {
         let (name, IpAddr::V4(address)) = (&interface.name, interface.address) else {
             return Ok(None);
@@ -122,7 +122,7 @@ impl Xdp {
             let frame_len = if HEADROOM + IP + link.mtu <= 2048 { 2048 } else { 4096 };
             let longest = link.mtu.min(frame_len - HEADROOM - IP);
             let (mut socket, program) =
-                (Socket::new(frame_len, spare_frames, wishes.node)?, Program::on(name)?);
+                (Socket::new(frame_len, spare_frames, parameters.node)?, Program::on(name)?);
             let Some(queue) = take_queue(&mut socket, &link, program.is_native)? else {
                 tracing::warn!(
                     "every queue of {name} is taken, so this core uses the kernel's UDP; see `ethtool -L`"
@@ -149,7 +149,7 @@ impl Xdp {
             while !netlink::link(name)?.is_running && start.elapsed() < LINK_RESET {
                 std::thread::sleep(Duration::from_millis(20));
             }
-            let clock = Clock::calibrating_on(wishes.cpus);
+            let clock = Clock::calibrating_on(parameters.cpus);
             let now = clock.now();
             Ok(Some(Xdp {
                 socket,
@@ -157,8 +157,8 @@ impl Xdp {
                 templates: Templates::new(
                     link.clone(),
                     bound,
-                    wishes.steering.traffic_class,
-                    wishes.cpus.clone(),
+                    parameters.steering.traffic_class,
+                    parameters.cpus.clone(),
                 )?,
                 is_virtual: link.kind == "veth",
                 max_datagram: longest + IP - HEADERS,
@@ -169,7 +169,7 @@ impl Xdp {
                 has_batch: false,
                 unsent_since: None,
                 is_stuck: false,
-                counters: wishes.counters.clone(),
+                counters: parameters.counters.clone(),
             }))
         };
         open().map_err(|error| format!("cannot use xdp on {name}: {}", explain(&error)))

@@ -1,8 +1,8 @@
 //! The header template of each path, from the kernel's routes and neighbours.
 //!
 //! A thread of its own asks for those. Until it has an answer, datagrams go through the kernel, and
-//! that is what makes the kernel look for the neighbour. One goes through it every two seconds after,
-//! so that the entry is kept up and a change is followed.
+//! that is what makes the kernel look for the neighbour. One goes through it every two seconds
+//! after, so that the entry is kept up and a change is followed.
 
 use std::io;
 use std::net::SocketAddrV4;

@@ -1,0 +1,147 @@
+//! Which of the engine's slots and blocks the device may use. Completions are checked against it.
+
+use std::collections::VecDeque;
+
+use crate::memory::{Loan, Pool};
+
+pub(super) struct ReceiveSlots {
+    /// The device may write those that are.
+    is_posted: Box<[bool]>,
+    free: Vec<u32>,
+}
+
+impl ReceiveSlots {
+    pub fn new(depth: usize) -> ReceiveSlots {
+        ReceiveSlots { is_posted: vec![false; depth].into(), free: (0..depth as u32).collect() }
+    }
+
+    #[inline(always)]
+    pub fn free(&self) -> usize {
+        self.free.len()
+    }
+
+    /// Marks a free slot as posted.
+    #[inline(always)]
+    pub fn post(&mut self) -> Option<u32> {
+        self.free.pop().inspect(|&slot| self.is_posted[slot as usize] = true)
+    }
+
+    /// Frees a slot. False if it was not posted.
+    #[inline(always)]
+    pub fn complete(&mut self, slot: u32) -> bool {
+        let was_posted = self.is_posted.get_mut(slot as usize).is_some_and(std::mem::take);
+        if was_posted {
+            self.free.push(slot);
+        }
+        was_posted
+    }
+
+    /// Frees all, once the device has let go.
+    pub fn reset(&mut self) {
+        (0..self.is_posted.len() as u32).for_each(|slot| _ = self.complete(slot));
+    }
+}
+
+/// Sends complete in order, so two numbers that wrap say which are in the queue.
+pub(super) struct SendSlots {
+    depth: u32,
+    oldest: u32,
+    next: u32,
+    /// The blocks that the device may read, in order, each with the number of its send.
+    loans: VecDeque<(u32, Loan)>,
+}
+
+impl SendSlots {
+    pub fn new(depth: usize) -> SendSlots {
+        SendSlots { depth: depth as u32, oldest: 0, next: 0, loans: VecDeque::with_capacity(depth) }
+    }
+
+    /// The number of the next send. `None` if the queue is full.
+    #[inline(always)]
+    pub fn next(&self) -> Option<u32> {
+        (self.next.wrapping_sub(self.oldest) < self.depth).then_some(self.next)
+    }
+
+    /// Enters the send that [`SendSlots::next`] named.
+    #[inline(always)]
+    pub fn start(&mut self, loan: Option<Loan>) {
+        if let Some(loan) = loan {
+            self.loans.push_back((self.next, loan));
+        }
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Frees a send and all before it. False if it is not in the queue.
+    #[inline(never)]
+    pub fn complete(&mut self, number: u32, pool: &mut Pool) -> bool {
+        let oldest = self.oldest;
+        let age = |number: u32| number.wrapping_sub(oldest);
+        if age(number) >= age(self.next) {
+            return false;
+        }
+        while self.loans.front().is_some_and(|&(send, _)| age(send) <= age(number))
+            && let Some((_, loan)) = self.loans.pop_front()
+        {
+            pool.end_loan(loan);
+        }
+        self.oldest = number.wrapping_add(1);
+        true
+    }
+
+    /// Frees all, once the device has let go.
+    pub fn reset(&mut self, pool: &mut Pool) {
+        self.complete(self.next.wrapping_sub(1), pool);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Starts a send of a block that its link has already let go of.
+    fn send(slots: &mut SendSlots, pool: &mut Pool) -> Option<u32> {
+        let (number, block) = (slots.next()?, pool.take().unwrap());
+        slots.start(Some(pool.lend(&block)));
+        pool.release(block);
+        Some(number)
+    }
+
+    #[test]
+    fn a_signalled_send_frees_the_unsignalled_ones_before_it_as_numbers_wrap() {
+        let (mut slots, mut pool) = (SendSlots::new(4), Pool::new(8, 64, None).unwrap());
+        (slots.oldest, slots.next) = (u32::MAX - 4, u32::MAX - 4);
+        for _lap in 0..3 {
+            let numbers = Vec::from_iter(std::iter::from_fn(|| send(&mut slots, &mut pool)));
+            assert_eq!(pool.available(), 4);
+            assert!(slots.complete(numbers[numbers.len() - 2], &mut pool));
+            assert_eq!(pool.available(), 7);
+        }
+    }
+
+    #[test]
+    fn completions_that_contradict_a_slots_state_change_nothing() {
+        let mut receives = ReceiveSlots::new(2);
+        let slot = receives.post().unwrap();
+        let accepted = [slot ^ 1, slot + 1000, slot, slot].map(|slot| receives.complete(slot));
+        assert_eq!((accepted, receives.free()), ([false, false, true, false], 2));
+
+        let (mut sends, mut pool) = (SendSlots::new(4), Pool::new(8, 64, None).unwrap());
+        let sent = send(&mut sends, &mut pool).unwrap();
+        let outcomes = [sent + 1, sent.wrapping_sub(1), sent + 1024, sent, sent]
+            .map(|number| (sends.complete(number, &mut pool), pool.available()));
+        assert_eq!(outcomes, [(false, 7), (false, 7), (false, 7), (true, 8), (false, 8)]);
+    }
+
+    #[test]
+    fn a_reset_frees_everything() {
+        let (mut sends, mut receives) = (SendSlots::new(1), ReceiveSlots::new(2));
+        let mut pool = Pool::new(8, 64, None).unwrap();
+        receives.post().unwrap();
+        send(&mut sends, &mut pool).unwrap();
+        for _ in 0..2 {
+            sends.reset(&mut pool);
+            receives.reset();
+            assert_eq!((pool.available(), receives.free(), sends.next()), (8, 2, Some(1)));
+        }
+    }
+}
