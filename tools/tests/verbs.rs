@@ -219,10 +219,13 @@ mod two_guests {
     #[test]
     #[ignore = "needs two Soft-RoCE guests"]
     fn every_size_is_validated_under_2_percent_loss() {
-        for (port, bench) in [
-            (7001, "latency --size 1:256KiB --iters 30"),
-            (7002, "bandwidth --size 1:16KiB --iters 2"),
-            (7004, "allreduce --size 8:128KiB --iters 5"),
+        for (port, bench, sizes) in [
+            (7001, "latency --size 1:256KiB --iters 30", 19),
+            (7002, "bandwidth --size 1:16KiB --iters 2", 15),
+            (7004, "allreduce --size 8:128KiB --iters 5", 15),
+            (7006, "rate --size 8 --iters 400", 1),
+            (7007, "barrier --iters 400", 1),
+            (7008, "rpc --size 8:128KiB --iters 5", 15),
         ] {
             let line = format!(
                 "tc qdisc replace dev eth0 root netem loss 2% && \
@@ -232,9 +235,8 @@ mod two_guests {
                 let report = report(&line);
                 println!("{bench}: {}", report["counters"]);
                 assert!(report["fabric"] == "verbs" && report["validated"] == true);
-                assert!(
-                    column(&report, "size").len() >= 15 && counter(&report, "retransmits") > 0.0
-                );
+                assert_eq!(column(&report, "size").len(), sizes);
+                assert!(counter(&report, "retransmits") > 0.0);
             } else {
                 let ended = run(&line);
                 assert_eq!(
