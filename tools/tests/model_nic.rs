@@ -1,0 +1,67 @@
+//! The command on the model NIC, and the model itself.
+
+mod support;
+
+use support::{column, counter, report, run, run_in_empty_folder};
+
+const PROJECT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+fn on_model(command: &str) -> String {
+    format!("'{PROJECT}/scripts/model-nic' timeout -k 5 120 {command}")
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn messages_collectives_and_calls_are_validated() {
+    for (bench, sizes) in [
+        ("latency --size 1:256KiB --iters 20", 19),
+        ("rate --size 8 --iters 100", 1),
+        ("barrier --iters 100", 1),
+        ("allreduce --size 8:128KiB --iters 10", 15),
+        ("rpc --size 8:128KiB --iters 10", 15),
+    ] {
+        let report = report(&on_model(&format!("$S bench {bench} --fabric verbs --validate")));
+        assert!(report["fabric"] == "verbs" && report["validated"] == true, "{report}");
+        assert_eq!(column(&report, "size").len(), sizes, "{report}");
+        assert!(counter(&report, "datagrams_received") >= 100.0, "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn the_raw_endpoint_is_validated() {
+    let report = report(&on_model("$S bench datagram --size 0:4k --iters 10 --validate"));
+    assert!(report["fabric"] == "verbs" && report["validated"] == true, "{report}");
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn sleeping_ranks_with_different_lids_wake_each_other() {
+    let rank = "MODEL_NIC_HOST=$SPINWIRE_RANK SPINWIRE_IDLE=sleep exec \"$0\" \"$@\"";
+    let bench = "$S bench latency --fabric verbs --size 8 --iters 2000 --validate";
+    let report = report(&on_model(&format!("$S run -n 2 -- bash -c '{rank}' {bench}")));
+    assert!(report["fabric"] == "verbs" && counter(&report, "sleeps") > 0.0, "{report}");
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn the_model_raises_events_drops_and_flushes_as_a_device_does() {
+    let ended = run_in_empty_folder(&format!(
+        "cc -O2 -Wall -Werror '{PROJECT}/bench/model-nic/tests/verbs.c' -libverbs -o verbs && {}",
+        on_model("./verbs")
+    ));
+    let counted = "model NIC: 2 dropped for want of a receive, 1 undeliverable";
+    assert!(ended.status == Some(0) && ended.stderr.contains(counted), "{}", ended.stderr);
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn a_mistake_in_the_cards_is_named() {
+    for (cards, cause) in [
+        ("speed=25", "MODEL_NIC_CARDS has no field 'speed'"),
+        ("net=1;depth=many", "depth must be a number from 1 to 8192, not 'many'"),
+    ] {
+        let ended = run(&format!("MODEL_NIC_CARDS='{cards}' {}", on_model("$S doctor")));
+        assert!(ended.status == Some(2) && ended.stderr.contains(cause), "{}", ended.stderr);
+    }
+}
