@@ -1,14 +1,18 @@
 # shellcheck shell=bash disable=SC2154,SC2034 # Its variables are shared with the files beside it.
 # Memory, start-up, instructions, and how costs grow.
 
-# instructions FABRIC WINDOW: those that both ends run for one message, libraries included.
-instructions() {
-  local rounds=$((4000 / $2 + 50))
+# count_instructions FABRIC WINDOW ROUNDS: all that both ends run in those rounds, libraries included.
+count_instructions() {
   # shellcheck disable=SC2016 # The inner shell expands it.
   local count='env "SPINWIRE_FABRIC=$1" valgrind --fair-sched=yes --tool=callgrind --callgrind-out-file=/dev/null \
     --toggle-collect="*lockstep*counted*" "$2" lockstep "$3" "$4" 2>&1 | sed -n "s/.*Collected : //p"'
-  "${within[@]}" "$(printf '%q ' bash -c "$count" - "$1" "$costs" "$2" $rounds)" |
-    awk -v messages=$((2 * rounds * $2)) '$1 > 0 { print $1 / messages }'
+  "${within[@]}" "$(printf '%q ' bash -c "$count" - "$1" "$costs" "$2" "$3")"
+}
+
+# instructions FABRIC WINDOW: those of one message.
+instructions() {
+  local rounds=$((4000 / $2 + 50))
+  count_instructions "$1" "$2" $rounds | awk -v messages=$((2 * rounds * $2)) '$1 > 0 { print $1 / messages }'
 }
 
 # job PROCESSES: the microseconds in which it starts, meets at a barrier and ends.
