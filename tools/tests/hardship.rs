@@ -20,6 +20,18 @@ fn one_cpu_and_no_locked_memory_are_enough() {
 }
 
 #[test]
+fn closed_standard_streams_harm_neither_the_launcher_nor_a_rank() {
+    let closed = "<&- >&- 2>&-";
+    for line in [
+        format!("$S {BENCH} --html page {closed}"),
+        format!("$S run -n 2 -- sh -c 'exec $S {BENCH} --html page {closed}'"),
+    ] {
+        let ended = run_in_empty_folder(&format!("{line} && grep -q '64 KiB' page"));
+        assert_eq!(ended.status, Some(0), "{line}: {}", ended.stderr);
+    }
+}
+
+#[test]
 fn with_few_descriptors_it_works_or_names_the_limit_at_once() {
     for (fabric, limit) in ["shm", "udp"].into_iter().flat_map(|it| (4..30).map(move |n| (it, n))) {
         let limited = format!("ulimit -n {limit}; exec $S {BENCH} --fabric {fabric}");

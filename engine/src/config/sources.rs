@@ -98,6 +98,7 @@ fn find(name: &str) -> Result<&'static Setting, String> {
 pub(crate) fn read_text(path: impl AsRef<std::path::Path>) -> Result<String, String> {
     let path = path.as_ref();
     let mut bytes = Vec::new();
+    crate::sys::stdio::reserve();
     std::fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot read {path:?}: {error}"))?;

@@ -100,6 +100,7 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub fn new<'a>(mut events: impl Iterator<Item = BorrowedFd<'a>>) -> io::Result<Watch> {
+        crate::sys::stdio::reserve();
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
         epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN)?;

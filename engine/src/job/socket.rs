@@ -57,6 +57,7 @@ impl RootAddress {
     }
 
     pub fn listen(&self) -> io::Result<OwnedFd> {
+        crate::sys::stdio::reserve();
         let listener: OwnedFd = match self {
             RootAddress::Local(name) => {
                 UnixListener::bind_addr(&UnixAddr::from_abstract_name(name)?)?.into()
@@ -74,6 +75,7 @@ impl RootAddress {
 
     /// Tries each of the root's addresses once.
     pub fn connect(&self, patience: Duration) -> io::Result<Stream> {
+        crate::sys::stdio::reserve();
         let (host, port) = match self {
             RootAddress::Tcp { host, port } => (host.as_str(), *port),
             RootAddress::Local(name) => {
@@ -111,6 +113,7 @@ impl std::fmt::Display for RootAddress {
 
 /// Listens on every interface, at `port` or with 0 at a free one, which it returns.
 pub(super) fn listen_everywhere(port: u16) -> io::Result<(OwnedFd, u16)> {
+    crate::sys::stdio::reserve();
     let dual = || {
         let socket = rustix::net::socket_with(
             AddressFamily::INET6,
@@ -153,6 +156,7 @@ impl Stream {
     }
 
     pub fn accept(listener: &OwnedFd) -> io::Result<Stream> {
+        crate::sys::stdio::reserve();
         Stream::new(rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?)
     }
 

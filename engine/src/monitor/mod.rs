@@ -109,6 +109,7 @@ impl Monitor {
 
     /// Watches another process's cores too.
     pub fn add(&mut self, process: u32) -> Result<()> {
+        crate::sys::stdio::reserve();
         let is_own = process == std::process::id();
         let folder =
             Path::new("/proc").join(if is_own { "self".into() } else { process.to_string() });

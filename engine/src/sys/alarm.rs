@@ -13,6 +13,7 @@ pub(crate) struct Buzzer(pub OwnedFd);
 
 impl Buzzer {
     pub fn new() -> io::Result<Buzzer> {
+        super::stdio::reserve();
         Ok(Buzzer(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?))
     }
 
@@ -34,6 +35,7 @@ pub(crate) struct Alarm {
 
 impl Alarm {
     pub fn new() -> io::Result<Alarm> {
+        super::stdio::reserve();
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
         let alarm = Alarm { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, timer };

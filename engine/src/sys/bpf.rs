@@ -36,6 +36,7 @@ unsafe fn bpf(command: u32, words: &mut [u32]) -> io::Result<i32> {
 ///
 /// As for [`bpf`], with a command that returns a descriptor.
 unsafe fn open(command: u32, words: &mut [u32]) -> io::Result<OwnedFd> {
+    super::stdio::reserve();
     // SAFETY: the caller vouches for the words, and nothing else owns the new descriptor.
     unsafe { bpf(command, words).map(|file| OwnedFd::from_raw_fd(file)) }
 }

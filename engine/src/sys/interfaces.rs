@@ -55,6 +55,7 @@ impl Interface {
 /// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left
 /// out, since they mean nothing without the other host's interface.
 pub(crate) fn try_interfaces() -> Result<Vec<Interface>, String> {
+    super::stdio::reserve();
     let found = if_addrs::get_if_addrs()
         .map_err(|error| format!("cannot list network interfaces: {error}"))?;
     let fact = |name: &str, fact| {

@@ -88,6 +88,7 @@ impl Mapping {
     pub fn named(name: &str, len: usize, node: Option<u32>) -> io::Result<(Mapping, OwnedFd)> {
         super::check_file_len(len)?;
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        super::stdio::reserve();
         let file = rustix::fs::memfd_create(name, flags)?;
         rustix::fs::ftruncate(&file, len as u64)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;

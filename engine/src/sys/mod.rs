@@ -16,6 +16,7 @@ pub(crate) mod mapping;
 pub(crate) mod netlink;
 #[allow(unsafe_code)]
 pub(crate) mod remote;
+pub(crate) mod stdio;
 pub(crate) mod sync;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
@@ -59,6 +60,7 @@ pub(crate) fn host_name() -> String {
 
 /// The same for processes that share a kernel, and so share CPUs.
 pub(crate) fn machine_id() -> String {
+    stdio::reserve();
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .map_or_else(|_| host_name(), |id| id.trim().to_owned())
 }
@@ -77,6 +79,7 @@ pub(crate) fn neighbourhood() -> String {
 
 /// The RDMA ports that the kernel calls active, whether or not libibverbs can use them.
 pub(crate) fn active_rdma_ports() -> Vec<String> {
+    stdio::reserve();
     let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut active = Vec::new();
     for device in entries("/sys/class/infiniband".into()) {

@@ -52,6 +52,7 @@ fn ask<T>(
     (name, value): (u16, &[u8]),
     read: impl FnOnce(&[u8], Attributes<'_>) -> Option<T>,
 ) -> io::Result<T> {
+    super::stdio::reserve();
     let socket =
         net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
     let len = HEADER + fixed.len() + 4 + value.len().next_multiple_of(4);

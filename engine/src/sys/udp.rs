@@ -86,6 +86,7 @@ impl Socket {
 
     /// Without a place, on every address of both families.
     fn at(place: Option<(Ipv4Addr, u16)>, traffic_class: u8, replaces: bool) -> io::Result<Socket> {
+        super::stdio::reserve();
         let make = |family| {
             rustix::net::socket_with(
                 family,
@@ -261,6 +262,7 @@ impl Inbox {
 pub(crate) fn route_to(to: SocketAddr) -> io::Result<(IpAddr, usize)> {
     let any: IpAddr =
         if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    super::stdio::reserve();
     let socket = UdpSocket::bind((any, 0))?;
     socket.connect(to)?;
     let (mtu, headers) = if to.is_ipv4() {

@@ -22,6 +22,7 @@ pub(crate) struct Packet {
 }
 
 fn socket() -> Result<OwnedFd> {
+    super::stdio::reserve();
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
 }
 
@@ -40,6 +41,7 @@ pub(crate) fn connect(name: &str) -> Result<OwnedFd> {
 }
 
 pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
+    super::stdio::reserve();
     same_user(net::accept_with(listener, FLAGS)?)
 }
 
@@ -68,7 +70,7 @@ pub(crate) fn peer(socket: &OwnedFd) -> Result<libc::ucred> {
 /// A copy of a socket that the parent process left open under this number.
 pub(crate) fn inherited_socket(number: i32) -> std::io::Result<OwnedFd> {
     // SAFETY: copying harms no descriptor, and fails if there is none with this number.
-    let copy = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) };
+    let copy = unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, libc::STDERR_FILENO + 1) };
     if copy < 0 {
         return Err(std::io::Error::last_os_error());
     }
@@ -93,6 +95,7 @@ pub(crate) fn receive(socket: &OwnedFd) -> Result<Option<Packet>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let parts = &mut [IoSliceMut::new(&mut bytes)];
+    super::stdio::reserve();
     let received = net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
     let mut files = Vec::new();
     for message in control.drain() {

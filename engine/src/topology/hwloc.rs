@@ -14,6 +14,7 @@ use super::{Cpu, Device, Machine};
 impl Machine {
     /// This machine. Walking the PCI buses is slow, so it is done only `with_devices`.
     pub fn discover(with_devices: bool) -> Machine {
+        crate::sys::stdio::reserve();
         load(Topology::builder(), with_devices).unwrap_or_else(|error| {
             tracing::warn!(
                 "cannot read the machine's topology, so cores are placed blindly: {error}"

@@ -60,6 +60,7 @@ impl Launcher {
     }
 
     pub(super) fn meet(&self, config: &Config) -> Result<Meeting> {
+        crate::sys::stdio::reserve();
         let timeout: Duration = config.join_timeout;
         match self {
             Launcher::Pmi { socket, process, processes } => {

@@ -22,6 +22,7 @@ unsafe impl Sync for Device {}
 impl Device {
     /// Every device's name, with what came of opening it.
     pub fn open_all() -> io::Result<Vec<(String, io::Result<Device>)>> {
+        crate::sys::stdio::reserve();
         let mut count = 0;
         // SAFETY: `count` is a live integer.
         let list = match made(unsafe { ffi::ibv_get_device_list(&mut count) }) {

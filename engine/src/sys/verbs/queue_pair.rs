@@ -25,6 +25,7 @@ struct Channel {
 
 impl Channel {
     fn new(domain: &Arc<Domain>) -> io::Result<Channel> {
+        crate::sys::stdio::reserve();
         // SAFETY: the context is open.
         let channel =
             made(unsafe { ffi::ibv_create_comp_channel(domain.device.context.as_ptr()) })?;
