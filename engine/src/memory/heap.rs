@@ -112,6 +112,7 @@ static OWN: OnceLock<Result<OwnHeap, String>> = OnceLock::new();
 impl OwnHeap {
     fn new() -> io::Result<OwnHeap> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        crate::sys::stdio::reserve();
         let file = rustix::fs::memfd_create("spinwire-buffers", flags)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
         let heap = Heap::attach(file)?;
