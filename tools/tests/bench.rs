@@ -76,6 +76,13 @@ fn an_open_loop_counts_the_time_that_a_call_was_overdue() {
 }
 
 #[test]
+fn an_open_loop_counts_every_call_that_fell_due() {
+    // No host makes so many calls in that time, so most are overdue when it ends.
+    let report = report("$S bench rpc --rate 1000M --duration 5us");
+    assert_eq!(column(&report, "iters"), [5000]);
+}
+
+#[test]
 fn raw_datagrams_are_validated_and_one_that_cannot_fit_is_explained() {
     let report =
         report("$S bench datagram --ranks 5 --fabric udp --size 0:8k --iters 20 --validate");

@@ -9,4 +9,5 @@ pub mod incast;
 pub mod jitter;
 pub mod pair;
 pub mod rpc;
+mod schedule;
 pub mod steps;

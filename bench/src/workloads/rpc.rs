@@ -10,12 +10,13 @@ use spinwire::{Buffer, Core};
 
 use super::contents::Stream;
 use super::pair;
+use super::schedule::Schedule;
 use super::steps::buffer;
 use crate::Error;
 use crate::measuring::recorder::Recorder;
 use crate::measuring::timing::{Timing, measure};
 use crate::measuring::{clock, pulse};
-use crate::plan::{Length, Plan};
+use crate::plan::Plan;
 
 const ECHO: Procedure = Procedure::new(1, 1, 0);
 const STOP: Procedure = Procedure::new(1, 1, 1);
@@ -117,31 +118,29 @@ impl Caller {
         let count = (OPEN_BYTES / size.max(1)).clamp(1, OPEN_CALLS);
         let mut spare =
             (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
-        self.as_due(core, (&mut spare, size), rate, (plan, plan.warmup_length()))?;
-        self.as_due(core, (&mut spare, size), rate, (plan, plan.length))
+        let warmup = Schedule { rate, length: plan.warmup_length(), is_warmup: true };
+        self.as_due(core, plan, (&mut spare, size), warmup)?;
+        let run = Schedule { rate, length: plan.length, is_warmup: false };
+        self.as_due(core, plan, (&mut spare, size), run)
     }
 
     fn as_due(
         &mut self,
         core: &mut Core,
+        plan: &Plan,
         (spare, size): (&mut Vec<Buffer>, usize),
-        rate: f64,
-        (plan, length): (&Plan, Length),
+        schedule: Schedule,
     ) -> Result<Timing, Error> {
         let mut open = VecDeque::<(Pending, u64)>::with_capacity(spare.len());
         let (mut started, mut waited, mut recorder) =
             (0_u64, Duration::ZERO, Recorder::start(plan));
         let start = clock::now();
         loop {
-            let (now, due) =
-                (clock::now(), start.saturating_add((started as f64 * 1e9 / rate) as u64));
+            let (now, due) = (clock::now(), start.saturating_add(schedule.due(started)));
             pulse::beat_at(now);
             // The last call has its share of the time, as all others do.
             let elapsed = Duration::from_nanos(now.max(due) - start);
-            let is_over = match length {
-                Length::Iterations(total) => started == total,
-                Length::Time(total) => started > 0 && elapsed >= total,
-            };
+            let is_over = schedule.is_over(started, now - start)?;
             if is_over && open.is_empty() {
                 let (waited, samples) = (Some(waited), recorder.finish());
                 return Ok(Timing { iterations: started, elapsed, waited, samples });
