@@ -5,6 +5,7 @@ mod doctor;
 mod launch;
 mod manual;
 mod ping;
+mod streams;
 mod top;
 
 use std::fmt::Display;
@@ -68,7 +69,7 @@ enum Failure {
 
 /// Writes a line to standard error in one piece. If that is closed, there is nobody to tell.
 fn say(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("spinwire: {message}\n").as_bytes());
+    let _ = streams::Stderr.write_all(format!("spinwire: {message}\n").as_bytes());
 }
 
 impl From<spinwire::Error> for Failure {
@@ -82,7 +83,7 @@ impl From<spinwire::Error> for Failure {
 
 /// Writes results to standard output. A reader that has had enough is no failure.
 fn print(text: &str) -> Result<(), Failure> {
-    match std::io::stdout().write_all(text.as_bytes()) {
+    match streams::Stdout.write_all(text.as_bytes()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::Failed(format!("cannot write the results: {error}")))
         }

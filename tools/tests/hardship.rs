@@ -75,6 +75,19 @@ fn a_benchmark_ends_quietly_when_its_reader_goes_or_at_ctrl_c() {
 }
 
 #[test]
+fn a_benchmark_that_fails_has_no_status_0_although_its_reader_goes() {
+    for bench in ["latency --size 8GiB", "allreduce --size 8GiB --ranks 3", "datagram --size 1M"] {
+        // The reader goes at the error's first byte, while the job is still ending.
+        let line = format!("ulimit -v 2000000; set -o pipefail; $S bench {bench} 2>&1 | head -c 1");
+        for _ in 0..5 {
+            let ended = run(&line);
+            assert_eq!((ended.status, &*ended.stdout), (Some(1), "s"), "{line}");
+        }
+    }
+    assert_works(run(&format!("set -o pipefail; $S {BENCH} | grep -m 1 '64 KiB'")));
+}
+
+#[test]
 fn a_launcher_that_is_killed_at_any_moment_leaves_no_process_and_no_file() {
     let rounds = if std::env::var("CAMPAIGN").is_ok_and(|size| size == "full") { 100 } else { 20 };
     // `cat` ends only when every process that holds its pipe has.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, poll};
 use spinwire_bench::Progress;
 
-use crate::Failure;
+use crate::{Failure, streams};
 
 /// Each line costs the benchmark a context switch.
 const REDRAW: Duration = Duration::from_millis(250);
@@ -48,13 +48,16 @@ pub fn save(
 }
 
 /// Ends this process, and so its job, once nobody is left to read the results.
+///
+/// A reader may go because of what it has read, and that must not hide a failure. Results come last,
+/// so after them the run ends by itself. After a diagnostic, it may be about to fail.
 pub fn end_with_reader() {
     let watch = || {
         let stdout = io::stdout();
         let mut watched = [PollFd::new(&stdout, PollFlags::empty())];
         let polled = rustix::io::retry_on_intr(|| poll(&mut watched, None));
-        if polled.is_ok() && watched[0].revents() == PollFlags::ERR {
-            std::process::exit(0);
+        if polled.is_ok() && watched[0].revents() == PollFlags::ERR && !streams::has_output() {
+            std::process::exit(streams::has_diagnostics().into());
         }
     };
     // Without the thread, the benchmark merely runs to its end.

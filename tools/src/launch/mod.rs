@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::Failure;
+use crate::streams::{Stderr, Stdout};
 use output::Forwarder;
 use process::Process;
 use supervisor::Supervisor;
@@ -70,8 +71,8 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         }
         supervisor.adopt(process);
     }
-    let stdout = Forwarder::start(stdouts, io::stdout()).map_err(failed)?;
-    let stderr = Forwarder::start(stderrs, io::stderr()).map_err(failed)?;
+    let stdout = Forwarder::start(stdouts, Stdout).map_err(failed)?;
+    let stderr = Forwarder::start(stderrs, Stderr).map_err(failed)?;
     let succeeded = supervisor.wait();
     let written = stdout.finish().and(stderr.finish());
     written
