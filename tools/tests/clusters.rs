@@ -4,13 +4,17 @@ mod support;
 
 use support::{Ended, run};
 
-const LAUNCHERS: [&str; 2] =
-    ["mpiexec.hydra", "mpirun.openmpi --allow-run-as-root --oversubscribe"];
+const LAUNCHERS: [&str; 3] = [
+    "mpiexec.hydra",
+    "mpiexec.hydra -pmi-port",
+    "mpirun.openmpi --allow-run-as-root --oversubscribe",
+];
 
-/// In a network namespace of its own, since launchers listen on every interface.
+/// In a network namespace of its own, since launchers listen on every interface. `PMI_PORT` has
+/// the host's name, which must lead to loopback there.
 fn launch(line: &str) -> Ended {
     run(&format!(
-        "unshare --map-root-user --net --mount bash -c 'ip link set lo up; eval \"$0\"' '{line}'"
+        "unshare --map-root-user --net --mount --uts bash -c 'hostname localhost; ip link set lo up; eval \"$0\"' '{line}'"
     ))
 }
 

@@ -169,3 +169,15 @@ fn every_rank_of_a_collective_names_the_one_that_was_killed() {
     let stderr = finish(launcher).stderr;
     assert_eq!(stderr.matches("the group is revoked: rank 3 on ").count(), 5, "{stderr}");
 }
+
+#[test]
+fn one_of_several_tasks_that_cannot_meet_fails_unless_it_is_given_a_place() {
+    let (task, bench) = ("FLUX_JOB_SIZE=2 FLUX_TASK_RANK=0", "$S bench jitter --duration 1ms");
+    let ended = run(&format!("{task} {bench}"));
+    let said = "FLUX_JOB_SIZE: shows that Flux started this process as one of several tasks";
+    assert!(ended.status == Some(2) && ended.stderr.contains(said), "{}", ended.stderr);
+    for place in ["SPINWIRE_RANK=0 SPINWIRE_SIZE=1", "$S run -n 2 --"] {
+        let ended = run(&format!("{task} {place} {bench}"));
+        assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    }
+}

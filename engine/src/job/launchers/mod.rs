@@ -8,6 +8,7 @@ mod key_file;
 mod pmi;
 #[allow(unsafe_code)]
 mod pmix;
+mod unsupported;
 
 use std::time::Duration;
 
@@ -18,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::wire::key::Key;
 pub(super) use invitation::Board;
 use invitation::meet_by_board;
+use unsupported::Evidence;
 
 /// Process 0 takes the first free one of this many ports, and the others try each.
 const PORTS: u16 = 4;
@@ -26,6 +28,8 @@ const PORTS: u16 = 4;
 pub(crate) enum Launcher {
     /// MPICH's `mpiexec`, and `srun --mpi=pmi2`.
     Pmi { socket: i32, process: u32, processes: u32 },
+    /// `mpiexec -pmi-port`, which tells a process its place once that has connected.
+    PmiPort { address: String, id: u32 },
     /// Open MPI's `mpirun`, and `srun --mpi=pmix`.
     Pmix,
     /// Plain `srun` and `torchrun`, which carry no data between processes.
@@ -37,6 +41,9 @@ pub(crate) enum Launcher {
         /// Tells this job from others of the same user.
         name: String,
     },
+    /// One that cannot be joined. That is an error only on joining, since the program may yet
+    /// choose to be alone, or bring its own exchange.
+    Unsupported(Evidence),
 }
 
 impl Launcher {
@@ -56,7 +63,8 @@ impl Launcher {
             )
         };
         let mut found = order.iter().filter_map(|look| look(&Marks(environment)).transpose());
-        found.find(|found| !is_alone(found)).transpose()
+        let joinable = found.find(|found| !is_alone(found)).transpose()?;
+        Ok(joinable.or_else(|| Evidence::find(environment).map(Launcher::Unsupported)))
     }
 
     pub(super) fn meet(&self, config: &Config) -> Result<Meeting> {
@@ -66,6 +74,10 @@ impl Launcher {
             Launcher::Pmi { socket, process, processes } => {
                 meet_by_board(config, || pmi::Pmi::open(*socket, (*process, *processes), timeout))
             }
+            Launcher::PmiPort { address, id } => {
+                meet_by_board(config, || pmi::Pmi::connect(address, *id, timeout))
+            }
+            Launcher::Unsupported(evidence) => Err(evidence.error()),
             Launcher::Pmix => meet_by_board(config, || pmix::Pmix::open(timeout)),
             Launcher::Plain { process, processes, root, name } => {
                 let user = rustix::process::geteuid().as_raw();
@@ -139,9 +151,16 @@ fn torchrun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
 }
 
 fn pmi(marks: &Marks<'_>) -> Result<Option<Launcher>> {
-    let Some(socket) = marks.whole("PMI_FD")? else { return Ok(None) };
+    let Some(socket) = marks.whole("PMI_FD")? else { return pmi_port(marks) };
     let (process, processes) = marks.place("PMI_RANK", "PMI_SIZE")?;
     Ok(Some(Launcher::Pmi { socket: socket as i32, process, processes }))
+}
+
+fn pmi_port(marks: &Marks<'_>) -> Result<Option<Launcher>> {
+    let Some(address) = marks.0.get("PMI_PORT")? else { return Ok(None) };
+    let is_alone = marks.whole("PMI_SIZE")? == Some(1);
+    let id = marks.whole("PMI_ID")?.filter(|_| !is_alone);
+    Ok(id.map(|id| Launcher::PmiPort { address: address.into(), id }))
 }
 
 fn pmix(marks: &Marks<'_>) -> Result<Option<Launcher>> {
@@ -151,7 +170,12 @@ fn pmix(marks: &Marks<'_>) -> Result<Option<Launcher>> {
 
 fn srun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
     // MPI launchers start their own daemons with `srun`, and the program inherits that step.
-    let is_under_mpi = marks.0.get("PMI_FD")?.or(marks.0.get("PMIX_NAMESPACE")?).is_some();
+    let is_under_mpi = marks
+        .0
+        .get("PMI_FD")?
+        .or(marks.0.get("PMI_PORT")?)
+        .or(marks.0.get("PMIX_NAMESPACE")?)
+        .is_some();
     let Some(hosts) = marks.0.get("SLURM_STEP_NODELIST")?.filter(|_| !is_under_mpi) else {
         return Ok(None);
     };
@@ -237,9 +261,55 @@ mod tests {
     }
 
     #[test]
+    fn pmi_is_reached_by_its_port_if_there_is_no_descriptor() {
+        let port = Ok(Some(Launcher::PmiPort { address: "n1:4000".into(), id: 1 }));
+        assert_eq!(detect("PMI_PORT=n1:4000 PMI_ID=1"), port);
+        assert_eq!(detect(&format!("{SRUN} PMI_PORT=n1:4000 PMI_ID=1")), port);
+    }
+
+    #[test]
+    fn one_of_several_tasks_is_never_a_job_of_its_own() {
+        for variables in [
+            "PMI_SIZE=2 PMI_RANK=0",
+            "PMI_ID=1",
+            "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=0",
+            "PALS_LOCAL_SIZE=2 PALS_RANKID=0",
+            "PALS_RANKID=1 PALS_LOCAL_SIZE=1",
+            "SLURM_STEP_NUM_TASKS=2 SLURM_PROCID=0",
+            "FLUX_JOB_SIZE=2 FLUX_TASK_RANK=0",
+            "FLUX_JOB_SIZE=2 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NODELIST=n1",
+            "JSM_NAMESPACE_SIZE=2 JSM_NAMESPACE_RANK=0",
+            "LSF_PM_TASKID=2",
+        ] {
+            let Ok(Some(Launcher::Unsupported(evidence))) = detect(variables) else {
+                panic!("{variables} went unnoticed");
+            };
+            let first = variables.split('=').next().unwrap();
+            assert!(evidence.error().to_string().starts_with(first), "{variables}");
+        }
+    }
+
+    #[test]
+    fn an_allocation_or_a_launchers_daemon_is_not_one_of_several_tasks() {
+        for variables in [
+            "LSB_JOBID=7 LSB_DJOB_NUMPROC=8 LSB_MAX_NUM_PROCESSORS=8",
+            "SLURM_JOB_ID=5 SLURM_NTASKS=8 SLURM_NPROCS=8 SLURM_JOB_NUM_NODES=2 SLURM_PROCID=0",
+            "FLUX_URI=local:///run/flux PBS_NP=8",
+            "FLUX_JOB_SIZE=1 FLUX_TASK_RANK=0",
+            "PALS_RANKID=0 PALS_LOCAL_SIZE=1",
+            "OMPI_COMM_WORLD_SIZE=1 PMIX_NAMESPACE=x PMIX_RANK=0 LSF_PM_TASKID=2",
+            &format!("{SRUN} PMI_FD=9 PMI_RANK=0 PMI_SIZE=1"),
+        ] {
+            assert_eq!(detect(variables), Ok(None), "{variables}");
+        }
+    }
+
+    #[test]
     fn fuzz_what_launchers_set() {
         let samples = [
             "PMI_FD=5 PMI_RANK=1 PMI_SIZE=2",
+            "PMI_PORT=node1:4000 PMI_ID=1",
+            "FLUX_JOB_SIZE=2 PALS_RANKID=1",
             "PMIX_NAMESPACE=x OMPI_COMM_WORLD_SIZE=2",
             "MASTER_ADDR=node1 MASTER_PORT=29500 RANK=1 WORLD_SIZE=2 TORCHELASTIC_RESTART_COUNT=1",
             "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 \

@@ -5,14 +5,18 @@
 //! process that never comes would keep the others there, with no way to tell which it is.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{ioctl_fionbio, retry_on_intr};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{SendFlags, send};
 
 use super::invitation::Board;
+use crate::config::MAX_RANKS;
+use crate::job::socket::RootAddress;
 
 /// MPI's limit on a published name's value.
 const MAX_PORT_NAME: usize = 255;
@@ -21,7 +25,8 @@ const MAX_LINE: u64 = 8192;
 type Answer = HashMap<String, String>;
 
 pub(super) struct Pmi {
-    socket: BufReader<UnixStream>,
+    /// A Unix or a TCP socket.
+    socket: BufReader<File>,
     place: (u32, u32),
     room: usize,
     store: String,
@@ -36,40 +41,73 @@ impl Pmi {
         let inherited = crate::sys::unix::inherited_socket(socket);
         let socket = inherited
             .map_err(|error| format!("PMI_FD is {socket}, which is no open socket: {error}"))?;
-        Pmi::over(socket.into(), place, timeout)
+        Pmi::over(socket, place, timeout)
     }
 
-    fn over(socket: UnixStream, place: (u32, u32), timeout: Duration) -> Result<Pmi, String> {
-        let (socket, deadline) = (BufReader::new(socket), Instant::now() + timeout);
-        let mut pmi = Pmi {
-            socket,
-            place,
-            room: 0,
-            store: String::new(),
-            timeout,
-            deadline,
-            is_stuck: false,
-        };
-        pmi.insist("init pmi_version=1 pmi_subversion=1", "cmd")?;
-        let longest: usize = pmi.insist("get_maxes", "vallen_max")?.parse().unwrap_or(0);
+    /// Connects to the launcher's `HOST:PORT`, as the process that it knows by `id`.
+    pub fn connect(address: &str, id: u32, timeout: Duration) -> Result<Pmi, String> {
+        let launcher =
+            RootAddress::read(address, 1).map_err(|problem| format!("PMI_PORT: {problem}"))?;
+        let socket = launcher
+            .connect(timeout)
+            .and_then(|stream| Ok(ioctl_fionbio(&stream.socket, false).map(|()| stream.socket)?))
+            .map_err(|error| format!("PMI_PORT is {launcher}, which cannot be reached: {error}"))?;
+        Pmi::introduce(socket, id, timeout)
+    }
+
+    /// The answer to `initack` is followed by three lines, which set the size, the rank and a debug
+    /// level.
+    fn introduce(socket: OwnedFd, id: u32, timeout: Duration) -> Result<Pmi, String> {
+        let mut pmi = Pmi::new(socket, (0, 1), timeout);
+        pmi.insist(&format!("initack pmiid={id}"), "cmd")?;
+        let mut settings = Answer::new();
+        for _ in 0..3 {
+            settings.extend(pmi.exchange("initack", None)?.unwrap_or_default());
+        }
+        match ["rank", "size"].map(|name| settings.get(name)?.parse().ok()) {
+            [Some(rank), Some(size @ ..=MAX_RANKS)] if rank < size => pmi.place = (rank, size),
+            _ => return Err("its answer to PMI's initack has no valid rank and size".into()),
+        }
+        pmi.init()
+    }
+
+    fn over(socket: OwnedFd, place: (u32, u32), timeout: Duration) -> Result<Pmi, String> {
+        Pmi::new(socket, place, timeout).init()
+    }
+
+    fn new(socket: OwnedFd, place: (u32, u32), timeout: Duration) -> Pmi {
+        let (socket, deadline) = (BufReader::new(socket.into()), Instant::now() + timeout);
+        Pmi { socket, place, room: 0, store: String::new(), timeout, deadline, is_stuck: false }
+    }
+
+    fn init(mut self) -> Result<Pmi, String> {
+        self.insist("init pmi_version=1 pmi_subversion=1", "cmd")?;
+        let longest: usize = self.insist("get_maxes", "vallen_max")?.parse().unwrap_or(0);
         // The limit counts a closing NUL.
-        pmi.room = longest.saturating_sub(1).min(MAX_PORT_NAME);
-        pmi.store = pmi.insist("get_my_kvsname", "kvsname")?;
-        Ok(pmi)
+        self.room = longest.saturating_sub(1).min(MAX_PORT_NAME);
+        self.store = self.insist("get_my_kvsname", "kvsname")?;
+        Ok(self)
     }
 
     /// The answer, or `None` if it is a refusal.
     fn ask(&mut self, command: &str) -> Result<Option<Answer>, String> {
         let name = command.split(' ').next().unwrap_or_default();
+        self.exchange(name, Some(&format!("cmd={command}\n")))
+    }
+
+    /// Sends the request, if there is one, and reads a line of the answer to the command `name`.
+    fn exchange(&mut self, name: &str, request: Option<&str>) -> Result<Option<Answer>, String> {
         let left =
             self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
         let mut line = String::new();
         self.is_stuck = true;
         let mut exchange = || {
-            self.socket.get_ref().set_read_timeout(Some(left))?;
-            // A C program does not ignore SIGPIPE. So short a line is never sent in part.
-            let request = format!("cmd={command}\n");
-            retry_on_intr(|| send(self.socket.get_ref(), request.as_bytes(), SendFlags::NOSIGNAL))?;
+            let socket = self.socket.get_ref();
+            set_socket_timeout(socket, Timeout::Recv, Some(left))?;
+            if let Some(request) = request {
+                // A C program does not ignore SIGPIPE. So short a line is never sent in part.
+                retry_on_intr(|| send(socket, request.as_bytes(), SendFlags::NOSIGNAL))?;
+            }
             self.socket.by_ref().take(MAX_LINE).read_line(&mut line)
         };
         match exchange() {
@@ -164,6 +202,7 @@ impl Drop for Pmi {
 #[cfg(test)]
 mod tests {
     use std::io::Write;
+    use std::os::unix::net::UnixStream;
 
     use super::*;
 
@@ -171,7 +210,7 @@ mod tests {
     fn without_a_name_service_the_store_is_used_one_command_at_a_time() {
         let (ours, mut launcher) = UnixStream::pair().unwrap();
         let process = std::thread::spawn(|| {
-            let mut pmi = Pmi::over(ours, (0, 2), Duration::from_secs(60))?;
+            let mut pmi = Pmi::over(ours.into(), (0, 2), Duration::from_secs(60))?;
             Ok::<_, String>((pmi.room(), pmi.share(Some("text"))?))
         });
         for (command, answer) in [
@@ -193,6 +232,24 @@ mod tests {
     }
 
     #[test]
+    fn a_place_that_comes_through_the_port_is_checked() {
+        let place = |size: &str, rank: &str| {
+            let (ours, mut launcher) = UnixStream::pair().unwrap();
+            let answers = format!(
+                "cmd=initack\ncmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n\
+                 cmd=response_to_init rc=0\ncmd=maxes vallen_max=100\ncmd=my_kvsname kvsname=kvs\n"
+            );
+            launcher.write_all(answers.as_bytes()).unwrap();
+            launcher.shutdown(std::net::Shutdown::Write).unwrap();
+            Pmi::introduce(ours.into(), 7, Duration::ZERO).map(|pmi| pmi.place())
+        };
+        assert_eq!(place("3", "2"), Ok((2, 3)));
+        for (size, rank) in [("3", "3"), ("0", "0"), ("3", "-1"), ("4000000000", "1"), ("", "")] {
+            assert!(place(size, rank).unwrap_err().contains("no valid rank and size"));
+        }
+    }
+
+    #[test]
     fn fuzz_a_launchers_answers() {
         let start =
             "cmd=response_to_init rc=0\ncmd=maxes vallen_max=100\ncmd=my_kvsname kvsname=kvs\n";
@@ -204,7 +261,7 @@ mod tests {
             let (ours, mut launcher) = UnixStream::pair().unwrap();
             launcher.write_all(answers).unwrap();
             launcher.shutdown(std::net::Shutdown::Write).unwrap();
-            Pmi::over(ours, (1, 2), Duration::ZERO).and_then(|mut pmi| pmi.share(None))
+            Pmi::over(ours.into(), (1, 2), Duration::ZERO).and_then(|mut pmi| pmi.share(None))
         };
         let cut_short = read([start, samples[0].trim_end_matches("xt\n")].concat().as_bytes());
         assert_eq!(cut_short.unwrap_err(), "it hung up at PMI's lookup_name");
