@@ -1,8 +1,14 @@
-//! The command on a machine that lacks something, and with a user who has had enough.
+//! The command on a machine that lacks something, with a user who has had enough, and with other
+//! users about.
 
 mod support;
 
-use support::{Ended, run, run_in_empty_folder};
+use std::net::TcpListener;
+use std::process::Child;
+
+use spinwire::rpc::Listener;
+use spinwire::{Config, Core};
+use support::{Ended, finish, run, run_in_empty_folder, start};
 
 const BENCH: &str = "bench latency --size 8:64k --iters 5 --validate";
 
@@ -100,4 +106,98 @@ fn a_launcher_that_is_killed_at_any_moment_leaves_no_process_and_no_file() {
         done; ls -A; ls /dev/shm | grep spinwire"
     ));
     assert_eq!((ended.status, ended.stdout.as_str()), (Some(1), ""));
+}
+
+/// Runs lines of bash in a network namespace, where `$OTHER` is the command as another user.
+fn with_another_user(script: &str) -> Ended {
+    run(&format!(
+        "unshare --net --mount bash -c 'ip link set lo up; exec 3<$S; eval \"$0\"' '
+        OTHER=\"setpriv --reuid 65533 --regid 65533 --clear-groups /proc/self/fd/3\"; {script}'"
+    ))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn another_user_joins_a_job_only_with_a_key() {
+    for root in ["127.0.0.1:7000", "[::1]:7000", "localhost:7000"] {
+        let job =
+            format!("export SPINWIRE_SIZE=2 SPINWIRE_ROOT={root}; SPINWIRE_RANK=0 $S {BENCH} &");
+        let other = format!("SPINWIRE_RANK=1 $OTHER {BENCH}");
+        let ended =
+            with_another_user(&format!("{job} {other}; SPINWIRE_RANK=1 $S {BENCH}; wait $!"));
+        assert!(ended.stderr.contains("it belongs to another user"), "{}", ended.stderr);
+        assert_works(ended);
+        assert_works(with_another_user(&format!("export SPINWIRE_KEY=k; {job} {other}; wait $!")));
+    }
+}
+
+/// A TCP relay to `to` for one connection, and its address. Its listener is this user's, so that a
+/// caller finds nothing wrong, but it calls on as another user.
+fn relay_as_another_user(to: &str) -> (Child, String) {
+    let script = r#"
+import os, select, socket, sys
+listener = socket.create_server(("127.0.0.1", 0))
+print("127.0.0.1:%d" % listener.getsockname()[1], flush=True)
+near = listener.accept()[0]
+host, port = sys.argv[1].split(":")
+os.setuid(65533)
+far = socket.socket()
+while far.connect_ex((host, int(port))): select.select([], [], [], 0.01)
+while True:
+    ready = select.select([near, far], [], [])[0][0]
+    data = ready.recv(65536)
+    if not data: break
+    (far if ready is near else near).sendall(data)
+"#;
+    let (relay, _, mut lines) = start(&format!("python3 -c '{script}' {to}"), 1);
+    (relay, lines.remove(0))
+}
+
+#[test]
+#[ignore = "needs root and Python"]
+fn a_service_without_a_key_refuses_another_user_who_makes_no_check_itself() {
+    for key in ["", "key"] {
+        let listener = Listener::bind("127.0.0.1:0", key).unwrap();
+        let mut core = Core::open(Config::default().pin(false)).unwrap();
+        core.serve(&listener).unwrap();
+        let ping = |address: &str| run(&format!("SPINWIRE_KEY={key} $S ping {address} -c 1"));
+        assert_eq!(ping(listener.address()).status, Some(0));
+        let (relay, address) = relay_as_another_user(listener.address());
+        let ended = ping(&address);
+        finish(relay);
+        assert_eq!(ended.status, Some(key.is_empty().into()), "{}", ended.stderr);
+        assert_eq!(ended.stderr.contains("it needs a key"), key.is_empty(), "{}", ended.stderr);
+    }
+}
+
+#[test]
+#[ignore = "needs root and Python"]
+fn a_root_without_a_key_refuses_another_user_who_makes_no_check_itself() {
+    let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+    let (relay, address) = relay_as_another_user(&root);
+    let rank = |rank, root| {
+        format!("SPINWIRE_SIZE=2 SPINWIRE_RANK={rank} SPINWIRE_ROOT={root} $S {BENCH}")
+    };
+    let ended =
+        run(&format!("{} & {}; {}; wait $!", rank(0, &root), rank(1, &address), rank(1, &root)));
+    finish(relay);
+    let said = "refused a caller at the job's root: it belongs to another user";
+    assert!(ended.stderr.contains(said), "{}", ended.stderr);
+    assert_works(ended);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_client_without_a_key_trusts_only_a_service_that_is_known_to_be_its_users() {
+    let listener = Listener::bind("127.0.0.1:0", "").unwrap();
+    let mut core = Core::open(Config::default().pin(false)).unwrap();
+    core.serve(&listener).unwrap();
+    for (user, said) in [
+        ("setpriv --reuid 65533", "it belongs to another user"),
+        // Without a mapping, every user looks the same.
+        ("setpriv --reuid 65533 unshare --user", "its user is unknown"),
+    ] {
+        let ended = run(&format!("{user} /proc/self/fd/3 ping {} 3<$S", listener.address()));
+        assert!(ended.status == Some(1) && ended.stderr.contains(said), "{}", ended.stderr);
+    }
 }

@@ -845,7 +845,7 @@ spinwire_result spinwire_start_call(spinwire_core *core,
 spinwire_result spinwire_cancel_call(spinwire_core *core, spinwire_outgoing call);
 
 // Listens at "HOST:PORT", where port 0 takes a free one. Clients need the same `key`, which may be
-// empty only on a loopback address.
+// empty only on a loopback address, and then admits only this user.
 spinwire_result spinwire_listen(const char *address,
                                 const char *key,
                                 spinwire_listener **listener);

@@ -69,7 +69,7 @@ pub(crate) struct Incoming {
 }
 
 /// Listens at "HOST:PORT", where port 0 takes a free one. Clients need the same `key`, which may be
-/// empty only on a loopback address.
+/// empty only on a loopback address, and then admits only this user.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_listen(
     address: *const c_char,

@@ -90,7 +90,7 @@ settings! {
     /// can join by.
     ROOT root(impl Into<String>): String = "";
     /// The job's secret, any text. A job that is formed by hand needs it unless the root is on
-    /// loopback.
+    /// loopback and all its processes are one user's.
     KEY key(impl Into<String>): Secret = "";
     /// The number of cores in this process.
     CORES cores(u32): u32 = "1";

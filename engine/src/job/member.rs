@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::Credentials;
 use super::session::{self, Claim, MAX_OPENING, Session, Verdict};
 use super::socket::{RootAddress, Stream};
-use crate::wire::key::Key;
 
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);
@@ -30,7 +30,7 @@ impl Member {
     /// Makes the first round. It keeps calling at each of `roots`, since the root may start later.
     pub fn join(
         roots: &[RootAddress],
-        secret: &Key,
+        secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
     ) -> Result<(Member, Verdict), String> {
@@ -73,7 +73,7 @@ impl Member {
     fn call(
         root: &RootAddress,
         (patience, answer_by): (Duration, Instant),
-        secret: &Key,
+        secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
     ) -> Result<(Member, Verdict), Miss> {
@@ -87,11 +87,15 @@ impl Member {
                 _ => Miss::Stranger(format!("what listens there is no root: {error}")),
             })?;
         let theirs = session::read_opening(&opening).map_err(Miss::Stranger)?;
+        secret.check_user(&stream).map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotConnected => Miss::Absent(error.to_string()),
+            _ => Miss::Stranger(error.to_string()),
+        })?;
         let nonce = crate::sys::random().map_err(|error| Miss::Failed(error.to_string()))?;
         stream
             .send(&session::opening(&nonce), answer_by)
             .map_err(|error| Miss::Absent(error.to_string()))?;
-        let mut member = Member { stream, session: Session::new(secret, &theirs, &nonce) };
+        let mut member = Member { stream, session: Session::new(&secret.key, &theirs, &nonce) };
         let verdict = member.exchange(claim, timeout).map_err(Miss::Failed)?;
         Ok((member, verdict.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
     }

@@ -1,6 +1,7 @@
 //! How the processes of a job find each other.
 
 mod carrier;
+mod credentials;
 mod exchange;
 mod launchers;
 mod member;
@@ -12,6 +13,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 pub(crate) use carrier::Carrier;
+pub(crate) use credentials::Credentials;
 pub use exchange::Exchange;
 pub(crate) use launchers::Launcher;
 use serde::Serialize;
@@ -31,7 +33,7 @@ struct Meeting {
     process: u32,
     processes: u32,
     venue: Venue,
-    secret: Key,
+    secret: Credentials,
     /// The talk with a launcher, which must last until the others have had process 0's address.
     _board: Option<Box<dyn launchers::Board>>,
 }
@@ -72,8 +74,10 @@ pub(crate) fn check_root(config: &Config) -> Result<()> {
 
 impl Meeting {
     fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
-        let (venue, secret) =
-            (Venue::at(vec![root_by_hand(config)?], process)?, Key::new(config.key.0.as_bytes()));
+        let (venue, secret) = (
+            Venue::at(vec![root_by_hand(config)?], process)?,
+            Credentials::new(config.key.0.as_bytes()),
+        );
         Ok(Meeting { process, processes, venue, secret, _board: None })
     }
 }
@@ -91,7 +95,7 @@ pub(crate) struct Rounds<'a> {
     process: u32,
     processes: u32,
     role: Role<'a>,
-    secret: Key,
+    secret: Credentials,
     job_id: Nonce,
     timeout: Duration,
     _board: Option<Box<dyn launchers::Board>>,
@@ -103,7 +107,7 @@ impl<'a> Rounds<'a> {
             process: carrier.process,
             processes: carrier.processes,
             role: Role::Carried(carrier),
-            secret: Key::new(config.key.0.as_bytes()),
+            secret: Credentials::new(config.key.0.as_bytes()),
             job_id: crate::sys::random()?,
             timeout: config.join_timeout,
             _board: None,
@@ -114,7 +118,7 @@ impl<'a> Rounds<'a> {
     /// must be told.
     pub fn withdraw(&mut self, error: &Error) {
         if let Role::Carried(carrier) = &mut self.role {
-            let _ = carrier.round(&self.secret, &self.job_id, Err(error.to_string()));
+            let _ = carrier.round(&self.secret.key, &self.job_id, Err(error.to_string()));
         }
     }
 
@@ -128,7 +132,7 @@ impl<'a> Rounds<'a> {
                 }
                 (None, Some(launcher)) => launcher.meet(config)?,
                 _ => {
-                    let (role, secret) = (Role::Alone, Key::new(&job_id));
+                    let (role, secret) = (Role::Alone, Credentials::new(&job_id));
                     return Ok(Rounds {
                         process: 0,
                         processes: 1,
@@ -177,7 +181,7 @@ impl<'a> Rounds<'a> {
         let outcome: Result<_, String> = match &mut self.role {
             Role::Alone => Ok((self.job_id, vec![claim.contribution])),
             Role::Carried(carrier) => {
-                carrier.round(&self.secret, &self.job_id, Ok(claim.contribution))
+                carrier.round(&self.secret.key, &self.job_id, Ok(claim.contribution))
             }
             Role::Root(root) => {
                 root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
@@ -197,7 +201,7 @@ impl<'a> Rounds<'a> {
 
     /// A key for this run of the job alone. It is common to all after the first round.
     pub fn job_key(&self) -> Key {
-        self.secret.derive(&[&b"job"[..], &self.job_id].concat())
+        self.secret.key.derive(&[&b"job"[..], &self.job_id].concat())
     }
 }
 

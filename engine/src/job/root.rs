@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use super::Credentials;
 use super::session::{self, Claim, MAX_CLAIM, MAX_OPENING, Nonce, Session, Verdict, pack};
 use super::socket::{Stream, wait};
-use crate::wire::key::Key;
 
 /// How many callers beyond the job's own may be in line before the oldest is dropped.
 const STRANGERS: usize = 64;
@@ -41,7 +41,7 @@ pub(super) struct Root {
     callers: VecDeque<Caller>,
     /// Entry `i` is process `i + 1`.
     members: Vec<Option<Member>>,
-    secret: Key,
+    secret: Credentials,
     job_id: Nonce,
     last_refusal: Option<String>,
     refusals: u64,
@@ -50,7 +50,7 @@ pub(super) struct Root {
 }
 
 impl Root {
-    pub fn new(listener: OwnedFd, processes: u32, secret: Key, job_id: Nonce) -> Root {
+    pub fn new(listener: OwnedFd, processes: u32, secret: Credentials, job_id: Nonce) -> Root {
         let members = (1..processes).map(|_| None).collect();
         let (limit, sockets) =
             (getrlimit(Resource::Nofile), u64::from(processes) + STRANGERS as u64);
@@ -240,13 +240,17 @@ impl Root {
         };
         let Some(mut session) = caller.session else {
             let theirs = session::read_opening(&message)?;
-            caller.session = Some(Session::new(&self.secret, &caller.nonce, &theirs));
+            caller.session = Some(Session::new(&self.secret.key, &caller.nonce, &theirs));
             return self.hear_caller(caller);
         };
         let Some(Claim { process, processes, contribution }) = session.open(&message) else {
             let _ = caller.stream.send(&[], Instant::now());
             return Err("its SPINWIRE_KEY differs from process 0's".into());
         };
+        if let Err(refusal) = self.secret.check_user(&caller.stream) {
+            let _ = caller.stream.send(&[], Instant::now());
+            return Err(refusal.to_string());
+        }
         let size = self.members.len() + 1;
         let reason = match self.members.get_mut((process as usize).wrapping_sub(1)) {
             _ if processes as usize != size => {

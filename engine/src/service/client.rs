@@ -8,10 +8,10 @@ use serde::de::DeserializeOwned;
 use super::{MAX_CARD, link_key, parse};
 use crate::connect::{Card, Guest, fresh_name};
 use crate::error::{Error, Result};
+use crate::job::Credentials;
 use crate::job::session::{MAX_OPENING, Session, opening, read_opening};
 use crate::job::socket::{RootAddress, Stream};
 use crate::names::Rank;
-use crate::wire::key::Key;
 
 /// Meets the service at `address`. `own_card` is given that of the core which the service offers,
 /// so that it can open the fabrics that are needed.
@@ -37,7 +37,7 @@ pub(crate) fn introduce(
 
 fn meet(
     place: &RootAddress,
-    secret: &Key,
+    secret: &Credentials,
     deadline: Instant,
     own_card: impl FnOnce(&Card) -> Card,
 ) -> io::Result<Guest> {
@@ -46,7 +46,8 @@ fn meet(
     let nonce = crate::sys::random().map_err(io::Error::other)?;
     stream.send(&opening(&nonce), deadline)?;
     let theirs = read_opening(&stream.receive(MAX_OPENING, deadline)?).map_err(io::Error::other)?;
-    let mut session = Session::new(secret, &theirs, &nonce);
+    secret.check_user(&stream).map_err(io::Error::other)?;
+    let mut session = Session::new(&secret.key, &theirs, &nonce);
 
     stream.send(&session.seal(&()), deadline)?;
     let card: Result<Card, String> = hear(&mut stream, &mut session, deadline)?;

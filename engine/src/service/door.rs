@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use super::{MAX_CARD, link_key, parse};
 use crate::connect::{Card, Guest, fresh_name};
 use crate::error::{During, Result};
+use crate::job::Credentials;
 use crate::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
 use crate::job::socket::{RootAddress, Stream, wait};
 use crate::names::Rank;
@@ -60,7 +61,8 @@ pub struct Listener {
 
 impl Listener {
     /// Listens at `HOST:PORT`, where port 0 takes a free one. Clients need the same `key`, which
-    /// may be empty only on a loopback address. They are kept waiting until a core serves.
+    /// may be empty only on a loopback address, and then admits only this user. They are kept
+    /// waiting until a core serves.
     pub fn bind(address: &str, key: &str) -> Result<Listener> {
         let (mut place, secret) = parse(address, key, 0)?;
         let socket = place.listen().during(format_args!("listen at {place}"))?;
@@ -124,7 +126,7 @@ struct Visitor {
 
 struct Door {
     socket: OwnedFd,
-    secret: Key,
+    secret: Credentials,
     shared: Arc<Shared>,
     /// Oldest first.
     visitors: VecDeque<Visitor>,
@@ -187,7 +189,7 @@ impl Door {
 
 impl Visitor {
     /// Answers what has come. The answers are so short that they never wait for room.
-    fn hear(&mut self, secret: &Key, shared: &Shared) -> io::Result<()> {
+    fn hear(&mut self, secret: &Credentials, shared: &Shared) -> io::Result<()> {
         let most = |expect: &Expect| {
             if matches!(expect, Expect::Card(..)) { MAX_CARD } else { MAX_OPENING }
         };
@@ -201,9 +203,12 @@ impl Visitor {
             let (answer, next) = match self.expect.take() {
                 Some(Expect::Opening(own)) => {
                     let theirs = read_opening(&message).map_err(io::Error::other)?;
-                    let session = Session::new(secret, &own, &theirs);
+                    let session = Session::new(&secret.key, &own, &theirs);
                     self.expect = Some(Expect::Proof(session, link_key(secret, &own, &theirs)));
                     continue;
+                }
+                Some(Expect::Proof(..)) if secret.check_user(&self.stream).is_err() => {
+                    (Vec::new(), None)
                 }
                 Some(Expect::Proof(session, key)) => offer(&message, (session, key), shared),
                 Some(Expect::Card(session, key, desk, token)) => {

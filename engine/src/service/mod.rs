@@ -3,7 +3,7 @@
 //! ```text
 //! service ── "spinwire", version, nonce ──▶ client
 //!         ◀─ "spinwire", version, nonce ──
-//!         ◀─ sealed nothing ──────────────   proves the key
+//!         ◀─ sealed nothing ──────────────   proves the key; without one, each end checks the other's user
 //!         ── sealed card of one core ─────▶   or an empty message: the seal was wrong
 //!         ◀─ sealed card, and a name ─────
 //!         ── sealed name ─────────────────▶
@@ -17,6 +17,7 @@ pub(crate) use door::Desk;
 pub use door::Listener;
 
 use crate::error::{Error, Result};
+use crate::job::Credentials;
 use crate::job::session::Nonce;
 use crate::job::socket::RootAddress;
 use crate::wire::key::Key;
@@ -25,7 +26,7 @@ use crate::wire::key::Key;
 const MAX_CARD: usize = 64 << 10;
 
 /// The address, and the secret for meetings there.
-fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Key)> {
+fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Credentials)> {
     let place = RootAddress::read(address, least_port)
         .map_err(|problem| Error::setting("address", problem))?;
     if key.is_empty() && !place.is_loopback() {
@@ -34,10 +35,10 @@ fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Key)
             format_args!("a service at {place} needs a key, since that is no loopback address"),
         ));
     }
-    Ok((place, Key::new(key.as_bytes()).derive(b"service")))
+    Ok((place, Credentials::new(key.as_bytes()).derive(b"service")))
 }
 
 /// Seals the greetings of one connection.
-fn link_key(secret: &Key, service: &Nonce, client: &Nonce) -> Key {
-    secret.derive(&[&b"link"[..], service, client].concat())
+fn link_key(secret: &Credentials, service: &Nonce, client: &Nonce) -> Key {
+    secret.key.derive(&[&b"link"[..], service, client].concat())
 }

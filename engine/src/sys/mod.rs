@@ -14,6 +14,7 @@ pub(crate) mod locks;
 #[allow(unsafe_code)]
 pub(crate) mod mapping;
 pub(crate) mod netlink;
+pub(crate) mod peer_user;
 #[allow(unsafe_code)]
 pub(crate) mod remote;
 pub(crate) mod stdio;

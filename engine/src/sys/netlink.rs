@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 /// A message's header: length, type, flags, number and port.
 const HEADER: usize = 16;
@@ -52,19 +52,26 @@ fn ask<T>(
     (name, value): (u16, &[u8]),
     read: impl FnOnce(&[u8], Attributes<'_>) -> Option<T>,
 ) -> io::Result<T> {
+    let attribute = [&(4 + value.len() as u16).to_ne_bytes(), &name.to_ne_bytes(), value].concat();
+    let body = request(None, kind, &[fixed, &attribute].concat())?;
+    let parts = body.split_at_checked(fixed.len());
+    parts
+        .and_then(|(fixed, rest)| read(fixed, Attributes(rest)))
+        .ok_or_else(|| io::ErrorKind::NotFound.into())
+}
+
+/// Sends one message, and returns the body of the answer. Without a `protocol`, it is routing's.
+pub(super) fn request(protocol: Option<Protocol>, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
     super::stdio::reserve();
     let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    let len = HEADER + fixed.len() + 4 + value.len().next_multiple_of(4);
+        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+    let len = HEADER + body.len().next_multiple_of(4);
     let mut message = [
         &(len as u32).to_ne_bytes()[..],
         &kind.to_ne_bytes(),
         &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
         &[0; 8],
-        fixed,
-        &(4 + value.len() as u16).to_ne_bytes(),
-        &name.to_ne_bytes(),
-        value,
+        body,
     ]
     .concat();
     message.resize(len, 0);
@@ -74,15 +81,10 @@ fn ask<T>(
     let len = net::recv(&socket, &mut answer[..], RecvFlags::DONTWAIT)?.0;
     let (header, body) =
         answer[..len].split_at_checked(HEADER).ok_or(io::ErrorKind::InvalidData)?;
-    if let Some(code) =
-        body.first_chunk().filter(|_| header[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes())
-    {
-        return Err(io::Error::from_raw_os_error(-i32::from_ne_bytes(*code)));
+    match body.first_chunk().filter(|_| header[4..6] == (libc::NLMSG_ERROR as u16).to_ne_bytes()) {
+        Some(code) => Err(io::Error::from_raw_os_error(-i32::from_ne_bytes(*code))),
+        None => Ok(body.to_vec()),
     }
-    let parts = body.split_at_checked(fixed.len());
-    parts
-        .and_then(|(fixed, rest)| read(fixed, Attributes(rest)))
-        .ok_or_else(|| io::ErrorKind::NotFound.into())
 }
 
 /// An Ethernet interface.

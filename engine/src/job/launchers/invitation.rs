@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use crate::config::{Config, Selection};
 use crate::error::{During, Result};
 use crate::job::socket::{RootAddress, listen_everywhere};
-use crate::job::{Meeting, Venue};
+use crate::job::{Credentials, Meeting, Venue};
 use crate::sys::interfaces::{interfaces, likeliest};
 use crate::wire::key::Key;
 
@@ -60,7 +60,7 @@ pub(super) fn meet_by_board<B: Board + 'static>(
         ),
     };
     // With a key of the user's as well, what crossed the launcher's network is not enough.
-    let secret = Key::new(config.key.0.as_bytes()).derive(secret.as_bytes());
+    let secret = Credentials::new(&Key::new(config.key.0.as_bytes()).digest(secret.as_bytes()));
     Ok(Meeting { process, processes, venue, secret, _board: kept })
 }
 

@@ -13,10 +13,9 @@ mod unsupported;
 use std::time::Duration;
 
 use super::socket::RootAddress;
-use super::{Meeting, Venue};
+use super::{Credentials, Meeting, Venue};
 use crate::config::{Config, Environment, MAX_RANKS, number};
 use crate::error::{Error, Result};
-use crate::wire::key::Key;
 pub(super) use invitation::Board;
 use invitation::meet_by_board;
 use unsupported::Evidence;
@@ -93,7 +92,7 @@ impl Launcher {
                     "" => key_file::read_or_make()?,
                     given => given.to_owned(),
                 };
-                let secret = Key::new(secret.as_bytes()).derive(name.as_bytes());
+                let secret = Credentials::new(secret.as_bytes()).derive(name.as_bytes());
                 Ok(Meeting {
                     process: *process,
                     processes: *processes,
