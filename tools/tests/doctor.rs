@@ -138,3 +138,18 @@ fn a_process_that_cannot_meet_its_job_still_reports_on_its_host() {
     assert!(ended.status == Some(1) && ended.stdout.contains("Fabrics"), "{}", ended.stderr);
     assert!(ended.stderr.contains("process 1 did not arrive"), "{}", ended.stderr);
 }
+
+#[test]
+#[cfg(feature = "verbs")]
+fn no_device_is_opened_until_forks_are_safe() {
+    for (flags, calls, problem) in [
+        ("-DFORK_STATUS=0 -DFORK_INIT=0", "[fork_init][open_device]", "No such device"),
+        ("-DFORK_STATUS=2 -DFORK_INIT=0", "[open_device]", "No such device"),
+        ("-DFORK_STATUS=0 -DFORK_INIT=EINVAL", "[fork_init]", "RDMAV_FORK_SAFE=1"),
+    ] {
+        let line = format!("{} $S doctor --format json", support::with_fork_status(flags));
+        let ended = support::run_in_empty_folder(&line);
+        assert_eq!(ended.stderr, calls);
+        assert!(ended.stdout.contains(problem), "{}", ended.stdout);
+    }
+}

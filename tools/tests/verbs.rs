@@ -43,6 +43,24 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
+    fn a_kernel_that_does_not_copy_on_fork_gets_only_engine_buffers_registered() {
+        let line = |buffers| {
+            format!(
+                "$S bench bandwidth --fabric verbs --size 128k --iters 1 --warmup 0 --validate \
+                 --buffers {buffers}"
+            )
+        };
+        let registers = |report: serde_json::Value| counter(&report, "registration_misses") > 0.0;
+        assert!(registers(report(&line("heap"))));
+        let old_kernel = support::with_fork_status("-DFORK_STATUS=0");
+        for (buffers, expected) in [("heap", false), ("engine", true)] {
+            let line = format!("cd $SCRATCH; {old_kernel} {}", line(buffers));
+            assert_eq!(registers(report(&line)), expected, "{buffers}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a Soft-RoCE guest"]
     fn the_raw_endpoint_is_benchmarked() {
         assert_eq!(
             report("$S bench datagram --size 0:1k --iters 10 --validate")["fabric"],

@@ -118,6 +118,16 @@ pub(crate) fn pins_survive_forks() -> bool {
     *ANSWER
 }
 
+/// Whether the program's own memory may be registered with a device. libibverbs knows better than
+/// the kernel's version does.
+pub(crate) fn registrations_survive_forks() -> bool {
+    #[cfg(feature = "verbs")]
+    if let Some(answer) = verbs::copies_on_fork() {
+        return answer;
+    }
+    pins_survive_forks()
+}
+
 /// Shared memory counts as a file, and making one longer than `ulimit -f` raises a fatal signal.
 pub(crate) fn check_file_len(len: usize) -> std::io::Result<()> {
     match getrlimit(Resource::Fsize).current {

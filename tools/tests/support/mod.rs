@@ -75,3 +75,9 @@ pub fn column(report: &Value, field: &str) -> Vec<u64> {
 pub fn counter(report: &Value, name: &str) -> f64 {
     report["counters"][name].as_f64().unwrap()
 }
+
+/// Builds `fork_status.c` with these flags, and has the rest of the command line preload it.
+pub fn with_fork_status(flags: &str) -> String {
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/fork_status.c");
+    format!("cc -shared -fPIC {flags} '{source}' -o status.so && LD_PRELOAD=$PWD/status.so")
+}

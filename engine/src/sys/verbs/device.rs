@@ -46,7 +46,8 @@ impl Device {
         let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
         let name = name.to_string_lossy().into_owned();
         // SAFETY: the device is valid.
-        let opened = made(unsafe { ffi::ibv_open_device(device) }).and_then(|context| {
+        let open = |()| made(unsafe { ffi::ibv_open_device(device) });
+        let opened = super::fork::protect().and_then(open).and_then(|context| {
             let device = Device { context, name: name.clone() };
             rustix::io::ioctl_fionbio(device.events(), true)?;
             Ok(device)

@@ -5,6 +5,7 @@
 
 mod device;
 mod domain;
+mod fork;
 mod queue_pair;
 
 use std::io;
@@ -12,6 +13,7 @@ use std::ptr::NonNull;
 
 pub(crate) use device::Device;
 pub(crate) use domain::{AddressHandle, Domain, Registration};
+pub(super) use fork::copies_on_fork;
 pub(crate) use queue_pair::QueuePair;
 
 /// For calls that return null and set `errno`.
