@@ -103,7 +103,7 @@ impl Cache {
 
     /// Whether a device would still see these bytes after a fork.
     pub fn may_pin(&self, bytes: &[u8]) -> bool {
-        crate::sys::pins_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
+        crate::sys::registrations_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
     }
 
     /// Whether these addresses lie in a region that is known here.
