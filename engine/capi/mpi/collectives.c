@@ -21,6 +21,7 @@ static enum outcome leave(enum outcome outcome) {
 
 // With DONE, this thread has the core and the communicator's route until `leave`.
 static enum outcome enter(enum call call, MPI_Comm comm, const struct route **route) {
+  if (!is_world_model(comm) || (layer.has_gpus && call != BARRIER)) return PASS;
   if (layer.is_multiple && atomic_flag_test_and_set(&is_busy))
     return fail(call, "two threads are in collectives at once; unset SPINWIRE_MPI_SERIALIZED");
   spinwire.take_over(layer.core);

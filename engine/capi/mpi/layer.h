@@ -22,7 +22,7 @@ enum outcome { DONE, PASS, FAILED };
 #define LIBRARY_CALLS(X) \
   X(allreduce) X(barrier) X(broadcast) X(close) X(config_exchange) \
   X(config_free) X(config_get) X(config_new) X(config_set) X(error_message) \
-  X(group_free) X(group_member) X(group_of) X(group_revoke) X(open) \
+  X(fabric_to) X(group_free) X(group_member) X(group_of) X(group_revoke) X(open) \
   X(take_over) X(while_waiting)
 // clang-format on
 
@@ -44,6 +44,8 @@ extern struct layer {
   int rank;
   bool checks;
   bool is_multiple; // MPI lets several threads in at once
+  bool has_gpus;    // some rank's buffers may be in GPU memory
+  bool any_fabric;  // calls are taken even if MPI may have a faster network
   uint64_t taken[CALLS];
   _Atomic uint64_t passed[CALLS];
 } layer;
@@ -56,6 +58,21 @@ void progress(void *unused);
 // Prints the reason, and returns FAILED.
 enum outcome fail(enum call call, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
+// hardware.c
+
+// What shows that this rank may give GPU memory to MPI, or NULL.
+const char *sign_of_gpus(void);
+
+// Whether this rank's fabric to another is one that MPI has nothing faster than.
+bool is_fabric_fast(int rank);
+
+// lineage.c
+
+void start_lineage(void);
+
+// Whether a communicator was derived from those of MPI_Init. Any thread may ask.
+bool is_world_model(MPI_Comm comm);
+
 // routes.c
 
 // The group that stands for a communicator.
@@ -65,7 +82,8 @@ struct route {
   struct route *next_freed;
 };
 
-void start_routes(int size);
+// MPI_COMM_WORLD has a route only `with_world`.
+void start_routes(int size, bool with_world);
 
 // NULL if MPI keeps the communicator's calls. The first time, this is a collective.
 const struct route *find_route(MPI_Comm comm);

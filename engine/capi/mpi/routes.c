@@ -5,6 +5,7 @@
 
 static int key;
 static struct route world = {.group = SPINWIRE_WORLD};
+static bool has_world;
 // The attribute of communicators whose calls MPI keeps.
 static struct route none;
 
@@ -40,7 +41,8 @@ static void release_freed(void) {
   }
 }
 
-void start_routes(int size) {
+void start_routes(int size, bool with_world) {
+  has_world = with_world;
   world.size = size;
   PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key, NULL);
 }
@@ -65,7 +67,10 @@ static struct route *draft(MPI_Group members, MPI_Group everyone, int size, uint
     for (int place = 0; place < size; place++) places[place] = place;
     PMPI_Group_translate_ranks(members, size, places, everyone, ranks);
     route->size = size;
-    spinwire.group_of(layer.core, (uint32_t *)ranks, (size_t)size, label, &route->group);
+    int fast = 0;
+    while (fast < size && is_fabric_fast(ranks[fast])) fast++;
+    if (fast == size)
+      spinwire.group_of(layer.core, (uint32_t *)ranks, (size_t)size, label, &route->group);
   }
   free(places);
   if (route && route->group) return route;
@@ -103,12 +108,11 @@ static struct route *make_route(MPI_Comm comm) {
 
 const struct route *find_route(MPI_Comm comm) {
   if (atomic_load(&freed)) release_freed();
-  if (comm == MPI_COMM_WORLD) return &world;
+  if (comm == MPI_COMM_WORLD) return has_world ? &world : NULL;
   if (last.route && comm == last.comm) return last.route;
   struct route *route;
   int is_known;
-  if (comm == MPI_COMM_NULL || PMPI_Comm_get_attr(comm, key, &route, &is_known) != MPI_SUCCESS)
-    return NULL;
+  if (PMPI_Comm_get_attr(comm, key, &route, &is_known) != MPI_SUCCESS) return NULL;
   if (!is_known) {
     route = make_route(comm);
     PMPI_Comm_set_attr(comm, key, route);

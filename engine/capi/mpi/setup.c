@@ -49,12 +49,16 @@ static bool on_any_rank(bool holds) {
   return any;
 }
 
-// Whether no rank has a `problem`. If any has, the lowest tells of it.
-static bool all_can_go_on(const char *problem) {
+// Whether any rank has a `problem`. If so, the lowest tells of it and of its `consequence`.
+static bool any_rank_has(const char *problem, const char *consequence) {
   int lowest = problem ? layer.rank : INT_MAX;
   PMPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, layer.world);
-  if (lowest == layer.rank) say("MPI keeps all its collectives", problem);
-  return lowest == INT_MAX;
+  if (lowest == layer.rank) say(consequence, problem);
+  return lowest != INT_MAX;
+}
+
+static bool all_can_go_on(const char *problem) {
+  return !any_rank_has(problem, "MPI keeps all its collectives");
 }
 
 static const char *problem_of(spinwire_result result) {
@@ -107,6 +111,24 @@ static int stop(MPI_Comm comm, int key, void *value, void *unused) {
   return MPI_SUCCESS;
 }
 
+static bool may_have_gpu_buffers(const spinwire_config *config) {
+  const char *sign = setting(config, "mpi_host_buffers", false) ? NULL : sign_of_gpus();
+  char problem[256];
+  snprintf(problem, sizeof problem,
+           "%s shows that buffers may be in GPU memory; if they never are, set "
+           "SPINWIRE_MPI_HOST_BUFFERS=true",
+           sign ? sign : "");
+  return any_rank_has(sign ? problem : NULL, "MPI keeps MPI_Allreduce and MPI_Bcast");
+}
+
+static bool is_world_on_fast_fabrics(int size) {
+  int fast = 0;
+  while (fast < size && is_fabric_fast(fast)) fast++;
+  const char *problem = "its own network may be faster than spinwire's; to take them anyway, set "
+                        "SPINWIRE_MPI_ANY_FABRIC=true";
+  return !any_rank_has(fast < size ? problem : NULL, "MPI keeps collectives between hosts");
+}
+
 static void open_core(spinwire_config *config, int size) {
   spinwire.config_set(config, "cores", "1");
   // MPI's launcher has placed the process, and any of its threads may make the next call.
@@ -117,7 +139,10 @@ static void open_core(spinwire_config *config, int size) {
     // A network that carries MPI need not carry spinwire.
     if (all_can_go_on(problem_of(spinwire.barrier(layer.core, SPINWIRE_WORLD, NULL)))) {
       start_datatypes();
-      start_routes(size);
+      start_lineage();
+      layer.has_gpus = may_have_gpu_buffers(config);
+      layer.any_fabric = on_any_rank(setting(config, "mpi_any_fabric", false));
+      start_routes(size, is_world_on_fast_fabrics(size));
       return;
     }
   }

@@ -151,4 +151,10 @@ settings! {
     /// Tells `libspinwire_mpi` that a program with `MPI_THREAD_MULTIPLE` never has two threads in
     /// collectives at once.
     MPI_SERIALIZED mpi_serialized: bool = "false";
+    /// Tells `libspinwire_mpi` that the program gives no GPU memory to `MPI_Allreduce` or
+    /// `MPI_Bcast`.
+    MPI_HOST_BUFFERS mpi_host_buffers: bool = "false";
+    /// Whether `libspinwire_mpi` also takes calls for which MPI may have a faster network. Naming
+    /// `udp` or `xdp` in `SPINWIRE_FABRIC` implies it.
+    MPI_ANY_FABRIC mpi_any_fabric: bool = "false";
 }

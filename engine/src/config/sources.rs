@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Read;
 
-use super::settings::{Config, SETTINGS, Setting};
+use super::settings::{Config, MPI_ANY_FABRIC, SETTINGS, Setting};
 use super::value::{nearest, unknown};
 use crate::error::{Error, Result};
+use crate::names::FabricKind;
 
 /// A table of service levels for thousands of ports fits.
 const MAX_FILE: u64 = 64 << 20;
@@ -82,6 +83,11 @@ impl Config {
 
     pub(crate) fn number(&self, name: &str) -> Result<u64> {
         let setting = find(name).map_err(|problem| Error::setting("name", problem))?;
+        let asks_for_udp =
+            || self.fabric_selection().is_ok_and(|it| it.asks_for(FabricKind::Udp.name()));
+        if setting.variable == MPI_ANY_FABRIC && asks_for_udp() {
+            return Ok(1);
+        }
         (setting.number)(self).ok_or_else(|| Error::setting(setting.variable, "holds no number"))
     }
 }

@@ -21,7 +21,9 @@ fn launch(mpi: &str, job: &str) -> Ended {
               mpicc.$mpi -std=c11 $STRICT -c "$from/tests/mpi/program.c"
               mpicc.$mpi program.o -lm -o program
               mpicc.$mpi program.o -lm -Llib -Wl,-rpath,"$PWD/lib" -lspinwire_mpi -o linked
-              mpicc.$mpi $STRICT -shared -fPIC "$from/tests/mpi/liar.c" -o liar.so
+              for mock in liar gpu_aware; do
+                mpicc.$mpi $STRICT -shared -fPIC "$from/tests/mpi/$mock.c" -o $mock.so
+              done
               for binding in HEADER MODULE F08; do
                 mpif90.$mpi -w -DBINDING_$binding "$from/tests/mpi/program.F90" -o $binding
               done
@@ -35,6 +37,8 @@ fn launch(mpi: &str, job: &str) -> Ended {
     };
     attempt(&format!(
         r#"cd "$KEPT/{mpi}"; export SPINWIRE_MPI_SUMMARY=true
+        # This host may have a GPU.
+        export SPINWIRE_MPI_HOST_BUFFERS=true
         unshare --map-root-user --net bash -c 'ip link set lo up; timeout 60 {launcher} {job}'"#
     ))
 }
@@ -56,6 +60,48 @@ fn types_layouts_communicators_and_threads_give_what_mpi_gives() {
             "-n 1 env SPINWIRE_MPI_CHECK=true ./linked all : -n 3 ./linked".into(),
         ] {
             assert_takes_what_it_should(&launch(mpi, &format!("{start} all")));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn every_constructors_communicator_is_taken_and_no_sessions() {
+    for mpi in MPIS {
+        assert_takes_what_it_should(&launch(mpi, &format!("-n 4 {PRELOAD} ./program lineage")));
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn if_one_rank_may_have_gpu_buffers_only_barriers_are_taken() {
+    for mpi in MPIS {
+        let gpu = format!("{PRELOAD}:$PWD/gpu_aware.so SPINWIRE_MPI_HOST_BUFFERS=");
+        let ended =
+            launch(mpi, &format!("-n 1 {PRELOAD} ./program gpu : -n 1 {gpu} ./program gpu"));
+        assert_takes_what_it_should(&ended);
+        let said = "rank 1: MPI keeps MPI_Allreduce and MPI_Bcast: MPIX_Query_cuda_support shows";
+        assert_has(&ended.stderr, &[said]);
+        let ended = launch(mpi, &format!("-n 2 {gpu}true ./program traffic"));
+        assert_takes_what_it_should(&ended);
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn calls_that_would_go_over_udp_are_left_to_mpi_unless_that_is_asked_for() {
+    for mpi in MPIS {
+        let with = |setting: &str| {
+            let remote =
+                format!("{PRELOAD} SPINWIRE_FABRIC=^shm,verbs {setting} ./program two-hosts");
+            launch(mpi, &format!("-n 2 {PRELOAD} ./program two-hosts : -n 1 {remote}"))
+        };
+        let ended = with("");
+        assert_takes_what_it_should(&ended);
+        assert_eq!(ended.stderr.matches("MPI keeps collectives between hosts").count(), 1);
+        for setting in ["SPINWIRE_MPI_ANY_FABRIC=true", "SPINWIRE_FABRIC=udp"] {
+            let taken = ["MPI_Allreduce: took 5 of 5", "MPI_Barrier: took 3 of 3"];
+            assert_has(&with(setting).stderr, &taken);
         }
     }
 }

@@ -1,5 +1,6 @@
 // An MPI program that knows nothing of spinwire. `program SCENE` prints, over all ranks, how many
 // of its calls the layer should take, in the words of the layer's summary.
+#define _DEFAULT_SOURCE
 #include <math.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -7,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #define WORLD MPI_COMM_WORLD
 #define ASSERT(holds) assert_at(holds, #holds, __LINE__)
@@ -139,6 +141,81 @@ static void communicators(void) {
   }
 }
 
+static void constructors(void) {
+  MPI_Comm made[11], half, bridge;
+  MPI_Group all;
+  int none[1] = {0}, *index = calloc((size_t)size, sizeof *index);
+  MPI_Comm_group(WORLD, &all);
+  MPI_Comm_create(WORLD, all, &made[0]);
+  MPI_Comm_create_group(WORLD, all, 0, &made[1]);
+  MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &made[2]);
+  MPI_Cart_create(WORLD, 1, &size, none, 0, &made[3]);
+  MPI_Cart_sub(made[3], (int[]){1}, &made[4]);
+  MPI_Graph_create(WORLD, size, index, none, 0, &made[5]);
+  MPI_Dist_graph_create(WORLD, 0, none, none, none, none, MPI_INFO_NULL, 0, &made[6]);
+  MPI_Dist_graph_create_adjacent(WORLD, 0, none, none, 0, none, none, MPI_INFO_NULL, 0, &made[7]);
+  MPI_Comm_split(WORLD, rank % 2, 0, &half);
+  MPI_Intercomm_create(half, 0, WORLD, 1 - rank % 2, 0, &bridge);
+  MPI_Intercomm_merge(bridge, rank % 2, &made[8]);
+  MPI_Comm_dup_with_info(made[8], MPI_INFO_NULL, &made[9]);
+  MPI_Request request;
+  MPI_Comm_idup(WORLD, &made[10], &request);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+  for (int way = 0; way < 11; way++) TAKEN(Barrier, made[way]), MPI_Comm_free(&made[way]);
+  MPI_Comm_free(&bridge);
+  MPI_Comm_free(&half);
+  MPI_Group_free(&all);
+  free(index);
+}
+
+// A session's communicator gets the handle of a freed one whose calls were taken.
+static void sessions(void) {
+#if MPI_VERSION >= 4
+  MPI_Session session;
+  MPI_Group all;
+  MPI_Comm comm, part;
+  MPI_Comm_dup(WORLD, &comm);
+  TAKEN(Barrier, comm);
+  MPI_Comm_free(&comm);
+  MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+  MPI_Group_from_session_pset(session, "mpi://WORLD", &all);
+  MPI_Comm_create_from_group(all, "test", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
+  int sum = 1;
+  PASSED(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm);
+  ASSERT(sum == size);
+  MPI_Comm_split(comm, 0, 0, &part);
+  PASSED(Barrier, part);
+  TAKEN(Barrier, WORLD);
+  MPI_Comm_free(&part);
+  MPI_Comm_free(&comm);
+  MPI_Group_free(&all);
+  MPI_Session_finalize(&session);
+#endif
+}
+
+// Rank 1's buffer cannot be touched from the host, and gpu_aware.c stands in for the MPI that can.
+static void gpu_buffers(void) {
+  int access = rank == 1 ? PROT_NONE : PROT_READ | PROT_WRITE;
+  int *buffer = mmap(NULL, sizeof *buffer, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  PASSED(Allreduce, MPI_IN_PLACE, buffer, 1, MPI_INT, MPI_BXOR, WORLD);
+  PASSED(Bcast, buffer, 1, MPI_INT, 1, WORLD);
+  TAKEN(Barrier, WORLD);
+}
+
+// Only ranks 0 and 1 share memory.
+static void two_hosts(void) {
+  MPI_Comm host, all;
+  int sum = 1;
+  MPI_Comm_split(WORLD, rank < 2 ? 0 : MPI_UNDEFINED, 0, &host);
+  MPI_Comm_dup(WORLD, &all);
+  if (rank < 2) TAKEN(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, host);
+  PASSED(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, WORLD);
+  PASSED(Barrier, all);
+  ASSERT(sum == size + 2);
+  if (rank < 2) MPI_Comm_free(&host);
+  MPI_Comm_free(&all);
+}
+
 static void *barrier_elsewhere(void *unused) {
   TAKEN(Barrier, WORLD);
   return unused;
@@ -217,6 +294,9 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &size);
   if (!strcmp(scene, "all")) types(), left_to_mpi(), layouts(), communicators(), threads();
+  if (!strcmp(scene, "lineage")) constructors(), sessions();
+  if (!strcmp(scene, "gpu")) gpu_buffers();
+  if (!strcmp(scene, "two-hosts")) two_hosts();
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
   if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
