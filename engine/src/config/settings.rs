@@ -90,7 +90,7 @@ settings! {
     /// can join by.
     ROOT root(impl Into<String>): String = "";
     /// The job's secret, any text. A job that is formed by hand needs it unless the root is on
-    /// loopback.
+    /// loopback and all its processes are one user's.
     KEY key(impl Into<String>): Secret = "";
     /// The number of cores in this process.
     CORES cores(u32): u32 = "1";
@@ -151,4 +151,10 @@ settings! {
     /// Tells `libspinwire_mpi` that a program with `MPI_THREAD_MULTIPLE` never has two threads in
     /// collectives at once.
     MPI_SERIALIZED mpi_serialized: bool = "false";
+    /// Tells `libspinwire_mpi` that the program gives no GPU memory to `MPI_Allreduce` or
+    /// `MPI_Bcast`.
+    MPI_HOST_BUFFERS mpi_host_buffers: bool = "false";
+    /// Whether `libspinwire_mpi` also takes calls for which MPI may have a faster network. Naming
+    /// `udp` or `xdp` in `SPINWIRE_FABRIC` implies it.
+    MPI_ANY_FABRIC mpi_any_fabric: bool = "false";
 }

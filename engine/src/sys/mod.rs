@@ -14,8 +14,10 @@ pub(crate) mod locks;
 #[allow(unsafe_code)]
 pub(crate) mod mapping;
 pub(crate) mod netlink;
+pub(crate) mod peer_user;
 #[allow(unsafe_code)]
 pub(crate) mod remote;
+pub(crate) mod stdio;
 pub(crate) mod sync;
 #[allow(unsafe_code)]
 pub(crate) mod thread;
@@ -59,6 +61,7 @@ pub(crate) fn host_name() -> String {
 
 /// The same for processes that share a kernel, and so share CPUs.
 pub(crate) fn machine_id() -> String {
+    stdio::reserve();
     std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .map_or_else(|_| host_name(), |id| id.trim().to_owned())
 }
@@ -77,6 +80,7 @@ pub(crate) fn neighbourhood() -> String {
 
 /// The RDMA ports that the kernel calls active, whether or not libibverbs can use them.
 pub(crate) fn active_rdma_ports() -> Vec<String> {
+    stdio::reserve();
     let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut active = Vec::new();
     for device in entries("/sys/class/infiniband".into()) {
@@ -112,6 +116,16 @@ pub(crate) fn pins_survive_forks() -> bool {
         numbers.take(2).ge([5_u32, 12])
     });
     *ANSWER
+}
+
+/// Whether the program's own memory may be registered with a device. libibverbs knows better than
+/// the kernel's version does.
+pub(crate) fn registrations_survive_forks() -> bool {
+    #[cfg(feature = "verbs")]
+    if let Some(answer) = verbs::copies_on_fork() {
+        return answer;
+    }
+    pins_survive_forks()
 }
 
 /// Shared memory counts as a file, and making one longer than `ulimit -f` raises a fatal signal.

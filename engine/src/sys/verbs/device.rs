@@ -22,6 +22,7 @@ unsafe impl Sync for Device {}
 impl Device {
     /// Every device's name, with what came of opening it.
     pub fn open_all() -> io::Result<Vec<(String, io::Result<Device>)>> {
+        crate::sys::stdio::reserve();
         let mut count = 0;
         // SAFETY: `count` is a live integer.
         let list = match made(unsafe { ffi::ibv_get_device_list(&mut count) }) {
@@ -45,7 +46,8 @@ impl Device {
         let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
         let name = name.to_string_lossy().into_owned();
         // SAFETY: the device is valid.
-        let opened = made(unsafe { ffi::ibv_open_device(device) }).and_then(|context| {
+        let open = |()| made(unsafe { ffi::ibv_open_device(device) });
+        let opened = super::fork::protect().and_then(open).and_then(|context| {
             let device = Device { context, name: name.clone() };
             rustix::io::ioctl_fionbio(device.events(), true)?;
             Ok(device)

@@ -56,7 +56,9 @@ impl World {
         self.run_until(|world| world.has_ended(rank, task));
         let (ref mut channel, Protocols { collectives, .. }) = self.nodes[rank].engine.split();
         let (result, [_, output]) = collectives.collect(task, channel);
-        let result = result.map(|()| output.take::<u8>().unwrap_or_default());
+        // SAFETY: the task has ended, and still has its vectors.
+        #[allow(unsafe_code)]
+        let result = result.map(|()| unsafe { &*output.bytes() }.to_vec());
         collectives.discard(task);
         result
     }
