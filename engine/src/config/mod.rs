@@ -1,6 +1,8 @@
 //! Settings, from the program, the environment or a file.
 
 mod faults;
+mod launcher;
+mod root;
 mod selection;
 mod settings;
 mod sources;
@@ -13,6 +15,8 @@ use std::fmt;
 use std::time::Duration;
 
 pub(crate) use faults::FaultRates;
+pub(crate) use launcher::{Launcher, PORTS};
+pub(crate) use root::RootAddress;
 pub(crate) use selection::Selection;
 pub use settings::Config;
 pub(crate) use settings::*;
@@ -22,7 +26,6 @@ pub(crate) use steering::Steering;
 pub(crate) use steering::{End, GidChoice};
 pub(crate) use value::{nearest, number};
 
-use crate::bootstrap::job::Launcher;
 use crate::error::{Error, Result};
 use crate::names::FabricKind;
 use crate::wire::datagram::MIN_DATAGRAM;
@@ -142,7 +145,7 @@ impl Config {
                         "is needed in a job of several processes: HOST:PORT on process 0's host";
                     return Err(Error::setting(ROOT, problem));
                 }
-                if size > 1 { crate::bootstrap::job::check_root(self) } else { Ok(()) }
+                if size > 1 { self.root_by_hand().map(drop) } else { Ok(()) }
             }
         }
     }

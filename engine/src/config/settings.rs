@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::Launcher;
 use super::value::{Secret, Size, Value};
-use crate::bootstrap::job::Launcher;
 
 pub(super) struct Setting {
     pub variable: &'static str,

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::Credentials;
 use super::session::{self, Claim, MAX_OPENING, Session, Verdict};
-use super::socket::{RootAddress, Stream};
+use super::socket::Stream;
+use crate::config::RootAddress;
 
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);

@@ -15,18 +15,17 @@ use std::time::Duration;
 pub(crate) use carrier::Carrier;
 pub(crate) use credentials::Credentials;
 pub use exchange::Exchange;
-pub(crate) use launchers::Launcher;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Config, KEY};
+use crate::config::{Config, RootAddress};
 use crate::error::{During, Error, Result};
 use crate::wire::encode;
 use crate::wire::key::Key;
 use member::Member;
 use root::Root;
 use session::{Claim, Nonce, Verdict, unpack};
-use socket::RootAddress;
 
 /// A process's place in its job, and where it meets the others.
 struct Meeting {
@@ -58,24 +57,10 @@ impl Venue {
     }
 }
 
-/// The root of a job that is formed by hand.
-fn root_by_hand(config: &Config) -> Result<RootAddress> {
-    let root = RootAddress::parse(&config.root)?;
-    if config.key.0.is_empty() && !root.is_loopback() {
-        let problem = "is needed unless the root is a loopback address: give every process the same secret text";
-        return Err(Error::setting(KEY, problem));
-    }
-    Ok(root)
-}
-
-pub(crate) fn check_root(config: &Config) -> Result<()> {
-    root_by_hand(config).map(drop)
-}
-
 impl Meeting {
     fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
         let (venue, secret) = (
-            Venue::at(vec![root_by_hand(config)?], process)?,
+            Venue::at(vec![config.root_by_hand()?], process)?,
             Credentials::new(config.key.0.as_bytes()),
         );
         Ok(Meeting { process, processes, venue, secret, _board: None })

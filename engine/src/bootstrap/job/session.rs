@@ -89,8 +89,8 @@ mod tests {
     fn another_version_is_named() {
         let mut message = opening(&[7; 16]);
         assert_eq!(read_opening(&message), Ok([7; 16]));
-        message[8] = 2;
-        assert!(read_opening(&message).unwrap_err().starts_with("it speaks version 2 of the wire"));
+        message[8] = 1;
+        assert!(read_opening(&message).unwrap_err().starts_with("it speaks version 1 of the wire"));
     }
 
     #[test]

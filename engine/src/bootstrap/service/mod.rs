@@ -18,7 +18,7 @@ pub(crate) use client::introduce;
 
 use crate::bootstrap::job::Credentials;
 use crate::bootstrap::job::session::Nonce;
-use crate::bootstrap::job::socket::RootAddress;
+use crate::config::RootAddress;
 use crate::error::{Error, Result};
 use crate::wire::key::Key;
 

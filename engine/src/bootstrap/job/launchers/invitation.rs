@@ -6,8 +6,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, PoisonError};
 
-use crate::bootstrap::job::socket::{RootAddress, listen_everywhere};
+use crate::bootstrap::job::socket::listen_everywhere;
 use crate::bootstrap::job::{Credentials, Meeting, Venue};
+use crate::config::RootAddress;
 use crate::config::{Config, Selection};
 use crate::error::{During, Result};
 use crate::sys::interfaces::{interfaces, likeliest};

@@ -15,8 +15,8 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{SendFlags, send};
 
 use super::invitation::Board;
-use crate::bootstrap::job::socket::RootAddress;
 use crate::config::MAX_RANKS;
+use crate::config::RootAddress;
 
 /// MPI's limit on a published name's value.
 const MAX_PORT_NAME: usize = 255;

@@ -58,7 +58,7 @@ impl Evidence {
         innermost.iter().copied().find(|it| value(it) >= Some(it.least))
     }
 
-    pub(super) fn error(&self) -> Error {
+    pub fn error(&self) -> Error {
         let problem = format_args!(
             "shows that {} started this process as one of several tasks, but it offers no way to \
              join them; turn on its PMI-1 or PMIx support, or set {RANK}, {SIZE} and {ROOT} in \
