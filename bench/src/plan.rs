@@ -178,6 +178,8 @@ pub struct Plan {
     pub warmup: Option<u64>,
     /// Whether each message has its own contents, which the receiver checks.
     pub validate: bool,
+    /// Whether each window of sends is started in one batch scope.
+    pub batch: bool,
     /// Where buffers come from.
     pub buffers: Buffers,
     /// How a collective is called.

@@ -37,6 +37,8 @@ pub struct Report {
     ranks: usize,
     pairs_by_fabric: BTreeMap<String, u64>,
     validated: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    batched: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     rate: Option<f64>,
     results: Vec<Row>,
@@ -134,6 +136,7 @@ impl Report {
             fabric: Vec::from_iter(fabrics).join(","),
             ranks: shares.len(),
             validated: plan.validate,
+            batched: plan.batch,
             rate: plan.rate,
             results: plan.each_size().into_iter().zip(tails).enumerate().map(row).collect(),
             counters: sum(|share| &share.counters),
@@ -152,6 +155,7 @@ impl Report {
     fn title(&self) -> String {
         let Report { test, fabric, ranks, .. } = self;
         let ranks = if *ranks == 1 { "1 rank".into() } else { format!("{ranks} ranks") };
+        let ranks = if self.batched { ranks + ", in batch scopes" } else { ranks };
         match self.kind {
             Test::Jitter => format!("{test}, {ranks}"),
             _ if self.validated => format!("{test} on {fabric}, {ranks}, validated"),

@@ -209,6 +209,7 @@ mod tests {
             length,
             warmup: None,
             validate: true,
+            batch: false,
             buffers,
             form,
             rate: None,

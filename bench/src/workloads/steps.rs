@@ -10,6 +10,7 @@ use crate::{Error, tags};
 /// One end of a pair, at one message size.
 pub(crate) struct Steps {
     test: Test,
+    is_batched: bool,
     partner: Rank,
     buffers: Vec<Buffer>,
     /// Emptied and filled again by each window, so that none allocates.
@@ -33,6 +34,7 @@ impl Steps {
         let streams = plan.validate.then(|| (Stream::new(own), Stream::new(partner)));
         Ok(Steps {
             test: plan.test,
+            is_batched: plan.batch,
             partner,
             buffers,
             requests: Vec::with_capacity(WINDOW),
@@ -82,12 +84,19 @@ impl Steps {
         note(received.check(&self.buffers[1], status.len), &mut self.first_difference)
     }
 
-    fn send_window(&mut self, core: &mut Core) -> Result<(), Error> {
+    fn start_window(&mut self, core: &mut Core) {
         for mut buffer in self.buffers.drain(..) {
             if let Some((sent, _)) = &mut self.streams {
                 sent.fill(&mut buffer);
             }
             self.requests.push(core.isend(self.partner, tags::DATA, buffer));
+        }
+    }
+
+    fn send_window(&mut self, core: &mut Core) -> Result<(), Error> {
+        match self.is_batched {
+            true => core.batch(|core| self.start_window(core)),
+            false => self.start_window(core),
         }
         for request in self.requests.drain(..) {
             self.buffers.push(core.wait(request).into_result()?.1);

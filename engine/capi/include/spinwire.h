@@ -546,6 +546,14 @@ spinwire_result spinwire_irecv(spinwire_core *core,
 // that could not be delivered.
 spinwire_result spinwire_flush(spinwire_core *core);
 
+// Opens a batch scope. Until its end, sends and started calls are packed together, and leave behind
+// one doorbell. They leave earlier if they fill a batch, and at any call that polls or waits.
+// Scopes may be nested.
+spinwire_result spinwire_batch_begin(spinwire_core *core);
+
+// Ends the innermost batch scope. It is an error if there is none.
+spinwire_result spinwire_batch_end(spinwire_core *core);
+
 // Names the fabric that carries messages to `rank`: "shm", "verbs", "udp", "xdp", or else "none".
 spinwire_result spinwire_fabric_to(spinwire_core *core,
                                    uint32_t rank,

@@ -185,6 +185,24 @@ pub extern "C" fn spinwire_flush(core: Option<&spinwire_core>) -> spinwire_resul
     enter(core, |core, _| Ok(core.flush()?))
 }
 
+/// Opens a batch scope. Until its end, sends and started calls are packed together, and leave behind
+/// one doorbell. They leave earlier if they fill a batch, and at any call that polls or waits.
+/// Scopes may be nested.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_batch_begin(core: Option<&spinwire_core>) -> spinwire_result {
+    enter(core, |core, _| {
+        foreign::begin_batch(core);
+        Ok(())
+    })
+}
+
+/// Ends the innermost batch scope. It is an error if there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_batch_end(core: Option<&spinwire_core>) -> spinwire_result {
+    let unopened = SPINWIRE_ERR_ARGUMENT.because("no batch scope is open");
+    enter(core, |core, _| if foreign::end_batch(core) { Ok(()) } else { Err(unopened) })
+}
+
 /// Names the fabric that carries messages to `rank`: "shm", "verbs", "udp", "xdp", or else "none".
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_fabric_to(

@@ -116,6 +116,9 @@ pub struct Arguments {
     /// Give each message its own contents, and check every byte and the order, or each result
     #[arg(short = 'c', long, alias = "validation")]
     pub validate: bool,
+    /// For rate and bandwidth: start each window of sends in one batch scope
+    #[arg(long)]
+    batch: bool,
     /// Where the buffers come from
     #[arg(long, ignore_case = true, default_value = "heap")]
     buffers: BufferSource,
@@ -162,6 +165,9 @@ impl Arguments {
         let by_size = self.hlog.is_some() || self.tail || self.format == Format::Osu;
         let problem = match test {
             _ if self.rate.is_some() && test != Test::Rpc => "--rate is for the rpc test alone",
+            _ if self.batch && !matches!(test, Test::Rate | Test::Bandwidth) => {
+                "--batch is for the rate and bandwidth tests alone"
+            }
             _ if self.ranks == Some(1) && test != Test::Jitter => {
                 "--ranks is 1, but this test needs at least 2"
             }
@@ -197,6 +203,7 @@ impl Arguments {
             length: self.iters.map_or(time, Length::Iterations),
             warmup: self.warmup,
             validate: self.validate,
+            batch: self.batch,
             rate: self.rate,
             config: config.clone(),
             progress: Progress::default(),

@@ -117,3 +117,18 @@ JOB(2, closing_delivers_sends_and_releases_receives) {
     ASSERT(is_filled(bytes[1], LONG, 7));
   }
 }
+
+JOB(2, the_sends_of_nested_batch_scopes_arrive_in_order) {
+  OK(spinwire_batch_begin(core));
+  OK(spinwire_batch_begin(core));
+  for (int number = 0; number < 100; number++) {
+    OK(spinwire_send(core, !rank, 1, &number, sizeof number));
+  }
+  OK(spinwire_batch_end(core));
+  OK(spinwire_batch_end(core));
+  FAILS(ERR_ARGUMENT, "no batch scope", spinwire_batch_end(core));
+  for (int number = 0, received; number < 100; number++) {
+    OK(spinwire_recv(core, !rank, 1, &received, sizeof received, NULL));
+    ASSERT(received == number);
+  }
+}
