@@ -244,7 +244,8 @@ fn a_member_in_need_gets_what_is_idle_and_never_what_is_in_use() {
 fn a_member_that_is_killed_at_any_moment_holds_no_budget() {
     use std::io::{BufRead, BufReader};
     use std::process::{Command, Stdio};
-    const NAME: &str = "pinning::tests::a_member_that_is_killed_at_any_moment_holds_no_budget";
+    const NAME: &str =
+        "memory::registration::tests::a_member_that_is_killed_at_any_moment_holds_no_budget";
     if let Ok(path) = std::env::var("POOL_TO_HOLD") {
         let (mut member, start) = (Member::join(&path, 100).unwrap(), std::time::Instant::now());
         member.reserve(60).unwrap();

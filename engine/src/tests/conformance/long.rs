@@ -15,7 +15,7 @@ over! { [storm, verbs]:
     one_registration_serves_many_peers_and_every_slice,
     the_limit_holds_and_what_does_not_fit_is_copied,
     foreign_memory_is_registered_until_it_is_invalidated,
-    borrowed_slices_try_both_ways_and_stay_registered_in_neither,
+    only_a_long_borrowed_slice_is_registered_and_only_for_its_send,
 }
 over! { [udp]: long_sends_are_read_where_they_lie }
 over! { [shm]:
@@ -333,13 +333,15 @@ fn foreign_memory_is_registered_until_it_is_invalidated(over: Over) {
     });
 }
 
-fn borrowed_slices_try_both_ways_and_stay_registered_in_neither(over: Over) {
+fn only_a_long_borrowed_slice_is_registered_and_only_for_its_send(over: Over) {
     to_a_checker(over, Config::default(), |core| {
-        (0..6).try_for_each(|tag| core.send(Rank(1), Tag(tag), &pattern(tag, LARGE)))?;
-        assert_eq!(
-            count(core, [Counter::BytesGathered, Counter::PinnedBytes]),
-            [3 * LARGE as u64, 0]
-        );
+        for (tag, len, registered) in [(0, LARGE, 0), (1, 1 << 20, 1 << 20)] {
+            core.send(Rank(1), Tag(tag), &pattern(tag, len))?;
+            assert_eq!(
+                count(core, [Counter::BytesGathered, Counter::PinnedBytes]),
+                [registered, 0]
+            );
+        }
         Ok(())
     });
 }

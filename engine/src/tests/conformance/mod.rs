@@ -15,6 +15,7 @@ mod lossy;
 mod messages;
 mod progress;
 mod services;
+mod sharing;
 mod sleeping;
 mod weather;
 mod xdp;

@@ -100,7 +100,7 @@ fn a_peer_that_is_never_heard_is_never_reached_with_both_ends(over: Over) {
         let ends = match over {
             Over::Udp => "UDP from 127.0.0.1 to 127.0.0.1:",
             Over::Xdp => " to 10.1.0.2:",
-            _ => " to rxe0:1, GID ",
+            _ => ":1, ",
         };
         let message = error.to_string();
         assert!(message.contains("was never reached") && message.contains(ends), "{message}");

@@ -72,9 +72,20 @@ fn a_flood_goes_back_to_eager_messages_once_its_receiver_is_brisk() {
 }
 
 #[test]
-fn a_slow_receiver_is_not_waited_for() {
+fn a_slow_receiver_finds_every_message_waiting_for_it() {
     let mut flood = Flood::stalled();
-    assert!(flood.receive(2 * ANNOUNCEMENTS, MILLISECOND) > ANNOUNCEMENTS);
+    let start = flood.world.now();
+    flood.receive(2 * ANNOUNCEMENTS, MILLISECOND);
+    assert!(flood.world.now().since(start) < 2 * ANNOUNCEMENTS * (MILLISECOND + 5 * MICROSECOND));
+}
+
+#[test]
+fn a_flood_whose_receiver_pauses_now_and_then_stays_eager() {
+    let mut flood = Flood::stalled();
+    for _ in 0..10 {
+        assert_eq!(flood.receive(3 * ANNOUNCEMENTS, MICROSECOND), 0);
+        flood.world.idle_for(30 * MILLISECOND);
+    }
 }
 
 #[test]

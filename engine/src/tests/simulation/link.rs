@@ -135,10 +135,13 @@ fn a_flush_waits_for_a_send_that_was_cancelled_too_late() {
 }
 
 #[test]
-fn an_empty_message_that_was_announced_and_cancelled_is_not_delivered() {
+fn an_empty_message_that_is_cancelled_after_its_rts_is_not_delivered() {
     let limits = Limits { first_window: 0, ..Limits::for_peers(2) };
     let mut world = World::new(0, Faults::NONE, &[1024; 2], limits, 64);
     let Sent::Started(send) = world.send(0, 1, 0, vec![]) else { panic!("it was eager") };
+    // The receiver waits for another tag, and so demands an RTS.
+    world.receive(1, Some(0), Some(1));
+    world.run_until(|world| world.count(Counter::MessagesAnnounced) == 1);
     world.idle_for(MILLISECOND);
     assert_eq!(world.collect(0, send).0, Err(Error::Cancelled));
     let receive = world.receive(1, Some(0), None);

@@ -7,6 +7,7 @@ mod floods;
 mod link;
 mod matching;
 mod revocation;
+mod sharing;
 mod storms;
 mod tuning;
 
