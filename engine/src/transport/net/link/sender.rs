@@ -212,8 +212,13 @@ impl Sender {
             self.queue.pop(pool);
         }
         (self.front, self.sent) = (self.front.plus(acked), self.sent - acked);
+        let awaited = self.flying + self.lost;
         if let Some(bitmap) = bitmap {
             self.on_bitmap(bitmap, (header, echo), at, flying);
+        }
+        // A datagram that was acknowledged selectively is news again when it leaves the queue.
+        if acked > 0 || self.flying + self.lost < awaited {
+            (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
         }
         if self.probes < probes {
             // The probe was needless if the original arrived as well, or is what is answered.
@@ -260,7 +265,6 @@ impl Sender {
             Stage::Lost => self.lost -= 1,
             Stage::Unsent | Stage::Arrived => return,
         }
-        (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
         self.congestion.on_acked(datagram.last.number, flying);
         let timed = if datagram.first.number == echo { datagram.first } else { datagram.last };
         if timed.number == echo
@@ -333,5 +337,27 @@ impl Sender {
             ..Sender::new(0, self.front.plus(self.sent))
         };
         self.queue.datagrams = datagrams;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    #[test]
+    fn no_timer_outlives_a_datagram_that_was_acknowledged_selectively_first() {
+        let (mut sender, mut pool) = (Sender::new(100, Seq(0)), Pool::new(2, 100, None).unwrap());
+        let (now, patience) = (Time(0), Patience { timeout: 1000 * MILLISECOND });
+        (0..2).for_each(|_| sender.on_sent_at_once(pool.take().unwrap(), true, now));
+        let mut second = Bitmap::default();
+        second[0] = 0b10;
+        for (ack, bitmap) in [(0, Some(&second)), (1, None), (2, None)] {
+            let header = Header { ack: ack.into(), flags: GAPS, ..Header::new_zeroed() };
+            assert!(sender.on_ack(&header, bitmap, Moment { now, arrival: now }, &mut pool));
+            sender.start_probe_timer(now, patience);
+            assert_eq!(sender.deadline() == Time::NEVER, ack == 2);
+        }
     }
 }
