@@ -44,23 +44,24 @@ macro_rules! counters {
 }
 
 counters! {
-    /// Messages sent eagerly or announced, those within collectives included.
+    /// Messages sent eagerly or by rendezvous, those within collectives included.
     MessagesSent = "messages_sent",
-    /// Messages that arrived, eagerly or as an announcement.
+    /// Messages that arrived, eagerly or as an RTS.
     MessagesReceived = "messages_received",
     /// Messages that arrived before their receive was posted.
     MessagesUnexpected = "messages_unexpected",
     /// Messages sent by rendezvous.
     MessagesAnnounced = "messages_announced",
-    /// Small messages that went by rendezvous because credit had run out.
+    /// Small tagged sends that had no credit when they started, and so were queued at the sender.
     CreditShortfalls = "credit_shortfalls",
-    /// Times that sends began to wait because a peer held too many announcements.
+    /// Times that tagged sends to a peer began to wait for credit, or behind too many unmatched
+    /// RTS.
     SendStalls = "send_stalls",
-    /// Long messages that were received from a neighbour in one copy.
+    /// Long messages that were received from a local peer in one copy.
     SingleCopies = "single_copies",
-    /// Long messages that were offered for one copy, and came through the ring after all.
+    /// Long messages that were to take a single copy, and came through the ring after all.
     SingleCopyFallbacks = "single_copy_fallbacks",
-    /// Bytes that this core wrote straight into its neighbours' buffers.
+    /// Bytes that this core wrote straight into its local peers' buffers.
     BytesPushed = "bytes_pushed",
     /// Bytes that a network was given where they lay, with no copy kept to send again.
     BytesGathered = "bytes_gathered",
@@ -74,7 +75,7 @@ counters! {
     RegistrationEvictions = "registration_evictions",
     /// Collectives that this core started.
     Collectives = "collectives",
-    /// Times that a stalled collective asked a peer which call it had made.
+    /// Times that a stalled collective asked a peer which collective it had started.
     CollectiveQueries = "collective_queries",
     /// Groups that were revoked.
     GroupsRevoked = "groups_revoked",
@@ -110,7 +111,7 @@ counters! {
     StashOverflows = "stash_overflows",
     /// Times that the fabric could take no more datagrams.
     SendQueueFull = "send_queue_full",
-    /// Datagrams and greetings dropped as malformed, foreign or out of date.
+    /// Datagrams and handshakes dropped as malformed, foreign or out of date.
     Rejected = "rejected",
     /// Datagrams that `SPINWIRE_FAULTS` lost, repeated or held back.
     FaultsInjected = "faults_injected",
@@ -124,9 +125,9 @@ counters! {
     RingsParked = "rings_parked",
     /// Peers that crashed, failed or fell silent.
     PeersLost = "peers_lost",
-    /// Times that the core slept in one of its own calls.
+    /// Times that the core slept in one of its own operations.
     Sleeps = "sleeps",
-    /// Turns of the loop that the housekeeper took while the core was in user code.
+    /// Passes of the loop that the progress thread made while the core was in user code.
     HousekeepingTurns = "housekeeping_turns",
 
     /// The bytes of the program's memory that are registered with an RDMA device.

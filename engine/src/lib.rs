@@ -19,8 +19,8 @@
 //! ```
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
-//! has the calls, [`Group`] the collectives, and [`Config`] the settings. The API has types and traits of
-//! two other crates in it: `half` 2 and `serde` 1.
+//! has the operations on messages, [`Group`] the collectives, and [`Config`] the settings. The API
+//! has types and traits of two other crates in it: `half` 2 and `serde` 1.
 
 // A map of the source. A layer uses only those below it, which `tests/layers.rs` checks. The loop
 // is `Engine::progress`, in `progress/engine.rs`.

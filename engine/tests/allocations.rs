@@ -35,7 +35,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Long enough for one copy between neighbours, and too short to be registered for a call.
+/// Long enough for one copy between local peers, and too short to be registered for an operation.
 const LONG: usize = (256 << 10) - 1;
 const SIZES: [usize; 5] = [0, 8, 900, 8192, LONG];
 

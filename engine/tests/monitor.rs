@@ -7,8 +7,8 @@ use spinwire::monitor::{Monitor, Snapshot, State, prometheus};
 use spinwire::{Buffer, Config, Core, Counter, Op, Rank, Source, Tag, Tags};
 
 fn alone() -> impl Drop {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn look() -> Vec<Snapshot> {

@@ -141,7 +141,7 @@ fn forks_and_spawns_leave_transfers_intact(fabric: &str, len: usize, rounds: u8)
             let requests: Vec<_> = (0..).zip(buffers).map(|both| start(core, both)).collect();
             let spare = core.alloc(50_000).map(|mut spare| (spare.fill(round), spare).1)?;
             (0..3).for_each(|_| _ = core.poll());
-            // Now and then the housekeeper has the engine.
+            // Now and then the progress thread has the engine.
             std::thread::sleep(Duration::from_millis(if round % 3 == 0 { 14 } else { 0 }));
             // SAFETY: the child only frees memory, which glibc allows after a fork, and exits.
             let child = unsafe { libc::fork() };
@@ -227,21 +227,21 @@ fn on_verbs_a_process_in_need_evicts_the_idle_registration_of_another() {
 }
 
 #[test]
-fn a_process_is_watched_by_more_neighbours_than_one_descriptor_can_wake() {
-    const NEIGHBOURS: u32 = 260;
+fn a_process_is_watched_by_more_local_peers_than_one_descriptor_can_wake() {
+    const LOCAL_PEERS: u32 = 260;
     let mut limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     limit.current = limit.maximum;
     rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
     if let Ok(name) = std::env::var("OTHER") {
         let config = Config::default().root(format!("@{name}")).rank(1).size(2).pin(false);
         let wait = |core: &mut Core| core.recv(Rank(0), Tag(0), &mut []);
-        spinwire::run(config.cores(NEIGHBOURS).idle("sleep"), wait).unwrap();
+        spinwire::run(config.cores(LOCAL_PEERS).idle("sleep"), wait).unwrap();
         return;
     }
     let name = fresh_name();
     let _other = Other::start(&name);
     let mut core = open(&name, 0);
-    for rank in (1..=NEIGHBOURS).map(Rank) {
+    for rank in (1..=LOCAL_PEERS).map(Rank) {
         core.ping(rank).unwrap();
     }
 }

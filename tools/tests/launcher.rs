@@ -132,13 +132,13 @@ fn a_wrong_call_has_status_2_and_names_the_cause() {
 }
 
 #[test]
-fn a_rank_learns_that_its_neighbour_was_killed() {
+fn a_rank_learns_that_its_local_peer_was_killed() {
     let _alone = alone();
     let script =
         "[ $SPINWIRE_RANK = 1 ] && echo $$; exec $S bench latency --size 8 --duration 200s";
     let (launcher, _stdout, pid) =
         start(&format!("$S run -n 2 --keep-going -- sh -c '{script}'"), 1);
-    // Its own bell and ring, and then its neighbour's.
+    // Its own doorbell and ring, and then its local peer's.
     let mappings = || std::fs::read_to_string(format!("/proc/{}/maps", pid[0])).unwrap();
     while mappings().matches("memfd:spinwire").count() < 4 {
         std::thread::sleep(Duration::from_millis(10));

@@ -10,7 +10,7 @@ const DATA: Tag = Tag(0);
 #[global_allocator]
 static HEAP: Cap<System> = Cap::new(System, usize::MAX);
 
-/// Code, libraries and the rings that neighbours have made count too. `None` without `/proc`.
+/// Code, libraries and the rings that local peers have made count too. `None` without `/proc`.
 fn resident_bytes() -> Option<u64> {
     let summary = std::fs::read_to_string("/proc/self/smaps_rollup").ok()?;
     let line = summary.lines().find_map(|line| line.strip_prefix("Rss:"))?;

@@ -11,7 +11,7 @@ pub fn run(config: Config, window: u64, rounds: u64) -> Result<()> {
     let [one, other] = &mut cores[..] else { return Ok(()) };
     let mut buffers = (0..2 * window).map(|_| Buffer::zeroed(8)).collect::<Result<_>>()?;
     let mut requests = [Vec::new(), Vec::new()];
-    // The handshake takes turns of both.
+    // The handshake needs progress at both ends.
     let hello = one.isend(other.rank(), DATA, Buffer::default());
     while other.try_probe(one.rank(), DATA)?.is_none() {
         one.poll();

@@ -12,13 +12,13 @@ use crate::Error;
 use crate::measuring::system::{Machine, identity};
 
 /// For a step that takes no time to speak of.
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const GRACE: Duration = Duration::from_secs(60);
 
 pub(super) fn allgather<T: Serialize + DeserializeOwned>(
     exchange: &mut Exchange,
     own: &T,
 ) -> Result<Vec<T>, Error> {
-    read_all(&exchange.allgather(&serde_json::to_vec(own)?, PATIENCE)?)
+    read_all(&exchange.allgather(&serde_json::to_vec(own)?, GRACE)?)
 }
 
 pub(super) fn read_all<T: DeserializeOwned>(all: &[Vec<u8>]) -> Result<Vec<T>, Error> {

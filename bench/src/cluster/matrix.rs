@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Acceptance;
-use super::verdict::{Fault, Pair};
+use super::analysis::{Fault, Pair};
 use crate::report::html::{Page, Text};
 use crate::report::text::time;
 

@@ -3,22 +3,22 @@
 //! The processes agree on each step through the job's [`Exchange`], so that a fabric which is dead
 //! between some of them stops nobody else.
 
+mod analysis;
 mod differences;
 mod hosts;
 mod matrix;
+mod pair_test;
 mod report;
-mod trial;
-mod verdict;
 
 use std::time::Duration;
 
+pub use analysis::Thresholds;
 pub use differences::{Differences, differences};
-use hosts::{Host, PATIENCE, allgather, read_all};
+use hosts::{GRACE, Host, allgather, read_all};
+use pair_test::Half;
 pub use report::Acceptance;
 use spinwire::datagram::{Endpoint, Options};
 use spinwire::{Config, Core, Exchange, FabricKind, Rank};
-use trial::Half;
-pub use verdict::Thresholds;
 
 use crate::Error;
 use crate::plan::Plan;
@@ -62,9 +62,12 @@ pub fn accept(
         plan.progress.begin(format!("round {} of {rounds}", round + 1), (round, rounds), None);
         let half = core.as_mut().and_then(|core| {
             let partner = partner(core.rank().0 as usize, members.len(), round)?;
-            Some(([own, members[partner]], trial::run(core, plan, fabric, Rank(partner as u32))))
+            Some((
+                [own, members[partner]],
+                pair_test::run(core, plan, fabric, Rank(partner as u32)),
+            ))
         });
-        match exchange.gather(&serde_json::to_vec(&half)?, trial::limit(plan) + PATIENCE) {
+        match exchange.gather(&serde_json::to_vec(&half)?, pair_test::limit(plan) + GRACE) {
             Ok(all) => {
                 halves.extend(read_all::<Option<([u32; 2], Half)>>(&all)?.into_iter().flatten())
             }
@@ -76,7 +79,7 @@ pub fn accept(
     }
     // What could not be delivered is in the report.
     core.map(|core| core.close_within(CLOSING));
-    let findings = verdict::judge(&hosts, &problems, halves, thresholds);
+    let findings = analysis::judge(&hosts, &problems, halves, thresholds);
     Ok((own == 0).then(|| Acceptance::new(plan, fabric, &hosts, findings, cut_short)))
 }
 
@@ -117,7 +120,7 @@ fn join(exchange: &mut Exchange, config: Config, members: &[u32]) -> Result<Opti
     let index = members.iter().position(|&member| member == exchange.process());
     let seats = index.map(|index| {
         spinwire::join_by(config, index as u32, members.len() as u32, |own, all| {
-            let everyone = exchange.allgather(own, PATIENCE).map_err(std::io::Error::other)?;
+            let everyone = exchange.allgather(own, GRACE).map_err(std::io::Error::other)?;
             let given: Vec<_> =
                 members.iter().flat_map(|&member| &everyone[member as usize]).copied().collect();
             if given.len() != all.len() {
@@ -127,7 +130,7 @@ fn join(exchange: &mut Exchange, config: Config, members: &[u32]) -> Result<Opti
             Ok(())
         })
     });
-    while exchange.allgather(&[], PATIENCE)?.iter().any(|bytes| !bytes.is_empty()) {}
+    while exchange.allgather(&[], GRACE)?.iter().any(|bytes| !bytes.is_empty()) {}
     Ok(seats.transpose()?.into_iter().flatten().next().map(|seat| seat.open()).transpose()?)
 }
 

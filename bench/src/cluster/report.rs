@@ -6,8 +6,8 @@ use std::fmt;
 use serde::Serialize;
 use spinwire::FabricKind;
 
+use super::analysis::{Fault, Findings, Pair};
 use super::hosts::Host;
-use super::verdict::{Fault, Findings, Pair};
 use crate::plan::Plan;
 use crate::report::text::{Table, or_dash, plain, time};
 use crate::report::{SCHEMA, Setting};

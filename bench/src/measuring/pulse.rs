@@ -1,6 +1,6 @@
 //! Signs of life of this thread's core: the gaps between them, and when it sent anything again.
 //!
-//! A rank beats once in each iteration, and between the turns of any longer wait. So a gap is a
+//! A rank beats once in each iteration, and between the passes of any longer wait. So a gap is a
 //! time in which it did not poll.
 
 use std::cell::RefCell;

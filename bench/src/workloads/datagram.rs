@@ -17,7 +17,7 @@ use crate::{Error, tags};
 
 /// A waiting rank polls its core after so many looks, which yields if it shares its CPU.
 const LOOKS: u32 = 256;
-const PATIENCE: Duration = Duration::from_secs(10);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl From<Refused> for Error {
     fn from(refused: Refused) -> Error {
@@ -70,9 +70,9 @@ impl End {
                     .map_err(|fault| Error::Lost(fault.to_string()));
             } else if core.try_probe(self.partner, tags::COUNT)?.is_some() {
                 return Ok(None);
-            } else if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            } else if since.get_or_insert_with(Instant::now).elapsed() > RECEIVE_TIMEOUT {
                 return Err(Error::Lost(format!(
-                    "nothing has come from rank {} for {PATIENCE:?}",
+                    "nothing has come from rank {} for {RECEIVE_TIMEOUT:?}",
                     self.partner
                 )));
             }

@@ -1,7 +1,7 @@
 //! The host's own noise: a pinned thread reads the clock again and again, and does nothing else.
 //!
-//! That is a second thread on the core's CPU. The core sleeps meanwhile, so that its housekeeper,
-//! which would be noise too, sleeps as well.
+//! That is a second thread on the core's CPU. The core sleeps meanwhile, so that its progress
+//! thread, which would be noise too, sleeps as well.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;

@@ -2,18 +2,18 @@
 //
 // This file is generated from the library's source. These rules hold for all of it:
 //
-// - A call returns SPINWIRE_OK or an error, and spinwire_error_message() then says more. The core
-//   stays usable. What a call writes through its last arguments is zero after an error, unless it
-//   says otherwise.
+// - A function returns SPINWIRE_OK or an error, and spinwire_error_message() then says more. The
+//   core stays usable. What a function writes through its last arguments is zero after an error,
+//   unless it says otherwise.
 // - A pointer may be NULL only where that is said, and for a buffer of no bytes. Otherwise that is
 //   SPINWIRE_ERR_ARGUMENT. A buffer needs no alignment.
-// - A core belongs to the thread that opened it. From another, calls give
+// - A core belongs to the thread that opened it. From another, functions give
 //   SPINWIRE_ERR_WRONG_THREAD, unless they are marked "any thread".
 // - Requests, groups and calls are numbers, and never 0. One that has ended, or is another core's,
 //   gives SPINWIRE_ERR_STALE. A handle that is a pointer must not be used once it has been freed.
 // - A callback gets back the `arg` that came with it. It must return: no exception and no longjmp
-//   may leave it. Within it, its core takes only the calls marked "any thread" or, if it is given
-//   the core, "also in a callback". Others give SPINWIRE_ERR_IN_CALLBACK.
+//   may leave it. Within it, its core takes only the functions marked "any thread" or, if it is
+//   given the core, "also in a callback". Others give SPINWIRE_ERR_IN_CALLBACK.
 
 #ifndef SPINWIRE_H
 #define SPINWIRE_H
@@ -42,7 +42,7 @@
 // As the tag of a receive: any. All other values are the program's.
 #define SPINWIRE_ANY_TAG UINT64_MAX
 
-// How a call ended. Later releases may add errors.
+// How an operation ended. Later releases may add errors.
 enum spinwire_result
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : int32_t
@@ -58,7 +58,7 @@ enum spinwire_result
   SPINWIRE_ERR_STALE = 3,
   // The core is another thread's, or another thread is using this end of a ring.
   SPINWIRE_ERR_WRONG_THREAD = 4,
-  // A callback may not make this call.
+  // A callback may not use this function.
   SPINWIRE_ERR_IN_CALLBACK = 5,
   // A setting is unknown, or has a value that cannot be used.
   SPINWIRE_ERR_SETTING = 6,
@@ -84,7 +84,7 @@ enum spinwire_result
   SPINWIRE_ERR_UNREACHABLE = 16,
   // A send that had returned is not known to have arrived.
   SPINWIRE_ERR_UNDELIVERED = 17,
-  // Members of a group made different calls for one collective. The group is revoked.
+  // Members of a group disagree on a collective. The group is revoked.
   SPINWIRE_ERR_MISMATCH = 18,
   // A member died, left or gave up. spinwire_group_shrink() makes a group of the rest.
   SPINWIRE_ERR_REVOKED = 19,
@@ -183,7 +183,7 @@ typedef int (*spinwire_exchange)(void *arg, const void *own, size_t len, void *a
 // Keeps something else going while a core waits.
 typedef void (*spinwire_hook)(void *arg);
 
-// Describes a message. Wherever a call fills one in, it may be given NULL.
+// Describes a message. Wherever an operation fills one in, it may be given NULL.
 typedef struct spinwire_status {
   // Its tag.
   uint64_t tag;
@@ -197,7 +197,7 @@ typedef struct spinwire_status {
 
 // A send, receive or collective that has been started. It goes on while its thread does other
 // things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
-// collective with an op from spinwire_op_new() goes on only within calls on its core.
+// collective with an op from spinwire_op_new() goes on only within operations on its core.
 typedef uint64_t spinwire_request;
 
 // Ranks that run collectives together, as one member holds them. A root goes by its rank in the
@@ -366,7 +366,7 @@ typedef struct spinwire_located_f64 {
 extern "C" {
 #endif // __cplusplus
 
-// Why the last call of this thread's that failed did so. Never NULL, and valid until another
+// Why the last operation of this thread's that failed did so. Never NULL, and valid until another
 // fails.
 const char *spinwire_error_message(void);
 
@@ -384,7 +384,7 @@ uint64_t spinwire_error_handler_code(void);
 // returned, the earlier one is no longer running.
 //
 // The `log` setting of the last job that was joined says how much is logged. A logger must return
-// promptly, and should make no call into the library.
+// promptly, and should not use the library.
 spinwire_result spinwire_set_logger(spinwire_logger logger, void *arg);
 
 // The library's release, such as "1.2.3".
@@ -443,9 +443,10 @@ spinwire_result spinwire_job_open(spinwire_job *job,
 // Frees it, unless it is NULL. Cores that are open go on, and the others count as lost.
 void spinwire_job_free(spinwire_job *job);
 
-// Delivers what has been sent, says goodbye, and frees the core with its requests, groups and
-// buffers. Receives are cancelled, and collectives are let finish. After the core's time-out it
-// gives up, and peers count it as lost, as they do if a process exits with a core open.
+// Delivers what has been sent, tells the peers that the core has closed, and frees it with its
+// requests, groups and buffers. Receives are cancelled, and collectives are let finish. After the
+// core's time-out it gives up, and peers count it as lost, as they do if a process exits with a
+// core open.
 //
 // The core is gone whatever this returns, except for SPINWIRE_ERR_WRONG_THREAD and
 // SPINWIRE_ERR_IN_CALLBACK. If its thread ends first, its peers wait for it for ever.
@@ -458,25 +459,25 @@ uint32_t spinwire_rank(spinwire_core *core);
 uint32_t spinwire_size(spinwire_core *core);
 
 // Makes the core this thread's, unless it is pinned to another. The program sees to it, as by a
-// mutex, that the earlier thread's calls have all returned.
+// mutex, that the earlier thread's operations have all returned.
 spinwire_result spinwire_take_over(spinwire_core *core);
 
-// From now on, each call that waits gives SPINWIRE_ERR_TIMED_OUT after so many nanoseconds. At
-// first that is SPINWIRE_FOREVER. Also in a callback.
+// From now on, each operation that waits gives SPINWIRE_ERR_TIMED_OUT after so many nanoseconds.
+// At first that is SPINWIRE_FOREVER. Also in a callback.
 //
 // A blocking collective that times out revokes its group. A send or receive that does has sent or
 // received nothing.
 spinwire_result spinwire_set_timeout(spinwire_core *core, uint64_t nanoseconds);
 
-// Has every call that waits for more than a few microseconds run `hook` again and again, on the
-// core's thread. The core stands still meanwhile, so it must return promptly. A core that sleeps
-// wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it, nor
-// does a wait for a neighbour that has been stopped in the middle of a write.
+// Has every operation that waits for more than a few microseconds run `hook` again and again, on
+// the core's thread. The core stands still meanwhile, so it must return promptly. A core that
+// sleeps wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it,
+// nor does a wait for a local peer that has been stopped in the middle of a write.
 spinwire_result spinwire_while_waiting(spinwire_core *core,
                                        spinwire_hook hook,
                                        void *arg);
 
-// Takes one turn of the core's loop, and runs the callbacks that are due.
+// Makes one pass of the core's loop, and runs the callbacks that are due.
 spinwire_result spinwire_poll(spinwire_core *core);
 
 // Like spinwire_poll(), but if the `idle` setting is "sleep", it waits until something has
@@ -491,7 +492,8 @@ spinwire_result spinwire_wake(spinwire_core *core);
 spinwire_result spinwire_descriptor(spinwire_core *core, int *descriptor);
 
 // Returns SPINWIRE_OK if the program may now wait for the descriptor to be readable, with no other
-// call in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm again.
+// operation in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm
+// again.
 spinwire_result spinwire_arm(spinwire_core *core);
 
 // Sends a message, and returns when `data` may be used again. Up to 8 KiB, that is without waiting
@@ -524,9 +526,10 @@ spinwire_result spinwire_try_probe(spinwire_core *core,
 
 // Starts a send. `data` must stay as it is until the request has been released.
 //
-// The first after a poll leaves at once. Later ones are packed together, and leave when they fill
-// a batch or at the next poll or wait. While sends to a network keep coming in bursts of 8 or more,
-// the first is packed too.
+// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later short
+// ones are packed together, and leave when they fill a batch or at the next poll or wait. While
+// sends on UDP keep coming in bursts of 8 or more, the first is packed too. To pack sends on any
+// fabric, use spinwire_batch_begin().
 spinwire_result spinwire_isend(spinwire_core *core,
                                uint32_t to,
                                uint64_t tag,
@@ -547,7 +550,7 @@ spinwire_result spinwire_irecv(spinwire_core *core,
 spinwire_result spinwire_flush(spinwire_core *core);
 
 // Opens a batch scope. Until its end, sends and started calls are packed together, and leave behind
-// one doorbell. They leave earlier if they fill a batch, and at any call that polls or waits.
+// one doorbell. They leave earlier if they fill a batch, and at any operation that polls or waits.
 // Scopes may be nested.
 spinwire_result spinwire_batch_begin(spinwire_core *core);
 
@@ -577,7 +580,8 @@ spinwire_result spinwire_wait_any(spinwire_core *core,
                                   size_t *index);
 
 // Ends a send or receive now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how it had
-// already ended. If a neighbour has been stopped while it writes to the buffer, this waits for it.
+// already ended. If a local peer has been stopped while it writes to the buffer, this waits for
+// it.
 //
 // A collective cannot be cancelled: revoke its group, and wait.
 spinwire_result spinwire_cancel(spinwire_core *core,
@@ -638,11 +642,11 @@ spinwire_result spinwire_op_new(spinwire_core *core,
 // No member gets past it until all have reached it.
 //
 // For this and every collective below: all members make a group's collectives in the same order.
-// With a NULL `request` the call blocks. Otherwise it starts the collective, whose buffers are the
-// library's until the request is released. Counts are in elements, and `n` is the group's size. A
-// buffer that a member does not need may be NULL. If `input` is `output`, the call is in place;
-// otherwise they must not overlap. A collective that fails, even for a bad argument, revokes its
-// group.
+// With a NULL `request` the operation blocks. Otherwise it starts the collective, whose buffers
+// are the library's until the request is released. Counts are in elements, and `n` is the group's
+// size. A buffer that a member does not need may be NULL. If `input` is `output`, the operation is
+// in place; otherwise they must not overlap. A collective that fails, even for a bad argument,
+// revokes its group.
 spinwire_result spinwire_barrier(spinwire_core *core,
                                  spinwire_group group,
                                  spinwire_request *request);
@@ -708,7 +712,7 @@ spinwire_result spinwire_gather(spinwire_core *core,
                                 uint32_t root,
                                 spinwire_request *request);
 
-// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call,
+// spinwire_gather() with `n` counts, which only the root needs. Here and in every such collective,
 // blocks follow each other without gaps.
 spinwire_result spinwire_gatherv(spinwire_core *core,
                                  spinwire_group group,
@@ -929,12 +933,12 @@ spinwire_result spinwire_ring_try_recv(spinwire_receiver *receiver, void **value
 // Like spinwire_ring_try_recv(), but waits for a pointer. It is for a thread that has no core.
 spinwire_result spinwire_ring_recv(spinwire_receiver *receiver, void **value);
 
-// From now on, once a call has found the ring full, `core` is woken when there is room.
+// From now on, once an operation has found the ring full, `core` is woken when there is room.
 spinwire_result spinwire_sender_wakes(spinwire_sender *sender,
                                       spinwire_core *core);
 
-// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core
-// that sleeps needs this, and reads until the ring is empty before it idles.
+// From now on, once an operation has found the ring empty, `core` is woken when a pointer comes. A
+// core that sleeps needs this, and reads until the ring is empty before it idles.
 spinwire_result spinwire_receiver_wakes(spinwire_receiver *receiver,
                                         spinwire_core *core);
 
@@ -944,7 +948,7 @@ void spinwire_sender_free(spinwire_sender *sender);
 // Frees this end, unless it is NULL, and discards what is in the ring.
 void spinwire_receiver_free(spinwire_receiver *receiver);
 
-// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the
+// Gives `len` zeroes of the fastest kind for long messages: local peers copy them without the
 // kernel, and they are registered with the core's RDMA device. This takes system calls, so use
 // them again. They last until spinwire_free() or spinwire_close(), and a forked child must not
 // touch them.

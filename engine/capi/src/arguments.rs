@@ -16,7 +16,7 @@ pub(crate) fn needed<T>(pointer: Option<T>, name: &'static str) -> Outcome<T> {
     pointer.ok_or(Fault::Null(name))
 }
 
-/// Where a call writes a result, which is zero until it does.
+/// Where an operation writes a result, which is zero until it does.
 #[inline]
 pub(crate) fn out<'a, T: Default>(
     place: Option<&'a mut MaybeUninit<T>>,

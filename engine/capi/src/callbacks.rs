@@ -55,7 +55,7 @@ impl Callbacks {
     }
 }
 
-/// The body of a call that works also in a callback.
+/// The body of a function that works also in a callback.
 #[inline]
 pub(crate) fn enter_context(
     core: Option<&spinwire_core>,

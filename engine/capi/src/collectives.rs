@@ -15,11 +15,11 @@ use crate::requests::spinwire_request;
 /// No member gets past it until all have reached it.
 ///
 /// For this and every collective below: all members make a group's collectives in the same order.
-/// With a NULL `request` the call blocks. Otherwise it starts the collective, whose buffers are the
-/// library's until the request is released. Counts are in elements, and `n` is the group's size. A
-/// buffer that a member does not need may be NULL. If `input` is `output`, the call is in place;
-/// otherwise they must not overlap. A collective that fails, even for a bad argument, revokes its
-/// group.
+/// With a NULL `request` the operation blocks. Otherwise it starts the collective, whose buffers
+/// are the library's until the request is released. Counts are in elements, and `n` is the group's
+/// size. A buffer that a member does not need may be NULL. If `input` is `output`, the operation is
+/// in place; otherwise they must not overlap. A collective that fails, even for a bad argument,
+/// revokes its group.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_barrier(
     core: Option<&spinwire_core>,
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn spinwire_gather(
     })
 }
 
-/// spinwire_gather() with `n` counts, which only the root needs. Here and in every such call,
+/// spinwire_gather() with `n` counts, which only the root needs. Here and in every such collective,
 /// blocks follow each other without gaps.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_gatherv(

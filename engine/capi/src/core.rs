@@ -51,7 +51,7 @@ pub(crate) struct Kept {
     pub ops: Handles<CustomOp<u8>>,
     /// By address.
     pub buffers: HashMap<usize, Buffer>,
-    /// They take turns, so that one call's reply can be the next one's request.
+    /// They alternate, so that one call's reply can be the next one's request.
     pub replies: [Vec<u8>; 2],
     process: u32,
 }
@@ -60,7 +60,7 @@ impl State {
     pub fn close(self, timeout: Option<Duration>) -> Outcome {
         let State { mut core, mut kept } = self;
         for started in kept.requests.take_all() {
-            // Closing would not wait for a neighbour that is writing. A forked child has none.
+            // Closing would not wait for a local peer that is writing. A forked child has none.
             if let Started::Receive(request) = started
                 && kept.process == std::process::id()
             {
@@ -139,7 +139,7 @@ impl spinwire_core {
     }
 }
 
-/// The body of a call that takes a core. It runs under the core's time-out.
+/// The body of a function that takes a core. It runs under the core's time-out.
 #[inline(always)]
 pub(crate) fn enter(
     handle: Option<&spinwire_core>,
@@ -168,7 +168,7 @@ pub extern "C" fn spinwire_size(core: Option<&spinwire_core>) -> u32 {
 }
 
 /// Makes the core this thread's, unless it is pinned to another. The program sees to it, as by a
-/// mutex, that the earlier thread's calls have all returned.
+/// mutex, that the earlier thread's operations have all returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_take_over(core: Option<&spinwire_core>) -> spinwire_result {
     boundary(|| {
@@ -185,8 +185,8 @@ pub extern "C" fn spinwire_take_over(core: Option<&spinwire_core>) -> spinwire_r
     })
 }
 
-/// From now on, each call that waits gives SPINWIRE_ERR_TIMED_OUT after so many nanoseconds. At
-/// first that is SPINWIRE_FOREVER. Also in a callback.
+/// From now on, each operation that waits gives SPINWIRE_ERR_TIMED_OUT after so many nanoseconds.
+/// At first that is SPINWIRE_FOREVER. Also in a callback.
 ///
 /// A blocking collective that times out revokes its group. A send or receive that does has sent or
 /// received nothing.
@@ -207,10 +207,10 @@ pub extern "C" fn spinwire_set_timeout(
 /// Keeps something else going while a core waits.
 pub type spinwire_hook = Option<extern "C" fn(arg: *mut c_void)>;
 
-/// Has every call that waits for more than a few microseconds run `hook` again and again, on the
-/// core's thread. The core stands still meanwhile, so it must return promptly. A core that sleeps
-/// wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it, nor
-/// does a wait for a neighbour that has been stopped in the middle of a write.
+/// Has every operation that waits for more than a few microseconds run `hook` again and again, on
+/// the core's thread. The core stands still meanwhile, so it must return promptly. A core that
+/// sleeps wakes for it every 200 microseconds. NULL removes it. spinwire_connect() may not run it,
+/// nor does a wait for a local peer that has been stopped in the middle of a write.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_while_waiting(
     core: Option<&spinwire_core>,
@@ -226,7 +226,7 @@ pub extern "C" fn spinwire_while_waiting(
     })
 }
 
-/// Takes one turn of the core's loop, and runs the callbacks that are due.
+/// Makes one pass of the core's loop, and runs the callbacks that are due.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_poll(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| {
@@ -263,7 +263,8 @@ pub extern "C" fn spinwire_descriptor(
 }
 
 /// Returns SPINWIRE_OK if the program may now wait for the descriptor to be readable, with no other
-/// call in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm again.
+/// operation in between. SPINWIRE_AGAIN means that something has happened: poll, look, and arm
+/// again.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_arm(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| match core.arm()? {

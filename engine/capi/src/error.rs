@@ -12,7 +12,7 @@ use self::spinwire_result::*;
 use crate::arguments::c_text;
 use crate::messages::SPINWIRE_ANY_RANK;
 
-/// How a call ended. Later releases may add errors.
+/// How an operation ended. Later releases may add errors.
 #[repr(i32)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum spinwire_result {
@@ -26,7 +26,7 @@ pub enum spinwire_result {
     SPINWIRE_ERR_STALE = 3,
     /// The core is another thread's, or another thread is using this end of a ring.
     SPINWIRE_ERR_WRONG_THREAD = 4,
-    /// A callback may not make this call.
+    /// A callback may not use this function.
     SPINWIRE_ERR_IN_CALLBACK = 5,
     /// A setting is unknown, or has a value that cannot be used.
     SPINWIRE_ERR_SETTING = 6,
@@ -52,7 +52,7 @@ pub enum spinwire_result {
     SPINWIRE_ERR_UNREACHABLE = 16,
     /// A send that had returned is not known to have arrived.
     SPINWIRE_ERR_UNDELIVERED = 17,
-    /// Members of a group made different calls for one collective. The group is revoked.
+    /// Members of a group disagree on a collective. The group is revoked.
     SPINWIRE_ERR_MISMATCH = 18,
     /// A member died, left or gave up. spinwire_group_shrink() makes a group of the rest.
     SPINWIRE_ERR_REVOKED = 19,
@@ -70,7 +70,7 @@ pub enum spinwire_result {
     SPINWIRE_ERR_INTERNAL = 25,
 }
 
-/// Why a call fails. It is put into words only when someone asks.
+/// Why an operation fails. It is put into words only when someone asks.
 pub(crate) enum Fault {
     Again,
     Engine(Error),
@@ -164,15 +164,15 @@ fn record(fault: Fault) -> spinwire_result {
     result
 }
 
-/// Makes it the last error only for the length of `tell`, since the call that is running has not
-/// failed.
+/// Makes it the last error only for the length of `tell`, since the operation that is running has
+/// not failed.
 pub(crate) fn with_error(error: Error, tell: impl FnOnce(spinwire_result)) {
     let earlier = LAST.try_with(RefCell::take).ok().flatten();
     tell(record(error.into()));
     let _ = LAST.try_with(|last| last.replace(earlier));
 }
 
-/// The body of every call that can fail.
+/// The body of every function that can fail.
 #[inline(always)]
 pub(crate) fn boundary(call: impl FnOnce() -> Outcome) -> spinwire_result {
     match catch_unwind(AssertUnwindSafe(call)) {
@@ -195,7 +195,7 @@ fn of_last<T>(read: impl FnOnce(&Error) -> Option<T>) -> Option<T> {
     last_fault(|fault| if let Fault::Engine(error) = fault { read(error) } else { None })
 }
 
-/// Why the last call of this thread's that failed did so. Never NULL, and valid until another
+/// Why the last operation of this thread's that failed did so. Never NULL, and valid until another
 /// fails.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_error_message() -> *const c_char {
@@ -252,7 +252,7 @@ mod tests {
     #[test]
     fn a_panic_becomes_an_error_with_its_text() {
         assert!(boundary(|| panic!("slot {}\0", 1 + 1)) == SPINWIRE_ERR_INTERNAL);
-        // SAFETY: it is a C string until the next call fails.
+        // SAFETY: it is a C string until the next operation fails.
         let message = unsafe { std::ffi::CStr::from_ptr(spinwire_error_message()) };
         assert_eq!(message, c"internal error: slot 2\\u{0}");
     }

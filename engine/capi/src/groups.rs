@@ -33,7 +33,7 @@ impl Groups {
     }
 }
 
-/// The body of a call that makes a group out of `parent`.
+/// The body of a function that makes a group out of `parent`.
 fn form(
     core: Option<&spinwire_core>,
     parent: spinwire_group,

@@ -154,7 +154,7 @@ pub extern "C" fn spinwire_ring_recv(
     take(receiver, value, |end| end.recv().ok_or(RecvError::Closed))
 }
 
-/// From now on, once a call has found the ring full, `core` is woken when there is room.
+/// From now on, once an operation has found the ring full, `core` is woken when there is room.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_sender_wakes(
     sender: Option<&spinwire_sender>,
@@ -166,8 +166,8 @@ pub extern "C" fn spinwire_sender_wakes(
     })
 }
 
-/// From now on, once a call has found the ring empty, `core` is woken when a pointer comes. A core
-/// that sleeps needs this, and reads until the ring is empty before it idles.
+/// From now on, once an operation has found the ring empty, `core` is woken when a pointer comes. A
+/// core that sleeps needs this, and reads until the ring is empty before it idles.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_receiver_wakes(
     receiver: Option<&spinwire_receiver>,

@@ -18,7 +18,7 @@ use crate::requests::spinwire_request;
 
 /// A collective, and the elements in its input and in its output.
 type Described<'a> = (Collective<'a, u8>, [usize; 2]);
-/// The input, unless the call is in place, and the output.
+/// The input, unless the collective is in place, and the output.
 type Spans = (Option<NonNull<[u8]>>, NonNull<[u8]>);
 
 #[derive(Clone, Copy)]
@@ -65,12 +65,12 @@ impl Buffers {
 
 /// What a collective is described on.
 #[derive(Clone, Copy)]
-pub(crate) struct Ground<'a> {
+pub(crate) struct CollectiveScope<'a> {
     pub group: &'a Group,
     ops: &'a Handles<CustomOp<u8>>,
 }
 
-impl<'a> Ground<'a> {
+impl<'a> CollectiveScope<'a> {
     pub fn custom_op(self, op: spinwire_op) -> Outcome<&'a CustomOp<u8>> {
         let reason = "the op is neither built in nor this core's; it comes after the type";
         self.ops.get(op).map_err(|_| SPINWIRE_ERR_ARGUMENT.because(reason))
@@ -98,7 +98,7 @@ impl<'a> Ground<'a> {
 
     /// # Safety
     ///
-    /// At the root, as for [`Ground::counts`].
+    /// At the root, as for [`CollectiveScope::counts`].
     pub unsafe fn counts_at(self, root: u32, counts: *const usize) -> Outcome<&'a [usize]> {
         // SAFETY: the caller vouches for that.
         unsafe { array(counts, self.at(root, self.group.size()), "counts") }
@@ -127,12 +127,12 @@ pub(crate) fn collective(
     group: spinwire_group,
     buffers: Buffers,
     request: Option<&mut MaybeUninit<spinwire_request>>,
-    describe: impl FnOnce(Ground<'_>) -> Outcome<Described<'_>>,
+    describe: impl FnOnce(CollectiveScope<'_>) -> Outcome<Described<'_>>,
 ) -> spinwire_result {
     let request = out(request, "request").ok();
     enter(core, |core, Kept { requests, groups, ops, .. }| {
         let group = groups.get(group)?;
-        let checked = describe(Ground { group, ops }).and_then(|it| buffers.check(it));
+        let checked = describe(CollectiveScope { group, ops }).and_then(|it| buffers.check(it));
         // The other members must not wait for this one.
         let checked = checked.inspect_err(|_| foreign::refuse(group, core))?;
         launch(core, requests, checked, request)

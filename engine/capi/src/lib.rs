@@ -39,7 +39,7 @@ mod memory;
 
 mod counters;
 
-// What the calls have in common.
+// What the functions have in common.
 mod arguments;
 mod callbacks;
 mod handles;

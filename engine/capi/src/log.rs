@@ -46,7 +46,7 @@ thread_local! {
 /// returned, the earlier one is no longer running.
 ///
 /// The `log` setting of the last job that was joined says how much is logged. A logger must return
-/// promptly, and should make no call into the library.
+/// promptly, and should not use the library.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_set_logger(
     logger: spinwire_logger,
@@ -59,7 +59,7 @@ pub extern "C" fn spinwire_set_logger(
     })
 }
 
-/// For calls that would wait for the logger to return.
+/// For operations that would wait for the logger to return.
 pub(crate) fn refuse_within_logger() -> crate::error::Outcome {
     match IS_LOGGING.get() {
         true => Err(SPINWIRE_ERR_IN_CALLBACK.because("a logger may not make this call")),

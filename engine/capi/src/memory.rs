@@ -19,7 +19,7 @@ pub const SPINWIRE_PIN_PERSISTENT: spinwire_pinning = 1;
 /// Only while it is being sent.
 pub const SPINWIRE_PIN_BYPASS: spinwire_pinning = 2;
 
-/// Gives `len` zeroes of the fastest kind for long messages: neighbours copy them without the
+/// Gives `len` zeroes of the fastest kind for long messages: local peers copy them without the
 /// kernel, and they are registered with the core's RDMA device. This takes system calls, so use
 /// them again. They last until spinwire_free() or spinwire_close(), and a forked child must not
 /// touch them.

@@ -17,7 +17,7 @@ pub const SPINWIRE_ANY_RANK: u32 = u32::MAX;
 /// As the tag of a receive: any. All other values are the program's.
 pub const SPINWIRE_ANY_TAG: u64 = u64::MAX;
 
-/// Describes a message. Wherever a call fills one in, it may be given NULL.
+/// Describes a message. Wherever an operation fills one in, it may be given NULL.
 #[repr(C)]
 #[derive(Default)]
 pub struct spinwire_status {
@@ -134,9 +134,10 @@ pub extern "C" fn spinwire_try_probe(
 
 /// Starts a send. `data` must stay as it is until the request has been released.
 ///
-/// The first after a poll leaves at once. Later ones are packed together, and leave when they fill
-/// a batch or at the next poll or wait. While sends to a network keep coming in bursts of 8 or more,
-/// the first is packed too.
+/// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later short
+/// ones are packed together, and leave when they fill a batch or at the next poll or wait. While
+/// sends on UDP keep coming in bursts of 8 or more, the first is packed too. To pack sends on any
+/// fabric, use spinwire_batch_begin().
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_isend(
     core: Option<&spinwire_core>,
@@ -186,7 +187,7 @@ pub extern "C" fn spinwire_flush(core: Option<&spinwire_core>) -> spinwire_resul
 }
 
 /// Opens a batch scope. Until its end, sends and started calls are packed together, and leave behind
-/// one doorbell. They leave earlier if they fill a batch, and at any call that polls or waits.
+/// one doorbell. They leave earlier if they fill a batch, and at any operation that polls or waits.
 /// Scopes may be nested.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_batch_begin(core: Option<&spinwire_core>) -> spinwire_result {

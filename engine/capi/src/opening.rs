@@ -86,9 +86,10 @@ pub extern "C" fn spinwire_job_free(job: Option<Box<spinwire_job>>) {
     });
 }
 
-/// Delivers what has been sent, says goodbye, and frees the core with its requests, groups and
-/// buffers. Receives are cancelled, and collectives are let finish. After the core's time-out it
-/// gives up, and peers count it as lost, as they do if a process exits with a core open.
+/// Delivers what has been sent, tells the peers that the core has closed, and frees it with its
+/// requests, groups and buffers. Receives are cancelled, and collectives are let finish. After the
+/// core's time-out it gives up, and peers count it as lost, as they do if a process exits with a
+/// core open.
 ///
 /// The core is gone whatever this returns, except for SPINWIRE_ERR_WRONG_THREAD and
 /// SPINWIRE_ERR_IN_CALLBACK. If its thread ends first, its peers wait for it for ever.
@@ -100,7 +101,8 @@ pub unsafe extern "C" fn spinwire_close(core: Option<NonNull<spinwire_core>>) ->
         let core = unsafe { pointer.as_ref() };
         let closed = core.take_state()?.close(core.timeout());
         core.callbacks.finish(core);
-        // SAFETY: it came from `handle`. No call on it is running, since its state could be taken.
+        // SAFETY: it came from `handle`. No operation on it is running, since its state could be
+        // taken.
         drop(unsafe { Box::from_raw(pointer.as_ptr()) });
         closed
     })

@@ -12,7 +12,7 @@ use crate::messages::{Report, spinwire_status};
 
 /// A send, receive or collective that has been started. It goes on while its thread does other
 /// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
-/// collective with an op from spinwire_op_new() goes on only within calls on its core.
+/// collective with an op from spinwire_op_new() goes on only within operations on its core.
 pub type spinwire_request = u64;
 
 /// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
@@ -79,7 +79,8 @@ pub unsafe extern "C" fn spinwire_wait_any(
 }
 
 /// Ends a send or receive now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how it had
-/// already ended. If a neighbour has been stopped while it writes to the buffer, this waits for it.
+/// already ended. If a local peer has been stopped while it writes to the buffer, this waits for
+/// it.
 ///
 /// A collective cannot be cancelled: revoke its group, and wait.
 #[unsafe(no_mangle)]

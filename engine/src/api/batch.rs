@@ -3,11 +3,11 @@
 use super::core::Core;
 
 impl Core {
-    /// Runs `calls`, whose sends and started calls are packed together and leave behind one
+    /// Runs `body`, whose sends and started calls are packed together and leave behind one
     /// doorbell when it returns. That gives short messages a far higher rate.
     ///
-    /// They leave earlier if they fill a batch, at any call that polls or waits, and if the core
-    /// makes no call for some milliseconds. Scopes may be nested.
+    /// They leave earlier if they fill a batch, at any operation that polls or waits, and if the
+    /// core is not used for some milliseconds. Scopes may be nested.
     ///
     /// ```
     /// use spinwire::{Config, Rank, Tag};
@@ -20,7 +20,7 @@ impl Core {
     /// })?;
     /// # Ok::<(), spinwire::Error>(())
     /// ```
-    pub fn batch<T>(&mut self, calls: impl FnOnce(&mut Core) -> T) -> T {
+    pub fn batch<T>(&mut self, body: impl FnOnce(&mut Core) -> T) -> T {
         struct End<'a>(&'a mut Core);
         impl Drop for End<'_> {
             fn drop(&mut self) {
@@ -28,7 +28,7 @@ impl Core {
             }
         }
         begin_batch(self);
-        calls(End(self).0)
+        body(End(self).0)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The calls on messages that wait, and use the caller's slices only while they do.
+//! Blocking operations on messages, which use the caller's slices only while they wait.
 
 use std::time::{Duration, Instant};
 
@@ -71,11 +71,11 @@ pub(super) fn try_receive(
 ) -> Option<Status> {
     worker.before_fast_wait().then_some(())?;
     let pattern = worker.engine.known_pattern(source, tags)?;
-    let (Engine { transport, transfers, protocols, .. }, mut is_patient) =
-        (&mut worker.engine, wait.patience());
-    let is_patient = |cost| wait.idling == Idling::Spin && is_patient(cost);
+    let (Engine { transport, transfers, protocols, .. }, mut keep_polling) =
+        (&mut worker.engine, wait.spin_budget());
+    let keep_polling = |cost| wait.idling == Idling::Spin && keep_polling(cost);
     let envelope = transfers.is_sent().then(|| {
-        protocols.messages.try_receive((transport, transfers), pattern, buffer, is_patient)
+        protocols.messages.try_receive((transport, transfers), pattern, buffer, keep_polling)
     })??;
     // Credit may have come up, or a send may have been left packed.
     if !transfers.is_sent() || transport.is_packing() {
@@ -108,7 +108,7 @@ pub(super) fn probe(worker: &mut Worker, wait: Wait, source: Source, tags: Tags)
     let pattern =
         worker.engine.pattern(source, tags).map_err(|failure| worker.engine.error(failure))?;
     let review = |engine: &mut Engine| {
-        wait.hopeless(engine, pattern.source()).or_else(|| wait.called_off(engine))
+        wait.no_sender_error(engine, pattern.source()).or_else(|| wait.called_off(engine))
     };
     let found = wait.until(worker, None, |engine| engine.probe(&pattern), review);
     worker.settle();
@@ -118,7 +118,8 @@ pub(super) fn probe(worker: &mut Worker, wait: Wait, source: Source, tags: Tags)
 pub(super) fn flush(worker: &mut Worker, wait: Wait, handlers: &mut Handlers) -> Result<()> {
     worker.progress(Some(handlers));
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.napping().until(worker, Some(handlers), flushed, |engine| wait.called_off(engine))?;
+    wait.with_periodic_polls()
+        .until(worker, Some(handlers), flushed, |engine| wait.called_off(engine))?;
     worker.engine.take_undelivered()
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use std::rc::{Rc, Weak};
 
 use super::core::Core;
-use super::home::Home;
+use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Buffer;
 use crate::names::{Peer, Rank};
@@ -14,7 +14,7 @@ use crate::progress::request::{Dropped, Request};
 use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::rpc::{
-    CompletionTarget, Failure, FastCall, Handlers, PeerId, Procedure, Terms,
+    CallOptions, CompletionTarget, Failure, FastCall, Handlers, PeerId, Procedure,
 };
 use crate::transport::Urgency;
 
@@ -25,7 +25,7 @@ type Ended = (Result<()>, Vec<u8>);
 #[must_use = "dropping it cancels the call"]
 pub struct Pending {
     id: u64,
-    home: Weak<Home>,
+    worker_cell: Weak<WorkerCell>,
 }
 
 /// How a call ended.
@@ -73,21 +73,22 @@ impl Core {
     ) -> Result<()> {
         self.enter_serving(|worker, wait, handlers| {
             let deadline = worker.time_of(wait.deadline);
-            let terms = || Terms { peer, procedure, deadline, target: CompletionTarget::Handle };
+            let options =
+                || CallOptions { peer, procedure, deadline, target: CompletionTarget::Handle };
             let may_wait = worker.before_fast_wait();
             let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
             let try_call = || {
                 protocols.calls.try_call(
                     (transport, transfers),
-                    terms(),
+                    options(),
                     (request, reply),
-                    wait.patience(),
+                    wait.spin_budget(),
                 )
             };
             let id = match may_wait.then(try_call) {
                 Some(FastCall::Done) => return Ok(()),
                 Some(FastCall::Started(id)) => id,
-                _ => start(worker, terms(), copied(std::mem::take(reply), request)?),
+                _ => start(worker, options(), copied(std::mem::take(reply), request)?),
             };
             let result;
             (result, *reply) = finish(worker, wait, handlers, id);
@@ -117,15 +118,15 @@ impl Core {
     /// ```
     pub fn start_call(&mut self, peer: PeerId, procedure: Procedure, request: Buffer) -> Pending {
         self.enter(|worker| {
-            let terms = Terms {
+            let options = CallOptions {
                 peer,
                 procedure,
                 deadline: worker.time_of(self.waiting().deadline),
                 target: CompletionTarget::Handle,
             };
             Pending {
-                id: start(worker, terms, request.into_vec()),
-                home: Rc::downgrade(self.home()),
+                id: start(worker, options, request.into_vec()),
+                worker_cell: Rc::downgrade(self.worker_cell()),
             }
         })
     }
@@ -139,13 +140,13 @@ impl Core {
             let buffer = wait
                 .until(worker, Some(handlers), room, |engine| wait.called_off(engine))
                 .map_err(|error| why_given_up(&error).error(false, None))?;
-            let terms = Terms {
+            let options = CallOptions {
                 peer,
                 procedure,
                 deadline: worker.time_of(wait.deadline),
                 target: CompletionTarget::Flush,
             };
-            start(worker, terms, copied(buffer, request)?);
+            start(worker, options, copied(buffer, request)?);
             Ok(())
         })
     }
@@ -153,7 +154,7 @@ impl Core {
 
 impl Pending {
     fn is_at(&self, core: &Core) -> bool {
-        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(core.home()))
+        std::ptr::eq(self.worker_cell.as_ptr(), Rc::as_ptr(core.worker_cell()))
     }
 
     /// Whether [`Pending::wait`] would return at once. This does not poll.
@@ -181,7 +182,7 @@ impl Pending {
             let result = Err(Error::InvalidArgument { reason: "the call belongs to another core" });
             return Answer { result, buffer: Buffer::default() };
         }
-        self.home = Weak::new();
+        self.worker_cell = Weak::new();
         let (result, bytes) =
             core.enter_serving(|worker, wait, handlers| how(worker, wait, handlers, self.id));
         Answer { result, buffer: bytes.into() }
@@ -190,7 +191,7 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        Home::release(&self.home, Dropped::Request(Request::Call(self.id)));
+        WorkerCell::release(&self.worker_cell, Dropped::Request(Request::Call(self.id)));
     }
 }
 
@@ -212,9 +213,9 @@ fn why_given_up(error: &Error) -> Failure {
     if *error == Error::TimedOut { Failure::TimedOut } else { Failure::Cancelled }
 }
 
-fn start(worker: &mut Worker, terms: Terms, request: Vec<u8>) -> u64 {
+fn start(worker: &mut Worker, options: CallOptions, request: Vec<u8>) -> u64 {
     let (mut channel, protocols) = worker.engine.split();
-    let id = protocols.calls.start(&mut channel, terms, request, Urgency::Now);
+    let id = protocols.calls.start(&mut channel, options, request, Urgency::Now);
     worker.push_out();
     id
 }

@@ -46,7 +46,7 @@ fn run_task(
         task,
         (input, output),
         may_wait,
-        wait.patience(),
+        wait.spin_budget(),
     ) {
         return finish(worker, wait, task, input, output);
     }
@@ -88,7 +88,7 @@ pub(super) fn launch(worker: &mut Worker) {
 }
 
 /// Fails a task that is still running, and waits until no device reads its memory. A log subscriber
-/// can panic inside the loop, and the task must not outlive its call's slices then either.
+/// can panic inside the loop, and the task must not outlive its operation's slices then either.
 struct End<'a> {
     worker: &'a mut Worker,
     task: TaskId,

@@ -1,4 +1,4 @@
-//! The type that programs use. Each call enters the worker and hands over to a sibling module.
+//! The type that programs use. Each operation enters the worker and hands over to a sibling module.
 
 use std::fmt;
 use std::rc::Rc;
@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::collective::Collective;
 use super::group::Group;
-use super::home::Home;
 use super::request::{Completion, Payload, PayloadMut, Private, Request};
 use super::seat::join;
+use super::worker_cell::WorkerCell;
 use super::{blocking, nonblocking};
 use crate::bootstrap::joined::{Identity, Joined};
 use crate::bootstrap::service::Acceptor;
@@ -33,10 +33,10 @@ use crate::sys::thread::Thread;
 use crate::transport::WorkerAddress;
 use crate::wire::CloseReason;
 
-/// One rank of a job: a thread's own queues, and the calls that use them.
+/// One rank of a job: a thread's own queues, and the methods that use them.
 ///
 /// Messages between two ranks arrive exactly once, and are matched in the order they were sent.
-/// A call that has returned never depends on this thread calling again: while it is busy with
+/// An operation that has returned never depends on this thread calling again: while it is busy with
 /// other things, a background thread acknowledges, resends and moves requests along.
 ///
 /// A core stays on the thread that opened it:
@@ -46,9 +46,9 @@ use crate::wire::CloseReason;
 /// std::thread::spawn(move || core.rank());
 /// ```
 pub struct Core {
-    // The housekeeper comes first, so that it stops before the engine is dropped.
+    // The progress thread comes first, so that it stops before the engine is dropped.
     thread: ProgressThread,
-    home: Rc<Home>,
+    worker_cell: Rc<WorkerCell>,
     // After the engine, so that it finds nothing left to release.
     world: Group,
     identity: Identity,
@@ -77,7 +77,7 @@ impl Core {
         let pin =
             |cpu| Pinned::to(cpu).during(format_args!("pin rank {} to CPU {cpu}", identity.rank));
         owner.enter().thread = Some(Thread::current());
-        let home = Home::new(owner);
+        let worker_cell = WorkerCell::new(owner);
         Ok(Core {
             _pinned: identity.cpu.map(pin).transpose()?,
             thread,
@@ -85,9 +85,9 @@ impl Core {
                 GroupId::WORLD,
                 identity.world.clone(),
                 identity.rank.0 as usize,
-                &home,
+                &worker_cell,
             ),
-            home,
+            worker_cell,
             wait: Wait { idling: identity.idling, deadline: None },
             identity,
             handlers: Handlers::default(),
@@ -99,7 +99,7 @@ impl Core {
 
     #[inline(always)]
     pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Worker) -> T) -> T {
-        call(&mut self.home.borrow_mut().enter())
+        call(&mut self.worker_cell.borrow_mut().enter())
     }
 
     /// Like [`Core::enter`], for a call that may run the program's handlers.
@@ -108,7 +108,7 @@ impl Core {
         &mut self,
         call: impl FnOnce(&mut Worker, Wait, &mut Handlers) -> T,
     ) -> T {
-        call(&mut self.home.borrow_mut().enter(), self.wait, &mut self.handlers)
+        call(&mut self.worker_cell.borrow_mut().enter(), self.wait, &mut self.handlers)
     }
 
     pub(super) fn acceptors(&mut self) -> &mut Vec<Arc<Acceptor>> {
@@ -136,16 +136,17 @@ impl Core {
         self.identity.peer_timeout
     }
 
-    /// Opens the network fabrics that the job had no need of, and returns the card with them.
+    /// Opens the network fabrics that the job had no need of, and returns the worker address with
+    /// them.
     pub(super) fn open_networks(&mut self) -> Result<WorkerAddress> {
-        let (mut owner, watch) = (self.home.borrow_mut(), &self.thread.watch);
+        let (mut owner, watch) = (self.worker_cell.borrow_mut(), &self.thread.watch);
         self.identity.open_networks(&mut owner, watch)?;
         Ok(self.identity.address.clone())
     }
 
     #[inline]
-    pub(super) fn home(&self) -> &Rc<Home> {
-        &self.home
+    pub(super) fn worker_cell(&self) -> &Rc<WorkerCell> {
+        &self.worker_cell
     }
 
     #[inline]
@@ -295,8 +296,8 @@ impl Core {
     ///
     /// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later
     /// short ones are packed together until they fill a batch, or until the next poll, wait or
-    /// blocking call. While sends on UDP keep coming in bursts of 8 or more, the first is packed
-    /// too. To pack sends on any fabric, use [`Core::batch`].
+    /// blocking operation. While sends on UDP keep coming in bursts of 8 or more, the first is
+    /// packed too. To pack sends on any fabric, use [`Core::batch`].
     ///
     /// ```
     /// use spinwire::{Buffer, Config, Core, Tag};
@@ -313,7 +314,12 @@ impl Core {
     #[inline(always)]
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
         let send = |worker: &mut Worker, id| nonblocking::send(worker, id, to, tag);
-        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), send)
+        nonblocking::start(
+            &self.worker_cell,
+            buffer,
+            |buffer| buffer.into_memory(Private(())),
+            send,
+        )
     }
 
     /// Starts a receive. Receives that fit the same message are served in the order they started.
@@ -326,14 +332,19 @@ impl Core {
     ) -> Request<B> {
         let (from, tags) = (from.into(), tags.into());
         let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
-        nonblocking::start(&self.home, buffer, |buffer| buffer.into_memory(Private(())), receive)
+        nonblocking::start(
+            &self.worker_cell,
+            buffer,
+            |buffer| buffer.into_memory(Private(())),
+            receive,
+        )
     }
 
     /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
         let (from, tags) = (from.into(), tags.into());
         let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
-        nonblocking::start(&self.home, Vec::new(), Memory::Vector, receive)
+        nonblocking::start(&self.worker_cell, Vec::new(), Memory::Vector, receive)
     }
 
     /// The group of all the job's ranks, which has every collective.
@@ -379,7 +390,7 @@ impl Core {
     /// this polls once and looks again.
     pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
         let has_ended = |core: &Core| {
-            core.enter(|worker| nonblocking::awaits(&worker.engine, &core.home, request))
+            core.enter(|worker| nonblocking::awaits(&worker.engine, &core.worker_cell, request))
                 == Awaits::Nothing
         };
         has_ended(self) || {
@@ -392,7 +403,7 @@ impl Core {
     /// a while and keep it, use [`Core::wait_any`].
     #[inline(always)]
     pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        nonblocking::end(&self.home, Some(&self.wait), request)
+        nonblocking::end(&self.worker_cell, Some(&self.wait), request)
     }
 
     /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
@@ -411,7 +422,7 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
-        let awaits = |engine: &_, request| nonblocking::awaits(engine, &self.home, request);
+        let awaits = |engine: &_, request| nonblocking::awaits(engine, &self.worker_cell, request);
         self.enter(|worker| {
             nonblocking::wait_any(worker, self.wait, requests.iter().enumerate(), awaits)
         })
@@ -420,7 +431,7 @@ impl Core {
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
     /// message was on its way, the other end fails with [`Error::Aborted`].
     pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        nonblocking::end(&self.home, None, request)
+        nonblocking::end(&self.worker_cell, None, request)
     }
 
     /// Waits until every message sent so far has reached its peer, and has been received there if
@@ -435,14 +446,14 @@ impl Core {
         self.enter(|worker| blocking::ping(worker, self.wait, rank))
     }
 
-    /// Runs `calls`, in which blocking calls fail with [`Error::TimedOut`] rather than wait past
-    /// `deadline`. Of nested deadlines the earliest counts.
+    /// Runs `body`, in which blocking operations fail with [`Error::TimedOut`] rather than wait
+    /// past `deadline`. Of nested deadlines the earliest counts.
     ///
-    /// A blocking collective that times out revokes its group. Any other call that does has sent
-    /// or received nothing. For that, a long send first hears from its peer that it was not
+    /// A blocking collective that times out revokes its group. Any other operation that does has
+    /// sent or received nothing. For that, a long send first hears from its peer that it was not
     /// matched, and a message that was matched is let finish. Only if the peer stands still for a
     /// second is that given up, with [`Error::Abandoned`].
-    pub fn with_deadline<T>(&mut self, deadline: Instant, calls: impl FnOnce(&mut Core) -> T) -> T {
+    pub fn with_deadline<T>(&mut self, deadline: Instant, body: impl FnOnce(&mut Core) -> T) -> T {
         struct Restore<'a>(&'a mut Core, Option<Instant>);
         impl Drop for Restore<'_> {
             fn drop(&mut self) {
@@ -451,7 +462,7 @@ impl Core {
         }
         let outer = self.wait.deadline;
         self.wait.deadline = Some(outer.map_or(deadline, |outer| outer.min(deadline)));
-        calls(Restore(self, outer).0)
+        body(Restore(self, outer).0)
     }
 
     /// [`Core::with_deadline`], counted from now.
@@ -465,17 +476,18 @@ impl Core {
     /// assert_eq!(found, Err(Error::TimedOut));
     /// # Ok::<(), spinwire::Error>(())
     /// ```
-    pub fn with_timeout<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Core) -> T) -> T {
+    pub fn with_timeout<T>(&mut self, timeout: Duration, body: impl FnOnce(&mut Core) -> T) -> T {
         match Instant::now().checked_add(timeout) {
-            Some(deadline) => self.with_deadline(deadline, calls),
-            None => calls(self),
+            Some(deadline) => self.with_deadline(deadline, body),
+            None => body(self),
         }
     }
 
-    /// Flushes, for as long as live peers need, and says goodbye. Receives are cancelled, and
-    /// messages that were not received are dropped. Collectives are let finish, and a mismatch
-    /// that none of them has reported is reported now. A goodbye that is not acknowledged takes up
-    /// to a second, or up to the peer time-out if the peer is heard meanwhile.
+    /// Flushes, for as long as live peers need, and tells the peers that the core has closed.
+    /// Receives are cancelled, and messages that were not received are dropped. Collectives are let
+    /// finish, and a mismatch that none of them has reported is reported now. A close message that
+    /// is not acknowledged takes up to a second, or up to the peer time-out if the peer is heard
+    /// meanwhile.
     ///
     /// Dropping a core closes it too, as [`Core::close_within`] does with the peer time-out, but
     /// can only log what was not delivered. In a forked child, neither does anything.
@@ -484,7 +496,7 @@ impl Core {
     }
 
     /// Like [`Core::close`], but gives up on sends after `timeout`, and peers then count this core
-    /// as lost. The goodbye may take up to half a second more.
+    /// as lost. The close message may take up to half a second more.
     pub fn close_within(mut self, timeout: Duration) -> Result<()> {
         self.leave(timeout, CloseReason::Closed)
     }

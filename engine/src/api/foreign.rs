@@ -159,7 +159,7 @@ pub fn wait_any<'a>(
 ) -> Result<usize> {
     let awaits = |engine: &Engine, started: &Started| match started {
         Started::Send(request) | Started::Receive(request) => {
-            nonblocking::awaits(engine, core.home(), request)
+            nonblocking::awaits(engine, core.worker_cell(), request)
         }
         Started::Collective(operation) => operation
             .running()

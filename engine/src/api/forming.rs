@@ -14,13 +14,16 @@ use crate::protocol::collective::{Decision, GroupId, Kind, Layout, fingerprint};
 pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> Result<Group> {
     let parent_id = parent.id_at(core)?;
     let id = expect(core, parent_id, colour)?;
-    let mut wishes = vec![[0; 2]; parent.members().len()];
-    let gathered =
-        Collective::new(parent, Kind::Split).run(core, &[[colour, key as u64]], &mut wishes);
+    let mut colours_and_keys = vec![[0; 2]; parent.members().len()];
+    let gathered = Collective::new(parent, Kind::Split).run(
+        core,
+        &[[colour, key as u64]],
+        &mut colours_and_keys,
+    );
     let ranks = gathered.map(|()| {
-        let members = wishes.iter().zip(parent.members());
-        let mut members: Vec<_> = members.filter(|(wish, _)| wish[0] == colour).collect();
-        members.sort_by_key(|(wish, _)| wish[1] as i64);
+        let members = colours_and_keys.iter().zip(parent.members());
+        let mut members: Vec<_> = members.filter(|(entry, _)| entry[0] == colour).collect();
+        members.sort_by_key(|(entry, _)| entry[1] as i64);
         members.into_iter().map(|(_, &rank)| rank).collect()
     });
     form(core, (id, parent_id), ranks)
@@ -114,6 +117,6 @@ fn form(
         let me = layout.find(core.rank()).unwrap_or_default();
         collectives.form(id, layout.clone(), me, &mut channel);
         worker.settle();
-        Ok(Group::new(id, layout, me, core.home()))
+        Ok(Group::new(id, layout, me, core.worker_cell()))
     })
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::collective::{Barrier, Collective};
 use super::core::Core;
 use super::forming;
-use super::home::Home;
+use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::names::Rank;
 use crate::progress::request::Dropped;
@@ -45,17 +45,22 @@ struct Membership {
     id: GroupId,
     layout: Arc<Layout>,
     me: usize,
-    home: Weak<Home>,
+    worker_cell: Weak<WorkerCell>,
 }
 
 impl Group {
-    pub(super) fn new(id: GroupId, layout: Arc<Layout>, me: usize, home: &Rc<Home>) -> Group {
-        Group(Rc::new(Membership { id, layout, me, home: Rc::downgrade(home) }))
+    pub(super) fn new(
+        id: GroupId,
+        layout: Arc<Layout>,
+        me: usize,
+        worker_cell: &Rc<WorkerCell>,
+    ) -> Group {
+        Group(Rc::new(Membership { id, layout, me, worker_cell: Rc::downgrade(worker_cell) }))
     }
 
     #[inline]
     pub(super) fn id_at(&self, core: &Core) -> Result<GroupId> {
-        match std::ptr::eq(self.0.home.as_ptr(), Rc::as_ptr(core.home())) {
+        match std::ptr::eq(self.0.worker_cell.as_ptr(), Rc::as_ptr(core.worker_cell())) {
             true => Ok(self.0.id),
             false => Err(Error::InvalidArgument { reason: "the group belongs to another core" }),
         }
@@ -66,7 +71,7 @@ impl Group {
     }
 
     pub(super) fn release(&self, dropped: Dropped) {
-        Home::release(&self.0.home, dropped);
+        WorkerCell::release(&self.0.worker_cell, dropped);
     }
 
     /// This core's place among the members.
@@ -122,7 +127,7 @@ impl Group {
     }
 
     /// [`Group::gather`] with a count for each member, which matter only at the root. Here and in
-    /// every such call, the blocks follow each other without gaps.
+    /// every such collective, the blocks follow each other without gaps.
     pub fn gatherv<'a, T: Element>(&'a self, root: Rank, counts: &'a [usize]) -> Collective<'a, T> {
         self.gather(root).counts(counts, &[])
     }
@@ -226,13 +231,13 @@ impl Group {
         Ok(())
     }
 
-    /// Runs `calls`, in which every wait ends with this group's error once it is revoked, as it
+    /// Runs `body`, in which every wait ends with this group's error once it is revoked, as it
     /// would at a deadline. So a rank that waits for a message, or in another group, also finds its
     /// way to [`Group::shrink`]. A member that merely leaves does not set this off.
     pub fn watch<T, E: From<Error>>(
         &self,
         core: &mut Core,
-        calls: impl FnOnce(&mut Core) -> Result<T, E>,
+        body: impl FnOnce(&mut Core) -> Result<T, E>,
     ) -> Result<T, E> {
         struct Unwatch<'a>(&'a mut Core);
         impl Drop for Unwatch<'_> {
@@ -242,7 +247,7 @@ impl Group {
         }
         let id = self.id_at(core)?;
         core.enter(|worker| worker.engine.collectives.watched.push(id));
-        calls(Unwatch(core).0)
+        body(Unwatch(core).0)
     }
 
     /// Makes a new group of the members that remain, in their old order, and revokes this one.
@@ -274,7 +279,7 @@ impl Group {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        Home::release(&self.home, Dropped::Group(self.id));
+        WorkerCell::release(&self.worker_cell, Dropped::Group(self.id));
     }
 }
 

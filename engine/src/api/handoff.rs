@@ -1,9 +1,9 @@
 //! Bounded rings that pass values from one thread to one other: between two cores, or between a
 //! core and an ordinary thread.
 //!
-//! The `try_` calls never wait, which suits a core's loop. The others block a thread that has
-//! nothing else to do. No call takes a lock, allocates, or enters the kernel unless the other end
-//! sleeps.
+//! The `try_` methods never wait, which suits a core's loop. The others block a thread that has
+//! nothing else to do. No operation takes a lock, allocates, or enters the kernel unless the other
+//! end sleeps.
 //!
 //! ```
 //! use spinwire::handoff;
@@ -28,8 +28,8 @@ use crossbeam_utils::CachePadded;
 use crate::error::{Error, Result};
 use crate::sys::wakeup;
 
-/// A blocking call spins for so many looks, and yields for as many more. That outlasts waking the
-/// other end, so two that trade values do not both keep falling asleep.
+/// A blocking operation spins for so many looks, and yields for as many more. That outlasts waking
+/// the other end, so two that trade values do not both keep falling asleep.
 const LOOKS: u32 = 128;
 /// More than this in one ring is taken for a mistake.
 const MAX_BYTES: usize = 1 << 32;
@@ -94,16 +94,16 @@ impl End {
     }
 
     #[inline]
-    fn rouse_other(&self) {
+    fn wake_other(&self) {
         let other = &self.sides[1 - self.own];
-        if wakeup::rouse(&other.is_asleep) {
+        if wakeup::needs_wakeup(&other.is_asleep) {
             other.waker.wake();
         }
     }
 
-    fn doze(&self, waker: &Waker) {
+    fn mark_asleep(&self, waker: &Waker) {
         self.sides[self.own].waker.register(waker);
-        wakeup::doze(&self.sides[self.own].is_asleep);
+        wakeup::mark_asleep(&self.sides[self.own].is_asleep);
     }
 
     /// Whether the ring has what this end needs. If not, the standing waker is woken once it may.
@@ -111,7 +111,7 @@ impl End {
     fn look(&self, mut is_ready: impl FnMut() -> bool) -> bool {
         is_ready()
             || self.standing.as_ref().is_some_and(|waker| {
-                self.doze(waker);
+                self.mark_asleep(waker);
                 is_ready()
             })
     }
@@ -128,7 +128,8 @@ impl End {
             if looks < LOOKS {
                 std::hint::spin_loop();
             // A thread that is ending has no waker any more.
-            } else if looks < 2 * LOOKS || WAKER.try_with(|waker| self.doze(waker)).is_err() {
+            } else if looks < 2 * LOOKS || WAKER.try_with(|waker| self.mark_asleep(waker)).is_err()
+            {
                 std::thread::yield_now();
             } else if !is_over() {
                 std::thread::park();
@@ -138,7 +139,7 @@ impl End {
 
     fn close(&self) {
         self.sides[self.own].is_closed.store(1, Ordering::Release);
-        self.rouse_other();
+        self.wake_other();
     }
 
     fn set_waker(&mut self, waker: &Waker) {
@@ -181,8 +182,8 @@ impl<T> Sender<T> {
     /// The fence in waking the receiver also means that one of the two ends sees a value that was
     /// sent just as the receiver went.
     #[inline]
-    fn announce(&self) {
-        self.end.rouse_other();
+    fn notify_other(&self) {
+        self.end.wake_other();
         if self.end.is_alone() {
             discard(&self.remains);
         }
@@ -198,7 +199,7 @@ impl<T> Sender<T> {
             return Err(SendError::Full(value));
         }
         self.producer.push(value).map_err(|rtrb::PushError::Full(value)| SendError::Full(value))?;
-        self.announce();
+        self.notify_other();
         Ok(())
     }
 
@@ -221,12 +222,12 @@ impl<T> Sender<T> {
         let room =
             self.producer.write_chunk_uninit(self.producer.slots()).ok().filter(|_| has_room);
         let count = room.ok_or(SendError::Full(()))?.fill_from_iter(values);
-        self.announce();
+        self.notify_other();
         Ok(count)
     }
 
-    /// From now on, once a call has found the ring full, `waker` is woken when there is room or
-    /// the receiver goes. A core that may sleep gives [its own](crate::Core::waker).
+    /// From now on, once an operation has found the ring full, `waker` is woken when there is room
+    /// or the receiver goes. A core that may sleep gives [its own](crate::Core::waker).
     pub fn set_waker(&mut self, waker: &Waker) {
         self.end.set_waker(waker);
     }
@@ -269,7 +270,7 @@ impl<T> Receiver<T> {
     #[inline]
     pub fn try_recv(&mut self) -> Result<T, RecvError> {
         self.check()?;
-        self.consumer.pop().map_err(|_| RecvError::Empty).inspect(|_| self.end.rouse_other())
+        self.consumer.pop().map_err(|_| RecvError::Empty).inspect(|_| self.end.wake_other())
     }
 
     /// Waits for a value. `None` once the sender has gone and none is left.
@@ -288,12 +289,12 @@ impl<T> Receiver<T> {
         self.check()?;
         let count = self.consumer.slots().min(most);
         into.extend(self.consumer.read_chunk(count).map_err(|_| RecvError::Empty)?);
-        self.end.rouse_other();
+        self.end.wake_other();
         Ok(count)
     }
 
-    /// From now on, once a call has found the ring empty, `waker` is woken when a value comes or
-    /// the sender goes. A core that may sleep gives [its own](crate::Core::waker).
+    /// From now on, once an operation has found the ring empty, `waker` is woken when a value comes
+    /// or the sender goes. A core that may sleep gives [its own](crate::Core::waker).
     pub fn set_waker(&mut self, waker: &Waker) {
         self.end.set_waker(waker);
     }

@@ -12,7 +12,7 @@ use crate::progress::sleeping::WaitSet;
 use crate::progress::waiting::Idling;
 
 impl Core {
-    /// Takes one turn of the loop, and tells whether there was anything to do. If there was not
+    /// Makes one pass of the loop, and tells whether there was anything to do. If there was not
     /// and the core shares its CPU with other ranks, it yields.
     pub fn poll(&mut self) -> bool {
         let worked = self.enter_serving(|worker, _, handlers| worker.progress(Some(handlers))) > 0;
@@ -31,7 +31,7 @@ impl Core {
     pub fn idle(&mut self) -> Result<()> {
         if self.wait_set().is_some() {
             return self
-                .enter_serving(|worker, wait, handlers| wait.for_news(worker, Some(handlers)));
+                .enter_serving(|worker, wait, handlers| wait.for_activity(worker, Some(handlers)));
         }
         if !self.try_serve() {
             self.poll();
@@ -44,20 +44,20 @@ impl Core {
     fn try_serve(&mut self) -> bool {
         /// Looks at a ring for some hundreds of nanoseconds, so that the program's loop is not held
         /// up for long.
-        const PATIENCE: u32 = 512;
+        const FAST_PATH_POLLS: u32 = 512;
         self.enter_serving(|worker, wait, handlers| {
             let (Engine { transport, transfers, protocols, .. }, mut spent) =
                 (&mut worker.engine, 0);
-            let is_patient = |cost| {
+            let keep_polling = |cost| {
                 spent += cost;
-                spent < PATIENCE
+                spent < FAST_PATH_POLLS
             };
             let may_wait = wait.idling == Idling::Spin
                 && !handlers.is_empty()
                 && !protocols.has_expelled()
                 && transfers.is_idle();
             may_wait
-                && protocols.calls.try_serve((transport, transfers), handlers, is_patient)
+                && protocols.calls.try_serve((transport, transfers), handlers, keep_polling)
                 && transfers.is_sent()
                 && !transport.is_packing()
                 && !protocols.calls.has_backlog()
@@ -65,8 +65,8 @@ impl Core {
         })
     }
 
-    /// Has every blocking call run `hook` again and again while it waits, in place of any earlier
-    /// hook. That keeps a library going which needs to be called, such as MPI.
+    /// Has every blocking operation run `hook` again and again while it waits, in place of any
+    /// earlier hook. That keeps a library going which needs to be called, such as MPI.
     ///
     /// A wait of a few microseconds runs no hook. The core stands still while one runs, so it must
     /// return promptly. A core that sleeps wakes for it every 200 µs.
@@ -99,7 +99,8 @@ impl Core {
 
     /// Returns true if the program may now sleep on [`Core::descriptor`], which becomes readable
     /// when the core has work or a timer runs out. False means that something has happened since
-    /// the last call: poll, look at it, and call again. Make no other call before sleeping.
+    /// it last ran: poll, look at it, and call again. Do nothing else with the core before
+    /// sleeping.
     ///
     /// ```
     /// # fn wait_until_readable(_: std::os::fd::BorrowedFd<'_>) {}
@@ -118,9 +119,9 @@ impl Core {
     pub fn arm(&mut self) -> Result<bool> {
         let wait_set = self.needed_wait_set()?;
         Ok(self.enter(|worker| {
-            let has_news = worker.has_news || worker.engine.calls.has_backlog();
-            let is_armed = !has_news && wait_set.arm(worker, None, None);
-            worker.has_news = false;
+            let has_activity = worker.has_activity || worker.engine.calls.has_backlog();
+            let is_armed = !has_activity && wait_set.arm(worker, None, None);
+            worker.has_activity = false;
             is_armed
         }))
     }

@@ -1,4 +1,5 @@
-//! The public types. Each call checks its arguments, starts a request, and perhaps waits for it.
+//! The public types. Each operation checks its arguments, starts a request, and perhaps waits for
+//! it.
 
 mod batch;
 #[allow(unsafe_code)]
@@ -15,7 +16,6 @@ pub mod foreign;
 mod forming;
 mod group;
 pub mod handoff;
-mod home;
 mod idling;
 mod levels;
 mod nonblocking;
@@ -26,6 +26,7 @@ pub mod rpc;
 pub(crate) mod seat;
 mod serving;
 pub(crate) mod threads;
+mod worker_cell;
 
 pub use self::core::Core;
 pub use calling::{Answer, Pending};

@@ -1,11 +1,11 @@
-//! The calls that start requests, and those that end them.
+//! The functions that start requests, and those that end them.
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 
-use super::home::Home;
 use super::request::{Completion, Handle, Payload, Request};
+use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag, Tags};
@@ -21,18 +21,18 @@ const FOREIGN: Error = Error::InvalidArgument { reason: "the request belongs to 
 /// Puts the program's memory in a new request, which `begin` then starts.
 #[inline(always)]
 pub(super) fn start<T, B>(
-    home: &Rc<Home>,
+    worker_cell: &Rc<WorkerCell>,
     owned: T,
     into_memory: impl FnOnce(T) -> Memory,
     begin: impl FnOnce(&mut Worker, RequestId),
 ) -> Request<B> {
     let owned = ManuallyDrop::new(owned);
-    let mut owner = home.borrow_mut();
+    let mut owner = worker_cell.borrow_mut();
     let worker = &mut *owner.enter();
     let (id, place) = worker.engine.messages.occupy(Style::Started);
     std::mem::forget(std::mem::replace(place, into_memory(ManuallyDrop::into_inner(owned))));
     begin(worker, id);
-    Request(Handle::new(id, home), PhantomData)
+    Request(Handle::new(id, worker_cell), PhantomData)
 }
 
 #[inline(always)]
@@ -109,12 +109,12 @@ fn receive_any(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
 /// Ends a request: after waiting for it, or with no `wait` by cancelling it.
 #[inline(always)]
 pub(super) fn end<B: Payload>(
-    home: &Rc<Home>,
+    worker_cell: &Rc<WorkerCell>,
     wait: Option<&Wait>,
     request: Request<B>,
 ) -> Completion<B> {
-    let id = request.0.redeem(home);
-    let mut owner = home.borrow_mut();
+    let id = request.0.into_id(worker_cell);
+    let mut owner = worker_cell.borrow_mut();
     let worker = &mut *owner.enter();
     let success = id
         .filter(|_| !worker.engine.transport.is_packing())
@@ -154,8 +154,15 @@ fn end_slowly(
 
 /// Another core's request counts as ended, so that waiting for it reports the mistake.
 #[inline]
-pub(super) fn awaits<B>(engine: &Engine, home: &Rc<Home>, request: &Request<B>) -> Awaits {
-    request.0.id_at(home).map_or(Awaits::Nothing, |id| engine.awaits(request::Request::Message(id)))
+pub(super) fn awaits<B>(
+    engine: &Engine,
+    worker_cell: &Rc<WorkerCell>,
+    request: &Request<B>,
+) -> Awaits {
+    request
+        .0
+        .id_at(worker_cell)
+        .map_or(Awaits::Nothing, |id| engine.awaits(request::Request::Message(id)))
 }
 
 /// `awaits` tells what each of `requests` waits for. Returns the index of one that has ended.
@@ -173,11 +180,14 @@ pub(super) fn wait_any<R>(
         requests.clone().find_map(ended)
     };
     let review = |engine: &mut Engine| {
-        let hopeless = |_, (_, request)| match awaits(engine, request) {
-            Awaits::Message(source) => wait.hopeless(engine, source),
+        let no_sender_error = |_, (_, request)| match awaits(engine, request) {
+            Awaits::Message(source) => wait.no_sender_error(engine, source),
             _ => None,
         };
-        requests.clone().try_fold(Error::NoSender, hopeless).or_else(|| wait.called_off(engine))
+        requests
+            .clone()
+            .try_fold(Error::NoSender, no_sender_error)
+            .or_else(|| wait.called_off(engine))
     };
     let found = wait.until(worker, None, ready, review);
     worker.settle();

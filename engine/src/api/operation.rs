@@ -153,7 +153,11 @@ impl<T: Element> Operation<T> {
             core.enter(|worker| {
                 if worker.before_fast_wait() {
                     let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
-                    protocols.collectives.hurry((transport, transfers), task, wait.patience());
+                    protocols.collectives.run_fast_path(
+                        (transport, transfers),
+                        task,
+                        wait.spin_budget(),
+                    );
                 }
                 let waited = wait.for_request(worker, Request::Collective(task), None);
                 if waited.is_ok() {

@@ -12,9 +12,9 @@ use crate::wire::frame::EAGER_MAX;
 
 impl Core {
     /// A buffer of `len` zeroes on this core's NUMA node, which is the fastest kind for long
-    /// messages. Neighbours copy from and to it without the kernel, and it is registered with the
-    /// core's RDMA device. That holds for its slices in blocking calls too. One of up to 8 KiB is
-    /// ordinary memory, since such messages are always copied.
+    /// messages. Local peers copy from and to it without the kernel, and it is registered with the
+    /// core's RDMA device. That holds for its slices in blocking operations too. One of up to 8 KiB
+    /// is ordinary memory, since such messages are always copied.
     ///
     /// This takes system calls, so use the buffer again. A forked child must not touch its bytes.
     ///

@@ -4,18 +4,18 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::rc::{Rc, Weak};
 
-use super::home::Home;
+use super::worker_cell::WorkerCell;
 use crate::error::Result;
 use crate::memory::{Buffer, Memory, SharedBuffer};
 use crate::names::Status;
 use crate::progress::request::{self, Dropped};
 use crate::protocol::tagged::RequestId;
 
-/// What a non-blocking call sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>` as a
-/// gather list.
+/// What a non-blocking operation sends from: a [`Buffer`], a [`SharedBuffer`], or a `Vec<Buffer>`
+/// as a gather list.
 pub trait Payload: Sealed {}
 
-/// What a non-blocking call receives into: a [`Buffer`], or a `Vec<Buffer>` as a scatter list.
+/// What a non-blocking operation receives into: a [`Buffer`], or a `Vec<Buffer>` as a scatter list.
 ///
 /// ```compile_fail
 /// let mut core = spinwire::Core::open(spinwire::Config::default()).unwrap();
@@ -29,8 +29,8 @@ impl Payload for Vec<Buffer> {}
 impl PayloadMut for Buffer {}
 impl PayloadMut for Vec<Buffer> {}
 
-/// Generic code elsewhere could call the methods of [`Sealed`], and so make shared bytes writable,
-/// if it did not need one of these.
+/// Generic code elsewhere could call the methods of [`Sealed`], and so make shared bytes
+/// writable, if it did not need one of these.
 pub struct Private(pub(super) ());
 
 /// Public only in name, so that [`Payload`] can grow and cannot be implemented elsewhere.
@@ -81,7 +81,7 @@ pub struct Completion<B = Buffer> {
     /// The message, or why there is none.
     pub result: Result<Status>,
     /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes. It is
-    /// empty only after [`Error::Abandoned`](crate::Error::Abandoned), if a neighbour that was
+    /// empty only after [`Error::Abandoned`](crate::Error::Abandoned), if a local peer that was
     /// stopped may still write to it.
     pub buffer: B,
 }
@@ -113,28 +113,28 @@ impl<B> fmt::Debug for Request<B> {
 /// The right to collect a request from one core.
 pub(super) struct Handle {
     id: RequestId,
-    home: Weak<Home>,
+    worker_cell: Weak<WorkerCell>,
 }
 
 impl Handle {
     #[inline]
-    pub fn new(id: RequestId, home: &Rc<Home>) -> Handle {
-        Handle { id, home: Rc::downgrade(home) }
+    pub fn new(id: RequestId, worker_cell: &Rc<WorkerCell>) -> Handle {
+        Handle { id, worker_cell: Rc::downgrade(worker_cell) }
     }
 
     /// The request's id, if it belongs to this core.
     #[inline]
-    pub fn id_at(&self, home: &Rc<Home>) -> Option<RequestId> {
-        std::ptr::eq(self.home.as_ptr(), Rc::as_ptr(home)).then_some(self.id)
+    pub fn id_at(&self, worker_cell: &Rc<WorkerCell>) -> Option<RequestId> {
+        std::ptr::eq(self.worker_cell.as_ptr(), Rc::as_ptr(worker_cell)).then_some(self.id)
     }
 
     /// Like [`Handle::id_at`], and the caller takes on collecting the request.
     #[inline(always)]
-    pub fn redeem(mut self, home: &Rc<Home>) -> Option<RequestId> {
-        let id = self.id_at(home)?;
-        let home = std::mem::take(&mut self.home);
+    pub fn into_id(mut self, worker_cell: &Rc<WorkerCell>) -> Option<RequestId> {
+        let id = self.id_at(worker_cell)?;
+        let worker_cell = std::mem::take(&mut self.worker_cell);
         std::mem::forget(self);
-        drop(home);
+        drop(worker_cell);
         Some(id)
     }
 }
@@ -142,6 +142,9 @@ impl Handle {
 impl Drop for Handle {
     #[inline]
     fn drop(&mut self) {
-        Home::release(&self.home, Dropped::Request(request::Request::Message(self.id)));
+        WorkerCell::release(
+            &self.worker_cell,
+            Dropped::Request(request::Request::Message(self.id)),
+        );
     }
 }

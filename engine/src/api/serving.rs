@@ -84,7 +84,7 @@ impl Core {
         let deadline = self.waiting().deadline.map_or(latest, |deadline| deadline.min(latest));
         let mut trouble = None;
         let contact = introduce(address, key, deadline, |theirs| {
-            // A neighbour needs no network, and a core without one polls faster.
+            // A local peer needs no network, and a core without one polls faster.
             let own = self.address().clone();
             match own.choose(theirs) {
                 Some(FabricKind::Shm) => own,
@@ -97,12 +97,12 @@ impl Core {
             let peer = transport.connect(contact);
             protocols.calls.identify(peer, transport)
         });
-        let greet = |peer| {
+        let connect_to = |peer| {
             self.call(peer, Procedure::PING, &[], &mut Vec::new())
                 .map(|()| peer)
                 .inspect_err(|_| self.disconnect(peer))
         };
-        peer.and_then(greet).map_err(|error| {
+        peer.and_then(connect_to).map_err(|error| {
             let reason = match error {
                 Error::Call { cause: Some(cause), .. } => cause,
                 _ => "its core did not answer in time".into(),
@@ -117,8 +117,8 @@ impl Core {
         self.enter(|worker| {
             worker.engine.schedule();
             if let Some(peer) = worker.engine.calls.resolve(peer) {
-                worker.engine.transport.dismiss(peer);
-                worker.attend(None);
+                worker.engine.transport.disconnect_peer(peer);
+                worker.handle_events(None);
             }
         });
     }

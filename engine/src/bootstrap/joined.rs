@@ -12,7 +12,7 @@ use crate::progress::thread::{Owner, ProgressThread, Watch};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::Layout;
-use crate::topology::Place;
+use crate::topology::CorePlacement;
 use crate::transport::net::driver;
 use crate::transport::{AddressVector, TransportAddress, WorkerAddress};
 
@@ -33,21 +33,21 @@ pub(crate) struct Identity {
     pub world: Arc<Layout>,
     pub counters: Counters,
     pub site: Arc<Site>,
-    pub place: Place,
+    pub place: CorePlacement,
     /// With the fabrics that it has open now.
     pub address: WorkerAddress,
 }
 
 impl Identity {
     /// Opens the network fabrics that are allowed and not open yet. Opening can take long, so the
-    /// housekeeper has the engine meanwhile.
+    /// progress thread has the engine meanwhile.
     pub fn open_networks(&mut self, owner: &mut Owner<Worker>, watch: &Watch) -> Result<()> {
         let (rank, place, address, counters) =
             (self.rank, self.place.clone(), self.address.clone(), self.counters.clone());
         let mut opening = Opening { rank, place, address, local: None, nets: Vec::new(), counters };
         for net in owner.enter().engine.transport.nets() {
-            if net.face_outward().during("listen beyond this host")? {
-                self.address.offers[net.properties.kind as usize] =
+            if net.listen_externally().during("listen beyond this host")? {
+                self.address.transport_addresses[net.properties.kind as usize] =
                     Ok(TransportAddress::of(net.driver()));
                 self.wait_set
                     .iter()
@@ -66,7 +66,7 @@ impl Identity {
             if is_open || !self.site.settings.fabrics.allows(&[kind.name()]) {
                 continue;
             }
-            self.address.offers[kind as usize] =
+            self.address.transport_addresses[kind as usize] =
                 self.site.open_network(kind, &mut opening, &driver::open, false)?;
             if let Some(network) = opening.nets.pop() {
                 let watched =

@@ -46,7 +46,7 @@ struct Process {
     machine: String,
     stack: String,
     /// `None` if it does not use shared memory.
-    neighbourhood: Option<String>,
+    shm_domain: Option<String>,
     demand: Demand,
 }
 
@@ -72,7 +72,7 @@ fn meet(
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
-        neighbourhood: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::neighbourhood),
+        shm_domain: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::shm_domain),
         demand: survey.demand(config),
     };
 
@@ -87,11 +87,8 @@ fn meet(
         shared_subnet(processes.iter().map(|process| (process.machine.as_str(), &process.demand)));
     let places =
         place(&survey.machine, &demands, before.iter().filter(is_here).count(), subnet.as_deref());
-    let neighbours = cores(
-        processes
-            .iter()
-            .filter(|p| p.neighbourhood.is_some() && p.neighbourhood == us.neighbourhood),
-    );
+    let local_peers =
+        cores(processes.iter().filter(|p| p.shm_domain.is_some() && p.shm_domain == us.shm_domain));
     let key = exchange.job_key();
     let [a, b, c, d, ..] = key.digest(b"id");
     let site = Arc::new(Site {
@@ -99,9 +96,9 @@ fn meet(
         mask: survey.cpus.as_slice().into(),
         settings,
         survey,
-        neighbours,
+        local_peers,
         limits: Limits::for_peers(size as u32),
-        needs_network: neighbours < size,
+        needs_network: local_peers < size,
         is_one_stack: processes.iter().all(|process| process.stack == us.stack),
         job_id: u32::from_le_bytes([a, b, c, d]),
     });
@@ -171,7 +168,7 @@ fn seat(
         signals,
         site.mask.clone(),
     )
-    .during("start a housekeeping thread")?;
+    .during("start a progress thread")?;
     let idling = match site.settings.idle {
         Idle::Auto if place.cpu.is_some() => Idling::Spin,
         Idle::Spin => Idling::Spin,

@@ -12,10 +12,10 @@ use crate::names::{FabricKind, Rank};
 use crate::progress::monitor::Window;
 use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
-use crate::topology::Place;
+use crate::topology::CorePlacement;
 use crate::transfer::Limits;
 use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened};
-use crate::transport::{Net, Offer, Shm, TransportAddress, WorkerAddress};
+use crate::transport::{AddressOrReason, Net, Shm, TransportAddress, WorkerAddress};
 
 pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &OpenParameters<'_>) -> Opened;
 
@@ -26,7 +26,7 @@ pub(crate) struct Site {
     pub survey: Survey,
     pub mask: Arc<[u32]>,
     /// The cores that shared memory reaches, this process's included.
-    pub neighbours: usize,
+    pub local_peers: usize,
     pub limits: Limits,
     pub needs_network: bool,
     /// Whether every process is in this network namespace.
@@ -37,7 +37,7 @@ pub(crate) struct Site {
 /// A core's open fabrics, before it knows of anyone else's.
 pub(crate) struct Opening {
     pub rank: Rank,
-    pub place: Place,
+    pub place: CorePlacement,
     pub address: WorkerAddress,
     pub local: Option<Shm>,
     pub nets: Vec<Net>,
@@ -45,13 +45,14 @@ pub(crate) struct Opening {
 }
 
 impl Site {
-    pub fn open(&self, rank: Rank, place: Place, opener: Opener<'_>) -> Result<Opening> {
+    pub fn open(&self, rank: Rank, place: CorePlacement, opener: Opener<'_>) -> Result<Opening> {
         let host = sys::host_name();
         let address = WorkerAddress {
             host: host.as_str().into(),
-            is_crowded: place.cpu.is_none(),
+            is_oversubscribed: place.cpu.is_none(),
             first_window: self.limits.first_window as u32,
-            offers: FabricKind::ALL.map(|_| Err(format!("{FABRIC} leaves it out").into())),
+            transport_addresses: FabricKind::ALL
+                .map(|_| Err(format!("{FABRIC} leaves it out").into())),
         };
         let mut opening = Opening {
             rank,
@@ -80,7 +81,7 @@ impl Site {
             .into_iter()
             .filter(|fabric| self.settings.fabrics.allows(&[fabric.name()]))
         {
-            let offer = match fabric {
+            let address_or_reason = match fabric {
                 FabricKind::Shm => self.open_shm(opening)?,
                 _ if self.needs_network => {
                     self.open_network(fabric, opening, opener, self.is_one_stack)?
@@ -88,9 +89,12 @@ impl Site {
                 _ => Err("shared memory reaches every rank".into()),
             };
             unsupported.extend(
-                offer.as_ref().err().map(|reason| format!("cannot use {fabric}: {reason}")),
+                address_or_reason
+                    .as_ref()
+                    .err()
+                    .map(|reason| format!("cannot use {fabric}: {reason}")),
             );
-            opening.address.offers[fabric as usize] = offer;
+            opening.address.transport_addresses[fabric as usize] = address_or_reason;
         }
         // Fabrics were allowed and are needed, and none of them runs here.
         if self.needs_network && opening.nets.is_empty() && !unsupported.is_empty() {
@@ -99,15 +103,15 @@ impl Site {
         Ok(())
     }
 
-    pub fn node(&self, place: &Place) -> Option<u32> {
+    pub fn node(&self, place: &CorePlacement) -> Option<u32> {
         place.node.filter(|_| self.config.pin)
     }
 
-    fn open_shm(&self, opening: &mut Opening) -> Result<Offer> {
+    fn open_shm(&self, opening: &mut Opening) -> Result<AddressOrReason> {
         let socket = format!("spinwire-{}", sys::token()?);
         let local = Shm::listen(
             &socket,
-            self.neighbours,
+            self.local_peers,
             self.node(&opening.place),
             self.settings.idle == Idle::Sleep,
             &opening.counters,
@@ -115,7 +119,7 @@ impl Site {
         opening.local.insert(local.during("set up shared memory")?).copies_once =
             self.config.single_copy;
         Ok(Ok(TransportAddress {
-            reach: [sys::neighbourhood()].into(),
+            reach: [sys::shm_domain()].into(),
             bytes: socket.into_bytes().into(),
         }))
     }
@@ -127,10 +131,10 @@ impl Site {
         opening: &mut Opening,
         opener: Opener<'_>,
         is_one_stack: bool,
-    ) -> Result<Offer> {
+    ) -> Result<AddressOrReason> {
         let (counters, node) = (&opening.counters, self.node(&opening.place));
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
-        let wishes = OpenParameters {
+        let parameters = OpenParameters {
             port: port.ok_or_else(|| self.survey.why_no_port()),
             devices: &self.settings.devices,
             steering: &self.settings.steering,
@@ -143,7 +147,7 @@ impl Site {
             cpus: &self.mask,
             counters,
         };
-        let mut fabric = match opener(kind, &wishes).map_err(Error::setup)? {
+        let mut fabric = match opener(kind, &parameters).map_err(Error::setup)? {
             Ok(fabric) => fabric,
             Err(reason) => return Ok(Err(reason.into())),
         };

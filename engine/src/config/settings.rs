@@ -114,7 +114,7 @@ settings! {
     /// The most that a core holds of long requests and replies, and the longest that it takes.
     /// At least `64KiB`.
     CALL_MEMORY call_memory(usize): Size = "256MiB";
-    /// Whether long messages between neighbours take one copy, in place of two through a ring.
+    /// Whether long messages between local peers take one copy, in place of two through a ring.
     SINGLE_COPY single_copy(bool): bool = "true";
     /// The most of the program's memory that a core keeps registered with its RDMA device. Without
     /// it, that is 1 GiB, or less to fit `ulimit -l`. With `0`, everything is copied.

@@ -8,10 +8,10 @@ use std::sync::Arc;
 pub use self::failure::Failure;
 use crate::names::{Rank, Tag};
 
-/// The result of a call into the engine.
+/// The result of an operation.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call or a request failed. The core stays usable after any of these. Its layout in
+/// Why an operation or a request failed. The core stays usable after any of these. Its layout in
 /// memory is not promised.
 ///
 /// ```
@@ -120,11 +120,11 @@ pub enum Error {
         reason: Arc<str>,
     },
 
-    /// The call would wait for ever: no core that could send the message is left.
+    /// The operation would wait for ever: no core that could send the message is left.
     #[error("no matching message has arrived, and no other core that could send one is left")]
     NoSender,
 
-    /// The call would wait for ever: the sender holds back further messages until this core
+    /// The operation would wait for ever: the sender holds back further messages until this core
     /// receives some of its earlier ones.
     #[error(
         "rank {rank} can send no more until some of its earlier messages are received; \
@@ -146,7 +146,8 @@ pub enum Error {
         reason: Arc<str>,
     },
 
-    /// Two ranks of a group made different calls for the same collective. The group is revoked.
+    /// Two ranks of a group disagree on a collective. The group is
+    /// revoked.
     #[error("the ranks of a group disagree: {calls}")]
     #[non_exhaustive]
     Mismatch {

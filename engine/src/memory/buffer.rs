@@ -1,4 +1,4 @@
-//! The memory of non-blocking calls.
+//! The memory of non-blocking operations.
 
 use std::any::Any;
 use std::fmt;
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 /// The capacity of a buffer that is no vector.
 const ADOPTED: usize = usize::MAX;
 
-/// Bytes that a non-blocking call takes, and hands back when its request ends.
+/// Bytes that a non-blocking operation takes, and hands back when its request ends.
 ///
 /// It is used like a slice. It comes from a `Vec<u8>`, from [`Core::alloc`](crate::Core::alloc), or
 /// from [any other owner of bytes](Buffer::adopt). Use it again: it is registered with an RDMA
@@ -48,7 +48,7 @@ impl Buffer {
     /// Takes over anything that owns bytes, such as a mapping, without copying them.
     ///
     /// If nobody collects its request, the owner is dropped inside the engine, perhaps on another
-    /// thread. So its `Drop` must not wait for a lock that is held round calls to the core.
+    /// thread. So its `Drop` must not wait for a lock that is held while the core is used.
     ///
     /// ```
     /// let mut buffer = spinwire::Buffer::adopt([0_u8; 4]);
@@ -77,7 +77,7 @@ impl Buffer {
         Buffer::of(bytes, std::mem::take(&mut self.capacity), self.region.take())
     }
 
-    /// Bytes that something else keeps. The engine treats them as it does a blocking call's.
+    /// Bytes that something else keeps. The engine treats them as it does a blocking operation's.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! The memory of engine buffers: one growing `memfd` for each process, which its neighbours map.
+//! The memory of engine buffers: one growing `memfd` for each process, which its local peers map.
 //!
 //! Each process maps a fixed span of it, so a buffer's place is a subtraction. Only the part within
 //! the file may be touched, and the file never shrinks.
@@ -81,7 +81,7 @@ impl Heap {
         let is_inside = self.contains(offset, from.len());
         if is_inside {
             // SAFETY: the range is mapped and within the file. Its owner leaves it alone until the
-            // berth says that this writer is done.
+            // single-copy slot says that this writer is done.
             unsafe {
                 self.mapping.address(offset, from.len()).copy_from(from.as_ptr(), from.len())
             };
@@ -136,12 +136,12 @@ impl OwnHeap {
             return Err("this process was forked from one that has some".into());
         }
         let room = len.checked_next_multiple_of(rustix::param::page_size()).unwrap_or(usize::MAX);
-        let lot = Lot { own, offset: own.take(room)?, len: room };
-        own.heap.mapping.prefer(lot.offset, room, node);
+        let extent = Extent { own, offset: own.take(room)?, len: room };
+        own.heap.mapping.prefer(extent.offset, room, node);
         let bytes =
-            std::ptr::slice_from_raw_parts_mut(own.heap.mapping.address(lot.offset, len), len);
+            std::ptr::slice_from_raw_parts_mut(own.heap.mapping.address(extent.offset, len), len);
         let bytes = std::ptr::NonNull::new(bytes).ok_or("it is mapped at zero")?;
-        Ok(Buffer::over(Region::owning(lot, |_| bytes)))
+        Ok(Buffer::over(Region::owning(extent, |_| bytes)))
     }
 
     fn take(&self, len: usize) -> Result<usize, String> {
@@ -162,15 +162,15 @@ impl OwnHeap {
 }
 
 /// The pages of one buffer.
-struct Lot {
+struct Extent {
     own: &'static OwnHeap,
     offset: usize,
     len: usize,
 }
 
-impl Drop for Lot {
+impl Drop for Extent {
     fn drop(&mut self) {
-        let Lot { own, mut offset, mut len } = *self;
+        let Extent { own, mut offset, mut len } = *self;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // What could not be made zero again is not used again.
         if own.process != std::process::id()

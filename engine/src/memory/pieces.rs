@@ -53,7 +53,7 @@ fn total_len(parts: &[impl AsRef<[u8]>]) -> Option<usize> {
     parts.iter().try_fold(0_usize, |sum, part| sum.checked_add(part.as_ref().len()))
 }
 
-/// A list of slices that a blocking call has borrowed.
+/// A list of slices that a blocking operation has borrowed.
 pub struct Slices {
     list: NonNull<[NonNull<[u8]>]>,
     is_writable: bool,
@@ -92,7 +92,7 @@ pub enum Memory {
     Slices(Slices),
     /// A vector, which a receive extends.
     Vector(Vec<u8>),
-    /// The engine's copy of a send whose call has returned.
+    /// The engine's copy of a send whose operation has returned.
     Stored(Stored),
 }
 

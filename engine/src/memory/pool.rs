@@ -1,10 +1,10 @@
 //! Equal blocks in one mapping, each the body of a datagram.
 //!
 //! A link owns a [`Block`] until its datagram is acknowledged. A driver that sends straight from
-//! the block holds a [`Loan`] for each transmission, and the block is free only when all have
+//! the block holds a [`BlockRef`] for each transmission, and the block is free only when all have
 //! ended: a retransmission may still sit in the device's queue when the acknowledgement arrives.
 //!
-//! For a zero-copy send, a block ends in a [`Tail`]: bytes that stay in the program's memory.
+//! For a zero-copy send, a block ends in a [`ZeroCopyPart`]: bytes that stay in the program's memory.
 
 use std::io;
 use std::ptr::NonNull;
@@ -15,42 +15,43 @@ use crate::sys::mapping::Mapping;
 #[must_use]
 pub(crate) struct Block(u32);
 
-/// A driver's right to read a block later.
+/// A driver's counted reference to a block, which it may read until it releases this.
 #[must_use]
-pub(crate) struct Loan(u32);
+pub(crate) struct BlockRef(u32);
 
 #[derive(Clone, Copy, Default)]
 struct Usage {
     len: u32,
-    /// The owner, if there is one, and the loans.
+    /// The owner, if there is one, and the drivers' references.
     holders: u32,
-    loans: u32,
+    block_refs: u32,
 }
 
 /// Bytes of the program's that a block ends in.
-pub(crate) struct Tail {
+pub(crate) struct ZeroCopyPart {
     bytes: NonNull<[u8]>,
     /// An RDMA device's name for their registration.
     #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
     pub key: u32,
-    /// What [`Pool::recall`] finds it by.
+    /// What [`Pool::copy_in`] finds it by.
     send: u32,
 }
 
 // SAFETY: it stands for a `&[u8]`.
-unsafe impl Send for Tail {}
+unsafe impl Send for ZeroCopyPart {}
 
-impl Tail {
+impl ZeroCopyPart {
     /// # Safety
     ///
-    /// The bytes must stay as they are until [`Pool::recall`] has returned true for `send`, or the
+    /// The bytes must stay as they are until [`Pool::copy_in`] has returned true for `send`, or the
     /// pool is used no more.
-    pub unsafe fn new(bytes: &[u8], key: u32, send: u32) -> Tail {
-        Tail { bytes: bytes.into(), key, send }
+    pub unsafe fn new(bytes: &[u8], key: u32, send: u32) -> ZeroCopyPart {
+        ZeroCopyPart { bytes: bytes.into(), key, send }
     }
 
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: a tail exists only until it is recalled, and its maker vouches for that time.
+        // SAFETY: a zero-copy part exists only until it is copied in, and its maker vouches for
+        // that time.
         unsafe { self.bytes.as_ref() }
     }
 }
@@ -59,8 +60,8 @@ pub(crate) struct Pool {
     memory: Mapping,
     block_size: usize,
     usage: Box<[Usage]>,
-    /// By block. It is empty until there has been a tail.
-    tails: Vec<Option<Tail>>,
+    /// By block. It is empty until there has been a zero-copy part.
+    zero_copy_parts: Vec<Option<ZeroCopyPart>>,
     /// A stack, so that the block used next is the one most likely to be cached.
     free: Vec<u32>,
 }
@@ -71,7 +72,7 @@ impl Pool {
             memory: Mapping::private(blocks * block_size, node)?,
             block_size,
             usage: vec![Usage::default(); blocks].into(),
-            tails: Vec::with_capacity(blocks),
+            zero_copy_parts: Vec::with_capacity(blocks),
             free: (0..blocks as u32).rev().collect(),
         })
     }
@@ -94,7 +95,7 @@ impl Pool {
     #[inline]
     pub fn take(&mut self) -> Option<Block> {
         let index = self.free.pop()?;
-        self.usage[index as usize] = Usage { len: 0, holders: 1, loans: 0 };
+        self.usage[index as usize] = Usage { len: 0, holders: 1, block_refs: 0 };
         Some(Block(index))
     }
 
@@ -104,11 +105,11 @@ impl Pool {
     }
 
     #[inline]
-    pub fn len_with_tail(&self, block: &Block) -> usize {
-        self.len(block) + self.tail_bytes(block).len()
+    pub fn total_len(&self, block: &Block) -> usize {
+        self.len(block) + self.zero_copy_bytes(block).len()
     }
 
-    /// Makes a block that is not on loan `len` bytes longer, and returns those to be written.
+    /// Makes a block that is held by no driver `len` bytes longer, and returns those to be written.
     #[inline]
     pub fn extend(&mut self, block: &Block, len: usize) -> &mut [u8] {
         let usage = &mut self.usage[block.0 as usize];
@@ -129,56 +130,60 @@ impl Pool {
     }
 
     #[inline]
-    pub fn lend(&mut self, block: &Block) -> Loan {
+    pub fn add_ref(&mut self, block: &Block) -> BlockRef {
         self.usage[block.0 as usize].holders += 1;
-        self.usage[block.0 as usize].loans += 1;
-        Loan(block.0)
+        self.usage[block.0 as usize].block_refs += 1;
+        BlockRef(block.0)
     }
 
-    pub fn lent_bytes(&self, loan: &Loan) -> &[u8] {
-        self.contents(loan.0)
+    pub fn lent_bytes(&self, block_ref: &BlockRef) -> &[u8] {
+        self.contents(block_ref.0)
     }
 
     #[inline]
-    pub fn end_loan(&mut self, loan: Loan) {
-        self.usage[loan.0 as usize].loans -= 1;
-        self.let_go(loan.0);
+    pub fn release_ref(&mut self, block_ref: BlockRef) {
+        self.usage[block_ref.0 as usize].block_refs -= 1;
+        self.let_go(block_ref.0);
     }
 
     /// Ends a block that has room for these bytes, and takes no more.
-    pub fn attach(&mut self, block: &Block, tail: Tail) {
-        assert!(self.len(block) + tail.bytes.len() <= self.block_size);
-        self.tails.resize_with(self.usage.len(), || None);
-        self.tails[block.0 as usize] = Some(tail);
+    pub fn attach(&mut self, block: &Block, zero_copy: ZeroCopyPart) {
+        assert!(self.len(block) + zero_copy.bytes.len() <= self.block_size);
+        self.zero_copy_parts.resize_with(self.usage.len(), || None);
+        self.zero_copy_parts[block.0 as usize] = Some(zero_copy);
     }
 
     #[inline]
-    pub fn tail(&self, block: &Block) -> Option<&Tail> {
-        self.tails.get(block.0 as usize)?.as_ref()
+    pub fn zero_copy(&self, block: &Block) -> Option<&ZeroCopyPart> {
+        self.zero_copy_parts.get(block.0 as usize)?.as_ref()
     }
 
     #[inline]
-    pub fn lent_tail(&self, loan: &Loan) -> &[u8] {
-        self.tail_bytes(&Block(loan.0))
+    pub fn zero_copy_bytes_of(&self, block_ref: &BlockRef) -> &[u8] {
+        self.zero_copy_bytes(&Block(block_ref.0))
     }
 
-    /// Empty if there is no tail.
+    /// Empty if there is no zero-copy part.
     #[inline]
-    pub fn tail_bytes(&self, block: &Block) -> &[u8] {
-        self.tail(block).map_or(&[], Tail::bytes)
+    pub fn zero_copy_bytes(&self, block: &Block) -> &[u8] {
+        self.zero_copy(block).map_or(&[], ZeroCopyPart::bytes)
     }
 
-    /// Copies the tails of a send into their blocks. False if the device may still read some, which
-    /// are then left unless this `insists`.
-    pub fn recall(&mut self, send: u32, insists: bool) -> bool {
+    /// Copies the zero-copy parts of a send into their blocks. False if the device may still read
+    /// some, which are then left unless `force` is set.
+    pub fn copy_in(&mut self, send: u32, force: bool) -> bool {
         let mut is_free = true;
-        for (index, (place, usage)) in self.tails.iter_mut().zip(&mut self.usage).enumerate() {
-            let Some(tail) = place.as_ref().filter(|tail| tail.send == send) else { continue };
-            if usage.loans > 0 && !insists {
+        for (index, (place, usage)) in
+            self.zero_copy_parts.iter_mut().zip(&mut self.usage).enumerate()
+        {
+            let Some(zero_copy) = place.as_ref().filter(|zero_copy| zero_copy.send == send) else {
+                continue;
+            };
+            if usage.block_refs > 0 && !force {
                 is_free = false;
                 continue;
             }
-            let (at, bytes) = (index * self.block_size + usage.len as usize, tail.bytes());
+            let (at, bytes) = (index * self.block_size + usage.len as usize, zero_copy.bytes());
             self.memory.bytes_mut(at, bytes.len()).copy_from_slice(bytes);
             usage.len += bytes.len() as u32;
             *place = None;
@@ -198,7 +203,7 @@ impl Pool {
         usage.holders -= 1;
         if usage.holders == 0 {
             self.free.push(index);
-            self.tails.get_mut(index as usize).and_then(Option::take);
+            self.zero_copy_parts.get_mut(index as usize).and_then(Option::take);
         }
     }
 }

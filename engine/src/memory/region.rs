@@ -51,7 +51,7 @@ impl Region {
         })
     }
 
-    /// The bytes that `lend` finds in `owner` stay on loan for as long as the region has it.
+    /// The bytes that `lend` finds in `owner` stay borrowed for as long as the region has it.
     pub(super) fn owning<T: Any + Send>(
         owner: T,
         lend: impl FnOnce(&mut T) -> NonNull<[u8]>,
@@ -92,7 +92,7 @@ impl Region {
 }
 
 impl Drop for Region {
-    /// This may be in the middle of a turn. A panic has been reported by its hook.
+    /// This may be in the middle of a pass. A panic has been reported by its hook.
     fn drop(&mut self) {
         let owner = AssertUnwindSafe(self.take_owner());
         let _ = catch_unwind(move || drop(owner));
@@ -109,14 +109,14 @@ fn read(pinning: &AtomicU8) -> Pinning {
 }
 
 /// What a cache keeps of a region.
-pub(crate) struct Witness {
+pub(crate) struct WeakRegion {
     region: Weak<Region>,
     pinning: Arc<AtomicU8>,
 }
 
-impl Witness {
-    pub fn of(region: &Arc<Region>) -> Witness {
-        Witness { region: Arc::downgrade(region), pinning: region.pinning.clone() }
+impl WeakRegion {
+    pub fn of(region: &Arc<Region>) -> WeakRegion {
+        WeakRegion { region: Arc::downgrade(region), pinning: region.pinning.clone() }
     }
 
     /// `None` once the region has ended. Whoever has got its addresses since then sees that, as the

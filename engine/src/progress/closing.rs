@@ -1,4 +1,5 @@
-//! Leaving a job: deliver what was sent, say goodbye, and report what did not arrive.
+//! Leaving a job: deliver what was sent, send each peer a close message, and report what did not
+//! arrive.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::protocol::rpc::Failure;
 use crate::wire::CloseReason;
 
-/// How long a goodbye is repeated to a silent peer. One that has itself gone never acknowledges it.
+/// How long a close message is repeated to a silent peer. One that has itself gone never
+/// acknowledges it.
 pub(crate) const LINGER: Duration = Duration::from_millis(500);
 
 pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Result<()> {
@@ -18,14 +20,14 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
         protocols.collectives.fail(&mut channel);
     }
     // A local peer whose handshake has not been answered yet is owed a close too.
-    worker.attend(None);
+    worker.handle_events(None);
     let (mut channel, Protocols { messages, collectives, calls, .. }) = worker.engine.split();
     messages.close(&mut channel, reason);
     calls.close(&mut channel);
     if reason == CloseReason::Failed {
         messages.cancel_sends(&mut channel);
         // Anyone may be waiting for this core, whether there has been contact or not.
-        channel.peers.contact_strangers(usize::MAX);
+        channel.peers.connect_remaining(usize::MAX);
     }
     collectives.close(&mut channel);
     wait_for(worker, wait, Engine::is_drained);
@@ -54,8 +56,9 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     mismatch.map_or(undelivered, Err).and(overdue.map_or(Ok(()), Err))
 }
 
-/// A peer that goes on sending has had neither the goodbye nor the acknowledgement in it, and would
-/// report its messages as undelivered. If it never hears, its link ends with the peer time-out.
+/// A peer that goes on sending has had neither the close message nor the acknowledgement in it, and
+/// would report its messages as undelivered. If it never hears, its link ends with the peer
+/// time-out.
 fn await_close(worker: &mut Worker, wait: Wait) {
     loop {
         wait_for(worker, linger(wait), |engine| engine.transport.is_closed());
@@ -83,5 +86,5 @@ fn linger(wait: Wait) -> Wait {
 fn wait_for(worker: &mut Worker, wait: Wait, test: impl Fn(&Engine) -> bool) {
     worker.progress(None);
     let ready = |engine: &mut Engine| test(engine).then_some(());
-    let _ = wait.napping().until(worker, None, ready, |_| wait.overdue());
+    let _ = wait.with_periodic_polls().until(worker, None, ready, |_| wait.overdue());
 }

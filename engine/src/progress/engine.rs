@@ -90,12 +90,12 @@ impl Engine {
     pub fn progress(
         &mut self,
         now: Time,
-        attend: bool,
+        has_events: bool,
         mut handlers: Option<&mut Handlers>,
     ) -> usize {
         // Take a batch from each transport, give each frame to its layer, and run the links' timers.
         let Engine { transport, transfers, protocols, .. } = self;
-        let mut work = transport.poll(now, attend, &mut |peers, peer, record| {
+        let mut work = transport.poll(now, has_events, &mut |peers, peer, record| {
             protocols.on_record(Channel { transfers, peers }, peer, record, handlers.as_deref_mut())
         });
         if now >= self.next_check {
@@ -168,7 +168,7 @@ impl Engine {
         let others = protocols.collectives.awaited().chain(protocols.calls.awaited()).map(Some);
         for awaited in protocols.messages.awaited().chain(probed.drain(..)).chain(others) {
             match awaited {
-                Some(peer) => transport.await_news(peer),
+                Some(peer) => transport.mark_awaited(peer),
                 None => awaits_any = true,
             }
         }
@@ -178,7 +178,7 @@ impl Engine {
         // One live peer shows that a wait for any source is not hopeless. Without one, look ever
         // wider, starting once the wait has lasted a whole period.
         if awaits_any && self.transport.table.present().next().is_none() {
-            self.transport.contact_strangers(self.search);
+            self.transport.connect_remaining(self.search);
             self.search = self.search.saturating_mul(2).max(1);
         } else {
             self.search = 0;
@@ -241,8 +241,9 @@ impl Protocols {
         }
         while !record.is_empty() {
             if is_member && Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager()) {
-                let (rest, wish) = self.messages.take_expected(channel.reborrow(), peer, record);
-                (record, flow) = (rest, flow.max(wish));
+                let (rest, wanted_flow) =
+                    self.messages.take_expected(channel.reborrow(), peer, record);
+                (record, flow) = (rest, flow.max(wanted_flow));
                 if record.is_empty() {
                     break;
                 }
@@ -268,11 +269,11 @@ impl Protocols {
                     Layer::Tagged | Layer::Collective => None,
                 }
             });
-            let Some(wish) = taken else {
+            let Some(wanted_flow) = taken else {
                 self.expelled.push(peer);
                 return Flow::Enough;
             };
-            flow = flow.max(wish);
+            flow = flow.max(wanted_flow);
         }
         flow
     }

@@ -94,7 +94,7 @@ impl Engine {
     }
 
     /// Why no new message can come from `source` for as long as this core only waits.
-    pub fn hopeless(&self, source: Option<Peer>) -> Option<Error> {
+    pub fn no_sender_error(&self, source: Option<Peer>) -> Option<Error> {
         let table = &self.transport.table;
         let stalled = |peer| {
             self.messages
@@ -111,7 +111,7 @@ impl Engine {
         }
     }
 
-    /// Reports, once, sends that failed after their calls had returned.
+    /// Reports, once, sends that failed after their operations had returned.
     pub fn take_undelivered(&mut self) -> Result<()> {
         if let Some(peer) = self.messages.refused.take() {
             let reason = self.error(Failure::TooMany(None)).to_string().into();

@@ -1,4 +1,4 @@
-//! The worker: the loop, and how a call waits for it. It gives the layers below their time.
+//! The worker: the loop, and how an operation waits for it. It gives the layers below their time.
 
 pub(crate) mod closing;
 pub(crate) mod engine;

@@ -17,12 +17,12 @@ use crate::transport::net::driver::Driver;
 /// The longest sleep while waiting for something that wakes nobody, such as room in a ring.
 pub(crate) const NAP: Duration = Duration::from_micros(200);
 
-/// What a core that may sleep shares with its housekeeper, and with whoever has its waker.
+/// What a core that may sleep shares with its progress thread, and with whoever has its waker.
 pub(crate) struct WaitSet {
     alarm: Alarm,
     eventfd: EventFd,
     is_asleep: AtomicU64,
-    is_called: AtomicU64,
+    is_woken: AtomicU64,
 }
 
 impl WaitSet {
@@ -34,7 +34,7 @@ impl WaitSet {
             alarm,
             eventfd,
             is_asleep: AtomicU64::new(0),
-            is_called: AtomicU64::new(0),
+            is_woken: AtomicU64::new(0),
         }))
     }
 
@@ -61,17 +61,16 @@ impl WaitSet {
     }
 
     pub fn call(&self) {
-        self.is_called.store(1, Ordering::Release);
-        if wakeup::rouse(&self.is_asleep) {
+        self.is_woken.store(1, Ordering::Release);
+        if wakeup::needs_wakeup(&self.is_asleep) {
             self.eventfd.ring();
         }
     }
 
     /// Whether a waker has been used since the last time.
     #[inline]
-    pub fn take_call(&self) -> bool {
-        self.is_called.load(Ordering::Relaxed) != 0
-            && self.is_called.swap(0, Ordering::Acquire) != 0
+    pub fn take_wakeup(&self) -> bool {
+        self.is_woken.load(Ordering::Relaxed) != 0 && self.is_woken.swap(0, Ordering::Acquire) != 0
     }
 
     /// Spares others the system call that would wake the core.
@@ -89,8 +88,8 @@ impl WaitSet {
         latest: Option<Instant>,
     ) -> bool {
         self.eventfd.silence();
-        wakeup::doze(&self.is_asleep);
-        let is_quiet = worker.engine.transport.arm() & (worker.attend(handlers) == 0);
+        wakeup::mark_asleep(&self.is_asleep);
+        let is_quiet = worker.engine.transport.arm() & (worker.handle_events(handlers) == 0);
         let mut longest = worker.until_next_timer();
         if worker.engine.is_held_up() {
             longest = longest.min(NAP);

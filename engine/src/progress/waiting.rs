@@ -1,4 +1,4 @@
-//! How a blocking call waits: idling, deadlines, and noticing a wait that can never end.
+//! How a blocking operation waits: idling, deadlines, and noticing a wait that can never end.
 
 use std::time::{Duration, Instant};
 
@@ -16,21 +16,21 @@ use crate::protocol::tagged::{Awaits, RequestId};
 
 /// A wait on the fast path lasts for so many looks at a ring, which take some microseconds, or while
 /// the other ranks on its CPU run so many times. After that, the loop costs little by comparison.
-const PATIENCE: u32 = 4096;
+const FAST_PATH_POLLS: u32 = 4096;
 const YIELDS: u32 = 16;
-/// A spinning wait looks at the clock and at its prospects once in so many turns.
+/// A spinning wait looks at the clock and at its prospects once in so many passes.
 const REVIEW_EVERY: u32 = 64;
 /// And runs the program's hook once in so many empty ones, which is about once a microsecond.
 const HOOK_EVERY: u32 = 32;
-/// Empty turns after which even a spinning core offers its CPU, in case another job has pinned a
+/// Empty passes after which even a spinning core offers its CPU, in case another job has pinned a
 /// core there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
 /// A core that may sleep first stays awake for this long, since waking takes about as long.
-const DROWSE: Duration = Duration::from_micros(20);
+const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
 /// How long a peer may stand still past the deadline before a message is given up without it.
-const STANDSTILL: Duration = Duration::from_secs(1);
+const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a core does when a turn found nothing to do.
+/// What a core does when a pass found nothing to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Idling {
     Spin,
@@ -49,7 +49,7 @@ pub(crate) struct Wait {
 }
 
 impl Wait {
-    /// Takes turns until `ready` gives a value or, more rarely asked, `review` gives an error.
+    /// Runs the loop until `ready` gives a value or, more rarely asked, `review` gives an error.
     #[inline]
     pub fn until<T>(
         self,
@@ -61,12 +61,17 @@ impl Wait {
         self.watching(worker, handlers, |worker| ready(&mut worker.engine), review)
     }
 
-    /// Takes turns until one has had work, unless one has since this last returned.
-    pub fn for_news(self, worker: &mut Worker, mut handlers: Option<&mut Handlers>) -> Result<()> {
+    /// Runs the loop until a pass has had work, unless one has since this last returned.
+    pub fn for_activity(
+        self,
+        worker: &mut Worker,
+        mut handlers: Option<&mut Handlers>,
+    ) -> Result<()> {
         // News that came in other calls may be a request that has not been handled yet.
         worker.progress(handlers.as_deref_mut());
-        let has_news = |worker: &mut Worker| std::mem::take(&mut worker.has_news).then_some(());
-        self.watching(worker, handlers, has_news, |engine| self.called_off(engine))?;
+        let has_activity =
+            |worker: &mut Worker| std::mem::take(&mut worker.has_activity).then_some(());
+        self.watching(worker, handlers, has_activity, |engine| self.called_off(engine))?;
         self.overdue().map_or(Ok(()), Err)
     }
 
@@ -78,7 +83,7 @@ impl Wait {
         mut ready: impl FnMut(&mut Worker) -> Option<T>,
         mut review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
-        let (mut turns, mut empty_turns) = (0_u32, 0_u32);
+        let (mut passes, mut empty_passes) = (0_u32, 0_u32);
         let mut idle_since = None;
         if let Some(value) = ready(worker) {
             return Ok(value);
@@ -88,23 +93,24 @@ impl Wait {
             if let Some(value) = ready(worker) {
                 return Ok(value);
             }
-            turns = turns.wrapping_add(1);
+            passes = passes.wrapping_add(1);
             let is_slow = work > 0 || self.idling != Idling::Spin;
-            if (turns.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
+            if (passes.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
                 && let Some(error) = review(&mut worker.engine)
             {
                 return Err(error);
             }
             if let Some(hook) = &mut worker.hook
-                && (is_slow || turns.is_multiple_of(HOOK_EVERY))
+                && (is_slow || passes.is_multiple_of(HOOK_EVERY))
             {
                 hook();
             }
-            empty_turns = if work == 0 { empty_turns.wrapping_add(1) } else { 0 };
+            empty_passes = if work == 0 { empty_passes.wrapping_add(1) } else { 0 };
             match self.idling {
                 _ if work > 0 => idle_since = None,
                 Idling::Sleep | Idling::Nap
-                    if idle_since.get_or_insert_with(Instant::now).elapsed() >= DROWSE =>
+                    if idle_since.get_or_insert_with(Instant::now).elapsed()
+                        >= SPIN_BEFORE_SLEEP =>
                 {
                     if let Some(error) = review(&mut worker.engine) {
                         return Err(error);
@@ -113,7 +119,7 @@ impl Wait {
                         idle_since = None;
                     }
                 }
-                Idling::Spin if !empty_turns.is_multiple_of(LONG_IDLE) => std::hint::spin_loop(),
+                Idling::Spin if !empty_passes.is_multiple_of(LONG_IDLE) => std::hint::spin_loop(),
                 _ => std::thread::yield_now(),
             }
         }
@@ -138,8 +144,8 @@ impl Wait {
         is_armed
     }
 
-    /// For a wait whose end may come without any event, such as a neighbour's reading.
-    pub fn napping(self) -> Wait {
+    /// For a wait whose end may come without any event, such as a local peer's reading.
+    pub fn with_periodic_polls(self) -> Wait {
         Wait {
             idling: if self.idling == Idling::Sleep { Idling::Nap } else { self.idling },
             ..self
@@ -176,12 +182,12 @@ impl Wait {
 
     /// Says, after each look on the fast path that found nothing, whether to look again.
     #[inline(always)]
-    pub fn patience(self) -> impl FnMut(u32) -> bool {
+    pub fn spin_budget(self) -> impl FnMut(u32) -> bool {
         let (mut spent, mut yields) = (0, 0);
         move |cost| match self.idling {
             Idling::Spin => {
                 spent += cost;
-                spent < PATIENCE
+                spent < FAST_PATH_POLLS
             }
             // A yield can take a whole time slice, which a deadline has no room for.
             _ => {
@@ -192,10 +198,10 @@ impl Wait {
     }
 
     /// Why there is no point in waiting for a message from `source`.
-    pub fn hopeless(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
+    pub fn no_sender_error(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
         // Someone who waits a while for a message to self expects the time to run out.
         let only_own = source == Some(Peer::OWN) || engine.transport.table.job.size() == 1;
-        engine.hopeless(source).filter(|_| !(only_own && self.deadline.is_some()))
+        engine.no_sender_error(source).filter(|_| !(only_own && self.deadline.is_some()))
     }
 
     /// Waits for a request and collects it. `early` may let go of it before it has ended, and
@@ -237,13 +243,13 @@ impl Wait {
         ended
     }
 
-    /// A deadline ends the wait for a match. An announcement is taken back only with the
+    /// A deadline ends the wait for a match. An RTS is taken back only with the
     /// receiver's consent, and a matched message is let finish, since giving up on either would
     /// harm the other end. Both last only while the peer is seen to move.
     fn review(self, engine: &mut Engine, id: RequestId, late: &mut Option<Late>) -> Option<Error> {
         let (peer, error) = match engine.awaits(Request::Message(id)) {
             Awaits::Message(source) => {
-                return self.hopeless(engine, source).or_else(|| self.called_off(engine));
+                return self.no_sender_error(engine, source).or_else(|| self.called_off(engine));
             }
             Awaits::Room | Awaits::Nothing => return self.called_off(engine),
             Awaits::Match(peer) => (peer, self.called_off(engine)?),
@@ -264,7 +270,7 @@ impl Wait {
         let since =
             late.filter(|late| late.moved == moved).map_or_else(Instant::now, |late| late.since);
         *late = Some(Late { moved, since });
-        (since.elapsed() >= STANDSTILL).then_some(error)
+        (since.elapsed() >= STALL_TIMEOUT).then_some(error)
     }
 }
 
@@ -300,7 +306,7 @@ fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
     let (writer, start) = (protocols.messages.cancel(&mut channel, id), Instant::now());
     while is_exposed(&worker.engine) {
         worker.progress(None);
-        if let Some(peer) = writer.filter(|_| start.elapsed() >= STANDSTILL) {
+        if let Some(peer) = writer.filter(|_| start.elapsed() >= STALL_TIMEOUT) {
             return Err(Error::Abandoned { rank: worker.engine.transport.table.rank(peer) });
         } else if start.elapsed() >= NAP {
             std::thread::sleep(NAP);
@@ -316,7 +322,8 @@ struct Late {
     since: Instant,
 }
 
-/// A log subscriber can panic inside a turn. The request must not outlive its call's slices then.
+/// A log subscriber can panic inside a pass. The request must not outlive its operation's slices
+/// then.
 struct CancelOnUnwind<'a> {
     worker: &'a mut Worker,
     id: RequestId,

@@ -17,7 +17,7 @@ use crate::time::Time;
 
 /// Shared memory has no fine timers, so without any the clock is read once in so many passes.
 const CLOCK_EVERY: u64 = 256;
-/// Calls on the fast path do without the loop. It still runs after so many of them.
+/// Operations on the fast path do without the loop. It still runs after so many of them.
 const PROGRESS_EVERY: u32 = 128;
 
 pub(crate) struct Worker {
@@ -25,18 +25,18 @@ pub(crate) struct Worker {
     /// There is one if the core may sleep.
     pub wait_set: Option<Arc<WaitSet>>,
     /// The loop has had work, or a waker was used, since the program last idled.
-    pub has_news: bool,
+    pub has_activity: bool,
     /// What the program has asked to be run while it waits.
     pub hook: Option<Box<dyn FnMut() + Send>>,
-    /// What a call last had to wait for. It may have ended since.
+    /// What an operation last had to wait for. It may have ended since.
     pub blocked_on: Option<Request>,
     /// The thread that the core can never leave.
     pub thread: Option<Thread>,
     clock: Clock,
     now: Time,
-    fast_calls: u32,
+    fast_operations: u32,
     pub signals: Arc<Signals>,
-    /// Handles that were dropped inside one of the core's own calls.
+    /// Handles that were dropped inside one of the core's own operations.
     pub dropped: Arc<DropQueue<Dropped>>,
     pub counters: Counters,
 }
@@ -55,13 +55,13 @@ impl Worker {
             ),
             engine,
             wait_set,
-            has_news: false,
+            has_activity: false,
             hook: None,
             blocked_on: None,
             thread: None,
             clock,
             now: Time::default(),
-            fast_calls: 0,
+            fast_operations: 0,
             signals,
             counters,
         }
@@ -76,49 +76,49 @@ impl Worker {
         if has_timers || passes.is_multiple_of(CLOCK_EVERY) {
             self.read_clock();
         }
-        let attend = self.signals.take_attention();
-        if attend {
+        let has_events = self.signals.take_event_flag();
+        if has_events {
             self.answer_monitor(false);
         }
-        let work = self.run_engine(attend, handlers);
+        let work = self.run_engine(has_events, handlers);
         self.note(work)
     }
 
     #[inline(always)]
-    fn run_engine(&mut self, attend: bool, handlers: Option<&mut Handlers>) -> usize {
-        self.fast_calls = 0;
+    fn run_engine(&mut self, has_events: bool, handlers: Option<&mut Handlers>) -> usize {
+        self.fast_operations = 0;
         // A receive that was dropped must not take a message.
         if self.dropped.has_any() {
             self.dropped.take().into_iter().for_each(|dropped| self.engine.release(dropped));
         }
-        self.engine.progress(self.now, attend, handlers)
+        self.engine.progress(self.now, has_events, handlers)
     }
 
     #[inline]
     fn note(&mut self, work: usize) -> usize {
-        let work = work + usize::from(self.wait_set.as_ref().is_some_and(|set| set.take_call()));
-        self.has_news |= work > 0;
+        let work = work + usize::from(self.wait_set.as_ref().is_some_and(|set| set.take_wakeup()));
+        self.has_activity |= work > 0;
         work
     }
 
     #[cold]
-    fn progress_rarely(&mut self, attend: bool, handlers: Option<&mut Handlers>) -> usize {
+    fn progress_rarely(&mut self, has_events: bool, handlers: Option<&mut Handlers>) -> usize {
         self.read_clock();
-        self.run_engine(attend, handlers)
+        self.run_engine(has_events, handlers)
     }
 
     /// One pass by the progress thread.
     #[cold]
     pub fn stand_in(&mut self) -> usize {
         self.counters.bump(Counter::HousekeepingTurns);
-        self.engine.collectives.is_standing_in = true;
-        let attend = self.signals.take_attention();
-        let work = self.progress_rarely(attend, None);
-        self.engine.collectives.is_standing_in = false;
+        self.engine.collectives.on_progress_thread = true;
+        let has_events = self.signals.take_event_flag();
+        let work = self.progress_rarely(has_events, None);
+        self.engine.collectives.on_progress_thread = false;
         self.answer_monitor(true);
         // The program may be asleep on the descriptor, which no longer shows what this has taken.
         if work > 0 {
-            self.has_news = true;
+            self.has_activity = true;
             self.wait_set.iter().for_each(|set| set.call());
         } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
             super::closing::close_forgotten(self);
@@ -128,7 +128,7 @@ impl Worker {
 
     /// A pass that looks at rare events without waiting for the progress thread to flag them.
     #[cold]
-    pub fn attend(&mut self, handlers: Option<&mut Handlers>) -> usize {
+    pub fn handle_events(&mut self, handlers: Option<&mut Handlers>) -> usize {
         self.signals.count_progress();
         let work = self.progress_rarely(true, handlers);
         self.note(work)
@@ -148,11 +148,11 @@ impl Worker {
         deadline.map_or(Time::NEVER, |at| self.clock.time_of(at))
     }
 
-    /// Counts a call on the fast path, and tells whether it is time for the loop.
+    /// Counts an operation on the fast path, and tells whether it is time for the loop.
     #[inline(always)]
     pub fn is_progress_due(&mut self) -> bool {
-        self.fast_calls += 1;
-        self.fast_calls >= PROGRESS_EVERY || self.engine.transport.needs_poll()
+        self.fast_operations += 1;
+        self.fast_operations >= PROGRESS_EVERY || self.engine.transport.needs_poll()
     }
 
     /// Follows a send on the fast path, when the peer no longer waits for this core.
@@ -167,15 +167,15 @@ impl Worker {
     /// neglected for long. A send is the better moment for the loop, so it gets the first chance.
     #[inline(always)]
     pub fn before_fast_wait(&mut self) -> bool {
-        self.fast_calls += 1;
-        if self.fast_calls > PROGRESS_EVERY + 1 {
+        self.fast_operations += 1;
+        if self.fast_operations > PROGRESS_EVERY + 1 {
             self.progress(None);
         }
         !self.engine.has_expelled()
     }
 
-    /// Sends what a call has packed or queued, without the delay of a poll. In a batch scope, that
-    /// waits for the scope's end.
+    /// Sends what an operation has packed or queued, without the delay of a poll. In a batch scope,
+    /// that waits for the scope's end.
     #[inline(never)]
     pub fn push_out(&mut self) {
         if !self.engine.transport.is_in_batch() {
@@ -188,7 +188,7 @@ impl Worker {
         }
     }
 
-    /// Ends a call that has waited: nothing that could leave now is left for the next one.
+    /// Ends an operation that has waited: nothing that could leave now is left for the next one.
     #[inline(always)]
     pub fn settle(&mut self) {
         if self.engine.transport.is_packing() || !self.engine.is_idle() {

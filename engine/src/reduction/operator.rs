@@ -65,8 +65,8 @@ impl<T: Element> CustomOp<T> {
     /// The first argument of `combine` always comes from lower members than the second. Ranks
     /// that give a collective operations with different names get a mismatch.
     ///
-    /// It runs only on the core's thread, within calls into the core. If it panics, the collective
-    /// fails and the group is revoked.
+    /// It runs only on the core's thread, while the program is inside the core. If it panics, the
+    /// collective fails and the group is revoked.
     pub fn new(name: &str, combine: impl Fn(T, T) -> T + Send + Sync + 'static) -> CustomOp<T> {
         let apply = move |out: &mut [u8], own: Option<&[u8]>, other: &[u8], other_is_higher| {
             match other_is_higher {

@@ -1,4 +1,4 @@
-//! The few `bpf` calls that an XDP program and its maps need.
+//! The few `bpf` system calls that an XDP program and its maps need.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -122,8 +122,8 @@ pub(crate) fn program_with_id(id: u32) -> io::Result<(Name, [u32; 2])> {
 pub(crate) fn link_of(program: u32) -> io::Result<OwnedFd> {
     let mut ids = [0; 2];
     loop {
-        // SAFETY: neither call takes an address, and the second returns a descriptor. The start of
-        // a link's description has no address.
+        // SAFETY: neither system call takes an address, and the second returns a descriptor. The
+        // start of a link's description has no address.
         let (link, info) = unsafe {
             bpf(LINK_GET_NEXT_ID, &mut ids)?;
             ids[0] = ids[1];

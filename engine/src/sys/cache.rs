@@ -38,7 +38,7 @@ pub(crate) fn prefetch(bytes: &[u8]) {
 /// Copies some KiB, to or from lines that another CPU has. The slices have the same length.
 ///
 /// The C library uses `rep movsb` at these lengths. On Zen 3 that makes a message between
-/// neighbours 10 to 15% slower than a loop does.
+/// local peers 10 to 15% slower than a loop does.
 #[inline(never)]
 pub(crate) fn copy_long(to: &mut [u8], from: &[u8]) {
     // Only AMD has SSE4a. Far longer copies are better done without the caches.

@@ -38,7 +38,7 @@ impl Drop for Pinned {
 }
 
 /// Lets this thread run on any of `cpus`, which come from [`allowed`].
-pub(crate) fn roam(cpus: &[u32]) -> io::Result<()> {
+pub(crate) fn allow_cpus(cpus: &[u32]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|&cpu| set.set(cpu as usize));
     Ok(sched_setaffinity(None, &set)?)

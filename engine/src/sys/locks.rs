@@ -7,7 +7,7 @@ fn set(file: &OwnedFd, byte: usize, kind: libc::c_int) -> bool {
     let mut lock: libc::flock = unsafe { std::mem::zeroed() };
     (lock.l_type, lock.l_whence) = (kind as _, libc::SEEK_SET as _);
     (lock.l_start, lock.l_len) = (byte as _, 1);
-    // SAFETY: the descriptor is open, and the call only reads the struct.
+    // SAFETY: the descriptor is open, and the system call only reads the struct.
     unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &raw const lock) == 0 }
 }
 

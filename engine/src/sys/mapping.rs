@@ -1,8 +1,8 @@
 //! Memory that something besides this thread may touch: another process, or a device.
 //!
 //! Accessors lend only the range asked for, never the whole mapping, so that a part which the
-//! other side is using is never behind a Rust reference. The ring and the verbs ledger decide
-//! whose turn a range is.
+//! other side is using is never behind a Rust reference. The ring and the verbs driver's slot
+//! states decide who may use a range.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -188,7 +188,7 @@ impl Mapping {
 
     #[inline]
     pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        // SAFETY: as for `bytes`, and `&mut self` rules out any other loan from this mapping.
+        // SAFETY: as for `bytes`, and `&mut self` rules out any other borrow from this mapping.
         unsafe { std::slice::from_raw_parts_mut(self.address(offset, len), len) }
     }
 
@@ -204,7 +204,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that was mapped, and every loan of it has ended.
+        // SAFETY: this is the range that was mapped, and every borrow of it has ended.
         let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.mapped) };
     }
 }

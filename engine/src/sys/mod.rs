@@ -74,7 +74,7 @@ pub(crate) fn network_stack() -> String {
 
 /// The same for processes that can pass memory to each other: abstract Unix sockets reach one
 /// network namespace, and only one user's are trusted.
-pub(crate) fn neighbourhood() -> String {
+pub(crate) fn shm_domain() -> String {
     format!("{}/{}", network_stack(), rustix::process::geteuid().as_raw())
 }
 
@@ -107,7 +107,7 @@ pub(crate) fn lock_limit() -> Option<usize> {
 }
 
 /// Whether pinned private pages stay with the parent after a fork, as they do since Linux 5.12.
-/// Before, a device or a neighbour could be left using the child's.
+/// Before, a device or a local peer could be left using the child's.
 pub(crate) fn pins_survive_forks() -> bool {
     static ANSWER: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();

@@ -62,7 +62,7 @@ impl Process {
         self.read(0, &mut [])
     }
 
-    /// The token is read in the same call, and so from the same process.
+    /// The token is read in the same system call, and so from the same process.
     pub fn read(&self, address: u64, into: &mut [u8]) -> io::Result<()> {
         let (mut token, len) = ([0_u64; 2], into.len());
         let local = [token.as_mut_bytes(), into]
@@ -80,7 +80,8 @@ impl Process {
         self.prove()?;
         let local = libc::iovec { iov_base: from.as_ptr().cast_mut().cast(), iov_len: from.len() };
         // SAFETY: the kernel only reads the local slice. If the process is this one, the range is
-        // another core's, which leaves it alone until the berth says that this writer is done.
+        // another core's, which leaves it alone until the single-copy slot says that this writer is
+        // done.
         let copied = unsafe {
             libc::process_vm_writev(self.id, &local, 1, &piece(address, from.len()), 1, 0)
         };
@@ -88,7 +89,7 @@ impl Process {
     }
 }
 
-/// Why neighbours that the launcher has not introduced could not copy from this process.
+/// Why local peers that the launcher has not introduced could not copy from this process.
 pub(crate) fn obstacle() -> Option<String> {
     let own = Token::new()
         .and_then(|token| Process { id: std::process::id() as _, proof: token.proof() }.prove());

@@ -20,7 +20,7 @@ pub(crate) fn spawn_quiet(
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
     let thread = Builder::new().name(name.into()).spawn(move || {
-        if let Err(error) = super::cpu::roam(&cpus) {
+        if let Err(error) = super::cpu::allow_cpus(&cpus) {
             tracing::debug!("a background thread keeps its parent's CPUs: {error}");
         }
         work();

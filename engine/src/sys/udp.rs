@@ -13,9 +13,9 @@ use rustix::net::{AddressFamily, SendFlags, SocketAddrAny, SocketFlags, SocketTy
 
 use super::mapping::Mapping;
 
-/// The most messages in one call, and the most segments in one message on older kernels.
+/// The most messages in one system call, and the most segments in one message on older kernels.
 pub(crate) const MAX_MESSAGES: usize = 64;
-/// The most parts of all the messages in one call.
+/// The most parts of all the messages in one system call.
 pub(crate) const MAX_PARTS: usize = 2 * MAX_MESSAGES;
 /// Up to this length, joining a datagram's parts for `sendto` is quicker than listing them.
 const JOINED: usize = 1024;
@@ -151,7 +151,7 @@ impl Socket {
         }
     }
 
-    /// Sends one datagram with the quickest call for its length.
+    /// Sends one datagram with the quickest system call for its length.
     #[inline]
     pub fn send_one(&self, parts: &[IoSlice<'_>], to: SocketAddr) -> io::Result<()> {
         let (mut whole, to, flags) =
@@ -164,8 +164,8 @@ impl Socket {
         Ok(())
     }
 
-    /// Sends from 1 to [`MAX_MESSAGES`] with one call, and returns how many have left. An error is
-    /// about the first.
+    /// Sends from 1 to [`MAX_MESSAGES`] with one system call, and returns how many have left. An
+    /// error is about the first.
     pub fn send<'a>(
         &self,
         messages: impl Iterator<Item = Outgoing<impl Iterator<Item = &'a [u8]>>>,
@@ -212,7 +212,8 @@ impl Socket {
             }
         }
         // SAFETY: each header points to an address, slices (laid out as `iovec`s) and a control
-        // message that all outlive the call, and the kernel writes only the headers' lengths.
+        // message that all outlive the system call, and the kernel writes only the headers'
+        // lengths.
         let sent = unsafe {
             libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0)
         };

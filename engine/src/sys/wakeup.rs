@@ -9,14 +9,14 @@ use super::sync::Word;
 
 /// To be followed by a last look for work.
 #[inline]
-pub(crate) fn doze<W: Word>(is_asleep: &W) {
+pub(crate) fn mark_asleep<W: Word>(is_asleep: &W) {
     is_asleep.set(1, Relaxed);
     W::fence();
 }
 
 /// To follow the publishing of work. Returns whether the caller must wake the sleeper.
 #[inline]
-pub(crate) fn rouse<W: Word>(is_asleep: &W) -> bool {
+pub(crate) fn needs_wakeup<W: Word>(is_asleep: &W) -> bool {
     W::fence();
     is_asleep.get(Relaxed) != 0 && is_asleep.take() != 0
 }
@@ -38,11 +38,11 @@ mod tests {
                 let shared = shared.clone();
                 loom::thread::spawn(move || {
                     shared[work].set(1, Release);
-                    rouse(&shared[0])
+                    needs_wakeup(&shared[0])
                 })
             };
             let others = [1, 2].map(bring);
-            doze(&shared[0]);
+            mark_asleep(&shared[0]);
             let has_seen_all = shared[1..].iter().all(|work| work.get(Acquire) == 1);
             let wakes = others.map(|other| other.join().unwrap());
             assert!(has_seen_all || wakes.contains(&true));

@@ -12,13 +12,13 @@ use super::mapping::Mapping;
 /// Clones share the words.
 pub(crate) struct Words<const N: usize> {
     first: NonNull<[AtomicU64; N]>,
-    home: Arc<Home<N>>,
+    backing: Arc<Backing<N>>,
 }
 
 #[repr(align(128))]
 struct Padded<const N: usize>([AtomicU64; N]);
 
-enum Home<const N: usize> {
+enum Backing<const N: usize> {
     Heap(Box<Padded<N>>),
     File(Mapping, File),
 }
@@ -30,32 +30,32 @@ unsafe impl<const N: usize> Sync for Words<N> {}
 
 impl<const N: usize> Words<N> {
     pub fn private() -> Words<N> {
-        Words::at(Home::Heap(Box::new(Padded(std::array::from_fn(|_| AtomicU64::new(0))))))
+        Words::at(Backing::Heap(Box::new(Padded(std::array::from_fn(|_| AtomicU64::new(0))))))
     }
 
     /// They are at the start of a `memfd` with this name, which has `len` bytes.
     pub fn in_file(name: &str, len: usize) -> io::Result<Words<N>> {
         let (mapping, file) = Mapping::named(name, len.max(8 * N), None)?;
-        Ok(Words::at(Home::File(mapping, file.into())))
+        Ok(Words::at(Backing::File(mapping, file.into())))
     }
 
-    fn at(home: Home<N>) -> Words<N> {
-        let home = Arc::new(home);
-        let first = match &*home {
-            Home::Heap(words) => NonNull::from(&words.0),
-            Home::File(mapping, _) => mapping.whole().cast(),
+    fn at(backing: Backing<N>) -> Words<N> {
+        let backing = Arc::new(backing);
+        let first = match &*backing {
+            Backing::Heap(words) => NonNull::from(&words.0),
+            Backing::File(mapping, _) => mapping.whole().cast(),
         };
-        Words { first, home }
+        Words { first, backing }
     }
 
     pub fn file(&self) -> Option<&File> {
-        if let Home::File(_, file) = &*self.home { Some(file) } else { None }
+        if let Backing::File(_, file) = &*self.backing { Some(file) } else { None }
     }
 }
 
 impl<const N: usize> Clone for Words<N> {
     fn clone(&self) -> Words<N> {
-        Words { first: self.first, home: self.home.clone() }
+        Words { first: self.first, backing: self.backing.clone() }
     }
 }
 
@@ -64,7 +64,7 @@ impl<const N: usize> Deref for Words<N> {
 
     #[inline]
     fn deref(&self) -> &[AtomicU64; N] {
-        // SAFETY: `home` keeps so many aligned words there, and any bits are valid in them.
+        // SAFETY: `backing` keeps so many aligned words there, and any bits are valid in them.
         unsafe { self.first.as_ref() }
     }
 }

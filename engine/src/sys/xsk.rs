@@ -18,7 +18,7 @@ use super::mapping::Mapping;
 pub(crate) const HEADROOM: usize = 256;
 const RECEIVES: u32 = 512;
 const SENDS: u32 = 256;
-/// What one call sends in copy mode.
+/// What one system call sends in copy mode.
 const BUDGET: u32 = 32;
 
 /// A ring whose entries are `WORDS` words, with the position of this end.
@@ -231,7 +231,7 @@ impl Socket {
         self.sending.untaken() > 0
     }
 
-    /// Has the kernel send, and tells whether it has taken any packet since the last call. In
+    /// Has the kernel send, and tells whether it has taken any packet since this last ran. In
     /// zero-copy mode it takes them later, by itself.
     #[inline]
     pub fn send(&mut self) -> bool {
@@ -249,7 +249,7 @@ impl Socket {
     }
 
     /// Lends up to `most` packets, and returns their number. Their frames go back to the kernel in
-    /// the next call.
+    /// this next runs.
     #[inline]
     pub fn receive(&mut self, most: usize, mut deliver: impl FnMut(&[u8])) -> usize {
         self.refill();

@@ -218,7 +218,7 @@ impl<T: Element> Case<T> {
         Order { root, method, counts, ..Order::new(self.kind, Form::of::<T>()) }
     }
 
-    /// Through the public calls. `None` for a barrier.
+    /// Through the public API. `None` for a barrier.
     pub fn describe<'a>(&'a self, group: &'a Group) -> Option<Collective<'a, T>> {
         match &self.op {
             Ok(op) => self.describe_with(group, *op),

@@ -6,7 +6,7 @@ mod placement;
 
 use std::collections::HashMap;
 
-pub(crate) use placement::{Demand, Place, Port, place, shared_subnet};
+pub(crate) use placement::{CorePlacement, Demand, Port, place, shared_subnet};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cpu {

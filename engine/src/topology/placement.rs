@@ -68,7 +68,7 @@ fn is_on(port: &Port, subnet: Option<&str>) -> bool {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Place {
+pub(crate) struct CorePlacement {
     /// `None` if there are too few CPUs for each core to have its own.
     pub cpu: Option<u32>,
     pub node: Option<u32>,
@@ -119,7 +119,7 @@ pub(crate) fn place(
     processes: &[&Demand],
     own: usize,
     subnet: Option<&str>,
-) -> Vec<Place> {
+) -> Vec<CorePlacement> {
     let mut order: Vec<_> = processes.iter().enumerate().collect();
     order.sort_by_key(|(_, process)| process.cpus.len());
     let (mut load, mut places) = (Load::default(), Vec::new());
@@ -144,7 +144,7 @@ pub(crate) fn place(
                 } else {
                     "a free physical core"
                 };
-                places.push(Place {
+                places.push(CorePlacement {
                     cpu: Some(id),
                     node: cpu.node,
                     port: port.cloned(),
@@ -157,9 +157,9 @@ pub(crate) fn place(
         }
     }
     // Cores that share go unpinned, and so may turn up on any CPU of the mask.
-    let is_crowded = processes[own].cpus.iter().any(|cpu| load.cpus.get(cpu) > Some(&1));
+    let is_oversubscribed = processes[own].cpus.iter().any(|cpu| load.cpus.get(cpu) > Some(&1));
     for place in &mut places {
-        if is_crowded {
+        if is_oversubscribed {
             (place.cpu, place.node) = (None, None);
             place.reason = "unpinned and yielding, since there are more cores than CPUs".into();
         }
@@ -171,7 +171,7 @@ pub(crate) fn place(
 
 fn explain_port(
     machine: &Machine,
-    place: &Place,
+    place: &CorePlacement,
     process: &Demand,
     subnet: Option<&str>,
 ) -> String {
@@ -229,7 +229,7 @@ mod tests {
 
     /// Each core as its CPU and device, with `-` for none, and processes apart by `|`.
     fn plan(machine: &Machine, processes: &[&Demand], subnet: Option<&str>) -> String {
-        let show = |place: Place| {
+        let show = |place: CorePlacement| {
             let cpu = place.cpu.map_or("-".into(), |cpu| cpu.to_string());
             cpu + &place.port.map_or(String::new(), |port| port.device)
         };

@@ -22,7 +22,7 @@ const ZERO_COPY_UNCACHED: usize = 1 << 20;
 /// How the two ends of a transfer behave.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// The sender waits in its call until the receiver has the bytes.
+    /// The sender blocks until the receiver has the bytes.
     Blocking,
     /// The sender may compute until then.
     Started,

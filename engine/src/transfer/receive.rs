@@ -14,7 +14,7 @@ use crate::transport::{Get, GetProgress};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, TransferId};
 
 /// Chunks of a single copy in a row, after which the next has a turn.
-const CHUNKS_IN_TURN: u32 = 8;
+const CHUNKS_IN_A_ROW: u32 = 8;
 
 /// Combines what arrives with an operand, instead of copying it.
 pub(crate) struct Reduction {
@@ -274,7 +274,7 @@ impl Channel<'_> {
                     let Receives { table, getting, .. } = &mut self.transfers.receives;
                     if table
                         .get(id)
-                        .is_some_and(|(_, receive)| receive.chunks.is_multiple_of(CHUNKS_IN_TURN))
+                        .is_some_and(|(_, receive)| receive.chunks.is_multiple_of(CHUNKS_IN_A_ROW))
                     {
                         getting.rotate_left(at + 1);
                     }

@@ -27,7 +27,7 @@ pub(crate) struct Source<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum SendStage {
     /// It waits for its CTS.
-    Offered,
+    RtsSent,
     Sending,
     /// Every byte has left, and it waits for its FIN.
     Sent,
@@ -115,7 +115,7 @@ impl Transfers {
 
 impl Channel<'_> {
     /// Begins a rendezvous, if `send_rts` has room for the protocol's frame with the RTS.
-    pub fn offer(
+    pub fn start_rendezvous(
         &mut self,
         peer: Peer,
         source: Source<'_>,
@@ -146,7 +146,7 @@ impl Channel<'_> {
             len,
             grain,
             receive: TransferId(0),
-            stage: SendStage::Offered,
+            stage: SendStage::RtsSent,
             mode,
             method,
             exposure: slot
@@ -168,7 +168,7 @@ impl Channel<'_> {
     ) -> Option<()> {
         let Transfers { sends, scheduler, .. } = self.transfers;
         let waits = |send: &&mut Send| {
-            send.stage == SendStage::Offered || matches!(send.exposure, Exposure::Slot(..))
+            send.stage == SendStage::RtsSent || matches!(send.exposure, Exposure::Slot(..))
         };
         let Some(send) = sends.table.named_by(peer, id).filter(waits) else {
             // It has crossed a withdrawal.
@@ -195,7 +195,7 @@ impl Channel<'_> {
         (send.receive, send.len, send.sent, send.cursor) = (receive, len, sent, Cursor::at(sent));
         let protocol = send.owner.protocol;
         send.node.get_or_insert_with(|| scheduler.add_bulk(peer, protocol, id));
-        if std::mem::replace(&mut send.stage, SendStage::Sending) == SendStage::Offered {
+        if std::mem::replace(&mut send.stage, SendStage::Sending) == SendStage::RtsSent {
             self.on_matched(peer, protocol);
         }
         Some(())
@@ -282,7 +282,7 @@ impl Channel<'_> {
             match (self.transfers.sends.table.named_by(peer, id).map(|send| send.stage), why) {
                 (None, _) => return,
                 (_, Rejection::Closing) => Interruption::Gone,
-                (Some(SendStage::Offered), Rejection::Withdrawn) => Interruption::Cancelled,
+                (Some(SendStage::RtsSent), Rejection::Withdrawn) => Interruption::Cancelled,
                 _ => Interruption::Aborted,
             };
         self.end_send(id, Err(interruption));
@@ -300,7 +300,7 @@ impl Channel<'_> {
                 return;
             }
             SendStage::Sending => self.control(peer, &Body::Abort { receive }.encode()),
-            SendStage::Offered | SendStage::Ending(_) => {}
+            SendStage::RtsSent | SendStage::Ending(_) => {}
         }
         self.end_send(id, Err(Interruption::Cancelled));
     }
@@ -319,7 +319,7 @@ impl Channel<'_> {
         send.node.take().into_iter().for_each(|node| scheduler.remove_bulk(peer, protocol, node));
         let is_whole = matches!(send.exposure, Exposure::Slot(slot, _) if self.peers.revoke(slot));
         let ending = SendStage::Ending(if is_whole { Ok(()) } else { result });
-        if std::mem::replace(&mut send.stage, ending) == SendStage::Offered {
+        if std::mem::replace(&mut send.stage, ending) == SendStage::RtsSent {
             self.on_matched(peer, protocol);
         }
         if self.release(id) {

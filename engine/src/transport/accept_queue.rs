@@ -12,7 +12,7 @@ use crate::names::Name;
 
 /// Checks on peers after which one that was expected and has not come is forgotten: a whole peer
 /// time-out.
-const PATIENCE: u32 = 9;
+const MAX_PENDING_CHECKS: u32 = 9;
 
 /// A name that is no rank, and that this process has not given out lately.
 pub(crate) fn fresh_name() -> Name {
@@ -51,7 +51,7 @@ impl AcceptQueue {
         self.refresh();
         self.expected.retain(|_, (_, checks)| {
             *checks += 1;
-            *checks < PATIENCE
+            *checks < MAX_PENDING_CHECKS
         });
     }
 }

@@ -11,7 +11,7 @@ use crate::transport::net::driver::Driver;
 use crate::wire::key::Key;
 
 /// A core's address on a fabric, or why it has none.
-pub(crate) type Offer = Result<TransportAddress, Arc<str>>;
+pub(crate) type AddressOrReason = Result<TransportAddress, Arc<str>>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct TransportAddress {
@@ -41,16 +41,16 @@ impl TransportAddress {
 pub(crate) struct WorkerAddress {
     pub host: Arc<str>,
     /// It has no CPU to itself.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
     /// The credit that it gives each new peer, for each protocol that has eager frames.
     pub first_window: u32,
     /// In the order of [`FabricKind::ALL`].
-    pub offers: [Offer; FabricKind::ALL.len()],
+    pub transport_addresses: [AddressOrReason; FabricKind::ALL.len()],
 }
 
 impl WorkerAddress {
-    pub fn on(&self, fabric: FabricKind) -> &Offer {
-        &self.offers[fabric as usize]
+    pub fn on(&self, fabric: FabricKind) -> &AddressOrReason {
+        &self.transport_addresses[fabric as usize]
     }
 
     /// The fabric of highest priority that two cores share, which is the same seen from either.
@@ -78,7 +78,7 @@ impl WorkerAddress {
         format!("there is no fabric in common ({})", reasons.join("; "))
     }
 
-    fn offered(&self) -> String {
+    fn fabric_names(&self) -> String {
         let open = FabricKind::ALL.into_iter().filter(|&fabric| self.on(fabric).is_ok());
         let names = open.map(FabricKind::name).collect::<Vec<_>>().join(", ");
         if names.is_empty() { "nothing".into() } else { names }
@@ -104,10 +104,10 @@ impl AddressVector {
     /// Most of what an address says, others say too, and that is kept once.
     pub fn new(mut workers: Vec<WorkerAddress>, key: Key) -> AddressVector {
         let (mut texts, mut reaches) = (HashSet::new(), HashSet::new());
-        for WorkerAddress { host, offers, .. } in &mut workers {
+        for WorkerAddress { host, transport_addresses, .. } in &mut workers {
             share(&mut texts, host);
-            for offer in offers {
-                match offer {
+            for address_or_reason in transport_addresses {
+                match address_or_reason {
                     Ok(address) => share(&mut reaches, &mut address.reach),
                     Err(reason) => share(&mut texts, reason),
                 }
@@ -154,7 +154,7 @@ impl AddressVector {
     pub fn why_none(&self, own: Rank, other: Rank) -> String {
         let reasons =
             FabricKind::ALL.map(|fabric| format!("{fabric}: {}", self.why_not(fabric, own, other)));
-        let (ours, theirs) = (self.worker(own).offered(), self.worker(other).offered());
+        let (ours, theirs) = (self.worker(own).fabric_names(), self.worker(other).fabric_names());
         format!(
             "no fabric in common: rank {own} offers {ours}, and rank {other} offers {theirs} ({})",
             reasons.join("; ")
@@ -166,24 +166,25 @@ impl AddressVector {
 mod tests {
     use super::*;
 
-    /// For each fabric, the place that a card reaches, or after `!` why it has no address.
-    fn directory(workers: &[[&str; 3]]) -> AddressVector {
-        let offer = |text: &str| match text.strip_prefix('!') {
+    /// For each fabric, the place that a worker address reaches, or after `!` why it has no
+    /// address.
+    fn address_vector(workers: &[[&str; 3]]) -> AddressVector {
+        let address_or_reason = |text: &str| match text.strip_prefix('!') {
             Some(reason) => Err(reason.into()),
             None => Ok(TransportAddress { reach: [text.into()].into(), bytes: Box::default() }),
         };
-        let card = |offers: &[&str; 3]| WorkerAddress {
+        let worker_address = |transport_addresses: &[&str; 3]| WorkerAddress {
             host: "host".into(),
-            is_crowded: false,
+            is_oversubscribed: false,
             first_window: 0,
-            offers: offers.map(offer),
+            transport_addresses: transport_addresses.map(address_or_reason),
         };
-        AddressVector::new(workers.iter().map(card).collect(), Key::new(b""))
+        AddressVector::new(workers.iter().map(worker_address).collect(), Key::new(b""))
     }
 
     #[test]
     fn both_ends_choose_the_best_fabric_that_they_share() {
-        let directory = directory(&[
+        let address_vector = address_vector(&[
             ["a", "ib", "ip"],
             ["a", "ib", "ip"],
             ["b", "ib", "ip"],
@@ -193,15 +194,15 @@ mod tests {
         let expected = [FabricKind::Shm, FabricKind::Verbs, FabricKind::Udp, FabricKind::Udp];
         for (rank, fabric) in (1..).map(Rank).zip(expected) {
             assert_eq!(
-                [directory.choose(Rank(0), rank), directory.choose(rank, Rank(0))],
+                [address_vector.choose(Rank(0), rank), address_vector.choose(rank, Rank(0))],
                 [Some(fabric); 2]
             );
         }
     }
 
     #[test]
-    fn fuzz_the_card_of_a_client_or_service() {
-        let workers = directory(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).workers;
+    fn fuzz_the_worker_address_of_a_client_or_service() {
+        let workers = address_vector(&[["a", "!none", "ip#1"], ["b", "ib", "ip#1"]]).workers;
         let samples = Vec::from_iter(workers.iter().map(crate::wire::encode));
         crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
             postcard::from_bytes(bytes).is_ok_and(|theirs: WorkerAddress| {
@@ -213,12 +214,12 @@ mod tests {
     }
 
     #[test]
-    fn with_none_in_common_every_offer_and_reason_is_given() {
-        let directory =
-            directory(&[["a", "!there is no RDMA device", "IPv4"], ["b", "ib", "IPv6"]]);
-        assert_eq!(directory.choose(Rank(0), Rank(1)), None);
+    fn with_none_in_common_every_fabric_and_reason_is_given() {
+        let address_vector =
+            address_vector(&[["a", "!there is no RDMA device", "IPv4"], ["b", "ib", "IPv6"]]);
+        assert_eq!(address_vector.choose(Rank(0), Rank(1)), None);
         assert_eq!(
-            directory.why_none(Rank(0), Rank(1)),
+            address_vector.why_none(Rank(0), Rank(1)),
             "no fabric in common: rank 0 offers shm, udp, and rank 1 offers shm, verbs, udp (shm: the \
              ranks differ in host, network namespace or user; verbs: on rank 0, there is no RDMA \
              device; udp: rank 0 reaches IPv4, but rank 1 IPv6)"

@@ -6,7 +6,7 @@
 /// So many sends between two polls make a burst.
 const LONG: u32 = 8;
 /// After so many bursts in a row, the next is expected. One short run ends that.
-const HABIT: u32 = 4;
+const STREAK: u32 = 4;
 
 #[derive(Default)]
 pub(super) struct Bursts {
@@ -20,10 +20,10 @@ impl Bursts {
     pub fn on_send(&mut self, is_first: bool) -> bool {
         if is_first {
             let was_long = std::mem::take(&mut self.sends) >= LONG;
-            self.in_a_row = if was_long { HABIT.min(self.in_a_row + 1) } else { 0 };
+            self.in_a_row = if was_long { STREAK.min(self.in_a_row + 1) } else { 0 };
         }
         self.sends = self.sends.saturating_add(1);
-        is_first && self.in_a_row < HABIT
+        is_first && self.in_a_row < STREAK
     }
 }
 

@@ -22,7 +22,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 
 pub(crate) use accept_queue::fresh_name;
-pub(crate) use address::{AddressVector, Offer, TransportAddress, WorkerAddress};
+pub(crate) use address::{AddressOrReason, AddressVector, TransportAddress, WorkerAddress};
 pub(crate) use bulk::{Capabilities, Reach};
 pub(crate) use clock::Clock;
 pub(crate) use job::Job;
@@ -56,7 +56,7 @@ impl Peers {
         self.clock.now()
     }
 
-    /// The peer with this rank. The first call makes contact, without waiting for it.
+    /// The peer with this rank. The first use makes contact, without waiting for it.
     #[inline]
     pub fn reach(&mut self, rank: Rank) -> Result<Peer> {
         self.try_reach(rank).ok_or_else(|| self.table.job.no_such_rank(rank))
@@ -78,8 +78,8 @@ impl Peers {
         let (name, fabric) = (contact.name, contact.fabric);
         let (peer, table) = (self.table.add(contact), &mut self.table);
         match (fabric, &mut self.shm, net_of(&mut self.nets, table, peer)) {
-            (Some(FabricKind::Shm), Some(shm), _) => shm.offer(peer, None, table),
-            (.., Some(net)) => net.dial(peer, table),
+            (Some(FabricKind::Shm), Some(shm), _) => shm.open_ring(peer, None, table),
+            (.., Some(net)) => net.start_connect(peer, table),
             _ => {
                 let why = |rank| {
                     Departed::Unreachable(table.job.addresses.why_none(table.job.own, rank).into())
@@ -91,7 +91,7 @@ impl Peers {
     }
 
     /// Makes contact with up to `most` ranks that there has been none with.
-    pub fn contact_strangers(&mut self, mut most: usize) {
+    pub fn connect_remaining(&mut self, mut most: usize) {
         let (own, size) = (self.table.job.own.0, self.table.job.size());
         for rank in (own..size).chain(0..own).map(Rank) {
             if most > 0
@@ -207,15 +207,15 @@ impl Transport {
     }
 
     /// Ends the connection to an external peer.
-    pub fn dismiss(&mut self, peer: Peer) {
+    pub fn disconnect_peer(&mut self, peer: Peer) {
         let Peers { table, shm, nets, .. } = &mut self.peers;
         match (net_of(nets, table, peer), shm) {
             _ if table.member(peer).is_some() => {}
             (Some(net), _) => {
-                net.dismiss(peer);
+                net.disconnect_peer(peer);
                 table.depart(peer, Departed::Left, true);
             }
-            (None, Some(shm)) => shm.dismiss(peer, table),
+            (None, Some(shm)) => shm.disconnect_peer(peer, table),
             (None, None) => {}
         }
     }
@@ -227,7 +227,7 @@ impl Transport {
         let Peers { table, shm, nets, .. } = &mut self.peers;
         match (table.route(peer), shm, net_of(nets, table, peer)) {
             (Route::Shm, Some(shm), _) => shm.expel(peer, REASON),
-            (.., Some(net)) => net.sever(peer, Departed::Lost(REASON.into()), table),
+            (.., Some(net)) => net.abort_connection(peer, Departed::Lost(REASON.into()), table),
             _ => {}
         }
     }
@@ -258,7 +258,7 @@ impl Transport {
         });
     }
 
-    /// Descriptors that become readable when a poll should attend to rare events.
+    /// Descriptors that become readable when a poll should handle rare events.
     pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let nets = self.nets.iter().filter_map(|net| net.driver().events());
         self.shm.as_ref().map(Shm::events).into_iter().chain(nets)
@@ -286,9 +286,9 @@ impl Transport {
         self.shm.iter().for_each(|shm| shm.receive_rings.disarm());
     }
 
-    /// Whether something has to be tried again that no descriptor will announce.
+    /// Whether something has to be tried again that no descriptor will signal.
     pub fn is_held_up(&self) -> bool {
-        self.shm.as_ref().is_some_and(Shm::needs_attention)
+        self.shm.as_ref().is_some_and(Shm::has_pending_events)
             || self.nets.iter().any(|net| net.has_due() || net.driver().is_held_up())
     }
 
@@ -298,8 +298,8 @@ impl Transport {
     }
 
     /// Notes, for [`Transport::check_on_awaited`], that something waits for `peer`.
-    pub fn await_news(&mut self, peer: Peer) {
-        self.net(peer).into_iter().for_each(|net| net.await_news(peer));
+    pub fn mark_awaited(&mut self, peer: Peer) {
+        self.net(peer).into_iter().for_each(|net| net.mark_awaited(peer));
     }
 
     /// Makes sure that the death of an awaited peer, or of any, comes to light. On shared memory
@@ -309,7 +309,7 @@ impl Transport {
         table.accept_queue.check();
         for net in nets {
             // An external peer that has died holds memory here, whether it is awaited or not.
-            table.externals().for_each(|peer| net.await_news(peer));
+            table.externals().for_each(|peer| net.mark_awaited(peer));
             net.check_on_awaited(everyone);
         }
     }
@@ -332,7 +332,7 @@ impl Transport {
         self.nets.iter().all(Net::is_closed)
     }
 
-    /// Whether a peer that has not acknowledged the close was heard since the last call.
+    /// Whether a peer that has not acknowledged the close was heard since this last ran.
     pub fn take_missed_close(&mut self) -> bool {
         self.nets.iter_mut().fold(false, |any, net| any | net.take_missed_close())
     }

@@ -12,11 +12,12 @@ use crate::time::Time;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Flow {
     More,
-    /// A blocking call is done. Later records stay where they are, and are not copied aside.
+    /// A blocking operation is done. Later records stay where they are, and are not copied aside.
     Enough,
 }
 
-/// What a look at a ring, a completion queue and a socket costs, in the unit of a caller's patience.
+/// What a look at a ring, a completion queue and a socket costs, in the unit of a caller's spin
+/// budget.
 const RING: u32 = 1;
 const QUEUE: u32 = 4;
 const SOCKET: u32 = 32;
@@ -25,18 +26,18 @@ const CLOCK_EVERY: u32 = 16;
 
 impl Transport {
     /// Passes on a batch of records from each ring and each network, runs the timers, and returns
-    /// how much there was to do. `attend` says that one of [`Transport::events`] is readable.
+    /// how much there was to do. `handle_events` says that one of [`Transport::events`] is readable.
     #[inline]
     pub fn poll(
         &mut self,
         now: Time,
-        attend: bool,
+        has_events: bool,
         deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
         let (peers, mut work) = (&mut self.peers, 0);
         peers.on_poll();
-        if peers.shm.as_ref().is_some_and(|shm| attend || shm.needs_attention()) {
-            peers.attend_to_shm(deliver);
+        if peers.shm.as_ref().is_some_and(|shm| has_events || shm.has_pending_events()) {
+            peers.handle_shm_events(deliver);
         }
         for ring in 0..peers.shm.as_mut().map_or(0, |shm| shm.receive_rings.begin_poll()) {
             for _ in 0..BATCH {
@@ -52,7 +53,7 @@ impl Transport {
             }
         }
         for net in 0..peers.nets.len() {
-            work += peers.poll_net(net, now, attend, deliver);
+            work += peers.poll_net(net, now, has_events, deliver);
         }
         work
     }
@@ -60,12 +61,12 @@ impl Transport {
     /// Waits for the next record from `from`, or from anyone, and offers it to `take`. The record
     /// stays for the next poll unless `take` returns something.
     ///
-    /// After each look that found nothing, `is_patient` is told its cost and says whether to go on.
+    /// After each look that found nothing, `keep_polling` is told its cost and says whether to go on.
     #[inline(always)]
     pub fn poll_one<T>(
         &mut self,
         from: Option<Peer>,
-        mut is_patient: impl FnMut(u32) -> bool,
+        mut keep_polling: impl FnMut(u32) -> bool,
         take: impl FnOnce(&mut Peers, Peer, &[u8]) -> Option<T>,
     ) -> Option<T> {
         let peers = &mut self.peers;
@@ -75,10 +76,10 @@ impl Transport {
         match from.map(|peer| (peer, peers.table.route(peer))) {
             Some((peer, Route::Shm)) => {
                 let ring =
-                    peers.shm.as_mut()?.receive_rings.await_record(peer, || is_patient(RING))?;
+                    peers.shm.as_mut()?.receive_rings.await_record(peer, || keep_polling(RING))?;
                 peers.read_ring(ring, take)?
             }
-            _ => match peers.await_record(from, &mut is_patient)? {
+            _ => match peers.await_record(from, &mut keep_polling)? {
                 Source::Ring(ring) => peers.read_ring(ring, take)?,
                 Source::Net(net, record) => {
                     // SAFETY: `take` cannot poll the network or ask it for another record.
@@ -119,16 +120,16 @@ impl Peers {
 
     /// Sees to rare events, and passes on what peers that have gone left in their rings.
     #[cold]
-    fn attend_to_shm(&mut self, deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow) {
+    fn handle_shm_events(&mut self, deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow) {
         let Some(shm) = &mut self.shm else { return };
-        for parting in shm.attend(&mut self.table) {
-            let Some(mut parting) =
-                self.shm.as_mut().and_then(|shm| shm.begin_parting(parting, &self.table))
+        for disconnecting in shm.handle_events(&mut self.table) {
+            let Some(mut disconnecting) =
+                self.shm.as_mut().and_then(|shm| shm.begin_disconnect(disconnecting, &self.table))
             else {
                 continue;
             };
-            parting.drain(|peer, record| _ = deliver(self, peer, record));
-            self.shm.iter_mut().for_each(|shm| shm.end_parting(&parting, &mut self.table));
+            disconnecting.drain(|peer, record| _ = deliver(self, peer, record));
+            self.shm.iter_mut().for_each(|shm| shm.end_disconnect(&disconnecting, &mut self.table));
         }
     }
 
@@ -137,11 +138,11 @@ impl Peers {
         &mut self,
         at: usize,
         now: Time,
-        attend: bool,
+        has_events: bool,
         deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
-        if attend {
-            self.nets[at].attend();
+        if has_events {
+            self.nets[at].handle_events();
         }
         let work = self.nets[at].poll(now);
         if work > 0 {
@@ -166,7 +167,7 @@ impl Peers {
     fn await_record(
         &mut self,
         from: Option<Peer>,
-        is_patient: &mut impl FnMut(u32) -> bool,
+        keep_polling: &mut impl FnMut(u32) -> bool,
     ) -> Option<Source> {
         let Peers { table, shm, nets, clock, .. } = self;
         let (mut rings, only) = match from.map(|peer| table.route(peer)) {
@@ -207,7 +208,7 @@ impl Peers {
                 }
                 table.departures.is_empty().then_some(())?;
             }
-            is_patient(cost).then_some(())?;
+            keep_polling(cost).then_some(())?;
             looks += 1;
         }
     }

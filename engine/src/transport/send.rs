@@ -11,7 +11,7 @@ use crate::wire::frame::{Head, Outgoing};
 /// When a frame should leave. Inside a batch scope, every frame is packed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Urgency {
-    /// Before the call returns, with all that is packed ahead of it.
+    /// Before the operation returns, with all that is packed ahead of it.
     Now,
     /// As a non-blocking send does. On verbs that is at once. Elsewhere the first after a poll
     /// leaves at once, and later ones when they fill a batch or at the next flush.
@@ -64,13 +64,13 @@ impl Peers {
     fn send_on_net(&mut self, peer: Peer, frame: &Outgoing<'_>, urgency: Urgency) -> bool {
         let Peers { table, nets, clock, packing, .. } = self;
         let Some(net) = net_of(nets, table, peer) else { return false };
-        let is_packed_by_habit = urgency == Urgency::Soon && net.properties.sends_by_the_kernel;
+        let may_pack_burst = urgency == Urgency::Soon && net.properties.sends_by_the_kernel;
         let at_once = match urgency {
             _ if packing.scopes > 0 => false,
-            _ if is_packed_by_habit => packing.bursts.on_send(!packing.is_pending),
+            _ if may_pack_burst => packing.bursts.on_send(!packing.is_pending),
             _ => urgency != Urgency::Later,
         };
-        packing.is_pending |= is_packed_by_habit;
+        packing.is_pending |= may_pack_burst;
         if at_once && net.send_at_once(peer, frame, clock) {
             packing.needs_poll |= net.is_overdue();
             return true;

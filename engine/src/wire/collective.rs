@@ -1,8 +1,8 @@
 //! The frames of collectives. The head's `context` is the collective's number in its group.
 //!
-//! A transfer begins with an [`Opening`]. Its `word` is the digest, above the call in short form.
-//! Its body has the group's id unless that is the job's, the call unless it has a short form, and
-//! then the payload or an RTS. So a barrier of the whole job is a bare head.
+//! A transfer begins with an [`Opening`]. Its `word` is the digest, above the arguments in short
+//! form. Its body has the group's id unless that is the job's, the arguments unless they have a
+//! short form, and then the payload or an RTS. So a barrier of the whole job is a bare head.
 //!
 //! A [`Notice`] has the group's id as its `word`, and its body is in postcard form.
 
@@ -16,21 +16,21 @@ pub(crate) const MAX_NOTICE: usize = 128;
 
 /// An opening's kind is the first of collectives, plus these.
 const HAS_GROUP: u8 = 1;
-const HAS_CALL: u8 = 2;
+const HAS_ARGS: u8 = 2;
 const IS_RTS: u8 = 4;
 const NOTICE: u8 = COLLECTIVE + 8;
 
-/// Which call of which group a frame belongs to.
+/// Which collective of which group a frame belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stamp {
     pub group: u64,
-    /// The low bits of the number of calls before it.
+    /// The low bits of the number of collectives before it.
     pub seq: u32,
 }
 
-/// The arguments that every rank must give alike. `collective::call` says what the numbers mean.
+/// The arguments that every rank must give alike. `collective::args` says what the numbers mean.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Call {
+pub(crate) struct CollectiveArgs {
     pub count: u64,
     pub shape: u64,
     pub width: u16,
@@ -53,19 +53,19 @@ pub(crate) enum Cause {
         rank: u32,
         why: Why,
     },
-    Calls {
+    Args {
         seq: u64,
         ranks: [u32; 2],
-        calls: [Call; 2],
+        args: [CollectiveArgs; 2],
     },
-    /// One call, in which the first rank sends other than the second expects.
+    /// One collective, in which the first rank sends other than the second expects.
     Lengths {
         seq: u64,
         ranks: [u32; 2],
-        call: Call,
+        args: CollectiveArgs,
         bytes: [u64; 2],
     },
-    /// They differ in some call before this one.
+    /// They differ in some collective before this one.
     Past {
         seq: u64,
         ranks: [u32; 2],
@@ -101,11 +101,12 @@ pub(crate) enum Vote {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Notice {
-    /// The sender has stalled in this call, waiting for the receiver.
-    Query(Call),
-    /// The answer of one that has dropped the group, and will send nothing more for that call.
+    /// The sender has stalled in this collective, waiting for the receiver.
+    Query(CollectiveArgs),
+    /// The answer of one that has dropped the group, and will send nothing more for that
+    /// collective.
     Unknown,
-    /// Calls from this one on fail.
+    /// Collectives from this one on fail.
     Revoke {
         from: u64,
         cause: Cause,
@@ -116,10 +117,10 @@ pub(crate) enum Notice {
     },
 }
 
-/// A call as frames carry it.
+/// A collective's arguments as frames carry them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct PackedCall {
-    pub call: Call,
+pub(crate) struct PackedArgs {
+    pub full: CollectiveArgs,
     /// 0 if it has no short form.
     short: u32,
 }
@@ -127,18 +128,21 @@ pub(crate) struct PackedCall {
 /// The bits of the short form, from the lowest: count, kind, scalar, operation and width.
 const SHORT: [u32; 5] = [12, 4, 5, 4, 7];
 
-impl From<Call> for PackedCall {
-    fn from(call: Call) -> PackedCall {
-        let [.., kind, scalar, op, _] = call.shape.to_le_bytes().map(u32::from);
-        let fields = [call.count as u32, kind, scalar, op, call.width.into()];
+impl From<CollectiveArgs> for PackedArgs {
+    fn from(args: CollectiveArgs) -> PackedArgs {
+        let [.., kind, scalar, op, _] = args.shape.to_le_bytes().map(u32::from);
+        let fields = [args.count as u32, kind, scalar, op, args.width.into()];
         let pack = |short, (field, bits): (u32, u32)| short << bits | field & ((1 << bits) - 1);
         let short = fields.into_iter().zip(SHORT).rev().fold(0, pack);
-        PackedCall { call, short: if Call::from_short(short) == call { short } else { 0 } }
+        PackedArgs {
+            full: args,
+            short: if CollectiveArgs::from_short(short) == args { short } else { 0 },
+        }
     }
 }
 
-impl Call {
-    fn from_short(mut short: u32) -> Call {
+impl CollectiveArgs {
+    fn from_short(mut short: u32) -> CollectiveArgs {
         let [count, kind, scalar, op, width] = SHORT.map(|bits| {
             let field = short & ((1 << bits) - 1);
             short >>= bits;
@@ -147,15 +151,20 @@ impl Call {
         // All ones stands for no operation, in both forms.
         let shape =
             [0, 0, 0, 0, kind as u8, scalar as u8, if op == 15 { 0xff } else { op as u8 }, 0];
-        Call { count: count.into(), shape: u64::from_le_bytes(shape), width: width as u16, name: 0 }
+        CollectiveArgs {
+            count: count.into(),
+            shape: u64::from_le_bytes(shape),
+            width: width as u16,
+            name: 0,
+        }
     }
 }
 
 /// What a sender says of itself, for the receiver to compare with its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Signature {
-    pub call: Call,
-    /// A hash of the group's earlier calls.
+    pub args: CollectiveArgs,
+    /// A hash of the group's earlier collectives.
     pub digest: u32,
 }
 
@@ -179,22 +188,25 @@ impl Opening<'_> {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Envelope {
     pub stamp: Stamp,
-    pub call: PackedCall,
+    pub args: PackedArgs,
     pub digest: u32,
 }
 
 impl Envelope {
     #[inline(always)]
     fn encode<'a>(&self, kind: u8, payload: &'a [u8]) -> Outgoing<'a> {
-        let Envelope { stamp: Stamp { group, seq }, call: PackedCall { call, short }, digest } =
-            *self;
+        let Envelope {
+            stamp: Stamp { group, seq },
+            args: PackedArgs { full: args, short },
+            digest,
+        } = *self;
         let word = u64::from(short) | u64::from(digest) << 32;
         let all =
-            [group, call.count, call.shape, u64::from(call.width) | u64::from(call.name) << 16];
+            [group, args.count, args.shape, u64::from(args.width) | u64::from(args.name) << 16];
         match (group, short) {
             (0, 1..) => Outgoing::new(kind, seq, word, &[], payload),
             (_, 1..) => Outgoing::new(kind | HAS_GROUP, seq, word, &all[..1], payload),
-            (_, 0) => Outgoing::new(kind | HAS_GROUP | HAS_CALL, seq, word, &all, payload),
+            (_, 0) => Outgoing::new(kind | HAS_GROUP | HAS_ARGS, seq, word, &all, payload),
         }
     }
 
@@ -243,11 +255,11 @@ impl<'a> Body<'a> {
         if kind & HAS_GROUP != 0 {
             ([stamp.group], body) = words(body)?;
         }
-        let mut call = Call::from_short(head.word() as u32);
-        if kind & HAS_CALL != 0 {
+        let mut args = CollectiveArgs::from_short(head.word() as u32);
+        if kind & HAS_ARGS != 0 {
             let last;
-            ([call.count, call.shape, last], body) = words(body)?;
-            (call.width, call.name) = (last as u16, (last >> 16) as u16);
+            ([args.count, args.shape, last], body) = words(body)?;
+            (args.width, args.name) = (last as u16, (last >> 16) as u16);
         }
         let opening = match kind & IS_RTS {
             0 => Opening::Eager(Some(body).filter(|bytes| bytes.len() <= EAGER_MAX)?),
@@ -255,7 +267,7 @@ impl<'a> Body<'a> {
         };
         Some((
             stamp,
-            Body::Opening(Signature { call, digest: (head.word() >> 32) as u32 }, opening),
+            Body::Opening(Signature { args, digest: (head.word() >> 32) as u32 }, opening),
         ))
     }
 }
@@ -274,13 +286,13 @@ mod tests {
 
     #[test]
     fn each_form_reads_back_and_passes_for_no_other() {
-        let usual = Call { count: 1, shape: 0x00ff_0903 << 32, width: 8, name: 0 };
-        let rooted = Call { shape: usual.shape | 5, ..usual };
-        for (group, call, prefix) in [(0, usual, 0), (STAMP.group, usual, 8), (0, rooted, 32)] {
+        let usual = CollectiveArgs { count: 1, shape: 0x00ff_0903 << 32, width: 8, name: 0 };
+        let rooted = CollectiveArgs { shape: usual.shape | 5, ..usual };
+        for (group, args, prefix) in [(0, usual, 0), (STAMP.group, usual, 8), (0, rooted, 32)] {
             let stamp = Stamp { group, ..STAMP };
-            let envelope = Envelope { stamp, call: call.into(), digest: 4 };
+            let envelope = Envelope { stamp, args: args.into(), digest: 4 };
             let opening =
-                |opening| Some((stamp, Body::Opening(Signature { call, digest: 4 }, opening)));
+                |opening| Some((stamp, Body::Opening(Signature { args, digest: 4 }, opening)));
             let record = envelope.eager(&[9]).to_vec();
             assert_eq!(record.len(), HEAD + prefix + 1);
             assert_eq!(parse(&record), opening(Opening::Eager(&[9])));
@@ -300,11 +312,12 @@ mod tests {
 
     #[test]
     fn the_longest_notices_read_back() {
-        let call = Call { count: u64::MAX, shape: u64::MAX, width: u16::MAX, name: u16::MAX };
+        let args =
+            CollectiveArgs { count: u64::MAX, shape: u64::MAX, width: u16::MAX, name: u16::MAX };
         let (seq, ranks) = (u64::MAX, [u32::MAX; 2]);
         for cause in [
-            Cause::Calls { seq, ranks, calls: [call; 2] },
-            Cause::Lengths { seq, ranks, call, bytes: [u64::MAX; 2] },
+            Cause::Args { seq, ranks, args: [args; 2] },
+            Cause::Lengths { seq, ranks, args, bytes: [u64::MAX; 2] },
         ] {
             let notice = Notice::Revoke { from: u64::MAX, cause };
             let record = STAMP.notice(&notice, &mut [0; MAX_NOTICE]).to_vec();

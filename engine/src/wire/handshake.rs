@@ -16,7 +16,7 @@ use super::key::Key;
 use crate::names::{FabricKind, Name};
 
 const HELLO: u8 = 1;
-const WELCOME: u8 = 2;
+const HELLO_ACK: u8 = 2;
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
@@ -30,27 +30,27 @@ struct Prefix {
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
-struct Terms {
+struct Parameters {
     link_id: U64,
     max_datagram: U32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handshake {
-    /// A hello asks for an answer; a welcome is one.
+    /// A hello asks for an answer; a hello-ack is one.
     pub is_hello: bool,
     pub fabric: FabricKind,
     pub from: Name,
     pub to: Name,
-    /// What datagrams to the greeter must carry. Zero on shared memory.
+    /// What datagrams to the sender must carry. Zero on shared memory.
     pub link_id: u64,
-    /// The longest datagram that the greeter's port carries. Zero on shared memory.
+    /// The longest datagram that the sender's port carries. Zero on shared memory.
     pub max_datagram: u32,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
-    /// Not from this job, not for this rank, or not a greeting.
+    /// Not from this job, not for this rank, or not a handshake.
     Foreign,
     Version {
         from: Name,
@@ -69,27 +69,28 @@ fn fabric_id(fabric: FabricKind) -> u8 {
 
 impl Handshake {
     pub fn is_one(datagram: &[u8]) -> bool {
-        matches!(datagram.first(), Some(&(HELLO | WELCOME)))
+        matches!(datagram.first(), Some(&(HELLO | HELLO_ACK)))
     }
 
-    /// Who a greeting claims to be from, which decides the key to open it with.
+    /// Who a handshake claims to be from, which decides the key to open it with.
     pub fn sender(sealed: &[u8]) -> Option<Name> {
         Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Name(prefix.from.get()))
     }
 
     pub fn seal(&self, key: &Key) -> Vec<u8> {
         let prefix = Prefix {
-            kind: if self.is_hello { HELLO } else { WELCOME },
+            kind: if self.is_hello { HELLO } else { HELLO_ACK },
             fabric: fabric_id(self.fabric),
             version: VERSION.into(),
             from: self.from.0.into(),
             to: self.to.0.into(),
         };
-        let terms = Terms { link_id: self.link_id.into(), max_datagram: self.max_datagram.into() };
-        key.seal(&[prefix.as_bytes(), terms.as_bytes()].concat())
+        let parameters =
+            Parameters { link_id: self.link_id.into(), max_datagram: self.max_datagram.into() };
+        key.seal(&[prefix.as_bytes(), parameters.as_bytes()].concat())
     }
 
-    /// Reads a greeting that arrived for rank `to` on `fabric`.
+    /// Reads a handshake that arrived for rank `to` on `fabric`.
     pub fn open(sealed: &[u8], key: &Key, fabric: FabricKind, to: Name) -> Result<Self, Refusal> {
         let bytes = key.open(sealed).filter(|bytes| Self::is_one(bytes)).ok_or(Refusal::Foreign)?;
         let (prefix, rest) = Prefix::ref_from_prefix(bytes).map_err(|_| Refusal::Foreign)?;
@@ -100,8 +101,8 @@ impl Handshake {
         if prefix.version != VERSION {
             return Err(Refusal::Version { from, version: prefix.version.get() });
         }
-        let terms = Terms::ref_from_bytes(rest).map_err(|_| Refusal::Foreign)?;
-        let (link_id, max_datagram) = (terms.link_id.get(), terms.max_datagram.get());
+        let parameters = Parameters::ref_from_bytes(rest).map_err(|_| Refusal::Foreign)?;
+        let (link_id, max_datagram) = (parameters.link_id.get(), parameters.max_datagram.get());
         Ok(Handshake { is_hello: prefix.kind == HELLO, fabric, from, to, link_id, max_datagram })
     }
 }
@@ -145,7 +146,7 @@ mod tests {
     }
 
     #[test]
-    fn a_longer_greeting_of_a_later_version_is_recognised() {
+    fn a_longer_handshake_of_a_later_version_is_recognised() {
         let key = Key::new(b"job");
         let mut later = SAMPLE.seal(&key);
         later[2] = 9;
@@ -153,7 +154,7 @@ mod tests {
     }
 
     #[test]
-    fn fuzz_greetings_with_and_without_the_key() {
+    fn fuzz_handshakes_with_and_without_the_key() {
         let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Name(0));
         let hello =
             Handshake { is_hello: true, fabric, from: Name(1), to, link_id: 1, max_datagram: 1024 };

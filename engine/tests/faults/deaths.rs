@@ -99,7 +99,7 @@ fn what_depends_on_a_dead_rank_fails_by_its_name_and_the_rest_go_on(fabric: &str
     let mut random = fastrand::Rng::with_seed(1);
     for (at, activity) in ["send", "receive", "rendezvous", "call", "collective"].iter().enumerate()
     {
-        // To a network, a stopped process is a silent host. A neighbour is known to be alive.
+        // To a network, a stopped process is a silent host. A local peer is known to be alive.
         let signals = match fabric {
             "shm" => &[Signal::KILL][..],
             _ if crate::is_full() => &[Signal::KILL, Signal::STOP],

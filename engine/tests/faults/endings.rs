@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use spinwire::{Rank, Tag};
 
-use crate::job::{Job, PATIENCE, as_rank, say_ready};
+use crate::job::{Job, TIME_LIMIT, as_rank, say_ready};
 use crate::traffic::{mix, pattern};
 
 crate::on! { [udp, xdp, verbs]: short_jobs_end_with_every_message_whatever_is_lost }
@@ -63,7 +63,7 @@ fn killed_jobs_leave_nothing_and_another_job_never_notices(fabric: &str) {
     bystander.finish();
     let began = Instant::now();
     while let Some(left) = leftovers(fabric).into_iter().find(|left| !before.contains(left)) {
-        assert!(began.elapsed() < PATIENCE, "this is left: {left}");
+        assert!(began.elapsed() < TIME_LIMIT, "this is left: {left}");
         std::thread::sleep(Duration::from_millis(50));
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use spinwire::{Config, Core, Result};
 
 /// Whatever takes longer hangs.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// In a rank's process, runs `program` with the job's `PART` and exits. In the test's, does nothing.
 pub fn as_rank(program: impl FnOnce(&mut Core, &str) -> Result<()>) {
@@ -119,7 +119,7 @@ impl Job {
     #[track_caller]
     pub fn await_ready(&mut self) {
         for _ in 0..self.size {
-            assert!(self.ready.1.recv_timeout(PATIENCE).is_ok(), "not ready: {}", self.log());
+            assert!(self.ready.1.recv_timeout(TIME_LIMIT).is_ok(), "not ready: {}", self.log());
         }
     }
 
@@ -129,11 +129,11 @@ impl Job {
 
     /// Waits for the first `ranks` to succeed, and returns what the job has logged.
     #[track_caller]
-    pub fn finish_within(mut self, ranks: usize, patience: Duration) -> String {
+    pub fn finish_within(mut self, ranks: usize, limit: Duration) -> String {
         let start = Instant::now();
         for rank in 0..ranks {
             while self.ranks[rank].try_wait().unwrap().is_none() {
-                assert!(start.elapsed() < patience, "rank {rank} hangs: {}", self.log());
+                assert!(start.elapsed() < limit, "rank {rank} hangs: {}", self.log());
                 std::thread::sleep(Duration::from_millis(5));
             }
             let status = self.ranks[rank].wait().unwrap();
@@ -145,7 +145,7 @@ impl Job {
     #[track_caller]
     pub fn finish(self) -> String {
         let ranks = self.size;
-        self.finish_within(ranks, PATIENCE)
+        self.finish_within(ranks, TIME_LIMIT)
     }
 
     fn log(&mut self) -> String {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use spinwire::{Core, Error, Rank, Result, Tag};
 
-use crate::job::{Job, PATIENCE, as_rank, report, resident};
+use crate::job::{Job, TIME_LIMIT, as_rank, report, resident};
 
 crate::on! { [shm, udp, xdp, verbs]: a_flood_is_held_back_in_bounded_memory_and_troubles_nobody }
 
@@ -70,6 +70,6 @@ fn a_flood_is_held_back_in_bounded_memory_and_troubles_nobody(fabric: &str) {
         Ok(())
     });
     let log =
-        Job::new(fabric, 3, "").start().finish_within(3, PATIENCE * (1 + count as u32 / 500_000));
+        Job::new(fabric, 3, "").start().finish_within(3, TIME_LIMIT * (1 + count as u32 / 500_000));
     log.lines().filter(|line| line.contains("flood:")).for_each(|line| println!("{fabric} {line}"));
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use spinwire::{Counter, Rank};
 
-use crate::job::{Job, PATIENCE, as_rank, resident};
+use crate::job::{Job, TIME_LIMIT, as_rank, resident};
 use crate::traffic::{mix, pattern};
 
 crate::on! { [udp, xdp]: noise_at_a_live_port_is_counted_and_dropped }
@@ -67,7 +67,7 @@ fn nonsense_at_the_root_neither_stops_the_job_nor_floods_its_log() {
     let (mut job, start) = (Job::new("shm", 2, "").with("ROOT", root), Instant::now());
     job.start_one("ulimit -n 50");
     while TcpStream::connect(root).is_err() {
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIME_LIMIT);
         std::thread::sleep(Duration::from_millis(5));
     }
     let (mut random, mut silent) = (fastrand::Rng::with_seed(1), Vec::new());

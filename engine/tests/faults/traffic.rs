@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use spinwire::rpc::{Bytes, Call, Procedure};
 use spinwire::{Buffer, Core, Op, Rank, Result, Tag, Tags};
 
-use crate::job::{Job, PATIENCE, as_rank, report, resident};
+use crate::job::{Job, TIME_LIMIT, as_rank, report, resident};
 
 crate::on! { [shm, udp, xdp, verbs]: a_soak_keeps_every_byte_and_does_not_grow }
 
@@ -85,6 +85,6 @@ fn a_soak_keeps_every_byte_and_does_not_grow(fabric: &str) {
         core.barrier()
     });
     let job = Job::new(fabric, 3, "").with("FAULTS", "loss=1%,duplicate=1%,reorder=1%");
-    let log = job.start().finish_within(3, length + PATIENCE);
+    let log = job.start().finish_within(3, length + TIME_LIMIT);
     log.lines().filter(|line| line.contains("soak")).for_each(|line| println!("{fabric} {line}"));
 }

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 /// A line is passed on unfinished once it is this old, since it may be a prompt, or this long.
-const PATIENCE: Duration = Duration::from_millis(200);
+const MAX_HOLD: Duration = Duration::from_millis(200);
 const LONGEST_LINE: usize = 1 << 20;
 const PIECE: usize = 64 << 10;
 
@@ -88,7 +88,7 @@ fn forward(mut sources: Vec<Source>, stop: &PipeReader, mut to: impl Write) -> i
             sources.iter().map(|source| PollFd::new(&source.pipe, PollFlags::IN)).collect();
         set.push(PollFd::new(stop, PollFlags::IN));
         let holds = sources.iter().any(|source| !source.held.is_empty());
-        let timeout = Timespec::try_from(PATIENCE / 2).ok().filter(|_| holds);
+        let timeout = Timespec::try_from(MAX_HOLD / 2).ok().filter(|_| holds);
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut set, timeout.as_ref()))?;
         let mut ready: Vec<_> = set.iter().map(|entry| !entry.revents().is_empty()).collect();
         if ready.pop() == Some(true) {
@@ -98,7 +98,7 @@ fn forward(mut sources: Vec<Source>, stop: &PipeReader, mut to: impl Write) -> i
             if is_ready {
                 source.read(PIECE);
             }
-            let is_stale = !is_ready && source.held_since.elapsed() >= PATIENCE;
+            let is_stale = !is_ready && source.held_since.elapsed() >= MAX_HOLD;
             source.pass_on(&mut to, is_stale || !source.is_open)?;
         }
         sources.retain(|source| source.is_open);

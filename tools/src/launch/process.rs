@@ -89,7 +89,7 @@ impl fmt::Display for Process {
     }
 }
 
-/// The launcher holds two pipes for each process, and a core two descriptors for each neighbour.
+/// The launcher holds two pipes for each process, and a core two descriptors for each local peer.
 pub fn raise_file_limit() {
     /// Some programs walk over every possible descriptor.
     const ENOUGH: u64 = 65_536;

@@ -15,7 +15,7 @@ pub(super) struct Limits {
     pub cpu_quota: Option<f64>,
     pub udp_buffer_bytes: Option<usize>,
     pub free_huge_pages: Option<usize>,
-    /// Why neighbours cannot copy from each other through the kernel.
+    /// Why local peers cannot copy from each other through the kernel.
     pub single_copy_obstacle: Option<String>,
 }
 

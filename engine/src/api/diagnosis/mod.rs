@@ -117,7 +117,7 @@ impl Diagnosis {
         let demand = survey.demand(config);
         let places =
             place(&survey.machine, &[&demand], 0, shared_subnet([("", &demand)]).as_deref());
-        let core = |place: crate::topology::Place| CoreRow {
+        let core = |place: crate::topology::CorePlacement| CoreRow {
             cpu: place.cpu.filter(|_| config.pin),
             numa_node: place.node.filter(|_| config.pin),
             device: place.port.as_ref().map(|port| port.device.clone()),
@@ -168,8 +168,8 @@ fn fabric_row(
 ) -> FabricRow {
     let is_allowed =
         |interface: &Interface| interface.is_up && settings.devices.allows(&[&interface.name]);
-    let verdict = match kind {
-        FabricKind::Xdp => xdp_verdict(settings, interfaces, is_allowed),
+    let status = match kind {
+        FabricKind::Xdp => xdp_status(settings, interfaces, is_allowed),
         _ if !settings.fabrics.allows(&[kind.name()]) => Err(format!("{FABRIC} leaves it out")),
         FabricKind::Shm => Ok("for ranks on this host"),
         FabricKind::Verbs if survey.ports.iter().all(|port| port.problem.is_some()) => {
@@ -190,12 +190,12 @@ fn fabric_row(
     FabricRow {
         name: kind.name(),
         priority: kind.priority(),
-        usable: verdict.is_ok(),
-        reason: verdict.map_or_else(|why| why, Into::into),
+        usable: status.is_ok(),
+        reason: status.map_or_else(|why| why, Into::into),
     }
 }
 
-fn xdp_verdict(
+fn xdp_status(
     settings: &Parsed,
     interfaces: Option<&[Interface]>,
     is_allowed: impl Fn(&Interface) -> bool,

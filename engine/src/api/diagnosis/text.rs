@@ -15,11 +15,11 @@ impl fmt::Display for Diagnosis {
             ranges(&self.allowed_cpus)
         )?;
         let fabrics = self.fabrics.iter().map(|fabric| {
-            let verdict = if fabric.usable { "yes" } else { "no" };
+            let status = if fabric.usable { "yes" } else { "no" };
             vec![
                 fabric.name.into(),
                 format!("priority {}", fabric.priority),
-                format!("{verdict}: {}", fabric.reason),
+                format!("{status}: {}", fabric.reason),
             ]
         });
         section(f, "Fabrics", fabrics)?;

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::Credentials;
-use super::session::{self, Claim, MAX_OPENING, Session, Verdict};
+use super::session::{self, Claim, JoinResult, MAX_OPENING, Session};
 use super::socket::Stream;
 use crate::config::RootAddress;
 
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);
-const MAX_VERDICT: usize = 1 << 30;
+const MAX_JOIN_RESULT: usize = 1 << 30;
 const WRONG_KEY: &str = "this process's SPINWIRE_KEY differs from process 0's (under srun and torchrun, its default is in ~/.config/spinwire/key)";
 
 pub(super) struct Member {
@@ -17,7 +17,7 @@ pub(super) struct Member {
     session: Session,
 }
 
-/// Why a call at one address came to nothing.
+/// Why a connection to one address came to nothing.
 enum Miss {
     /// Nothing is there, or not yet.
     Absent(String),
@@ -34,18 +34,22 @@ impl Member {
         secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
-    ) -> Result<(Member, Verdict), String> {
+    ) -> Result<(Member, JoinResult), String> {
         let deadline = Instant::now() + timeout;
         let mut pause = Duration::from_micros(500);
         // What a stranger said tells more than that it has gone since.
         let mut causes = vec![(false, String::new()); roots.len()];
         loop {
             for (root, known) in roots.iter().zip(&mut causes) {
-                // An address that swallows calls must not keep the others from being tried.
-                let patience = (Duration::from_millis(250) + 16 * pause).min(timeout);
-                let answer_by =
-                    if roots.len() == 1 { deadline + GRACE } else { Instant::now() + 2 * patience };
-                match Member::call(root, (patience, answer_by), secret, claim, timeout) {
+                // An address that drops connection attempts silently must not keep the others from
+                // being tried.
+                let connect_timeout = (Duration::from_millis(250) + 16 * pause).min(timeout);
+                let answer_by = if roots.len() == 1 {
+                    deadline + GRACE
+                } else {
+                    Instant::now() + 2 * connect_timeout
+                };
+                match Member::connect(root, (connect_timeout, answer_by), secret, claim, timeout) {
                     Ok(joined) => return Ok(joined),
                     Err(Miss::Stranger(cause)) if roots.len() == 1 => {
                         return Err(format!("at {root}, {cause}"));
@@ -71,14 +75,15 @@ impl Member {
     }
 
     /// Nothing is sent to a listener that has not shown itself to be a root.
-    fn call(
+    fn connect(
         root: &RootAddress,
-        (patience, answer_by): (Duration, Instant),
+        (connect_timeout, answer_by): (Duration, Instant),
         secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
-    ) -> Result<(Member, Verdict), Miss> {
-        let mut stream = root.connect(patience).map_err(|error| Miss::Absent(error.to_string()))?;
+    ) -> Result<(Member, JoinResult), Miss> {
+        let mut stream =
+            root.connect(connect_timeout).map_err(|error| Miss::Absent(error.to_string()))?;
         let opening =
             stream.receive(MAX_OPENING, answer_by).map_err(|error| match error.kind() {
                 // A root that is swamped hangs up on some callers.
@@ -97,20 +102,20 @@ impl Member {
             .send(&session::opening(&nonce), answer_by)
             .map_err(|error| Miss::Absent(error.to_string()))?;
         let mut member = Member { stream, session: Session::new(&secret.key, &theirs, &nonce) };
-        let verdict = member.exchange(claim, timeout).map_err(Miss::Failed)?;
-        Ok((member, verdict.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
+        let join_result = member.exchange(claim, timeout).map_err(Miss::Failed)?;
+        Ok((member, join_result.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
     }
 
-    pub fn round(&mut self, claim: &Claim, timeout: Duration) -> Verdict {
+    pub fn round(&mut self, claim: &Claim, timeout: Duration) -> JoinResult {
         self.exchange(claim, timeout)?.ok_or(WRONG_KEY)?
     }
 
     /// `None` if the answer is not sealed with our key.
-    fn exchange(&mut self, claim: &Claim, timeout: Duration) -> Result<Option<Verdict>, String> {
+    fn exchange(&mut self, claim: &Claim, timeout: Duration) -> Result<Option<JoinResult>, String> {
         let deadline = Instant::now() + timeout + GRACE;
         // A root that has given up may have left its reason, even if it no longer listens.
         let sent = self.stream.send(&self.session.seal(claim), deadline);
-        let answer = self.stream.receive(MAX_VERDICT, deadline);
+        let answer = self.stream.receive(MAX_JOIN_RESULT, deadline);
         let answer = answer.map_err(|error| {
             format!("process 0 gave no answer: {}", sent.err().unwrap_or(error))
         })?;

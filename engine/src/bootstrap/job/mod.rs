@@ -25,45 +25,45 @@ use crate::wire::encode;
 use crate::wire::key::Key;
 use member::Member;
 use root::Root;
-use session::{Claim, Nonce, Verdict, unpack};
+use session::{Claim, JoinResult, Nonce, unpack};
 
 /// A process's place in its job, and where it meets the others.
 struct Meeting {
     process: u32,
     processes: u32,
-    venue: Venue,
+    root_endpoint: RootEndpoint,
     secret: Credentials,
     /// The talk with a launcher, which must last until the others have had process 0's address.
-    _board: Option<Box<dyn launchers::Board>>,
+    _kvs: Option<Box<dyn launchers::KeyValueStore>>,
 }
 
-enum Venue {
+enum RootEndpoint {
     Host(OwnedFd),
     /// The addresses at one of which process 0 listens.
     External(Vec<RootAddress>),
 }
 
-impl Venue {
+impl RootEndpoint {
     /// Process 0 listens at the first of `roots` that it can.
-    fn at(roots: Vec<RootAddress>, process: u32) -> Result<Venue> {
+    fn at(roots: Vec<RootAddress>, process: u32) -> Result<RootEndpoint> {
         let mut attempts =
             roots.iter().map(|root| root.listen().during(format_args!("listen at {root}")));
         match (process == 0).then(|| attempts.next()).flatten() {
-            Some(first) => {
-                first.or_else(|error| attempts.find_map(Result::ok).ok_or(error)).map(Venue::Host)
-            }
-            None => Ok(Venue::External(roots)),
+            Some(first) => first
+                .or_else(|error| attempts.find_map(Result::ok).ok_or(error))
+                .map(RootEndpoint::Host),
+            None => Ok(RootEndpoint::External(roots)),
         }
     }
 }
 
 impl Meeting {
     fn by_hand(config: &Config, process: u32, processes: u32) -> Result<Meeting> {
-        let (venue, secret) = (
-            Venue::at(vec![config.root_by_hand()?], process)?,
+        let (root_endpoint, secret) = (
+            RootEndpoint::at(vec![config.root_by_hand()?], process)?,
             Credentials::new(config.key.0.as_bytes()),
         );
-        Ok(Meeting { process, processes, venue, secret, _board: None })
+        Ok(Meeting { process, processes, root_endpoint, secret, _kvs: None })
     }
 }
 
@@ -83,7 +83,7 @@ pub(crate) struct Rounds<'a> {
     secret: Credentials,
     job_id: Nonce,
     timeout: Duration,
-    _board: Option<Box<dyn launchers::Board>>,
+    _kvs: Option<Box<dyn launchers::KeyValueStore>>,
 }
 
 impl<'a> Rounds<'a> {
@@ -95,7 +95,7 @@ impl<'a> Rounds<'a> {
             secret: Credentials::new(config.key.0.as_bytes()),
             job_id: crate::sys::random()?,
             timeout: config.join_timeout,
-            _board: None,
+            _kvs: None,
         })
     }
 
@@ -110,7 +110,7 @@ impl<'a> Rounds<'a> {
     pub fn open(config: &Config) -> Result<Rounds<'a>> {
         config.check_place()?;
         let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
-        let Meeting { process, processes, venue, secret, _board } =
+        let Meeting { process, processes, root_endpoint, secret, _kvs } =
             match (config.rank.zip(config.size), &config.launcher) {
                 (Some((process, processes @ 2..)), _) => {
                     Meeting::by_hand(config, process, processes)?
@@ -125,17 +125,17 @@ impl<'a> Rounds<'a> {
                         secret,
                         job_id,
                         timeout,
-                        _board: None,
+                        _kvs: None,
                     });
                 }
             };
-        let role = match venue {
-            Venue::Host(listener) => {
+        let role = match root_endpoint {
+            RootEndpoint::Host(listener) => {
                 Role::Root(Root::new(listener, processes, secret.clone(), job_id))
             }
-            Venue::External(roots) => Role::Calling(roots),
+            RootEndpoint::External(roots) => Role::Calling(roots),
         };
-        Ok(Rounds { process, processes, role, secret, job_id, timeout, _board })
+        Ok(Rounds { process, processes, role, secret, job_id, timeout, _kvs })
     }
 
     /// This process's index.
@@ -157,8 +157,8 @@ impl<'a> Rounds<'a> {
     ) -> Result<Vec<T>> {
         let claim =
             Claim { process: self.process, processes: self.processes, contribution: encode(own) };
-        let unpacked = |verdict: Verdict| {
-            let (job_id, packed) = verdict?;
+        let unpacked = |join_result: JoinResult| {
+            let (job_id, packed) = join_result?;
             let values = unpack(&packed)
                 .filter(|values| values.len() == if spreads { self.processes as usize } else { 0 });
             Ok((job_id, values.ok_or("process 0's answer is malformed")?))
@@ -173,10 +173,10 @@ impl<'a> Rounds<'a> {
             }
             Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
             Role::Calling(roots) => {
-                let (member, verdict) =
+                let (member, join_result) =
                     Member::join(roots, &self.secret, &claim, self.timeout).during(action)?;
                 self.role = Role::Member(member);
-                unpacked(verdict)
+                unpacked(join_result)
             }
         };
         let (job_id, values) = outcome.during(action)?;

@@ -9,20 +9,20 @@ use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Credentials;
-use super::session::{self, Claim, MAX_CLAIM, MAX_OPENING, Nonce, Session, Verdict, pack};
+use super::session::{self, Claim, JoinResult, MAX_CLAIM, MAX_OPENING, Nonce, Session, pack};
 use super::socket::{Stream, wait};
 
-/// How many callers beyond the job's own may be in line before the oldest is dropped.
-const STRANGERS: usize = 64;
-/// How long the processes may take to read a verdict.
-const TELLING: Duration = Duration::from_secs(30);
+/// How many connections beyond the job's own may be in line before the oldest is dropped.
+const MAX_UNAUTHENTICATED: usize = 64;
+/// How long the processes may take to read the join's result.
+const RESULT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A process of the job shows the key sooner than this.
-const HEARING: Duration = Duration::from_secs(1);
+const AUTH_TIMEOUT: Duration = Duration::from_secs(1);
 /// After so long, the log says who is being waited for.
-const IMPATIENCE: Duration = Duration::from_secs(5);
+const LOG_MISSING_AFTER: Duration = Duration::from_secs(5);
 
 /// Someone who has connected and not yet shown the key.
-struct Caller {
+struct PendingConnection {
     stream: Stream,
     nonce: Nonce,
     session: Option<Session>,
@@ -38,7 +38,7 @@ struct Member {
 pub(super) struct Root {
     /// Closed once every process has come.
     listener: Option<OwnedFd>,
-    callers: VecDeque<Caller>,
+    pending: VecDeque<PendingConnection>,
     /// Entry `i` is process `i + 1`.
     members: Vec<Option<Member>>,
     secret: Credentials,
@@ -53,7 +53,7 @@ impl Root {
     pub fn new(listener: OwnedFd, processes: u32, secret: Credentials, job_id: Nonce) -> Root {
         let members = (1..processes).map(|_| None).collect();
         let (limit, sockets) =
-            (getrlimit(Resource::Nofile), u64::from(processes) + STRANGERS as u64);
+            (getrlimit(Resource::Nofile), u64::from(processes) + MAX_UNAUTHENTICATED as u64);
         let file_limit =
             limit.current.filter(|&current| current < 2 * sockets).and_then(|current| {
                 let current = Some((current + sockets).min(limit.maximum.unwrap_or(u64::MAX)));
@@ -61,7 +61,7 @@ impl Root {
             });
         Root {
             listener: Some(listener),
-            callers: VecDeque::new(),
+            pending: VecDeque::new(),
             members,
             secret,
             job_id,
@@ -84,12 +84,12 @@ impl Root {
             Vec::from_iter(std::iter::once(own).chain(others))
         });
         let told = |all: &Vec<_>| (self.job_id, pack(if spreads { all } else { &[] }));
-        let verdict: Verdict = all.as_ref().map(told).map_err(String::clone);
-        (self.listener, self.callers) = (None, VecDeque::new());
-        let deadline = Instant::now() + TELLING;
+        let join_result: JoinResult = all.as_ref().map(told).map_err(String::clone);
+        (self.listener, self.pending) = (None, VecDeque::new());
+        let deadline = Instant::now() + RESULT_TIMEOUT;
         for member in self.members.iter_mut().flatten() {
             // One that cannot be told has gone, which the next round or first contact will show.
-            let _ = member.stream.send(&member.session.seal(&verdict), deadline);
+            let _ = member.stream.send(&member.session.seal(&join_result), deadline);
         }
         all
     }
@@ -108,7 +108,7 @@ impl Root {
         let start = Instant::now();
         // Once all have come, a long wait is the program's own affair.
         let mut wake_after =
-            if self.listener.is_some() { IMPATIENCE.min(timeout) } else { timeout };
+            if self.listener.is_some() { LOG_MISSING_AFTER.min(timeout) } else { timeout };
         while self.missing().next().is_some() {
             if start.elapsed() >= timeout {
                 let refusal =
@@ -131,7 +131,7 @@ impl Root {
                 .iter()
                 .flat_map(|process| &self.members[process - 1])
                 .map(|member| &member.stream);
-            let streams = members.chain(self.callers.iter().map(|caller| &caller.stream));
+            let streams = members.chain(self.pending.iter().map(|connection| &connection.stream));
             let sockets = streams.map(|stream| &stream.socket).chain(&self.listener);
             let ready = wait(sockets, PollFlags::IN, start + wake_after);
             let mut ready = ready
@@ -140,18 +140,20 @@ impl Root {
             for (process, _) in
                 awaited.into_iter().zip(&mut ready).filter(|(_, is_ready)| *is_ready)
             {
-                self.hear_member(process)
+                self.read_member(process)
                     .map_err(|cause| format!("process {process} left: {cause}"))?;
             }
-            for (caller, is_ready) in std::mem::take(&mut self.callers).into_iter().zip(&mut ready)
+            for (connection, is_ready) in
+                std::mem::take(&mut self.pending).into_iter().zip(&mut ready)
             {
                 if !is_ready {
-                    self.callers.push_back(caller);
-                } else if let Err(reason) = self.hear_caller(caller) {
+                    self.pending.push_back(connection);
+                } else if let Err(reason) = self.read_pending(connection) {
                     self.note_refusal(reason);
                 }
             }
-            self.take_calls().map_err(|error| format!("process 0 cannot take calls: {error}"))?;
+            self.accept_connections()
+                .map_err(|error| format!("process 0 cannot take calls: {error}"))?;
         }
         Ok(())
     }
@@ -177,7 +179,7 @@ impl Root {
         }
     }
 
-    fn hear_member(&mut self, process: usize) -> io::Result<()> {
+    fn read_member(&mut self, process: usize) -> io::Result<()> {
         if let Some(member) = &mut self.members[process - 1]
             && let Some(sealed) = member.stream.try_receive(MAX_CLAIM)?
         {
@@ -187,9 +189,9 @@ impl Root {
         Ok(())
     }
 
-    fn take_calls(&mut self) -> io::Result<()> {
-        let most = self.missing().count() + STRANGERS;
-        for _ in 0..STRANGERS {
+    fn accept_connections(&mut self) -> io::Result<()> {
+        let most = self.missing().count() + MAX_UNAUTHENTICATED;
+        for _ in 0..MAX_UNAUTHENTICATED {
             let mut stream = match self.listener.as_ref().map(Stream::accept) {
                 Some(Ok(stream)) => stream,
                 Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
@@ -199,15 +201,15 @@ impl Root {
             };
             let nonce = crate::sys::random().map_err(io::Error::other)?;
             if stream.send(&session::opening(&nonce), Instant::now()).is_ok() {
-                self.callers.push_back(Caller {
+                self.pending.push_back(PendingConnection {
                     stream,
                     nonce,
                     session: None,
                     since: Instant::now(),
                 });
             }
-            if self.callers.len() > most {
-                self.callers.pop_front();
+            if self.pending.len() > most {
+                self.pending.pop_front();
             }
         }
         Ok(())
@@ -216,12 +218,13 @@ impl Root {
     /// The descriptors have run out. That ends the job only if strangers cannot be the cause.
     fn make_room(&mut self, error: io::Error) -> io::Result<()> {
         let awaited = self.members.iter().filter(|member| member.is_none()).count();
-        if self.callers.len() < awaited {
+        if self.pending.len() < awaited {
             return Err(error);
         }
-        let is_overdue = self.callers.front().is_some_and(|first| first.since.elapsed() > HEARING);
-        if self.callers.len() > awaited || is_overdue {
-            self.callers.pop_front();
+        let is_overdue =
+            self.pending.front().is_some_and(|first| first.since.elapsed() > AUTH_TIMEOUT);
+        if self.pending.len() > awaited || is_overdue {
+            self.pending.pop_front();
             self.note_refusal("there are too few descriptors; raise `ulimit -n`".into());
         } else {
             // The listener stays readable, so the next wait would end at once.
@@ -230,25 +233,26 @@ impl Root {
         Ok(())
     }
 
-    /// Makes the caller a member, puts it back in line, or says why it is refused.
-    fn hear_caller(&mut self, mut caller: Caller) -> Result<(), String> {
-        let most = if caller.session.is_some() { MAX_CLAIM } else { MAX_OPENING };
-        let Some(message) = caller.stream.try_receive(most).map_err(|error| error.to_string())?
+    /// Makes the connection a member, puts it back in line, or says why it is refused.
+    fn read_pending(&mut self, mut connection: PendingConnection) -> Result<(), String> {
+        let most = if connection.session.is_some() { MAX_CLAIM } else { MAX_OPENING };
+        let Some(message) =
+            connection.stream.try_receive(most).map_err(|error| error.to_string())?
         else {
-            self.callers.push_back(caller);
+            self.pending.push_back(connection);
             return Ok(());
         };
-        let Some(mut session) = caller.session else {
+        let Some(mut session) = connection.session else {
             let theirs = session::read_opening(&message)?;
-            caller.session = Some(Session::new(&self.secret.key, &caller.nonce, &theirs));
-            return self.hear_caller(caller);
+            connection.session = Some(Session::new(&self.secret.key, &connection.nonce, &theirs));
+            return self.read_pending(connection);
         };
         let Some(Claim { process, processes, contribution }) = session.open(&message) else {
-            let _ = caller.stream.send(&[], Instant::now());
+            let _ = connection.stream.send(&[], Instant::now());
             return Err("its SPINWIRE_KEY differs from process 0's".into());
         };
-        if let Err(refusal) = self.secret.check_user(&caller.stream) {
-            let _ = caller.stream.send(&[], Instant::now());
+        if let Err(refusal) = self.secret.check_user(&connection.stream) {
+            let _ = connection.stream.send(&[], Instant::now());
             return Err(refusal.to_string());
         }
         let size = self.members.len() + 1;
@@ -260,7 +264,7 @@ impl Root {
             }
             Some(place @ None) => {
                 *place = Some(Member {
-                    stream: caller.stream,
+                    stream: connection.stream,
                     session,
                     contribution: Some(contribution),
                 });
@@ -268,7 +272,8 @@ impl Root {
             }
             _ => format!("another process already has SPINWIRE_RANK={process}"),
         };
-        let _ = caller.stream.send(&session.seal(&Verdict::Err(reason.clone())), Instant::now());
+        let _ =
+            connection.stream.send(&session.seal(&JoinResult::Err(reason.clone())), Instant::now());
         Err(reason)
     }
 }

@@ -4,7 +4,7 @@
 //! root   ── "spinwire", version, nonce ──▶   the root speaks first
 //!        ◀─ "spinwire", version, nonce ──    member
 //!        ◀─ sealed Claim ─────────────────   once for each round
-//!        ── sealed Verdict ──────────────▶   or an empty message: the seal was wrong
+//!        ── sealed JoinResult ───────────▶   or an empty message: the seal was wrong
 //! ```
 
 use serde::de::DeserializeOwned;
@@ -29,7 +29,7 @@ pub(super) struct Claim {
 }
 
 /// The job's id and every process's contribution, packed, or why the job cannot be formed.
-pub(super) type Verdict = Result<(Nonce, Vec<u8>), String>;
+pub(super) type JoinResult = Result<(Nonce, Vec<u8>), String>;
 
 /// The root sends everything to everyone, and processes say much the same, so it is compressed.
 pub(super) fn pack(contributions: &[Vec<u8>]) -> Vec<u8> {
@@ -102,7 +102,7 @@ mod tests {
         let claim = encode(&Claim { process: 1, processes: 2, contribution: vec![3; 20] });
         fuzz(&[claim], 0.1, |bytes| {
             let sealed = session().next_key().seal(bytes);
-            let _ = session().open::<Verdict>(&sealed);
+            let _ = session().open::<JoinResult>(&sealed);
             session().open::<Claim>(&sealed).is_some()
         });
     }

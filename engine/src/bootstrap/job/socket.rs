@@ -35,7 +35,7 @@ impl RootAddress {
     }
 
     /// Tries each of the root's addresses once.
-    pub fn connect(&self, patience: Duration) -> io::Result<Stream> {
+    pub fn connect(&self, connect_timeout: Duration) -> io::Result<Stream> {
         crate::sys::stdio::reserve();
         let (host, port) = match self {
             RootAddress::Tcp { host, port } => (host.as_str(), *port),
@@ -47,7 +47,7 @@ impl RootAddress {
         };
         let mut failure = ErrorKind::AddrNotAvailable.into();
         for address in (host, port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, patience) {
+            match TcpStream::connect_timeout(&address, connect_timeout) {
                 // With nobody listening, a socket that is given the root's port reaches itself.
                 Ok(stream) if stream.local_addr()? == address => {
                     rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
@@ -80,7 +80,7 @@ pub(super) fn listen_everywhere(port: u16) -> io::Result<(OwnedFd, u16)> {
     Ok((prepare(listener.into())?, port))
 }
 
-/// Makes room for a whole job to call at once.
+/// Makes room for a whole job to connect at once.
 fn prepare(listener: OwnedFd) -> io::Result<OwnedFd> {
     rustix::net::listen(&listener, i32::MAX)?;
     rustix::io::ioctl_fionbio(&listener, true)?;

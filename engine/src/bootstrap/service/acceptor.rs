@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::{MAX_CARD, link_key, parse};
+use super::{MAX_WORKER_ADDRESS, link_key, parse};
 use crate::bootstrap::job::Credentials;
 use crate::bootstrap::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
 use crate::bootstrap::job::socket::{Stream, wait};
@@ -25,9 +25,9 @@ use crate::sys::alarm::EventFd;
 use crate::transport::{Contact, Role, WorkerAddress, fresh_name};
 use crate::wire::key::Key;
 
-/// All that callers can hold before they have shown the key: so many places, for so long.
-const MAX_VISITORS: usize = 256;
-const VISIT: Duration = Duration::from_secs(5);
+/// All that pending clients can hold before they have shown the key: so many places, for so long.
+const MAX_PENDING: usize = 256;
+const AUTH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A core that takes clients, for as long as it keeps this.
 pub(crate) struct Acceptor {
@@ -38,14 +38,14 @@ pub(crate) struct Acceptor {
 }
 
 struct Shared {
-    desks: Mutex<Vec<Weak<Acceptor>>>,
-    buzzer: EventFd,
+    acceptors: Mutex<Vec<Weak<Acceptor>>>,
+    eventfd: EventFd,
     is_closed: AtomicBool,
 }
 
 impl Shared {
-    fn desks(&self) -> MutexGuard<'_, Vec<Weak<Acceptor>>> {
-        self.desks.lock().unwrap_or_else(PoisonError::into_inner)
+    fn acceptors(&self) -> MutexGuard<'_, Vec<Weak<Acceptor>>> {
+        self.acceptors.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -72,13 +72,18 @@ impl Listener {
         if let (RootAddress::Tcp { port, .. }, Some(bound)) = (&mut place, bound) {
             *port = bound.port();
         }
-        let buzzer = EventFd::new().during("listen")?;
-        let shared =
-            Arc::new(Shared { desks: Mutex::default(), buzzer, is_closed: AtomicBool::new(false) });
-        let door = Door { socket, secret, shared: shared.clone(), visitors: VecDeque::new() };
+        let eventfd = EventFd::new().during("listen")?;
+        let shared = Arc::new(Shared {
+            acceptors: Mutex::default(),
+            eventfd,
+            is_closed: AtomicBool::new(false),
+        });
+        let acceptor_thread =
+            AcceptorThread { socket, secret, shared: shared.clone(), pending: VecDeque::new() };
         let cpus = crate::sys::cpu::allowed().during("find the CPUs")?;
-        let thread =
-            crate::sys::thread::spawn_quiet("spinwire-door", cpus.into(), move || door.run());
+        let thread = crate::sys::thread::spawn_quiet("spinwire-door", cpus.into(), move || {
+            acceptor_thread.run()
+        });
         let thread = Some(thread.during("start a thread for callers")?);
         Ok(Listener { address: place.to_string(), shared, thread, process: std::process::id() })
     }
@@ -88,9 +93,9 @@ impl Listener {
         &self.address
     }
 
-    pub(crate) fn add(&self, desk: &Arc<Acceptor>) {
-        self.shared.desks().push(Arc::downgrade(desk));
-        self.shared.buzzer.ring();
+    pub(crate) fn add(&self, acceptor: &Arc<Acceptor>) {
+        self.shared.acceptors().push(Arc::downgrade(acceptor));
+        self.shared.eventfd.ring();
     }
 }
 
@@ -101,7 +106,7 @@ impl Drop for Listener {
             return std::mem::forget(self.thread.take());
         }
         self.shared.is_closed.store(true, SeqCst);
-        self.shared.buzzer.ring();
+        self.shared.eventfd.ring();
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
@@ -112,44 +117,45 @@ impl fmt::Debug for Listener {
     }
 }
 
-/// What a visitor is to send next.
+/// What a pending client is to send next.
 enum Expect {
     Opening(Nonce),
     Proof(Session, Key),
     WorkerAddress(Session, Key, Weak<Acceptor>, Arc<()>),
 }
 
-struct Visitor {
+struct PendingClient {
     stream: Stream,
     expect: Option<Expect>,
     deadline: Instant,
 }
 
-struct Door {
+struct AcceptorThread {
     socket: OwnedFd,
     secret: Credentials,
     shared: Arc<Shared>,
     /// Oldest first.
-    visitors: VecDeque<Visitor>,
+    pending: VecDeque<PendingClient>,
 }
 
-impl Door {
+impl AcceptorThread {
     fn run(mut self) {
         while !self.shared.is_closed.load(SeqCst) {
-            let is_open = !self.shared.desks().is_empty();
+            let is_open = !self.shared.acceptors().is_empty();
             let deadline = self
-                .visitors
+                .pending
                 .front()
-                .map_or_else(|| Instant::now() + 1000 * VISIT, |first| first.deadline);
-            let streams = self.visitors.iter().map(|visitor| &visitor.stream.socket);
-            let own = [&self.shared.buzzer.0].into_iter().chain(is_open.then_some(&self.socket));
+                .map_or_else(|| Instant::now() + 1000 * AUTH_TIMEOUT, |first| first.deadline);
+            let streams = self.pending.iter().map(|client| &client.stream.socket);
+            let own = [&self.shared.eventfd.0].into_iter().chain(is_open.then_some(&self.socket));
             let mut ready =
                 wait(streams.chain(own), PollFlags::IN, deadline).unwrap_or_default().into_iter();
-            self.shared.buzzer.silence();
+            self.shared.eventfd.silence();
             let (secret, shared, now) = (&self.secret, &self.shared, Instant::now());
-            self.visitors.retain_mut(|visitor| {
-                let goes_on = ready.next() != Some(true) || visitor.hear(secret, shared).is_ok();
-                goes_on && visitor.expect.is_some() && now < visitor.deadline
+            self.pending.retain_mut(|client| {
+                let goes_on =
+                    ready.next() != Some(true) || client.on_readable(secret, shared).is_ok();
+                goes_on && client.expect.is_some() && now < client.deadline
             });
             if is_open {
                 self.accept();
@@ -157,17 +163,17 @@ impl Door {
         }
     }
 
-    /// A few at a time, so that those who are let in get a hearing before they are pushed out.
+    /// A few at a time, so that those who are let in are read before they are pushed out.
     fn accept(&mut self) {
-        for _ in 0..MAX_VISITORS / 8 {
-            let deadline = Instant::now() + VISIT;
-            let greet = |mut stream: Stream| {
+        for _ in 0..MAX_PENDING / 8 {
+            let deadline = Instant::now() + AUTH_TIMEOUT;
+            let send_opening = |mut stream: Stream| {
                 let nonce = crate::sys::random().map_err(io::Error::other)?;
                 stream.send(&opening(&nonce), Instant::now())?;
-                Ok(Visitor { stream, expect: Some(Expect::Opening(nonce)), deadline })
+                Ok(PendingClient { stream, expect: Some(Expect::Opening(nonce)), deadline })
             };
-            match Stream::accept(&self.socket).and_then(greet) {
-                Ok(visitor) => self.visitors.push_back(visitor),
+            match Stream::accept(&self.socket).and_then(send_opening) {
+                Ok(client) => self.pending.push_back(client),
                 Err(error)
                     if matches!(
                         Errno::from_io_error(&error),
@@ -179,20 +185,25 @@ impl Door {
                 }
                 Err(_) => return,
             }
-            if self.visitors.len() > MAX_VISITORS {
-                let is_stranger =
-                    |visitor: &Visitor| !matches!(visitor.expect, Some(Expect::WorkerAddress(..)));
-                self.visitors.remove(self.visitors.iter().position(is_stranger).unwrap_or(0));
+            if self.pending.len() > MAX_PENDING {
+                let is_unauthenticated = |client: &PendingClient| {
+                    !matches!(client.expect, Some(Expect::WorkerAddress(..)))
+                };
+                self.pending.remove(self.pending.iter().position(is_unauthenticated).unwrap_or(0));
             }
         }
     }
 }
 
-impl Visitor {
+impl PendingClient {
     /// Answers what has come. The answers are so short that they never wait for room.
-    fn hear(&mut self, secret: &Credentials, shared: &Shared) -> io::Result<()> {
+    fn on_readable(&mut self, secret: &Credentials, shared: &Shared) -> io::Result<()> {
         let most = |expect: &Expect| {
-            if matches!(expect, Expect::WorkerAddress(..)) { MAX_CARD } else { MAX_OPENING }
+            if matches!(expect, Expect::WorkerAddress(..)) {
+                MAX_WORKER_ADDRESS
+            } else {
+                MAX_OPENING
+            }
         };
         while let Some(message) = self
             .expect
@@ -211,9 +222,9 @@ impl Visitor {
                 Some(Expect::Proof(..)) if secret.check_user(&self.stream).is_err() => {
                     (Vec::new(), None)
                 }
-                Some(Expect::Proof(session, key)) => offer(&message, (session, key), shared),
-                Some(Expect::WorkerAddress(session, key, desk, token)) => {
-                    let answer = announce(&message, (session, key), (&desk, token));
+                Some(Expect::Proof(session, key)) => assign_core(&message, (session, key), shared),
+                Some(Expect::WorkerAddress(session, key, acceptor, token)) => {
+                    let answer = enqueue_client(&message, (session, key), (&acceptor, token));
                     (answer.ok_or(io::ErrorKind::InvalidData)?, None)
                 }
                 None => break,
@@ -225,8 +236,8 @@ impl Visitor {
     }
 }
 
-/// Gives one who has the key the card of the core with the fewest clients.
-fn offer(
+/// Gives one who has the key the worker address of the core with the fewest clients.
+fn assign_core(
     message: &[u8],
     (mut session, key): (Session, Key),
     shared: &Shared,
@@ -234,36 +245,38 @@ fn offer(
     if session.open::<()>(message).is_none() {
         return (Vec::new(), None);
     }
-    let desk = shared
-        .desks()
+    let acceptor = shared
+        .acceptors()
         .iter()
         .filter_map(Weak::upgrade)
-        .min_by_key(|desk| Arc::strong_count(&desk.clients));
-    let answer = session
-        .seal(&desk.as_ref().map(|desk| &desk.address).ok_or("it is draining or has closed"));
+        .min_by_key(|acceptor| Arc::strong_count(&acceptor.clients));
+    let answer = session.seal(
+        &acceptor.as_ref().map(|acceptor| &acceptor.address).ok_or("it is draining or has closed"),
+    );
     (
         answer,
-        desk.map(|desk| {
-            Expect::WorkerAddress(session, key, Arc::downgrade(&desk), desk.clients.clone())
+        acceptor.map(|acceptor| {
+            Expect::WorkerAddress(session, key, Arc::downgrade(&acceptor), acceptor.clients.clone())
         }),
     )
 }
 
 /// Tells the core of its client, and only then the client of its name.
-fn announce(
+fn enqueue_client(
     message: &[u8],
     (mut session, key): (Session, Key),
-    (desk, token): (&Weak<Acceptor>, Arc<()>),
+    (acceptor, token): (&Weak<Acceptor>, Arc<()>),
 ) -> Option<Vec<u8>> {
-    let ((card, alias), desk): ((WorkerAddress, u32), _) =
-        (session.open(message)?, desk.upgrade()?);
-    let (name, fabric) = (fresh_name(), desk.address.choose(&card)?);
-    let title = format!("a client on {}", card.host.escape_debug()).into();
-    desk.queue
+    let ((peer_address, alias), acceptor): ((WorkerAddress, u32), _) =
+        (session.open(message)?, acceptor.upgrade()?);
+    let (name, fabric) = (fresh_name(), acceptor.address.choose(&peer_address)?);
+    let title = format!("a client on {}", peer_address.host.escape_debug()).into();
+    acceptor
+        .queue
         .send(Contact {
             name,
             alias: Name(alias),
-            address: card.into(),
+            address: peer_address.into(),
             key: key.into(),
             fabric: Some(fabric),
             role: Role::External { title, token: Some(token) },

@@ -1,11 +1,12 @@
-//! How a client and a service meet at the service's address, before their cores greet each other.
+//! How a client and a service meet at the service's address, before their cores exchange
+//! handshakes.
 //!
 //! ```text
 //! service ── "spinwire", version, nonce ──▶ client
 //!         ◀─ "spinwire", version, nonce ──
 //!         ◀─ sealed nothing ──────────────   proves the key; without one, each end checks the other's user
-//!         ── sealed card of one core ─────▶   or an empty message: the seal was wrong
-//!         ◀─ sealed card, and a name ─────
+//!         ── sealed worker address ───────▶   or an empty message: the seal was wrong
+//!         ◀─ sealed worker address, name ─
 //!         ── sealed name ─────────────────▶
 //! ```
 
@@ -22,8 +23,8 @@ use crate::config::RootAddress;
 use crate::error::{Error, Result};
 use crate::wire::key::Key;
 
-/// The most that is read of a card.
-const MAX_CARD: usize = 64 << 10;
+/// The most that is read of a worker address.
+const MAX_WORKER_ADDRESS: usize = 64 << 10;
 
 /// The address, and the secret for meetings there.
 fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Credentials)> {
@@ -38,7 +39,7 @@ fn parse(address: &str, key: &str, least_port: u16) -> Result<(RootAddress, Cred
     Ok((place, Credentials::new(key.as_bytes()).derive(b"service")))
 }
 
-/// Seals the greetings of one connection.
+/// Seals the handshakes of one connection.
 fn link_key(secret: &Credentials, service: &Nonce, client: &Nonce) -> Key {
     secret.key.derive(&[&b"link"[..], service, client].concat())
 }

@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::{Member, Pin, Registrar};
 use crate::counters::{Counter, Counters};
-use crate::memory::{OwnHeap, Pinning, Region, Witness};
+use crate::memory::{OwnHeap, Pinning, Region, WeakRegion};
 
 /// Regions seldom overlap, so one that holds an address is among the last few that start before it.
 const NEAREST: usize = 8;
@@ -34,8 +34,8 @@ pub(crate) struct Lease {
 
 struct Entry {
     bytes: Range<usize>,
-    /// `None` for memory that is borrowed for one call.
-    region: Option<Witness>,
+    /// `None` for memory that is borrowed for one operation.
+    region: Option<WeakRegion>,
     pin: Option<Box<dyn Pin>>,
     leases: u32,
     used_at: u64,
@@ -121,12 +121,12 @@ impl Cache {
         if self.learnt_since_sweep > self.entries.len() / 8 {
             self.sweep();
         }
-        let at = self.add(region.bytes.clone(), Some(Witness::of(region)));
+        let at = self.add(region.bytes.clone(), Some(WeakRegion::of(region)));
         self.index.insert(name, at);
         at
     }
 
-    fn add(&mut self, bytes: Range<usize>, region: Option<Witness>) -> usize {
+    fn add(&mut self, bytes: Range<usize>, region: Option<WeakRegion>) -> usize {
         self.entries.insert(Entry { bytes, region, pin: None, leases: 0, used_at: 0 })
     }
 
@@ -155,7 +155,7 @@ impl Cache {
         self.entries[at].pin.is_some()
     }
 
-    /// A registration for one call, if there is room for it as things are.
+    /// A registration for one operation, if there is room for it as things are.
     pub fn acquire_borrowed(&mut self, bytes: Range<usize>) -> Option<Lease> {
         let at = self.add(bytes, None);
         self.pin(at, false);
@@ -277,7 +277,7 @@ impl Cache {
 
     /// Gives up idle registrations, if another member of the pool has asked for that.
     #[inline]
-    pub fn heed_pool(&mut self) {
+    pub fn evict_on_request(&mut self) {
         if let Some(wanted) = self.pool.as_mut().and_then(Member::news) {
             let freed = self.evict(wanted);
             self.pool.iter().for_each(|pool| pool.answer(freed));

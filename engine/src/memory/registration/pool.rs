@@ -28,20 +28,20 @@ const MEMBERS: usize = 2040;
 const LEN: usize = HELD + 8 * MEMBERS;
 
 /// A process never closes this, since closing any descriptor of a file ends all its locks on it.
-struct Board {
+struct BudgetFile {
     file: OwnedFd,
     words: Mapping,
     /// The members in this process, which its own locks do not keep out.
     own: Mutex<BTreeSet<usize>>,
 }
 
-impl Board {
-    fn open(path: &str) -> io::Result<&'static Board> {
-        static ALL: Mutex<BTreeMap<(u32, String), &Board>> = Mutex::new(BTreeMap::new());
+impl BudgetFile {
+    fn open(path: &str) -> io::Result<&'static BudgetFile> {
+        static ALL: Mutex<BTreeMap<(u32, String), &BudgetFile>> = Mutex::new(BTreeMap::new());
         let (mut all, name) =
             (ALL.lock().unwrap_or_else(PoisonError::into_inner), (std::process::id(), path.into()));
-        if let Some(board) = all.get(&name) {
-            return Ok(board);
+        if let Some(budget_file) = all.get(&name) {
+            return Ok(budget_file);
         }
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let file = rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?;
@@ -51,8 +51,9 @@ impl Board {
         }
         crate::sys::check_file_len(LEN)?;
         rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, LEN as u64)?;
-        let board = Board { words: Mapping::trusted(&file, LEN)?, file, own: Mutex::default() };
-        Ok(all.entry(name).or_insert(Box::leak(Box::new(board))))
+        let budget_file =
+            BudgetFile { words: Mapping::trusted(&file, LEN)?, file, own: Mutex::default() };
+        Ok(all.entry(name).or_insert(Box::leak(Box::new(budget_file))))
     }
 
     fn held(&self, member: usize) -> &AtomicU64 {
@@ -76,7 +77,7 @@ impl Board {
 }
 
 pub(crate) struct Member {
-    board: &'static Board,
+    budget_file: &'static BudgetFile,
     number: usize,
     budget: usize,
     asks_seen: u64,
@@ -92,15 +93,20 @@ impl Member {
 
     /// A budget of 0 is none.
     pub fn join(path: &str, budget: usize) -> io::Result<Member> {
-        let board = Board::open(path)?;
-        let mut own = board.own.lock().unwrap_or_else(PoisonError::into_inner);
-        let number =
-            (0..MEMBERS).find(|number| !own.contains(number) && try_lock(&board.file, *number));
+        let budget_file = BudgetFile::open(path)?;
+        let mut own = budget_file.own.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = (0..MEMBERS)
+            .find(|number| !own.contains(number) && try_lock(&budget_file.file, *number));
         let number = number.ok_or_else(|| io::Error::other("it is full, or cannot be locked"))?;
         own.insert(number);
-        board.held(number).store(0, SeqCst);
+        budget_file.held(number).store(0, SeqCst);
         let budget = if budget == 0 { usize::MAX } else { budget };
-        Ok(Member { board, number, budget, asks_seen: board.words.word(ASKS).load(Relaxed) })
+        Ok(Member {
+            budget_file,
+            number,
+            budget,
+            asks_seen: budget_file.words.word(ASKS).load(Relaxed),
+        })
     }
 
     pub fn budget(&self) -> usize {
@@ -108,18 +114,18 @@ impl Member {
     }
 
     pub fn hold(&self, bytes: usize) {
-        self.board.held(self.number).store(bytes as u64, SeqCst);
+        self.budget_file.held(self.number).store(bytes as u64, SeqCst);
     }
 
     /// Raises this member's share to `bytes`, or fails with what is lacking. It says so before it
     /// looks, so two that race may both fail, but never both pass.
     pub fn reserve(&self, bytes: usize) -> Result<(), usize> {
-        let before = self.board.held(self.number).swap(bytes as u64, SeqCst);
-        if self.board.total() <= self.budget {
+        let before = self.budget_file.held(self.number).swap(bytes as u64, SeqCst);
+        if self.budget_file.total() <= self.budget {
             return Ok(());
         }
-        self.board.clear_the_dead();
-        match self.board.total().saturating_sub(self.budget) {
+        self.budget_file.clear_the_dead();
+        match self.budget_file.total().saturating_sub(self.budget) {
             0 => Ok(()),
             lacking => {
                 self.hold(before as usize);
@@ -130,29 +136,29 @@ impl Member {
 
     /// Asks the others to free so many bytes between them.
     pub fn ask(&mut self, bytes: usize) {
-        self.board.words.word(SHORTFALL).store(bytes as u64, SeqCst);
-        self.asks_seen = self.board.words.word(ASKS).fetch_add(1, SeqCst).wrapping_add(1);
+        self.budget_file.words.word(SHORTFALL).store(bytes as u64, SeqCst);
+        self.asks_seen = self.budget_file.words.word(ASKS).fetch_add(1, SeqCst).wrapping_add(1);
     }
 
     /// What is still wanted, once for each time that somebody has asked.
     #[inline]
     pub fn news(&mut self) -> Option<usize> {
-        let asks = self.board.words.word(ASKS).load(SeqCst);
+        let asks = self.budget_file.words.word(ASKS).load(SeqCst);
         let is_new = std::mem::replace(&mut self.asks_seen, asks) != asks;
-        is_new.then(|| self.board.words.word(SHORTFALL).load(SeqCst) as usize)
+        is_new.then(|| self.budget_file.words.word(SHORTFALL).load(SeqCst) as usize)
     }
 
     pub fn answer(&self, freed: usize) {
         let less = |wanted: u64| Some(wanted.saturating_sub(freed as u64));
-        let _ = self.board.words.word(SHORTFALL).fetch_update(SeqCst, SeqCst, less);
+        let _ = self.budget_file.words.word(SHORTFALL).fetch_update(SeqCst, SeqCst, less);
     }
 }
 
 impl Drop for Member {
     fn drop(&mut self) {
-        let mut own = self.board.own.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut own = self.budget_file.own.lock().unwrap_or_else(PoisonError::into_inner);
         self.hold(0);
-        unlock(&self.board.file, self.number);
+        unlock(&self.budget_file.file, self.number);
         own.remove(&self.number);
     }
 }

@@ -226,11 +226,11 @@ fn a_member_in_need_gets_what_is_idle_and_never_what_is_in_use() {
     let regions: Vec<_> = memory.chunks(1 << 20).map(Region::of).collect();
     let busy = first.acquire(&regions[0].bytes, Some(&regions[0])).unwrap();
     assert!(send(&mut first, &regions[1]).is_some() && send(&mut second, &regions[2]).is_none());
-    first.heed_pool();
+    first.evict_on_request();
     assert_eq!(counters.get(Counter::RegistrationEvictions), 1);
     let held = second.acquire(&regions[2].bytes, Some(&regions[2])).unwrap();
     assert_eq!(send(&mut first, &regions[1]), None);
-    second.heed_pool();
+    second.evict_on_request();
     assert_eq!(
         (send(&mut first, &regions[1]), send(&mut first, &regions[0])),
         (None, Some(busy.key))

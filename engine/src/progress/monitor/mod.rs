@@ -36,9 +36,9 @@ use crate::progress::thread::LONGEST_PAUSE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum State {
-    /// In the engine's calls, or between calls that follow each other closely.
+    /// In the engine, or between operations that follow each other closely.
     Polling,
-    /// In the program's own code for 7 ms or more, while the housekeeper stands in.
+    /// In the program's own code for 7 ms or more, while the progress thread stands in.
     Away,
     /// It did not answer: it is stopped, or stuck in a handler. Its levels are out of date.
     Silent,

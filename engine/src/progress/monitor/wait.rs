@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::names::{Name, Rank};
-use crate::wire::collective::Call;
+use crate::wire::collective::CollectiveArgs;
 
 /// Its place in this list is its number in the page.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,12 +31,12 @@ pub(crate) struct Wait {
     pub peer: Option<Name>,
     /// A message's tag, unless that is any, or a collective's number.
     pub number: Option<u64>,
-    pub call: Call,
+    pub call: CollectiveArgs,
 }
 
 impl Wait {
     pub(super) fn encode(self) -> [u64; 7] {
-        let Wait { need, peer, number, call: Call { count, shape, width, name } } = self;
+        let Wait { need, peer, number, call: CollectiveArgs { count, shape, width, name } } = self;
         let peer = peer.map_or(u64::MAX, |name| name.0.into());
         let rest = u64::from(width) << 16 | u64::from(name);
         [need as u64, peer, number.is_some().into(), number.unwrap_or(0), count, shape, rest]
@@ -49,7 +49,7 @@ impl Wait {
             need: *NEEDS.get(usize::try_from(need).ok()?).filter(|&&it| it != Need::Nothing)?,
             peer: peer.try_into().ok().map(Name),
             number: (has_number != 0).then_some(number),
-            call: Call { count, shape, width: (rest >> 16) as u16, name: rest as u16 },
+            call: CollectiveArgs { count, shape, width: (rest >> 16) as u16, name: rest as u16 },
         })
     }
 

@@ -7,8 +7,8 @@
 //! ```
 //!
 //! A watcher opens it through `/proc/PID/fd`, which the kernel allows only to the same user. It
-//! writes a new number to `asked`. The housekeeper sees that and flags the core, whose next turn
-//! stores its levels and its wait, and then copies `asked` to `answered`. The page names its
+//! writes a new number to `asked`. The progress thread sees that and flags the core, whose next
+//! pass stores its levels and its wait, and then copies `asked` to `answered`. The page names its
 //! counters, so watcher and core may be of different releases.
 
 use std::fmt::Write;

@@ -1,11 +1,11 @@
 //! A thread for each core that keeps it alive while it is in user code.
 //!
-//! The housekeeper sleeps on the core's rare events, such as a neighbour's call or death, and
-//! flags them so that the core needs no system call to find out. When the core has not polled for
-//! a tick, the housekeeper borrows its engine and polls in its place.
+//! The progress thread sleeps on the core's rare events, such as a local peer's connection or
+//! death, and flags them so that the core needs no system call to find out. When the core has not
+//! polled for a tick, the progress thread borrows its engine and polls in its place.
 
 #[allow(unsafe_code)]
-mod loan;
+mod handover;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,7 +16,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
-pub(crate) use loan::{Borrower, Owner, share};
+pub(crate) use handover::{Borrower, Owner, share};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
@@ -25,9 +25,9 @@ use crate::sys::alarm::EventFd;
 
 /// A core is found to be away after one to two of these.
 const TICK: Duration = Duration::from_millis(7);
-/// The first pause after a turn that found nothing to do. Each further one is twice as long.
+/// The first pause after a pass that found nothing to do. Each further one is twice as long.
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
-/// While the core sleeps. A monitor has no way to wake the housekeeper.
+/// While the core sleeps. A monitor has no way to wake the progress thread.
 pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 
 /// Who sleeps.
@@ -38,13 +38,13 @@ const BOTH: u8 = 2;
 const STOP: u64 = 0;
 const EVENT: u64 = 1;
 
-/// What a core and its housekeeper tell each other without a hand-over.
+/// What a core and its progress thread tell each other without a hand-over.
 pub(crate) struct Signals {
-    turns: CachePadded<AtomicU64>,
-    attention: AtomicBool,
+    passes: CachePadded<AtomicU64>,
+    has_events: AtomicBool,
     sleepers: AtomicU8,
-    /// Wakes a housekeeper that sleeps along with its core.
-    nudge: Option<EventFd>,
+    /// Wakes a progress thread that sleeps along with its core.
+    wakeup_fd: Option<EventFd>,
     /// Wakes the core.
     waker: Waker,
 }
@@ -52,19 +52,20 @@ pub(crate) struct Signals {
 impl Signals {
     /// A core that may sleep has a `waker`.
     pub fn new(waker: Option<Waker>, watch: &Watch) -> io::Result<Signals> {
-        let nudge = waker.is_some().then(EventFd::new).transpose()?;
+        let wakeup_fd = waker.is_some().then(EventFd::new).transpose()?;
         let waker = waker.unwrap_or_else(|| Waker::noop().clone());
-        nudge.iter().try_for_each(|nudge| watch.add(nudge.0.as_fd()))?;
-        let (turns, attention) = Default::default();
-        Ok(Signals { turns, attention, sleepers: AtomicU8::new(NEITHER), nudge, waker })
+        wakeup_fd.iter().try_for_each(|wakeup_fd| watch.add(wakeup_fd.0.as_fd()))?;
+        let (passes, has_events) = Default::default();
+        Ok(Signals { passes, has_events, sleepers: AtomicU8::new(NEITHER), wakeup_fd, waker })
     }
 
-    /// Runs the core's `sleep`. Its own timers wake it, so the housekeeper need not tick meanwhile.
+    /// Runs the core's `sleep`. Its own timers wake it, so the progress thread need not tick
+    /// meanwhile.
     pub fn while_asleep(&self, sleep: impl FnOnce()) {
         self.sleepers.store(CORE, Ordering::Relaxed);
         sleep();
         if self.sleepers.swap(NEITHER, Ordering::Relaxed) == BOTH {
-            self.nudge.iter().for_each(EventFd::ring);
+            self.wakeup_fd.iter().for_each(EventFd::ring);
         }
     }
 
@@ -73,26 +74,26 @@ impl Signals {
             != Err(NEITHER)
     }
 
-    /// Notes a turn that the core took itself, and returns how many it has taken.
+    /// Notes a pass that the core made itself, and returns how many it has made.
     #[inline]
     pub fn count_progress(&self) -> u64 {
-        let turns = self.turns.load(Ordering::Relaxed) + 1;
-        self.turns.store(turns, Ordering::Relaxed);
-        turns
+        let passes = self.passes.load(Ordering::Relaxed) + 1;
+        self.passes.store(passes, Ordering::Relaxed);
+        passes
     }
 
-    fn call_attention(&self) {
-        self.attention.store(true, Ordering::Release);
+    fn flag_events(&self) {
+        self.has_events.store(true, Ordering::Release);
     }
 
-    /// Whether a watched descriptor has become readable since the last call.
+    /// Whether a watched descriptor has become readable since this last ran.
     #[inline]
-    pub fn take_attention(&self) -> bool {
-        self.attention.load(Ordering::Relaxed) && self.attention.swap(false, Ordering::Acquire)
+    pub fn take_event_flag(&self) -> bool {
+        self.has_events.load(Ordering::Relaxed) && self.has_events.swap(false, Ordering::Acquire)
     }
 }
 
-/// The descriptors that a housekeeper sleeps on.
+/// The descriptors that a progress thread sleeps on.
 pub(crate) struct Watch {
     epoll: OwnedFd,
     stop: OwnedFd,
@@ -109,7 +110,7 @@ impl Watch {
     }
 
     pub fn add(&self, event: BorrowedFd<'_>) -> io::Result<()> {
-        // By edge, since it stays readable until the core has had time to attend to it.
+        // By edge, since it stays readable until the core has had time to handle it.
         Ok(epoll::add(
             &self.epoll,
             event,
@@ -128,7 +129,7 @@ impl Watch {
         }
         ready.clear();
         let _ = epoll::wait(&self.epoll, spare_capacity(ready), Some(&Timespec::default()));
-        signals.call_attention();
+        signals.flag_events();
         ready.iter().all(|event| event.data.u64() != STOP)
     }
 }
@@ -141,10 +142,10 @@ pub(crate) struct ProgressThread {
 }
 
 impl ProgressThread {
-    /// `turn` polls once, and returns how much there was to do. `is_asked` says whether the core
-    /// has something to attend to that no descriptor shows.
+    /// `pass` polls once, and returns how much there was to do. `is_asked` says whether the core
+    /// has an event that no descriptor shows.
     pub fn start<T: Send + 'static>(
-        (borrower, turn): (Borrower<T>, fn(&mut T) -> usize),
+        (borrower, pass): (Borrower<T>, fn(&mut T) -> usize),
         is_asked: impl Fn() -> bool + Send + 'static,
         watch: Watch,
         signals: Arc<Signals>,
@@ -153,19 +154,19 @@ impl ProgressThread {
         let watch = Arc::new(watch);
         let shared = watch.clone();
         let thread = crate::sys::thread::spawn_quiet("spinwire-keeper", cpus, move || {
-            let (mut turns, mut last_polled, mut pause) = (0, Instant::now(), TICK);
+            let (mut passes, mut last_polled, mut pause) = (0, Instant::now(), TICK);
             let mut ready = Vec::with_capacity(4);
             while shared.sleep(pause, &mut ready, &signals) {
                 if is_asked() {
-                    signals.call_attention();
+                    signals.flag_events();
                     signals.waker.wake_by_ref();
                 }
-                let latest = signals.turns.load(Ordering::Relaxed);
-                if latest != turns {
-                    (turns, last_polled) = (latest, Instant::now());
+                let latest = signals.passes.load(Ordering::Relaxed);
+                if latest != passes {
+                    (passes, last_polled) = (latest, Instant::now());
                 }
                 let is_away = last_polled.elapsed() >= TICK;
-                pause = match is_away.then(|| borrower.try_with(turn)).flatten() {
+                pause = match is_away.then(|| borrower.try_with(pass)).flatten() {
                     Some(1..) => Duration::ZERO,
                     Some(0) => (2 * pause).clamp(SHORTEST_PAUSE, TICK),
                     None if is_away && signals.join_sleep() => LONGEST_PAUSE,

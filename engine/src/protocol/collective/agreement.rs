@@ -27,14 +27,14 @@ enum Role {
 
 /// One attempt. Votes may come before this core takes part.
 #[derive(Default)]
-struct Sitting {
+struct AttemptState {
     /// In order of rank. Empty until this core takes part.
     members: Vec<Rank>,
     role: Role,
     /// The last of `Present`, `Absent` and `Accept` from each member.
     heard: BTreeMap<Rank, Vote>,
     /// Those who wait for an answer from this core.
-    callers: Vec<Peer>,
+    askers: Vec<Peer>,
     /// What each leader's next proposal leaves out.
     drafts: BTreeMap<Rank, Vec<Rank>>,
     /// The last proposal: its leader, and those that it leaves out, in order.
@@ -55,7 +55,7 @@ pub(super) struct Agreement {
     stamp: Stamp,
     /// The number of those that have been decided.
     attempt: u32,
-    sitting: Sitting,
+    current: AttemptState,
     /// Votes of those who have already started the next.
     later: Vec<(Peer, u32, Vote)>,
     /// The last, until it is collected.
@@ -65,19 +65,19 @@ pub(super) struct Agreement {
 
 impl Agreement {
     pub fn new(group: u64) -> Agreement {
-        let (stamp, sitting) = (Stamp { group, seq: 0 }, Sitting::default());
+        let (stamp, current) = (Stamp { group, seq: 0 }, AttemptState::default());
         Agreement {
             stamp,
             attempt: 0,
-            sitting,
+            current,
             later: Vec::new(),
             decision: None,
             is_released: false,
         }
     }
 
-    pub fn is_sitting(&self) -> bool {
-        !self.sitting.members.is_empty()
+    pub fn is_in_progress(&self) -> bool {
+        !self.current.members.is_empty()
     }
 
     /// The number of the attempt whose decision is to be collected next.
@@ -87,24 +87,24 @@ impl Agreement {
 
     /// Takes part, unless an earlier attempt has yet to be collected.
     pub fn join(&mut self, members: &[Rank]) {
-        if !self.is_sitting() && self.decision.is_none() {
-            self.sitting.members = members.to_vec();
-            self.sitting.members.sort_unstable();
+        if !self.is_in_progress() && self.decision.is_none() {
+            self.current.members = members.to_vec();
+            self.current.members.sort_unstable();
         }
     }
 
     /// This core will take part in no further attempt.
     pub fn release(&mut self, channel: &mut Channel<'_>) {
         self.is_released = true;
-        if !self.is_sitting() {
-            for peer in std::mem::take(&mut self.sitting).callers {
+        if !self.is_in_progress() {
+            for peer in std::mem::take(&mut self.current).askers {
                 self.send(channel, peer, Vote::Absent);
             }
         }
     }
 
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        self.sitting.awaited.iter().copied()
+        self.current.awaited.iter().copied()
     }
 
     fn send(&self, channel: &mut Channel<'_>, peer: Peer, vote: Vote) {
@@ -120,7 +120,7 @@ impl Agreement {
     ) {
         let mut answer = |vote| notify(channel, peer, self.stamp, Notice::Shrink { attempt, vote });
         let wants_answer = matches!(vote, Vote::Invite | Vote::Present | Vote::Propose);
-        if attempt < self.attempt || (self.is_released && !self.is_sitting()) {
+        if attempt < self.attempt || (self.is_released && !self.is_in_progress()) {
             if wants_answer {
                 answer(if attempt < self.attempt { Vote::Decided } else { Vote::Absent });
             }
@@ -129,47 +129,47 @@ impl Agreement {
         if attempt > self.attempt {
             return self.later.push((peer, attempt, vote));
         }
-        let sitting = &mut self.sitting;
-        sitting.callers.extend(wants_answer.then_some(peer));
+        let current = &mut self.current;
+        current.askers.extend(wants_answer.then_some(peer));
         match vote {
             Vote::Invite => {}
-            Vote::Present if sitting.heard.contains_key(&from) => {}
-            Vote::Present | Vote::Absent | Vote::Accept => _ = sitting.heard.insert(from, vote),
-            Vote::Exclude(rank) => sitting.drafts.entry(from).or_default().push(Rank(rank)),
+            Vote::Present if current.heard.contains_key(&from) => {}
+            Vote::Present | Vote::Absent | Vote::Accept => _ = current.heard.insert(from, vote),
+            Vote::Exclude(rank) => current.drafts.entry(from).or_default().push(Rank(rank)),
             Vote::Propose => {
-                let excluded = sitting.drafts.remove(&from).unwrap_or_default();
+                let excluded = current.drafts.remove(&from).unwrap_or_default();
                 // A dead leader's proposal may arrive after its successor's.
-                if sitting.accepted.as_ref().is_none_or(|(leader, _)| *leader < from) {
-                    sitting.accepted = Some((from, excluded));
+                if current.accepted.as_ref().is_none_or(|(leader, _)| *leader < from) {
+                    current.accepted = Some((from, excluded));
                     answer(Vote::Accept);
                 }
             }
-            Vote::Decided => sitting.is_decided = true,
+            Vote::Decided => current.is_decided = true,
         }
     }
 
     /// To be called after any vote or departure.
     pub fn advance(&mut self, channel: &mut Channel<'_>) {
-        if !self.is_sitting() {
+        if !self.is_in_progress() {
             return;
         }
         let own = channel.peers.table.job.own;
-        if !self.sitting.is_decided {
-            match self.sitting.leader(own, channel) {
+        if !self.current.is_decided {
+            match self.current.leader(own, channel) {
                 Some(leader) => return self.follow(leader, channel),
                 None if self.lead(own, channel) => {}
                 None => return,
             }
         }
-        let mut sitting = std::mem::take(&mut self.sitting);
-        if sitting.role == Role::Proposing {
-            let included = sitting.included(own, channel);
-            sitting.callers.extend(included.into_iter().map(|(_, peer)| peer));
+        let mut current = std::mem::take(&mut self.current);
+        if current.role == Role::Proposing {
+            let included = current.included(own, channel);
+            current.askers.extend(included.into_iter().map(|(_, peer)| peer));
         }
-        sitting.callers.sort_unstable_by_key(|peer| peer.0);
-        sitting.callers.dedup();
-        sitting.callers.into_iter().for_each(|peer| self.send(channel, peer, Vote::Decided));
-        self.decision = Some(match sitting.accepted {
+        current.askers.sort_unstable_by_key(|peer| peer.0);
+        current.askers.dedup();
+        current.askers.into_iter().for_each(|peer| self.send(channel, peer, Vote::Decided));
+        self.decision = Some(match current.accepted {
             Some((_, excluded)) if !excluded.contains(&own) => Decision::Without(excluded),
             _ => Decision::Excluded,
         });
@@ -180,7 +180,7 @@ impl Agreement {
     }
 
     fn follow(&mut self, (rank, peer): (Rank, Peer), channel: &mut Channel<'_>) {
-        if std::mem::replace(&mut self.sitting.role, Role::Following(rank)) != Role::Following(rank)
+        if std::mem::replace(&mut self.current.role, Role::Following(rank)) != Role::Following(rank)
         {
             self.send(channel, peer, Vote::Present);
         }
@@ -188,19 +188,19 @@ impl Agreement {
 
     /// Returns whether the proposal is decided.
     fn lead(&mut self, own: Rank, channel: &mut Channel<'_>) -> bool {
-        let others = self.sitting.included(own, channel);
-        if !matches!(self.sitting.role, Role::Gathering | Role::Proposing) {
-            self.sitting.role = Role::Gathering;
+        let others = self.current.included(own, channel);
+        if !matches!(self.current.role, Role::Gathering | Role::Proposing) {
+            self.current.role = Role::Gathering;
             others.iter().for_each(|&(_, peer)| self.send(channel, peer, Vote::Invite));
         }
-        if self.sitting.role == Role::Gathering {
-            let excluded = match self.sitting.accepted.take() {
+        if self.current.role == Role::Gathering {
+            let excluded = match self.current.accepted.take() {
                 Some((_, excluded)) => excluded,
-                None if self.sitting.has_from_all(&others, Vote::Present) => {
+                None if self.current.has_from_all(&others, Vote::Present) => {
                     let is_out = |&rank: &Rank| {
                         rank != own && others.binary_search_by_key(&rank, |other| other.0).is_err()
                     };
-                    self.sitting.members.iter().copied().filter(is_out).collect()
+                    self.current.members.iter().copied().filter(is_out).collect()
                 }
                 None => return false,
             };
@@ -208,13 +208,13 @@ impl Agreement {
                 excluded.iter().for_each(|rank| self.send(channel, peer, Vote::Exclude(rank.0)));
                 self.send(channel, peer, Vote::Propose);
             }
-            (self.sitting.accepted, self.sitting.role) = (Some((own, excluded)), Role::Proposing);
+            (self.current.accepted, self.current.role) = (Some((own, excluded)), Role::Proposing);
         }
-        self.sitting.has_from_all(&others, Vote::Accept)
+        self.current.has_from_all(&others, Vote::Accept)
     }
 }
 
-impl Sitting {
+impl AttemptState {
     /// The member as a peer, unless it has gone or will not take part. This makes contact.
     fn live(&self, rank: Rank, channel: &mut Channel<'_>) -> Option<Peer> {
         let peer = channel.peers.reach(rank).ok()?;

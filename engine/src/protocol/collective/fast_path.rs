@@ -3,9 +3,9 @@
 //! It keeps no state. At the first thing out of the ordinary it stops, and a task takes over from
 //! that step.
 
-use super::board::Board;
 use super::buffers::Buffers;
 use super::plan::{Action, Plan};
+use super::runtime::GroupRuntime;
 use super::task::{copy_span, take_in};
 use super::tasks::{State, TaskId};
 use crate::counters::{Counter, Counters};
@@ -14,43 +14,43 @@ use crate::transport::{Transport, Urgency};
 use crate::wire::collective::Envelope;
 use crate::wire::frame::Frame;
 
-/// Makes a task its group's next call, and returns whether that has finished already. A blocking
-/// call gives its input and output.
+/// Makes a task its group's next collective, and returns whether that has finished already. A
+/// blocking collective gives its input and output.
 #[inline(always)]
 pub(super) fn begin(
-    board: &mut Board,
+    runtime: &mut GroupRuntime,
     (transport, transfers): (&mut Transport, &mut Transfers),
     id: TaskId,
     slices: Option<(&[u8], &mut [u8])>,
-    is_patient: impl FnMut(u32) -> bool,
+    keep_polling: impl FnMut(u32) -> bool,
 ) -> bool {
-    let Board { groups, tasks, unexpected, counters, .. } = board;
+    let GroupRuntime { groups, tasks, unexpected, counters, .. } = runtime;
     let (group, mut taken) = (&mut groups.slots[tasks[id].group], 0);
     let stamp = group.stamp(group.next);
     if group.revocation.is_none() && group.closing.is_none() && !unexpected.holds(stamp) {
         let (task, mut buffers) = tasks.open_with(id, slices);
         let (plan, below) = (&task.plan, (&mut *transport, &mut *transfers));
-        let envelope = Envelope { stamp, call: plan.call, digest: group.digest };
-        taken = walk((plan, 0), &envelope, below, counters, &mut buffers, is_patient);
+        let envelope = Envelope { stamp, args: plan.args, digest: group.digest };
+        taken = walk((plan, 0), &envelope, below, counters, &mut buffers, keep_polling);
         if taken == plan.steps.len() {
-            group.note(plan.call.call);
+            group.note(plan.args.full);
             counters.bump(Counter::Collectives);
             return true;
         }
     }
-    board.begin(id, taken, &mut Channel { transfers, peers: transport });
+    runtime.begin(id, taken, &mut Channel { transfers, peers: transport });
     false
 }
 
 /// Goes on with a task that only listens.
 #[inline]
 pub(super) fn resume(
-    board: &mut Board,
+    runtime: &mut GroupRuntime,
     (transport, transfers): (&mut Transport, &mut Transfers),
     id: TaskId,
-    is_patient: impl FnMut(u32) -> bool,
+    keep_polling: impl FnMut(u32) -> bool,
 ) {
-    let Board { tasks, unexpected, counters, .. } = &mut *board;
+    let GroupRuntime { tasks, unexpected, counters, .. } = &mut *runtime;
     if tasks[id].state != State::Running {
         return;
     }
@@ -59,9 +59,10 @@ pub(super) fn resume(
         return;
     };
     let below = (&mut *transport, &mut *transfers);
-    let next = walk((&task.plan, first), &task.envelope, below, counters, &mut buffers, is_patient);
+    let next =
+        walk((&task.plan, first), &task.envelope, below, counters, &mut buffers, keep_polling);
     if next == task.plan.steps.len() {
-        board.finish(id, &mut Channel { transfers, peers: transport });
+        runtime.finish(id, &mut Channel { transfers, peers: transport });
     } else if next > first {
         task.skip_to(next);
         tasks.wake(id);
@@ -76,7 +77,7 @@ fn walk(
     (transport, transfers): (&mut Transport, &mut Transfers),
     counters: &Counters,
     buffers: &mut Buffers<'_>,
-    mut is_patient: impl FnMut(u32) -> bool,
+    mut keep_polling: impl FnMut(u32) -> bool,
 ) -> usize {
     for (at, step) in plan.steps.iter().enumerate().skip(first) {
         let (peer, len) = (step.peer, step.to.len);
@@ -103,7 +104,7 @@ fn walk(
             Action::Receive | Action::Absorb => {
                 let taken = transport.poll_one(
                     Some(peer),
-                    &mut is_patient,
+                    &mut keep_polling,
                     #[inline(always)]
                     |_, from, record| {
                         let bytes = envelope

@@ -1,4 +1,4 @@
-//! A group as one member sees it: the calls so far, and whether it has been revoked.
+//! A group as one member sees it: the collectives so far, and whether it has been revoked.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,16 +8,16 @@ use slab::Slab;
 use super::agreement::Agreement;
 use super::layout::Layout;
 use crate::memory::Queue;
-use crate::wire::collective::{Call, Cause, Stamp};
+use crate::wire::collective::{Cause, CollectiveArgs, Stamp};
 
-/// So many changes of call are remembered, to show this rank's side of a late mismatch.
+/// So many changes of collective are remembered, to show this rank's side of a late mismatch.
 const HISTORY: usize = 256;
 /// So many groups are kept after their release, for their revocation or their agreement.
-const GRAVES: usize = 256;
+const MAX_RELEASED: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(super) struct Revocation {
-    /// Calls before this one may still finish.
+    /// Collectives before this one may still finish.
     pub from: u64,
     pub cause: Cause,
     /// The other members have been told.
@@ -28,29 +28,29 @@ pub(super) struct Revocation {
 
 pub(super) struct Group {
     pub id: u64,
-    /// The members and this core's number among them, once it is formed and until it is buried.
+    /// The members and this core's number among them, once it is formed and until it is retired.
     pub seat: Option<(Arc<Layout>, usize)>,
-    /// The number of calls so far.
+    /// The number of collectives so far.
     pub next: u64,
     pub digest: u32,
     /// By number.
     pub running: Queue,
     pub revocation: Option<Revocation>,
-    /// A call that ends the group has been heard of: its number, and who began it.
+    /// A collective that ends the group has been heard of: its number, and who began it.
     pub closing: Option<(u64, u32)>,
     /// The program has no handle for it any more.
     pub is_released: bool,
     /// Made by the first vote on shrinking it.
     pub agreement: Option<Box<Agreement>>,
-    last: Call,
+    last: CollectiveArgs,
     last_hash: u32,
-    /// The number from which each call was repeated.
-    history: VecDeque<(u64, Call)>,
+    /// The number from which each collective was repeated.
+    history: VecDeque<(u64, CollectiveArgs)>,
 }
 
 impl Group {
     fn new(id: u64) -> Group {
-        let (last, mut history) = (Call::default(), VecDeque::with_capacity(HISTORY));
+        let (last, mut history) = (CollectiveArgs::default(), VecDeque::with_capacity(HISTORY));
         history.push_back((0, last));
         Group {
             id,
@@ -73,33 +73,33 @@ impl Group {
         Stamp { group: self.id, seq: seq as u32 }
     }
 
-    /// The call that a stamp's low bits stand for: the nearest to this rank's next.
+    /// The collective that a stamp's low bits stand for: the nearest to this rank's next.
     #[inline]
     pub fn number(&self, stamp: Stamp) -> u64 {
         self.next.saturating_add_signed((stamp.seq.wrapping_sub(self.next as u32) as i32).into())
     }
 
-    /// Counts a call.
+    /// Counts a collective.
     #[inline(always)]
-    pub fn note(&mut self, call: Call) {
-        if call != self.last {
-            self.remember(call);
+    pub fn note(&mut self, args: CollectiveArgs) {
+        if args != self.last {
+            self.remember(args);
         }
         self.digest = (self.digest.rotate_left(13) ^ self.last_hash).wrapping_mul(0x9e37_79b1);
         self.next += 1;
     }
 
-    fn remember(&mut self, call: Call) {
+    fn remember(&mut self, args: CollectiveArgs) {
         if self.history.len() == HISTORY {
             self.history.pop_front();
         }
-        self.history.push_back((self.next, call));
-        (self.last, self.last_hash) = (call, call.hash());
+        self.history.push_back((self.next, args));
+        (self.last, self.last_hash) = (args, args.hash());
     }
 
-    /// This rank's call with a number before `next`, unless that is too long ago.
-    pub fn call(&self, seq: u64) -> Option<Call> {
-        self.history.iter().rev().find(|&&(first, _)| first <= seq).map(|&(_, call)| call)
+    /// This rank's collective with a number before `next`, unless that is too long ago.
+    pub fn args(&self, seq: u64) -> Option<CollectiveArgs> {
+        self.history.iter().rev().find(|&&(first, _)| first <= seq).map(|&(_, args)| args)
     }
 
     #[inline]
@@ -134,7 +134,7 @@ impl Group {
     }
 
     pub fn is_shrinking(&self) -> bool {
-        self.agreement.as_ref().is_some_and(|agreement| agreement.is_sitting())
+        self.agreement.as_ref().is_some_and(|agreement| agreement.is_in_progress())
     }
 
     /// Whether its revocation says more than that someone has left.
@@ -142,13 +142,13 @@ impl Group {
         self.revocation.is_some_and(|known| !matches!(known.cause, Cause::Left { .. }))
     }
 
-    /// A mismatch in one of this rank's calls that the program has not been told of.
+    /// A mismatch in one of this rank's collectives that the program has not been told of.
     pub fn unreported(&self) -> Option<Cause> {
         let known = self.revocation.filter(|known| known.from < self.next && !known.is_reported);
         known.map(|known| known.cause).filter(|cause| cause.is_mismatch())
     }
 
-    pub fn is_buried(&self) -> bool {
+    pub fn is_retired(&self) -> bool {
         self.history.is_empty()
     }
 }
@@ -158,7 +158,7 @@ pub(super) struct Groups {
     pub slots: Slab<Group>,
     by_id: BTreeMap<u64, usize>,
     /// Oldest first.
-    graves: VecDeque<usize>,
+    released_slots: VecDeque<usize>,
 }
 
 impl Groups {
@@ -177,13 +177,16 @@ impl Groups {
         let group = &mut self.slots[slot];
         if group.has_failed() || group.agreement.is_some() {
             (group.seat, group.running, group.history) = Default::default();
-            self.graves.push_back(slot);
+            self.released_slots.push_back(slot);
             let is_void = |&slot: &usize| {
                 !self.slots[slot].is_shrinking() && self.slots[slot].unreported().is_none()
             };
-            let oldest =
-                self.graves.iter().take(self.graves.len().saturating_sub(GRAVES)).position(is_void);
-            let Some(oldest) = oldest.and_then(|at| self.graves.remove(at)) else { return };
+            let oldest = self
+                .released_slots
+                .iter()
+                .take(self.released_slots.len().saturating_sub(MAX_RELEASED))
+                .position(is_void);
+            let Some(oldest) = oldest.and_then(|at| self.released_slots.remove(at)) else { return };
             slot = oldest;
         }
         self.by_id.remove(&self.slots.remove(slot).id);
@@ -200,7 +203,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn call_numbers_outgrow_their_stamps() {
+    fn collective_numbers_outgrow_their_stamps() {
         let mut group = Group::new(0);
         group.next = (3 << 32) - 2;
         for seq in [group.next - 9, group.next, group.next + 9] {
@@ -209,11 +212,12 @@ mod tests {
     }
 
     #[test]
-    fn a_repeated_call_takes_one_place_in_the_history() {
-        let (mut group, call) = (Group::new(0), |count| Call { count, ..Call::default() });
-        (0..10_000).for_each(|seq| group.note(call(1 + seq / 5000)));
-        assert_eq!([0, 4999, 5000].map(|seq| group.call(seq)), [1, 1, 2].map(|n| Some(call(n))));
-        (3..1000).for_each(|count| group.note(call(count)));
-        assert_eq!((group.call(5000), group.call(group.next - 1)), (None, Some(call(999))));
+    fn a_repeated_collective_takes_one_place_in_the_history() {
+        let (mut group, args) =
+            (Group::new(0), |count| CollectiveArgs { count, ..CollectiveArgs::default() });
+        (0..10_000).for_each(|seq| group.note(args(1 + seq / 5000)));
+        assert_eq!([0, 4999, 5000].map(|seq| group.args(seq)), [1, 1, 2].map(|n| Some(args(n))));
+        (3..1000).for_each(|count| group.note(args(count)));
+        assert_eq!((group.args(5000), group.args(group.next - 1)), (None, Some(args(999))));
     }
 }

@@ -1,22 +1,25 @@
-//! Frames as they arrive: each is checked against this rank's own call, and handed to its task.
+//! Frames as they arrive: each is checked against this rank's own collective, and handed to its
+//! task.
 
-use super::board::Board;
 use super::notify;
+use super::runtime::GroupRuntime;
 use super::tasks::TaskId;
 use crate::counters::Counter;
 use crate::names::Peer;
 use crate::transfer::{Channel, Protocol, cost};
 use crate::transport::Flow;
-use crate::wire::collective::{Body, Call, Cause, Notice, Opening, Signature, Stamp, Vote};
+use crate::wire::collective::{
+    Body, Cause, CollectiveArgs, Notice, Opening, Signature, Stamp, Vote,
+};
 
 /// What has to wait until the poll is over, since acting on it takes the peer table.
 #[derive(Clone, Copy)]
-pub(super) enum News {
-    /// The peer's call, and this rank's if it is still known.
+pub(super) enum DeferredEvent {
+    /// The peer's collective, and this rank's if it is still known.
     Differs {
         seq: u64,
-        theirs: Call,
-        own: Option<Call>,
+        theirs: CollectiveArgs,
+        own: Option<CollectiveArgs>,
     },
     Revoked {
         from: u64,
@@ -37,8 +40,8 @@ pub(super) enum News {
 /// A frame's sender and stamp, and where its news goes.
 pub(super) struct Arrival<'a, 'b> {
     pub channel: &'a mut Channel<'b>,
-    pub board: &'a mut Board,
-    pub news: &'a mut Vec<(Peer, u64, News)>,
+    pub runtime: &'a mut GroupRuntime,
+    pub deferred: &'a mut Vec<(Peer, u64, DeferredEvent)>,
     pub peer: Peer,
     pub stamp: Stamp,
 }
@@ -47,57 +50,57 @@ impl Arrival<'_, '_> {
     /// A frame for a call that has failed is merely late.
     #[inline]
     pub fn take(mut self, body: Body<'_>) -> Flow {
-        let call = self
-            .board
+        let args = self
+            .runtime
             .groups
             .find(self.stamp.group)
-            .map(|slot| (slot, self.board.groups.slots[slot].number(self.stamp)));
-        let id = self.board.tasks.find(self.stamp);
+            .map(|slot| (slot, self.runtime.groups.slots[slot].number(self.stamp)));
+        let id = self.runtime.tasks.find(self.stamp);
         let (signature, opening) = match body {
             Body::Opening(signature, opening) => (signature, opening),
             Body::Notice(notice) => {
-                self.on_notice(call, id, notice);
+                self.on_notice(args, id, notice);
                 return Flow::More;
             }
         };
-        self.board.counters.bump(Counter::MessagesReceived);
-        let is_kept = call.is_some_and(|call| self.on_opening(call, id, (signature, opening)));
+        self.runtime.counters.bump(Counter::MessagesReceived);
+        let is_kept = args.is_some_and(|args| self.on_opening(args, id, (signature, opening)));
         if let (false, Opening::Eager(bytes)) = (is_kept, opening) {
             self.channel.free(self.peer, Protocol::Collective, cost(bytes.len()));
         }
         let Some(id) = id else { return Flow::More };
-        self.board.tasks.wake(id);
-        let slot = &self.board.tasks[id];
+        self.runtime.tasks.wake(id);
+        let slot = &self.runtime.tasks[id];
         if slot.is_blocking && slot.task.is_between_rounds() { Flow::Enough } else { Flow::More }
     }
 
-    fn report(&mut self, news: News) {
-        self.news.push((self.peer, self.stamp.group, news));
+    fn report(&mut self, deferred: DeferredEvent) {
+        self.deferred.push((self.peer, self.stamp.group, deferred));
     }
 
-    /// Whether this rank's call with that number, which it has begun, is the same.
+    /// Whether this rank's collective with that number, which it has begun, is the same.
     fn agrees(
         &mut self,
         (slot, seq): (usize, u64),
         id: Option<TaskId>,
-        theirs: Call,
+        theirs: CollectiveArgs,
     ) -> Option<bool> {
         let own = match id {
-            Some(id) => Some(self.board.tasks[id].task.plan.call.call),
-            None => self.board.groups.slots[slot].call(seq),
+            Some(id) => Some(self.runtime.tasks[id].task.plan.args.full),
+            None => self.runtime.groups.slots[slot].args(seq),
         };
         let agrees = own.map(|own| own.agrees_with(theirs));
         if agrees == Some(false) {
-            self.report(News::Differs { seq, theirs, own });
+            self.report(DeferredEvent::Differs { seq, theirs, own });
         }
         agrees
     }
 
-    /// The peer has made a call that this rank has not reached.
-    fn on_early(&mut self, slot: usize, seq: u64, theirs: Call) {
+    /// The peer has made a collective that this rank has not reached.
+    fn on_early(&mut self, slot: usize, seq: u64, theirs: CollectiveArgs) {
         if let Some(closer) = theirs.closer() {
-            self.board.groups.slots[slot].closing = Some((seq, closer));
-            self.report(News::Closing);
+            self.runtime.groups.slots[slot].closing = Some((seq, closer));
+            self.report(DeferredEvent::Closing);
         }
     }
 
@@ -108,20 +111,20 @@ impl Arrival<'_, '_> {
         id: Option<TaskId>,
         (signature, opening): (Signature, Opening<'_>),
     ) -> bool {
-        let group = &self.board.groups.slots[slot];
-        if group.bars(seq) || group.is_buried() {
+        let group = &self.runtime.groups.slots[slot];
+        if group.bars(seq) || group.is_retired() {
             return false;
         }
         if seq >= group.next {
-            self.on_early(slot, seq, signature.call);
+            self.on_early(slot, seq, signature.args);
         } else {
-            let agrees = self.agrees((slot, seq), id, signature.call);
+            let agrees = self.agrees((slot, seq), id, signature.args);
             if agrees.is_none() {
-                // The call ended without this frame, so it was another.
-                self.report(News::Differs { seq, theirs: signature.call, own: None });
+                // The collective ended without this frame, so it was another.
+                self.report(DeferredEvent::Differs { seq, theirs: signature.args, own: None });
             }
             let running = id.filter(|_| agrees == Some(true));
-            let Some((task, mut buffers)) = running.map(|id| self.board.tasks.open(id)) else {
+            let Some((task, mut buffers)) = running.map(|id| self.runtime.tasks.open(id)) else {
                 return false;
             };
             if let Some(at) = task.listening_to(self.peer) {
@@ -129,26 +132,30 @@ impl Arrival<'_, '_> {
                     task.on_opening(at, signature.digest, opening, self.channel, &mut buffers)
                 {
                     // Nothing more from the peer may pass for what was refused.
-                    self.board.revoke_here(slot, seq, cause, self.channel);
-                    self.report(News::Revoked { from: seq, cause });
+                    self.runtime.revoke_here(slot, seq, cause, self.channel);
+                    self.report(DeferredEvent::Revoked { from: seq, cause });
                 }
                 return false;
             }
         }
-        self.board.counters.bump(Counter::MessagesUnexpected);
-        self.board.unexpected.put(self.stamp, self.peer, signature, opening);
+        self.runtime.counters.bump(Counter::MessagesUnexpected);
+        self.runtime.unexpected.put(self.stamp, self.peer, signature, opening);
         true
     }
 
-    fn on_notice(&mut self, call: Option<(usize, u64)>, id: Option<TaskId>, notice: Notice) {
-        match (notice, call) {
-            (Notice::Shrink { attempt, vote }, _) => self.report(News::Vote { attempt, vote }),
-            (Notice::Revoke { from, cause }, Some(_)) => self.report(News::Revoked { from, cause }),
-            (Notice::Unknown, Some((_, seq))) => self.report(News::Dropped { seq }),
+    fn on_notice(&mut self, args: Option<(usize, u64)>, id: Option<TaskId>, notice: Notice) {
+        match (notice, args) {
+            (Notice::Shrink { attempt, vote }, _) => {
+                self.report(DeferredEvent::Vote { attempt, vote })
+            }
+            (Notice::Revoke { from, cause }, Some(_)) => {
+                self.report(DeferredEvent::Revoked { from, cause })
+            }
+            (Notice::Unknown, Some((_, seq))) => self.report(DeferredEvent::Dropped { seq }),
             (Notice::Revoke { .. } | Notice::Unknown, None) => {}
             (Notice::Query(theirs), _) => {
                 let answer =
-                    call.map_or(Some(Notice::Unknown), |call| self.on_query(call, id, theirs));
+                    args.map_or(Some(Notice::Unknown), |args| self.on_query(args, id, theirs));
                 answer
                     .into_iter()
                     .for_each(|answer| notify(self.channel, self.peer, self.stamp, answer));
@@ -161,14 +168,14 @@ impl Arrival<'_, '_> {
         &mut self,
         (slot, seq): (usize, u64),
         id: Option<TaskId>,
-        theirs: Call,
+        theirs: CollectiveArgs,
     ) -> Option<Notice> {
-        let group = &self.board.groups.slots[slot];
+        let group = &self.runtime.groups.slots[slot];
         match group.revocation {
             Some(known) if seq >= known.from => {
                 Some(Notice::Revoke { from: known.from, cause: known.cause })
             }
-            _ if group.is_buried() => Some(Notice::Unknown),
+            _ if group.is_retired() => Some(Notice::Unknown),
             _ if seq >= group.next => {
                 let will_never_come = group.is_released && theirs.closer().is_none();
                 self.on_early(slot, seq, theirs);

@@ -19,7 +19,7 @@ pub(crate) struct Layout {
     /// Whether each host has as many members as any other.
     pub(super) is_even: bool,
     /// Whether any member shares its CPU.
-    pub(super) is_crowded: bool,
+    pub(super) is_oversubscribed: bool,
 }
 
 impl Layout {
@@ -43,7 +43,7 @@ impl Layout {
         hosts.iter().for_each(|host| starts.push(starts[starts.len() - 1] + host.len()));
         let by_host = hosts.concat();
         let is_even = hosts.iter().all(|host| host.len() == hosts[0].len());
-        let is_crowded = ranks.iter().any(|&rank| addresses.worker(rank).is_crowded);
+        let is_oversubscribed = ranks.iter().any(|&rank| addresses.worker(rank).is_oversubscribed);
         Layout {
             ranks,
             seats,
@@ -51,7 +51,7 @@ impl Layout {
             by_host,
             starts,
             is_even,
-            is_crowded,
+            is_oversubscribed,
         }
     }
 

@@ -1,16 +1,17 @@
 //! Groups, and collectives as schedules of transfers.
 //!
 //! A collective becomes a `plan`, which the `fast_path` walks as far as it can and a `task` runs
-//! from there. The `board` numbers each group's collectives and revokes it when one fails. Frames
+//! from there. The `runtime` numbers each group's collectives and revokes it when one fails. Frames
 //! come in through the `inbox`, and `stalls` finds the failures that no frame shows. Collectives
 //! have their own frames and credit, so no message that the program leaves unreceived can stop them.
 
 mod agreement;
-mod board;
+mod args;
 #[allow(unsafe_code)]
 mod buffers;
-mod call;
+mod runtime;
 
+mod cause;
 mod fast_path;
 mod group;
 mod inbox;
@@ -22,12 +23,11 @@ mod task;
 #[allow(unsafe_code)]
 mod tasks;
 mod unexpected;
-mod verdict;
 
 use std::sync::Arc;
 
 pub(crate) use agreement::Decision;
-pub(crate) use call::{Kind, Lengths, Order, fingerprint};
+pub(crate) use args::{Kind, Lengths, Order, fingerprint};
 pub(crate) use layout::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
@@ -42,13 +42,13 @@ use crate::time::Time;
 use crate::transfer::{Channel, Protocol, Start, Transfers};
 use crate::transport::{Departure, Transport};
 use crate::transport::{Flow, PeerTable, Route};
-use crate::wire::collective::{Body, Call, Cause, MAX_NOTICE, Notice, Stamp, Why};
+use crate::wire::collective::{Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Stamp, Why};
 use crate::wire::frame::Frame;
 use agreement::Agreement;
-use board::Board;
-use call::mix;
+use args::mix;
 use group::Group;
-use inbox::{Arrival, News};
+use inbox::{Arrival, DeferredEvent};
+use runtime::GroupRuntime;
 use tasks::{Key, State};
 
 /// Names a group on this core, from when it is expected until it is released.
@@ -64,35 +64,35 @@ impl GroupId {
 }
 
 pub(crate) struct Collectives {
-    board: Board,
-    news: Vec<(Peer, u64, News)>,
+    runtime: GroupRuntime,
+    deferred: Vec<(Peer, u64, DeferredEvent)>,
     /// The ids of the groups that this core is shrinking.
     shrinking: Vec<u64>,
     /// Waits end when one of these groups fails.
     pub watched: Vec<GroupId>,
     next_tick: Time,
-    /// The housekeeper is taking this turn, and must run none of the program's code.
-    pub is_standing_in: bool,
+    /// The progress thread is making this pass, and must run none of the program's code.
+    pub on_progress_thread: bool,
 }
 
 impl Collectives {
     pub fn new(world: Arc<Layout>, me: usize, reserve: usize, counters: &Counters) -> Collectives {
-        let mut board = Board::new(reserve, counters);
-        let slot = board.groups.find_or_add(GroupId::WORLD.id);
-        board.groups.slots[slot].seat = Some((world, me));
+        let mut runtime = GroupRuntime::new(reserve, counters);
+        let slot = runtime.groups.find_or_add(GroupId::WORLD.id);
+        runtime.groups.slots[slot].seat = Some((world, me));
         Collectives {
-            board,
-            news: Vec::with_capacity(16),
+            runtime,
+            deferred: Vec::with_capacity(16),
             shrinking: Vec::new(),
             watched: Vec::new(),
             next_tick: Time::default(),
-            is_standing_in: false,
+            on_progress_thread: false,
         }
     }
 
     /// Makes room for all that peers may send against so much credit.
     pub fn reserve(&mut self, credit: u64) {
-        self.board.unexpected.store.reserve(credit);
+        self.runtime.unexpected.store.reserve(credit);
     }
 
     /// Takes in a frame. `None` if it is impossible.
@@ -105,18 +105,24 @@ impl Collectives {
     ) -> Option<Flow> {
         let (stamp, body) = Body::parse(frame)?;
         Some(
-            Arrival { channel, board: &mut self.board, news: &mut self.news, peer, stamp }
-                .take(body),
+            Arrival {
+                channel,
+                runtime: &mut self.runtime,
+                deferred: &mut self.deferred,
+                peer,
+                stamp,
+            }
+            .take(body),
         )
     }
 
     /// Starts a queued send whose turn has come.
     pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
         let (id, step) = TaskId::of_token(token);
-        let (task, mut buffers) = self.board.tasks.open(id);
-        let started = task.resume(step, channel, &self.board.counters, &mut buffers);
+        let (task, mut buffers) = self.runtime.tasks.open(id);
+        let started = task.resume(step, channel, &self.runtime.counters, &mut buffers);
         if task.is_between_rounds() {
-            self.board.tasks.wake(id);
+            self.runtime.tasks.wake(id);
         }
         started
     }
@@ -137,43 +143,47 @@ impl Collectives {
     #[cold]
     fn tick(&mut self, channel: &mut Channel<'_>, now: Time) {
         self.next_tick = now + stalls::TICK;
-        stalls::check(&mut self.board, channel, &mut self.news);
+        stalls::check(&mut self.runtime, channel, &mut self.deferred);
         self.deliberate(channel);
     }
 
     /// Takes the steps that are due.
     #[inline(never)]
     pub fn work(&mut self, channel: &mut Channel<'_>) -> usize {
-        let news = self.news.len();
-        for at in 0..news {
-            self.act_on(self.news[at], channel);
+        let deferred = self.deferred.len();
+        for at in 0..deferred {
+            self.act_on(self.deferred[at], channel);
         }
-        self.news.clear();
-        let work = self.board.run(channel, !self.is_standing_in);
-        if news > 0 {
+        self.deferred.clear();
+        let work = self.runtime.run(channel, !self.on_progress_thread);
+        if deferred > 0 {
             self.deliberate(channel);
         }
-        news + work
+        deferred + work
     }
 
     /// Comes after [`Collectives::advance`]: what a lost peer sent may be all that a task needs.
     #[cold]
     pub fn on_departures(&mut self, channel: &mut Channel<'_>, departures: &[Departure]) {
         for departure in departures.iter().filter(|departure| departure.is_loss) {
-            self.board.on_loss(departure.peer, !self.watched.is_empty(), channel);
+            self.runtime.on_loss(departure.peer, !self.watched.is_empty(), channel);
         }
         self.deliberate(channel);
     }
 
     #[cold]
-    fn act_on(&mut self, (peer, id, news): (Peer, u64, News), channel: &mut Channel<'_>) {
-        let (board, ranks) =
-            (&mut self.board, [Peer::OWN, peer].map(|peer| channel.peers.table.rank(peer)));
-        let slot = board.groups.find(id);
-        match (news, slot) {
-            (News::Vote { attempt, vote }, _) => {
+    fn act_on(
+        &mut self,
+        (peer, id, deferred): (Peer, u64, DeferredEvent),
+        channel: &mut Channel<'_>,
+    ) {
+        let (runtime, ranks) =
+            (&mut self.runtime, [Peer::OWN, peer].map(|peer| channel.peers.table.rank(peer)));
+        let slot = runtime.groups.find(id);
+        match (deferred, slot) {
+            (DeferredEvent::Vote { attempt, vote }, _) => {
                 let mut forgotten = Agreement::new(id);
-                let group = slot.map(|slot| &mut board.groups.slots[slot]);
+                let group = slot.map(|slot| &mut runtime.groups.slots[slot]);
                 let is_released = group.as_ref().is_none_or(|group| group.is_released);
                 let agreement = group.map_or(&mut forgotten, Group::agreement);
                 if is_released {
@@ -182,28 +192,30 @@ impl Collectives {
                 agreement.on_vote((peer, ranks[1]), attempt, vote, channel);
             }
             (_, None) => {}
-            (News::Differs { seq, theirs, own }, Some(slot)) => {
+            (DeferredEvent::Differs { seq, theirs, own }, Some(slot)) => {
                 let forgotten = Cause::Past { seq, ranks: ranks.map(|rank| rank.0) };
-                let cause = own.map_or(forgotten, |own| Cause::of_calls(seq, ranks, [own, theirs]));
-                board.revoke(slot, seq, cause, channel);
+                let cause = own.map_or(forgotten, |own| Cause::of_args(seq, ranks, [own, theirs]));
+                runtime.revoke(slot, seq, cause, channel);
             }
-            (News::Revoked { from, cause }, Some(slot)) => board.revoke(slot, from, cause, channel),
-            (News::Dropped { seq }, Some(slot)) => {
+            (DeferredEvent::Revoked { from, cause }, Some(slot)) => {
+                runtime.revoke(slot, from, cause, channel)
+            }
+            (DeferredEvent::Dropped { seq }, Some(slot)) => {
                 // All that it ever sent came before this.
-                let task = board
+                let task = runtime
                     .tasks
-                    .find(board.groups.slots[slot].stamp(seq))
-                    .map(|id| &board.tasks[id].task);
+                    .find(runtime.groups.slots[slot].stamp(seq))
+                    .map(|id| &runtime.tasks[id].task);
                 if task.is_some_and(|task| task.awaited().any(|awaited| awaited == peer)) {
-                    board.revoke(slot, seq, Cause::Left { rank: ranks[1].0 }, channel);
+                    runtime.revoke(slot, seq, Cause::Left { rank: ranks[1].0 }, channel);
                 }
             }
-            (News::Closing, Some(slot)) => board.review(slot, channel),
+            (DeferredEvent::Closing, Some(slot)) => runtime.review(slot, channel),
         }
     }
 
     fn deliberate(&mut self, channel: &mut Channel<'_>) {
-        let groups = &mut self.board.groups;
+        let groups = &mut self.runtime.groups;
         self.shrinking.retain(|&id| {
             groups.find(id).is_some_and(|slot| {
                 groups.slots[slot].agreement().advance(channel);
@@ -215,31 +227,31 @@ impl Collectives {
     /// Whether nothing can be done until a frame arrives.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.board.tasks.woken().is_empty() && self.news.is_empty()
+        self.runtime.tasks.woken().is_empty() && self.deferred.is_empty()
     }
 
-    /// The peers that a call or an agreement is waiting for.
+    /// The peers that a collective or an agreement is waiting for.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        let calls =
-            self.board.running(usize::MAX).flat_map(|id| self.board.tasks[id].task.awaited());
+        let collectives =
+            self.runtime.running(usize::MAX).flat_map(|id| self.runtime.tasks[id].task.awaited());
         let agreements =
-            self.board.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
-        calls.chain(agreements.flat_map(Agreement::awaited))
+            self.runtime.groups.slots.iter().filter_map(|(_, group)| group.agreement.as_deref());
+        collectives.chain(agreements.flat_map(Agreement::awaited))
     }
 
     pub fn running(&self) -> impl Iterator<Item = TaskId> {
-        self.board.running(usize::MAX)
+        self.runtime.running(usize::MAX)
     }
 
-    /// The number, the call and an awaited peer of a collective, unless it has ended.
-    pub fn subject(&self, id: TaskId) -> Option<(u64, Call, Option<Peer>)> {
-        let task = &self.board.tasks[id].task;
-        (!self.has_ended(id)).then(|| (task.seq, task.plan.call.call, task.awaited().next()))
+    /// The number, the arguments and an awaited peer of a collective, unless it has ended.
+    pub fn subject(&self, id: TaskId) -> Option<(u64, CollectiveArgs, Option<Peer>)> {
+        let task = &self.runtime.tasks[id].task;
+        (!self.has_ended(id)).then(|| (task.seq, task.plan.args.full, task.awaited().next()))
     }
 
-    // Calls.
+    // Starting collectives.
 
-    /// The task for a blocking call, which is planned unless it was made lately.
+    /// The task for a blocking collective, which is planned unless it was made lately.
     #[inline(always)]
     pub fn blocking_task(
         &mut self,
@@ -249,7 +261,7 @@ impl Collectives {
         channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
         let key = Key { group: group.id, shape: order.shape(), width: order.form.width, lengths };
-        match self.board.tasks.recent(key) {
+        match self.runtime.tasks.recent(key) {
             Some(id) => Ok(id),
             None => self.plan_blocking(group, order, key, channel),
         }
@@ -263,11 +275,11 @@ impl Collectives {
         key: Key,
         channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
-        let id = self.board.tasks.evict();
-        let planned = self.board.plan((id, group.slot), order, key.lengths, channel);
+        let id = self.runtime.tasks.evict();
+        let planned = self.runtime.plan((id, group.slot), order, key.lengths, channel);
         planned.inspect_err(|error| self.refuse(group, error, channel))?;
         if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
-            self.board.tasks.remember(id, key);
+            self.runtime.tasks.remember(id, key);
         }
         Ok(id)
     }
@@ -281,28 +293,28 @@ impl Collectives {
         id: TaskId,
         slices: (&[u8], &mut [u8]),
         may_wait: bool,
-        is_patient: impl FnMut(u32) -> bool,
+        keep_polling: impl FnMut(u32) -> bool,
     ) -> bool {
         if !may_wait {
-            self.board.begin(id, 0, &mut Channel { peers: below.0, transfers: below.1 });
+            self.runtime.begin(id, 0, &mut Channel { peers: below.0, transfers: below.1 });
             return false;
         }
-        fast_path::begin(&mut self.board, below, id, Some(slices), is_patient)
+        fast_path::begin(&mut self.runtime, below, id, Some(slices), keep_polling)
     }
 
     /// Gives a task its input and output, until it is collected.
     pub fn lend(&mut self, id: TaskId, vectors: [Erased; 2]) {
-        self.board.tasks[id].vectors = vectors;
+        self.runtime.tasks[id].vectors = vectors;
     }
 
     /// Takes a started task as far as the fast path leads.
-    pub fn hurry(
+    pub fn run_fast_path(
         &mut self,
         below: (&mut Transport, &mut Transfers),
         id: TaskId,
-        is_patient: impl FnMut(u32) -> bool,
+        keep_polling: impl FnMut(u32) -> bool,
     ) {
-        fast_path::resume(&mut self.board, below, id, is_patient);
+        fast_path::resume(&mut self.runtime, below, id, keep_polling);
     }
 
     /// A task that can be started many times.
@@ -313,9 +325,9 @@ impl Collectives {
         lengths: Lengths,
         channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
-        let id = self.board.tasks.take();
-        let planned = self.board.plan((id, group.slot), order, lengths, channel);
-        planned.map(|()| id).inspect_err(|_| self.board.tasks.recycle(id))
+        let id = self.runtime.tasks.take();
+        let planned = self.runtime.plan((id, group.slot), order, lengths, channel);
+        planned.map(|()| id).inspect_err(|_| self.runtime.tasks.recycle(id))
     }
 
     /// The task is not running, and the vectors have the lengths that it was prepared for.
@@ -326,42 +338,43 @@ impl Collectives {
         vectors: [Erased; 2],
     ) {
         self.lend(id, vectors);
-        fast_path::begin(&mut self.board, below, id, None, |_| false);
+        fast_path::begin(&mut self.runtime, below, id, None, |_| false);
     }
 
-    /// This rank cannot make the group's next call, and the others must not wait for it.
+    /// This rank cannot make the group's next collective, and the others must not wait for it.
     #[cold]
     pub fn refuse(&mut self, group: GroupId, error: &Error, channel: &mut Channel<'_>) {
         let why =
             if matches!(error, Error::OutOfMemory { .. }) { Why::Memory } else { Why::Argument };
-        self.board.give_up(group.slot, None, why, channel);
+        self.runtime.give_up(group.slot, None, why, channel);
     }
 
     #[inline]
     pub fn has_ended(&self, id: TaskId) -> bool {
-        self.board.has_ended(id)
+        self.runtime.has_ended(id)
     }
 
-    /// Fails a task that is running, which ends once no transfer has its memory. If a watched group has failed, that is the cause.
+    /// Fails a task that is running, which ends once no transfer has its memory. If a watched group
+    /// has failed, that is the cause.
     #[cold]
     pub fn abort(&mut self, id: TaskId, why: Why, channel: &mut Channel<'_>) {
-        if self.board.tasks[id].state == State::Running {
-            let (slot, seq) = (self.board.tasks[id].group, self.board.tasks[id].task.seq);
+        if self.runtime.tasks[id].state == State::Running {
+            let (slot, seq) = (self.runtime.tasks[id].group, self.runtime.tasks[id].task.seq);
             match self
                 .failed_watch(Some(id))
-                .and_then(|failed| self.board.groups.slots[failed].revocation)
+                .and_then(|failed| self.runtime.groups.slots[failed].revocation)
             {
-                Some(known) => self.board.revoke(slot, seq, known.cause, channel),
-                None => self.board.give_up(slot, Some(seq), why, channel),
+                Some(known) => self.runtime.revoke(slot, seq, known.cause, channel),
+                None => self.runtime.give_up(slot, Some(seq), why, channel),
             }
         }
     }
 
     /// A task's own group ends it in good time anyway.
     fn failed_watch(&self, waited_for: Option<TaskId>) -> Option<usize> {
-        let own = waited_for.map(|id| self.board.tasks[id].group);
+        let own = waited_for.map(|id| self.runtime.tasks[id].group);
         let mut slots = self.watched.iter().map(|group| group.slot);
-        slots.find(|&slot| Some(slot) != own && self.board.groups.slots[slot].has_failed())
+        slots.find(|&slot| Some(slot) != own && self.runtime.groups.slots[slot].has_failed())
     }
 
     /// The error of a watched group that has failed.
@@ -371,7 +384,7 @@ impl Collectives {
         channel: &mut Channel<'_>,
     ) -> Option<Error> {
         let slot = self.failed_watch(waited_for)?;
-        self.board.report(slot, channel)
+        self.runtime.report(slot, channel)
     }
 
     /// How a task ended, and its vectors.
@@ -380,32 +393,32 @@ impl Collectives {
         id: TaskId,
         channel: &mut Channel<'_>,
     ) -> (Result<()>, &mut [Erased; 2]) {
-        (self.board.collect(id, channel), &mut self.board.tasks[id].vectors)
+        (self.runtime.collect(id, channel), &mut self.runtime.tasks[id].vectors)
     }
 
     /// Frees a prepared task, once it has ended.
     pub fn discard(&mut self, id: TaskId) {
-        self.board.tasks[id].is_detached = true;
-        self.board.recycle_if_detached(id);
-        if !self.is_standing_in {
-            self.board.tasks.retired.clear();
+        self.runtime.tasks[id].is_detached = true;
+        self.runtime.recycle_if_detached(id);
+        if !self.on_progress_thread {
+            self.runtime.tasks.retired.clear();
         }
     }
 
     // Groups.
 
-    /// Makes ready for the group that the next call on `parent` will give those with this colour.
-    /// Nobody can finish that call and use the group before all have done so.
+    /// Makes ready for the group that the next collective on `parent` will give those with this
+    /// colour. Nobody can finish that collective and use the group before all have done so.
     pub fn expect(
         &mut self,
         parent: GroupId,
         colour: u64,
         channel: &mut Channel<'_>,
     ) -> Result<GroupId> {
-        let group = &self.board.groups.slots[parent.slot];
+        let group = &self.runtime.groups.slots[parent.slot];
         let (next, is_barred) = (group.next, group.bars(group.next));
-        // A call that is barred takes no number, so the id would not be a new one.
-        match is_barred.then(|| self.board.report(parent.slot, channel)).flatten() {
+        // A collective that is barred takes no number, so the id would not be a new one.
+        match is_barred.then(|| self.runtime.report(parent.slot, channel)).flatten() {
             Some(error) => Err(error),
             None => Ok(self.add(mix(mix(parent.id, next), colour))),
         }
@@ -413,16 +426,16 @@ impl Collectives {
 
     /// Makes ready for a group that has no parent. `None` if its label is in use.
     pub fn expect_labelled(&mut self, members: &[Rank], label: u64) -> Option<GroupId> {
-        // No call of the world's has this number.
+        // No collective of the world's has this number.
         let origin = mix(mix(GroupId::WORLD.id, u64::MAX - 1), label);
         let id = members.iter().map(|member| member.0.into()).fold(origin, mix);
         // Unlike any other id, this one may have been a group's before.
-        self.board.tasks.forget(id);
-        self.board.groups.find(id).is_none().then(|| self.add(id))
+        self.runtime.tasks.forget(id);
+        self.runtime.groups.find(id).is_none().then(|| self.add(id))
     }
 
     fn add(&mut self, id: u64) -> GroupId {
-        GroupId { slot: self.board.groups.find_or_add(id), id }
+        GroupId { slot: self.runtime.groups.find_or_add(id), id }
     }
 
     /// Gives an expected group its members.
@@ -439,32 +452,32 @@ impl Collectives {
         let loss = gone
             .map(|peer| Cause::of_departure(peer, table))
             .find(|cause| matches!(cause, Cause::Lost { .. }));
-        self.board.groups.slots[group.slot].seat = Some((layout, me));
-        loss.into_iter().for_each(|cause| self.board.revoke(group.slot, 0, cause, channel));
-        self.board.spread(group.slot, channel);
+        self.runtime.groups.slots[group.slot].seat = Some((layout, me));
+        loss.into_iter().for_each(|cause| self.runtime.revoke(group.slot, 0, cause, channel));
+        self.runtime.spread(group.slot, channel);
     }
 
     /// An expected group will not be formed here. Where it is, it fails as `parent` did.
     pub fn abandon(&mut self, group: GroupId, parent: GroupId, channel: &mut Channel<'_>) {
-        if let Some(known) = self.board.groups.slots[parent.slot].revocation {
-            self.board.revoke_here(group.slot, 0, known.cause, channel);
+        if let Some(known) = self.runtime.groups.slots[parent.slot].revocation {
+            self.runtime.revoke_here(group.slot, 0, known.cause, channel);
         }
         self.release(group, channel);
     }
 
-    /// Fails every call of the group, on every member.
+    /// Fails every collective of the group, on every member.
     pub fn revoke(&mut self, group: GroupId, channel: &mut Channel<'_>) {
-        self.board.give_up(group.slot, Some(0), Why::Asked, channel);
+        self.runtime.give_up(group.slot, Some(0), Why::Asked, channel);
     }
 
-    /// The program will make no more calls on the group. Nothing is sent before the next turn, so
-    /// this is harmless in a forked child.
+    /// The program will start no more collectives on the group. Nothing is sent before the next
+    /// pass, so this is harmless in a forked child.
     pub fn release(&mut self, group: GroupId, channel: &mut Channel<'_>) {
-        self.board.groups.slots[group.slot].is_released = true;
-        self.news.push((Peer::OWN, group.id, News::Closing));
-        let Some(agreement) = &mut self.board.groups.slots[group.slot].agreement else { return };
+        self.runtime.groups.slots[group.slot].is_released = true;
+        self.deferred.push((Peer::OWN, group.id, DeferredEvent::Closing));
+        let Some(agreement) = &mut self.runtime.groups.slots[group.slot].agreement else { return };
         agreement.release(channel);
-        if agreement.is_sitting() || agreement.decision.is_some() {
+        if agreement.is_in_progress() || agreement.decision.is_some() {
             let successor = successor(group, agreement);
             let successor = self.add(successor);
             self.release(successor, channel);
@@ -479,10 +492,10 @@ impl Collectives {
         members: &Layout,
         channel: &mut Channel<'_>,
     ) -> GroupId {
-        self.board.give_up(group.slot, None, Why::Shrink, channel);
-        let revocation = &mut self.board.groups.slots[group.slot].revocation;
+        self.runtime.give_up(group.slot, None, Why::Shrink, channel);
+        let revocation = &mut self.runtime.groups.slots[group.slot].revocation;
         revocation.iter_mut().for_each(|revocation| revocation.is_reported = true);
-        let agreement = self.board.groups.slots[group.slot].agreement();
+        let agreement = self.runtime.groups.slots[group.slot].agreement();
         agreement.join(&members.ranks);
         let successor = successor(group, agreement);
         self.shrinking.push(group.id);
@@ -491,7 +504,7 @@ impl Collectives {
     }
 
     pub fn take_decision(&mut self, group: GroupId) -> Option<Decision> {
-        self.board.groups.slots[group.slot].agreement().decision.take()
+        self.runtime.groups.slots[group.slot].agreement().decision.take()
     }
 
     // Closing.
@@ -499,33 +512,33 @@ impl Collectives {
     /// This core is about to count as lost, which is all that the others need to hear.
     pub fn fail(&mut self, channel: &mut Channel<'_>) {
         let rank = channel.peers.table.job.own.0;
-        for slot in self.board.groups.those(|_| true) {
-            self.board.revoke_here(slot, 0, Cause::Lost { rank, witness: rank }, channel);
-            let revocation = &mut self.board.groups.slots[slot].revocation;
+        for slot in self.runtime.groups.those(|_| true) {
+            self.runtime.revoke_here(slot, 0, Cause::Lost { rank, witness: rank }, channel);
+            let revocation = &mut self.runtime.groups.slots[slot].revocation;
             revocation.iter_mut().for_each(|revocation| revocation.is_spread = true);
         }
     }
 
     /// Releases every group. Those that are revoked say so once more, to any new contacts.
     pub fn close(&mut self, channel: &mut Channel<'_>) {
-        for slot in self.board.groups.those(|group| group.seat.is_some()) {
-            let group = &mut self.board.groups.slots[slot];
+        for slot in self.runtime.groups.those(|group| group.seat.is_some()) {
+            let group = &mut self.runtime.groups.slots[slot];
             let id = group.id;
             if let Some(known) = group.revocation.as_mut().filter(|known| known.is_reported) {
                 known.is_spread = false;
-                self.board.spread(slot, channel);
+                self.runtime.spread(slot, channel);
             }
             self.release(GroupId { slot, id }, channel);
         }
     }
 
     pub fn is_finished(&self) -> bool {
-        self.board.running == 0
+        self.runtime.running == 0
     }
 
-    /// A mismatch in a call of this core's that the program has not been told of.
+    /// A mismatch in a collective of this core's that the program has not been told of.
     pub fn unreported(&self, table: &PeerTable) -> Option<Error> {
-        self.board
+        self.runtime
             .groups
             .slots
             .iter()
@@ -533,17 +546,17 @@ impl Collectives {
             .map(|cause| cause.error(table))
     }
 
-    /// A peer that one of the program's calls is still waiting for.
+    /// A peer that one of the program's collectives is still waiting for.
     pub fn unfinished(&self) -> Option<Peer> {
-        let tasks = self.board.running(usize::MAX).map(|id| &self.board.tasks[id].task);
+        let tasks = self.runtime.running(usize::MAX).map(|id| &self.runtime.tasks[id].task);
         tasks
-            .filter(|task| task.plan.call.call.closer().is_none())
+            .filter(|task| task.plan.args.full.closer().is_none())
             .find_map(|task| task.awaited().next())
     }
 
     #[cfg(test)]
     pub fn tune(&mut self, tuning: Tuning) {
-        self.board.tuning = tuning;
+        self.runtime.tuning = tuning;
     }
 
     pub fn next_timer(&self) -> Time {
@@ -553,7 +566,7 @@ impl Collectives {
     /// The groups and early frames that are held.
     #[cfg(test)]
     pub fn holds(&self) -> (usize, bool) {
-        (self.board.groups.slots.len(), !self.board.unexpected.is_empty())
+        (self.runtime.groups.slots.len(), !self.runtime.unexpected.is_empty())
     }
 }
 

@@ -20,7 +20,7 @@ use crate::wire::transfer::{Rts, TransferId};
 
 /// How far a transfer has got.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum StepStage {
     Fresh,
     /// A send that waits its turn.
     Queued(Node),
@@ -34,7 +34,7 @@ enum Stage {
 
 /// Where a task stands after it has done what it can.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum TaskStatus {
     /// Only a frame or the transfer layer can move it on.
     Waiting,
     /// It has an operation of the program's to apply, once its own thread is back.
@@ -60,8 +60,8 @@ pub(super) struct Task {
     pub envelope: Envelope,
     /// How many checks for stalls this round has lasted.
     pub ticks: u32,
-    /// A rank that made this call, but some earlier one differently. Its data is not taken.
-    pub doubted: Option<Rank>,
+    /// A rank that made this collective, but some earlier one differently. Its data is not taken.
+    pub mismatched_rank: Option<Rank>,
     /// Its place among the tasks, which is the high half of its tokens. The low half is a step's
     /// place in its round.
     pub index: u32,
@@ -70,7 +70,7 @@ pub(super) struct Task {
     own: u32,
     round: Range<usize>,
     /// One for each step of the round.
-    stages: Vec<Stage>,
+    stages: Vec<StepStage>,
     unfinished: usize,
 }
 
@@ -89,12 +89,12 @@ impl Task {
 
     /// The steps before `first` have been taken already.
     pub fn begin(&mut self, (seq, stamp, digest): (u64, Stamp, u32), first: usize) {
-        (self.seq, self.envelope) = (seq, Envelope { stamp, call: self.plan.call, digest });
+        (self.seq, self.envelope) = (seq, Envelope { stamp, args: self.plan.args, digest });
         self.skip_to(first);
     }
 
     pub fn skip_to(&mut self, step: usize) {
-        (self.round, self.unfinished, self.ticks, self.doubted) = (step..step, 0, 0, None);
+        (self.round, self.unfinished, self.ticks, self.mismatched_rank) = (step..step, 0, 0, None);
         self.stages.clear();
     }
 
@@ -102,13 +102,15 @@ impl Task {
         &mut self,
         context: &mut Context<'_, '_>,
         buffers: &mut Buffers<'_>,
-    ) -> Result<Standing, Cause> {
+    ) -> Result<TaskStatus, Cause> {
         while self.unfinished == 0 {
             let at = self.round.end;
-            let Some(step) = self.plan.steps.get(at) else { return Ok(Standing::Finished) };
+            let Some(step) = self.plan.steps.get(at) else { return Ok(TaskStatus::Finished) };
             match step.action {
                 Action::Copy => copy_span(buffers, step.from, step.to),
-                Action::Combine { .. } if !context.may_run_custom => return Ok(Standing::Deferred),
+                Action::Combine { .. } if !context.may_run_custom => {
+                    return Ok(TaskStatus::Deferred);
+                }
                 Action::Combine { staged_is_higher } => {
                     self.combine(step, staged_is_higher, buffers)?
                 }
@@ -120,7 +122,7 @@ impl Task {
             self.round = at + 1..at + 1;
             self.stages.clear();
         }
-        Ok(Standing::Waiting)
+        Ok(TaskStatus::Waiting)
     }
 
     /// Starts each transfer of the round that begins with step `first`.
@@ -133,13 +135,13 @@ impl Task {
         let len = self.plan.steps[first..].iter().take_while(|step| !step.ends_round).count() + 1;
         (self.round, self.unfinished, self.ticks) = (first..first + len, len, 0);
         self.stages.clear();
-        self.stages.resize(len, Stage::Fresh);
+        self.stages.resize(len, StepStage::Fresh);
         context.work += 1;
         let Context { channel, unexpected, counters, .. } = context;
         for at in 0..len {
             let &Step { action, peer, to, .. } = self.step(at);
             if action != Action::Send {
-                self.stages[at] = Stage::Listening;
+                self.stages[at] = StepStage::Listening;
                 if let Some((signature, opening)) =
                     unexpected.take(self.envelope.stamp, peer, channel)
                 {
@@ -148,7 +150,7 @@ impl Task {
             } else if !(channel.lets_pass(peer, Protocol::Collective, to.len.min(EAGER_MAX))
                 && self.send(at, channel, counters, buffers))
             {
-                self.stages[at] = Stage::Queued(channel.enqueue(
+                self.stages[at] = StepStage::Queued(channel.enqueue(
                     peer,
                     Protocol::Collective,
                     self.owner(at).token,
@@ -179,10 +181,10 @@ impl Task {
         Owner { protocol: Protocol::Collective, token: u64::from(self.index) << 32 | at as u64 }
     }
 
-    fn set(&mut self, at: usize, stage: Stage) {
+    fn set(&mut self, at: usize, stage: StepStage) {
         self.stages[at] = stage;
-        self.unfinished -= usize::from(stage == Stage::Done);
-        self.lent += u32::from(matches!(stage, Stage::Moving(_)));
+        self.unfinished -= usize::from(stage == StepStage::Done);
+        self.lent += u32::from(matches!(stage, StepStage::Moving(_)));
     }
 
     /// Sends an eager frame or an RTS. False if there is no room for it.
@@ -200,7 +202,7 @@ impl Task {
                 return false;
             }
             channel.spend(peer, Protocol::Collective, from.len);
-            self.set(at, Stage::Done);
+            self.set(at, StepStage::Done);
         } else {
             // SAFETY: `lent` keeps the task from ending, a send only reads, and nothing else in
             // its round writes the span.
@@ -216,8 +218,8 @@ impl Task {
             let send_rts = |peers: &mut Peers, rts| {
                 peers.send_frame(peer, &envelope.rts(rts, &mut Default::default()), Urgency::Later)
             };
-            let Some(send) = channel.offer(peer, source, send_rts) else { return false };
-            self.set(at, Stage::Moving(send));
+            let Some(send) = channel.start_rendezvous(peer, source, send_rts) else { return false };
+            self.set(at, StepStage::Moving(send));
         }
         counters.bump(Counter::MessagesSent);
         true
@@ -233,7 +235,7 @@ impl Task {
     ) -> Start {
         let &Step { peer, from, .. } = self.step(at);
         if channel.peers.table.is_gone(peer) {
-            self.set(at, Stage::Stopped);
+            self.set(at, StepStage::Stopped);
         } else if !self.send(at, channel, counters, buffers) {
             return Start::NoRoom;
         }
@@ -243,10 +245,10 @@ impl Task {
     /// The step that waits for a transfer from `peer` to begin.
     pub fn listening_to(&self, peer: Peer) -> Option<usize> {
         let mut steps = self.plan.steps[self.round.clone()].iter().zip(&self.stages);
-        steps.position(|(step, &stage)| step.peer == peer && stage == Stage::Listening)
+        steps.position(|(step, &stage)| step.peer == peer && stage == StepStage::Listening)
     }
 
-    /// The sender has made the same call.
+    /// The sender has made the same collective.
     pub fn on_opening(
         &mut self,
         at: usize,
@@ -258,17 +260,17 @@ impl Task {
         let step = self.step(at);
         let bytes = [opening.len(), step.to.len].map(|len| len as u64);
         match opening {
-            _ if digest != self.envelope.digest => self.doubted = Some(step.rank),
+            _ if digest != self.envelope.digest => self.mismatched_rank = Some(step.rank),
             _ if bytes[0] != bytes[1] => {
-                let (seq, ranks, call) = (self.seq, [step.rank.0, self.own], self.plan.call.call);
-                return Err(Cause::Lengths { seq, ranks, call, bytes });
+                let (seq, ranks, args) = (self.seq, [step.rank.0, self.own], self.plan.args.full);
+                return Err(Cause::Lengths { seq, ranks, args, bytes });
             }
             Opening::Eager(bytes) => {
                 take_in(&self.plan, step, bytes, buffers);
-                self.set(at, Stage::Done);
+                self.set(at, StepStage::Done);
             }
             Opening::Rts(_) if channel.peers.table.is_gone(step.peer) => {
-                self.set(at, Stage::Stopped)
+                self.set(at, StepStage::Stopped)
             }
             Opening::Rts(rts) => self.accept(at, rts, channel, buffers),
         }
@@ -293,22 +295,24 @@ impl Task {
             .filter(|_| action == Action::Absorb)
             .map(|kernel| Reduction { kernel, operand });
         let sink = Sink::streamed(self.owner(at), Memory::One(target), reduction);
-        self.set(at, Stage::Moving(channel.accept(peer, rts, sink)));
+        self.set(at, StepStage::Moving(channel.accept(peer, rts, sink)));
     }
 
     pub fn on_transfer_ended(&mut self, at: usize, is_whole: bool) {
         self.lent -= 1;
-        self.set(at, if is_whole { Stage::Done } else { Stage::Stopped });
+        self.set(at, if is_whole { StepStage::Done } else { StepStage::Stopped });
     }
 
     /// Gives up the round's transfers. Those that have its memory end soon after.
     pub fn cancel(&mut self, channel: &mut Channel<'_>) {
         for (step, stage) in self.plan.steps[self.round.clone()].iter().zip(&mut self.stages) {
-            match std::mem::replace(stage, Stage::Stopped) {
-                Stage::Queued(node) => channel.dequeue(step.peer, Protocol::Collective, node),
+            match std::mem::replace(stage, StepStage::Stopped) {
+                StepStage::Queued(node) => channel.dequeue(step.peer, Protocol::Collective, node),
                 // The revocation tells the other end.
-                Stage::Moving(send) if step.action == Action::Send => channel.abandon_send(send),
-                Stage::Moving(receive) => channel.cancel_receive(receive, None),
+                StepStage::Moving(send) if step.action == Action::Send => {
+                    channel.abandon_send(send)
+                }
+                StepStage::Moving(receive) => channel.cancel_receive(receive, None),
                 _ => {}
             }
         }
@@ -317,9 +321,9 @@ impl Task {
     /// The step from which the rest of the round only waits for transfers to begin, if all
     /// before it are done.
     pub fn listens_from(&self) -> Option<usize> {
-        let first = self.stages.iter().position(|&stage| stage != Stage::Done)?;
-        let listens = self.stages[first..].iter().all(|&stage| stage == Stage::Listening);
-        (self.doubted.is_none() && listens).then_some(self.round.start + first)
+        let first = self.stages.iter().position(|&stage| stage != StepStage::Done)?;
+        let listens = self.stages[first..].iter().all(|&stage| stage == StepStage::Listening);
+        (self.mismatched_rank.is_none() && listens).then_some(self.round.start + first)
     }
 
     pub fn is_between_rounds(&self) -> bool {
@@ -329,7 +333,7 @@ impl Task {
     /// The other ends of the transfers that have not ended.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
         let steps = self.plan.steps[self.round.clone()].iter().zip(&self.stages);
-        steps.filter(|&(_, &stage)| stage != Stage::Done).map(|(step, _)| step.peer)
+        steps.filter(|&(_, &stage)| stage != StepStage::Done).map(|(step, _)| step.peer)
     }
 }
 

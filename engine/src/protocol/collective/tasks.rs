@@ -2,15 +2,15 @@
 
 use zerocopy::FromZeros;
 
+use super::args::{Lengths, mix};
 use super::buffers::Buffers;
-use super::call::{Lengths, mix};
 use super::task::Task;
 use crate::error::{Error, Result};
 use crate::memory::{Chains, Erased, Node, Nodes, Queue};
 use crate::reduction::Custom;
 use crate::wire::collective::Stamp;
 
-/// How many plans of blocking calls are kept.
+/// How many plans of blocking collectives are kept.
 const RECENT: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl TaskId {
     }
 }
 
-/// Everything that the plan of a blocking call depends on.
+/// Everything that the plan of a blocking collective depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Key {
     pub group: u64,
@@ -46,7 +46,7 @@ pub(super) struct Slot {
     pub task: Task,
     pub group: usize,
     pub state: State,
-    /// It works in the slices of a blocking call, and in the shared scratch.
+    /// It works in the slices of a blocking collective, and in the shared scratch.
     pub is_blocking: bool,
     /// Nobody will collect it.
     pub is_detached: bool,
@@ -66,12 +66,12 @@ pub(super) struct Tasks {
     free: Vec<TaskId>,
     /// Those that have something to do, oldest first.
     woken: Vec<TaskId>,
-    /// Those of blocking calls. Without a key, a plan is not used again.
+    /// Those of blocking collectives. Without a key, a plan is not used again.
     recent: Vec<(Option<Key>, TaskId)>,
     evictions: usize,
-    /// Custom operations that are done with. The housekeeper must not run their destructors.
+    /// Custom operations that are done with. The progress thread must not run their destructors.
     pub retired: Vec<Custom>,
-    /// Only one call blocks at a time.
+    /// Only one collective blocks at a time.
     scratch: Vec<u8>,
 }
 
@@ -148,7 +148,7 @@ impl Tasks {
         self.recent.iter().find(|(known, _)| *known == Some(key)).map(|&(_, id)| id)
     }
 
-    /// A task for a blocking call, which may have held an older plan.
+    /// A task for a blocking collective, which may have held an older plan.
     pub fn evict(&mut self) -> TaskId {
         if let Some(&(_, id)) = self.recent.iter().find(|(key, _)| key.is_none()) {
             return id;
@@ -189,7 +189,7 @@ impl Tasks {
         self.open_with(id, None)
     }
 
-    /// The same with a blocking call's input and output, which the task has not been given.
+    /// The same with a blocking collective's input and output, which the task has not been given.
     #[inline(always)]
     pub fn open_with<'a>(
         &'a mut self,
@@ -219,7 +219,7 @@ impl Tasks {
     }
 
     /// Takes the task out of the woken ones, at the next [`Tasks::sweep`].
-    pub fn lull(&mut self, id: TaskId) {
+    pub fn clear_woken(&mut self, id: TaskId) {
         self[id].is_woken = false;
     }
 

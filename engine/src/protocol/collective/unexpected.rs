@@ -2,7 +2,7 @@
 
 use slab::Slab;
 
-use super::call::mix;
+use super::args::mix;
 use crate::memory::{Chains, Cursor, Store, Stored};
 use crate::names::Peer;
 use crate::transfer::Channel;
@@ -64,19 +64,19 @@ impl Unexpected {
         self.entries.is_empty()
     }
 
-    /// Whether anything has come for this call.
+    /// Whether anything has come for this collective.
     #[inline]
     pub fn holds(&self, stamp: Stamp) -> bool {
         !self.is_empty() && self.senders(stamp).next().is_some()
     }
 
-    /// Who has sent something for this call, and with what signature.
+    /// Who has sent something for this collective, and with what signature.
     pub fn senders(&self, stamp: Stamp) -> impl Iterator<Item = (Peer, Signature)> {
         let entries = self.by_stamp.candidates(hash(stamp, None)).map(|entry| &self.entries[entry]);
         entries.filter(move |early| early.stamp == stamp).map(|early| (early.peer, early.signature))
     }
 
-    /// The oldest from `peer` for this call.
+    /// The oldest from `peer` for this collective.
     #[inline]
     pub fn take(
         &mut self,

@@ -28,7 +28,7 @@ const HEAD_LEN: usize = 256;
 /// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector,
 /// which no peer or device touches, so a cancelled transfer hands them back at once.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum CallerStage {
     Queued(Node),
     Sending(TransferId),
     /// The peer does not have all of the request, and will not get it.
@@ -50,7 +50,7 @@ pub(crate) enum CompletionTarget {
     Nobody,
 }
 
-pub(crate) struct Terms {
+pub(crate) struct CallOptions {
     pub peer: PeerId,
     pub procedure: Procedure,
     pub deadline: Time,
@@ -59,8 +59,8 @@ pub(crate) struct Terms {
 
 struct Call {
     id: u64,
-    terms: Terms,
-    stage: Stage,
+    options: CallOptions,
+    stage: CallerStage,
     /// The request, and then the reply.
     bytes: Vec<u8>,
     outcome: Result<()>,
@@ -118,26 +118,28 @@ impl Caller {
 
     /// A call that has not ended.
     fn running(&mut self, id: u64) -> Option<&mut Call> {
-        self.calls.get_mut(slot(id)).filter(|call| call.id == id && call.stage != Stage::Ended)
+        self.calls
+            .get_mut(slot(id))
+            .filter(|call| call.id == id && call.stage != CallerStage::Ended)
     }
 
-    fn insert(&mut self, id: u64, terms: Terms, bytes: Vec<u8>, stage: Stage) {
-        if terms.deadline != Time::NEVER {
+    fn insert(&mut self, id: u64, options: CallOptions, bytes: Vec<u8>, stage: CallerStage) {
+        if options.deadline != Time::NEVER {
             if self.deadlines.len() > 2 * self.calls.len() + 16 {
                 self.deadlines.retain(|&Reverse((_, id))| {
                     self.calls.get(slot(id)).is_some_and(|call| call.id == id)
                 });
             }
-            self.deadlines.push(Reverse((terms.deadline, id)));
+            self.deadlines.push(Reverse((options.deadline, id)));
         }
-        self.one_way += usize::from(terms.target == CompletionTarget::Flush);
-        self.calls.insert(Call { id, terms, stage, bytes, outcome: Ok(()) });
+        self.one_way += usize::from(options.target == CompletionTarget::Flush);
+        self.calls.insert(Call { id, options, stage, bytes, outcome: Ok(()) });
     }
 
     /// Adds a call under the last fresh id, whose request has gone to its peer already.
-    pub fn add_sent(&mut self, lanes: &mut Lanes, id: u64, terms: Terms, bytes: Vec<u8>) {
-        lanes.lanes[terms.peer.peer()].in_flight += 1;
-        self.insert(id, terms, bytes, Stage::Sent);
+    pub fn add_sent(&mut self, lanes: &mut Lanes, id: u64, options: CallOptions, bytes: Vec<u8>) {
+        lanes.lanes[options.peer.peer()].in_flight += 1;
+        self.insert(id, options, bytes, CallerStage::Sent);
     }
 
     /// Starts a call, and returns its id.
@@ -145,12 +147,12 @@ impl Caller {
         &mut self,
         lanes: &mut Lanes,
         channel: &mut Channel<'_>,
-        terms: Terms,
+        options: CallOptions,
         bytes: Vec<u8>,
         urgency: Urgency,
     ) -> u64 {
-        let (id, peer, len) = (self.fresh_id(), terms.peer, bytes.len().min(EAGER_MAX));
-        self.insert(id, terms, bytes, Stage::Unsent);
+        let (id, peer, len) = (self.fresh_id(), options.peer, bytes.len().min(EAGER_MAX));
+        self.insert(id, options, bytes, CallerStage::Unsent);
         let is_next = |lane: &mut super::lanes::Lane| lane.in_flight < WINDOW;
         match lanes.find(peer).map(is_next) {
             Err(cause) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
@@ -163,7 +165,7 @@ impl Caller {
             Ok(_) => {
                 let token = Token::Caller(slot(id)).owner().token;
                 self.calls[slot(id)].stage =
-                    Stage::Queued(channel.enqueue(peer.peer(), Protocol::Rpc, token));
+                    CallerStage::Queued(channel.enqueue(peer.peer(), Protocol::Rpc, token));
                 lanes.lanes[peer.peer()].waiting += 1;
             }
         }
@@ -178,9 +180,9 @@ impl Caller {
         slot: usize,
         urgency: Urgency,
     ) -> bool {
-        let Call { id, terms, stage, bytes, .. } = &mut self.calls[slot];
+        let Call { id, options, stage, bytes, .. } = &mut self.calls[slot];
         let (peer, procedure, is_one_way) =
-            (terms.peer.peer(), terms.procedure.0, terms.target == CompletionTarget::Flush);
+            (options.peer.peer(), options.procedure.0, options.target == CompletionTarget::Flush);
         if let Some(&first) = bytes.first_chunk::<HEAD_LEN>().filter(|_| bytes.len() > EAGER_MAX) {
             let (len, mut memory) = (bytes.len(), Memory::Vector(std::mem::take(bytes)));
             let source = Source {
@@ -197,17 +199,17 @@ impl Caller {
                     urgency,
                 )
             };
-            let Some(send) = channel.offer(peer, source, send_rts) else {
+            let Some(send) = channel.start_rendezvous(peer, source, send_rts) else {
                 *bytes = memory.into_vector();
                 return false;
             };
-            *stage = Stage::Sending(send);
+            *stage = CallerStage::Sending(send);
         } else if channel.peers.send_frame(
             peer,
             &Body::Request { procedure, is_one_way, bytes }.encode(*id),
             urgency,
         ) {
-            *stage = Stage::Sent;
+            *stage = CallerStage::Sent;
         } else {
             return false;
         }
@@ -217,7 +219,7 @@ impl Caller {
 
     /// Starts a queued call whose turn has come.
     pub fn resume(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, slot: usize) -> Start {
-        let (peer, len) = (self.calls[slot].terms.peer.peer(), self.calls[slot].bytes.len());
+        let (peer, len) = (self.calls[slot].options.peer.peer(), self.calls[slot].bytes.len());
         if lanes.lanes[peer].in_flight >= WINDOW {
             return Start::Blocked;
         } else if !self.send(lanes, channel, slot, Urgency::Later) {
@@ -233,29 +235,31 @@ impl Caller {
         let id = call.id;
         call.bytes = memory.into_vector();
         match (call.stage, result) {
-            (Stage::Sending(_), Ok(())) => call.stage = Stage::Sent,
-            (Stage::Sending(_), Err(_)) => call.stage = Stage::Unsent,
+            (CallerStage::Sending(_), Ok(())) => call.stage = CallerStage::Sent,
+            (CallerStage::Sending(_), Err(_)) => call.stage = CallerStage::Unsent,
             (_, Ok(())) => self.end(id, Ok(())),
             (_, Err(Interruption::Aborted)) => {
                 self.end(id, Err(Failure::Aborted.error(true, None)))
             }
             // Whoever has cancelled it, or sees the peer go, says why.
-            (_, Err(_)) => call.stage = Stage::Sent,
+            (_, Err(_)) => call.stage = CallerStage::Sent,
         }
     }
 
     /// Takes a call out of its queue or its transfer. That may show that it has ended.
-    fn recall(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
+    fn withdraw_call(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
         let Some(call) = self.running(id) else { return };
         match call.stage {
-            Stage::Queued(node) => {
-                call.stage = Stage::Unsent;
-                lanes.lanes[call.terms.peer.peer()].waiting -= 1;
-                return channel.dequeue(call.terms.peer.peer(), Protocol::Rpc, node);
+            CallerStage::Queued(node) => {
+                call.stage = CallerStage::Unsent;
+                lanes.lanes[call.options.peer.peer()].waiting -= 1;
+                return channel.dequeue(call.options.peer.peer(), Protocol::Rpc, node);
             }
-            Stage::Sending(send) => channel.abandon_send(send),
-            Stage::Receiving(receive) => channel.cancel_receive(receive, Some(Rejection::GaveUp)),
-            Stage::Unsent | Stage::Sent | Stage::Ended => return,
+            CallerStage::Sending(send) => channel.abandon_send(send),
+            CallerStage::Receiving(receive) => {
+                channel.cancel_receive(receive, Some(Rejection::GaveUp))
+            }
+            CallerStage::Unsent | CallerStage::Sent | CallerStage::Ended => return,
         }
         if let Some(ended) = channel.transfers.take_ended(Token::Caller(slot(id)).owner()) {
             self.on_transfer_ended(slot(id), ended);
@@ -271,15 +275,15 @@ impl Caller {
         failure: Failure,
         cause: Option<Arc<str>>,
     ) {
-        self.recall(lanes, channel, id);
-        let may_have_run = self.running(id).is_some_and(|call| call.stage == Stage::Sent);
+        self.withdraw_call(lanes, channel, id);
+        let may_have_run = self.running(id).is_some_and(|call| call.stage == CallerStage::Sent);
         self.end(id, Err(failure.error(may_have_run, cause)));
     }
 
     fn end(&mut self, id: u64, outcome: Result<()>) {
         let Some(call) = self.running(id) else { return };
-        (call.stage, call.outcome) = (Stage::Ended, outcome);
-        match call.terms.target {
+        (call.stage, call.outcome) = (CallerStage::Ended, outcome);
+        match call.options.target {
             CompletionTarget::Handle => {}
             CompletionTarget::Callback(_) => self.ended.push_back(id),
             CompletionTarget::Nobody => drop(self.collect(id)),
@@ -293,13 +297,13 @@ impl Caller {
     }
 
     pub fn has_ended(&self, id: u64) -> bool {
-        self.calls.get(slot(id)).is_none_or(|call| call.stage == Stage::Ended)
+        self.calls.get(slot(id)).is_none_or(|call| call.stage == CallerStage::Ended)
     }
 
     /// Takes a call that has ended.
     pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
-        let Call { terms, outcome, bytes, .. } = self.calls.remove(slot(id));
-        (terms.target, outcome, bytes)
+        let Call { options, outcome, bytes, .. } = self.calls.remove(slot(id));
+        (options.target, outcome, bytes)
     }
 
     /// Ends a call now, if it has not ended. The peer's answer to that frees its place.
@@ -311,8 +315,8 @@ impl Caller {
         failure: Failure,
     ) {
         let Some(call) = self.running(id) else { return };
-        if !matches!(call.stage, Stage::Queued(_) | Stage::Receiving(_)) {
-            channel.control(call.terms.peer.peer(), &Body::Cancel.encode(id));
+        if !matches!(call.stage, CallerStage::Queued(_) | CallerStage::Receiving(_)) {
+            channel.control(call.options.peer.peer(), &Body::Cancel.encode(id));
         }
         self.fail(lanes, channel, id, failure, None);
     }
@@ -320,9 +324,9 @@ impl Caller {
     /// Cancels a call that nobody will collect.
     pub fn abandon(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
         match self.calls.get_mut(slot(id)).filter(|call| call.id == id) {
-            Some(call) if call.stage == Stage::Ended => drop(self.collect(id)),
+            Some(call) if call.stage == CallerStage::Ended => drop(self.collect(id)),
             Some(call) => {
-                call.terms.target = CompletionTarget::Nobody;
+                call.options.target = CompletionTarget::Nobody;
                 self.give_up(lanes, channel, id, Failure::Cancelled);
             }
             None => {}
@@ -360,8 +364,8 @@ impl Caller {
 
     /// The calls that have not ended, with their peers.
     pub fn open(&self) -> impl Iterator<Item = (u64, Peer)> {
-        let open = self.calls.iter().filter(|(_, call)| call.stage != Stage::Ended);
-        open.map(|(_, call)| (call.id, call.terms.peer.peer()))
+        let open = self.calls.iter().filter(|(_, call)| call.stage != CallerStage::Ended);
+        open.map(|(_, call)| (call.id, call.options.peer.peer()))
     }
 
     /// Takes the frame that ends a call at its peer. `None` if that is impossible. One for a call
@@ -376,7 +380,7 @@ impl Caller {
         let lane = &mut lanes.lanes[peer.peer()];
         lane.in_flight = lane.in_flight.checked_sub(1)?;
         channel.unblock(peer.peer(), Protocol::Rpc);
-        let Some(call) = self.running(id).filter(|call| call.terms.peer == peer) else {
+        let Some(call) = self.running(id).filter(|call| call.options.peer == peer) else {
             if let Body::ReplyRts(rts) = answer {
                 channel.reject(peer.peer(), rts.send, Rejection::GaveUp);
             }
@@ -384,14 +388,17 @@ impl Caller {
             return Some(());
         };
         match (answer, call.stage) {
-            (Body::Reply(bytes), Stage::Sent) => {
+            (Body::Reply(bytes), CallerStage::Sent) => {
                 bytes.clone_into(&mut call.bytes);
                 self.end(id, Ok(()));
             }
-            (Body::ReplyRts(rts), Stage::Sent) => self.accept(channel, id, rts),
-            (Body::Failure { kind, code }, Stage::Sending(_) | Stage::Unsent | Stage::Sent) => {
+            (Body::ReplyRts(rts), CallerStage::Sent) => self.accept(channel, id, rts),
+            (
+                Body::Failure { kind, code },
+                CallerStage::Sending(_) | CallerStage::Unsent | CallerStage::Sent,
+            ) => {
                 let (failure, has_run) = Failure::decode(kind, code);
-                self.recall(lanes, channel, id);
+                self.withdraw_call(lanes, channel, id);
                 self.end(id, Err(failure.error(has_run, None)));
             }
             _ => return None,
@@ -401,7 +408,7 @@ impl Caller {
 
     fn accept(&mut self, channel: &mut Channel<'_>, id: u64, rts: Rts) {
         let (call, longest, len) = (&mut self.calls[slot(id)], self.longest_reply, rts.len);
-        let peer = call.terms.peer.peer();
+        let peer = call.options.peer.peer();
         call.bytes.clear();
         let error = if len > longest {
             let cause =
@@ -415,7 +422,7 @@ impl Caller {
                 Memory::Vector(std::mem::take(&mut call.bytes)),
                 None,
             );
-            return call.stage = Stage::Receiving(channel.accept(peer, rts, sink));
+            return call.stage = CallerStage::Receiving(channel.accept(peer, rts, sink));
         };
         channel.reject(peer, rts.send, Rejection::GaveUp);
         self.end(id, Err(error));

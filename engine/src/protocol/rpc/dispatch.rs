@@ -10,7 +10,7 @@ use super::Failure;
 use super::caller::CompletionTarget;
 use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Request};
 use super::names::{PeerEvent, Procedure};
-use super::server::{CallId, Served, Stage, answer};
+use super::server::{CallId, Served, ServerStage, answer};
 use crate::counters::Counter;
 use crate::memory::Memory;
 use crate::transfer::Channel;
@@ -132,27 +132,29 @@ impl Handlers {
 
     fn take_up(&mut self, calls: &mut Calls, channel: &mut Channel<'_>, call: CallId) {
         // A caller that uses an id again after cancelling has it in the backlog twice.
-        let waits = |served: &&mut Served| matches!(served.stage, Stage::Offered(_) | Stage::Ready);
+        let waits = |served: &&mut Served| {
+            matches!(served.stage, ServerStage::RtsReceived(_) | ServerStage::Ready)
+        };
         let Some(served) = calls.server.open.get_mut(&call).filter(waits) else { return };
-        let terms = (served.procedure, served.is_one_way);
+        let options = (served.procedure, served.is_one_way);
         let (mut bytes, given) = match std::mem::take(&mut served.memory) {
             Memory::One(buffer) => (Vec::new(), Some(buffer)),
             other => (other.into_vector(), None),
         };
-        if let Stage::Offered(rts) = served.stage {
+        if let ServerStage::RtsReceived(rts) = served.stage {
             let head = Head { bytes: &bytes, len: rts.len, peer: call.peer, call };
-            match self.admit(calls, terms.0, &head) {
+            match self.admit(calls, options.0, &head) {
                 Ok(memory) => calls.server.accept(channel, call, rts, memory),
                 Err(failure) => calls.server.fail(&mut calls.lanes, channel, call, failure),
             }
         } else {
-            served.stage = Stage::Running;
+            served.stage = ServerStage::Running;
             let request = match given {
                 Some(buffer) => Request::Given(buffer),
                 None if bytes.len() > EAGER_MAX => Request::Long(&mut bytes),
                 None => Request::Short(&bytes),
             };
-            self.run((calls, channel.reborrow(), Urgency::Later), (call, true), terms, request);
+            self.run((calls, channel.reborrow(), Urgency::Later), (call, true), options, request);
         }
         calls.server.spare.put(bytes);
     }

@@ -10,9 +10,9 @@ use slab::Slab;
 
 use super::Calls;
 use super::Failure;
-use super::caller::{CompletionTarget, Terms};
+use super::caller::{CallOptions, CompletionTarget};
 use super::names::{PeerId, Procedure};
-use super::server::{CallId, Reply, Stage};
+use super::server::{CallId, Reply, ServerStage};
 use crate::error::Result;
 use crate::memory::{Buffer, DropQueue, SharedBuffer};
 use crate::time::{Time, nanos};
@@ -132,14 +132,14 @@ impl Context<'_> {
     /// Answers a deferred call. If that was cancelled, or its caller has gone, nothing is sent.
     pub fn reply(&mut self, deferred: Deferred, bytes: &[u8]) {
         deferred
-            .redeem(self.calls)
+            .into_id(self.calls)
             .into_iter()
             .for_each(|call| self.answer(call, Reply::Borrowed(bytes)));
     }
 
     /// Like [`Context::reply`], and does not copy a long reply.
     pub fn reply_buffer(&mut self, deferred: Deferred, buffer: Buffer) {
-        if let Some(call) = deferred.redeem(self.calls) {
+        if let Some(call) = deferred.into_id(self.calls) {
             self.answer(call, Reply::Owned(buffer));
         }
     }
@@ -151,7 +151,7 @@ impl Context<'_> {
 
     /// Fails a deferred call.
     pub fn fail(&mut self, deferred: Deferred, failure: Failure) {
-        if let Some(call) = deferred.redeem(self.calls) {
+        if let Some(call) = deferred.into_id(self.calls) {
             self.calls.server.fail(
                 &mut self.calls.lanes,
                 &mut self.channel,
@@ -163,7 +163,7 @@ impl Context<'_> {
 
     /// Fails a deferred call that has had no effect, so that its caller is told that it never ran.
     pub fn refuse(&mut self, deferred: Deferred, failure: Failure) {
-        let call = deferred.redeem(self.calls);
+        let call = deferred.into_id(self.calls);
         let Calls { server, lanes, .. } = self.calls;
         if let Some(call) = call.filter(|&call| server.close(&mut self.channel, call).is_some()) {
             server.refuse(lanes, &mut self.channel, call, failure.passed_on(), false);
@@ -178,7 +178,7 @@ impl Context<'_> {
     /// Gives up on a long request whose handler has not been started.
     pub fn abort(&mut self, call: CallId) {
         let stage = self.calls.server.open.get(&call).map(|served| served.stage);
-        if matches!(stage, Some(Stage::Receiving(..) | Stage::Ready)) {
+        if matches!(stage, Some(ServerStage::Receiving(..) | ServerStage::Ready)) {
             self.calls.server.fail(
                 &mut self.calls.lanes,
                 &mut self.channel,
@@ -215,7 +215,7 @@ impl Context<'_> {
             peer,
             id: self.calls.start(
                 &mut self.channel,
-                Terms { peer, procedure, deadline, target },
+                CallOptions { peer, procedure, deadline, target },
                 request.into_vec(),
                 self.urgency,
             ),
@@ -349,7 +349,7 @@ impl<'a> Call<'a> {
             self.context.calls.server.keep(
                 self.call,
                 (self.procedure, self.is_one_way),
-                Stage::Running,
+                ServerStage::Running,
                 &[],
             );
         }
@@ -366,7 +366,7 @@ pub struct Deferred {
 
 impl Deferred {
     /// On another core, it is dropped instead.
-    fn redeem(mut self, calls: &Calls) -> Option<CallId> {
+    fn into_id(mut self, calls: &Calls) -> Option<CallId> {
         self.unanswered
             .take_if(|unanswered| Arc::ptr_eq(unanswered, &calls.unanswered))
             .map(|_| self.call)

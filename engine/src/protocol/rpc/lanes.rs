@@ -65,7 +65,7 @@ impl Lanes {
 }
 
 /// What the transfer layer's tokens stand for: a call of this core's by its slot, or a transfer of
-/// the server's by its ticket.
+/// the server's by its transfer key.
 #[derive(Clone, Copy)]
 pub(super) enum Token {
     Caller(usize),
@@ -80,7 +80,7 @@ impl Token {
     pub fn owner(self) -> Owner {
         let token = match self {
             Token::Caller(slot) => (slot as u64) << 1,
-            Token::Server(ticket) => (ticket as u64) << 1 | 1,
+            Token::Server(transfer_key) => (transfer_key as u64) << 1 | 1,
         };
         Owner { protocol: Protocol::Rpc, token }
     }

@@ -14,7 +14,7 @@ mod spare;
 use std::sync::Arc;
 use std::task::Waker;
 
-pub(crate) use caller::{CompletionTarget, Terms};
+pub(crate) use caller::{CallOptions, CompletionTarget};
 pub(crate) use dispatch::Handlers;
 pub(crate) use handler::Callback;
 pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Standing, Started};
@@ -24,7 +24,7 @@ pub use server::CallId;
 use self::caller::{Caller, WINDOW};
 use self::handler::Request;
 use self::lanes::{Lanes, Token};
-use self::server::{Reply, Server, Stage, answer};
+use self::server::{Reply, Server, ServerStage, answer};
 use crate::counters::Counters;
 pub use crate::error::Failure;
 use crate::error::Result;
@@ -84,11 +84,11 @@ impl Calls {
                     && !self.server.open.contains_key(&call)
                     && self.server.refusal(channel.transfers, 0).is_none() =>
             {
-                let terms = (Procedure(procedure), is_one_way);
+                let options = (Procedure(procedure), is_one_way);
                 handlers.run(
                     (self, channel.reborrow(), urgency),
                     (call, false),
-                    terms,
+                    options,
                     Request::Short(bytes),
                 );
                 Some(())
@@ -102,12 +102,12 @@ impl Calls {
         let (channel, body) = (&mut channel, Body::parse(frame)?.1);
         self.end_transfers(channel);
         let Calls { lanes, caller, server, .. } = self;
-        let (terms, stage, len, bytes) = match body {
+        let (options, stage, len, bytes) = match body {
             Body::Request { procedure, is_one_way, bytes } => {
-                ((procedure, is_one_way), Stage::Ready, 0, bytes)
+                ((procedure, is_one_way), ServerStage::Ready, 0, bytes)
             }
             Body::RequestRts { procedure, is_one_way, rts, first } => {
-                ((procedure, is_one_way), Stage::Offered(rts), rts.len, first)
+                ((procedure, is_one_way), ServerStage::RtsReceived(rts), rts.len, first)
             }
             Body::Cancel => {
                 server.fail(lanes, channel, call, Failure::Cancelled);
@@ -121,11 +121,11 @@ impl Calls {
             return None;
         }
         match server.refusal(channel.transfers, len) {
-            _ if terms.0 == Procedure::PING.0 && stage == Stage::Ready => {
+            _ if options.0 == Procedure::PING.0 && stage == ServerStage::Ready => {
                 answer(lanes, channel, call, Body::Reply(&[]), Urgency::Later)
             }
             Some(failure) => server.refuse(lanes, channel, call, failure, false),
-            None => server.keep(call, (Procedure(terms.0), terms.1), stage, bytes),
+            None => server.keep(call, (Procedure(options.0), options.1), stage, bytes),
         }
         Some(())
     }
@@ -168,8 +168,8 @@ impl Calls {
         while let Some(ended) = channel.transfers.next_ended(Protocol::Rpc) {
             match Token::of(ended.token) {
                 Token::Caller(slot) => self.caller.on_transfer_ended(slot, ended),
-                Token::Server(ticket) => {
-                    self.server.on_transfer_ended(&mut self.lanes, channel, ticket, ended)
+                Token::Server(transfer_key) => {
+                    self.server.on_transfer_ended(&mut self.lanes, channel, transfer_key, ended)
                 }
             }
             count += 1;
@@ -254,28 +254,28 @@ impl Calls {
     pub fn start(
         &mut self,
         channel: &mut Channel<'_>,
-        terms: Terms,
+        options: CallOptions,
         request: Vec<u8>,
         urgency: Urgency,
     ) -> u64 {
-        self.caller.start(&mut self.lanes, channel, terms, request, urgency)
+        self.caller.start(&mut self.lanes, channel, options, request, urgency)
     }
 
     /// The fast path: makes a short call without a record of it, if nothing is in the way. If the
-    /// reply has not come by the time that patience runs out, the call gets its record.
+    /// reply has not come by the time that the spin budget runs out, the call gets its record.
     #[inline(always)]
     pub fn try_call(
         &mut self,
         (transport, transfers): (&mut Transport, &mut Transfers),
-        terms: Terms,
+        options: CallOptions,
         (request, reply): (&[u8], &mut Vec<u8>),
-        is_patient: impl FnMut(u32) -> bool,
+        keep_polling: impl FnMut(u32) -> bool,
     ) -> FastCall {
-        let (peer, id) = (terms.peer.peer(), self.caller.next_id());
+        let (peer, id) = (options.peer.peer(), self.caller.next_id());
         let body =
-            Body::Request { procedure: terms.procedure.0, is_one_way: false, bytes: request };
+            Body::Request { procedure: options.procedure.0, is_one_way: false, bytes: request };
         let is_sent = request.len() <= EAGER_MAX
-            && self.lanes.find(terms.peer).is_ok_and(|lane| lane.in_flight < WINDOW)
+            && self.lanes.find(options.peer).is_ok_and(|lane| lane.in_flight < WINDOW)
             && Channel { transfers, peers: transport }.lets_pass(
                 peer,
                 Protocol::Rpc,
@@ -288,7 +288,7 @@ impl Calls {
         self.caller.fresh_id();
         let replied = transport.poll_one(
             Some(peer),
-            is_patient,
+            keep_polling,
             #[inline(always)]
             |_, from, record| {
                 match Body::parse(Frame::lone(record)?)
@@ -305,7 +305,7 @@ impl Calls {
         if replied.is_some() {
             return FastCall::Done;
         }
-        self.caller.add_sent(&mut self.lanes, id, terms, std::mem::take(reply));
+        self.caller.add_sent(&mut self.lanes, id, options, std::mem::take(reply));
         FastCall::Started(id)
     }
 
@@ -348,17 +348,17 @@ impl Calls {
     // Serving.
 
     /// The fast path: takes in a lone frame of a call, if that is the next thing to arrive while
-    /// `is_patient` says to wait. A reply goes straight back. Returns whether there was one.
+    /// `keep_polling` says to wait. A reply goes straight back. Returns whether there was one.
     #[inline(always)]
     pub fn try_serve(
         &mut self,
         (transport, transfers): (&mut Transport, &mut Transfers),
         handlers: &mut Handlers,
-        is_patient: impl FnMut(u32) -> bool,
+        keep_polling: impl FnMut(u32) -> bool,
     ) -> bool {
         let served = transport.poll_one(
             None,
-            is_patient,
+            keep_polling,
             #[inline(always)]
             |peers, peer, record| {
                 let frame = Frame::lone(record).filter(|frame| {
@@ -408,7 +408,7 @@ impl Calls {
             .server
             .open
             .iter()
-            .filter(|(_, served)| !matches!(served.stage, Stage::Replying(..)));
+            .filter(|(_, served)| !matches!(served.stage, ServerStage::Replying(..)));
         for call in Vec::from_iter(stuck.map(|(&call, _)| call)) {
             self.server.fail(&mut self.lanes, channel, call, Failure::Draining);
         }

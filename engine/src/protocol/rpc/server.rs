@@ -19,7 +19,7 @@ use crate::wire::transfer::{Rts, TransferId};
 /// What an open call counts for besides its bytes, which bounds their number too.
 const OVERHEAD: usize = 1024;
 /// Checks after which a transfer whose peer has not moved is given up: a whole peer time-out.
-const PATIENCE: u32 = 9;
+const MAX_STALLED_CHECKS: u32 = 9;
 
 const SHORT: usize = 0;
 const LONG: usize = 1;
@@ -32,10 +32,10 @@ pub struct CallId {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum ServerStage {
     /// In the backlog, with its first bytes, for its handler to see those.
-    Offered(Rts),
-    /// With the transfer's ticket.
+    RtsReceived(Rts),
+    /// With the transfer's key.
     Receiving(TransferId, usize),
     /// In the backlog, to be run.
     Ready,
@@ -48,13 +48,13 @@ pub(super) enum Stage {
 pub(super) struct Served {
     pub procedure: Procedure,
     pub is_one_way: bool,
-    pub stage: Stage,
+    pub stage: ServerStage,
     /// The request or its first bytes, while it is in the backlog.
     pub memory: Memory,
     /// Its share of the memory for short calls, and of that for long ones.
     held: [usize; 2],
     /// Checks since a transfer with its peer last moved, and how far those had got.
-    standstill: u32,
+    stalled_checks: u32,
     moved: u64,
 }
 
@@ -63,7 +63,7 @@ pub(super) struct Server {
     /// Those that wait for the program, oldest first. Any that have ended are skipped.
     pub backlog: VecDeque<CallId>,
     /// The call of each transfer that has not ended, unless the call has.
-    tickets: Slab<Option<CallId>>,
+    transfer_keys: Slab<Option<CallId>>,
     pub is_draining: bool,
     held: [usize; 2],
     memory: usize,
@@ -80,11 +80,11 @@ pub(super) enum Reply<'a> {
 
 impl Server {
     pub fn new(memory: usize, counters: &Counters) -> Server {
-        let ((open, backlog, tickets), spare) = (Default::default(), Spare::new(memory));
+        let ((open, backlog, transfer_keys), spare) = (Default::default(), Spare::new(memory));
         Server {
             open,
             backlog,
-            tickets,
+            transfer_keys,
             is_draining: false,
             held: [0; 2],
             memory,
@@ -114,11 +114,12 @@ impl Server {
         let mut stuck = Vec::new();
         for (&call, served) in &mut self.open {
             let moved = channel.transfers.progress_mark(channel.peers, call.peer.peer(), None);
-            let is_still = matches!(served.stage, Stage::Receiving(..) | Stage::Replying(..))
-                && moved == served.moved;
-            (served.standstill, served.moved) =
-                (if is_still { served.standstill + 1 } else { 0 }, moved);
-            stuck.extend((served.standstill >= PATIENCE).then_some(call));
+            let is_still =
+                matches!(served.stage, ServerStage::Receiving(..) | ServerStage::Replying(..))
+                    && moved == served.moved;
+            (served.stalled_checks, served.moved) =
+                (if is_still { served.stalled_checks + 1 } else { 0 }, moved);
+            stuck.extend((served.stalled_checks >= MAX_STALLED_CHECKS).then_some(call));
         }
         stuck.into_iter().for_each(|call| self.fail(lanes, channel, call, Failure::Aborted));
     }
@@ -128,14 +129,16 @@ impl Server {
         &mut self,
         call: CallId,
         (procedure, is_one_way): (Procedure, bool),
-        stage: Stage,
+        stage: ServerStage,
         bytes: &[u8],
     ) {
         let mut copy = if bytes.is_empty() { Vec::new() } else { self.spare.short() };
         copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
-        let held =
-            [OVERHEAD + copy.capacity(), if let Stage::Offered(rts) = stage { rts.len } else { 0 }];
+        let held = [
+            OVERHEAD + copy.capacity(),
+            if let ServerStage::RtsReceived(rts) = stage { rts.len } else { 0 },
+        ];
         self.held = [self.held[SHORT] + held[SHORT], self.held[LONG] + held[LONG]];
         self.open.insert(
             call,
@@ -145,32 +148,34 @@ impl Server {
                 stage,
                 memory: Memory::Vector(copy),
                 held,
-                standstill: 0,
+                stalled_checks: 0,
                 moved: 0,
             },
         );
-        self.backlog.extend((stage != Stage::Running).then_some(call));
+        self.backlog.extend((stage != ServerStage::Running).then_some(call));
     }
 
     /// Returns the stage that the call was in, if it was open.
-    pub fn close(&mut self, channel: &mut Channel<'_>, call: CallId) -> Option<Stage> {
+    pub fn close(&mut self, channel: &mut Channel<'_>, call: CallId) -> Option<ServerStage> {
         let Served { stage, memory, held, .. } = self.open.remove(&call)?;
         self.held = [self.held[SHORT] - held[SHORT], self.held[LONG] - held[LONG]];
         self.spare.put(memory.into_vector());
-        if let Stage::Receiving(_, ticket) | Stage::Replying(_, ticket) = stage {
-            self.tickets.get_mut(ticket).and_then(Option::take);
+        if let ServerStage::Receiving(_, transfer_key) | ServerStage::Replying(_, transfer_key) =
+            stage
+        {
+            self.transfer_keys.get_mut(transfer_key).and_then(Option::take);
         }
         match stage {
             // The call's failure tells the caller.
-            Stage::Receiving(receive, _) => channel.cancel_receive(receive, None),
-            Stage::Replying(send, _) => channel.cancel_send(send),
+            ServerStage::Receiving(receive, _) => channel.cancel_receive(receive, None),
+            ServerStage::Replying(send, _) => channel.cancel_send(send),
             _ => {}
         }
         Some(stage)
     }
 
     pub fn is_running(&self, call: CallId) -> bool {
-        self.open.get(&call).is_some_and(|served| served.stage == Stage::Running)
+        self.open.get(&call).is_some_and(|served| served.stage == ServerStage::Running)
     }
 
     /// Ends a call that is not open, or no longer.
@@ -197,33 +202,38 @@ impl Server {
         failure: Failure,
     ) {
         match self.close(channel, call) {
-            None | Some(Stage::Replying(..)) => {}
-            Some(stage) => self.refuse(lanes, channel, call, failure, stage == Stage::Running),
+            None | Some(ServerStage::Replying(..)) => {}
+            Some(stage) => {
+                self.refuse(lanes, channel, call, failure, stage == ServerStage::Running)
+            }
         }
     }
 
     /// Asks for the bytes of a long request, for which there is this memory.
     pub fn accept(&mut self, channel: &mut Channel<'_>, call: CallId, rts: Rts, memory: Memory) {
         let Some(served) = self.open.get_mut(&call) else { return };
-        let ticket = self.tickets.insert(Some(call));
-        let sink = Sink::streamed(Token::Server(ticket).owner(), memory, None);
-        served.stage = Stage::Receiving(channel.accept(call.peer.peer(), rts, sink), ticket);
+        let transfer_key = self.transfer_keys.insert(Some(call));
+        let sink = Sink::streamed(Token::Server(transfer_key).owner(), memory, None);
+        served.stage =
+            ServerStage::Receiving(channel.accept(call.peer.peer(), rts, sink), transfer_key);
     }
 
     pub fn on_transfer_ended(
         &mut self,
         lanes: &mut Lanes,
         channel: &mut Channel<'_>,
-        ticket: usize,
+        transfer_key: usize,
         Ended { result, memory, .. }: Ended,
     ) {
-        let found =
-            self.tickets.remove(ticket).and_then(|call| Some((call, self.open.get_mut(&call)?)));
+        let found = self
+            .transfer_keys
+            .remove(transfer_key)
+            .and_then(|call| Some((call, self.open.get_mut(&call)?)));
         let Some((call, served)) = found else { return self.spare.put(memory.into_vector()) };
         served.memory = memory;
         match (served.stage, result) {
-            (Stage::Receiving(..), Ok(())) => {
-                served.stage = Stage::Ready;
+            (ServerStage::Receiving(..), Ok(())) => {
+                served.stage = ServerStage::Ready;
                 self.backlog.push_back(call);
             }
             _ => self.fail(lanes, channel, call, Failure::Cancelled),
@@ -239,7 +249,8 @@ impl Server {
         reply: Reply<'_>,
         urgency: Urgency,
     ) {
-        let Some(served) = self.open.get_mut(&call).filter(|served| served.stage == Stage::Running)
+        let Some(served) =
+            self.open.get_mut(&call).filter(|served| served.stage == ServerStage::Running)
         else {
             return;
         };
@@ -274,19 +285,20 @@ impl Server {
                 Memory::Vector(copy)
             }
         };
-        let (ticket, mut rts) = (self.tickets.insert(Some(call)), None);
+        let (transfer_key, mut rts) = (self.transfer_keys.insert(Some(call)), None);
         let source = Source {
-            owner: Token::Server(ticket).owner(),
+            owner: Token::Server(transfer_key).owner(),
             memory: &mut memory,
             len,
             mode: Mode::Streamed,
             grain: 1,
         };
         // The RTS is an answer like any other, and is copied aside if there is no room for it.
-        let send = channel.offer(call.peer.peer(), source, |_, made| rts.replace(made).is_none());
+        let send = channel
+            .start_rendezvous(call.peer.peer(), source, |_, made| rts.replace(made).is_none());
         if let Some((send, rts)) = send.zip(rts) {
             (served.stage, served.held[LONG], self.held[LONG]) =
-                (Stage::Replying(send, ticket), len, others + len);
+                (ServerStage::Replying(send, transfer_key), len, others + len);
             answer(lanes, channel, call, Body::ReplyRts(rts), urgency);
         }
     }
@@ -295,7 +307,7 @@ impl Server {
     pub fn on_departures(&mut self, channel: &mut Channel<'_>) {
         let is_void = |(call, served): &(&CallId, &Served)| {
             channel.peers.table.is_gone(call.peer.peer())
-                && !(served.is_one_way && served.stage == Stage::Ready)
+                && !(served.is_one_way && served.stage == ServerStage::Ready)
         };
         let void = Vec::from_iter(self.open.iter().filter(is_void).map(|(&call, _)| call));
         void.into_iter().for_each(|call| _ = self.close(channel, call));

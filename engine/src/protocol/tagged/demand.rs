@@ -14,7 +14,7 @@ use crate::wire::tagged::Body;
 const PERIOD: Nanos = MILLISECOND;
 /// The credit that ten short messages free. To a receiver that takes fewer in a period, a round
 /// trip makes little difference.
-const BRISK: u64 = 2560;
+const MIN_FREED_CREDIT: u64 = 2560;
 
 #[derive(Default)]
 pub(super) struct Demand {
@@ -64,7 +64,7 @@ impl Messages {
                 self.peers[*peer].stalled_at == Some(limit) && !self.peers[*peer].is_gone;
             let is_slow = before
                 .replace(freed)
-                .is_some_and(|before| freed.saturating_sub(before) < BRISK * periods);
+                .is_some_and(|before| freed.saturating_sub(before) < MIN_FREED_CREDIT * periods);
             if is_stalled && is_slow {
                 channel.control(*peer, &Body::Demand.encode());
             }

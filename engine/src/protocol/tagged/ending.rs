@@ -1,6 +1,6 @@
 //! How a request ends: finished, collected, cancelled, given up, or closed with its core.
 
-use super::receive::verdict;
+use super::receive::outcome_of;
 use super::requests::{Holder, State};
 use super::{Envelope, Failure, Messages, Outcome, RequestId};
 use crate::memory::Memory;
@@ -21,7 +21,7 @@ impl Messages {
             let Some(envelope) = request.state.envelope() else { continue };
             let outcome = match result {
                 Ok(()) if request.state.is_send() => Ok(envelope),
-                Ok(()) => verdict(envelope, &memory),
+                Ok(()) => outcome_of(envelope, &memory),
                 Err(Interruption::Cancelled) => Err(Failure::Cancelled),
                 Err(Interruption::Aborted) => Err(Failure::Aborted(envelope.peer)),
                 Err(Interruption::Gone) => Err(Failure::Gone(envelope.peer)),
@@ -95,7 +95,7 @@ impl Messages {
     pub fn ask_to_withdraw(&mut self, channel: &mut Channel<'_>, id: RequestId) {
         if let Some(State::Sending(to, send)) =
             self.requests.find(id).map(|slot| self.requests[slot].state)
-            && channel.transfers.send_stage(send) == Some(SendStage::Offered)
+            && channel.transfers.send_stage(send) == Some(SendStage::RtsSent)
         {
             channel.control(to.peer, &Body::Withdraw(send).encode());
         }

@@ -66,7 +66,7 @@ pub(crate) struct Messages {
     /// The sends that have not ended, and the cost of those that were copied aside.
     unfinished: usize,
     copied: u64,
-    /// Peers for which a send failed after its call had returned, until the worker takes note.
+    /// Peers for which a send failed after its operation had returned, until the worker takes note.
     pub undelivered: Vec<Peer>,
     /// The peer of a send that was one request too many, and that nobody collected.
     pub refused: Option<Peer>,
@@ -97,8 +97,8 @@ impl Messages {
         self.demand.reserve(peers);
     }
 
-    /// The first half of a call: a request, and the place for its memory, which need not be
-    /// dropped. One of the calls that start a request comes next.
+    /// The first half of an operation: a request, and the place for its memory, which need not be
+    /// dropped. One of the functions that start a request comes next.
     #[inline(always)]
     pub fn occupy(&mut self, style: Style) -> (RequestId, &mut Memory) {
         let (id, request) = self.requests.occupy(style);
@@ -213,7 +213,7 @@ impl Messages {
             Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
             Some(State::Queued(..) | State::Pinging(_)) => Awaits::Room,
             Some(State::Sending(envelope, send)) => match transfers.send_stage(*send) {
-                Some(SendStage::Offered) => Awaits::Match(envelope.peer),
+                Some(SendStage::RtsSent) => Awaits::Match(envelope.peer),
                 Some(SendStage::Sending | SendStage::Sent) => Awaits::Bytes(envelope.peer),
                 Some(SendStage::Ending(_)) | None => Awaits::Room,
             },

@@ -50,7 +50,7 @@ impl Unexpected {
 
 impl Messages {
     /// The fast path of a blocking receive, which needs no request. It takes an eager message from
-    /// the unexpected queue, or as the next thing to arrive while `is_patient` says to wait.
+    /// the unexpected queue, or as the next thing to arrive while `keep_polling` says to wait.
     /// Otherwise nothing has been taken.
     #[inline(always)]
     pub fn try_receive(
@@ -58,7 +58,7 @@ impl Messages {
         (transport, transfers): (&mut Transport, &mut Transfers),
         pattern: Pattern,
         buffer: &mut [u8],
-        is_patient: impl FnMut(u32) -> bool,
+        keep_polling: impl FnMut(u32) -> bool,
     ) -> Option<Envelope> {
         // What can be found out before the message is here adds nothing to its latency.
         if let Some(found) = self.unexpected.messages.find(&pattern) {
@@ -71,7 +71,7 @@ impl Messages {
         }
         let envelope = transport.poll_one(
             pattern.source(),
-            is_patient,
+            keep_polling,
             #[inline(always)]
             |peers, peer, record| {
                 let (label, bytes) = Body::eager(Frame::lone(record)?)?;
@@ -222,7 +222,7 @@ impl Messages {
             Bytes::Own(bytes) => request.memory.write(&mut cursor, &bytes),
             Bytes::AtSender(rts) => return self.accept(channel, slot, envelope, rts, false),
         }
-        request.state = State::Done(verdict(envelope, &request.memory));
+        request.state = State::Done(outcome_of(envelope, &request.memory));
     }
 
     /// Takes out the receive that a new message goes to, made ready for it.
@@ -283,7 +283,7 @@ impl Messages {
         if let Some(slot) = claimed {
             let request = &mut self.requests[slot];
             request.memory.write(&mut cursor, bytes);
-            request.state = State::Done(verdict(envelope, &request.memory));
+            request.state = State::Done(outcome_of(envelope, &request.memory));
         } else if self.closing.is_none() {
             let stored = self.unexpected.store.put(bytes.len(), |out| cursor.gather(&[bytes], out));
             self.unexpected.messages.push(envelope, Bytes::Stored(stored));
@@ -302,7 +302,7 @@ impl Messages {
         if let Some(slot) = self.claim(&envelope) {
             let (request, mut cursor) = (&mut self.requests[slot], Cursor::default());
             source.for_each_piece(|piece| request.memory.write(&mut cursor, piece));
-            request.state = State::Done(verdict(envelope, &request.memory));
+            request.state = State::Done(outcome_of(envelope, &request.memory));
         } else if envelope.len <= EAGER_MAX {
             let stored = self.unexpected.store.put_from(source, envelope.len);
             self.unexpected.messages.push(envelope, Bytes::Stored(stored));
@@ -376,7 +376,7 @@ impl Messages {
 
 /// The outcome of a receive that has had all it holds.
 #[inline]
-pub(super) fn verdict(envelope: Envelope, memory: &Memory) -> Outcome {
+pub(super) fn outcome_of(envelope: Envelope, memory: &Memory) -> Outcome {
     let capacity = memory.capacity();
     if envelope.len <= capacity {
         Ok(envelope)

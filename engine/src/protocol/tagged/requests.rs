@@ -75,11 +75,11 @@ impl State {
     }
 }
 
-/// The kind of call that a request is for.
+/// The kind of operation that a request is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Style {
     Started,
-    /// Its call waits until it has ended.
+    /// Its operation waits until it has ended.
     Blocking,
     /// The same with a deadline, which a sender that is stopped while it writes would make it miss.
     Timed,
@@ -153,7 +153,7 @@ impl Requests {
         });
     }
 
-    /// Whether a request is one too many. A blocking call's never is.
+    /// Whether a request is one too many. A blocking operation's never is.
     #[inline(always)]
     pub fn refuses(&self, slot: usize) -> bool {
         self.taken > MAX_REQUESTS && self[slot].style == Style::Started

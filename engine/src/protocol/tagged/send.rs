@@ -151,7 +151,9 @@ impl Messages {
         let send_rts = |peers: &mut Peers, rts| {
             peers.send_frame(peer, &Body::Rts(label, rts).encode(), Urgency::Later)
         };
-        let Some(send) = channel.offer(peer, source, send_rts) else { return Start::NoRoom };
+        let Some(send) = channel.start_rendezvous(peer, source, send_rts) else {
+            return Start::NoRoom;
+        };
         request.state = State::Sending(to, send);
         self.counters.bump(Counter::MessagesSent);
         Start::Sent(0)
@@ -171,7 +173,7 @@ impl Messages {
             State::Queued(..) if transfers.is_blocked(to.peer, Protocol::Tagged) => {
                 (&mut request.memory, None)
             }
-            State::Sending(_, send) if transfers.send_stage(send) == Some(SendStage::Offered) => {
+            State::Sending(_, send) if transfers.send_stage(send) == Some(SendStage::RtsSent) => {
                 (transfers.send_memory(send)?, Some(send))
             }
             _ => return None,

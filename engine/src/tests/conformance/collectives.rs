@@ -14,7 +14,7 @@ over! { [shm, storm, udp, verbs]:
     a_flood_of_messages_or_broadcasts_holds_up_no_other_group,
     a_collective_goes_on_while_its_core_computes,
     a_custom_operation_runs_only_on_its_cores_thread,
-    ranks_that_disagree_see_both_calls,
+    ranks_that_disagree_see_both_collectives,
     ranks_that_only_send_learn_of_a_mismatch_at_close,
     a_rank_that_gives_up_releases_the_others,
 }
@@ -153,7 +153,7 @@ fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
     });
 }
 
-fn ranks_that_disagree_see_both_calls(over: Over) {
+fn ranks_that_disagree_see_both_collectives(over: Over) {
     type Call = fn(&mut Core, &Group, u32) -> Result<()>;
     let calls: [(Call, [&str; 2]); 7] = [
         (

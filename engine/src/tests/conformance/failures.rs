@@ -6,7 +6,7 @@ over! { [shm, storm, udp, verbs]:
     what_arrived_stays_receivable_after_its_sender_has_closed,
     a_failed_rank_is_lost_and_the_others_go_on,
     a_rank_that_fails_before_any_contact_is_lost_too,
-    announcements_of_a_lost_rank_fail_any_source_only_once,
+    unmatched_rts_of_a_lost_rank_fail_any_source_only_once,
     a_wait_for_any_source_ends_when_nobody_is_left,
     sends_that_nobody_receives_do_not_keep_two_cores_from_closing,
     closing_in_time_reports_what_was_not_delivered,
@@ -67,7 +67,7 @@ fn a_rank_that_fails_before_any_contact_is_lost_too(over: Over) {
     assert_eq!(job, Err(Error::Cancelled));
 }
 
-fn announcements_of_a_lost_rank_fail_any_source_only_once(over: Over) {
+fn unmatched_rts_of_a_lost_rank_fail_any_source_only_once(over: Over) {
     let config = Config::default().cores(2).pin(false).peer_timeout(Duration::from_secs(1));
     let job = over.with_seats(config, |mut seats, _| {
         let (mut receiver, mut sender) =
@@ -128,7 +128,7 @@ fn cancel_midway(over: Over, canceller: usize) {
         let send = cores[0].isend(Rank(1), Tag(1), Buffer::zeroed(1 << 30)?);
         cores[1].probe(Rank(0), Tag(1))?;
         let mut requests = vec![send, cores[1].irecv(Rank(0), Tag(1), Buffer::zeroed(1 << 30)?)];
-        (0..20).for_each(|turn| _ = cores[turn % 2].poll());
+        (0..20).for_each(|pass| _ = cores[pass % 2].poll());
         assert_eq!(
             cores[canceller].cancel(requests.remove(canceller)).result,
             Err(Error::Cancelled)

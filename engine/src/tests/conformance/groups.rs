@@ -44,7 +44,7 @@ fn groups_have_the_members_and_order_that_were_asked_for(over: Over) {
         }
         assert!(world.subgroup(core, &[])?.is_none());
 
-        // The same call on two groups, started in different orders.
+        // The same collective on two groups, started in different orders.
         let mut groups = [(0, world.split(core, 0, 0)?), (1, world.split(core, 0, 0)?)];
         groups.rotate_left(own as usize % 2);
         let sums = groups
@@ -72,7 +72,7 @@ fn a_crash_revokes_its_groups_and_the_survivors_go_on(over: Over) {
         let apart = group.split(&mut core, u64::from(own == 2 || own == 4), 0)?;
         for dead in [0, 3] {
             if own == dead {
-                // Everyone has finished the calls before.
+                // Everyone has finished the collectives before.
                 for &rank in group.members().iter().filter(|rank| rank.0 != own) {
                     core.recv(rank, Tag(0), &mut [])?;
                 }

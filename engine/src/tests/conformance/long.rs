@@ -1,4 +1,4 @@
-//! Long messages from and into every kind of memory: one copy between neighbours, and none at a
+//! Long messages from and into every kind of memory: one copy between local peers, and none at a
 //! network's sender.
 
 use super::*;
@@ -19,8 +19,8 @@ over! { [storm, verbs]:
 }
 over! { [udp]: long_sends_are_read_where_they_lie }
 over! { [shm]:
-    neighbours_copy_once_and_share_the_work,
-    a_call_with_a_deadline_lends_its_slice_to_no_neighbour,
+    local_peers_copy_once_and_share_the_work,
+    an_operation_with_a_deadline_exposes_its_slice_to_no_local_peer,
     without_single_copy_the_ring_serves,
     a_receive_that_is_cancelled_just_after_its_match_aborts_the_send,
 }
@@ -346,7 +346,7 @@ fn only_a_long_borrowed_slice_is_registered_and_only_for_its_send(over: Over) {
     });
 }
 
-fn neighbours_copy_once_and_share_the_work(over: Over) {
+fn local_peers_copy_once_and_share_the_work(over: Over) {
     over.job(2, |core| {
         let mut buffer = filled(core.alloc(8 << 20)?, 1);
         // The two share the work as soon as both happen to be running.
@@ -374,7 +374,7 @@ fn neighbours_copy_once_and_share_the_work(over: Over) {
     });
 }
 
-fn a_call_with_a_deadline_lends_its_slice_to_no_neighbour(over: Over) {
+fn an_operation_with_a_deadline_exposes_its_slice_to_no_local_peer(over: Over) {
     over.job(2, |core| {
         let mut bytes = vec![1; 8 << 20];
         for _ in 0..30 {

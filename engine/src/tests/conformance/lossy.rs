@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use crate::transport::net::driver::{Driver, Saboteur};
+use crate::transport::net::driver::{Driver, FaultInjector};
 
 /// What happens to the datagrams that come to a core.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ struct Sky {
 #[derive(Default)]
 pub struct Mischief {
     drops: AtomicU32,
-    sabotage: AtomicBool,
+    inject_failure: AtomicBool,
     sky: Mutex<Option<Sky>>,
 }
 
@@ -59,12 +59,12 @@ impl Mischief {
 
     /// Makes the queue pair fail at the next poll.
     #[cfg(feature = "verbs")]
-    pub fn sabotage(&self) {
-        self.sabotage.store(true, SeqCst);
+    pub fn inject_failure(&self) {
+        self.inject_failure.store(true, SeqCst);
     }
 }
 
-impl Saboteur for Arc<Mischief> {
+impl FaultInjector for Arc<Mischief> {
     fn fate(&mut self) -> (usize, bool) {
         let Some(sky) = &mut *self.sky.lock().unwrap() else { return (1, false) };
         let Weather { loss: (share, burst), disorder, ring, .. } = sky.weather;
@@ -99,8 +99,8 @@ impl Saboteur for Arc<Mischief> {
 
     fn before_poll(&mut self, fabric: &mut dyn Driver) {
         self.sky.lock().unwrap().iter_mut().for_each(|sky| sky.in_this_poll = 0);
-        if self.sabotage.swap(false, SeqCst) {
-            fabric.sabotage();
+        if self.inject_failure.swap(false, SeqCst) {
+            fabric.inject_failure();
         }
     }
 }

@@ -18,7 +18,7 @@ over! { [shm, storm, udp, verbs]:
     sends_that_time_out_and_are_retried_arrive_once,
     many_requests_run_both_ways_at_once,
     small_sends_do_not_wait_for_a_receive,
-    a_receive_stalled_behind_announcements_says_so,
+    a_receive_stalled_behind_unmatched_rts_says_so,
 }
 over! { [shm]: a_message_behind_a_blocking_flood_overtakes_the_rest_of_it }
 
@@ -340,7 +340,7 @@ fn a_message_behind_a_blocking_flood_overtakes_the_rest_of_it(over: Over) {
     });
 }
 
-fn a_receive_stalled_behind_announcements_says_so(over: Over) {
+fn a_receive_stalled_behind_unmatched_rts_says_so(over: Over) {
     const COUNT: u64 = 26_000;
     over.job(2, |core| {
         if is_first(core) {

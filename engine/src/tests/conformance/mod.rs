@@ -1,10 +1,9 @@
-//! One suite, through the public calls and with real threads, over every fabric.
+//! One suite, through the public API and with real threads, over every fabric.
 //!
 //! The `verbs` tests need an RDMA device, so they are ignored by default. `scripts/test` runs them
 //! in a Soft-RoCE guest. Each `udp` test also runs on AF_XDP, within `scripts/veth`.
 
 mod abandonment;
-mod ahead;
 mod calls;
 mod collectives;
 mod failures;
@@ -13,6 +12,7 @@ mod groups;
 mod long;
 mod lossy;
 mod messages;
+mod optimistic;
 mod progress;
 mod services;
 mod sharing;
@@ -97,7 +97,7 @@ impl Over {
     ) -> Result<()> {
         // Spinning cores of several jobs would only take each other's CPUs.
         static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let (done, ended) = channel();
         let job = std::thread::spawn(move || {
             let mischief: Vec<_> =
@@ -115,14 +115,14 @@ impl Over {
             if self == Over::FaultyXdp {
                 config = config.faults("loss=2%,duplicate=2%,reorder=5%");
             }
-            let seats = join_with(&config, &|kind, wishes| {
+            let seats = join_with(&config, &|kind, parameters| {
                 let fabric = match self {
-                    Over::Storm => switch.plug(1024, 512, wishes.counters),
+                    Over::Storm => switch.plug(1024, 512, parameters.counters),
                     Over::Xdp | Over::FaultyXdp | Over::XdpAndUdp => {
                         let is_odd = (mischief.len() - opened.lock().unwrap().len()) % 2 == 1;
-                        xdp::open(is_odd, !(is_odd && self == Over::XdpAndUdp), wishes)??
+                        xdp::open(is_odd, !(is_odd && self == Over::XdpAndUdp), parameters)??
                     }
-                    _ => crate::transport::net::driver::open(kind, wishes)??,
+                    _ => crate::transport::net::driver::open(kind, parameters)??,
                 };
                 Ok(Ok(Faulty::around(fabric, opened.lock().unwrap().next().unwrap().clone())))
             });

@@ -1,4 +1,4 @@
-//! A call that has returned never needs its caller to call again.
+//! An operation that has returned never needs its caller to call again.
 
 use std::io::{Read, Write, pipe};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -114,7 +114,7 @@ fn a_failed_queue_pair_is_reset_and_nothing_is_lost(over: Over) {
             (0..20).for_each(|_| _ = core.poll());
             if round % 2 == u64::from(core.rank().0) {
                 let resets = core.counters().get(Counter::QueuePairResets);
-                mischief.sabotage();
+                mischief.inject_failure();
                 // Soft-RoCE shows a failure that was asked for only to the next send.
                 while core.counters().get(Counter::QueuePairResets) == resets {
                     core.ping(other(core))?;

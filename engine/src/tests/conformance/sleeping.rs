@@ -11,7 +11,7 @@ over! { [shm, udp, verbs]:
     the_descriptor_fits_a_loop_of_the_programs_own,
 }
 over! { [udp, verbs]: a_sleeping_core_sends_again_what_was_lost }
-over! { [loopback]: a_closing_core_wakes_only_to_repeat_its_goodbye }
+over! { [loopback]: a_closing_core_wakes_only_to_repeat_its_close }
 
 /// No check on peers comes to the rescue of a lost wake-up.
 fn sleepy(cores: u32) -> Config {
@@ -68,7 +68,7 @@ fn the_descriptor_fits_a_loop_of_the_programs_own(over: Over) {
             let request = core.irecv_alloc(Rank(0), tag);
             while !core.test(&request) {
                 if core.arm()? {
-                    // The housekeeper may get there first.
+                    // The progress thread may get there first.
                     std::thread::sleep(Duration::from_millis(25) * (tag.0 as u32 % 2));
                     let _ = rustix::event::poll(
                         &mut [PollFd::new(&core.descriptor()?, PollFlags::IN)],
@@ -95,7 +95,7 @@ fn a_sleeping_core_sends_again_what_was_lost(over: Over) {
     over.try_job(sleepy(2), program).unwrap();
 }
 
-fn a_closing_core_wakes_only_to_repeat_its_goodbye(over: Over) {
+fn a_closing_core_wakes_only_to_repeat_its_close(over: Over) {
     let job = over.with_seats(sleepy(2).pin(false), |mut seats, _| {
         let (mut core, mut other) = (seats.remove(0).open()?, seats.remove(0).open()?);
         core.ping(Rank(1))?;

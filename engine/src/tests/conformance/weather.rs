@@ -8,7 +8,7 @@ over! { [loopback, plain_xdp, verbs]:
     bursts_of_loss_and_a_cut_of_two_seconds_change_no_message,
     a_peer_that_is_never_heard_is_never_reached_with_both_ends,
     forgeries_and_another_jobs_datagrams_are_counted_and_dropped,
-    a_goodbye_is_repeated_for_as_long_as_the_peer_asks,
+    a_close_is_repeated_for_as_long_as_the_peer_asks,
 }
 
 fn seven_senders_all_get_through_a_tiny_ring(over: Over) {
@@ -74,7 +74,7 @@ fn bursts_of_loss_and_a_cut_of_two_seconds_change_no_message(over: Over) {
     job.unwrap();
 }
 
-fn a_goodbye_is_repeated_for_as_long_as_the_peer_asks(over: Over) {
+fn a_close_is_repeated_for_as_long_as_the_peer_asks(over: Over) {
     let job = over.try_job(Config::default().cores(2), |core, mischief| {
         meet(core)?;
         core.flush()?;
@@ -84,7 +84,7 @@ fn a_goodbye_is_repeated_for_as_long_as_the_peer_asks(over: Over) {
             return core.flush();
         }
         core.send(Rank(0), Tag(0), &[])?;
-        // The last acknowledgement, and more than a second of goodbyes.
+        // The last acknowledgement, and more than a second of close messages.
         mischief.drop_next(100);
         core.recv(Rank(0), Tag(1), &mut []).map(drop)
     });

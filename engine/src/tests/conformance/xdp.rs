@@ -11,14 +11,14 @@ use crate::transport::net::driver::{OpenParameters, Opened};
 over! { [xdp]: nearly_all_datagrams_go_past_the_kernel }
 
 /// Sockets, and threads that a fabric starts, stay in the namespace that they were made in.
-pub(super) fn open(is_odd: bool, wants_xdp: bool, wishes: &OpenParameters<'_>) -> Opened {
+pub(super) fn open(is_odd: bool, wants_xdp: bool, parameters: &OpenParameters<'_>) -> Opened {
     let open = || {
         let folder = std::env::var("VETH_NAMESPACES").expect("run this within scripts/veth");
         let namespace = File::open(format!("{folder}/{}", if is_odd { "b" } else { "a" })).unwrap();
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
         crate::transport::net::driver::open(
             FabricKind::Udp,
-            &OpenParameters { wants_xdp, is_one_stack: false, ..wishes.clone() },
+            &OpenParameters { wants_xdp, is_one_stack: false, ..parameters.clone() },
         )
     };
     std::thread::scope(|scope| scope.spawn(open).join().unwrap())

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::*;
 
-const ANNOUNCEMENTS: u64 = 1000;
+const UNMATCHED_RTS: u64 = 1000;
 
-/// Rank 0 always has more sends under way than credit and announcements allow.
+/// Rank 0 always has more sends under way than credit and unmatched RTS allow.
 struct Flood {
     world: World,
     sends: VecDeque<RequestId>,
@@ -19,7 +19,7 @@ impl Flood {
         let limits = Limits {
             first_window: 32 << 10,
             max_window: 64 << 10,
-            unmatched_rts: ANNOUNCEMENTS as u32,
+            unmatched_rts: UNMATCHED_RTS as u32,
             ..Limits::for_peers(2)
         };
         let world = World::new(0, Faults::NONE, &[1024; 2], limits, 512);
@@ -34,7 +34,7 @@ impl Flood {
             self.world.collect(0, send).0.unwrap();
             self.sends.pop_front();
         }
-        while self.sent < self.received + 2 * ANNOUNCEMENTS {
+        while self.sent < self.received + 2 * UNMATCHED_RTS {
             if let Sent::Started(send) = self.world.send(0, 1, 0, self.sent.to_le_bytes().into()) {
                 self.sends.push_back(send);
             }
@@ -42,7 +42,8 @@ impl Flood {
         }
     }
 
-    /// Receives one at a time with a pause between, and returns how many were announced meanwhile.
+    /// Receives one at a time with a pause between, and returns how many went by rendezvous
+    /// meanwhile.
     fn receive(&mut self, count: u64, pause: Nanos) -> u64 {
         let before = self.world.count(Counter::MessagesAnnounced);
         for _ in 0..count {
@@ -67,23 +68,23 @@ impl Flood {
 #[test]
 fn a_flood_goes_back_to_eager_messages_once_its_receiver_is_brisk() {
     let mut flood = Flood::stalled();
-    flood.receive(10 * ANNOUNCEMENTS, MICROSECOND);
-    assert_eq!(flood.receive(30 * ANNOUNCEMENTS, MICROSECOND), 0);
+    flood.receive(10 * UNMATCHED_RTS, MICROSECOND);
+    assert_eq!(flood.receive(30 * UNMATCHED_RTS, MICROSECOND), 0);
 }
 
 #[test]
 fn a_slow_receiver_finds_every_message_waiting_for_it() {
     let mut flood = Flood::stalled();
     let start = flood.world.now();
-    flood.receive(2 * ANNOUNCEMENTS, MILLISECOND);
-    assert!(flood.world.now().since(start) < 2 * ANNOUNCEMENTS * (MILLISECOND + 5 * MICROSECOND));
+    flood.receive(2 * UNMATCHED_RTS, MILLISECOND);
+    assert!(flood.world.now().since(start) < 2 * UNMATCHED_RTS * (MILLISECOND + 5 * MICROSECOND));
 }
 
 #[test]
 fn a_flood_whose_receiver_pauses_now_and_then_stays_eager() {
     let mut flood = Flood::stalled();
     for _ in 0..10 {
-        assert_eq!(flood.receive(3 * ANNOUNCEMENTS, MICROSECOND), 0);
+        assert_eq!(flood.receive(3 * UNMATCHED_RTS, MICROSECOND), 0);
         flood.world.idle_for(30 * MILLISECOND);
     }
 }
@@ -91,9 +92,9 @@ fn a_flood_whose_receiver_pauses_now_and_then_stays_eager() {
 #[test]
 fn a_message_behind_a_flood_arrives_when_its_receiver_turns_to_it() {
     let mut flood = Flood::stalled();
-    flood.receive(10 * ANNOUNCEMENTS, MICROSECOND);
-    // What is left is beyond credit, and within the announcements.
-    for number in flood.received..flood.sent - ANNOUNCEMENTS / 2 {
+    flood.receive(10 * UNMATCHED_RTS, MICROSECOND);
+    // What is left is beyond credit, and within the unmatched RTS.
+    for number in flood.received..flood.sent - UNMATCHED_RTS / 2 {
         assert_eq!(flood.take(0), number.to_le_bytes());
     }
     flood.world.send(0, 1, 1, vec![7]);

@@ -173,7 +173,7 @@ fn datagrams_grow_to_what_the_path_carries_and_no_further() {
     world.idle_for(1000 * MILLISECOND);
     let before = world.nodes[0].counters.get(Counter::DatagramsSent);
     world.transfer(0, 1, 100 * (1372 - 32));
-    // The announcement, and then full datagrams.
+    // The RTS, and then full datagrams.
     assert_eq!(world.nodes[0].counters.get(Counter::DatagramsSent) - before, 101);
     assert_eq!(world.count(Counter::Retransmits), 0);
 }

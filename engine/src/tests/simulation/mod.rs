@@ -51,7 +51,7 @@ fn for_each_seed(seeds: u64, test: impl Fn(u64)) {
 struct Node {
     engine: Engine,
     counters: Counters,
-    /// It takes no turn before this.
+    /// It makes no progress before this.
     away_until: Time,
 }
 
@@ -64,8 +64,8 @@ enum Sent {
 struct World {
     switch: Switch,
     nodes: Vec<Node>,
-    /// How long a turn takes.
-    turn: Nanos,
+    /// How long a pass of the loop takes.
+    pass_time: Nanos,
 }
 
 impl World {
@@ -90,9 +90,9 @@ impl World {
             };
             WorkerAddress {
                 host: format!("host{}", hosts[port as usize]).into(),
-                is_crowded: seed % 5 == 4,
+                is_oversubscribed: seed % 5 == 4,
                 first_window: limits.first_window as u32,
-                offers: [Err("none".into()), Ok(address), Err("none".into())],
+                transport_addresses: [Err("none".into()), Ok(address), Err("none".into())],
             }
         };
         let workers = (0..mtus.len() as u32).map(worker).collect();
@@ -119,7 +119,7 @@ impl World {
             Node { engine, counters, away_until: Time(0) }
         };
         let nodes = (0..).zip(mtus).map(node).collect();
-        World { switch, nodes, turn: MICROSECOND }
+        World { switch, nodes, pass_time: MICROSECOND }
     }
 
     /// A faultless network on which rank 0 and each other rank know their round trip.
@@ -146,8 +146,8 @@ impl World {
         self.switch.wire().filter = Some(Box::new(filter));
     }
 
-    /// Gives each node a turn. If none had anything to do, time jumps to the next event, or to
-    /// `latest` if that is sooner.
+    /// Runs one pass of each node's loop. If none had anything to do, time jumps to the next event,
+    /// or to `latest` if that is sooner.
     fn step(&mut self, latest: Time) {
         let now = self.now();
         let (mut work, mut next) = (0, latest);
@@ -160,7 +160,7 @@ impl World {
             next =
                 next.min(node.engine.next_timer().min(wire.next_event(port)).max(node.away_until));
         }
-        wire.now = if work > 0 { now + self.turn } else { next.max(now + self.turn) };
+        wire.now = if work > 0 { now + self.pass_time } else { next.max(now + self.pass_time) };
     }
 
     /// Returns how long it took.

@@ -1,4 +1,5 @@
-//! Disagreement and death end every call with the right error, and survivors agree on a new group.
+//! Disagreement and death end every collective with the right error, and survivors agree on a new
+//! group.
 
 use super::collectives::{barrier, random_tuning, sum};
 use super::*;
@@ -21,9 +22,9 @@ const KINDS: [Kind; 10] = [
     Kind::ExclusiveScan,
 ];
 
-/// A call on bytes.
+/// A collective on bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Wish {
+struct Spec {
     kind: Kind,
     count: usize,
     is_signed: bool,
@@ -31,11 +32,11 @@ struct Wish {
     root: usize,
 }
 
-impl Wish {
-    fn random(random: &mut fastrand::Rng, size: usize) -> Wish {
+impl Spec {
+    fn random(random: &mut fastrand::Rng, size: usize) -> Spec {
         let (kind, count) =
             (KINDS[random.usize(..KINDS.len())], [0, 1, 50, 20_000][random.usize(..4)]);
-        Wish { kind, count, is_signed: false, op: Op::Max, root: random.usize(..size) }.tidy()
+        Spec { kind, count, is_signed: false, op: Op::Max, root: random.usize(..size) }.tidy()
     }
 
     fn reduces(self) -> bool {
@@ -44,10 +45,10 @@ impl Wish {
     }
 
     /// Clears the arguments that its kind does not have.
-    fn tidy(self) -> Wish {
+    fn tidy(self) -> Spec {
         let has_root =
             matches!(self.kind, Kind::Broadcast | Kind::Reduce | Kind::Gather | Kind::Scatter);
-        Wish {
+        Spec {
             root: self.root * usize::from(has_root),
             op: if self.reduces() { self.op } else { Op::Max },
             ..self
@@ -55,13 +56,13 @@ impl Wish {
     }
 
     /// Differs in one argument.
-    fn other(self, random: &mut fastrand::Rng, size: usize) -> Wish {
-        let mut change = || match (random.u8(..5), Wish::random(random, size)) {
-            (0, other) => Wish { kind: other.kind, ..self },
-            (1, other) => Wish { count: other.count, ..self },
-            (2, _) => Wish { is_signed: true, ..self },
-            (3, _) => Wish { op: Op::BitOr, ..self },
-            _ => Wish { root: random.usize(..size), ..self },
+    fn other(self, random: &mut fastrand::Rng, size: usize) -> Spec {
+        let mut change = || match (random.u8(..5), Spec::random(random, size)) {
+            (0, other) => Spec { kind: other.kind, ..self },
+            (1, other) => Spec { count: other.count, ..self },
+            (2, _) => Spec { is_signed: true, ..self },
+            (3, _) => Spec { op: Op::BitOr, ..self },
+            _ => Spec { root: random.usize(..size), ..self },
         };
         std::iter::repeat_with(|| change().tidy()).find(|&other| other != self).unwrap()
     }
@@ -97,15 +98,15 @@ fn every_rank_learns_of_a_mismatch_and_none_takes_data_from_it() {
         let mut random = fastrand::Rng::with_seed(seed);
         let size = random.usize(2..=12);
         let mut world = lossy_world(seed, &mut random, size);
-        let first = Wish::random(&mut random, size);
-        let wishes = [first, first.other(&mut random, size)];
+        let first = Spec::random(&mut random, size);
+        let specs = [first, first.other(&mut random, size)];
         let mut sides: Vec<_> = (0..size)
             .map(|rank| if rank < 2 { rank } else { random.usize(..2) * (seed as usize % 2) })
             .collect();
         random.shuffle(&mut sides);
         let mut tasks = Vec::new();
         for (rank, &side) in sides.iter().enumerate() {
-            tasks.push(wishes[side].start(&mut world, rank, 1 << side));
+            tasks.push(specs[side].start(&mut world, rank, 1 << side));
             world.idle_for([0, 0, MILLISECOND, 90 * MILLISECOND][random.usize(..4)]);
         }
         let mut errors = vec![None; size];
@@ -135,7 +136,7 @@ fn every_rank_learns_of_a_mismatch_and_none_takes_data_from_it() {
         }
         for error in errors {
             let Some(Error::Mismatch { ranks: [a, b], calls }) = error else {
-                panic!("{wishes:?}: {error:?}")
+                panic!("{specs:?}: {error:?}")
             };
             assert_ne!(sides[a.0 as usize], sides[b.0 as usize]);
             assert!(calls.starts_with(&format!("as collective 1, rank {a} called ")), "{calls}");
@@ -145,10 +146,10 @@ fn every_rank_learns_of_a_mismatch_and_none_takes_data_from_it() {
 }
 
 #[test]
-fn ranks_that_each_wait_for_the_other_as_root_see_both_calls() {
+fn ranks_that_each_wait_for_the_other_as_root_see_both_collectives() {
     let mut world = World::warm(2);
-    let wish = |root| Wish { kind: Kind::Broadcast, count: 7, is_signed: true, op: Op::Max, root };
-    let tasks = [0, 1].map(|rank| wish(1 - rank).start(&mut world, rank, 0));
+    let spec = |root| Spec { kind: Kind::Broadcast, count: 7, is_signed: true, op: Op::Max, root };
+    let tasks = [0, 1].map(|rank| spec(1 - rank).start(&mut world, rank, 0));
     let error = world.outcome(0, tasks[0]).unwrap_err();
     assert_eq!(
         error.to_string(),
@@ -169,15 +170,15 @@ impl World {
 }
 
 #[test]
-fn a_death_fails_every_survivors_calls_and_names_the_dead() {
+fn a_death_fails_every_survivors_collectives_and_names_the_dead() {
     for_each_seed(100, |seed| {
         let mut random = fastrand::Rng::with_seed(seed);
         let size = random.usize(2..=33);
         let (mut world, dead) = (lossy_world(seed, &mut random, size), random.usize(..size));
-        // It dies before first contact, or in the middle of a call.
-        let wish = Wish { count: 300, ..Wish::random(&mut random, size) };
+        // It dies before first contact, or in the middle of a collective.
+        let spec = Spec { count: 300, ..Spec::random(&mut random, size) };
         let mut tasks: Vec<_> =
-            (0..size).map(|rank| vec![wish.start(&mut world, rank, 1)]).collect();
+            (0..size).map(|rank| vec![spec.start(&mut world, rank, 1)]).collect();
         world.idle_for(random.u64(..300) * MICROSECOND * random.u64(..2));
         world.kill(dead);
         // One rank is busy elsewhere, and hears of it all the same.
@@ -230,8 +231,8 @@ fn survivors_agree_on_a_group_even_if_more_die_meanwhile() {
             .into_iter()
             .for_each(|rank| world.kill(rank - 1));
         let at_first = world.survivors();
-        let directory = world.nodes[0].engine.transport.table.job.addresses.clone();
-        let (everyone, mut groups) = (Layout::of_job(&directory), vec![GroupId::WORLD; size]);
+        let address_vector = world.nodes[0].engine.transport.table.job.addresses.clone();
+        let (everyone, mut groups) = (Layout::of_job(&address_vector), vec![GroupId::WORLD; size]);
         for &rank in &at_first {
             let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
             groups[rank] = collectives.shrink(GroupId::WORLD, &everyone, channel);
@@ -268,7 +269,7 @@ fn survivors_agree_on_a_group_even_if_more_die_meanwhile() {
 
         let layout = Arc::new(Layout::new(
             members.iter().map(|&rank| Rank(rank as u32)).collect(),
-            &directory,
+            &address_vector,
         ));
         let start = |&rank: &usize| {
             let (ref mut channel, Protocols { collectives, .. }) = world.nodes[rank].engine.split();
@@ -335,16 +336,16 @@ fn the_death_of_the_leaders_whole_host_costs_no_time_out_for_each_rank() {
 }
 
 #[test]
-fn a_late_member_joins_a_close_although_later_calls_are_revoked() {
+fn a_late_member_joins_a_close_although_later_collectives_are_revoked() {
     let mut world = World::warm(2);
     let broadcast =
-        Wish { kind: Kind::Broadcast, count: 1, is_signed: false, op: Op::Max, root: 0 };
+        Spec { kind: Kind::Broadcast, count: 1, is_signed: false, op: Op::Max, root: 0 };
     let first = broadcast.start(&mut world, 0, 1);
     world.outcome(0, first).unwrap();
     let (ref mut channel, Protocols { collectives, .. }) = world.nodes[0].engine.split();
     collectives.close(channel);
     world.idle_for(MILLISECOND);
-    // As from a third member, which has joined and then made another call.
+    // As from a third member, which has joined and then made another collective.
     let peers = &mut world.nodes[0].engine.transport;
     let (notice, mut room) =
         (Notice::Revoke { from: 2, cause: Cause::Left { rank: 0 } }, [0; MAX_NOTICE]);

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::tests::pattern;
 use crate::wire::frame::EAGER_MAX;
 
-/// Half of the worlds have limits so small that credit, announcements and blocks keep running out.
+/// Half of the worlds have limits so small that credit, unmatched RTS and blocks keep running out.
 fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
     let mtus: Vec<_> = (0..random.usize(2..5)).map(|_| 256 << random.u8(..5)).collect();
     let usual = Limits { reserve: 16, ..Limits::for_peers(mtus.len() as u32) };

@@ -13,7 +13,7 @@ const NETWORK: Faults =
 /// Moves a point to one extreme or the other.
 type Point = fn(&mut Tuning, usize);
 
-/// How long one call takes with blocks of `len` bytes.
+/// How long one collective takes with blocks of `len` bytes.
 fn time(world: &mut World, kind: Kind, len: usize) -> Nanos {
     use Kind::*;
     let (ranks, mut order): (usize, Order<'_>) = (world.nodes.len(), sum::<u8>(kind));
@@ -49,7 +49,7 @@ fn no_switch_over_point_is_far_from_the_best() {
     for ranks in [4, 7, 16, 27, 64] {
         let limits = Limits::for_peers(ranks as u32);
         let mut world = World::new(0, NETWORK, &vec![4096; ranks], limits, 1024);
-        world.turn = 200;
+        world.pass_time = 200;
         for (kind, point, [least, most]) in points {
             print!("{ranks} ranks, {kind:?}:");
             let blocks =

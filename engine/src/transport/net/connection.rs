@@ -4,7 +4,7 @@ use crate::counters::Counters;
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, Path};
-use crate::transport::net::link::{Link, Patience, Silent};
+use crate::transport::net::link::{Link, RetryLimit, Silent};
 use crate::transport::table::PeerTable;
 use crate::wire::CloseReason;
 use crate::wire::datagram::{LinkId, MIN_DATAGRAM};
@@ -26,9 +26,9 @@ pub(super) struct Connecting {
 pub(super) enum Phase {
     Connecting(Connecting),
     Open(Link),
-    /// Our goodbye is in the link.
+    /// Our close message is in the link.
     Closing(Link),
-    /// The peer said goodbye. The link is kept to acknowledge that again if need be.
+    /// The peer has closed. The link is kept to acknowledge that again if need be.
     Closed(Link),
 }
 
@@ -38,16 +38,16 @@ pub(super) struct Connection {
     pub link_id: LinkId,
     pub phase: Phase,
     /// Whether the peer has acknowledged or sent anything on the link.
-    pub heard: bool,
-    /// Whether it has done so since the last check on it, or on its goodbye.
-    pub heard_lately: bool,
+    pub has_received: bool,
+    /// Whether it has done so since the last check on it, or on its close message.
+    pub received_since_check: bool,
     /// Whether this is in the network's list of those with something to send.
     pub is_due: bool,
     /// Whether this is in the network's list of those with a timer running.
     pub is_timed: bool,
     /// Whether this is in the network's list of those to check on.
     pub is_awaited: bool,
-    owes_welcome: bool,
+    owes_hello_ack: bool,
 }
 
 impl Connection {
@@ -56,12 +56,12 @@ impl Connection {
             path,
             link_id,
             phase: Phase::Connecting(Connecting::default()),
-            heard: false,
-            heard_lately: false,
+            has_received: false,
+            received_since_check: false,
             is_due: false,
             is_timed: false,
             is_awaited: false,
-            owes_welcome: false,
+            owes_hello_ack: false,
         }
     }
 
@@ -78,8 +78,8 @@ impl Connection {
         }
     }
 
-    /// Either kind of handshake opens the link, so two cores may call each other at once. The sizes
-    /// are the fabric's safe and longest datagram.
+    /// Either kind of handshake opens the link, so two cores may connect to each other at once. The
+    /// sizes are the fabric's safe and longest datagram.
     pub fn on_handshake(&mut self, handshake: &Handshake, [safe, most]: [usize; 2]) {
         if let Phase::Connecting(_) = self.phase {
             let agreed = most.min(handshake.max_datagram as usize).max(MIN_DATAGRAM);
@@ -90,10 +90,10 @@ impl Connection {
                 agreed,
             ));
         }
-        self.owes_welcome |= handshake.is_hello;
+        self.owes_hello_ack |= handshake.is_hello;
     }
 
-    /// Queues the goodbye, if the link is open and has none yet.
+    /// Queues the close message, if the link is open and has none yet.
     pub fn close(&mut self, reason: CloseReason) {
         self.phase =
             match std::mem::replace(&mut self.phase, Phase::Connecting(Connecting::default())) {
@@ -105,7 +105,7 @@ impl Connection {
             };
     }
 
-    /// Whether our goodbye has yet to be acknowledged.
+    /// Whether our close message has yet to be acknowledged.
     pub fn is_closing(&self) -> bool {
         matches!(&self.phase, Phase::Closing(link) if !link.is_idle())
     }
@@ -121,7 +121,7 @@ impl Connection {
     /// False if [`Connection::transmit`] would do nothing, as after most arrivals.
     #[inline]
     pub fn has_due(&self, now: Time) -> bool {
-        self.owes_welcome || !matches!(&self.phase, Phase::Open(link) if link.is_quiet(now))
+        self.owes_hello_ack || !matches!(&self.phase, Phase::Open(link) if link.is_quiet(now))
     }
 
     /// Stages what is due. False if the fabric refused something, which must be offered again.
@@ -130,11 +130,11 @@ impl Connection {
         now: Time,
         (peer, table): (Peer, &PeerTable),
         driver: &mut dyn Driver,
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
     ) -> bool {
         let (path, link_id) = (self.path, self.link_id.0);
-        let mut greet = |is_hello| {
+        let mut send_handshake = |is_hello| {
             let max_datagram = driver.properties().max_datagram as u32;
             let handshake = |from, to| Handshake {
                 is_hello,
@@ -148,14 +148,14 @@ impl Connection {
         };
         match &mut self.phase {
             Phase::Connecting(connecting) => {
-                let wait = patience.back_off(FIRST_RETRY, connecting.attempts);
+                let wait = retry_limit.back_off(FIRST_RETRY, connecting.attempts);
                 connecting.retry_at.get_or_insert(now + wait);
-                connecting.sent = connecting.sent || greet(true);
+                connecting.sent = connecting.sent || send_handshake(true);
                 connecting.sent
             }
             Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
-                self.owes_welcome = self.owes_welcome && !greet(false);
-                link.transmit(now, (driver, path), patience, counters) && !self.owes_welcome
+                self.owes_hello_ack = self.owes_hello_ack && !send_handshake(false);
+                link.transmit(now, (driver, path), retry_limit, counters) && !self.owes_hello_ack
             }
         }
     }
@@ -172,22 +172,22 @@ impl Connection {
     pub fn on_timer(
         &mut self,
         now: Time,
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
     ) -> Result<(), Silent> {
         match &mut self.phase {
             Phase::Connecting(connecting) => {
                 let silence =
-                    connecting.silence + patience.back_off(FIRST_RETRY, connecting.attempts);
+                    connecting.silence + retry_limit.back_off(FIRST_RETRY, connecting.attempts);
                 *connecting = Connecting {
                     attempts: connecting.attempts + 1,
                     silence,
                     ..Connecting::default()
                 };
-                if silence < patience.timeout { Ok(()) } else { Err(Silent) }
+                if silence < retry_limit.timeout { Ok(()) } else { Err(Silent) }
             }
             Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
-                link.on_timer(now, patience, counters)
+                link.on_timer(now, retry_limit, counters)
             }
         }
     }

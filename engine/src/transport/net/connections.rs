@@ -60,7 +60,7 @@ impl Connections {
             self.due.push(peer);
         }
         if let Some(link) = connection.link() {
-            link.equip(&mut self.workspaces);
+            link.ensure_workspace(&mut self.workspaces);
         }
         Some(connection)
     }

@@ -21,7 +21,7 @@ pub(crate) use zero_copy::ZeroCopy;
 use self::connection::{Connection, Phase};
 use self::connections::Connections;
 use self::driver::{BATCH, Driver, Properties};
-use self::link::{Link, Patience};
+use self::link::{Link, RetryLimit};
 use self::receive::Inbox;
 use super::clock::Clock;
 use super::table::{Departed, PeerTable};
@@ -58,7 +58,7 @@ pub(crate) struct Net {
     secret: Key,
     /// Hides the peer's number in a link id from those who have seen none.
     index_mask: u64,
-    patience: Patience,
+    retry_limit: RetryLimit,
     counters: Counters,
 }
 
@@ -95,7 +95,7 @@ impl Net {
             next_timer: Time::NEVER,
             closing: None,
             secret,
-            patience: Patience { timeout: peer_timeout },
+            retry_limit: RetryLimit { timeout: peer_timeout },
             counters: counters.clone(),
         })
     }
@@ -104,9 +104,9 @@ impl Net {
         &*self.driver
     }
 
-    /// See [`Driver::face_outward`].
-    pub fn face_outward(&mut self) -> io::Result<bool> {
-        self.driver.face_outward()
+    /// See [`Driver::listen_externally`].
+    pub fn listen_externally(&mut self) -> io::Result<bool> {
+        self.driver.listen_externally()
     }
 
     pub(super) fn cache(&mut self) -> Option<&mut Cache> {
@@ -114,7 +114,7 @@ impl Net {
     }
 
     /// Starts the handshake.
-    pub(super) fn dial(&mut self, peer: Peer, table: &mut PeerTable) {
+    pub(super) fn start_connect(&mut self, peer: Peer, table: &mut PeerTable) {
         if let Some(rank) = table.member(peer).filter(|_| self.is_fallback) {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
@@ -149,14 +149,14 @@ impl Net {
         else {
             return false;
         };
-        link.equip(workspaces);
+        link.ensure_workspace(workspaces);
         let Some(block) = link.send_at_once(frame, (&mut *self.driver, *path), || clock.now())
         else {
             return false;
         };
         let now = clock.now();
         (self.now, self.quiet_at) = (now, self.quiet_at.max(Time(now.0 + QUIET)));
-        link.on_sent_at_once(block, frame.head, now, self.patience);
+        link.on_sent_at_once(block, frame.head, now, self.retry_limit);
         if !std::mem::replace(is_timed, true) {
             timed.push(peer);
         }
@@ -221,7 +221,7 @@ impl Net {
             }
             let (driver, counters) = (&mut *self.driver, &self.counters);
             connection.is_due = connection.has_due(now)
-                && !connection.transmit(now, (peer, table), driver, self.patience, counters);
+                && !connection.transmit(now, (peer, table), driver, self.retry_limit, counters);
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
                 timed.push(peer);
@@ -269,16 +269,18 @@ impl Net {
             self.connections.timed.swap_remove(at);
             let Some(connection) = self.connections.touch(peer) else { continue };
             connection.is_timed = false;
-            if now >= deadline && connection.on_timer(now, self.patience, &self.counters).is_err() {
-                let timeout = Duration::from_nanos(self.patience.timeout);
+            if now >= deadline
+                && connection.on_timer(now, self.retry_limit, &self.counters).is_err()
+            {
+                let timeout = Duration::from_nanos(self.retry_limit.timeout);
                 let ends = self.driver.describe(connection.path);
                 let reason = format!("no answer for {timeout:?} ({ends})").into();
-                let how = if connection.heard {
+                let how = if connection.has_received {
                     Departed::Lost(reason)
                 } else {
                     Departed::Unreachable(reason)
                 };
-                self.sever(peer, how, table);
+                self.abort_connection(peer, how, table);
             }
         }
     }
@@ -289,7 +291,7 @@ impl Net {
 
     /// Forgets a peer without a word. If it lives, it will find this core silent.
     #[cold]
-    pub(super) fn sever(&mut self, peer: Peer, how: Departed, table: &mut PeerTable) {
+    pub(super) fn abort_connection(&mut self, peer: Peer, how: Departed, table: &mut PeerTable) {
         self.settle();
         let link = self.connections.get(peer).and_then(Connection::link);
         table.depart(peer, how, !link.is_some_and(|link| link.holds_messages()));
@@ -307,7 +309,7 @@ impl Net {
     }
 
     /// Closes the connection to one peer.
-    pub(super) fn dismiss(&mut self, peer: Peer) {
+    pub(super) fn disconnect_peer(&mut self, peer: Peer) {
         self.settle();
         self.inbox.drop_record_of(peer);
         self.connections.touch(peer).into_iter().for_each(|known| known.close(CloseReason::Closed));
@@ -322,7 +324,7 @@ impl Net {
         !is_closing
     }
 
-    pub(super) fn await_news(&mut self, peer: Peer) {
+    pub(super) fn mark_awaited(&mut self, peer: Peer) {
         if let Some(connection) = self.connections.get(peer)
             && !std::mem::replace(&mut connection.is_awaited, true)
         {
@@ -333,13 +335,13 @@ impl Net {
     /// Probes the awaited peers, except those that were heard since they were last checked on.
     pub(super) fn check_on_awaited(&mut self, everyone: bool) {
         if everyone {
-            (0..self.connections.all.len()).for_each(|peer| self.await_news(Peer(peer)));
+            (0..self.connections.all.len()).for_each(|peer| self.mark_awaited(Peer(peer)));
         }
         while let Some(peer) = self.connections.awaited.pop() {
             let Some(connection) = self.connections.touch(peer) else { continue };
             connection.is_awaited = false;
             if let Phase::Open(link) = &mut connection.phase
-                && !std::mem::take(&mut connection.heard_lately)
+                && !std::mem::take(&mut connection.received_since_check)
             {
                 link.ask();
             }
@@ -386,17 +388,19 @@ impl Net {
     pub(super) fn close(&mut self, reason: CloseReason) {
         self.closing = Some(reason);
         for peer in (0..self.connections.all.len()).map(Peer) {
-            self.connections.touch(peer).into_iter().for_each(|known| known.heard_lately = false);
+            self.connections
+                .touch(peer)
+                .into_iter()
+                .for_each(|known| known.received_since_check = false);
         }
     }
 
-    /// Whether a peer that has not acknowledged the close was heard since the last call.
+    /// Whether a peer that has not acknowledged the close was heard since this last ran.
     pub(super) fn take_missed_close(&mut self) -> bool {
         (0..self.connections.all.len()).fold(false, |any, peer| {
-            any | self
-                .connections
-                .get(Peer(peer))
-                .is_some_and(|known| std::mem::take(&mut known.heard_lately) && known.is_closing())
+            any | self.connections.get(Peer(peer)).is_some_and(|known| {
+                std::mem::take(&mut known.received_since_check) && known.is_closing()
+            })
         })
     }
 
@@ -410,8 +414,8 @@ impl Net {
     }
 
     /// Handles the driver's rare events.
-    pub(super) fn attend(&mut self) {
-        self.driver.attend();
+    pub(super) fn handle_events(&mut self) {
+        self.driver.handle_events();
     }
 
     /// Comes before the last poll ahead of a sleep, which is then not spared.

@@ -10,7 +10,7 @@ use std::ptr::NonNull;
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::driver::Batch;
-use super::link::{MAX_RECORD, Moment};
+use super::link::{MAX_RECORD, PollTime};
 use super::{Net, QUIET};
 use crate::counters::Counter;
 use crate::memory::Pool;
@@ -27,7 +27,7 @@ use crate::wire::version_mismatch;
 /// A longer gap between two polls means that the core was away, or not running.
 const ABSENCE: Nanos = MILLISECOND;
 /// How often a quiet socket is polled.
-const SPARING: Nanos = 5 * MICROSECOND;
+const QUIET_POLL_INTERVAL: Nanos = 5 * MICROSECOND;
 /// The clock is read for one arrival in so many, unless it has been read anyway. It is odd, so
 /// that replies of two or four datagrams do not keep missing it.
 const TIME_EVERY: u16 = 7;
@@ -134,14 +134,15 @@ impl Net {
         if !self.is_drained() {
             return 1;
         }
-        let is_spared = self.is_quiet() && self.now.since(self.inbox.polls[1]) < SPARING;
+        let is_spared =
+            self.is_quiet() && self.now.since(self.inbox.polls[1]) < QUIET_POLL_INTERVAL;
         if !std::mem::take(&mut self.inbox.is_armed) && is_spared {
             return 0;
         }
         if std::mem::take(&mut self.inbox.must_discard) {
             self.driver.discard_sends();
         }
-        self.cache.iter_mut().for_each(Cache::heed_pool);
+        self.cache.iter_mut().for_each(Cache::evict_on_request);
         let completions = self.poll_driver();
         if completions > 0 {
             self.inbox.time_arrival(self.now);
@@ -189,7 +190,7 @@ impl Net {
         Peer(((header.address.get() ^ self.index_mask) & LinkId::INDEX_MASK) as u32)
     }
 
-    /// Takes the commonest datagram: data in its turn, on an open link. It leaves any other alone.
+    /// Takes the commonest datagram: data in sequence, on an open link. It leaves any other alone.
     #[inline(always)]
     fn take_expected(&mut self, datagram: &[u8], clock: &Clock) -> Option<Record> {
         let (header, body) = Header::parse(datagram)?;
@@ -200,25 +201,26 @@ impl Net {
         }) {
             self.settle_now();
         }
-        let Connection { phase: Phase::Open(link), heard: true, heard_lately, .. } =
-            self.connections.get(peer)?
+        let Connection {
+            phase: Phase::Open(link), has_received: true, received_since_check, ..
+        } = self.connections.get(peer)?
         else {
             return None;
         };
         let number = link.packet_number(header, body).filter(|_| link.receiver.expects(header))?;
-        let mut at = Moment { now: self.now, arrival: self.inbox.arrival };
+        let mut at = PollTime { now: self.now, arrival: self.inbox.arrival };
         let is_sampled = header.seq.get().is_multiple_of(TIME_EVERY);
         if at.arrival == Time::NEVER && (is_sampled || header.ack_delay != AckDelay::UNKNOWN) {
             self.now = clock.now();
             self.inbox.time_arrival(self.now);
             // Timing the answer to every timed datagram would time them all.
-            at = Moment {
+            at = PollTime {
                 now: self.now,
                 arrival: if is_sampled { self.inbox.arrival } else { Time::NEVER },
             };
         }
         link.receiver.on_expected(header, number, at);
-        *heard_lately = true;
+        *received_since_check = true;
         self.inbox.unsettled = Some((peer, *header, self.inbox.arrival));
         Some(Record { peer, bytes: body.into() })
     }
@@ -240,7 +242,12 @@ impl Net {
         else {
             return;
         };
-        link.on_ack(&header, Moment { now: self.now, arrival }, self.driver.pool(), self.patience);
+        link.on_ack(
+            &header,
+            PollTime { now: self.now, arrival },
+            self.driver.pool(),
+            self.retry_limit,
+        );
         if link.has_backlog(self.now) && !std::mem::replace(is_due, true) {
             due.push(peer);
         }
@@ -283,14 +290,14 @@ impl Net {
         };
         tracing::trace!(from = table.name(peer).0, ?header, len = body.len());
         let connection = self.connections.touch(peer)?;
-        if let Some(origin) = origin.filter(|_| !connection.heard) {
-            self.driver.on_heard(connection.path, origin, true);
+        if let Some(origin) = origin.filter(|_| !connection.has_received) {
+            self.driver.on_received(connection.path, origin, true);
         }
-        (connection.heard, connection.heard_lately) = (true, true);
+        (connection.has_received, connection.received_since_check) = (true, true);
         let (link, Inbox { reorder, assembled, arrival, .. }) =
             (connection.link()?, &mut self.inbox);
         let (at, pools) =
-            (Moment { now: self.now, arrival: *arrival }, (self.driver.pool(), reorder));
+            (PollTime { now: self.now, arrival: *arrival }, (self.driver.pool(), reorder));
         link.on_datagram((header, body), number, at, pools, &self.counters).then_some(())?;
         let is_whole = link.receiver.accept(header.flags, body, assembled);
         self.inbox.reordering = Some(peer);
@@ -329,16 +336,20 @@ impl Net {
         match table.open_handshake(sealed, self.properties.kind) {
             Some((peer, Ok(handshake))) => {
                 if self.connections.get(peer).is_none() {
-                    self.dial(peer, table);
+                    self.start_connect(peer, table);
                 }
                 let Some(connection) = self.connections.touch(peer) else { return };
                 connection.on_handshake(&handshake, sizes);
                 if let Some(origin) = origin {
-                    self.driver.on_heard(connection.path, origin, !handshake.is_hello);
+                    self.driver.on_received(connection.path, origin, !handshake.is_hello);
                 }
             }
             Some((peer, Err(Refusal::Version { version, .. }))) => {
-                self.sever(peer, Departed::Unreachable(version_mismatch(version).into()), table);
+                self.abort_connection(
+                    peer,
+                    Departed::Unreachable(version_mismatch(version).into()),
+                    table,
+                );
             }
             _ => self.counters.bump(Counter::Rejected),
         }

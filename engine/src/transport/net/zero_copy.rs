@@ -4,13 +4,13 @@ use super::Net;
 use super::connection::Connection;
 use crate::counters::Counter;
 use crate::memory::registration::Lease;
-use crate::memory::{Buffer, Tail, addresses};
+use crate::memory::{Buffer, ZeroCopyPart, addresses};
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::frame::Head;
 
 /// A device that has not read a datagram by then has its queue emptied.
-const PATIENCE: Nanos = 1000 * MILLISECOND;
+const DEVICE_READ_TIMEOUT: Nanos = 1000 * MILLISECOND;
 
 /// A network's use of one send's memory, until [`Net::revoke`] has returned true.
 #[must_use]
@@ -68,10 +68,11 @@ impl Net {
         bytes: &[u8],
     ) -> bool {
         let key = exposure.lease.as_ref().map_or(0, |lease| lease.key);
-        // SAFETY: `revoke` returns true only after the pool has recalled them.
-        let tail = unsafe { Tail::new(bytes, key, exposure.owner) };
+        // SAFETY: `revoke` returns true only after the pool has copied them in.
+        let zero_copy = unsafe { ZeroCopyPart::new(bytes, key, exposure.owner) };
         let link = self.connections.touch(peer).and_then(Connection::open_link);
-        let is_packed = link.is_some_and(|link| link.push_tail(self.driver.pool(), head, tail));
+        let is_packed =
+            link.is_some_and(|link| link.push_zero_copy(self.driver.pool(), head, zero_copy));
         self.counters.add(Counter::BytesGathered, if is_packed { bytes.len() as u64 } else { 0 });
         is_packed
     }
@@ -80,9 +81,9 @@ impl Net {
     /// device may still read the program's memory.
     pub(in crate::transport) fn revoke(&mut self, exposure: &mut ZeroCopy) -> bool {
         self.settle();
-        let insists = exposure.has_discarded && !self.inbox.must_discard;
-        if !self.driver.pool().recall(exposure.owner, insists) {
-            if self.now.since(*exposure.revoked_at.get_or_insert(self.now)) >= PATIENCE {
+        let force = exposure.has_discarded && !self.inbox.must_discard;
+        if !self.driver.pool().copy_in(exposure.owner, force) {
+            if self.now.since(*exposure.revoked_at.get_or_insert(self.now)) >= DEVICE_READ_TIMEOUT {
                 (self.inbox.must_discard, exposure.has_discarded) = (true, true);
             }
             return false;

@@ -1,7 +1,7 @@
 //! Shared memory: one ring for each direction of each pair of cores on a host.
 
 mod control;
-mod neighbour;
+mod peer_memory;
 mod peers;
 mod receive_rings;
 mod ring;

@@ -1,8 +1,8 @@
 //! Peers on shared memory: meeting them, and noticing when they go.
 //!
 //! On first contact a core makes its ring to the peer, writes to it at once, and sends it with a
-//! handshake over a Unix socket. The peer answers in kind. If both call at the same time, each
-//! takes the other's call as its answer.
+//! handshake over a Unix socket. The peer answers in kind. If both connect at the same time, each
+//! takes the other's handshake as its answer.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -13,8 +13,8 @@ use std::sync::Once;
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use super::control::{ControlSocket, Event, Line};
-use super::neighbour::Neighbour;
+use super::control::{ControlFd, ControlSocket, Event};
+use super::peer_memory::PeerMemory;
 use super::receive_rings::{ReceiveRing, ReceiveRings};
 use super::ring::Record;
 use super::segment::Doorbell;
@@ -33,38 +33,38 @@ use crate::wire::version_mismatch;
 #[derive(Default)]
 struct Local {
     /// Our ring to the peer exists.
-    offered: bool,
+    has_send_ring: bool,
     /// Its ring to us is attached.
     attached: bool,
     /// The end of its process will be reported.
     watched: bool,
-    /// The line on which it has been greeted, until it has been sent this process's heap.
-    heap_line: Option<Line>,
-    neighbour: Option<Arc<Neighbour>>,
+    /// The socket on which its handshake was sent, until it has been sent this process's heap.
+    heap_control_fd: Option<ControlFd>,
+    peer_memory: Option<Arc<PeerMemory>>,
 }
 
 /// The packet that comes with a heap. No handshake is so short.
 const HEAP: &[u8] = b"heap";
 
 /// A ring that its reader has not been sent yet.
-struct Offer {
+struct UnsentRing {
     peer: Peer,
     ring: OwnedFd,
-    line: Option<Line>,
+    control_fd: Option<ControlFd>,
 }
 
-/// A peer to part from, and the reason if it is not simply that the peer hung up.
+/// A peer to disconnect, and the reason if it is not simply that the peer hung up.
 type Hangup = (Peer, Option<String>);
 
-/// A peer that is being parted from, with what is left in its ring.
-pub(crate) struct Parting {
+/// A peer that is being disconnected, with what is left in its ring.
+pub(crate) struct Disconnecting {
     peer: Peer,
     ring: Option<ReceiveRing>,
     problem: Option<String>,
     close_reason: Option<CloseReason>,
 }
 
-impl Parting {
+impl Disconnecting {
     pub fn drain(&mut self, deliver: impl FnMut(Peer, &[u8])) {
         self.close_reason = self.ring.as_mut().and_then(|ring| ring.drain(deliver));
     }
@@ -76,8 +76,8 @@ pub(crate) struct Shm {
     pub(super) slots: Slots,
     control: ControlSocket,
     locals: PerPeer<Local>,
-    offers: Vec<Offer>,
-    partings: Vec<Hangup>,
+    unsent_rings: Vec<UnsentRing>,
+    hangups: Vec<Hangup>,
     /// Sent with each handshake. Kernels before 5.3 have none, and leave it to the socket.
     own_process: Option<OwnedFd>,
     pub(super) own_id: u32,
@@ -87,23 +87,23 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
-    /// `neighbours` is how many cores may call at `socket`.
+    /// `local_peers` is how many cores may connect to `socket`.
     pub fn listen(
         socket: &str,
-        neighbours: usize,
+        local_peers: usize,
         node: Option<u32>,
         may_sleep: bool,
         counters: &Counters,
     ) -> io::Result<Shm> {
-        let receive_rings = ReceiveRings::new(neighbours, may_sleep, counters.clone())?;
+        let receive_rings = ReceiveRings::new(local_peers, may_sleep, counters.clone())?;
         Ok(Shm {
             slots: Slots::new(receive_rings.doorbell.clone()),
-            send_rings: SendRings::new(neighbours, node, counters.clone()),
+            send_rings: SendRings::new(local_peers, node, counters.clone()),
             receive_rings,
             control: ControlSocket::listen(socket)?,
             locals: PerPeer::default(),
-            offers: Vec::new(),
-            partings: Vec::new(),
+            unsent_rings: Vec::new(),
+            hangups: Vec::new(),
             own_process: pidfd_open(getpid(), PidfdFlags::empty()).ok(),
             own_id: std::process::id(),
             copies_once: false,
@@ -115,64 +115,65 @@ impl Shm {
         self.control.events()
     }
 
-    /// Makes the ring to `peer` and sends it, on `line` if the peer called first.
-    pub fn offer(&mut self, peer: Peer, line: Option<Line>, table: &PeerTable) {
-        self.locals.entry(peer).offered = true;
+    /// Makes the ring to `peer` and sends it, on `control_fd` if the peer connected first.
+    pub fn open_ring(&mut self, peer: Peer, control_fd: Option<ControlFd>, table: &PeerTable) {
+        self.locals.entry(peer).has_send_ring = true;
         match self.send_rings.open(peer, table.member(peer).is_none()) {
-            Ok(ring) => self.send_offer(Offer { peer, ring, line }, table),
-            Err(error) => self.partings.push((peer, Some(cannot("make a ring", &error)))),
+            Ok(ring) => self.send_ring(UnsentRing { peer, ring, control_fd }, table),
+            Err(error) => self.hangups.push((peer, Some(cannot("make a ring", &error)))),
         }
     }
 
-    fn send_offer(&mut self, mut offer: Offer, table: &PeerTable) {
-        match self.try_offer(&mut offer, table) {
+    fn send_ring(&mut self, mut unsent: UnsentRing, table: &PeerTable) {
+        match self.try_send_ring(&mut unsent, table) {
             Ok(()) => {}
             // The peer's backlog, or the number of descriptors in flight, is at its limit.
-            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => self.offers.push(offer),
+            Err(Errno::AGAIN | Errno::INTR | Errno::TOOMANYREFS) => self.unsent_rings.push(unsent),
             Err(Errno::CONNREFUSED | Errno::CONNRESET | Errno::PIPE) => {
-                self.partings.push((offer.peer, None));
+                self.hangups.push((unsent.peer, None));
             }
-            Err(error) => self.partings.push((offer.peer, Some(cannot("call it", &error.into())))),
+            Err(error) => self.hangups.push((unsent.peer, Some(cannot("call it", &error.into())))),
         }
     }
 
-    fn try_offer(&mut self, offer: &mut Offer, table: &PeerTable) -> Result<(), Errno> {
+    fn try_send_ring(&mut self, unsent: &mut UnsentRing, table: &PeerTable) -> Result<(), Errno> {
         let address = table
-            .address(offer.peer)
+            .address(unsent.peer)
             .on(FabricKind::Shm)
             .as_ref()
             .map_err(|_| Errno::CONNREFUSED)?;
-        let line = match offer.line {
-            Some(line) => line,
-            None => *offer
-                .line
-                .insert(self.control.dial(&String::from_utf8_lossy(&address.bytes), offer.peer)?),
+        let control_fd = match unsent.control_fd {
+            Some(control_fd) => control_fd,
+            None => *unsent.control_fd.insert(
+                self.control
+                    .start_connect(&String::from_utf8_lossy(&address.bytes), unsent.peer)?,
+            ),
         };
-        let local = &mut self.locals[offer.peer];
+        let local = &mut self.locals[unsent.peer];
         if !local.attached {
-            local.watched = local.watched || self.control.watch_process(line, None)?;
+            local.watched = local.watched || self.control.watch_process(control_fd, None)?;
         }
-        let (is_hello, fabric) = (!self.locals[offer.peer].attached, FabricKind::Shm);
+        let (is_hello, fabric) = (!self.locals[unsent.peer].attached, FabricKind::Shm);
         let handshake =
             |from, to| Handshake { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
-        let mut files = vec![offer.ring.as_fd(), self.receive_rings.doorbell_file()];
+        let mut files = vec![unsent.ring.as_fd(), self.receive_rings.doorbell_file()];
         files.extend(self.receive_rings.eventfd());
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));
-        self.control.send(line, &table.seal_handshake(offer.peer, handshake), &files)?;
-        self.locals[offer.peer].heap_line = Some(line);
+        self.control.send(control_fd, &table.seal_handshake(unsent.peer, handshake), &files)?;
+        self.locals[unsent.peer].heap_control_fd = Some(control_fd);
         Ok(())
     }
 
-    pub(super) fn neighbour(&self, peer: Peer) -> Option<&Arc<Neighbour>> {
-        self.locals.get(peer)?.neighbour.as_ref().filter(|_| self.copies_once)
+    pub(super) fn peer_memory(&self, peer: Peer) -> Option<&Arc<PeerMemory>> {
+        self.locals.get(peer)?.peer_memory.as_ref().filter(|_| self.copies_once)
     }
 
     /// Where `peer` finds these bytes. If that is in the heap, it is sent the heap, once.
     pub fn address_for(&mut self, peer: Peer, bytes: &[u8]) -> RemoteAddress {
         let found = OwnHeap::locate(bytes, self.own_id);
         if let Some((heap, _)) = found {
-            let line = &mut self.locals.entry(peer).heap_line;
-            line.take_if(|line| self.control.send(*line, HEAP, &[heap]).is_ok());
+            let control_fd = &mut self.locals.entry(peer).heap_control_fd;
+            control_fd.take_if(|control_fd| self.control.send(*control_fd, HEAP, &[heap]).is_ok());
         }
         RemoteAddress {
             address: addresses(bytes).start as u64,
@@ -192,91 +193,93 @@ impl Shm {
         }
     }
 
-    /// Whether [`Shm::attend`] has work that no descriptor will announce.
+    /// Whether [`Shm::handle_events`] has work that no descriptor will signal.
     #[inline]
-    pub fn needs_attention(&self) -> bool {
-        !self.offers.is_empty() || !self.partings.is_empty()
+    pub fn has_pending_events(&self) -> bool {
+        !self.unsent_rings.is_empty() || !self.hangups.is_empty()
     }
 
-    /// Answers handshakes, and returns the peers to part from.
+    /// Answers handshakes, and returns the peers to disconnect.
     #[cold]
-    pub fn attend(&mut self, table: &mut PeerTable) -> Vec<Hangup> {
-        for offer in std::mem::take(&mut self.offers) {
-            self.send_offer(offer, table);
+    pub fn handle_events(&mut self, table: &mut PeerTable) -> Vec<Hangup> {
+        for unsent in std::mem::take(&mut self.unsent_rings) {
+            self.send_ring(unsent, table);
         }
         // Only for these is it certain that all they sent is among the events collected next.
-        let mut partings = std::mem::take(&mut self.partings);
+        let mut hangups = std::mem::take(&mut self.hangups);
         // A line's number must not pass to another while events may still name it.
         let mut strangers = Vec::new();
         for mut event in self.control.collect() {
             // A heap can be done without.
-            if let Event::Packet(line, packet) = &event
+            if let Event::Packet(control_fd, packet) = &event
                 && packet.lacks_files
                 && packet.bytes != HEAP
             {
-                event = Event::Ended(*line, Some(Errno::MFILE));
+                event = Event::Ended(*control_fd, Some(Errno::MFILE));
             }
             match event {
-                Event::Packet(line, packet) => self.on_packet(line, packet, table, &mut strangers),
-                Event::Ended(line, error) => match self.control.peer(line) {
-                    Some(peer) => {
-                        partings.push((peer, error.map(|e| cannot("hear it", &e.into()))))
-                    }
+                Event::Packet(control_fd, packet) => {
+                    self.on_packet(control_fd, packet, table, &mut strangers)
+                }
+                Event::Ended(control_fd, error) => match self.control.peer(control_fd) {
+                    Some(peer) => hangups.push((peer, error.map(|e| cannot("hear it", &e.into())))),
                     None => {
                         if let Some(error) = error {
                             let reason = cannot("hear it", &error.into());
                             static WARNED: Once = Once::new();
                             WARNED.call_once(|| tracing::warn!("refusing a caller: {reason}"));
                         }
-                        strangers.push(line);
+                        strangers.push(control_fd);
                     }
                 },
             }
         }
-        strangers.into_iter().for_each(|line| self.control.hang_up(line));
-        partings
+        strangers.into_iter().for_each(|control_fd| self.control.hang_up(control_fd));
+        hangups
     }
 
     fn on_packet(
         &mut self,
-        line: Line,
+        control_fd: ControlFd,
         packet: Packet,
         table: &mut PeerTable,
-        strangers: &mut Vec<Line>,
+        strangers: &mut Vec<ControlFd>,
     ) {
-        let known =
-            self.control.peer(line).and_then(|peer| self.locals.get(peer)?.neighbour.as_ref());
-        if let Some(neighbour) = known.filter(|_| packet.bytes == HEAP) {
+        let known = self
+            .control
+            .peer(control_fd)
+            .and_then(|peer| self.locals.get(peer)?.peer_memory.as_ref());
+        if let Some(peer_memory) = known.filter(|_| packet.bytes == HEAP) {
             let attached =
-                packet.files.into_iter().try_for_each(|file| neighbour.attach_heap(file));
+                packet.files.into_iter().try_for_each(|file| peer_memory.attach_heap(file));
             return attached.unwrap_or_else(|error| {
-                tracing::warn!("cannot map a neighbour's buffers: {error}")
+                tracing::warn!("cannot map a local peer's buffers: {error}")
             });
         }
         let opened = table.open_handshake(&packet.bytes, FabricKind::Shm);
-        let expected = self.control.peer(line);
+        let expected = self.control.peer(control_fd);
         let Some((peer, opened)) =
             opened.filter(|(peer, _)| expected.is_none_or(|known| known == *peer))
         else {
             self.counters.bump(Counter::Rejected);
-            match self.control.peer(line) {
-                Some(peer) => self.partings.push((peer, Some("a stranger has its socket".into()))),
-                None => strangers.push(line),
+            match self.control.peer(control_fd) {
+                Some(peer) => self.hangups.push((peer, Some("a stranger has its socket".into()))),
+                None => strangers.push(control_fd),
             }
             return;
         };
-        self.control.assign(line, peer);
+        self.control.assign(control_fd, peer);
         if let Err(Refusal::Version { version, .. }) = opened {
-            self.partings.push((peer, Some(version_mismatch(version))));
-        } else if let Err(error) = self.attach(peer, line, packet.files, table) {
-            self.partings.push((peer, Some(cannot("map its memory", &error))));
+            self.hangups.push((peer, Some(version_mismatch(version))));
+        } else if let Err(error) = self.attach(peer, control_fd, packet.files, table) {
+            self.hangups.push((peer, Some(cannot("map its memory", &error))));
         }
     }
 
     fn attach(
         &mut self,
         peer: Peer,
-        line: Line,
+        control_fd: ControlFd,
         files: Vec<OwnedFd>,
         table: &PeerTable,
     ) -> io::Result<()> {
@@ -288,41 +291,52 @@ impl Shm {
         };
         self.receive_rings.attach(peer, &ring)?;
         self.locals[peer].attached = true;
-        if !self.locals[peer].offered {
-            self.offer(peer, Some(line), table);
+        if !self.locals[peer].has_send_ring {
+            self.open_ring(peer, Some(control_fd), table);
         }
         let doorbell = Doorbell::attach(&doorbell)?;
-        self.locals[peer].neighbour =
-            Some(Neighbour::new(doorbell.clone(), self.control.process_id(line)));
+        self.locals[peer].peer_memory =
+            Some(PeerMemory::new(doorbell.clone(), self.control.process_id(control_fd)));
         self.send_rings.attach_doorbell(peer, doorbell, &mut files);
         if let Some(process) = files.next().filter(|_| !self.locals[peer].watched) {
-            self.locals[peer].watched = self.control.watch_process(line, Some(process))?;
+            self.locals[peer].watched = self.control.watch_process(control_fd, Some(process))?;
         }
         Ok(())
     }
 
-    /// `None` if the peer has gone already, or cannot be parted from yet.
-    pub fn begin_parting(&mut self, (peer, problem): Hangup, table: &PeerTable) -> Option<Parting> {
+    /// `None` if the peer has gone already, or cannot be disconnected yet.
+    pub fn begin_disconnect(
+        &mut self,
+        (peer, problem): Hangup,
+        table: &PeerTable,
+    ) -> Option<Disconnecting> {
         if table.is_gone(peer) {
             return None;
         }
         let local = self.locals.entry(peer);
         // Once a peer has gone, its receives hand back their buffers. One that has not hung up may
         // still be writing to them.
-        if problem.is_some() && local.neighbour.as_ref().is_some_and(|known| known.may_be_writing())
+        if problem.is_some()
+            && local.peer_memory.as_ref().is_some_and(|known| known.may_be_writing())
         {
-            self.partings.retain(|parting| parting.0 != peer || parting.1.is_none());
-            self.partings.push((peer, problem));
+            self.hangups
+                .retain(|disconnecting| disconnecting.0 != peer || disconnecting.1.is_none());
+            self.hangups.push((peer, problem));
             return None;
         }
-        (local.neighbour, local.heap_line) = (None, None);
-        Some(Parting { peer, ring: self.receive_rings.remove(peer), problem, close_reason: None })
+        (local.peer_memory, local.heap_control_fd) = (None, None);
+        Some(Disconnecting {
+            peer,
+            ring: self.receive_rings.remove(peer),
+            problem,
+            close_reason: None,
+        })
     }
 
-    /// Follows [`Parting::drain`].
-    pub fn end_parting(&mut self, parting: &Parting, table: &mut PeerTable) {
-        let (peer, met) = (parting.peer, parting.ring.is_some());
-        let how = match (parting.close_reason, parting.problem.as_deref()) {
+    /// Follows [`Disconnecting::drain`].
+    pub fn end_disconnect(&mut self, disconnecting: &Disconnecting, table: &mut PeerTable) {
+        let (peer, met) = (disconnecting.peer, disconnecting.ring.is_some());
+        let how = match (disconnecting.close_reason, disconnecting.problem.as_deref()) {
             (Some(reason), None) => Departed::after(reason),
             (_, Some(problem)) if met => Departed::Lost(problem.into()),
             (_, Some(problem)) => Departed::Unreachable(problem.into()),
@@ -332,13 +346,13 @@ impl Shm {
             ),
             (None, None) => Departed::Unreachable("it closed or ended before first contact".into()),
         };
-        self.offers.retain(|offer| offer.peer != peer);
+        self.unsent_rings.retain(|unsent| unsent.peer != peer);
         self.control.hang_up_on(peer);
         table.depart(peer, how, self.send_rings.remove(peer));
     }
 
-    /// Says goodbye to one peer, and reads nothing more from it.
-    pub fn dismiss(&mut self, peer: Peer, table: &mut PeerTable) {
+    /// Sends a close message to one peer, and reads nothing more from it.
+    pub fn disconnect_peer(&mut self, peer: Peer, table: &mut PeerTable) {
         self.send_rings.close_one(peer);
         table.depart(peer, Departed::Left, self.send_rings.remove(peer));
         self.forget(peer);
@@ -348,19 +362,19 @@ impl Shm {
     pub fn forget(&mut self, peer: Peer) {
         self.receive_rings.remove(peer);
         self.control.hang_up_on(peer);
-        self.offers.retain(|offer| offer.peer != peer);
-        self.partings.retain(|parting| parting.0 != peer);
+        self.unsent_rings.retain(|unsent| unsent.peer != peer);
+        self.hangups.retain(|disconnecting| disconnecting.0 != peer);
         *self.locals.entry(peer) = Local::default();
     }
 
     /// Whether every peer holds its ring, and so keeps what is in it when this core has gone.
     pub fn is_idle(&self) -> bool {
-        self.offers.is_empty()
+        self.unsent_rings.is_empty()
     }
 
     #[cold]
     pub fn expel(&mut self, peer: Peer, reason: &str) {
-        self.partings.push((peer, Some(reason.into())));
+        self.hangups.push((peer, Some(reason.into())));
     }
 }
 

@@ -73,7 +73,7 @@ pub(crate) struct ReceiveRings {
     polled: Vec<ReceiveRing>,
     parked: Vec<ReceiveRing>,
     pub(super) doorbell: Doorbell,
-    /// What neighbours know this process by.
+    /// What local peers know this process by.
     _token: Token,
     doorbell_file: OwnedFd,
     /// What writers wake this core by, if it may sleep.
@@ -85,11 +85,15 @@ pub(crate) struct ReceiveRings {
 }
 
 impl ReceiveRings {
-    pub fn new(neighbours: usize, may_sleep: bool, counters: Counters) -> io::Result<ReceiveRings> {
+    pub fn new(
+        local_peers: usize,
+        may_sleep: bool,
+        counters: Counters,
+    ) -> io::Result<ReceiveRings> {
         let token = Token::new()?;
         let (doorbell, doorbell_file) = Doorbell::create(may_sleep, token.proof())?;
         let eventfd = may_sleep.then(EventFd::new).transpose()?;
-        let (polled, parked) = (Vec::with_capacity(neighbours), Vec::with_capacity(neighbours));
+        let (polled, parked) = (Vec::with_capacity(local_peers), Vec::with_capacity(local_peers));
         Ok(ReceiveRings {
             polled,
             parked,
@@ -114,7 +118,7 @@ impl ReceiveRings {
     /// From now on, a record rings the eventfd. The next poll finds all that came before.
     pub fn arm(&mut self) {
         self.eventfd.iter().for_each(EventFd::silence);
-        wakeup::doze(self.doorbell.is_asleep());
+        wakeup::mark_asleep(self.doorbell.is_asleep());
         self.wake(u64::MAX);
     }
 
@@ -181,25 +185,26 @@ impl ReceiveRings {
         }
     }
 
-    /// The polled ring of `peer`, once that has a record. It looks for as long as `is_patient` says.
+    /// The polled ring of `peer`, once that has a record. It looks for as long as `keep_polling` says.
     #[inline(always)]
     pub fn await_record(
         &mut self,
         peer: Peer,
-        mut is_patient: impl FnMut() -> bool,
+        mut keep_polling: impl FnMut() -> bool,
     ) -> Option<usize> {
         self.count_wait();
         let (at, ring) = self.polled.iter_mut().enumerate().find(|(_, ring)| ring.peer == peer)?;
         while ring.is_empty() {
-            is_patient().then_some(())?;
+            keep_polling().then_some(())?;
         }
         Some(at)
     }
 
     #[cold]
     fn wake(&mut self, rung: u64) {
-        let has_news = |ring: &mut ReceiveRing| ring.doorbell_bit() & rung != 0 && !ring.is_empty();
-        self.polled.extend(self.parked.extract_if(.., has_news));
+        let has_records =
+            |ring: &mut ReceiveRing| ring.doorbell_bit() & rung != 0 && !ring.is_empty();
+        self.polled.extend(self.parked.extract_if(.., has_records));
     }
 
     #[cold]
@@ -219,10 +224,10 @@ impl ReceiveRings {
                 parks
             }));
         }
-        if let Some(turn) = self.sweeps.checked_rem(self.parked.len())
-            && !self.parked[turn].is_empty()
+        if let Some(next) = self.sweeps.checked_rem(self.parked.len())
+            && !self.parked[next].is_empty()
         {
-            self.polled.push(self.parked.swap_remove(turn));
+            self.polled.push(self.parked.swap_remove(next));
         }
     }
 

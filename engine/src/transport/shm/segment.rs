@@ -109,7 +109,7 @@ impl Shared for Segment {
     }
 }
 
-/// What a core shows all its neighbours: one line, and then a line for each slot. In the first
+/// What a core shows all its local peers: one line, and then a line for each slot. In the first
 /// word, writers tell the core of records in parked rings.
 #[derive(Clone)]
 pub(crate) struct Doorbell(Arc<Mapping>);
@@ -168,7 +168,7 @@ impl Doorbell {
         self.0.word(0).load(Ordering::Relaxed) != 0
     }
 
-    /// The bits that were set since the last call.
+    /// The bits that were set since this last ran.
     #[inline]
     pub fn take(&self) -> u64 {
         if self.is_rung() { self.0.word(0).swap(0, Ordering::Acquire) } else { 0 }

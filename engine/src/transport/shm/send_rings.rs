@@ -20,7 +20,8 @@ use crate::wire::frame::{HEAD, Head};
 const MAX_RING: usize = 2 << 20;
 /// A service may have many clients.
 const EXTERNAL_RING: usize = 256 << 10;
-/// What a core's rings take together if it writes to every neighbour, until they reach the minimum.
+/// What a core's rings take together if it writes to every local peer, until they reach the
+/// minimum.
 const ALL_RINGS: usize = 4 << 20;
 /// A record of packed frames is published at this length, so that the reader works meanwhile.
 const FULL_RECORD: usize = 512;
@@ -80,7 +81,7 @@ impl SendRing {
             doorbell.ring(parked);
         }
         if let (Some(eventfd), Some(doorbell)) = (&self.eventfd, &self.doorbell)
-            && wakeup::rouse(doorbell.is_asleep())
+            && wakeup::needs_wakeup(doorbell.is_asleep())
         {
             eventfd.ring();
         }
@@ -103,9 +104,9 @@ impl SendRings {
     /// The most payload that a frame of a large message should carry.
     pub const PIECE: usize = PIECE;
 
-    pub fn new(neighbours: usize, node: Option<u32>, counters: Counters) -> SendRings {
-        let ring_bytes = (ALL_RINGS / neighbours.next_power_of_two()).clamp(MIN_RING, MAX_RING);
-        let unflushed = Vec::with_capacity(neighbours);
+    pub fn new(local_peers: usize, node: Option<u32>, counters: Counters) -> SendRings {
+        let ring_bytes = (ALL_RINGS / local_peers.next_power_of_two()).clamp(MIN_RING, MAX_RING);
+        let unflushed = Vec::with_capacity(local_peers);
         SendRings { rings: PerPeer::default(), unflushed, ring_bytes, node, counters }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::neighbour::Neighbour;
+use super::peer_memory::PeerMemory;
 use super::peers::Shm;
 use super::segment::Doorbell;
 use super::slot::{Cut, SLOTS, Step};
@@ -56,10 +56,10 @@ impl Shm {
         target: RemoteAddress,
         bytes: &[u8],
     ) -> bool {
-        let neighbour = self.neighbour(peer).filter(|known| known.reaches(target, bytes.len()));
-        let Some(neighbour) = neighbour else { return false };
+        let peer_memory = self.peer_memory(peer).filter(|known| known.reaches(target, bytes.len()));
+        let Some(peer_memory) = peer_memory else { return false };
         self.slots.doorbell.slot(slot).push(Cut::of(bytes.len()), |chunk| {
-            let is_written = neighbour.write(target, chunk.start, &bytes[chunk.clone()]);
+            let is_written = peer_memory.write(target, chunk.start, &bytes[chunk.clone()]);
             self.counters
                 .add(Counter::BytesPushed, if is_written { chunk.len() as u64 } else { 0 });
             is_written
@@ -81,9 +81,14 @@ impl Shm {
         slot: SlotHandle,
         len: usize,
     ) -> Option<Get> {
-        let neighbour = self.neighbour(peer)?.clone();
-        let source = neighbour.slot(slot).source();
-        neighbour.reaches(source, len).then_some(Get { neighbour, slot, source, is_exposed: false })
+        let peer_memory = self.peer_memory(peer)?.clone();
+        let source = peer_memory.slot(slot).source();
+        peer_memory.reaches(source, len).then_some(Get {
+            peer_memory,
+            slot,
+            source,
+            is_exposed: false,
+        })
     }
 
     pub(in crate::transport) fn expose_target(
@@ -97,14 +102,14 @@ impl Shm {
             target.address = 0;
         }
         get.is_exposed = target != RemoteAddress::default();
-        get.neighbour.count_target(get.is_exposed.into());
+        get.peer_memory.count_target(get.is_exposed.into());
         target
     }
 }
 
 /// The receiver's part in a single copy.
 pub(crate) struct Get {
-    neighbour: Arc<Neighbour>,
+    peer_memory: Arc<PeerMemory>,
     slot: SlotHandle,
     source: RemoteAddress,
     is_exposed: bool,
@@ -125,9 +130,9 @@ pub(crate) enum GetProgress {
 impl Get {
     /// Copies at most a chunk into `room`, which is for all the bytes.
     pub fn step(&self, room: &mut [u8]) -> GetProgress {
-        match self.neighbour.slot(self.slot).step(Cut::of(room.len())) {
+        match self.peer_memory.slot(self.slot).step(Cut::of(room.len())) {
             Step::Read(chunk) => {
-                match self.neighbour.read(self.source, chunk.start, &mut room[chunk]) {
+                match self.peer_memory.read(self.source, chunk.start, &mut room[chunk]) {
                     true => GetProgress::Copied,
                     false => GetProgress::Failed,
                 }
@@ -145,12 +150,12 @@ impl Get {
 
     /// Takes that back. False for as long as the sender may still be writing.
     pub fn leave(&self) -> bool {
-        !self.is_exposed || self.neighbour.slot(self.slot).leave()
+        !self.is_exposed || self.peer_memory.slot(self.slot).leave()
     }
 }
 
 impl Drop for Get {
     fn drop(&mut self) {
-        self.neighbour.count_target(-isize::from(self.is_exposed));
+        self.peer_memory.count_target(-isize::from(self.is_exposed));
     }
 }

@@ -1,4 +1,4 @@
-//! Berths: where two neighbours share out the one copy of a long message.
+//! Single-copy slots: where two local peers share out the one copy of a long message.
 //!
 //! A slot is a line in the sender's doorbell, with a word of state and the place of the bytes.
 //!
@@ -231,7 +231,7 @@ mod tests {
     }
 
     #[test]
-    fn tickets_wrap_within_their_berth() {
+    fn handles_wrap_within_their_slot() {
         let last = SlotHandle(NonZeroU32::MAX);
         assert_eq!((last.next(), last.next().slot()), (SlotHandle::first(SLOTS - 1), last.slot()));
     }

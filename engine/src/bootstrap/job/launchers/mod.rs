@@ -3,34 +3,34 @@
 //! All that is wanted of a launcher is a process's place and the way to process 0. The exchange
 //! itself is the same under each.
 
-mod invitation;
 mod key_file;
 mod pmi;
 #[allow(unsafe_code)]
 mod pmix;
+mod root_info;
 
 use std::time::Duration;
 
-use super::{Credentials, Meeting, Venue};
+use super::{Credentials, Meeting, RootEndpoint};
 use crate::config::RootAddress;
 use crate::config::{Config, Launcher, PORTS};
 use crate::error::Result;
-pub(super) use invitation::Board;
-use invitation::meet_by_board;
+pub(super) use root_info::KeyValueStore;
+use root_info::meet_through_kvs;
 
 impl Launcher {
     pub(super) fn meet(&self, config: &Config) -> Result<Meeting> {
         crate::sys::stdio::reserve();
         let timeout: Duration = config.join_timeout;
         match self {
-            Launcher::Pmi { socket, process, processes } => {
-                meet_by_board(config, || pmi::Pmi::open(*socket, (*process, *processes), timeout))
-            }
+            Launcher::Pmi { socket, process, processes } => meet_through_kvs(config, || {
+                pmi::Pmi::open(*socket, (*process, *processes), timeout)
+            }),
             Launcher::PmiPort { address, id } => {
-                meet_by_board(config, || pmi::Pmi::connect(address, *id, timeout))
+                meet_through_kvs(config, || pmi::Pmi::connect(address, *id, timeout))
             }
             Launcher::Unsupported(evidence) => Err(evidence.error()),
-            Launcher::Pmix => meet_by_board(config, || pmix::Pmix::open(timeout)),
+            Launcher::Pmix => meet_through_kvs(config, || pmix::Pmix::open(timeout)),
             Launcher::Plain { process, processes, root, name } => {
                 let user = rustix::process::geteuid().as_raw();
                 let roots = match root {
@@ -49,9 +49,9 @@ impl Launcher {
                 Ok(Meeting {
                     process: *process,
                     processes: *processes,
-                    venue: Venue::at(roots, *process)?,
+                    root_endpoint: RootEndpoint::at(roots, *process)?,
                     secret,
-                    _board: None,
+                    _kvs: None,
                 })
             }
         }

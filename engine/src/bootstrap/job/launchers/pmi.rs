@@ -14,7 +14,7 @@ use rustix::io::{ioctl_fionbio, retry_on_intr};
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{SendFlags, send};
 
-use super::invitation::Board;
+use super::root_info::KeyValueStore;
 use crate::config::MAX_RANKS;
 use crate::config::RootAddress;
 
@@ -59,7 +59,7 @@ impl Pmi {
     /// level.
     fn introduce(socket: OwnedFd, id: u32, timeout: Duration) -> Result<Pmi, String> {
         let mut pmi = Pmi::new(socket, (0, 1), timeout);
-        pmi.insist(&format!("initack pmiid={id}"), "cmd")?;
+        pmi.required_field(&format!("initack pmiid={id}"), "cmd")?;
         let mut settings = Answer::new();
         for _ in 0..3 {
             settings.extend(pmi.exchange("initack", None)?.unwrap_or_default());
@@ -81,11 +81,11 @@ impl Pmi {
     }
 
     fn init(mut self) -> Result<Pmi, String> {
-        self.insist("init pmi_version=1 pmi_subversion=1", "cmd")?;
-        let longest: usize = self.insist("get_maxes", "vallen_max")?.parse().unwrap_or(0);
+        self.required_field("init pmi_version=1 pmi_subversion=1", "cmd")?;
+        let longest: usize = self.required_field("get_maxes", "vallen_max")?.parse().unwrap_or(0);
         // The limit counts a closing NUL.
         self.room = longest.saturating_sub(1).min(MAX_PORT_NAME);
-        self.store = self.insist("get_my_kvsname", "kvsname")?;
+        self.store = self.required_field("get_my_kvsname", "kvsname")?;
         Ok(self)
     }
 
@@ -135,7 +135,7 @@ impl Pmi {
     }
 
     /// One field of an answer that must not be a refusal.
-    fn insist(&mut self, command: &str, field: &str) -> Result<String, String> {
+    fn required_field(&mut self, command: &str, field: &str) -> Result<String, String> {
         let value = self.ask(command)?.and_then(|mut answer| answer.remove(field));
         value.ok_or_else(|| {
             format!("it refused PMI's {}", command.split(' ').next().unwrap_or_default())
@@ -159,7 +159,7 @@ impl Pmi {
     }
 }
 
-impl Board for Pmi {
+impl KeyValueStore for Pmi {
     fn place(&self) -> (u32, u32) {
         self.place
     }
@@ -183,10 +183,10 @@ impl Board for Pmi {
             );
         }
         if let Some(text) = text {
-            self.insist(&format!("put kvsname={store} key=spinwire value={text}"), "cmd")?;
+            self.required_field(&format!("put kvsname={store} key=spinwire value={text}"), "cmd")?;
         }
-        self.insist("barrier_in", "cmd")?;
-        self.insist(&format!("get kvsname={store} key=spinwire"), "value")
+        self.required_field("barrier_in", "cmd")?;
+        self.required_field(&format!("get kvsname={store} key=spinwire"), "value")
     }
 }
 

@@ -1,8 +1,8 @@
 //! PMIx, through the library that the host has, loaded when it is first needed.
 //!
-//! Its calls have no time-out that every version honours, so they run on a thread that can be left
-//! behind. There is no fence: the others fetch process 0's text directly, so a process that never
-//! comes holds up nobody here, and the exchange can name it.
+//! Its functions have no time-out that every version honours, so they run on a thread that can be
+//! left behind. There is no fence: the others fetch process 0's text directly, so a process that
+//! never comes holds up nobody here, and the exchange can name it.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::invitation::Board;
+use super::root_info::KeyValueStore;
 
 const KEY: &CStr = c"spinwire.root";
 // From the PMIx standard.
@@ -192,7 +192,7 @@ impl Pmix {
     }
 }
 
-impl Board for Pmix {
+impl KeyValueStore for Pmix {
     fn place(&self) -> (u32, u32) {
         self.place
     }

@@ -1,19 +1,19 @@
-//! Checks a call's arguments against each other, and hands its buffers to an algorithm.
+//! Checks a collective's arguments against each other, and hands its buffers to an algorithm.
 
 use super::builder::{Blocks, Builder};
 use super::{Member, choice, direct, doubling, hierarchy, tree};
 use crate::error::{Error, Result};
 use crate::names::Rank;
+use crate::protocol::collective::args::{Kind, Lengths, Order, fingerprint};
 use crate::protocol::collective::buffers::{Area, Span};
-use crate::protocol::collective::call::{Kind, Lengths, Order, fingerprint};
 use crate::reduction::Method;
-use crate::wire::collective::Call;
+use crate::wire::collective::CollectiveArgs;
 
 fn require(holds: bool, reason: &'static str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::InvalidArgument { reason }) }
 }
 
-/// A call's buffers, which in place are the same, and its root's number in the group.
+/// A collective's buffers, which in place are the same, and its root's number in the group.
 #[derive(Clone, Copy)]
 struct Spans {
     input: Span,
@@ -21,14 +21,14 @@ struct Spans {
     root: usize,
 }
 
-/// Writes the steps, and returns the call's signature.
+/// Writes the steps, and returns the collective's signature.
 pub(super) fn plan(
     b: &mut Builder<'_>,
     member: Member<'_>,
     order: &Order<'_>,
     lengths: Lengths,
     offsets: &mut [Vec<usize>; 2],
-) -> Result<Call> {
+) -> Result<CollectiveArgs> {
     let width = u16::try_from(b.unit).unwrap_or(0);
     require(width > 0, "an element must have at least one byte, and less than 64 KiB")?;
     let output = Span { area: Area::Output, start: 0, len: lengths.output };
@@ -60,7 +60,7 @@ pub(super) fn plan(
         _ => vectors(b, member, order, spans)?,
     };
     let name = if let Method::Custom(_, name) = order.method { name } else { 0 };
-    Ok(Call { count: (bytes / b.unit) as u64, shape, width, name })
+    Ok(CollectiveArgs { count: (bytes / b.unit) as u64, shape, width, name })
 }
 
 /// The collectives whose input and output have one length. Returns that.

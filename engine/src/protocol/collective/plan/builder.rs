@@ -82,7 +82,7 @@ impl<'a> Builder<'a> {
         if into.len == 0 {
             self.receive(team, from, Span::EMPTY);
         } else if self.is_custom {
-            // The housekeeper may be the one that receives, and it must not run the operation.
+            // The progress thread may be the one that receives, and it must not run the operation.
             self.staging = self.staging.max(into.len);
             self.receive(team, from, Span { start: STAGING, area: Area::Scratch, len: into.len });
             self.wait();

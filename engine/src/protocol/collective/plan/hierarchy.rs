@@ -12,12 +12,15 @@ fn is_layered(b: &Builder<'_>, Member { layout, .. }: Member<'_>) -> bool {
 
 /// Ranks that share CPUs pay for each wait with a context switch. Going up a wide tree and down
 /// again, most of them wait once, and not in every round.
-fn takes_turns(b: &Builder<'_>, Member { layout, .. }: Member<'_>, len: usize) -> bool {
-    layout.is_crowded && layout.hosts() == 1 && layout.size() > 2 && len <= b.tuning.short_allreduce
+fn prefers_wide_tree(b: &Builder<'_>, Member { layout, .. }: Member<'_>, len: usize) -> bool {
+    layout.is_oversubscribed
+        && layout.hosts() == 1
+        && layout.size() > 2
+        && len <= b.tuning.short_allreduce
 }
 
 pub(super) fn barrier(b: &mut Builder<'_>, member: Member<'_>) {
-    if !is_layered(b, member) && !takes_turns(b, member, 0) {
+    if !is_layered(b, member) && !prefers_wide_tree(b, member, 0) {
         return doubling::barrier(b, member.everyone());
     }
     tree::reduce(b, member.host(), 0, Span::EMPTY, Some(Span::EMPTY));
@@ -56,7 +59,7 @@ pub(super) fn reduce(
 
 pub(super) fn allreduce(b: &mut Builder<'_>, member: Member<'_>, own: Span, result: Span) {
     let host = member.host();
-    if !is_layered(b, member) && !takes_turns(b, member, own.len) {
+    if !is_layered(b, member) && !prefers_wide_tree(b, member, own.len) {
         choice::allreduce(b, member.everyone(), own, result);
     } else if member.layout.is_even && own.len > b.tuning.short_allreduce {
         // Each member carries its part across the network, through its own queue pair.

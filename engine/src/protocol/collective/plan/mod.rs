@@ -1,7 +1,7 @@
 //! Plans: a collective as the list of steps that one rank takes.
 //!
 //! Each algorithm is a plain function that writes steps, and knows nothing of how or when they
-//! run. Blocking, non-blocking and prepared calls all run the same list.
+//! run. Blocking, non-blocking and prepared collectives all run the same list.
 //!
 //! Steps come in rounds. The transfers of a round go on at once, and the next round starts when
 //! all have ended. A round has at most one transfer to and one from each peer, and what one of them
@@ -21,13 +21,13 @@ mod tree;
 
 pub(crate) use choice::Tuning;
 
+use super::args::{Lengths, Order};
 use super::buffers::Span;
-use super::call::{Lengths, Order};
 use super::layout::Layout;
 use crate::error::{Error, Result};
 use crate::names::{Peer, Rank};
 use crate::reduction::{Custom, Kernel, Method};
-use crate::wire::collective::PackedCall;
+use crate::wire::collective::PackedArgs;
 use builder::Builder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Step {
 
 #[derive(Default)]
 pub(super) struct Plan {
-    pub call: PackedCall,
+    pub args: PackedArgs,
     pub steps: Vec<Step>,
     /// At most one of these is set.
     pub kernel: Option<Kernel>,
@@ -99,11 +99,12 @@ impl Plan {
             }
         };
         self.steps.clear();
-        let radix = if member.layout.is_crowded { tree::MAX_RADIX } else { member.tuning.radix };
+        let radix =
+            if member.layout.is_oversubscribed { tree::MAX_RADIX } else { member.tuning.radix };
         let tuning = Tuning { radix, ..*member.tuning };
         let mut builder =
             Builder::new(&mut self.steps, tuning, order.form.width, self.custom.is_some());
-        self.call =
+        self.args =
             arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?.into();
         (self.staging, self.scratch) = builder.finish();
         Ok(())

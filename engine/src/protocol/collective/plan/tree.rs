@@ -15,41 +15,42 @@ use crate::protocol::collective::buffers::Span;
 /// With at most 2²⁴ ranks, this bounds the children of a member at 15 on each of 6 levels.
 pub(super) const MAX_RADIX: usize = 16;
 
-struct Place {
+struct TreePosition {
     parent: Option<usize>,
     subtree: Range<usize>,
     /// Each with its subtree, which adjoins this member and the children before it.
     children: ArrayVec<(usize, Range<usize>), 96>,
 }
 
-fn place(team: Team<'_>, root: usize, radix: usize) -> Place {
+fn position(team: Team<'_>, root: usize, radix: usize) -> TreePosition {
     let radix = radix.clamp(2, MAX_RADIX);
     let run =
         |member: usize, len: usize| member / len * len..team.size.min((member / len + 1) * len);
     let head = |run: &Range<usize>| if run.contains(&root) { root } else { run.start };
-    let mut place = Place { parent: None, subtree: run(team.me, 1), children: ArrayVec::new() };
+    let mut position =
+        TreePosition { parent: None, subtree: run(team.me, 1), children: ArrayVec::new() };
     let mut len = 1;
     while len < team.size {
         let wider = run(team.me, len * radix);
         if head(&wider) != team.me {
-            place.parent = Some(head(&wider));
+            position.parent = Some(head(&wider));
             break;
         }
-        let below = (wider.start..place.subtree.start).step_by(len).rev();
-        let above = (place.subtree.end..wider.end).step_by(len);
-        place.children.extend(below.chain(above).map(|child| (child, run(child, len))));
-        (place.subtree, len) = (wider, len * radix);
+        let below = (wider.start..position.subtree.start).step_by(len).rev();
+        let above = (position.subtree.end..wider.end).step_by(len);
+        position.children.extend(below.chain(above).map(|child| (child, run(child, len))));
+        (position.subtree, len) = (wider, len * radix);
     }
-    place
+    position
 }
 
 pub(super) fn broadcast(b: &mut Builder<'_>, team: Team<'_>, root: usize, data: Span) {
-    let place = place(team, root, b.tuning.radix);
-    if let Some(parent) = place.parent {
+    let position = position(team, root, b.tuning.radix);
+    if let Some(parent) = position.parent {
         b.receive(team, parent, data);
         b.wait();
     }
-    place.children.iter().rev().for_each(|&(child, _)| b.send(team, child, data));
+    position.children.iter().rev().for_each(|&(child, _)| b.send(team, child, data));
     b.wait();
 }
 
@@ -61,14 +62,14 @@ pub(super) fn reduce(
     mut own: Span,
     mut work: Option<Span>,
 ) {
-    let place =
-        place(team, root, if own.len <= b.tuning.wide_reduction { b.tuning.radix } else { 2 });
-    for &(child, _) in &place.children {
+    let position =
+        position(team, root, if own.len <= b.tuning.wide_reduction { b.tuning.radix } else { 2 });
+    for &(child, _) in &position.children {
         let into = *work.get_or_insert_with(|| b.scratch(own.len));
         b.absorb(team, child, own, into);
         own = into;
     }
-    match (place.parent, work) {
+    match (position.parent, work) {
         (Some(parent), _) => b.send(team, parent, own),
         (None, Some(result)) => b.copy(own, result),
         (None, None) => {}
@@ -79,16 +80,16 @@ pub(super) fn reduce(
 /// Where a member keeps the blocks of its subtree: in `whole` if it has that.
 fn holder<'a>(
     b: &mut Builder<'_>,
-    place: &Place,
+    position: &TreePosition,
     blocks: Blocks<'a>,
     (own, whole): (Span, Option<Span>),
 ) -> impl Fn(Range<usize>) -> Span + use<'a> {
     let held = match whole {
-        Some(whole) => blocks.run(whole, place.subtree.clone()),
-        None if place.children.is_empty() => own,
-        None => b.scratch(blocks.len(place.subtree.clone())),
+        Some(whole) => blocks.run(whole, position.subtree.clone()),
+        None if position.children.is_empty() => own,
+        None => b.scratch(blocks.len(position.subtree.clone())),
     };
-    let first = place.subtree.start;
+    let first = position.subtree.start;
     move |members| held.part(blocks.len(first..members.start)..blocks.len(first..members.end))
 }
 
@@ -99,12 +100,18 @@ pub(super) fn gather(
     blocks: Blocks<'_>,
     (own, whole): (Span, Option<Span>),
 ) {
-    let place = place(team, root, b.tuning.radix);
-    let held = holder(b, &place, blocks, (own, whole));
+    let position = position(team, root, b.tuning.radix);
+    let held = holder(b, &position, blocks, (own, whole));
     b.copy(own, held(team.me..team.me + 1));
-    place.children.into_iter().for_each(|(child, subtree)| b.receive(team, child, held(subtree)));
+    position
+        .children
+        .into_iter()
+        .for_each(|(child, subtree)| b.receive(team, child, held(subtree)));
     b.wait();
-    place.parent.into_iter().for_each(|parent| b.send(team, parent, held(place.subtree.clone())));
+    position
+        .parent
+        .into_iter()
+        .for_each(|parent| b.send(team, parent, held(position.subtree.clone())));
     b.wait();
 }
 
@@ -115,14 +122,14 @@ pub(super) fn scatter(
     blocks: Blocks<'_>,
     (own, whole): (Span, Option<Span>),
 ) {
-    let place = place(team, root, b.tuning.radix);
-    let held = holder(b, &place, blocks, (own, whole));
-    place
+    let position = position(team, root, b.tuning.radix);
+    let held = holder(b, &position, blocks, (own, whole));
+    position
         .parent
         .into_iter()
-        .for_each(|parent| b.receive(team, parent, held(place.subtree.clone())));
+        .for_each(|parent| b.receive(team, parent, held(position.subtree.clone())));
     b.wait();
-    place
+    position
         .children
         .into_iter()
         .rev()

@@ -10,7 +10,7 @@ use crate::memory::{Block, Pool};
 use crate::wire::datagram::HEADER;
 
 /// Decides what becomes of each datagram, and of the fabric.
-pub(crate) trait Saboteur: Send {
+pub(crate) trait FaultInjector: Send {
     /// How many times the next datagram arrives, and whether it is first held back.
     fn fate(&mut self) -> (usize, bool);
 
@@ -40,7 +40,7 @@ impl Chance {
     }
 }
 
-impl Saboteur for Chance {
+impl FaultInjector for Chance {
     fn fate(&mut self) -> (usize, bool) {
         let FaultRates { loss, duplicate, reorder, .. } = self.rates;
         let [is_lost, is_repeated, is_late] =
@@ -57,7 +57,7 @@ const HOLD: u32 = 32;
 
 pub(crate) struct Faulty<S> {
     inner: Box<dyn Driver>,
-    saboteur: S,
+    injector: S,
     /// What the inner driver has received.
     batch: Batch,
     held: Vec<u8>,
@@ -69,14 +69,14 @@ pub(crate) struct Faulty<S> {
     spare: Vec<Vec<u8>>,
 }
 
-impl<S: Saboteur + 'static> Faulty<S> {
-    pub fn around(inner: Box<dyn Driver>, saboteur: S) -> Box<dyn Driver> {
+impl<S: FaultInjector + 'static> Faulty<S> {
+    pub fn around(inner: Box<dyn Driver>, injector: S) -> Box<dyn Driver> {
         let buffer = || Vec::with_capacity(inner.properties().max_datagram);
         let (held, spare) = (buffer(), std::iter::repeat_with(buffer).take(BATCH).collect());
         let (batch, lent) = (Batch::new(), Vec::with_capacity(BATCH));
         Box::new(Faulty {
             inner,
-            saboteur,
+            injector,
             batch,
             held,
             held_from: None,
@@ -87,9 +87,9 @@ impl<S: Saboteur + 'static> Faulty<S> {
     }
 }
 
-impl<S: Saboteur> Driver for Faulty<S> {
+impl<S: FaultInjector> Driver for Faulty<S> {
     fn poll(&mut self, out: &mut Batch) -> usize {
-        let Faulty { inner, saboteur, batch, held, held_from, polls_left, lent, spare } = self;
+        let Faulty { inner, injector, batch, held, held_from, polls_left, lent, spare } = self;
         spare.append(lent);
         let mut pass_on_copy = |out: &mut Batch, bytes: &[u8], origin| {
             let mut copy = spare.pop().unwrap_or_default();
@@ -98,14 +98,14 @@ impl<S: Saboteur> Driver for Faulty<S> {
             unsafe { out.push(&copy, origin) };
             lent.push(copy);
         };
-        saboteur.before_poll(&mut **inner);
+        injector.before_poll(&mut **inner);
         batch.clear();
         let count = inner.poll(batch);
         while let Some(received) = batch.pop() {
             // SAFETY: the inner driver is polled, or discards its sends, only when this one is.
             let (datagram, origin) = (unsafe { received.bytes() }, received.origin);
-            saboteur.forge(datagram, |forgery| pass_on_copy(out, forgery, origin));
-            let (copies, is_late) = saboteur.fate();
+            injector.forge(datagram, |forgery| pass_on_copy(out, forgery, origin));
+            let (copies, is_late) = injector.fate();
             if is_late && *polls_left == 0 {
                 datagram.clone_into(held);
                 (*held_from, *polls_left) = (origin, HOLD);
@@ -126,11 +126,11 @@ impl<S: Saboteur> Driver for Faulty<S> {
     }
 
     fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
-        self.saboteur.swallows() || self.inner.send(path, header, body)
+        self.injector.swallows() || self.inner.send(path, header, body)
     }
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
-        self.saboteur.swallows() || self.inner.stage(path, header, body)
+        self.injector.swallows() || self.inner.stage(path, header, body)
     }
 
     fn properties(&self) -> Properties {
@@ -145,8 +145,8 @@ impl<S: Saboteur> Driver for Faulty<S> {
         self.inner.reach()
     }
 
-    fn face_outward(&mut self) -> std::io::Result<bool> {
-        self.inner.face_outward()
+    fn listen_externally(&mut self) -> std::io::Result<bool> {
+        self.inner.listen_externally()
     }
 
     fn registrar(&self) -> Option<Box<dyn crate::memory::registration::Registrar>> {
@@ -173,8 +173,8 @@ impl<S: Saboteur> Driver for Faulty<S> {
         self.inner.close_path(path);
     }
 
-    fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
-        self.inner.on_heard(path, origin, proves);
+    fn on_received(&mut self, path: Path, origin: SocketAddr, proves: bool) {
+        self.inner.on_received(path, origin, proves);
     }
 
     fn describe(&self, path: Path) -> String {
@@ -201,7 +201,7 @@ impl<S: Saboteur> Driver for Faulty<S> {
         self.polls_left == 0 && self.inner.arm()
     }
 
-    fn attend(&mut self) {
-        self.inner.attend();
+    fn handle_events(&mut self) {
+        self.inner.handle_events();
     }
 }

@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 pub(crate) use batch::Batch;
 #[cfg(test)]
-pub(crate) use faulty::Saboteur;
+pub(crate) use faulty::FaultInjector;
 pub(crate) use faulty::{Chance, Faulty};
 
 use crate::config::{Selection, Steering};
@@ -64,7 +64,7 @@ pub(crate) struct Properties {
     pub sends_from_any_memory: bool,
 }
 
-/// Datagrams that may be lost, repeated or reordered, but arrive whole. No call blocks.
+/// Datagrams that may be lost, repeated or reordered, but arrive whole. No method blocks.
 pub(crate) trait Driver: Send {
     fn properties(&self) -> Properties;
 
@@ -82,13 +82,13 @@ pub(crate) trait Driver: Send {
 
     /// Lets other hosts reach a driver that was opened for this one alone. True if that has changed
     /// its address and descriptors.
-    fn face_outward(&mut self) -> std::io::Result<bool> {
+    fn listen_externally(&mut self) -> std::io::Result<bool> {
         Ok(false)
     }
 
     /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears
     /// us that way too.
-    fn on_heard(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
+    fn on_received(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
 
     /// Starts to find a path to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
@@ -111,7 +111,8 @@ pub(crate) trait Driver: Send {
     fn discard_sends(&mut self) {}
 
     /// Adds a datagram to the batch. The header is copied, and the body may be read at any time
-    /// until its loan ends. False if the queue is full or the path is not ready: try again later.
+    /// until its reference is released. False if the queue is full or the path is not ready: try
+    /// again later.
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool;
 
     /// Sends the batch, if there is one.
@@ -129,7 +130,7 @@ pub(crate) trait Driver: Send {
     /// `batch`, which is empty. Their memory is used again from the next poll on.
     fn poll(&mut self, batch: &mut Batch) -> usize;
 
-    /// A descriptor that becomes readable when [`Driver::attend`] has work.
+    /// A descriptor that becomes readable when [`Driver::handle_events`] has work.
     fn events(&self) -> Option<BorrowedFd<'_>> {
         None
     }
@@ -150,12 +151,12 @@ pub(crate) trait Driver: Send {
         false
     }
 
-    /// Handles rare events. Unlike the other calls, this one may enter the kernel.
-    fn attend(&mut self) {}
+    /// Handles rare events. Unlike the other methods, this one may enter the kernel.
+    fn handle_events(&mut self) {}
 
     /// Makes the device's queues fail, as after an error in a work request.
     #[cfg(test)]
-    fn sabotage(&mut self) {
+    fn inject_failure(&mut self) {
         unimplemented!("only a verbs queue pair can fail");
     }
 }
@@ -222,7 +223,7 @@ impl PortInfo {
         format!("{}:{}", self.device, self.port)
     }
 
-    /// Everything that a list of devices may call it.
+    /// Everything that a list of devices may name it.
     pub fn names(&self) -> Vec<String> {
         [self.device.clone(), self.name()].into_iter().chain(self.interfaces.clone()).collect()
     }

@@ -11,7 +11,7 @@ use std::time::Instant;
 use super::{BATCH, Batch, Driver, MAX_HEADER, Path, Properties};
 use crate::counters::{Counter, Counters};
 use crate::memory::registration::{Pin, Registrar};
-use crate::memory::{Block, Loan, Pool};
+use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::time::{MICROSECOND, Nanos, Time, nanos};
 
@@ -187,7 +187,7 @@ impl Switch {
 struct Staged {
     to: u32,
     header: Vec<u8>,
-    body: Option<Loan>,
+    body: Option<BlockRef>,
     read_at: Time,
 }
 
@@ -209,10 +209,10 @@ impl Port {
         let now = wire.now();
         for Staged { to, mut header, body, .. } in self.staged.extract_if(.., |s| s.read_at <= now)
         {
-            if let Some(loan) = body {
-                header.extend_from_slice(self.pool.lent_bytes(&loan));
-                header.extend_from_slice(self.pool.lent_tail(&loan));
-                self.pool.end_loan(loan);
+            if let Some(block_ref) = body {
+                header.extend_from_slice(self.pool.lent_bytes(&block_ref));
+                header.extend_from_slice(self.pool.zero_copy_bytes_of(&block_ref));
+                self.pool.release_ref(block_ref);
             }
             wire.carry(self.number, to, header);
         }
@@ -283,7 +283,7 @@ impl Driver for Port {
             return false;
         }
         let wait = if wire.happens(late_read) { wire.random.u64(..50 * latency) } else { 0 };
-        let (body, read_at) = (body.map(|block| self.pool.lend(block)), wire.now() + wait);
+        let (body, read_at) = (body.map(|block| self.pool.add_ref(block)), wire.now() + wait);
         self.staged.push(Staged { to: path.0, header: header.into(), body, read_at });
         self.counters.bump(Counter::DatagramsSent);
         self.has_batch = true;

@@ -56,7 +56,7 @@ fn lone_sends_of_every_length_arrive_and_free_their_blocks(kind: FabricKind) {
         let received = *batch.pop().unwrap();
         // SAFETY: the driver has not been polled since.
         assert!(unsafe { received.bytes() } == datagram && batch.is_empty(), "{len}");
-        received.origin.into_iter().for_each(|origin| driver.on_heard(path, origin, true));
+        received.origin.into_iter().for_each(|origin| driver.on_received(path, origin, true));
     }
     batch.clear();
     until(|| driver.poll(&mut batch) == 0 && driver.pool().available() == driver.pool().capacity());
@@ -91,7 +91,7 @@ fn verbs_fails_a_raw_send_at_a_reset_and_posts_the_receive_again() {
     let (slot, receive) = requests.receives.start(buffers(0), 0);
     driver.admit(slot, &mut receive.buffers, true).unwrap();
     driver.ring_doorbell(&mut requests);
-    driver.sabotage();
+    driver.inject_failure();
     let mut done = Vec::new();
     for (context, ended) in [(1, 1), (2, 3)] {
         let (slot, send) = requests.sends.start(buffers(context), context);

@@ -14,7 +14,7 @@ mod workspace;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::counters::{Counter, Counters};
-use crate::memory::{Block, Pool, Tail, write_frame};
+use crate::memory::{Block, Pool, ZeroCopyPart, write_frame};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, Path};
 use crate::wire::CloseReason;
@@ -32,7 +32,7 @@ const ACK_DELAY: Nanos = 50 * MICROSECOND;
 
 /// When a poll's datagrams are taken, and when they may have arrived.
 #[derive(Clone, Copy)]
-pub(crate) struct Moment {
+pub(crate) struct PollTime {
     pub now: Time,
     /// Earlier than `now` after an absence, which must not count as time on the wire. `NEVER` if
     /// the clock was not read for them.
@@ -41,11 +41,11 @@ pub(crate) struct Moment {
 
 /// How long to go on asking a peer that does not answer.
 #[derive(Clone, Copy)]
-pub(crate) struct Patience {
+pub(crate) struct RetryLimit {
     pub timeout: Nanos,
 }
 
-impl Patience {
+impl RetryLimit {
     /// Even at the longest interval, this many questions go unanswered before a peer is lost.
     const QUESTIONS: Nanos = 32;
     /// Losses come in bursts of so many datagrams as well as of so much time. Slower probes would
@@ -104,9 +104,15 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn on_sent_at_once(&mut self, block: Block, head: Head, now: Time, patience: Patience) {
+    pub fn on_sent_at_once(
+        &mut self,
+        block: Block,
+        head: Head,
+        now: Time,
+        retry_limit: RetryLimit,
+    ) {
         self.sender.on_sent_at_once(block, head.is_eager(), now);
-        self.sender.start_probe_timer(now, patience);
+        self.sender.start_probe_timer(now, retry_limit);
         self.receiver.on_ack_sent();
     }
 
@@ -118,9 +124,15 @@ impl Link {
 
     /// Takes the acknowledgement in a datagram that the receiver expected.
     #[inline(always)]
-    pub fn on_ack(&mut self, header: &Header, at: Moment, pool: &mut Pool, patience: Patience) {
+    pub fn on_ack(
+        &mut self,
+        header: &Header,
+        at: PollTime,
+        pool: &mut Pool,
+        retry_limit: RetryLimit,
+    ) {
         self.sender.on_ack(header, None, at, pool);
-        self.sender.start_probe_timer(at.now, patience);
+        self.sender.start_probe_timer(at.now, retry_limit);
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
@@ -136,8 +148,8 @@ impl Link {
     }
 
     /// Packs a frame whose body stays where it is, and is no longer than [`Link::piece`].
-    pub fn push_tail(&mut self, pool: &mut Pool, head: Head, tail: Tail) -> bool {
-        self.sender.queue.push_tail(pool, head, tail)
+    pub fn push_zero_copy(&mut self, pool: &mut Pool, head: Head, zero_copy: ZeroCopyPart) -> bool {
+        self.sender.queue.push_zero_copy(pool, head, zero_copy)
     }
 
     /// The payload that a frame of a large message may carry now, which may be none.
@@ -159,12 +171,12 @@ impl Link {
             .push_empty(CLOSE | if close_reason == CloseReason::Failed { FAILED } else { 0 });
     }
 
-    /// Takes any datagram. True if it is data in its turn, which the receiver is then to accept.
+    /// Takes any datagram. True if it is data in sequence, which the receiver is then to accept.
     pub fn on_datagram(
         &mut self,
         (header, body): (&Header, &[u8]),
         number: u64,
-        at: Moment,
+        at: PollTime,
         (pool, reorder): (&mut Pool, &mut Pool),
         counters: &Counters,
     ) -> bool {
@@ -197,7 +209,8 @@ impl Link {
         }
     }
 
-    /// Answers the peer's trial, and makes our own. One that the fabric refuses is as good as lost.
+    /// Answers the peer's MTU probe, and makes our own. One that the fabric refuses is as good as
+    /// lost.
     #[cold]
     fn try_sizes(&mut self, now: Time, driver: &mut dyn Driver, path: Path) {
         let mut header = |flags, size: usize| Header {
@@ -221,7 +234,7 @@ impl Link {
             && let Some(padding) = driver.pool().take()
         {
             driver.pool().extend(&padding, size - HEADER).fill(0);
-            // It goes alone, since a virtual link lets a train through whatever its MTU.
+            // It goes alone, since a virtual link lets a GSO batch through whatever its MTU.
             driver.ring_doorbell();
             driver.stage(path, header(MTU_PROBE, size).as_bytes(), Some(&padding));
             driver.ring_doorbell();
@@ -234,7 +247,7 @@ impl Link {
         &mut self,
         now: Time,
         (driver, path): (&mut dyn Driver, Path),
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
     ) -> bool {
         if !self.mtu.is_quiet(now) {
@@ -246,8 +259,8 @@ impl Link {
             self.sender.queue.restore(driver.pool(), if is_silent { 1 } else { usize::MAX });
         }
         let mut carried_ack = false;
-        let complete = self.sender.transmit(now, patience, counters, &mut |datagram| {
-            let len = datagram.body.map_or(0, |block| driver.pool().len_with_tail(block));
+        let complete = self.sender.transmit(now, retry_limit, counters, &mut |datagram| {
+            let len = datagram.body.map_or(0, |block| driver.pool().total_len(block));
             let (flags, address) =
                 (DATA | datagram.flags | header.flags, self.peer_id.address(datagram.number, len));
             let header = Header { flags, seq: datagram.seq.0.into(), address, ..header };
@@ -297,10 +310,10 @@ impl Link {
     pub fn on_timer(
         &mut self,
         now: Time,
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
     ) -> Result<(), Silent> {
-        self.sender.on_timer(now, patience, counters)
+        self.sender.on_timer(now, retry_limit, counters)
     }
 
     /// The number of datagrams that are packed and have never left.
@@ -336,7 +349,7 @@ impl Link {
         self.sender.queue.holds_messages()
     }
 
-    /// The peer's goodbye, once everything before it has been delivered.
+    /// The peer's close message, once everything before it has been delivered.
     pub fn close_reason(&self) -> Option<CloseReason> {
         self.receiver.close_reason
     }

@@ -2,13 +2,13 @@
 //!
 //! A link starts at a size that any path takes, and moves up only to one that a padded datagram has
 //! been seen to cross. It tries the ceiling first, then plain Ethernet, and then halves the gap.
-//! These trials are outside the link's order and window, so losing one costs nothing.
+//! These MTU probes are outside the link's order and window, so losing one costs nothing.
 
 use crate::time::{MILLISECOND, Nanos, Time};
 
 /// A UDP payload in a 1500-byte frame, over IPv4 and over IPv6.
 const ETHERNET: [usize; 2] = [1472, 1452];
-/// The waits double, and together outlast a busy peer's housekeeping tick.
+/// The waits double, and together outlast a tick of a busy peer's progress thread.
 const FIRST_WAIT: Nanos = 2 * MILLISECOND;
 const ATTEMPTS: u32 = 4;
 
@@ -16,13 +16,13 @@ pub(super) struct MtuSearch {
     /// The longest that is known to cross.
     carried: usize,
     /// The longest that may still do so.
-    hoped: usize,
+    upper_bound: usize,
     ceiling: usize,
-    /// The size on trial, and how often it has been sent.
-    trial: Option<(usize, u32)>,
+    /// The size being probed, and how often it has been sent.
+    probe: Option<(usize, u32)>,
     has_started: bool,
     pub deadline: Time,
-    /// The length of the peer's longest trial that has not been answered.
+    /// The length of the peer's longest MTU probe that has not been answered.
     pub owed: usize,
 }
 
@@ -30,9 +30,9 @@ impl MtuSearch {
     pub fn new(safe: usize, ceiling: usize) -> MtuSearch {
         MtuSearch {
             carried: safe,
-            hoped: ceiling,
+            upper_bound: ceiling,
             ceiling,
-            trial: None,
+            probe: None,
             has_started: false,
             deadline: Time::NEVER,
             owed: 0,
@@ -49,39 +49,40 @@ impl MtuSearch {
     pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> Option<usize>) -> Option<usize> {
         if !self.has_started {
             self.ceiling = self.ceiling.min(first_hop()?);
-            (self.hoped, self.has_started) = (self.ceiling, true);
+            (self.upper_bound, self.has_started) = (self.ceiling, true);
         } else if now < self.deadline {
             return None;
         }
-        if let Some((size, ATTEMPTS)) = self.trial {
-            (self.hoped, self.trial) = (size - 1, None);
+        if let Some((size, ATTEMPTS)) = self.probe {
+            (self.upper_bound, self.probe) = (size - 1, None);
         }
-        let Some((size, attempts)) = self.trial.or_else(|| self.next_size().map(|size| (size, 0)))
+        let Some((size, attempts)) = self.probe.or_else(|| self.next_size().map(|size| (size, 0)))
         else {
             self.stop();
             return None;
         };
-        (self.trial, self.deadline) = (Some((size, attempts + 1)), now + (FIRST_WAIT << attempts));
+        (self.probe, self.deadline) = (Some((size, attempts + 1)), now + (FIRST_WAIT << attempts));
         Some(size)
     }
 
     fn next_size(&self) -> Option<usize> {
-        let open = self.carried + 1..=self.hoped;
+        let open = self.carried + 1..=self.upper_bound;
         let mut likely = [self.ceiling].into_iter().chain(ETHERNET);
         (!open.is_empty()).then(|| {
             likely
                 .find(|size| open.contains(size))
-                .unwrap_or((self.carried + self.hoped).div_ceil(2))
+                .unwrap_or((self.carried + self.upper_bound).div_ceil(2))
         })
     }
 
-    /// Takes the peer's word that a trial of `size` arrived. False if that is no news.
+    /// Takes the peer's word that an MTU probe of `size` arrived. False if that is no news.
     pub fn on_answer(&mut self, size: usize) -> bool {
         let is_news = self.carried < size && size <= self.ceiling;
         if is_news {
             // An answer to a size that was given up shows that the peer was only slow.
-            self.hoped = if size > self.hoped { self.ceiling } else { self.hoped };
-            (self.carried, self.trial, self.deadline) = (size, None, Time::default());
+            self.upper_bound =
+                if size > self.upper_bound { self.ceiling } else { self.upper_bound };
+            (self.carried, self.probe, self.deadline) = (size, None, Time::default());
         }
         is_news
     }
@@ -92,7 +93,7 @@ impl MtuSearch {
     }
 
     pub fn stop(&mut self) {
-        (self.trial, self.deadline, self.has_started) = (None, Time::NEVER, true);
+        (self.probe, self.deadline, self.has_started) = (None, Time::NEVER, true);
     }
 }
 
@@ -100,28 +101,28 @@ impl MtuSearch {
 mod tests {
     use super::*;
 
-    /// Returns the size that is found, and the number of trials.
+    /// Returns the size that is found, and the number of MTU probes.
     fn search(first_hop: usize, path: usize) -> (usize, usize) {
-        let (mut sizing, mut trials) = (MtuSearch::new(548, 8972), 0);
+        let (mut sizing, mut probes) = (MtuSearch::new(548, 8972), 0);
         while !sizing.has_started || sizing.deadline != Time::NEVER {
             if let Some(size) =
-                sizing.due(if trials == 0 { Time(0) } else { sizing.deadline }, || Some(first_hop))
+                sizing.due(if probes == 0 { Time(0) } else { sizing.deadline }, || Some(first_hop))
             {
                 assert!(size <= first_hop);
-                trials += 1;
-                // Every other trial is lost, whatever its size.
-                assert!(size > path || trials % 2 == 1 || sizing.on_answer(size));
+                probes += 1;
+                // Every other MTU probe is lost, whatever its size.
+                assert!(size > path || probes % 2 == 1 || sizing.on_answer(size));
             }
         }
-        (sizing.carried, trials)
+        (sizing.carried, probes)
     }
 
     #[test]
     fn the_exact_size_is_found_and_the_usual_one_at_once() {
         assert_eq!(search(1472, 1472), (1472, 2));
         for path in (548..=8972).step_by(13).chain([1452, 1472, 8972]) {
-            let (found, trials) = search(8972, path);
-            assert!(found == path && trials <= 64, "{found} for {path} in {trials}");
+            let (found, probes) = search(8972, path);
+            assert!(found == path && probes <= 64, "{found} for {path} in {probes}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::memory::{Block, Pool, Tail};
+use crate::memory::{Block, Pool, ZeroCopyPart};
 use crate::time::Time;
 use crate::wire::datagram::{CONTINUES, WINDOW};
 use crate::wire::frame::{HEAD, Head};
@@ -11,9 +11,9 @@ use crate::wire::frame::{HEAD, Head};
 const RESERVED: usize = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum DatagramStage {
     Unsent,
-    Flying,
+    InFlight,
     /// Waits to be sent again.
     Lost,
     /// Acknowledged selectively, and kept only for its place.
@@ -31,7 +31,7 @@ pub(super) struct Datagram {
     /// The body, while it has given its block back.
     pub spilled: Option<Box<[u8]>>,
     pub flags: u8,
-    pub stage: Stage,
+    pub stage: DatagramStage,
     pub first: Transmission,
     pub last: Transmission,
 }
@@ -63,7 +63,10 @@ impl Queue {
     #[inline(always)]
     pub fn extend<'a>(&mut self, pool: &'a mut Pool, head: Head) -> Option<&'a mut [u8]> {
         let (len, count) = (HEAD + head.body_len(), self.datagrams.len());
-        let last = self.datagrams.back().filter(|last| self.open && last.stage == Stage::Unsent)?;
+        let last = self
+            .datagrams
+            .back()
+            .filter(|last| self.open && last.stage == DatagramStage::Unsent)?;
         let block = last.body.as_ref().filter(|block| pool.len(block) + len <= self.max_body)?;
         if head.is_eager() {
             self.messages_end = count;
@@ -96,10 +99,10 @@ impl Queue {
     }
 
     /// Packs a frame whose body stays where it is, and is no longer than a [piece](Queue::piece).
-    pub fn push_tail(&mut self, pool: &mut Pool, head: Head, tail: Tail) -> bool {
+    pub fn push_zero_copy(&mut self, pool: &mut Pool, head: Head, zero_copy: ZeroCopyPart) -> bool {
         let Some(block) = pool.take() else { return false };
         pool.extend(&block, HEAD).copy_from_slice(&head.to_bytes());
-        pool.attach(&block, tail);
+        pool.attach(&block, zero_copy);
         self.append(Some(block), 0);
         self.open = false;
         true
@@ -114,7 +117,7 @@ impl Queue {
     /// Keeps a datagram that has left. `is_message` says that it holds an eager message.
     #[inline(always)]
     pub fn push_sent(&mut self, body: Block, is_message: bool, sent: Transmission) {
-        let (body, stage) = (Some(body), Stage::Flying);
+        let (body, stage) = (Some(body), DatagramStage::InFlight);
         self.datagrams.push_back(Datagram {
             body,
             spilled: None,
@@ -161,7 +164,7 @@ impl Queue {
         if has_room { self.max_body - HEAD } else { 0 }
     }
 
-    /// Adds a datagram with no frames: a question whether the peer is there, or a goodbye.
+    /// Adds a datagram with no frames: a question whether the peer is there, or a close message.
     pub fn push_empty(&mut self, flags: u8) {
         self.append(None, flags);
     }
@@ -172,7 +175,7 @@ impl Queue {
             body,
             spilled: None,
             flags,
-            stage: Stage::Unsent,
+            stage: DatagramStage::Unsent,
             first: never,
             last: never,
         };
@@ -194,7 +197,7 @@ impl Queue {
         for datagram in &mut self.datagrams {
             if let Some(block) = datagram.body.take() {
                 datagram.spilled =
-                    Some([pool.bytes(&block), pool.tail_bytes(&block)].concat().into());
+                    Some([pool.bytes(&block), pool.zero_copy_bytes(&block)].concat().into());
                 pool.release(block);
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ACK_DELAY, Moment};
+use super::{ACK_DELAY, PollTime};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::time::Time;
@@ -54,7 +54,7 @@ impl Receiver {
         }
     }
 
-    /// Whether a datagram is plain data that comes in its turn, with nothing held before it.
+    /// Whether a datagram is plain data that comes in sequence, with nothing held before it.
     #[inline(always)]
     pub fn expects(&self, header: &Header) -> bool {
         header.flags & !ACK_NOW == DATA && header.seq == self.expected.0 && self.is_clear()
@@ -67,25 +67,25 @@ impl Receiver {
 
     /// Takes a datagram that it [expects](Receiver::expects).
     #[inline(always)]
-    pub fn on_expected(&mut self, header: &Header, number: u64, at: Moment) {
+    pub fn on_expected(&mut self, header: &Header, number: u64, at: PollTime) {
         (self.expected, self.greatest) = (self.expected.plus(1), self.greatest.max(number));
         self.note_arrival(number, header.has(ACK_NOW), at);
     }
 
     #[inline(always)]
-    fn note_arrival(&mut self, number: u64, is_urgent: bool, at: Moment) {
+    fn note_arrival(&mut self, number: u64, is_urgent: bool, at: PollTime) {
         (self.echo, self.echo_arrival) = (number as u16, at.arrival);
         self.unacked += 1;
         let delay = if is_urgent || self.unacked >= ACK_EVERY { 0 } else { ACK_DELAY };
         self.ack_at = self.ack_at.min(Time(at.now.0 + delay));
     }
 
-    /// Takes any sequenced datagram. If it comes in its turn, [`Receiver::accept`] is next.
+    /// Takes any sequenced datagram. If it comes in sequence, [`Receiver::accept`] is next.
     pub fn on_data(
         &mut self,
         (header, body): (&Header, &[u8]),
         number: u64,
-        at: Moment,
+        at: PollTime,
         reorder: &mut Pool,
         counters: &Counters,
     ) -> bool {
@@ -117,7 +117,8 @@ impl Receiver {
         place == Some(0)
     }
 
-    /// Takes the datagram whose turn it is. True if that completes a record, which is then `record`.
+    /// Takes the next datagram in sequence. True if that completes a record, which is then
+    /// `record`.
     pub fn accept(&mut self, flags: u8, body: &[u8], record: &mut Vec<u8>) -> bool {
         self.expected = self.expected.plus(1);
         self.early.pop_front();
@@ -193,7 +194,7 @@ impl Receiver {
         self.echo_arrival = Time::NEVER;
     }
 
-    /// Frees all but what it takes to acknowledge a repeated goodbye.
+    /// Frees all but what it takes to acknowledge a repeated close message.
     pub fn clear(&mut self, reorder: &mut Pool) {
         self.early.drain(..).flatten().for_each(|early| reorder.release(early.body));
         self.partial.clear();

@@ -8,9 +8,9 @@ const INITIAL: Nanos = MILLISECOND;
 /// Below this, differences are the noise of polling and interrupts.
 const GRANULARITY: Nanos = 20 * MICROSECOND;
 /// Longer pauses than this are a peer's work, and the probes' back-off makes them cheap.
-const MAX_CAUTION: Nanos = 2 * MILLISECOND;
-/// The number of round trips over which caution fades to about a third.
-const CAUTION_LASTS: Nanos = 256;
+const MAX_PROBE_MARGIN: Nanos = 2 * MILLISECOND;
+/// The number of round trips over which the probe margin fades to about a third.
+const PROBE_MARGIN_DECAY: Nanos = 256;
 
 pub(super) struct Rtt {
     smoothed: Nanos,
@@ -20,7 +20,7 @@ pub(super) struct Rtt {
     shortest: Option<Nanos>,
     /// Added to the probe time-out where probes turn out to be needless. A peer's pauses are far
     /// longer and rarer than the variation allows for.
-    caution: Nanos,
+    probe_margin: Nanos,
 }
 
 impl Rtt {
@@ -30,13 +30,13 @@ impl Rtt {
             variation: INITIAL / 2,
             latest: INITIAL,
             shortest: None,
-            caution: 0,
+            probe_margin: 0,
         }
     }
 
     /// `waited` is the part of `elapsed` that the peer says it caused.
     pub fn sample(&mut self, elapsed: Nanos, waited: Nanos) {
-        self.caution -= self.caution.div_ceil(CAUTION_LASTS);
+        self.probe_margin -= self.probe_margin.div_ceil(PROBE_MARGIN_DECAY);
         let shortest = self.shortest.map_or(elapsed, |shortest| shortest.min(elapsed));
         // After an absence the peer overstates its share, so do not believe an impossible trip.
         self.latest = elapsed.saturating_sub(waited).max(shortest.min(self.smoothed));
@@ -54,14 +54,14 @@ impl Rtt {
 
     /// How long an acknowledgement may take before a probe goes out.
     pub fn probe_timeout(&self) -> Nanos {
-        self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY + self.caution
+        self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY + self.probe_margin
     }
 
     /// Learns from the answer to a probe. One that was `needless` had already arrived.
     pub fn on_probe_answered(&mut self, needless: bool) {
-        self.caution = match needless {
-            true => (self.caution + self.probe_timeout() / 2).min(MAX_CAUTION),
-            false => self.caution / 4,
+        self.probe_margin = match needless {
+            true => (self.probe_margin + self.probe_timeout() / 2).min(MAX_PROBE_MARGIN),
+            false => self.probe_margin / 4,
         };
     }
 

@@ -5,9 +5,9 @@
 //! finds lost retransmissions too, and makes every round-trip sample unambiguous.
 
 use super::congestion::Congestion;
-use super::queue::{Queue, Stage, Transmission};
+use super::queue::{DatagramStage, Queue, Transmission};
 use super::rtt::Rtt;
-use super::{Moment, Patience, Silent};
+use super::{PollTime, RetryLimit, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::time::{MILLISECOND, Nanos, Time};
@@ -91,9 +91,9 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn start_probe_timer(&mut self, now: Time, patience: Patience) {
+    pub fn start_probe_timer(&mut self, now: Time, retry_limit: RetryLimit) {
         if self.probe_at == Time::NEVER && !self.queue.datagrams.is_empty() {
-            self.probe_at = now + self.probe_interval(patience);
+            self.probe_at = now + self.probe_interval(retry_limit);
         }
     }
 
@@ -129,14 +129,14 @@ impl Sender {
     pub fn transmit(
         &mut self,
         now: Time,
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
         emit: &mut impl FnMut(Outgoing<'_>) -> bool,
     ) -> bool {
         if self.queue.datagrams.is_empty() {
             return true;
         }
-        self.start_probe_timer(now, patience);
+        self.start_probe_timer(now, retry_limit);
         // A probe ignores the window, which stays full for as long as nothing is acknowledged.
         if self.probe_due && !self.send(0, now, counters, emit) {
             return false;
@@ -149,7 +149,7 @@ impl Sender {
         while self.flying < self.congestion.window()
             && let Some(datagram) = self.queue.datagrams.get(index)
         {
-            let is_due = matches!(datagram.stage, Stage::Unsent | Stage::Lost);
+            let is_due = matches!(datagram.stage, DatagramStage::Unsent | DatagramStage::Lost);
             if is_due && !self.send(index, now, counters, emit) {
                 return false;
             }
@@ -169,7 +169,7 @@ impl Sender {
         if datagram.spilled.is_some() {
             return false;
         }
-        let is_repair = datagram.stage != Stage::Unsent;
+        let is_repair = datagram.stage != DatagramStage::Unsent;
         let fills_window = self.flying + 1 >= self.congestion.window();
         let urgent = is_repair || fills_window || datagram.flags & CLOSE != 0;
         let number = self.newest_number + 1;
@@ -186,9 +186,9 @@ impl Sender {
             datagram.first = datagram.last;
             self.sent += 1;
         }
-        self.lost -= usize::from(datagram.stage == Stage::Lost);
-        self.flying += usize::from(datagram.stage != Stage::Flying);
-        datagram.stage = Stage::Flying;
+        self.lost -= usize::from(datagram.stage == DatagramStage::Lost);
+        self.flying += usize::from(datagram.stage != DatagramStage::InFlight);
+        datagram.stage = DatagramStage::InFlight;
         true
     }
 
@@ -198,7 +198,7 @@ impl Sender {
         &mut self,
         header: &Header,
         bitmap: Option<&Bitmap>,
-        at: Moment,
+        at: PollTime,
         pool: &mut Pool,
     ) -> bool {
         let acked = Seq(header.ack.get()).after(self.front).filter(|&acked| acked <= self.sent);
@@ -236,7 +236,7 @@ impl Sender {
     }
 
     #[cold]
-    fn on_bitmap(&mut self, bitmap: &Bitmap, echo: (&Header, u64), at: Moment, flying: usize) {
+    fn on_bitmap(&mut self, bitmap: &Bitmap, echo: (&Header, u64), at: PollTime, flying: usize) {
         // The first bit stands for the first gap, so it is never believed.
         for index in 1..self.sent {
             if bitmap.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1) {
@@ -251,14 +251,14 @@ impl Sender {
         &mut self,
         index: usize,
         (header, echo): (&Header, u64),
-        at: Moment,
+        at: PollTime,
         flying: usize,
     ) {
         let datagram = &mut self.queue.datagrams[index];
-        match std::mem::replace(&mut datagram.stage, Stage::Arrived) {
-            Stage::Flying => self.flying -= 1,
-            Stage::Lost => self.lost -= 1,
-            Stage::Unsent | Stage::Arrived => return,
+        match std::mem::replace(&mut datagram.stage, DatagramStage::Arrived) {
+            DatagramStage::InFlight => self.flying -= 1,
+            DatagramStage::Lost => self.lost -= 1,
+            DatagramStage::Unsent | DatagramStage::Arrived => return,
         }
         (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
         self.congestion.on_acked(datagram.last.number, flying);
@@ -279,11 +279,11 @@ impl Sender {
         for datagram in overtaken.take_while(|datagram| datagram.first.number < self.arrived_number)
         {
             let Transmission { number, at } = datagram.last;
-            if datagram.stage != Stage::Flying || number >= self.arrived_number {
+            if datagram.stage != DatagramStage::InFlight || number >= self.arrived_number {
                 continue;
             }
             if self.arrived_number - number >= REORDERING || now >= at + delay {
-                datagram.stage = Stage::Lost;
+                datagram.stage = DatagramStage::Lost;
                 (self.flying, self.lost) = (self.flying - 1, self.lost + 1);
                 self.congestion.on_lost(number, self.newest_number);
             } else {
@@ -296,7 +296,7 @@ impl Sender {
     pub fn on_timer(
         &mut self,
         now: Time,
-        patience: Patience,
+        retry_limit: RetryLimit,
         counters: &Counters,
     ) -> Result<(), Silent> {
         if now >= self.loss_at {
@@ -305,21 +305,21 @@ impl Sender {
         if now >= self.probe_at {
             // Counting what the probes were given, not what the clock says, makes it harmless for
             // a job to be stopped and continued.
-            self.silence += self.probe_interval(patience);
-            if self.silence >= patience.timeout {
+            self.silence += self.probe_interval(retry_limit);
+            if self.silence >= retry_limit.timeout {
                 return Err(Silent);
             }
             self.probes += 1;
             self.probe_due = true;
-            self.probe_at = now + self.probe_interval(patience);
+            self.probe_at = now + self.probe_interval(retry_limit);
             counters.bump(Counter::Probes);
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn probe_interval(&self, patience: Patience) -> Nanos {
-        patience.back_off(self.rtt.probe_timeout(), self.probes)
+    fn probe_interval(&self, retry_limit: RetryLimit) -> Nanos {
+        retry_limit.back_off(self.rtt.probe_timeout(), self.probes)
     }
 
     /// Forgets everything, when the peer has gone.

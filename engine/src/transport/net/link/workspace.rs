@@ -22,7 +22,7 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub fn new() -> Workspace {
         Workspace {
-            // A goodbye may follow a full window.
+            // A close message may follow a full window.
             datagrams: VecDeque::with_capacity(WINDOW + 1),
             early: VecDeque::with_capacity(WINDOW),
             partial: Vec::with_capacity(MAX_RECORD),
@@ -42,7 +42,7 @@ impl Workspace {
 impl Link {
     /// Takes a workspace, unless it has one. To be called before the link is given any work.
     #[inline(always)]
-    pub fn equip(&mut self, spare: &mut Vec<Workspace>) {
+    pub fn ensure_workspace(&mut self, spare: &mut Vec<Workspace>) {
         if self.receiver.partial.capacity() == 0 {
             self.take_workspace(spare);
         }

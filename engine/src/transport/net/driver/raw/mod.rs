@@ -9,7 +9,7 @@ use crate::memory::Buffer;
 use crate::names::FabricKind;
 pub(crate) use requests::{Report, Request, Requests, Slot};
 pub use types::{Address, Buffers, Completion, Destination, Fault, Refused};
-pub(crate) use types::{Place, plain};
+pub(crate) use types::{RawAddress, plain};
 
 /// The most buffers in a list.
 pub const MAX_PARTS: usize = 8;
@@ -55,7 +55,7 @@ pub(crate) trait Raw: Send {
 
     /// Adds the next destination. Returns the longest payload for it, and what its datagrams may
     /// come from. It may block for some seconds.
-    fn insert(&mut self, place: &Place) -> Result<(usize, Vec<Origin>), String>;
+    fn insert(&mut self, place: &RawAddress) -> Result<(usize, Vec<Origin>), String>;
 
     /// A buffer that it needs no copy for, if that takes a special one and there is such.
     fn alloc(&mut self, len: usize, prefix: usize) -> Option<Buffer>;
@@ -73,7 +73,7 @@ pub(crate) trait Raw: Send {
 
     /// Makes the device's queues fail, as after an error in a work request.
     #[cfg(all(test, feature = "verbs"))]
-    fn sabotage(&mut self) {
+    fn inject_failure(&mut self) {
         unimplemented!("only a verbs queue pair can fail");
     }
 }

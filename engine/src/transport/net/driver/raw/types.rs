@@ -11,10 +11,10 @@ use crate::memory::Buffer;
 /// Where an endpoint is. Its text can be passed to a peer in any way, and parsed there. On UDP and
 /// XDP that is `IP:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Address(pub(crate) Place);
+pub struct Address(pub(crate) RawAddress);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum RawAddress {
     Ip(SocketAddr),
     Verbs(Vec<u8>),
 }
@@ -22,13 +22,13 @@ pub(crate) enum Place {
 impl Address {
     /// `None` on verbs.
     pub fn socket(&self) -> Option<SocketAddr> {
-        if let Place::Ip(address) = self.0 { Some(address) } else { None }
+        if let RawAddress::Ip(address) = self.0 { Some(address) } else { None }
     }
 }
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Address {
-        Address(Place::Ip(plain(address)))
+        Address(RawAddress::Ip(plain(address)))
     }
 }
 
@@ -42,8 +42,8 @@ pub(crate) fn plain(address: SocketAddr) -> SocketAddr {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::Ip(address) => address.fmt(f),
-            Place::Verbs(bytes) => {
+            RawAddress::Ip(address) => address.fmt(f),
+            RawAddress::Verbs(bytes) => {
                 f.write_str("verbs:")?;
                 bytes.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
             }
@@ -62,7 +62,7 @@ impl FromStr for Address {
                 .step_by(2)
                 .map(byte)
                 .collect::<Option<_>>()
-                .map(Place::Verbs)
+                .map(RawAddress::Verbs)
                 .map(Address),
             false => tidy.parse::<SocketAddr>().ok().map(Address::from),
         };

@@ -15,7 +15,7 @@ use super::xdp::{self, Xdp};
 use super::{Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties};
 use crate::config::DEVICE;
 use crate::counters::{Counter, Counters};
-use crate::memory::{Block, Loan, Pool};
+use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, try_interfaces};
 use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
@@ -37,16 +37,16 @@ struct Staged {
     to: (usize, usize),
     /// Before zero-copy bytes, the block holds only a frame's head, which is in here too.
     header: ArrayVec<u8, MAX_HEADER>,
-    body: Option<Loan>,
+    body: Option<BlockRef>,
     len: usize,
 }
 
 impl Staged {
     #[inline]
     fn parts<'a>(&'a self, pool: &'a Pool) -> [&'a [u8]; 2] {
-        let rest = |loan| match pool.lent_tail(loan) {
-            [] => pool.lent_bytes(loan),
-            tail => tail,
+        let rest = |block_ref| match pool.zero_copy_bytes_of(block_ref) {
+            [] => pool.lent_bytes(block_ref),
+            zero_copy => zero_copy,
         };
         [&self.header, self.body.as_ref().map_or(&[], rest)]
     }
@@ -156,7 +156,7 @@ impl Udp {
         start..start + 1 + pairs.take_while(joins).count()
     }
 
-    /// Sends from `start` on with one call, and returns where that has got to.
+    /// Sends from `start` on with one system call, and returns where that has got to.
     fn send_from(&mut self, start: usize) -> usize {
         let first = self.gso_batch(start);
         let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
@@ -196,7 +196,7 @@ impl Udp {
 }
 
 impl Driver for Udp {
-    fn face_outward(&mut self) -> io::Result<bool> {
+    fn listen_externally(&mut self) -> io::Result<bool> {
         if self.withheld.is_empty() {
             return Ok(false);
         }
@@ -247,8 +247,8 @@ impl Driver for Udp {
         self.routes.remove(path.0 as usize);
     }
 
-    fn on_heard(&mut self, path: Path, origin: SocketAddr, proves: bool) {
-        self.routes[path.0 as usize].on_heard(origin, proves);
+    fn on_received(&mut self, path: Path, origin: SocketAddr, proves: bool) {
+        self.routes[path.0 as usize].on_received(origin, proves);
     }
 
     fn describe(&self, path: Path) -> String {
@@ -261,15 +261,15 @@ impl Driver for Udp {
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
         let route = path.0 as usize;
-        let parts = |block| [self.pool.bytes(block), self.pool.tail_bytes(block)];
-        let [block, tail] = body.map_or([&[][..]; 2], parts);
+        let parts = |block| [self.pool.bytes(block), self.pool.zero_copy_bytes(block)];
+        let [block, zero_copy] = body.map_or([&[][..]; 2], parts);
         if let Some((xdp, SocketAddr::V4(to))) = self.xdp.as_mut().zip(self.routes[route].settled())
-            && let Some(is_staged) = xdp.stage(path, to, [header, block, tail])
+            && let Some(is_staged) = xdp.stage(path, to, [header, block, zero_copy])
         {
             return is_staged;
         }
-        let (len, mut front) = (header.len() + block.len() + tail.len(), ArrayVec::new());
-        for part in [header, if tail.is_empty() { &[] } else { block }] {
+        let (len, mut front) = (header.len() + block.len() + zero_copy.len(), ArrayVec::new());
+        for part in [header, if zero_copy.is_empty() { &[] } else { block }] {
             let fits = front.try_extend_from_slice(part).is_ok();
             debug_assert!(fits);
         }
@@ -277,7 +277,7 @@ impl Driver for Udp {
             if self.staged.len() == MAX_MESSAGES {
                 self.ring_doorbell();
             }
-            let body = body.map(|block| self.pool.lend(block));
+            let body = body.map(|block| self.pool.add_ref(block));
             self.staged.push(Staged { to: (route, candidate), header: front.clone(), body, len });
             self.counters.bump(Counter::DatagramsSent);
         }
@@ -292,7 +292,7 @@ impl Driver for Udp {
         self.staged
             .drain(..)
             .filter_map(|staged| staged.body)
-            .for_each(|loan| self.pool.end_loan(loan));
+            .for_each(|block_ref| self.pool.release_ref(block_ref));
         self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
     }
 
@@ -303,7 +303,7 @@ impl Driver for Udp {
             self.ring_doorbell();
             return is_staged;
         };
-        let parts = [header, self.pool.bytes(body), self.pool.tail_bytes(body)];
+        let parts = [header, self.pool.bytes(body), self.pool.zero_copy_bytes(body)];
         if let Err(error) = self.socket.send_one(&parts.map(IoSlice::new), to) {
             self.on_send_error(route, 1, error);
         }

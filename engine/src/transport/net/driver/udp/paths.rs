@@ -29,7 +29,7 @@ pub(super) struct Route {
     pub candidates: Vec<SocketAddr>,
     /// How many of the candidates a datagram goes to.
     fan: usize,
-    has_heard: bool,
+    has_received: bool,
     is_settled: bool,
     pub takes_gso: bool,
     pub last_error: Option<io::Error>,
@@ -56,7 +56,7 @@ impl Route {
         Ok(Route {
             candidates: ips.into_iter().map(|ip| SocketAddr::new(ip, theirs.port)).collect(),
             fan: 0,
-            has_heard: false,
+            has_received: false,
             is_settled: false,
             takes_gso: theirs.takes_gso,
             last_error: None,
@@ -71,14 +71,14 @@ impl Route {
     }
 
     /// Notes a datagram from the peer. `proves` that the peer hears us that way too.
-    pub fn on_heard(&mut self, origin: SocketAddr, proves: bool) {
+    pub fn on_received(&mut self, origin: SocketAddr, proves: bool) {
         let plain = match origin.ip().to_canonical() {
             ip @ IpAddr::V4(_) => SocketAddr::new(ip, origin.port()),
             IpAddr::V6(_) => origin,
         };
         if self.is_settled {
             return;
-        } else if proves || !self.has_heard {
+        } else if proves || !self.has_received {
             self.candidates.clear();
             self.last_error = None;
         }
@@ -86,7 +86,7 @@ impl Route {
             self.candidates.push(plain);
         }
         self.candidates.shrink_to_fit();
-        (self.fan, self.has_heard, self.is_settled) = (self.candidates.len(), true, proves);
+        (self.fan, self.has_received, self.is_settled) = (self.candidates.len(), true, proves);
     }
 
     #[inline]

@@ -12,12 +12,12 @@ use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, interfaces};
 use crate::sys::udp::{self, Outgoing, Socket, route_to};
 use crate::transport::net::driver::raw::{
-    Facts, Fault, MAX_PARTS, Origin, Place, Raw, Request, Requests, plain,
+    Facts, Fault, MAX_PARTS, Origin, Raw, RawAddress, Request, Requests, plain,
 };
 use crate::transport::net::driver::xdp::{self, Frames, HEADERS};
 use crate::transport::net::driver::{BATCH, OpenParameters};
 
-/// The most sends in one call, whose pieces are listed on the stack.
+/// The most sends in one system call, whose pieces are listed on the stack.
 const SENDS: usize = udp::MAX_PARTS / MAX_PARTS;
 
 struct RawUdp {
@@ -71,7 +71,8 @@ pub(crate) fn open(
 }
 
 impl RawUdp {
-    /// Sends up to `most` with one call, and gives each a result. False if the socket has no room.
+    /// Sends up to `most` with one system call, and gives each a result. False if the socket has no
+    /// room.
     fn send(&self, requests: &mut Requests, most: usize) -> bool {
         let unposted = requests.sends.posted..requests.sends.started;
         let messages = unposted.clone().take(most).map(|number| {
@@ -124,8 +125,8 @@ impl Raw for RawUdp {
         Facts { kind, address: self.own.into(), header, max_payload: self.max_payload }
     }
 
-    fn insert(&mut self, place: &Place) -> Result<(usize, Vec<Origin>), String> {
-        let &Place::Ip(to) = place else {
+    fn insert(&mut self, place: &RawAddress) -> Result<(usize, Vec<Origin>), String> {
+        let &RawAddress::Ip(to) = place else {
             return Err("it is on verbs, and this endpoint on UDP".into());
         };
         if to.port() == 0 || (to.is_ipv6() && !self.socket.is_dual) {
@@ -163,7 +164,7 @@ impl Raw for RawUdp {
 
     fn poll(&mut self, requests: &mut Requests) {
         let RawUdp { socket, own, counters, .. } = self;
-        // A second call would mostly find nothing, and hold up the first datagram.
+        // A second system call would mostly find nothing, and hold up the first datagram.
         let through =
             |requests: &mut Requests| usize::from(receive(socket, *own, requests, counters));
         match &mut self.xdp {

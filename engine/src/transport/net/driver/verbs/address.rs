@@ -181,7 +181,7 @@ impl PortAddress {
         }
     }
 
-    /// What a file of service levels may call this port.
+    /// What a file of service levels may name this port.
     fn ends(&self) -> Vec<End> {
         self.lid
             .map(End::Lid)

@@ -20,7 +20,7 @@ use ibverbs_sys as ffi;
 use super::{BATCH, Batch, Driver, MAX_HEADER, OpenParameters, Path, Properties};
 use crate::counters::Counter;
 use crate::memory::registration::Registrar;
-use crate::memory::{Block, Loan, Pool};
+use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::Capacity;
 use crate::wire::datagram::HEADER;
@@ -46,7 +46,7 @@ struct Verbs {
     sends: SendSlots,
     receives: ReceiveSlots,
     /// The blocks of staged inline sends, which the doorbell copies.
-    inline_loans: ArrayVec<Loan, BATCH>,
+    inline_refs: ArrayVec<BlockRef, BATCH>,
     /// A staged send is not inline. Only a completion frees its block, and no later send may come
     /// to bring one.
     needs_signal: bool,
@@ -68,7 +68,7 @@ pub(super) fn open(
         receives: ReceiveSlots::new(memory.depth),
         queues,
         memory,
-        inline_loans: ArrayVec::new(),
+        inline_refs: ArrayVec::new(),
         needs_signal: false,
         fatal_event: None,
     };
@@ -98,8 +98,8 @@ impl Verbs {
     /// Whatever was in the queues is lost, and the links send it again.
     #[cold]
     fn recover(&mut self) {
-        let Verbs { queues, memory, sends, receives, inline_loans, .. } = self;
-        inline_loans.drain(..).for_each(|loan| memory.pool.end_loan(loan));
+        let Verbs { queues, memory, sends, receives, inline_refs, .. } = self;
+        inline_refs.drain(..).for_each(|block_ref| memory.pool.release_ref(block_ref));
         queues.recover(|queues| {
             sends.reset(&mut memory.pool);
             receives.reset();
@@ -216,8 +216,8 @@ impl Driver for Verbs {
         // A block goes with the header if it fits, as it does before zero-copy bytes.
         let Memory { slots, pool, slots_registration, pool_registration, .. } = memory;
         let block = body.map_or(&[][..], |block| pool.bytes(block));
-        let (head, rest) = match body.and_then(|block| pool.tail(block)) {
-            Some(tail) => (block, piece(tail.bytes(), tail.key)),
+        let (head, rest) = match body.and_then(|block| pool.zero_copy(block)) {
+            Some(zero_copy) => (block, piece(zero_copy.bytes(), zero_copy.key)),
             None if header.len() + block.len() <= MAX_HEADER => (block, piece(&[], 0)),
             None => (&[][..], piece(block, pool_registration.key)),
         };
@@ -227,10 +227,10 @@ impl Driver for Verbs {
         copy[header.len()..].copy_from_slice(head);
         let pieces = [piece(copy, slots_registration.key), rest];
         let is_inline = queues.stage_send(number, to, pieces, number.is_multiple_of(SIGNAL_EVERY));
-        let mut loan = body.filter(|_| rest.length > 0).map(|block| pool.lend(block));
-        self.inline_loans.extend(loan.take_if(|_| is_inline));
-        self.needs_signal |= loan.is_some();
-        sends.start(loan);
+        let mut block_ref = body.filter(|_| rest.length > 0).map(|block| pool.add_ref(block));
+        self.inline_refs.extend(block_ref.take_if(|_| is_inline));
+        self.needs_signal |= block_ref.is_some();
+        sends.start(block_ref);
         true
     }
 
@@ -242,11 +242,11 @@ impl Driver for Verbs {
             self.queues.signal_last_send();
         }
         // SAFETY: the mappings outlive the queues. `sends` keeps each header slot and lent block
-        // from reuse until its send completes, and `inline_loans` the other blocks until below.
-        // Zero-copy bytes stay registered until they are recalled, which waits for the loans.
+        // from reuse until its send completes, and `inline_refs` the other blocks until below.
+        // Zero-copy bytes stay registered until they are copied in, which waits for the references.
         unsafe { self.queues.post_sends() };
-        while let Some(loan) = self.inline_loans.pop() {
-            self.memory.pool.end_loan(loan);
+        while let Some(block_ref) = self.inline_refs.pop() {
+            self.memory.pool.release_ref(block_ref);
         }
     }
 
@@ -254,7 +254,7 @@ impl Driver for Verbs {
         let Verbs { queues, memory: Memory { pool, .. }, sends, .. } = self;
         let block = pool.bytes(body);
         if queues.queue_pair.inlines(HEADER + block.len(), 2)
-            && pool.tail(body).is_none()
+            && pool.zero_copy(body).is_none()
             && queues.failure.is_none()
             && let Some(number) = sends.next()
             && let Some(to) = queues.paths.known_target(path)
@@ -310,7 +310,7 @@ impl Driver for Verbs {
         self.queues.failure.is_some() && self.queues.reset_failed_at.is_none()
     }
 
-    fn attend(&mut self) {
+    fn handle_events(&mut self) {
         while let Some((kind, text)) = self.queues.domain.device.next_event() {
             let port = &self.queues.paths.own;
             match kind {
@@ -330,7 +330,7 @@ impl Driver for Verbs {
     }
 
     #[cfg(test)]
-    fn sabotage(&mut self) {
+    fn inject_failure(&mut self) {
         self.queues.queue_pair.fail().unwrap();
     }
 }

@@ -102,7 +102,7 @@ impl Paths {
     /// `None` while the handle is being made.
     #[inline(always)]
     pub fn target(&mut self, path: Path) -> Option<Target> {
-        self.known_target(path).or_else(|| self.pursue(path))
+        self.known_target(path).or_else(|| self.resolve_path(path))
     }
 
     /// `None` until [`Paths::target`] has given one.
@@ -113,7 +113,7 @@ impl Paths {
 
     /// Takes in answers, and asks (again) for this path's handle if that is still needed.
     #[cold]
-    fn pursue(&mut self, path: Path) -> Option<Target> {
+    fn resolve_path(&mut self, path: Path) -> Option<Target> {
         for (destination, answer) in self.answers.try_iter() {
             let destination = &mut self.destinations[destination];
             destination.is_resolving = false;

@@ -60,7 +60,7 @@ impl<R> Chain<R> {
 
     #[inline(always)]
     fn get(&mut self, at: usize) -> &mut Linked<R> {
-        // SAFETY: the box is live and initialised, and `&mut self` rules out any other loan.
+        // SAFETY: the box is live and initialised, and `&mut self` rules out any other borrow.
         unsafe { &mut (*self.requests.as_ptr())[at] }
     }
 

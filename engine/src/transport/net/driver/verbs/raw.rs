@@ -22,7 +22,7 @@ use crate::names::FabricKind;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Capacity, Domain, Registration};
 use crate::transport::net::driver::raw::{
-    self, Buffers, DEPTH, Facts, Fault, MAX_INJECT, MAX_PARTS, Origin, Place, Raw, Request,
+    self, Buffers, DEPTH, Facts, Fault, MAX_INJECT, MAX_PARTS, Origin, Raw, RawAddress, Request,
     Requests, Slot,
 };
 use crate::transport::net::driver::{BATCH, OpenParameters};
@@ -252,13 +252,13 @@ impl RawVerbs {
 
 impl Raw for RawVerbs {
     fn facts(&self) -> Facts {
-        let address = raw::Address(Place::Verbs(self.queues.address()));
+        let address = raw::Address(RawAddress::Verbs(self.queues.address()));
         let max_payload = self.queues.max_datagram;
         Facts { kind: FabricKind::Verbs, address, header: GRH, max_payload }
     }
 
-    fn insert(&mut self, place: &Place) -> Result<(usize, Vec<Origin>), String> {
-        let Place::Verbs(bytes) = place else {
+    fn insert(&mut self, place: &RawAddress) -> Result<(usize, Vec<Origin>), String> {
+        let RawAddress::Verbs(bytes) = place else {
             return Err("it is on IP, and this endpoint on verbs".into());
         };
         let Address { port, queue_pair, .. } = Address::decode(bytes)?;
@@ -306,14 +306,14 @@ impl Raw for RawVerbs {
             0 => self.leases.release_recent(),
             count => (0..count).for_each(|at| self.complete(at, requests)),
         }
-        self.leases.cache.heed_pool();
+        self.leases.cache.evict_on_request();
         if self.queues.failure.is_some() {
             self.recover(requests);
         }
     }
 
     #[cfg(test)]
-    fn sabotage(&mut self) {
+    fn inject_failure(&mut self) {
         self.queues.queue_pair.fail().unwrap();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::memory::{Loan, Pool};
+use crate::memory::{BlockRef, Pool};
 
 pub(super) struct ReceiveSlots {
     /// The device may write those that are.
@@ -48,12 +48,17 @@ pub(super) struct SendSlots {
     oldest: u32,
     next: u32,
     /// The blocks that the device may read, in order, each with the number of its send.
-    loans: VecDeque<(u32, Loan)>,
+    block_refs: VecDeque<(u32, BlockRef)>,
 }
 
 impl SendSlots {
     pub fn new(depth: usize) -> SendSlots {
-        SendSlots { depth: depth as u32, oldest: 0, next: 0, loans: VecDeque::with_capacity(depth) }
+        SendSlots {
+            depth: depth as u32,
+            oldest: 0,
+            next: 0,
+            block_refs: VecDeque::with_capacity(depth),
+        }
     }
 
     /// The number of the next send. `None` if the queue is full.
@@ -64,9 +69,9 @@ impl SendSlots {
 
     /// Enters the send that [`SendSlots::next`] named.
     #[inline(always)]
-    pub fn start(&mut self, loan: Option<Loan>) {
-        if let Some(loan) = loan {
-            self.loans.push_back((self.next, loan));
+    pub fn start(&mut self, block_ref: Option<BlockRef>) {
+        if let Some(block_ref) = block_ref {
+            self.block_refs.push_back((self.next, block_ref));
         }
         self.next = self.next.wrapping_add(1);
     }
@@ -79,10 +84,10 @@ impl SendSlots {
         if age(number) >= age(self.next) {
             return false;
         }
-        while self.loans.front().is_some_and(|&(send, _)| age(send) <= age(number))
-            && let Some((_, loan)) = self.loans.pop_front()
+        while self.block_refs.front().is_some_and(|&(send, _)| age(send) <= age(number))
+            && let Some((_, block_ref)) = self.block_refs.pop_front()
         {
-            pool.end_loan(loan);
+            pool.release_ref(block_ref);
         }
         self.oldest = number.wrapping_add(1);
         true
@@ -101,7 +106,7 @@ mod tests {
     /// Starts a send of a block that its link has already let go of.
     fn send(slots: &mut SendSlots, pool: &mut Pool) -> Option<u32> {
         let (number, block) = (slots.next()?, pool.take().unwrap());
-        slots.start(Some(pool.lend(&block)));
+        slots.start(Some(pool.add_ref(&block)));
         pool.release(block);
         Some(number)
     }

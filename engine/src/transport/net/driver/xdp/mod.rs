@@ -34,7 +34,7 @@ use program::Program;
 use templates::Templates;
 
 /// The kernel's socket is asked so often, or at every poll for `EAGER` after it had something.
-const SPARING: Nanos = 5 * MICROSECOND;
+const QUIET_POLL_INTERVAL: Nanos = 5 * MICROSECOND;
 const EAGER: Nanos = 200 * MICROSECOND;
 /// If the kernel takes no packet for so long, datagrams go through its socket until it does.
 const STUCK: Nanos = 100 * MILLISECOND;
@@ -250,7 +250,7 @@ impl Xdp {
             return 0;
         }
         self.templates.take_answers(self.now);
-        self.kernel_due = self.now + SPARING;
+        self.kernel_due = self.now + QUIET_POLL_INTERVAL;
         let count = poll();
         if count > 0 {
             self.eager_until = self.now + EAGER;

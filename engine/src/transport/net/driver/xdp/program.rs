@@ -31,11 +31,11 @@ pub(super) struct Program {
 impl Program {
     /// Attaches the program, or shares the one that is attached.
     pub fn on(interface: &str) -> io::Result<Arc<Program>> {
-        type Place = (u32, String, String);
-        static ALL: Mutex<BTreeMap<Place, Weak<Program>>> = Mutex::new(BTreeMap::new());
-        let place = (std::process::id(), crate::sys::network_stack(), interface.to_owned());
+        type InterfaceKey = (u32, String, String);
+        static ALL: Mutex<BTreeMap<InterfaceKey, Weak<Program>>> = Mutex::new(BTreeMap::new());
+        let interface_key = (std::process::id(), crate::sys::network_stack(), interface.to_owned());
         let mut all = ALL.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(program) = all.get(&place).and_then(Weak::upgrade) {
+        if let Some(program) = all.get(&interface_key).and_then(Weak::upgrade) {
             return Ok(program);
         }
         // Another process may be attaching it, or be the last to let go, at this moment.
@@ -48,7 +48,7 @@ impl Program {
             {
                 Ok(program) => {
                     return Ok(Arc::new(program))
-                        .inspect(|new| _ = all.insert(place, Arc::downgrade(new)));
+                        .inspect(|new| _ = all.insert(interface_key, Arc::downgrade(new)));
                 }
                 Err(error)
                     if attempts < 50

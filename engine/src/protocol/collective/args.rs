@@ -6,7 +6,7 @@
 //! ```
 
 use crate::reduction::{Form, Method, Op, type_name};
-use crate::wire::collective::Call;
+use crate::wire::collective::CollectiveArgs;
 
 const NO_OP: u8 = 0xff;
 const CUSTOM_OP: u8 = 0xfe;
@@ -29,8 +29,8 @@ pub(crate) enum Kind {
     Split,
     /// A barrier, with the list of members in its signature.
     Subgroup,
-    /// A barrier that ends a group whose last call has not been checked against everyone's. Its
-    /// root is whoever let go of the group first.
+    /// A barrier that ends a group whose last collective has not been checked against everyone's.
+    /// Its root is whoever let go of the group first.
     Close,
 }
 
@@ -63,10 +63,10 @@ pub(crate) struct Order<'a> {
     pub counts: Option<[&'a [usize]; 2]>,
 }
 
-/// The bytes in a call's buffers.
+/// The bytes in a collective's buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Lengths {
-    /// `None` if the call is in place.
+    /// `None` if the collective is in place.
     pub input: Option<usize>,
     pub output: usize,
 }
@@ -107,7 +107,7 @@ pub(crate) fn fingerprint(list: impl Iterator<Item = u64>) -> u32 {
     list.fold(0, mix) as u32
 }
 
-impl Call {
+impl CollectiveArgs {
     /// The kind, scalar, operation and whether counts vary.
     fn parts(self) -> [u8; 4] {
         ((self.shape >> 32) as u32).to_le_bytes()
@@ -117,18 +117,18 @@ impl Call {
         KINDS.get(usize::from(self.parts()[0])).copied()
     }
 
-    /// Who ended the group, if that is what this call does.
+    /// Who ended the group, if that is what this collective does.
     #[inline]
     pub(super) fn closer(self) -> Option<u32> {
         (self.parts()[0] == Kind::Close as u8).then_some(self.shape as u32)
     }
 
     #[inline]
-    pub(super) fn agrees_with(self, other: Call) -> bool {
+    pub(super) fn agrees_with(self, other: CollectiveArgs) -> bool {
         self == other || (self.closer().is_some() && other.closer().is_some())
     }
 
-    /// Whether a rank that finishes this call knows that every other has made the same.
+    /// Whether a rank that finishes this collective knows that every other has made the same.
     pub(super) fn checks_everyone(self) -> bool {
         use Kind::*;
         match self.kind() {
@@ -142,7 +142,7 @@ impl Call {
         mix(mix(self.count, self.shape), u64::from(self.width) << 16 | u64::from(self.name)) as u32
     }
 
-    /// The call, much as a program would write it.
+    /// The collective, much as a program would write it.
     pub(crate) fn describe(self) -> String {
         use Kind::*;
         let ([_, scalar, op, varies], root, count) = (self.parts(), self.shape as u32, self.count);

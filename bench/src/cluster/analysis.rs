@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::hosts::Host;
-use super::trial::{Half, Stage};
+use super::pair_test::{Half, PairTestStage};
 use crate::report::text::time;
 
 /// Fewer lost datagrams than this say nothing of a rate.
@@ -116,14 +116,14 @@ impl Pair {
             .for_each(|it| pair.note(Fault::Corrupt, it));
         let failure = ends.iter().filter_map(|end| Some((end.stage, end.failure.as_ref()?))).min();
         match failure {
-            Some((Stage::FullSize, why)) => pair.note(
+            Some((PairTestStage::FullSize, why)) => pair.note(
                 Fault::FullSize,
                 format!("short messages get through, but long ones do not: {why}"),
             ),
-            Some((Stage::Bandwidth, why)) => {
+            Some((PairTestStage::Bandwidth, why)) => {
                 pair.note(Fault::Bandwidth, format!("it fails under load: {why}"))
             }
-            Some((Stage::Latency, why)) => pair.note(Fault::Dead, why.clone()),
+            Some((PairTestStage::Latency, why)) => pair.note(Fault::Dead, why.clone()),
             None => {}
         }
         // A link never goes below its first size, so that says nothing if long messages have

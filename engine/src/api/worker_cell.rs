@@ -10,33 +10,33 @@ use crate::progress::request::Dropped;
 use crate::progress::thread::Owner;
 use crate::progress::worker::Worker;
 
-pub(super) struct Home {
+pub(super) struct WorkerCell {
     owner: RefCell<Owner<Worker>>,
     dropped: Arc<DropQueue<Dropped>>,
 }
 
-impl Home {
-    pub fn new(mut owner: Owner<Worker>) -> Rc<Home> {
+impl WorkerCell {
+    pub fn new(mut owner: Owner<Worker>) -> Rc<WorkerCell> {
         let dropped = owner.enter().dropped.clone();
-        Rc::new(Home { owner: RefCell::new(owner), dropped })
+        Rc::new(WorkerCell { owner: RefCell::new(owner), dropped })
     }
 
     /// Releases what a handle stood for, unless its core has gone. Inside one of the core's own
-    /// calls, as in a handler, that is deferred to the next progress.
+    /// operations, as in a handler, that is deferred to the next progress.
     #[cold]
-    pub fn release(home: &Weak<Home>, dropped: Dropped) {
-        let Some(home) = home.upgrade() else { return };
-        match home.try_borrow_mut() {
+    pub fn release(worker_cell: &Weak<WorkerCell>, dropped: Dropped) {
+        let Some(worker_cell) = worker_cell.upgrade() else { return };
+        match worker_cell.try_borrow_mut() {
             Ok(mut owner) => owner
                 .enter_to_drop()
                 .into_iter()
                 .for_each(|mut worker| worker.engine.release(dropped)),
-            Err(_) => home.dropped.add(dropped),
+            Err(_) => worker_cell.dropped.add(dropped),
         }
     }
 }
 
-impl Deref for Home {
+impl Deref for WorkerCell {
     type Target = RefCell<Owner<Worker>>;
 
     #[inline(always)]

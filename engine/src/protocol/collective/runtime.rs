@@ -1,13 +1,14 @@
-//! The groups and their running calls: how a call begins and ends, and how a group does.
+//! The groups and their running collectives: how a collective begins and ends, and how a group
+//! does.
 
 use std::sync::Arc;
 
-use super::call::{Kind, Lengths, Order};
+use super::args::{Kind, Lengths, Order};
 use super::group::Groups;
 use super::layout::Layout;
 use super::notify;
 use super::plan::{Action, Member, Tuning};
-use super::task::{Context, Standing};
+use super::task::{Context, TaskStatus};
 use super::tasks::{State, TaskId, Tasks};
 use super::unexpected::Unexpected;
 use crate::counters::{Counter, Counters};
@@ -17,7 +18,7 @@ use crate::reduction::Form;
 use crate::transfer::{Channel, Ended, Protocol};
 use crate::wire::collective::{Cause, Notice, Why};
 
-pub(super) struct Board {
+pub(super) struct GroupRuntime {
     pub groups: Groups,
     pub tasks: Tasks,
 
@@ -27,9 +28,9 @@ pub(super) struct Board {
     pub running: usize,
 }
 
-impl Board {
-    pub fn new(reserve: usize, counters: &Counters) -> Board {
-        Board {
+impl GroupRuntime {
+    pub fn new(reserve: usize, counters: &Counters) -> GroupRuntime {
+        GroupRuntime {
             groups: Groups::default(),
             tasks: Tasks::new(reserve),
             unexpected: Unexpected::new(reserve),
@@ -57,28 +58,29 @@ impl Board {
         self.tasks.provide(id)
     }
 
-    /// Makes the task its group's next call. The steps before `first` have been taken already.
+    /// Makes the task its group's next collective. The steps before `first` have been taken
+    /// already.
     pub fn begin(&mut self, id: TaskId, first: usize, channel: &mut Channel<'_>) {
         let slot = self.tasks[id].group;
         let (group, task) = (&mut self.groups.slots[slot], &mut self.tasks[id]);
-        let (seq, call) = (group.next, task.task.plan.call.call);
+        let (seq, args) = (group.next, task.task.plan.args.full);
         if group.bars(seq) {
             task.state = State::Failed;
             return self.spread(slot, channel);
         }
         task.task.begin((seq, group.stamp(seq), group.digest), first);
         task.state = State::Running;
-        group.note(call);
+        group.note(args);
         self.tasks.enter(id, &mut group.running);
         self.running += 1;
         self.counters.bump(Counter::Collectives);
         self.tasks.wake(id);
         let stamp = group.stamp(seq);
         let other =
-            self.unexpected.senders(stamp).find(|(_, theirs)| !theirs.call.agrees_with(call));
+            self.unexpected.senders(stamp).find(|(_, theirs)| !theirs.args.agrees_with(args));
         if let Some((peer, theirs)) = other {
             let ranks = [Peer::OWN, peer].map(|peer| channel.peers.table.rank(peer));
-            self.revoke(slot, seq, Cause::of_calls(seq, ranks, [call, theirs.call]), channel);
+            self.revoke(slot, seq, Cause::of_args(seq, ranks, [args, theirs.args]), channel);
         }
     }
 
@@ -89,18 +91,18 @@ impl Board {
         while let Some(&id) = self.tasks.woken().get(at) {
             at += 1;
             let (slot, state) = (self.tasks[id].group, self.tasks[id].state);
-            let Board { tasks, unexpected, counters, .. } = self;
+            let GroupRuntime { tasks, unexpected, counters, .. } = self;
             let mut context = Context { channel, unexpected, counters, may_run_custom, work: 0 };
             let (task, mut buffers) = tasks.open(id);
             let outcome =
                 (state == State::Running).then(|| task.advance(&mut context, &mut buffers));
             work += context.work;
-            if outcome != Some(Ok(Standing::Deferred)) {
-                self.tasks.lull(id);
+            if outcome != Some(Ok(TaskStatus::Deferred)) {
+                self.tasks.clear_woken(id);
             }
             match outcome {
-                None | Some(Ok(Standing::Waiting | Standing::Deferred)) => {}
-                Some(Ok(Standing::Finished)) => {
+                None | Some(Ok(TaskStatus::Waiting | TaskStatus::Deferred)) => {}
+                Some(Ok(TaskStatus::Finished)) => {
                     work += 1;
                     self.finish(id, channel);
                 }
@@ -179,13 +181,13 @@ impl Board {
         Some(revocation.cause.error(&channel.peers.table))
     }
 
-    /// Gives up on the group from call `from` on, or from the next.
+    /// Gives up on the group from collective `from` on, or from the next.
     pub fn give_up(&mut self, slot: usize, from: Option<u64>, why: Why, channel: &mut Channel<'_>) {
         let (rank, next) = (channel.peers.table.job.own.0, self.groups.slots[slot].next);
         self.revoke(slot, from.unwrap_or(next), Cause::GaveUp { rank, why }, channel);
     }
 
-    /// Fails the group's calls from `from` on, here and on every other member.
+    /// Fails the group's collectives from `from` on, here and on every other member.
     #[cold]
     pub fn revoke(&mut self, slot: usize, from: u64, cause: Cause, channel: &mut Channel<'_>) {
         self.revoke_here(slot, from, cause, channel);
@@ -244,7 +246,7 @@ impl Board {
     }
 
     /// Revokes the groups that a lost peer was in. One that is revoked already lets its earlier
-    /// calls go on, since the loss is most likely an echo.
+    /// collectives go on, since the loss is most likely an echo.
     #[cold]
     pub fn on_loss(&mut self, peer: Peer, is_watching: bool, channel: &mut Channel<'_>) {
         let (rank, cause) =
@@ -263,10 +265,11 @@ impl Board {
         }
     }
 
-    /// Once no call is running, closes the group if that is due, or frees it if it was released.
+    /// Once no collective is running, closes the group if that is due, or frees it if it was
+    /// released.
     pub fn review(&mut self, slot: usize, channel: &mut Channel<'_>) {
         let group = &mut self.groups.slots[slot];
-        if !group.running.is_empty() || group.is_buried() {
+        if !group.running.is_empty() || group.is_retired() {
             return;
         }
         let id = group.id;
@@ -280,8 +283,8 @@ impl Board {
         }
     }
 
-    /// Runs the barrier that checks a group's last calls. Members join it by themselves, as soon
-    /// as they have finished those calls, so it waits for no more than they could have.
+    /// Runs the barrier that checks a group's last collectives. Members join it by themselves, as
+    /// soon as they have finished those collectives, so it waits for no more than they could have.
     fn close(&mut self, slot: usize, closer: u32, channel: &mut Channel<'_>) {
         let order = Order { root: closer, ..Order::new(Kind::Close, Form::of::<u8>()) };
         let id = self.tasks.take();
@@ -295,7 +298,7 @@ impl Board {
         // Asking every round's peer now draws all members in within logarithmically many hops.
         let (stamp, plan) = (group.stamp(group.next), &self.tasks[id].task.plan);
         for step in plan.steps.iter().filter(|step| step.action == Action::Send) {
-            notify(channel, step.peer, stamp, Notice::Query(plan.call.call));
+            notify(channel, step.peer, stamp, Notice::Query(plan.args.full));
         }
         self.tasks[id].is_detached = true;
         self.begin(id, 0, channel);

@@ -18,7 +18,7 @@ const FULL_SIZE: usize = 16 << 10;
 const SIZING: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Stage {
+pub(super) enum PairTestStage {
     #[default]
     Latency,
     FullSize,
@@ -42,7 +42,7 @@ pub(super) struct Half {
     pub port: Option<String>,
     /// The first message that was not what was sent.
     pub difference: Option<String>,
-    pub stage: Stage,
+    pub stage: PairTestStage,
     /// Why it got no further than `stage`.
     pub failure: Option<String>,
 }
@@ -93,7 +93,7 @@ impl Half {
         let one_way = |timing: Timing| median(&timing) / 2;
         self.latency_ns = time(core, Test::Latency, 8, is_first)?.map(one_way);
 
-        self.stage = Stage::FullSize;
+        self.stage = PairTestStage::FullSize;
         let start = Instant::now();
         while core.link_to(partner).is_some_and(|link| link.is_trying) && start.elapsed() < SIZING {
             core.poll();
@@ -102,7 +102,7 @@ impl Half {
         self.full_size_latency_ns = time(core, Test::Latency, FULL_SIZE, is_first)?.map(one_way);
         self.quiet = std::array::from_fn(|at| counts(core)[at] - before[at]);
 
-        self.stage = Stage::Bandwidth;
+        self.stage = PairTestStage::Bandwidth;
         let size = plan.each_size().last().copied().unwrap_or(0);
         for is_leader in [is_first, !is_first] {
             if let Some(Timing { iterations, elapsed, .. }) =

@@ -1,4 +1,4 @@
-//! Messages whose bytes follow their announcement to a neighbour at once.
+//! Messages whose bytes follow their RTS to a local peer at once.
 
 use super::*;
 

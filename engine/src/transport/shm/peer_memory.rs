@@ -1,5 +1,5 @@
-//! Reaching into a neighbour's memory: through its heap where that is mapped, and otherwise through
-//! the kernel where that is allowed.
+//! Reaching into a local peer's memory: through its heap where that is mapped, and otherwise
+//! through the kernel where that is allowed.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,7 +13,7 @@ use crate::memory::Heap;
 use crate::sys::remote::Process;
 use crate::wire::transfer::{RemoteAddress, SlotHandle};
 
-pub(crate) struct Neighbour {
+pub(crate) struct PeerMemory {
     doorbell: Doorbell,
     process: Process,
     is_proved: OnceLock<bool>,
@@ -22,11 +22,11 @@ pub(crate) struct Neighbour {
     targets: AtomicUsize,
 }
 
-impl Neighbour {
+impl PeerMemory {
     /// `id` is what the kernel calls its process here, and 0 if it has no name for it.
-    pub fn new(doorbell: Doorbell, id: libc::pid_t) -> Arc<Neighbour> {
+    pub fn new(doorbell: Doorbell, id: libc::pid_t) -> Arc<PeerMemory> {
         let process = Process { id, proof: doorbell.proof() };
-        Arc::new(Neighbour {
+        Arc::new(PeerMemory {
             doorbell,
             process,
             is_proved: OnceLock::new(),
@@ -54,7 +54,7 @@ impl Neighbour {
         let prove = || {
             let proved = self.process.prove();
             let note = |error: &_| {
-                tracing::info!("long messages with a neighbour take two copies: {error}")
+                tracing::info!("long messages with a local peer take two copies: {error}")
             };
             proved.inspect_err(note).is_ok()
         };

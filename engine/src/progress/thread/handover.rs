@@ -88,7 +88,7 @@ impl<T> Owner<T> {
         Entered(&self.0)
     }
 
-    /// `None` in a forked child if the value was on loan, since no borrower is there to return it.
+    /// `None` in a forked child if the value was borrowed, since no borrower is there to return it.
     pub fn enter_to_drop(&mut self) -> Option<Entered<'_, T>> {
         let is_lost =
             self.0.handover.claimed.get(Relaxed) != 0 && self.0.process != std::process::id();

@@ -3,14 +3,15 @@
 use crate::error::Error;
 use crate::names::{Peer, Rank};
 use crate::transport::{PeerTable, Route};
-use crate::wire::collective::{Call, Cause, Why};
+use crate::wire::collective::{Cause, CollectiveArgs, Why};
 
 impl Cause {
-    /// Two ranks made different calls. If one of them was ending the group, it has simply left.
-    pub(super) fn of_calls(seq: u64, ranks: [Rank; 2], calls: [Call; 2]) -> Cause {
-        match calls[0].closer().or(calls[1].closer()) {
+    /// Two ranks made different collectives. If one of them was ending the group, it has simply
+    /// left.
+    pub(super) fn of_args(seq: u64, ranks: [Rank; 2], args: [CollectiveArgs; 2]) -> Cause {
+        match args[0].closer().or(args[1].closer()) {
             Some(rank) => Cause::Left { rank },
-            None => Cause::Calls { seq, ranks: ranks.map(|rank| rank.0), calls },
+            None => Cause::Args { seq, ranks: ranks.map(|rank| rank.0), args },
         }
     }
 
@@ -24,7 +25,7 @@ impl Cause {
     }
 
     pub(super) fn is_mismatch(self) -> bool {
-        matches!(self, Cause::Calls { .. } | Cause::Lengths { .. } | Cause::Past { .. })
+        matches!(self, Cause::Args { .. } | Cause::Lengths { .. } | Cause::Past { .. })
     }
 
     pub(super) fn error(self, table: &PeerTable) -> Error {
@@ -44,8 +45,9 @@ impl Cause {
                 revoked(rank, format!("rank {rank} closed, or dropped the group, before this call"))
             }
             Cause::GaveUp { rank, why } => revoked(rank, format!("rank {rank} {}", why.describe())),
-            Cause::Calls { seq, ranks: ranks @ [a, b], calls } => {
-                let ([first, second], number) = (calls.map(Call::describe), seq.saturating_add(1));
+            Cause::Args { seq, ranks: ranks @ [a, b], args } => {
+                let ([first, second], number) =
+                    (args.map(CollectiveArgs::describe), seq.saturating_add(1));
                 mismatch(
                     ranks,
                     format!(
@@ -53,14 +55,14 @@ impl Cause {
                     ),
                 )
             }
-            Cause::Lengths { seq, ranks: ranks @ [a, b], call, bytes } => {
-                let [sent, expected] = bytes.map(|bytes| bytes / u64::from(call.width.max(1)));
-                let (call, number) = (call.describe(), seq.saturating_add(1));
+            Cause::Lengths { seq, ranks: ranks @ [a, b], args, bytes } => {
+                let [sent, expected] = bytes.map(|bytes| bytes / u64::from(args.width.max(1)));
+                let (args, number) = (args.describe(), seq.saturating_add(1));
                 mismatch(
                     ranks,
                     format!(
-                        "as collective {number}, rank {a} called {call} with a count of {sent} for rank {b}, \
-                     but rank {b} called {call} with a count of {expected} from rank {a}"
+                        "as collective {number}, rank {a} called {args} with a count of {sent} for rank {b}, \
+                     but rank {b} called {args} with a count of {expected} from rank {a}"
                     ),
                 )
             }
@@ -81,7 +83,7 @@ fn loss(rank: Rank, witness: u32, table: &PeerTable) -> String {
         Some(peer) => table.error(peer).to_string(),
         None => {
             let host =
-                table.job.addresses.workers.get(rank.0 as usize).map_or("", |card| &card.host);
+                table.job.addresses.workers.get(rank.0 as usize).map_or("", |worker| &worker.host);
             format!("rank {rank} on {host} is lost, as rank {witness} found")
         }
     }

@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Mutex, PoisonError};
 
 use crate::bootstrap::job::socket::listen_everywhere;
-use crate::bootstrap::job::{Credentials, Meeting, Venue};
+use crate::bootstrap::job::{Credentials, Meeting, RootEndpoint};
 use crate::config::RootAddress;
 use crate::config::{Config, Selection};
 use crate::error::{During, Result};
@@ -15,7 +15,7 @@ use crate::sys::interfaces::{interfaces, likeliest};
 use crate::wire::key::Key;
 
 /// Where process 0 can post a text. Dropping it ends the talk with the launcher.
-pub(in crate::bootstrap::job) trait Board {
+pub(in crate::bootstrap::job) trait KeyValueStore {
     /// This process's index, and the number of processes.
     fn place(&self) -> (u32, u32);
     /// The longest text that it takes.
@@ -27,42 +27,42 @@ pub(in crate::bootstrap::job) trait Board {
 /// A launcher talks to a process only once, so a later join goes by what the first one learnt.
 static LEARNT: Mutex<Option<((u32, u32), String)>> = Mutex::new(None);
 
-pub(super) fn meet_by_board<B: Board + 'static>(
+pub(super) fn meet_through_kvs<B: KeyValueStore + 'static>(
     config: &Config,
     open: impl FnOnce() -> Result<B, String>,
 ) -> Result<Meeting> {
     const ACTION: &str = "join the job through its launcher";
     let mut learnt = LEARNT.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut listener, mut kept) = (None, None::<Box<dyn Board>>);
+    let (mut listener, mut kept) = (None, None::<Box<dyn KeyValueStore>>);
     let ((process, processes), text) = match learnt.clone() {
         Some(learnt) => learnt,
         None => {
-            let mut board = open().during(ACTION)?;
+            let mut kvs = open().during(ACTION)?;
             let mut own = None;
-            if board.place().0 == 0 {
+            if kvs.place().0 == 0 {
                 let (socket, port) =
                     listen_everywhere(0).during("listen for the job's processes")?;
                 (listener, own) =
-                    (Some(socket), Some(write(port, board.room(), &config.parse()?.devices)?));
+                    (Some(socket), Some(write(port, kvs.room(), &config.parse()?.devices)?));
             }
-            let found = (board.place(), board.share(own.as_deref()).during(ACTION)?);
-            kept = Some(Box::new(board));
+            let found = (kvs.place(), kvs.share(own.as_deref()).during(ACTION)?);
+            kept = Some(Box::new(kvs));
             learnt.insert(found).clone()
         }
     };
     let (secret, port, ips) = read(&text).ok_or("its answer is malformed").during(ACTION)?;
-    let venue = match listener {
-        Some(listener) => Venue::Host(listener),
+    let root_endpoint = match listener {
+        Some(listener) => RootEndpoint::Host(listener),
         None if process == 0 => {
-            Venue::Host(listen_everywhere(port).during("listen for the job's processes")?.0)
+            RootEndpoint::Host(listen_everywhere(port).during("listen for the job's processes")?.0)
         }
-        None => Venue::External(
+        None => RootEndpoint::External(
             ips.into_iter().map(|ip| RootAddress::Tcp { host: ip.to_string(), port }).collect(),
         ),
     };
     // With a key of the user's as well, what crossed the launcher's network is not enough.
     let secret = Credentials::new(&Key::new(config.key.0.as_bytes()).digest(secret.as_bytes()));
-    Ok(Meeting { process, processes, venue, secret, _board: kept })
+    Ok(Meeting { process, processes, root_endpoint, secret, _kvs: kept })
 }
 
 fn stack_hash() -> String {
@@ -106,7 +106,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn fuzz_invitations() {
+    fn fuzz_root_info() {
         crate::tests::fuzz::fuzz_text(&["secret,1f,7000,10.0.0.1,fd00::1"], 0.1, |text| {
             read(text).is_some()
         });
