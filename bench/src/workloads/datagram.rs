@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused, Work};
+use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused};
 use spinwire::{Core, FabricKind, Rank};
 
 use super::contents::Stream;
@@ -17,6 +17,8 @@ use crate::{Error, tags};
 
 /// A waiting rank polls its core after so many looks, which yields if it shares its CPU.
 const LOOKS: u32 = 256;
+/// Each end keeps a ring of so many posted, and posts a buffer again after its next send has left.
+const RECEIVES: usize = 64;
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl From<Refused> for Error {
@@ -32,10 +34,8 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
         endpoint =
             Endpoint::open(&plan.config, Options::default().bind((Ipv4Addr::LOCALHOST, 0).into()))?;
     }
-    // An echo's buffer is posted again only once its send has completed, which may be late.
-    let (count, longest) = (if core.rank() < partner { 1 } else { 8 }, endpoint.max_payload());
-    for _ in 0..count {
-        let inbox = endpoint.alloc(longest)?;
+    for _ in 0..RECEIVES {
+        let inbox = endpoint.alloc(endpoint.max_payload())?;
         endpoint.receive(inbox, 0)?;
     }
     core.send(partner, tags::DATA, endpoint.address().to_string().as_bytes())?;
@@ -83,6 +83,7 @@ impl End {
     fn lead(&mut self, core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Error> {
         let (mut sent, mut echoed) = (Stream::new(core.rank()), Stream::new(core.rank()));
         let mut outbox = Some(Buffers::from(self.endpoint.alloc(self.endpoint.max_payload())?));
+        let mut inbox = None;
         let mut step = |size: usize| {
             if let Some(mut buffers) = outbox.take() {
                 buffers[0]
@@ -92,6 +93,7 @@ impl End {
                     .for_each(|bytes| sent.fill(bytes));
                 self.endpoint.send(self.to, buffers, size, 0)?;
             }
+            inbox.take().map_or(Ok(()), |buffers| self.endpoint.receive(buffers, 0))?;
             for _ in 0..2 {
                 let Some(done) = self.next(core)? else { break };
                 if !done.is_receive {
@@ -100,7 +102,7 @@ impl End {
                 } else if plan.validate {
                     echoed.check(&done.buffers[0][..size], done.len)?;
                 }
-                self.endpoint.receive(done.buffers, Work::new(0).more(true))?;
+                inbox = Some(done.buffers);
             }
             Ok(())
         };

@@ -1,4 +1,4 @@
-//! Equal blocks in one mapping, each the body of a datagram.
+//! Equal blocks in one mapping, each the body of a datagram with room for a header before it.
 //!
 //! A link owns a [`Block`] until its datagram is acknowledged. A driver that sends straight from
 //! the block holds a [`BlockRef`] for each transmission, and the block is free only when all have
@@ -10,6 +10,7 @@ use std::io;
 use std::ptr::NonNull;
 
 use crate::sys::mapping::Mapping;
+use crate::wire::datagram::HEADER;
 
 /// Ownership of a block. It is not `Clone`, so a block cannot be freed twice.
 #[must_use]
@@ -59,6 +60,7 @@ impl ZeroCopyPart {
 pub(crate) struct Pool {
     memory: Mapping,
     block_size: usize,
+    stride: usize,
     usage: Box<[Usage]>,
     /// By block. It is empty until there has been a zero-copy part.
     zero_copy_parts: Vec<Option<ZeroCopyPart>>,
@@ -69,12 +71,18 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(blocks: usize, block_size: usize, node: Option<u32>) -> io::Result<Pool> {
         Ok(Pool {
-            memory: Mapping::private(blocks * block_size, node)?,
+            memory: Mapping::private(blocks * Pool::stride(block_size), node)?,
+            stride: Pool::stride(block_size),
             block_size,
             usage: vec![Usage::default(); blocks].into(),
             zero_copy_parts: Vec::with_capacity(blocks),
             free: (0..blocks as u32).rev().collect(),
         })
+    }
+
+    /// The bytes that each block takes. Being no power of two, it spreads them over the caches' sets.
+    pub fn stride(block_size: usize) -> usize {
+        (HEADER + block_size).next_multiple_of(64)
     }
 
     #[cfg(feature = "verbs")]
@@ -91,12 +99,38 @@ impl Pool {
         self.free.len()
     }
 
+    /// The last quarter goes only to links that hold none, so that peers which have stopped
+    /// answering do not starve the others.
+    #[inline(always)]
+    pub fn can_give(&self, blocks: usize, holds_none: bool) -> bool {
+        self.available() >= blocks + if holds_none { 0 } else { self.capacity() / 4 }
+    }
+
     /// An empty block.
     #[inline]
     pub fn take(&mut self) -> Option<Block> {
         let index = self.free.pop()?;
         self.usage[index as usize] = Usage { len: 0, holders: 1, block_refs: 0 };
         Some(Block(index))
+    }
+
+    /// A block of `len` bytes, with the places for its header and its body.
+    #[inline(always)]
+    pub fn take_with_header(
+        &mut self,
+        len: usize,
+    ) -> Option<(Block, &mut [u8; HEADER], &mut [u8])> {
+        assert!(len <= self.block_size);
+        let index = self.free.pop()?;
+        self.usage[index as usize] = Usage { len: len as u32, holders: 1, ..Usage::default() };
+        let bytes = self.memory.bytes_mut(index as usize * self.stride, HEADER + len);
+        bytes.split_first_chunk_mut().map(|(header, body)| (Block(index), header, body))
+    }
+
+    /// The datagram in a block from [`Pool::take_with_header`].
+    #[inline(always)]
+    pub fn with_header(&self, block: &Block) -> &[u8] {
+        self.memory.bytes(block.0 as usize * self.stride, HEADER + self.len(block))
     }
 
     #[inline]
@@ -110,13 +144,13 @@ impl Pool {
     }
 
     /// Makes a block that is held by no driver `len` bytes longer, and returns those to be written.
-    #[inline]
+    #[inline(always)]
     pub fn extend(&mut self, block: &Block, len: usize) -> &mut [u8] {
         let usage = &mut self.usage[block.0 as usize];
         let used = usage.len as usize;
         assert!(usage.holders == 1 && used + len <= self.block_size);
         usage.len += len as u32;
-        self.memory.bytes_mut(block.0 as usize * self.block_size + used, len)
+        self.memory.bytes_mut(block.0 as usize * self.stride + HEADER + used, len)
     }
 
     #[inline]
@@ -124,7 +158,7 @@ impl Pool {
         self.contents(block.0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, block: Block) {
         self.let_go(block.0);
     }
@@ -183,7 +217,8 @@ impl Pool {
                 is_free = false;
                 continue;
             }
-            let (at, bytes) = (index * self.block_size + usage.len as usize, zero_copy.bytes());
+            let (at, bytes) =
+                (index * self.stride + HEADER + usage.len as usize, zero_copy.bytes());
             self.memory.bytes_mut(at, bytes.len()).copy_from_slice(bytes);
             usage.len += bytes.len() as u32;
             *place = None;
@@ -194,7 +229,7 @@ impl Pool {
     #[inline]
     fn contents(&self, index: u32) -> &[u8] {
         let len = self.usage[index as usize].len as usize;
-        self.memory.bytes(index as usize * self.block_size, len)
+        self.memory.bytes(index as usize * self.stride + HEADER, len)
     }
 
     #[inline]

@@ -95,9 +95,19 @@ impl Engine {
     ) -> usize {
         // Take a batch from each transport, give each frame to its layer, and run the links' timers.
         let Engine { transport, transfers, protocols, .. } = self;
-        let mut work = transport.poll(now, has_events, &mut |peers, peer, record| {
-            protocols.on_record(Channel { transfers, peers }, peer, record, handlers.as_deref_mut())
-        });
+        let mut work = transport.poll(
+            now,
+            has_events,
+            #[inline(always)]
+            |peers, peer, record| {
+                protocols.on_record(
+                    Channel { transfers, peers },
+                    peer,
+                    record,
+                    handlers.as_deref_mut(),
+                )
+            },
+        );
         if now >= self.next_check {
             self.check_on_peers(now);
         }
@@ -226,9 +236,27 @@ impl Engine {
 }
 
 impl Protocols {
-    /// Gives each frame of a record to its layer. A peer whose frame is impossible is expelled.
-    #[inline]
+    /// Takes a record. The commonest has only eager messages whose receives are posted.
+    #[inline(always)]
     fn on_record(
+        &mut self,
+        mut channel: Channel<'_>,
+        peer: Peer,
+        record: &[u8],
+        handlers: Option<&mut Handlers>,
+    ) -> Flow {
+        let is_eager = Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager());
+        let (rest, flow) =
+            match is_eager && !self.has_expelled() && channel.peers.table.member(peer).is_some() {
+                true => self.messages.take_expected(channel.reborrow(), peer, record),
+                false => (record, Flow::More),
+            };
+        if rest.is_empty() { flow } else { flow.max(self.on_frames(channel, peer, rest, handlers)) }
+    }
+
+    /// Gives each frame to its layer. A peer whose frame is impossible is expelled.
+    #[inline(never)]
+    fn on_frames(
         &mut self,
         mut channel: Channel<'_>,
         peer: Peer,
@@ -240,14 +268,6 @@ impl Protocols {
             return flow;
         }
         while !record.is_empty() {
-            if is_member && Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager()) {
-                let (rest, wanted_flow) =
-                    self.messages.take_expected(channel.reborrow(), peer, record);
-                (record, flow) = (rest, flow.max(wanted_flow));
-                if record.is_empty() {
-                    break;
-                }
-            }
             let taken = Frame::split(record).and_then(|(frame, rest)| {
                 record = rest;
                 match frame.head.layer() {

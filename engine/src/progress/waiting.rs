@@ -89,7 +89,9 @@ impl Wait {
             return Ok(value);
         }
         loop {
-            let work = worker.progress(handlers.as_deref_mut());
+            let is_spinning =
+                empty_passes > 0 && self.idling == Idling::Spin && worker.hook.is_none();
+            let work = worker.pass(handlers.as_deref_mut(), is_spinning);
             if let Some(value) = ready(worker) {
                 return Ok(value);
             }

@@ -17,6 +17,8 @@ use crate::time::Time;
 
 /// Shared memory has no fine timers, so without any the clock is read once in so many passes.
 const CLOCK_EVERY: u64 = 256;
+/// With timers it is read for every pass, or once in so many of a wait that finds nothing.
+const CLOCK_EVERY_SPINNING: u64 = 8;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
 const PROGRESS_EVERY: u32 = 128;
 
@@ -68,11 +70,18 @@ impl Worker {
     }
 
     /// One pass of the loop, by the core itself. The program's handlers run only if they are given.
-    #[inline(never)]
+    #[inline(always)]
     pub fn progress(&mut self, handlers: Option<&mut Handlers>) -> usize {
+        self.pass(handlers, false)
+    }
+
+    /// The same. `is_spinning` says that an empty pass has just ended, so the time is about the same.
+    #[inline(never)]
+    pub fn pass(&mut self, handlers: Option<&mut Handlers>, is_spinning: bool) -> usize {
         let passes = self.signals.count_progress();
-        let has_timers =
-            self.engine.transport.needs_time() || self.engine.messages.next_timer() != Time::NEVER;
+        let has_timers = (!is_spinning || passes.is_multiple_of(CLOCK_EVERY_SPINNING))
+            && (self.engine.transport.needs_time()
+                || self.engine.messages.next_timer() != Time::NEVER);
         if has_timers || passes.is_multiple_of(CLOCK_EVERY) {
             self.read_clock();
         }

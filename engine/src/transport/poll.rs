@@ -4,6 +4,7 @@
 //! is sound since the reader gets only [`Peers`], which cannot poll, or close a ring or a link.
 
 use super::net::driver::BATCH;
+use super::net::{Net, Record};
 use super::{Peers, Route, Transport};
 use crate::names::Peer;
 use crate::time::Time;
@@ -21,8 +22,11 @@ pub(crate) enum Flow {
 const RING: u32 = 1;
 const QUEUE: u32 = 4;
 const SOCKET: u32 = 32;
-/// A wait on a network reads the clock for its timers once in so many empty polls.
-const CLOCK_EVERY: u32 = 16;
+
+#[inline(always)]
+fn cost_of(net: &Net) -> u32 {
+    if net.properties.polls_the_kernel { SOCKET } else { QUEUE }
+}
 
 impl Transport {
     /// Passes on a batch of records from each ring and each network, runs the timers, and returns
@@ -32,9 +36,9 @@ impl Transport {
         &mut self,
         now: Time,
         has_events: bool,
-        deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
+        mut deliver: impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
-        let (peers, mut work) = (&mut self.peers, 0);
+        let (peers, deliver, mut work) = (&mut self.peers, &mut deliver, 0);
         peers.on_poll();
         if peers.shm.as_ref().is_some_and(|shm| has_events || shm.has_pending_events()) {
             peers.handle_shm_events(deliver);
@@ -79,16 +83,24 @@ impl Transport {
                     peers.shm.as_mut()?.receive_rings.await_record(peer, || keep_polling(RING))?;
                 peers.read_ring(ring, take)?
             }
-            _ => match peers.await_record(from, &mut keep_polling)? {
-                Source::Ring(ring) => peers.read_ring(ring, take)?,
-                Source::Net(net, record) => {
-                    // SAFETY: `take` cannot poll the network or ask it for another record.
-                    let taken = take(peers, record.peer, unsafe { record.bytes.as_ref() });
-                    if taken.is_none() {
-                        peers.nets[net].put_back(record);
+            Some((peer, Route::Net(kind))) => {
+                let Peers { table, nets, clock, .. } = &mut *peers;
+                let (at, net) =
+                    nets.iter_mut().enumerate().find(|net| net.1.properties.kind == kind)?;
+                let mut looks = 0;
+                let record = loop {
+                    if let Some(record) = net.look((Some(peer), looks), table, clock) {
+                        break record;
                     }
-                    taken
-                }
+                    (table.departures.is_empty() && keep_polling(cost_of(net))).then_some(())?;
+                    looks += 1;
+                };
+                peers.read_record(at, record, take)
+            }
+            Some(_) => None,
+            None => match peers.await_any(&mut keep_polling)? {
+                Source::Ring(ring) => peers.read_ring(ring, take)?,
+                Source::Net(net, record) => peers.read_record(net, record, take),
             },
         }
     }
@@ -97,7 +109,7 @@ impl Transport {
 /// Where a record has turned up.
 enum Source {
     Ring(usize),
-    Net(usize, super::net::Record),
+    Net(usize, Record),
 }
 
 impl Peers {
@@ -154,7 +166,7 @@ impl Peers {
             }
         }
         let net = &mut self.nets[at];
-        net.settle();
+        net.settle_as_of_now();
         // An acknowledgement among the rest would make a timer's probe needless.
         if net.is_overdue() && net.is_drained() {
             net.run_timers(&mut self.table);
@@ -162,19 +174,27 @@ impl Peers {
         work
     }
 
-    /// The wait of [`Transport::poll_one`], unless that is for one local peer.
+    /// Offers `take` a network's record.
     #[inline(always)]
-    fn await_record(
+    fn read_record<T>(
         &mut self,
-        from: Option<Peer>,
-        keep_polling: &mut impl FnMut(u32) -> bool,
-    ) -> Option<Source> {
+        net: usize,
+        record: Record,
+        take: impl FnOnce(&mut Peers, Peer, &[u8]) -> Option<T>,
+    ) -> Option<T> {
+        // SAFETY: `take` cannot poll the network or ask it for another record.
+        let taken = take(self, record.peer, unsafe { record.bytes.as_ref() });
+        if taken.is_none() {
+            self.nets[net].put_back(record);
+        }
+        taken
+    }
+
+    /// The wait of [`Transport::poll_one`] for a record from anyone.
+    #[inline(always)]
+    fn await_any(&mut self, keep_polling: &mut impl FnMut(u32) -> bool) -> Option<Source> {
         let Peers { table, shm, nets, clock, .. } = self;
-        let (mut rings, only) = match from.map(|peer| table.route(peer)) {
-            None => (shm.as_mut().map(|shm| &mut shm.receive_rings), None),
-            Some(Route::Net(kind)) => (None, Some(kind)),
-            Some(_) => return None,
-        };
+        let mut rings = shm.as_mut().map(|shm| &mut shm.receive_rings);
         rings.iter_mut().for_each(|rings| rings.count_wait());
         let mut looks = 0_u32;
         loop {
@@ -185,30 +205,13 @@ impl Peers {
                 }
                 cost += RING * rings.polled() as u32;
             }
-            for (at, net) in nets.iter_mut().enumerate() {
-                if only.map_or(net.is_quiet(), |kind| kind != net.properties.kind) {
-                    continue;
-                }
-                cost += if net.properties.polls_the_kernel { SOCKET } else { QUEUE };
-                if net.is_drained() {
-                    net.settle();
-                    if looks % CLOCK_EVERY == CLOCK_EVERY - 1 {
-                        net.set_time(clock.now());
-                    }
-                    if net.has_due() || (looks > 0 && net.is_overdue()) {
-                        net.catch_up(clock.now(), table);
-                        table.departures.is_empty().then_some(())?;
-                    }
-                    if net.poll_driver() == 0 {
-                        continue;
-                    }
-                }
-                if let Some(record) = net.next_record(table, clock) {
+            for (at, net) in nets.iter_mut().enumerate().filter(|net| !net.1.is_quiet()) {
+                if let Some(record) = net.look((None, looks), table, clock) {
                     return Some(Source::Net(at, record));
                 }
-                table.departures.is_empty().then_some(())?;
+                cost += cost_of(net);
             }
-            keep_polling(cost).then_some(())?;
+            (table.departures.is_empty() && keep_polling(cost)).then_some(())?;
             looks += 1;
         }
     }

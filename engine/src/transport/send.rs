@@ -1,12 +1,16 @@
 //! Sending frames: at once, or packed together behind one doorbell.
 
 use super::bursts::Bursts;
+use super::net::driver::BATCH;
 use super::shm::SendRings;
 use super::{Peers, Route, net_of};
 use crate::memory::{Cursor, write_frame};
 use crate::names::Peer;
 use crate::time::Time;
 use crate::wire::frame::{Head, Outgoing};
+
+/// So many packed datagrams are worth a doorbell that is no system call.
+const PIPELINE: usize = 4;
 
 /// When a frame should leave. Inside a batch scope, every frame is packed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,12 +56,21 @@ impl Peers {
     }
 
     /// [`Peers::send_frame`] for a non-blocking send of a few bytes that joins others on their way
-    /// to a local peer. It does nothing else, and is short enough to be inlined into the program.
+    /// to a local peer, or in a batch scope. It is short enough to be inlined into the program.
     #[inline(always)]
     pub fn pack_tiny(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
         self.shm
             .as_mut()
             .is_some_and(|shm| shm.send_rings.push_tiny(peer, frame.head, frame.payload))
+            || (self.is_in_batch() && self.append_on_net(peer, frame.head, frame.payload))
+    }
+
+    #[inline(never)]
+    fn append_on_net(&mut self, peer: Peer, head: Head, payload: &[u8]) -> bool {
+        net_of(&mut self.nets, &self.table, peer).is_some_and(
+            #[inline(always)]
+            |net| net.append(peer, &Outgoing::whole(head, payload)),
+        )
     }
 
     #[inline(never)]
@@ -95,7 +108,7 @@ impl Peers {
         if urgency == Urgency::Later {
             return is_packed;
         }
-        if at_once || net.batch_is_full(peer) {
+        if at_once || net.unsent(peer) >= BATCH {
             net.transmit(clock.now(), table);
             packing.needs_poll |= net.has_unsent(peer) || net.is_overdue();
         }
@@ -113,7 +126,18 @@ impl Peers {
                 fill(body);
                 front.copy_from_slice(&head.to_bytes());
             }),
-            _ => self.net(peer).is_some_and(|net| net.push(peer, head, fill)),
+            _ => {
+                let Peers { table, nets, clock, packing, .. } = self;
+                let Some(net) = net_of(nets, table, peer) else { return false };
+                // The card sends these while the processor copies the next ones.
+                if net.unsent(peer) == PIPELINE
+                    && packing.scopes == 0
+                    && !net.properties.sends_by_the_kernel
+                {
+                    net.transmit(clock.now(), table);
+                }
+                net.push(peer, head, fill)
+            }
         }
     }
 

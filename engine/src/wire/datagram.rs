@@ -144,6 +144,13 @@ impl Seq {
         Seq(self.0.wrapping_add(count as u16))
     }
 
+    /// Whether both ends time this datagram even when they spare the clock. The period is odd, so
+    /// that replies of two or four datagrams do not keep missing it.
+    #[inline(always)]
+    pub fn is_sampled(self) -> bool {
+        self.0.is_multiple_of(7)
+    }
+
     /// How far this lies after `base`, or `None` if it lies before.
     #[inline(always)]
     pub fn after(self, base: Seq) -> Option<usize> {

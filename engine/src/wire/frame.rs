@@ -118,6 +118,12 @@ pub(crate) struct Outgoing<'a> {
 }
 
 impl<'a> Outgoing<'a> {
+    /// A frame whose body is all payload.
+    #[inline(always)]
+    pub fn whole(head: Head, payload: &'a [u8]) -> Self {
+        Outgoing { head, prefix: [0; MAX_PREFIX], prefix_len: 0, payload }
+    }
+
     #[inline(always)]
     pub(super) fn new(kind: u8, context: u32, word: u64, words: &[u64], payload: &'a [u8]) -> Self {
         let (mut prefix, prefix_len) = ([0; MAX_PREFIX], size_of_val(words));

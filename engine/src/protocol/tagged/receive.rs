@@ -242,7 +242,7 @@ impl Messages {
 
     /// Takes the commonest frames: eager messages at the front of `record` whose receives are
     /// posted, with room in one piece. Returns the rest of the record.
-    #[inline(never)]
+    #[inline(always)]
     pub fn take_expected<'r>(
         &mut self,
         mut channel: Channel<'_>,

@@ -20,7 +20,7 @@ pub(crate) use zero_copy::ZeroCopy;
 
 use self::connection::{Connection, Phase};
 use self::connections::Connections;
-use self::driver::{BATCH, Driver, Properties};
+use self::driver::{Driver, Properties};
 use self::link::{Link, RetryLimit};
 use self::receive::Inbox;
 use super::clock::Clock;
@@ -154,14 +154,23 @@ impl Net {
         else {
             return false;
         };
-        let now = clock.now();
-        (self.now, self.quiet_at) = (now, self.quiet_at.max(Time(now.0 + QUIET)));
-        link.on_sent_at_once(block, frame.head, now, self.retry_limit);
-        if !std::mem::replace(is_timed, true) {
-            timed.push(peer);
+        let last_read = self.now;
+        let read = || {
+            self.now = clock.now();
+            self.quiet_at = self.quiet_at.max(self.now + QUIET);
+            self.now
+        };
+        if let Some(deadline) =
+            link.on_sent_at_once((block, frame.head), (last_read, read), self.retry_limit)
+        {
+            self.next_timer = self.next_timer.min(deadline);
+            if !std::mem::replace(is_timed, true) {
+                timed.push(peer);
+            }
         }
-        self.next_timer = self.next_timer.min(link.deadline());
-        self.settle();
+        if link.wants_ack() || self.inbox.is_urgent {
+            self.settle(clock);
+        }
         true
     }
 
@@ -175,8 +184,12 @@ impl Net {
     /// [`Net::push`] for a frame that joins others in a datagram. False if there is no such one.
     #[inline(always)]
     pub(super) fn append(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
-        let link = self.connections.touch(peer).and_then(Connection::open_link);
-        link.is_some_and(|link| link.append(self.driver.pool(), frame))
+        // A datagram that has not left is due, or waits for an acknowledgement.
+        let link = self.connections.get(peer).and_then(Connection::open_link);
+        link.is_some_and(
+            #[inline(always)]
+            |link| link.append(self.driver.pool(), frame),
+        )
     }
 
     /// The payload that a bulk frame may carry now, which may be none.
@@ -185,11 +198,10 @@ impl Net {
         link.map_or(0, |link| link.piece(self.driver.pool()))
     }
 
-    /// Whether so much is packed for `peer` that waiting for more gains nothing.
+    /// The number of datagrams for `peer` that are packed and have never left.
     #[inline]
-    pub(super) fn batch_is_full(&mut self, peer: Peer) -> bool {
-        let link = self.connections.get(peer).and_then(Connection::link);
-        link.is_some_and(|link| link.unsent() >= BATCH)
+    pub(super) fn unsent(&mut self, peer: Peer) -> usize {
+        self.connections.get(peer).and_then(Connection::link).map_or(0, |link| link.unsent())
     }
 
     /// Whether a datagram waits, for the doorbell or for room in its window.
@@ -211,7 +223,7 @@ impl Net {
     /// Sends all that is due, with one doorbell.
     pub(super) fn transmit(&mut self, now: Time, table: &PeerTable) {
         self.now = self.now.max(now);
-        self.settle();
+        self.settle_as_of_now();
         let (Connections { all, due, timed, workspaces, .. }, now) =
             (&mut self.connections, self.now);
         due.retain(|&peer| {
@@ -247,10 +259,13 @@ impl Net {
     #[inline(never)]
     pub(super) fn catch_up(&mut self, now: Time, table: &mut PeerTable) {
         self.now = now;
+        self.settle_as_of_now();
         if self.is_overdue() {
             self.run_timers(table);
         }
-        self.transmit(now, table);
+        if self.has_due() {
+            self.transmit(now, table);
+        }
     }
 
     /// Runs the timers that have run out.
@@ -292,7 +307,7 @@ impl Net {
     /// Forgets a peer without a word. If it lives, it will find this core silent.
     #[cold]
     pub(super) fn abort_connection(&mut self, peer: Peer, how: Departed, table: &mut PeerTable) {
-        self.settle();
+        self.settle_as_of_now();
         let link = self.connections.get(peer).and_then(Connection::link);
         table.depart(peer, how, !link.is_some_and(|link| link.holds_messages()));
         self.forget(peer);
@@ -310,7 +325,7 @@ impl Net {
 
     /// Closes the connection to one peer.
     pub(super) fn disconnect_peer(&mut self, peer: Peer) {
-        self.settle();
+        self.settle_as_of_now();
         self.inbox.drop_record_of(peer);
         self.connections.touch(peer).into_iter().for_each(|known| known.close(CloseReason::Closed));
     }

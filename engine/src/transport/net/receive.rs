@@ -1,7 +1,7 @@
 //! From a driver's datagrams to records of frames, in order and one at a time.
 //!
 //! A record is taken where it lies. The acknowledgement that came with it is put off until the
-//! next doorbell has rung or the next poll begins, so that nothing delays the program's answer.
+//! window or a timer needs it, so that nothing delays the program's answer.
 
 use std::io;
 use std::net::SocketAddr;
@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
-use super::driver::Batch;
+use super::driver::{BATCH, Batch, Polling};
 use super::link::{MAX_RECORD, PollTime};
 use super::{Net, QUIET};
 use crate::counters::Counter;
@@ -19,8 +19,7 @@ use crate::names::Peer;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::clock::Clock;
 use crate::transport::table::{Departed, PeerTable, Route};
-use crate::wire::datagram::{AckDelay, Header, LinkId};
-
+use crate::wire::datagram::{AckDelay, Header, LinkId, Seq};
 use crate::wire::handshake::{Handshake, Refusal};
 use crate::wire::version_mismatch;
 
@@ -28,9 +27,9 @@ use crate::wire::version_mismatch;
 const ABSENCE: Nanos = MILLISECOND;
 /// How often a quiet socket is polled.
 const QUIET_POLL_INTERVAL: Nanos = 5 * MICROSECOND;
-/// The clock is read for one arrival in so many, unless it has been read anyway. It is odd, so
-/// that replies of two or four datagrams do not keep missing it.
-const TIME_EVERY: u16 = 7;
+
+/// A wait reads the clock for its timers once in so many empty polls.
+const CLOCK_EVERY: u32 = 32;
 
 /// Frames that stay where they are until their network's next poll or next record.
 #[derive(Clone, Copy)]
@@ -41,6 +40,7 @@ pub(crate) struct Record {
 
 pub(super) struct Inbox {
     batch: Batch,
+    polling: Polling,
     /// A record that was looked at and not taken.
     unread: Option<Record>,
     /// A link that may have early datagrams which are in order now.
@@ -51,6 +51,9 @@ pub(super) struct Inbox {
     pub reorder: Pool,
     /// The last datagram taken, if its link has yet to see its acknowledgement and its arrival.
     unsettled: Option<(Peer, Header, Time)>,
+    /// That has a round trip to give, or its link something to send, so it is settled at the first
+    /// moment at which no record waits.
+    pub is_urgent: bool,
     /// When the batch may have arrived. `NEVER` until the clock has been read for it.
     arrival: Time,
     /// The known times of the last poll but one, and of the last.
@@ -67,11 +70,13 @@ impl Inbox {
     pub fn new(blocks: usize, max_datagram: usize, node: Option<u32>) -> io::Result<Inbox> {
         Ok(Inbox {
             batch: Batch::new(),
+            polling: Polling::default(),
             unread: None,
             reordering: None,
             assembled: Vec::with_capacity(MAX_RECORD),
             reorder: Pool::new(blocks, max_datagram, node)?,
             unsettled: None,
+            is_urgent: false,
             arrival: Time::NEVER,
             polls: [Time::default(); 2],
             is_armed: false,
@@ -86,7 +91,7 @@ impl Inbox {
     pub fn forget(&mut self, peer: Peer) {
         self.drop_record_of(peer);
         self.reordering.take_if(|known| *known == peer);
-        self.unsettled.take_if(|known| known.0 == peer);
+        self.is_urgent &= self.unsettled.take_if(|known| known.0 == peer).is_none();
     }
 
     /// Takes `now` as the time at which the batch is taken in.
@@ -112,18 +117,16 @@ impl Net {
         self.now >= self.quiet_at
     }
 
-    #[inline(always)]
-    pub(in crate::transport) fn set_time(&mut self, now: Time) {
-        self.now = now;
-    }
-
     /// Polls the driver of a network that is drained, and returns the number of completions.
     #[inline(always)]
-    pub(in crate::transport) fn poll_driver(&mut self) -> usize {
+    fn poll_driver(&mut self, most: usize) -> usize {
         let inbox = &mut self.inbox;
         inbox.batch.clear();
+        inbox.batch.most = most;
         (inbox.arrival, inbox.polls) = (Time::NEVER, [inbox.polls[1], self.now]);
-        self.driver.poll(&mut inbox.batch)
+        let completions = self.driver.poll(&mut inbox.batch);
+        inbox.polling.note(completions);
+        completions
     }
 
     /// [`Net::poll_driver`] for the loop, which has just read the time. A network that is not
@@ -143,7 +146,9 @@ impl Net {
             self.driver.discard_sends();
         }
         self.cache.iter_mut().for_each(Cache::evict_on_request);
-        let completions = self.poll_driver();
+        // Timers run once the network is drained, and an acknowledgement may stand second.
+        let most = if self.is_overdue() { BATCH } else { self.inbox.polling.most() };
+        let completions = self.poll_driver(most);
         if completions > 0 {
             self.inbox.time_arrival(self.now);
             self.quiet_at = self.quiet_at.max(self.now + QUIET);
@@ -158,8 +163,8 @@ impl Net {
         table: &mut PeerTable,
         clock: &Clock,
     ) -> Option<Record> {
-        if let Some(record) = self.inbox.unread.take() {
-            return Some(record);
+        if self.inbox.unread.is_some() {
+            return self.inbox.unread.take();
         }
         loop {
             if self.inbox.reordering.is_some()
@@ -199,7 +204,7 @@ impl Net {
         if self.inbox.unsettled.is_some_and(|(other, earlier, _)| {
             other != peer || earlier.ack_delay != AckDelay::UNKNOWN
         }) {
-            self.settle_now();
+            self.process_ack(Some(clock));
         }
         let Connection {
             phase: Phase::Open(link), has_received: true, received_since_check, ..
@@ -209,7 +214,7 @@ impl Net {
         };
         let number = link.packet_number(header, body).filter(|_| link.receiver.expects(header))?;
         let mut at = PollTime { now: self.now, arrival: self.inbox.arrival };
-        let is_sampled = header.seq.get().is_multiple_of(TIME_EVERY);
+        let is_sampled = Seq(header.seq.get()).is_sampled();
         if at.arrival == Time::NEVER && (is_sampled || header.ack_delay != AckDelay::UNKNOWN) {
             self.now = clock.now();
             self.inbox.time_arrival(self.now);
@@ -221,33 +226,74 @@ impl Net {
         }
         link.receiver.on_expected(header, number, at);
         *received_since_check = true;
+        self.inbox.is_urgent = header.ack_delay != AckDelay::UNKNOWN || link.has_backlog(self.now);
         self.inbox.unsettled = Some((peer, *header, self.inbox.arrival));
         Some(Record { peer, bytes: body.into() })
     }
 
     /// Does the bookkeeping that was put off for the last datagram.
     #[inline(always)]
-    pub(in crate::transport) fn settle(&mut self) {
+    pub(in crate::transport) fn settle(&mut self, clock: &Clock) {
         if self.inbox.unsettled.is_some() {
-            self.settle_now();
+            self.process_ack(Some(clock));
+        }
+    }
+
+    /// The same where the clock has just been read.
+    #[inline(always)]
+    pub(in crate::transport) fn settle_as_of_now(&mut self) {
+        if self.inbox.unsettled.is_some() {
+            self.process_ack(None);
+        }
+    }
+
+    /// One look for a record by a wait outside the loop, which also runs the timers.
+    /// `looks` counts that wait's calls, and `from` is whom it is for.
+    #[inline(always)]
+    pub(in crate::transport) fn look(
+        &mut self,
+        (from, looks): (Option<Peer>, u32),
+        table: &mut PeerTable,
+        clock: &Clock,
+    ) -> Option<Record> {
+        if self.is_drained() {
+            if self.inbox.is_urgent || self.has_due() {
+                self.settle_and_send(table, clock);
+            }
+            if self.poll_driver(self.inbox.polling.most()) == 0 {
+                if looks % CLOCK_EVERY == CLOCK_EVERY - 1 {
+                    self.catch_up(clock.now(), table);
+                } else if self.inbox.unsettled.is_some_and(|(peer, ..)| Some(peer) != from) {
+                    // It would otherwise have to be done when the awaited datagram is here.
+                    self.settle_and_send(table, clock);
+                }
+                return None;
+            }
+        }
+        self.next_record(table, clock)
+    }
+
+    #[inline(never)]
+    fn settle_and_send(&mut self, table: &mut PeerTable, clock: &Clock) {
+        self.settle(clock);
+        if self.has_due() {
+            self.transmit(clock.now(), table);
         }
     }
 
     #[inline(never)]
-    fn settle_now(&mut self) {
+    fn process_ack(&mut self, clock: Option<&Clock>) {
         let Some((peer, header, arrival)) = self.inbox.unsettled.take() else { return };
+        self.inbox.is_urgent = false;
         let Connections { all, due, timed, .. } = &mut self.connections;
         let Some(Connection { phase: Phase::Open(link), is_due, is_timed, .. }) =
             all[peer].as_deref_mut()
         else {
             return;
         };
-        link.on_ack(
-            &header,
-            PollTime { now: self.now, arrival },
-            self.driver.pool(),
-            self.retry_limit,
-        );
+        let at = PollTime { now: self.now, arrival };
+        let read = || clock.map_or(at.now, Clock::now);
+        link.on_ack(&header, (at, read), self.driver.pool(), self.retry_limit);
         if link.has_backlog(self.now) && !std::mem::replace(is_due, true) {
             due.push(peer);
         }
@@ -265,7 +311,7 @@ impl Net {
         table: &mut PeerTable,
         clock: &Clock,
     ) -> Option<Record> {
-        self.settle();
+        self.settle(clock);
         let origin = self.inbox.batch.last_origin();
         if Handshake::is_one(datagram) {
             self.on_handshake(datagram, origin, table);

@@ -80,7 +80,7 @@ impl Net {
     /// Copies what has not been acknowledged into the link's own blocks. False for as long as the
     /// device may still read the program's memory.
     pub(in crate::transport) fn revoke(&mut self, exposure: &mut ZeroCopy) -> bool {
-        self.settle();
+        self.settle_as_of_now();
         let force = exposure.has_discarded && !self.inbox.must_discard;
         if !self.driver.pool().copy_in(exposure.owner, force) {
             if self.now.since(*exposure.revoked_at.get_or_insert(self.now)) >= DEVICE_READ_TIMEOUT {

@@ -3,6 +3,31 @@
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
+use super::BATCH;
+
+/// How many polls in a row have found something.
+///
+/// After an empty poll, completions are taken singly: looking for a second one reads a cache line
+/// that the device owns, and delays the first. A core that is kept busy takes whole batches.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Polling(u8);
+
+impl Polling {
+    /// A send's completion and the answer to it are not yet a stream.
+    const BUSY: u8 = 2;
+
+    #[inline(always)]
+    pub fn note(&mut self, completions: usize) {
+        self.0 = if completions == 0 { 0 } else { self.0.saturating_add(1) };
+    }
+
+    /// The most completions that the next poll should take.
+    #[inline(always)]
+    pub fn most(self) -> usize {
+        if self.0 < Polling::BUSY { 1 } else { BATCH }
+    }
+}
+
 /// A datagram in a driver's memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Received {
@@ -27,6 +52,8 @@ impl Received {
 pub(crate) struct Batch {
     datagrams: Vec<Received>,
     taken: usize,
+    /// The most completions that a poll should take, where that makes it quicker.
+    pub most: usize,
 }
 
 // SAFETY: it points only into its driver, with which it moves.
@@ -37,7 +64,7 @@ impl Batch {
     const CAPACITY: usize = 2048;
 
     pub fn new() -> Batch {
-        Batch { datagrams: Vec::with_capacity(Batch::CAPACITY), taken: 0 }
+        Batch { datagrams: Vec::with_capacity(Batch::CAPACITY), taken: 0, most: BATCH }
     }
 
     /// # Safety

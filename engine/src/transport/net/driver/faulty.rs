@@ -7,7 +7,6 @@ use super::{BATCH, Batch, Driver, Path, Properties};
 use crate::config::FaultRates;
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
-use crate::wire::datagram::HEADER;
 
 /// Decides what becomes of each datagram, and of the fabric.
 pub(crate) trait FaultInjector: Send {
@@ -125,8 +124,8 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         count + usize::from(is_due)
     }
 
-    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
-        self.injector.swallows() || self.inner.send(path, header, body)
+    fn send(&mut self, path: Path, block: &Block) -> bool {
+        self.injector.swallows() || self.inner.send(path, block)
     }
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {

@@ -25,7 +25,7 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-pub(crate) use batch::Batch;
+pub(crate) use batch::{Batch, Polling};
 #[cfg(test)]
 pub(crate) use faulty::FaultInjector;
 pub(crate) use faulty::{Chance, Faulty};
@@ -33,9 +33,10 @@ pub(crate) use faulty::{Chance, Faulty};
 use crate::config::{Selection, Steering};
 use crate::counters::Counters;
 use crate::memory::registration::Registrar;
-use crate::memory::{Block, Pool};
+use crate::memory::{Block, Pool, write_frame};
 use crate::names::FabricKind;
 use crate::wire::datagram::HEADER;
+use crate::wire::frame::Outgoing;
 
 /// The most completions, or records of one ring, that one pass of the progress loop takes.
 pub(crate) const BATCH: usize = 40;
@@ -118,10 +119,38 @@ pub(crate) trait Driver: Send {
     /// Sends the batch, if there is one.
     fn ring_doorbell(&mut self);
 
-    /// Stages one datagram and rings the doorbell. Nothing else is staged. False as for `stage`.
+    /// Sends a frame in a datagram of its own, and returns the block that keeps it. `None` as for
+    /// `stage`, or if [`Pool::can_give`] none. Being here, it takes one indirect call in all.
+    fn send_frame(
+        &mut self,
+        path: Path,
+        header: u128,
+        frame: &Outgoing<'_>,
+        holds_none: bool,
+    ) -> Option<Block> {
+        let pool = Some(self.pool()).filter(|pool| pool.can_give(1, holds_none))?;
+        let (block, front, body) = pool.take_with_header(frame.len())?;
+        *front = header.to_ne_bytes();
+        write_frame(body, frame);
+        if self.send(path, &block) {
+            return Some(block);
+        }
+        self.pool().release(block);
+        None
+    }
+
+    /// Sends a block from [`Pool::take_with_header`]. Nothing else is staged. False as for `stage`.
     #[inline]
-    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
-        let is_staged = self.stage(path, header, Some(body));
+    fn send(&mut self, path: Path, block: &Block) -> bool {
+        self.stage_and_ring(path, block)
+    }
+
+    /// [`Driver::send`] by way of the batch.
+    #[inline(never)]
+    fn stage_and_ring(&mut self, path: Path, block: &Block) -> bool {
+        let mut header = [0; HEADER];
+        header.copy_from_slice(&self.pool().with_header(block)[..HEADER]);
+        let is_staged = self.stage(path, &header, Some(block));
         self.ring_doorbell();
         is_staged
     }

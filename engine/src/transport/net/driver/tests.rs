@@ -46,10 +46,11 @@ fn lone_sends_of_every_length_arrive_and_free_their_blocks(kind: FabricKind) {
     let (path, mut batch) = (driver.open_path(&driver.address()).unwrap(), Batch::new());
     let lens = 0..=driver.properties().max_datagram - HEADER;
     for len in lens.clone() {
-        let (datagram, block) = (pattern(len as u64, HEADER + len), driver.pool().take().unwrap());
-        let (header, body) = datagram.split_first_chunk().unwrap();
-        driver.pool().extend(&block, len).copy_from_slice(body);
-        until(|| driver.send(path, header, &block));
+        let datagram = pattern(len as u64, HEADER + len);
+        let (block, header, body) = driver.pool().take_with_header(len).unwrap();
+        header.copy_from_slice(&datagram[..HEADER]);
+        body.copy_from_slice(&datagram[HEADER..]);
+        until(|| driver.send(path, &block));
         driver.pool().release(block);
         batch.clear();
         until(|| driver.poll(&mut batch) > 0 && !batch.is_empty());

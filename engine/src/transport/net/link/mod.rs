@@ -7,6 +7,7 @@ mod congestion;
 mod mtu;
 mod queue;
 mod receiver;
+mod ring;
 mod rtt;
 mod sender;
 mod workspace;
@@ -89,31 +90,33 @@ impl Link {
         now: impl FnOnce() -> Time,
     ) -> Option<Block> {
         let next = self.sender.next_at_once().filter(|_| !self.receiver.has_gaps())?;
-        let pool = driver.pool();
-        let block = self.sender.queue.take_block(pool, frame.len())?;
-        write_frame(pool.extend(&block, frame.len()), frame);
+        let queue = Some(&self.sender.queue).filter(|queue| queue.fits(frame.len()))?;
         let mut header = self.receiver.header(now);
         header.flags |= DATA | next.flags;
         (header.seq, header.address) =
             (next.seq.0.into(), self.peer_id.address(next.number, frame.len()));
-        if driver.send(path, zerocopy::transmute_ref!(&header), &block) {
-            return Some(block);
-        }
-        driver.pool().release(block);
-        None
+        driver.send_frame(path, zerocopy::transmute!(header), frame, queue.datagrams.is_empty())
     }
 
+    /// `now` is the last time that was read, and `clock` is asked only if that will not do. Returns
+    /// the deadline of a timer that this has started.
     #[inline(always)]
     pub fn on_sent_at_once(
         &mut self,
-        block: Block,
-        head: Head,
-        now: Time,
+        (block, head): (Block, Head),
+        (now, clock): (Time, impl FnOnce() -> Time),
         retry_limit: RetryLimit,
-    ) {
-        self.sender.on_sent_at_once(block, head.is_eager(), now);
-        self.sender.start_probe_timer(now, retry_limit);
+    ) -> Option<Time> {
+        let fresh = self.sender.wants_time(self.receiver.owes_ack()).then(clock);
+        self.sender.on_sent_at_once(block, head.is_eager(), fresh.unwrap_or(now), fresh.is_some());
         self.receiver.on_ack_sent();
+        fresh.and_then(|now| self.sender.start_probe_timer(|| now, retry_limit))
+    }
+
+    /// Whether an acknowledgement that has been put off should be processed, lest the window fill.
+    #[inline(always)]
+    pub fn wants_ack(&self) -> bool {
+        self.sender.wants_ack()
     }
 
     /// `None` if the datagram is forged, stale or not whole.
@@ -127,12 +130,12 @@ impl Link {
     pub fn on_ack(
         &mut self,
         header: &Header,
-        at: PollTime,
+        (at, clock): (PollTime, impl FnOnce() -> Time),
         pool: &mut Pool,
         retry_limit: RetryLimit,
     ) {
         self.sender.on_ack(header, None, at, pool);
-        self.sender.start_probe_timer(at.now, retry_limit);
+        self.sender.start_probe_timer(clock, retry_limit);
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.

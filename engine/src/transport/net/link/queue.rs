@@ -1,7 +1,6 @@
 //! A link's datagrams from when they are packed until they are acknowledged.
 
-use std::collections::VecDeque;
-
+use super::ring::Ring;
 use crate::memory::{Block, Pool, ZeroCopyPart};
 use crate::time::Time;
 use crate::wire::datagram::{CONTINUES, WINDOW};
@@ -10,8 +9,9 @@ use crate::wire::frame::{HEAD, Head};
 /// Places in the window that large messages leave to small ones.
 const RESERVED: usize = 48;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum DatagramStage {
+    #[default]
     Unsent,
     InFlight,
     /// Waits to be sent again.
@@ -26,18 +26,21 @@ pub(super) struct Transmission {
     pub at: Time,
 }
 
+#[derive(Default)]
 pub(super) struct Datagram {
     pub body: Option<Block>,
     /// The body, while it has given its block back.
     pub spilled: Option<Box<[u8]>>,
     pub flags: u8,
     pub stage: DatagramStage,
+    /// The clock was read for its transmissions. If not, they left somewhat after their times.
+    pub is_timed: bool,
     pub first: Transmission,
     pub last: Transmission,
 }
 
 pub(super) struct Queue {
-    pub datagrams: VecDeque<Datagram>,
+    pub datagrams: Ring<Datagram>,
     /// The longest body that the path is known to carry. It only grows.
     pub max_body: usize,
     /// Whether the last datagram can take more frames.
@@ -51,7 +54,7 @@ pub(super) struct Queue {
 impl Queue {
     pub fn new(max_body: usize) -> Queue {
         Queue {
-            datagrams: VecDeque::new(),
+            datagrams: Ring::default(),
             max_body,
             open: false,
             messages_end: 0,
@@ -65,7 +68,7 @@ impl Queue {
         let (len, count) = (HEAD + head.body_len(), self.datagrams.len());
         let last = self
             .datagrams
-            .back()
+            .get(count.wrapping_sub(1))
             .filter(|last| self.open && last.stage == DatagramStage::Unsent)?;
         let block = last.body.as_ref().filter(|block| pool.len(block) + len <= self.max_body)?;
         if head.is_eager() {
@@ -108,24 +111,18 @@ impl Queue {
         true
     }
 
-    /// A block for a datagram of `len` bytes that leaves at once, if there is room for that.
+    /// Whether the window and the path take one more datagram, with a body of `len` bytes.
     #[inline(always)]
-    pub fn take_block(&self, pool: &mut Pool, len: usize) -> Option<Block> {
-        (len <= self.max_body && self.has_room(pool, 1, WINDOW)).then(|| pool.take())?
+    pub fn fits(&self, len: usize) -> bool {
+        len <= self.max_body && self.datagrams.len() < WINDOW
     }
 
     /// Keeps a datagram that has left. `is_message` says that it holds an eager message.
     #[inline(always)]
-    pub fn push_sent(&mut self, body: Block, is_message: bool, sent: Transmission) {
-        let (body, stage) = (Some(body), DatagramStage::InFlight);
-        self.datagrams.push_back(Datagram {
-            body,
-            spilled: None,
-            flags: 0,
-            stage,
-            first: sent,
-            last: sent,
-        });
+    pub fn push_sent(&mut self, body: Block, is_message: bool, sent: Transmission, is_timed: bool) {
+        let new = self.datagrams.push();
+        (new.body, new.flags, new.stage) = (Some(body), 0, DatagramStage::InFlight);
+        (new.first, new.last, new.is_timed) = (sent, sent, is_timed);
         if is_message {
             self.messages_end = self.datagrams.len();
         }
@@ -149,12 +146,10 @@ impl Queue {
         self.open = HEAD + head.body_len() <= self.max_body;
     }
 
-    /// The last quarter of the pool goes only to links with nothing queued, so that peers which
-    /// have stopped answering do not starve the others.
     #[inline(always)]
     fn has_room(&self, pool: &Pool, datagrams: usize, most: usize) -> bool {
-        let kept = if self.datagrams.is_empty() { 0 } else { pool.capacity() / 4 };
-        self.datagrams.len() + datagrams <= most && pool.available() >= datagrams + kept
+        self.datagrams.len() + datagrams <= most
+            && pool.can_give(datagrams, self.datagrams.is_empty())
     }
 
     /// The payload that a frame of a large message may carry now. Such frames are packed only
@@ -170,22 +165,16 @@ impl Queue {
     }
 
     fn append(&mut self, body: Option<Block>, flags: u8) {
-        let never = Transmission::default();
-        let datagram = Datagram {
-            body,
-            spilled: None,
-            flags,
-            stage: DatagramStage::Unsent,
-            first: never,
-            last: never,
-        };
-        self.datagrams.push_back(datagram);
+        *self.datagrams.push() = Datagram { body, flags, is_timed: true, ..Datagram::default() };
     }
 
     #[inline(always)]
     pub fn pop(&mut self, pool: &mut Pool) {
-        if let Some(Datagram { body: Some(block), .. }) = self.datagrams.pop_front() {
-            pool.release(block);
+        if let Some(datagram) = self.datagrams.pop() {
+            match datagram.body.take() {
+                Some(block) => pool.release(block),
+                None => datagram.spilled = None,
+            }
         }
         self.messages_end = self.messages_end.saturating_sub(1);
     }
@@ -194,7 +183,7 @@ impl Queue {
     #[cold]
     pub fn spill(&mut self, pool: &mut Pool) {
         self.is_spilled = true;
-        for datagram in &mut self.datagrams {
+        for datagram in self.datagrams.iter_mut() {
             if let Some(block) = datagram.body.take() {
                 datagram.spilled =
                     Some([pool.bytes(&block), pool.zero_copy_bytes(&block)].concat().into());

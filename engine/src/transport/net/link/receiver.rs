@@ -157,6 +157,11 @@ impl Receiver {
         !self.early.is_empty()
     }
 
+    #[inline(always)]
+    pub fn owes_ack(&self) -> bool {
+        self.unacked > 0
+    }
+
     /// When an acknowledgement must leave, with data or without.
     pub fn ack_at(&self) -> Time {
         self.ack_at

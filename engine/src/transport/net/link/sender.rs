@@ -17,6 +17,8 @@ use crate::wire::datagram::{
 
 /// RFC 9002's `kPacketThreshold`.
 const REORDERING: u64 = 3;
+/// So many datagrams in flight are a stream, and no longer requests and their answers.
+const STREAM: usize = 8;
 
 /// A datagram that is ready for its header.
 pub(super) struct Outgoing<'a> {
@@ -90,11 +92,18 @@ impl Sender {
         self.newest_number
     }
 
+    /// Returns its deadline, unless it was running or there is nothing to wait for.
     #[inline(always)]
-    pub fn start_probe_timer(&mut self, now: Time, retry_limit: RetryLimit) {
-        if self.probe_at == Time::NEVER && !self.queue.datagrams.is_empty() {
-            self.probe_at = now + self.probe_interval(retry_limit);
+    pub fn start_probe_timer(
+        &mut self,
+        now: impl FnOnce() -> Time,
+        retry_limit: RetryLimit,
+    ) -> Option<Time> {
+        if self.probe_at != Time::NEVER || self.queue.datagrams.is_empty() {
+            return None;
         }
+        self.probe_at = now() + self.probe_interval(retry_limit);
+        Some(self.probe_at)
     }
 
     /// Whether a datagram waits to leave, for the first time or again.
@@ -117,11 +126,25 @@ impl Sender {
         })
     }
 
+    /// Whether the next datagram is worth reading the clock for: it starts the timer, or samples the
+    /// round trip, or its core neither streams nor receives and would not see the timer run out.
+    #[inline(always)]
+    pub fn wants_time(&self, has_received: bool) -> bool {
+        self.probe_at == Time::NEVER
+            || self.front.plus(self.sent).is_sampled()
+            || (!has_received && self.flying < STREAM)
+    }
+
+    #[inline(always)]
+    pub fn wants_ack(&self) -> bool {
+        self.flying >= STREAM || 2 * self.flying >= self.congestion.window()
+    }
+
     /// Keeps the datagram of [`Sender::next_at_once`], which has left.
     #[inline(always)]
-    pub fn on_sent_at_once(&mut self, body: Block, is_message: bool, now: Time) {
+    pub fn on_sent_at_once(&mut self, body: Block, is_message: bool, now: Time, is_timed: bool) {
         let number = self.take_number();
-        self.queue.push_sent(body, is_message, Transmission { number, at: now });
+        self.queue.push_sent(body, is_message, Transmission { number, at: now }, is_timed);
         (self.sent, self.flying) = (self.sent + 1, self.flying + 1);
     }
 
@@ -136,7 +159,7 @@ impl Sender {
         if self.queue.datagrams.is_empty() {
             return true;
         }
-        self.start_probe_timer(now, retry_limit);
+        self.start_probe_timer(|| now, retry_limit);
         // A probe ignores the window, which stays full for as long as nothing is acknowledged.
         if self.probe_due && !self.send(0, now, counters, emit) {
             return false;
@@ -232,7 +255,7 @@ impl Sender {
         if self
             .queue
             .datagrams
-            .front()
+            .get(0)
             .is_some_and(|oldest| oldest.first.number < self.arrived_number)
         {
             self.find_losses(at.now);
@@ -268,6 +291,7 @@ impl Sender {
         self.congestion.on_acked(datagram.last.number, flying);
         let timed = if datagram.first.number == echo { datagram.first } else { datagram.last };
         if timed.number == echo
+            && datagram.is_timed
             && let Some(waited) = header.ack_delay.get()
         {
             self.rtt.sample(at.arrival.since(timed.at), waited);
@@ -349,14 +373,14 @@ mod tests {
     #[test]
     fn no_timer_outlives_a_datagram_that_was_acknowledged_selectively_first() {
         let (mut sender, mut pool) = (Sender::new(100, Seq(0)), Pool::new(2, 100, None).unwrap());
-        let (now, patience) = (Time(0), Patience { timeout: 1000 * MILLISECOND });
-        (0..2).for_each(|_| sender.on_sent_at_once(pool.take().unwrap(), true, now));
+        let (now, retry_limit) = (Time(0), RetryLimit { timeout: 1000 * MILLISECOND });
+        (0..2).for_each(|_| sender.on_sent_at_once(pool.take().unwrap(), true, now, true));
         let mut second = Bitmap::default();
         second[0] = 0b10;
         for (ack, bitmap) in [(0, Some(&second)), (1, None), (2, None)] {
             let header = Header { ack: ack.into(), flags: GAPS, ..Header::new_zeroed() };
-            assert!(sender.on_ack(&header, bitmap, Moment { now, arrival: now }, &mut pool));
-            sender.start_probe_timer(now, patience);
+            assert!(sender.on_ack(&header, bitmap, PollTime { now, arrival: now }, &mut pool));
+            sender.start_probe_timer(|| now, retry_limit);
             assert_eq!(sender.deadline() == Time::NEVER, ack == 2);
         }
     }

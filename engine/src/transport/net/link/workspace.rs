@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use super::Link;
 use super::queue::Datagram;
 use super::receiver::Early;
+use super::ring::Ring;
 use crate::wire::datagram::WINDOW;
 use crate::wire::frame::MAX_FRAME;
 
@@ -14,7 +15,7 @@ use crate::wire::frame::MAX_FRAME;
 pub(crate) const MAX_RECORD: usize = MAX_FRAME + 1024;
 
 pub(crate) struct Workspace {
-    datagrams: VecDeque<Datagram>,
+    datagrams: Ring<Datagram>,
     early: VecDeque<Option<Early>>,
     partial: Vec<u8>,
 }
@@ -23,7 +24,7 @@ impl Workspace {
     pub fn new() -> Workspace {
         Workspace {
             // A close message may follow a full window.
-            datagrams: VecDeque::with_capacity(WINDOW + 1),
+            datagrams: Ring::with_capacity(WINDOW + 1),
             early: VecDeque::with_capacity(WINDOW),
             partial: Vec::with_capacity(MAX_RECORD),
         }
@@ -32,7 +33,7 @@ impl Workspace {
     #[cold]
     fn small() -> Workspace {
         Workspace {
-            datagrams: VecDeque::with_capacity(1),
+            datagrams: Ring::with_capacity(1),
             early: VecDeque::new(),
             partial: Vec::with_capacity(1),
         }
@@ -63,8 +64,7 @@ impl Link {
     pub fn rest(&mut self, spare: &mut Vec<Workspace>) {
         if self.receiver.partial.capacity() > 0 && self.is_at_rest() {
             let mut datagrams = std::mem::take(&mut self.sender.queue.datagrams);
-            // Its next user starts at the front again, which is in the cache.
-            datagrams.clear();
+            datagrams.rewind();
             let early = std::mem::take(&mut self.receiver.early);
             spare.push(Workspace {
                 datagrams,

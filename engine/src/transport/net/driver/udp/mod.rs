@@ -296,15 +296,13 @@ impl Driver for Udp {
         self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
     }
 
-    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
+    fn send(&mut self, path: Path, block: &Block) -> bool {
         let route = path.0 as usize;
         let Some(to) = self.routes[route].settled().filter(|_| self.xdp.is_none()) else {
-            let is_staged = self.stage(path, header, Some(body));
-            self.ring_doorbell();
-            return is_staged;
+            return self.stage_and_ring(path, block);
         };
-        let parts = [header, self.pool.bytes(body), self.pool.zero_copy_bytes(body)];
-        if let Err(error) = self.socket.send_one(&parts.map(IoSlice::new), to) {
+        if let Err(error) = self.socket.send_one(&[IoSlice::new(self.pool.with_header(block))], to)
+        {
             self.on_send_error(route, 1, error);
         }
         self.counters.bump(Counter::Doorbells);

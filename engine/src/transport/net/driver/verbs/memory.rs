@@ -76,7 +76,7 @@ impl Pin for Registration {
 }
 
 fn locked_bytes(depth: usize, mtu: usize) -> usize {
-    QUEUES + SEND_SLOTS * MAX_HEADER + depth * (LEAD + 2 * mtu)
+    QUEUES + SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu + Pool::stride(mtu))
 }
 
 fn depth_within(limit: Option<usize>, mtu: usize) -> usize {

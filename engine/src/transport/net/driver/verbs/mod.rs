@@ -23,7 +23,6 @@ use crate::memory::registration::Registrar;
 use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::Capacity;
-use crate::wire::datagram::HEADER;
 use address::Gid;
 pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
@@ -107,6 +106,14 @@ impl Verbs {
         });
     }
 
+    #[cold]
+    fn poll_failed(&mut self) -> usize {
+        if self.queues.may_recover() {
+            self.recover();
+        }
+        usize::from(self.queues.failure.is_none())
+    }
+
     /// What is wrong at this end, if anything.
     fn trouble(&self) -> Option<String> {
         let Queues { domain, paths, failure, reset_failed_at, .. } = &self.queues;
@@ -120,15 +127,8 @@ impl Verbs {
         }
     }
 
-    #[inline(never)]
-    fn stage_and_ring(&mut self, path: Path, header: &[u8], body: &Block) -> bool {
-        let is_staged = self.stage(path, header, Some(body));
-        self.ring_doorbell();
-        is_staged
-    }
-
     /// Hands out a poll's datagrams, and frees its sends.
-    #[inline(always)]
+    #[inline(never)]
     fn complete(&mut self, count: usize, batch: &mut Batch) {
         let Verbs { queues, memory, sends, receives, .. } = self;
         for at in 0..count {
@@ -188,6 +188,7 @@ impl Driver for Verbs {
         self.queues.paths.describe(path) + &trouble.unwrap_or_default()
     }
 
+    #[inline(always)]
     fn pool(&mut self) -> &mut Pool {
         &mut self.memory.pool
     }
@@ -250,41 +251,36 @@ impl Driver for Verbs {
         }
     }
 
-    fn send(&mut self, path: Path, header: &[u8; HEADER], body: &Block) -> bool {
-        let Verbs { queues, memory: Memory { pool, .. }, sends, .. } = self;
-        let block = pool.bytes(body);
-        if queues.queue_pair.inlines(HEADER + block.len(), 2)
-            && pool.zero_copy(body).is_none()
-            && queues.failure.is_none()
-            && let Some(number) = sends.next()
-            && let Some(to) = queues.paths.known_target(path)
-            && queues.staged_sends() == 0
-        {
-            let pieces = [piece(header, 0), piece(block, 0)];
-            queues.stage_send(number, to, pieces, number.is_multiple_of(SIGNAL_EVERY));
-            // SAFETY: the one send is inline, and its pieces are borrowed until this returns.
-            unsafe { queues.post_sends() };
-            sends.start(None);
-            return true;
-        }
-        self.stage_and_ring(path, header, body)
+    #[inline(always)]
+    fn send(&mut self, path: Path, block: &Block) -> bool {
+        let Verbs { queues, memory: Memory { pool, pool_registration, .. }, sends, .. } = self;
+        let (Some(number), Some(to), None) =
+            (sends.next(), queues.paths.known_target(path), &queues.failure)
+        else {
+            return self.stage_and_ring(path, block);
+        };
+        let datagram = piece(pool.with_header(block), pool_registration.key);
+        let is_inline = queues.queue_pair.inlines(datagram.length as usize, 1);
+        // Only a completion frees a block that the device must read.
+        let is_signalled = !is_inline || number.is_multiple_of(SIGNAL_EVERY);
+        // SAFETY: the pool is registered and outlives the queues. Unless the send is inline,
+        // `sends` keeps its block from reuse until it completes.
+        unsafe { queues.post_one(number, to, datagram, [is_inline, is_signalled]) };
+        sends.start((!is_inline).then(|| pool.add_ref(block)));
+        true
     }
 
     fn poll(&mut self, batch: &mut Batch) -> usize {
         if self.queues.failure.is_some() {
-            if self.queues.may_recover() {
-                self.recover();
-            }
-            return usize::from(self.queues.failure.is_none());
+            return self.poll_failed();
         }
-        if self.receives.free() > self.memory.depth / BUSY_REFILL {
+        let count = self.queues.poll(batch.most);
+        let refill_from = self.memory.depth / if count == 0 { IDLE_REFILL } else { BUSY_REFILL };
+        if self.receives.free() > refill_from {
             refill(&mut self.queues, &mut self.receives, &self.memory);
         }
-        let count = self.queues.poll();
         if count > 0 {
             self.complete(count, batch);
-        } else if self.receives.free() > self.memory.depth / IDLE_REFILL {
-            refill(&mut self.queues, &mut self.receives, &self.memory);
         }
         count
     }

@@ -32,6 +32,15 @@ pub(super) fn piece(bytes: *const [u8], lkey: u32) -> ffi::ibv_sge {
     ffi::ibv_sge { addr: bytes.expose_provenance() as u64, length: bytes.len() as u32, lkey }
 }
 
+#[inline(always)]
+fn address(send: &mut ffi::ibv_send_wr, id: u64, to: Target, [is_inline, is_signalled]: [bool; 2]) {
+    send.wr_id = id;
+    send.send_flags = if is_inline { Flags::IBV_SEND_INLINE.0 } else { 0 }
+        | if is_signalled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
+    send.wr.ud.ah = to.handle;
+    (send.wr.ud.remote_qpn, send.wr.ud.remote_qkey) = (to.queue_pair, to.q_key);
+}
+
 /// Work requests that are posted with one call. They are linked once, to each other and to their
 /// pieces, and the chain is cut after the last one only while it is posted.
 struct Chain<R> {
@@ -151,6 +160,7 @@ pub(super) struct Queues {
     /// The longest datagram that the port and the settings allow.
     pub max_datagram: usize,
     sends: Chain<ffi::ibv_send_wr>,
+    lone_send: ffi::ibv_send_wr,
     receives: Chain<ffi::ibv_recv_wr>,
     pub completions: Box<[ffi::ibv_wc; BATCH]>,
     epoch: Epoch,
@@ -209,6 +219,7 @@ impl Queues {
                 opcode,
                 ..Default::default()
             }),
+            lone_send: ffi::ibv_send_wr { num_sge: 1, opcode, ..Default::default() },
             receives: Chain::new(|next, sg_list| ffi::ibv_recv_wr {
                 next,
                 sg_list,
@@ -246,12 +257,33 @@ impl Queues {
     ) -> bool {
         let (request, count, bytes) = self.sends.push(pieces);
         let is_inline = self.queue_pair.inlines(bytes, count);
-        (request.wr_id, request.num_sge) = (self.epoch.id(true, number), count as i32);
-        request.send_flags = if is_inline { Flags::IBV_SEND_INLINE.0 } else { 0 }
-            | if is_signalled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
-        request.wr.ud.ah = to.handle;
-        (request.wr.ud.remote_qpn, request.wr.ud.remote_qkey) = (to.queue_pair, to.q_key);
+        request.num_sge = count as i32;
+        address(request, self.epoch.id(true, number), to, [is_inline, is_signalled]);
         is_inline
+    }
+
+    /// Posts a send of one piece that is not empty, while no other is staged.
+    ///
+    /// # Safety
+    /// As for [`Queues::post_sends`].
+    #[inline(always)]
+    pub unsafe fn post_one(
+        &mut self,
+        number: u32,
+        to: Target,
+        mut piece: ffi::ibv_sge,
+        inline_and_signalled: [bool; 2],
+    ) {
+        debug_assert!(self.sends.len == 0);
+        self.lone_send.sg_list = &raw mut piece;
+        address(&mut self.lone_send, self.epoch.id(true, number), to, inline_and_signalled);
+        // SAFETY: the request is whole, and handles outlive the queue pair. The caller answers for
+        // the piece.
+        if let Err(error) = unsafe { self.queue_pair.post_sends(&raw mut self.lone_send) } {
+            self.fail("cannot post a send", error);
+        }
+        self.counters.bump(Counter::Doorbells);
+        self.counters.bump(Counter::DatagramsSent);
     }
 
     #[inline]
@@ -305,10 +337,10 @@ impl Queues {
         }
     }
 
-    /// Takes up to a batch into `completions`, and returns how many.
+    /// Takes up to `most` of a batch into `completions`, and returns how many.
     #[inline(always)]
-    pub fn poll(&mut self) -> usize {
-        self.queue_pair.poll(&mut self.completions[..]).unwrap_or_else(|error| {
+    pub fn poll(&mut self, most: usize) -> usize {
+        self.queue_pair.poll(&mut self.completions[..most.min(BATCH)]).unwrap_or_else(|error| {
             self.fail("cannot poll", error);
             0
         })

@@ -25,7 +25,7 @@ use crate::transport::net::driver::raw::{
     self, Buffers, DEPTH, Facts, Fault, MAX_INJECT, MAX_PARTS, Origin, Raw, RawAddress, Request,
     Requests, Slot,
 };
-use crate::transport::net::driver::{BATCH, OpenParameters};
+use crate::transport::net::driver::{BATCH, OpenParameters, Polling};
 
 /// How long a neighbour may take to be found.
 const RESOLVING: Duration = Duration::from_secs(5);
@@ -103,6 +103,7 @@ struct RawVerbs {
     memory: Memory,
     leases: Leases,
     destinations: Vec<Target>,
+    polling: Polling,
     node: Option<u32>,
 }
 
@@ -115,7 +116,8 @@ pub(crate) fn open(
     let (queues, memory) =
         Queues::open(port, parameters, |domain, mtu| Memory::new(domain, mtu, node))?;
     let leases = Leases::new(config, &queues).map_err(|error| error.to_string())?;
-    Ok(Box::new(RawVerbs { queues, memory, leases, destinations: Vec::new(), node }))
+    let (destinations, polling) = Default::default();
+    Ok(Box::new(RawVerbs { queues, memory, leases, destinations, polling, node }))
 }
 
 impl RawVerbs {
@@ -302,7 +304,9 @@ impl Raw for RawVerbs {
     }
 
     fn poll(&mut self, requests: &mut Requests) {
-        match self.queues.poll() {
+        let count = self.queues.poll(self.polling.most());
+        self.polling.note(count);
+        match count {
             0 => self.leases.release_recent(),
             count => (0..count).for_each(|at| self.complete(at, requests)),
         }
