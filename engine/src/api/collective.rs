@@ -79,7 +79,10 @@ impl<'a, T: Element> Collective<'a, T> {
     #[inline(always)]
     fn block(self, core: &mut Core, input: Option<&[u8]>, output: &mut [u8]) -> Result<()> {
         let call = (self.group.id_at(core)?, &self.order);
-        core.enter(|worker| collecting::run(worker, core.waiting(), call, input, output))
+        core.enter(
+            #[inline(always)]
+            |worker| collecting::run(worker, core.waiting(), call, input, output),
+        )
     }
 
     /// Starts it and returns at once. Any error, and the vectors, come back through the operation.

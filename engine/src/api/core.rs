@@ -313,12 +313,12 @@ impl Core {
     /// ```
     #[inline(always)]
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
-        let send = |worker: &mut Worker, id| nonblocking::send(worker, id, to, tag);
         nonblocking::start(
             &self.worker_cell,
             buffer,
             |buffer| buffer.into_memory(Private(())),
-            send,
+            #[inline(always)]
+            |worker, id| nonblocking::send(worker, id, to, tag),
         )
     }
 
@@ -331,12 +331,12 @@ impl Core {
         buffer: B,
     ) -> Request<B> {
         let (from, tags) = (from.into(), tags.into());
-        let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
         nonblocking::start(
             &self.worker_cell,
             buffer,
             |buffer| buffer.into_memory(Private(())),
-            receive,
+            #[inline(always)]
+            |worker, id| nonblocking::receive(worker, id, from, tags),
         )
     }
 

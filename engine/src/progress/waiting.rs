@@ -89,8 +89,10 @@ impl Wait {
             return Ok(value);
         }
         loop {
-            let is_spinning =
-                empty_passes > 0 && self.idling == Idling::Spin && worker.hook.is_none();
+            // The hook may have taken any time.
+            let is_spinning = empty_passes > 0
+                && self.idling == Idling::Spin
+                && !passes.is_multiple_of(HOOK_EVERY);
             let work = worker.pass(handlers.as_deref_mut(), is_spinning);
             if let Some(value) = ready(worker) {
                 return Ok(value);

@@ -144,11 +144,11 @@ impl Seq {
         Seq(self.0.wrapping_add(count as u16))
     }
 
-    /// Whether both ends time this datagram even when they spare the clock. The period is odd, so
-    /// that replies of two or four datagrams do not keep missing it.
+    /// Whether both ends time this datagram even when they spare the clock. That is one in 15, an odd
+    /// period, so that replies of two or four datagrams do not keep missing it.
     #[inline(always)]
     pub fn is_sampled(self) -> bool {
-        self.0.is_multiple_of(7)
+        self.0.is_multiple_of(15)
     }
 
     /// How far this lies after `base`, or `None` if it lies before.

@@ -212,7 +212,7 @@ mod tests {
             advice(&["active"], Limits { locked_bytes: Some(64 << 10), ..Limits::default() }, &[]);
         assert!(
             found[0].starts_with(
-                "`ulimit -l` is 64 KiB, but verbs needs at least 1576 KiB: raise memlock"
+                "`ulimit -l` is 64 KiB, but verbs needs at least 1584 KiB: raise memlock"
             ),
             "{found:?}"
         );

@@ -41,6 +41,8 @@ fn a_call_and_a_message_end_beside_an_endless_stream_of_broadcasts(over: Over) {
             if bytes[0] == 1 {
                 break;
             }
+            // Handlers run only here.
+            core.poll();
             let has_ended = call.as_ref().is_some_and(|call| call.has_ended(core));
             let bytes = vec![u8::from(has_ended && core.test(&message)); LARGE];
             stream.push_back(world.broadcast(Rank(0)).start_in_place(core, bytes));
@@ -69,6 +71,9 @@ fn a_group_that_a_handler_drops_is_released(over: Over) {
                 call.reply(b"")
             })?;
             meet(core)?;
+            while core.counters().get(Counter::CallsServed) == 0 {
+                core.poll();
+            }
             meet(core)?;
             if is_by_unregistering {
                 core.unregister(PROCEDURE);
@@ -105,7 +110,7 @@ fn long_queues_of_requests_are_cancelled_in_any_order(over: Over) {
         fastrand::Rng::with_seed(1).shuffle(&mut requests);
         let outcomes = requests.into_iter().map(|request| core.cancel(request).result);
         assert!(outcomes.filter(|result| *result == Err(Error::Cancelled)).count() > 300_000);
-        meet(core)
+        core.barrier()
     });
 }
 

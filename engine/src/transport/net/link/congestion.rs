@@ -29,10 +29,14 @@ impl Congestion {
         self.window
     }
 
-    /// `flying` is what was in flight when the acknowledgement came: a window that is not being
-    /// used has not been shown to be safe, and does not grow.
+    /// `flying` is what was in flight when an acknowledgement came: a window that is not being used
+    /// has not been shown to be safe, and does not grow.
+    pub fn may_grow(&self, flying: usize) -> bool {
+        2 * flying >= self.window && self.window < WINDOW
+    }
+
     pub fn on_acked(&mut self, number: u64, flying: usize) {
-        if number <= self.recovery_end || 2 * flying < self.window {
+        if number <= self.recovery_end || !self.may_grow(flying) {
             return;
         }
         self.acked_since_growth += 1;

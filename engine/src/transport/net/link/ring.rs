@@ -29,7 +29,7 @@ impl<T: Default> Ring<T> {
 
     #[inline(always)]
     fn place(&self, index: usize) -> usize {
-        (self.front + index) & self.slots.len().wrapping_sub(1)
+        self.front.wrapping_add(index) & self.slots.len().wrapping_sub(1)
     }
 
     #[inline(always)]

@@ -230,7 +230,12 @@ impl Sender {
         let echo = self.newest_number.saturating_sub(age.into());
         let (flying, probes) = (self.flying, self.probes);
         let probe_is_ahead = probes > 0 && acked > 0 && self.queue.datagrams[0].last.number > echo;
-        for _ in 0..acked {
+        // As a rule, all but the last have nothing to teach.
+        let is_plain = flying == self.sent && probes == 0 && !self.congestion.may_grow(flying);
+        let plain = if is_plain { acked.saturating_sub(1) } else { 0 };
+        self.flying -= plain;
+        (0..plain).for_each(|_| self.queue.pop(pool));
+        for _ in plain..acked {
             self.on_arrived(0, (header, echo), at, flying);
             self.queue.pop(pool);
         }
