@@ -62,10 +62,10 @@ part_verbs() {
   for prefix in "${prefixes[@]}"; do [[ ! -x $prefix/bin/ucx_perftest ]] || perftest=$prefix/bin/ucx_perftest; done
   [[ $perftest ]] || give_up "no prefix has ucx_perftest"
   in_guests "Soft-RoCE latency, 8 B, one guest" ns '<= 1' 1 0 latency
-  in_guests "Soft-RoCE rate, 8 B, one guest" messages/s '>= 3' 1 0 rate
+  in_guests "Soft-RoCE rate, 8 B, batch, one guest" messages/s '>= 3' 1 0 rate
   in_guests "Soft-RoCE latency, 8 B, two guests" ns '<= 1' 2 0 latency
   in_guests "Soft-RoCE latency, 8 B, two guests, 1% loss" ns '<= 0.7' 2 1 latency
-  in_guests "Soft-RoCE rate, 8 B, two guests" messages/s '>= 3' 2 0 rate
+  in_guests "Soft-RoCE rate, 8 B, batch, two guests" messages/s '>= 3' 2 0 rate
 
   local runs=1 placement='' within=(scripts/softroce --)
   enter "ping-pong" instructions verbs 1

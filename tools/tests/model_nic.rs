@@ -29,6 +29,17 @@ fn messages_collectives_and_calls_are_validated() {
 
 #[test]
 #[ignore = "needs the model NIC"]
+fn plain_sends_each_ring_the_doorbell_and_those_of_a_batch_share_one() {
+    for (flag, expected) in [("", 0.5..1.5), ("--batch", 8.0..65.0)] {
+        let bench = format!("$S bench rate --fabric verbs --iters 500 --validate {flag}");
+        let report = report(&on_model(&bench));
+        let ratio = counter(&report, "messages_sent") / counter(&report, "doorbells");
+        assert!(expected.contains(&ratio), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
 fn the_raw_endpoint_is_validated() {
     let report = report(&on_model("$S bench datagram --size 0:4k --iters 10 --validate"));
     assert!(report["fabric"] == "verbs" && report["validated"] == true, "{report}");

@@ -19,8 +19,8 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
-    fn the_rate_test_rings_at_most_one_doorbell_in_8_messages() {
-        let report = report("$S bench rate --fabric verbs --iters 500 --validate");
+    fn a_batch_scope_rings_at_most_one_doorbell_in_8_messages() {
+        let report = report("$S bench rate --fabric verbs --iters 500 --batch --validate");
         let ratio = counter(&report, "messages_sent") / counter(&report, "doorbells");
         println!("messages a doorbell: {ratio:.1}");
         assert!(report["fabric"] == "verbs" && (8.0..=65.0).contains(&ratio), "{report}");

@@ -38,7 +38,9 @@ fn sources(folder: &Path, all: &mut String) {
 fn each_message_that_troubleshooting_quotes_is_in_the_source() {
     let words = |text: &str| -> String { text.chars().filter(|c| c.is_alphanumeric()).collect() };
     let (page, mut all) = (read("troubleshooting.md"), String::new());
-    for folder in ["engine/src", "engine/capi/src", "engine/capi/mpi", "tools/src", "scripts"] {
+    for folder in
+        ["engine/src", "engine/capi/src", "engine/capi/mpi", "bench/src", "tools/src", "scripts"]
+    {
         sources(&Path::new(ROOT).join(folder), &mut all);
     }
     let (all, own) = (words(&all), page.split("## From other programs").next().unwrap());

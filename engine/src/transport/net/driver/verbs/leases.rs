@@ -40,7 +40,7 @@ fn index((slot, is_receive): Holder) -> usize {
 }
 
 impl Leases {
-    pub fn new(config: &Config, queues: &Queues) -> crate::Result<Leases> {
+    pub fn new(config: &Config, queues: &Queues) -> crate::error::Result<Leases> {
         Ok(Leases {
             cache: cache_for(config, Box::new(queues.domain.clone()), &queues.counters)?,
             held: (0..2 * DEPTH).map(|_| ArrayVec::new()).collect(),
