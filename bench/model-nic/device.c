@@ -101,6 +101,9 @@ struct ibv_device **ibv_get_device_list(int *count) {
   return list;
 }
 
+// Nothing is pinned, so a fork needs no care.
+enum ibv_fork_status ibv_is_fork_initialized(void) { return IBV_FORK_UNNEEDED; }
+
 void ibv_free_device_list(struct ibv_device **list) { free(list); }
 
 int ibv_get_device_index(struct ibv_device *device) { return ((struct card *)device)->index; }

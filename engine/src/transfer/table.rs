@@ -48,7 +48,9 @@ impl<T> Table<T> {
     }
 
     pub fn ids_where(&self, test: impl Fn(Peer) -> bool) -> Vec<TransferId> {
-        self.slots.iter().filter(|(_, slot)| test(slot.1)).map(|(_, slot)| slot.0).collect()
+        // The table keeps its greatest length, and its free slots come last as a rule.
+        let used = self.slots.iter().take(self.slots.len());
+        used.filter(|(_, slot)| test(slot.1)).map(|(_, slot)| slot.0).collect()
     }
 }
 

@@ -39,7 +39,7 @@ impl Transport {
         mut deliver: impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
         let (peers, deliver, mut work) = (&mut self.peers, &mut deliver, 0);
-        peers.on_poll();
+        let is_blocked = peers.take_needs_poll();
         if peers.shm.as_ref().is_some_and(|shm| has_events || shm.has_pending_events()) {
             peers.handle_shm_events(deliver);
         }
@@ -57,7 +57,7 @@ impl Transport {
             }
         }
         for net in 0..peers.nets.len() {
-            work += peers.poll_net(net, now, has_events, deliver);
+            work += peers.poll_net(net, now, [has_events, is_blocked], deliver);
         }
         work
     }
@@ -150,13 +150,13 @@ impl Peers {
         &mut self,
         at: usize,
         now: Time,
-        has_events: bool,
+        [has_events, is_blocked]: [bool; 2],
         deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
         if has_events {
             self.nets[at].handle_events();
         }
-        let work = self.nets[at].poll(now);
+        let work = self.nets[at].poll(now, is_blocked);
         if work > 0 {
             while let Some(record) = self.nets[at].next_record(&mut self.table, &self.clock) {
                 // SAFETY: `deliver` cannot poll the network or ask it for another record.
@@ -184,8 +184,9 @@ impl Peers {
     ) -> Option<T> {
         // SAFETY: `take` cannot poll the network or ask it for another record.
         let taken = take(self, record.peer, unsafe { record.bytes.as_ref() });
-        if taken.is_none() {
-            self.nets[net].put_back(record);
+        match taken {
+            Some(_) => self.nets[net].end_wait(&self.table, &self.clock),
+            None => self.nets[net].put_back(record),
         }
         taken
     }

@@ -109,8 +109,7 @@ impl Peers {
             return is_packed;
         }
         if at_once || net.unsent(peer) >= BATCH {
-            net.transmit(clock.now(), table);
-            packing.needs_poll |= net.has_unsent(peer) || net.is_overdue();
+            packing.needs_poll |= net.transmit(clock.now(), table) || net.is_overdue();
         }
         packing.is_pending |= !at_once;
         is_packed
@@ -155,7 +154,7 @@ impl Peers {
         self.flush_at(None);
     }
 
-    /// `now` spares a network the reading of the clock.
+    /// The loop gives `now`, which spares a network the reading of the clock.
     #[inline(always)]
     pub fn flush_at(&mut self, now: Option<Time>) {
         self.packing.is_pending = false;
@@ -163,7 +162,8 @@ impl Peers {
             shm.send_rings.flush();
         }
         for net in self.nets.iter_mut().filter(|net| net.has_due()) {
-            net.transmit(now.unwrap_or_else(|| self.clock.now()), &self.table);
+            let is_held = net.transmit(now.unwrap_or_else(|| self.clock.now()), &self.table);
+            self.packing.needs_poll |= now.is_none() && (is_held || net.is_overdue());
         }
     }
 
@@ -180,8 +180,8 @@ impl Peers {
     }
 
     #[inline(always)]
-    pub(super) fn on_poll(&mut self) {
-        self.packing.needs_poll = false;
+    pub(super) fn take_needs_poll(&mut self) -> bool {
+        std::mem::take(&mut self.packing.needs_poll)
     }
 
     /// Notes that frames were packed outside of the loop, for the next flush.

@@ -121,7 +121,7 @@ static void sleep_on(spinwire_core *one, spinwire_core *other) {
 TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
   spinwire_core *service = open_with("idle", "sleep"), *client = open_with("idle", "sleep");
   spinwire_listener *listener;
-  spinwire_peer peer, client_id = 0;
+  spinwire_peer peer, guest = 0;
   spinwire_incoming held = 0;
   spinwire_outgoing call;
   struct ending ends[5] = {0};
@@ -129,7 +129,7 @@ TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
   OK(spinwire_register(service, MOOD, obey, &held));
   OK(spinwire_register(service, ECHO, call_back, &held));
   OK(spinwire_register(client, ECHO, echo, NULL));
-  OK(spinwire_watch_peers(service, on_event, &client_id));
+  OK(spinwire_watch_peers(service, on_event, &guest));
   OK(spinwire_serve(service, listener));
   const char *address = spinwire_listener_address(listener);
   FAILS(ERR_UNREACHABLE, "another key", spinwire_connect(client, address, "wrong", &peer));
@@ -138,7 +138,7 @@ TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
 
   OK(spinwire_start_call(client, peer, ECHO, "there", 5, note, &ends[0], &call));
   UNTIL(ends[0].times);
-  ASSERT(!strcmp(ends[0].reply, "there") && last_event == SPINWIRE_PEER_JOINED && client_id);
+  ASSERT(!strcmp(ends[0].reply, "there") && last_event == SPINWIRE_PEER_JOINED && guest);
   FAILS(ERR_STALE, "has ended", spinwire_cancel_call(client, call));
 
   held = 0;
@@ -159,7 +159,7 @@ TEST(a_service_defers_calls_back_drains_and_hears_of_its_clients) {
   UNTIL(ends[2].times && spinwire_drain(service) == SPINWIRE_OK);
   ASSERT(!strcmp(ends[2].reply, "done"));
 
-  OK(spinwire_disconnect(service, client_id));
+  OK(spinwire_disconnect(service, guest));
   UNTIL(last_event == SPINWIRE_PEER_LEFT);
   OK(spinwire_start_call(client, peer, MOOD, "defer", 5, note, &ends[4], NULL));
   // A callback's error, or an empty poll, does not replace that of the last call that failed.

@@ -81,7 +81,7 @@ impl Listener {
         let acceptor_thread =
             AcceptorThread { socket, secret, shared: shared.clone(), pending: VecDeque::new() };
         let cpus = crate::sys::cpu::allowed().during("find the CPUs")?;
-        let thread = crate::sys::thread::spawn_quiet("spinwire-door", cpus.into(), move || {
+        let thread = crate::sys::thread::spawn_quiet("spinwire-accept", cpus.into(), move || {
             acceptor_thread.run()
         });
         let thread = Some(thread.during("start a thread for callers")?);

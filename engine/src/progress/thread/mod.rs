@@ -153,7 +153,7 @@ impl ProgressThread {
     ) -> io::Result<ProgressThread> {
         let watch = Arc::new(watch);
         let shared = watch.clone();
-        let thread = crate::sys::thread::spawn_quiet("spinwire-keeper", cpus, move || {
+        let thread = crate::sys::thread::spawn_quiet("spinwire-async", cpus, move || {
             let (mut passes, mut last_polled, mut pause) = (0, Instant::now(), TICK);
             let mut ready = Vec::with_capacity(4);
             while shared.sleep(pause, &mut ready, &signals) {

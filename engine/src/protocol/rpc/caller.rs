@@ -364,7 +364,11 @@ impl Caller {
 
     /// The calls that have not ended, with their peers.
     pub fn open(&self) -> impl Iterator<Item = (u64, Peer)> {
-        let open = self.calls.iter().filter(|(_, call)| call.stage != CallerStage::Ended);
+        let open = self
+            .calls
+            .iter()
+            .take(self.calls.len())
+            .filter(|(_, call)| call.stage != CallerStage::Ended);
         open.map(|(_, call)| (call.id, call.options.peer.peer()))
     }
 

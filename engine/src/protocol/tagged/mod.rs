@@ -174,6 +174,11 @@ impl Messages {
             self.peers.entry(departure.peer).is_gone =
                 channel.peers.table.member(departure.peer).is_some()
         });
+        // Clients come and go, and no message is theirs.
+        if !departures.iter().any(|departure| self.is_gone(departure.peer)) {
+            self.end_transfers(channel);
+            return;
+        }
         let mut losses = departures
             .iter()
             .filter(|departure| departure.is_loss)

@@ -1,6 +1,7 @@
 //! What the protocols share: a peer's link, the queues of operations, and the release of handles.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::*;
 use crate::rpc::{Bytes, Call, Procedure};
@@ -17,6 +18,7 @@ over! { [shm, udp]:
     long_queues_of_requests_are_cancelled_in_any_order,
 }
 over! { [storm, verbs]: a_started_send_is_posted_at_once_and_a_batch_scopes_are_packed }
+over! { [udp]: a_batch_scope_finds_the_acknowledgements_that_open_its_window }
 
 const PROCEDURE: Procedure = Procedure::new(1, 1, 0);
 
@@ -149,6 +151,33 @@ fn a_started_send_is_posted_at_once_and_a_batch_scopes_are_packed(over: Over) {
         let before = sent(core);
         core.batch(|core| (0..12).for_each(|_| send(core)));
         assert!((1..12).contains(&(sent(core) - before)));
+        Ok(())
+    });
+}
+
+fn a_batch_scope_finds_the_acknowledgements_that_open_its_window(over: Over) {
+    let received = Arc::new(AtomicU64::new(0));
+    over.job(2, move |core| {
+        meet(core)?;
+        core.flush()?;
+        let first_sends = |core: &Core| {
+            let count = |counter| core.counters().get(counter);
+            count(Counter::DatagramsSent) - count(Counter::Retransmits) - count(Counter::AcksSent)
+        };
+        // It does not poll, and sends more than a first window.
+        for count in 1..=40 {
+            if is_first(core) {
+                let before = first_sends(core);
+                core.batch(|core| core.send(Rank(1), Tag(0), &pattern(1, 900)))?;
+                assert!(first_sends(core) > before, "message {count} is held back");
+                while received.load(SeqCst) < count {
+                    std::thread::yield_now();
+                }
+            } else {
+                expect(core, Rank(0), 0, 1, 900)?;
+                received.store(count, SeqCst);
+            }
+        }
         Ok(())
     });
 }

@@ -184,8 +184,7 @@ impl Net {
     /// [`Net::push`] for a frame that joins others in a datagram. False if there is no such one.
     #[inline(always)]
     pub(super) fn append(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
-        // A datagram that has not left is due, or waits for an acknowledgement.
-        let link = self.connections.get(peer).and_then(Connection::open_link);
+        let link = self.connections.touch(peer).and_then(Connection::open_link);
         link.is_some_and(
             #[inline(always)]
             |link| link.append(self.driver.pool(), frame),
@@ -204,11 +203,6 @@ impl Net {
         self.connections.get(peer).and_then(Connection::link).map_or(0, |link| link.unsent())
     }
 
-    /// Whether a datagram waits, for the doorbell or for room in its window.
-    pub(super) fn has_unsent(&mut self, peer: Peer) -> bool {
-        self.connections.get(peer).and_then(Connection::link).is_none_or(|link| link.unsent() > 0)
-    }
-
     #[inline(always)]
     pub(super) fn has_due(&self) -> bool {
         !self.connections.due.is_empty()
@@ -220,8 +214,9 @@ impl Net {
         self.now >= self.next_timer
     }
 
-    /// Sends all that is due, with one doorbell.
-    pub(super) fn transmit(&mut self, now: Time, table: &PeerTable) {
+    /// Sends all that is due, with one doorbell. True if something of that must wait for an answer.
+    pub(super) fn transmit(&mut self, now: Time, table: &PeerTable) -> bool {
+        let mut is_held = false;
         self.now = self.now.max(now);
         self.settle_as_of_now();
         let (Connections { all, due, timed, workspaces, .. }, now) =
@@ -234,6 +229,7 @@ impl Net {
             let (driver, counters) = (&mut *self.driver, &self.counters);
             connection.is_due = connection.has_due(now)
                 && !connection.transmit(now, (peer, table), driver, self.retry_limit, counters);
+            is_held |= connection.link().is_none_or(|link| link.unsent() > 0);
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
                 timed.push(peer);
@@ -253,6 +249,7 @@ impl Net {
         }
         self.driver.ring_doorbell();
         self.quiet_at = self.quiet_at.max(now + QUIET);
+        is_held
     }
 
     /// Runs the timers and sends what is due, for a wait outside the loop.

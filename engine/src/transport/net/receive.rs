@@ -51,9 +51,10 @@ pub(super) struct Inbox {
     pub reorder: Pool,
     /// The last datagram taken, if its link has yet to see its acknowledgement and its arrival.
     unsettled: Option<(Peer, Header, Time)>,
-    /// That has a round trip to give, or its link something to send, so it is settled at the first
-    /// moment at which no record waits.
+    /// That has a round trip to give, so it is settled at the first moment at which no record waits.
     pub is_urgent: bool,
+    /// Its link has a datagram or an acknowledgement to send, before the program goes on.
+    has_backlog: bool,
     /// When the batch may have arrived. `NEVER` until the clock has been read for it.
     arrival: Time,
     /// The known times of the last poll but one, and of the last.
@@ -77,6 +78,7 @@ impl Inbox {
             reorder: Pool::new(blocks, max_datagram, node)?,
             unsettled: None,
             is_urgent: false,
+            has_backlog: false,
             arrival: Time::NEVER,
             polls: [Time::default(); 2],
             is_armed: false,
@@ -91,7 +93,7 @@ impl Inbox {
     pub fn forget(&mut self, peer: Peer) {
         self.drop_record_of(peer);
         self.reordering.take_if(|known| *known == peer);
-        self.is_urgent &= self.unsettled.take_if(|known| known.0 == peer).is_none();
+        self.unsettled.take_if(|known| known.0 == peer);
     }
 
     /// Takes `now` as the time at which the batch is taken in.
@@ -130,9 +132,9 @@ impl Net {
     }
 
     /// [`Net::poll_driver`] for the loop, which has just read the time. A network that is not
-    /// drained counts as having work.
+    /// drained counts as having work. `is_blocked` says that a send waits for an acknowledgement.
     #[inline]
-    pub(in crate::transport) fn poll(&mut self, now: Time) -> usize {
+    pub(in crate::transport) fn poll(&mut self, now: Time, is_blocked: bool) -> usize {
         self.now = self.now.max(now);
         if !self.is_drained() {
             return 1;
@@ -146,8 +148,8 @@ impl Net {
             self.driver.discard_sends();
         }
         self.cache.iter_mut().for_each(Cache::evict_on_request);
-        // Timers run once the network is drained, and an acknowledgement may stand second.
-        let most = if self.is_overdue() { BATCH } else { self.inbox.polling.most() };
+        // The acknowledgement that frees a window, or makes a probe needless, may stand second.
+        let most = if is_blocked || self.is_overdue() { BATCH } else { self.inbox.polling.most() };
         let completions = self.poll_driver(most);
         if completions > 0 {
             self.inbox.time_arrival(self.now);
@@ -226,7 +228,8 @@ impl Net {
         }
         link.receiver.on_expected(header, number, at);
         *received_since_check = true;
-        self.inbox.is_urgent = header.ack_delay != AckDelay::UNKNOWN || link.has_backlog(self.now);
+        self.inbox.is_urgent = header.ack_delay != AckDelay::UNKNOWN;
+        self.inbox.has_backlog = link.has_backlog(self.now);
         self.inbox.unsettled = Some((peer, *header, self.inbox.arrival));
         Some(Record { peer, bytes: body.into() })
     }
@@ -273,9 +276,17 @@ impl Net {
         self.next_record(table, clock)
     }
 
+    /// Ends a wait outside the loop: sends what its datagrams have made room for, or asked for.
+    #[inline(always)]
+    pub(in crate::transport) fn end_wait(&mut self, table: &PeerTable, clock: &Clock) {
+        if self.inbox.has_backlog || self.has_due() {
+            self.settle_and_send(table, clock);
+        }
+    }
+
     #[inline(never)]
-    fn settle_and_send(&mut self, table: &mut PeerTable, clock: &Clock) {
-        self.settle(clock);
+    fn settle_and_send(&mut self, table: &PeerTable, clock: &Clock) {
+        self.process_ack(Some(clock));
         if self.has_due() {
             self.transmit(clock.now(), table);
         }
@@ -283,8 +294,8 @@ impl Net {
 
     #[inline(never)]
     fn process_ack(&mut self, clock: Option<&Clock>) {
+        (self.inbox.is_urgent, self.inbox.has_backlog) = (false, false);
         let Some((peer, header, arrival)) = self.inbox.unsettled.take() else { return };
-        self.inbox.is_urgent = false;
         let Connections { all, due, timed, .. } = &mut self.connections;
         let Some(Connection { phase: Phase::Open(link), is_due, is_timed, .. }) =
             all[peer].as_deref_mut()
