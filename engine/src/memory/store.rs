@@ -1,7 +1,7 @@
 //! Copies of small messages, in chained chunks of one arena.
 //!
 //! Chunks of one size cannot fragment, so the room that credit promises is really there. The
-//! arena is reserved at the start and takes up memory only as far as it has been used.
+//! arena is reserved as peers are added, and takes up memory only as far as it has been used.
 
 use super::{Cursor, Memory};
 
@@ -36,9 +36,19 @@ impl Store {
 
     /// Makes room for so many bytes in all.
     pub fn reserve(&mut self, bytes: u64) {
-        let more = (bytes as usize / CHUNK).saturating_sub(self.next.len());
-        // Without the room, it grows as it is used.
-        let _ = self.chunks.try_reserve(more).and_then(|()| self.next.try_reserve(more));
+        /// `realloc` would copy the unused part too, and so make it resident. Without the room, the
+        /// arena grows as it is used.
+        fn enlarge<T: Copy>(list: &mut Vec<T>, capacity: usize) {
+            let mut larger = Vec::new();
+            if capacity > list.capacity()
+                && larger.try_reserve(capacity.max(2 * list.capacity())).is_ok()
+            {
+                larger.extend_from_slice(list);
+                *list = larger;
+            }
+        }
+        enlarge(&mut self.chunks, bytes as usize / CHUNK);
+        enlarge(&mut self.next, bytes as usize / CHUNK);
     }
 
     /// Keeps a copy of the program's memory, which has `len` bytes.

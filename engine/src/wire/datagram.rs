@@ -38,6 +38,9 @@ pub(crate) const REPEATED: u8 = 32;
 
 /// The most datagrams that may be unacknowledged on one link: as many as a [`Bitmap`] covers.
 pub(crate) const WINDOW: usize = 256;
+/// As many as a new link may send. They hold the longest eager message at an MTU of 1024, with room
+/// to spare.
+pub(crate) const FIRST_WINDOW: usize = 16;
 /// The smallest MTU of InfiniBand.
 pub(crate) const MIN_DATAGRAM: usize = 256;
 pub(crate) const HEADER: usize = size_of::<Header>();

@@ -1,9 +1,7 @@
 //! How many datagrams may be in flight: NewReno, as in RFC 9002, counted in datagrams.
 
-use crate::wire::datagram::WINDOW;
+use crate::wire::datagram::{FIRST_WINDOW, WINDOW};
 
-/// Holds the longest eager message at an MTU of 1024, with room to spare.
-const INITIAL: usize = 16;
 /// Enough that a loss is still shown by three later datagrams rather than by a timer.
 const MINIMUM: usize = 4;
 
@@ -18,7 +16,7 @@ pub(super) struct Congestion {
 impl Congestion {
     pub fn new() -> Congestion {
         Congestion {
-            window: INITIAL,
+            window: FIRST_WINDOW,
             slow_start_until: WINDOW,
             acked_since_growth: 0,
             recovery_end: 0,
@@ -74,6 +72,6 @@ mod tests {
     fn an_unused_window_does_not_grow() {
         let mut congestion = Congestion::new();
         (1..1000).for_each(|number| congestion.on_acked(number, 1));
-        assert_eq!(congestion.window(), INITIAL);
+        assert_eq!(congestion.window(), FIRST_WINDOW);
     }
 }

@@ -23,6 +23,7 @@ use crate::memory::registration::Registrar;
 use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::Capacity;
+use crate::wire::datagram::FIRST_WINDOW;
 use address::Gid;
 pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
@@ -131,6 +132,10 @@ impl Verbs {
     #[inline(never)]
     fn complete(&mut self, count: usize, batch: &mut Batch) {
         let Verbs { queues, memory, sends, receives, .. } = self;
+        // The core is falling behind, so senders may come to fill their windows.
+        if count == BATCH {
+            receives.grow(usize::MAX);
+        }
         for at in 0..count {
             let is_expected = match queues.completed(at) {
                 Some(Completed::Receive(slot)) => {
@@ -176,6 +181,7 @@ impl Driver for Verbs {
     }
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
+        self.receives.grow(FIRST_WINDOW);
         self.queues.paths.open(address)
     }
 

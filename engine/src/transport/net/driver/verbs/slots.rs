@@ -4,26 +4,41 @@ use std::collections::VecDeque;
 
 use crate::memory::{BlockRef, Pool};
 
+/// The receives that are posted at first. Each buffer in the ring passes through the processor's
+/// caches, so a short ring is faster while it is enough.
+const FIRST_POSTED: usize = 128;
+
 pub(super) struct ReceiveSlots {
     /// The device may write those that are.
     is_posted: Box<[bool]>,
+    /// A stack, so that the spare ones at its bottom stay unused.
     free: Vec<u32>,
+    spare: usize,
 }
 
 impl ReceiveSlots {
     pub fn new(depth: usize) -> ReceiveSlots {
-        ReceiveSlots { is_posted: vec![false; depth].into(), free: (0..depth as u32).collect() }
+        let (is_posted, free) = (vec![false; depth].into(), (0..depth as u32).collect());
+        ReceiveSlots { is_posted, free, spare: depth.saturating_sub(FIRST_POSTED) }
     }
 
+    /// Takes up to so many spare slots into the ring, for good.
+    pub fn grow(&mut self, more: usize) {
+        self.spare = self.spare.saturating_sub(more);
+    }
+
+    /// The slots of the ring that wait to be posted.
     #[inline(always)]
     pub fn free(&self) -> usize {
-        self.free.len()
+        self.free.len() - self.spare
     }
 
     /// Marks a free slot as posted.
     #[inline(always)]
     pub fn post(&mut self) -> Option<u32> {
-        self.free.pop().inspect(|&slot| self.is_posted[slot as usize] = true)
+        (self.free() > 0)
+            .then(|| self.free.pop())?
+            .inspect(|&slot| self.is_posted[slot as usize] = true)
     }
 
     /// Frees a slot. False if it was not posted.
@@ -135,6 +150,21 @@ mod tests {
         let outcomes = [sent + 1, sent.wrapping_sub(1), sent + 1024, sent, sent]
             .map(|number| (sends.complete(number, &mut pool), pool.available()));
         assert_eq!(outcomes, [(false, 7), (false, 7), (false, 7), (true, 8), (false, 8)]);
+    }
+
+    #[test]
+    fn the_ring_keeps_to_its_first_slots_until_it_grows() {
+        let mut slots = ReceiveSlots::new(512);
+        let post_all =
+            |slots: &mut ReceiveSlots| Vec::from_iter(std::iter::from_fn(|| slots.post()));
+        let mut first = post_all(&mut slots);
+        assert!(first.len() == FIRST_POSTED && first.iter().all(|&slot| slots.complete(slot)));
+        first.reverse();
+        assert_eq!(post_all(&mut slots), first);
+        for (more, posted) in [(16, 16), (usize::MAX, 512 - FIRST_POSTED - 16)] {
+            slots.grow(more);
+            assert_eq!(post_all(&mut slots).len(), posted);
+        }
     }
 
     #[test]
