@@ -79,9 +79,12 @@ impl Transport {
         }
         match from.map(|peer| (peer, peers.table.route(peer))) {
             Some((peer, Route::Shm)) => {
-                let ring =
+                let (ring, record, bytes) =
                     peers.shm.as_mut()?.receive_rings.await_record(peer, || keep_polling(RING))?;
-                peers.read_ring(ring, take)?
+                // SAFETY: as in `read_ring`.
+                let taken = take(peers, peer, unsafe { bytes.as_ref() })?;
+                peers.shm.as_mut()?.receive_rings.release(ring, record);
+                Some(taken)
             }
             Some((peer, Route::Net(kind))) => {
                 let Peers { table, nets, clock, .. } = &mut *peers;

@@ -10,6 +10,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ring::{LINE, Reader, Record, Shared};
@@ -185,19 +186,23 @@ impl ReceiveRings {
         }
     }
 
-    /// The polled ring of `peer`, once that has a record. It looks for as long as `keep_polling` says.
+    /// The polled ring of `peer` and its next record, for which it looks as long as `keep_polling`
+    /// says. The bytes stay until the record is released. A corrupt ring is left to the next poll.
     #[inline(always)]
     pub fn await_record(
         &mut self,
         peer: Peer,
         mut keep_polling: impl FnMut() -> bool,
-    ) -> Option<usize> {
+    ) -> Option<(usize, Record, NonNull<[u8]>)> {
         self.count_wait();
         let (at, ring) = self.polled.iter_mut().enumerate().find(|(_, ring)| ring.peer == peer)?;
-        while ring.is_empty() {
+        loop {
+            if let Some(record) = ring.reader.peek().ok()? {
+                let bytes = ring.reader.shared.bytes(record.offset, record.len).into();
+                return Some((at, record, bytes));
+            }
             keep_polling().then_some(())?;
         }
-        Some(at)
     }
 
     #[cold]
