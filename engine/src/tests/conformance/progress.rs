@@ -77,7 +77,8 @@ fn a_dropped_acknowledgement_is_asked_for_while_its_core_blocks_on_a_pipe(over: 
 }
 
 fn packed_and_large_sends_leave_while_their_core_is_away(over: Over) {
-    const LENS: [usize; 4] = [8, 8, LARGE, 8];
+    // The last is packed. A local peer can fetch the long one by itself.
+    const LENS: [usize; 5] = [8, 8, LARGE, 8, 8];
     let before = |core: &mut Core, _: &[Arc<Mischief>]| {
         meet(core)?;
         LENS.into_iter()
