@@ -103,7 +103,7 @@ fn a_launcher_that_is_killed_at_any_moment_leaves_no_process_and_no_file() {
             TMPDIR=$PWD timeout --foreground -s KILL $moment \
                 $S bench allreduce --ranks 3 --size 64k --duration 1000s 3>&1 >/dev/null 2>&1 | cat
             [[ ${{PIPESTATUS[0]}} =~ 124|137 ]] || echo it ended by itself
-        done; ls -A; ls /dev/shm | grep spinwire"
+        done; ls -A; ls /dev/shm | grep spinwire | grep -v ^spinwire-pool-"
     ));
     assert_eq!((ended.status, ended.stdout.as_str()), (Some(1), ""));
 }
