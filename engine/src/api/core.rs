@@ -438,7 +438,7 @@ impl Core {
     /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
     /// It does the same for one-way calls, and runs handlers meanwhile.
     pub fn flush(&mut self) -> Result<()> {
-        self.enter_serving(|worker, wait, handlers| blocking::flush(worker, wait, handlers))
+        self.enter_serving(blocking::flush)
     }
 
     /// Times a round trip to `rank`, whose program need do nothing for it.

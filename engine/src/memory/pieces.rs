@@ -69,8 +69,8 @@ impl Slices {
     }
 
     fn get_mut(&mut self) -> &mut [&mut [u8]] {
-        // SAFETY: as for `get`. A writable list was made from exclusive references.
         if self.is_writable {
+            // SAFETY: as for `get`. A writable list was made from exclusive references.
             unsafe { &mut *(self.list.as_ptr() as *mut [&mut [u8]]) }
         } else {
             &mut []

@@ -32,6 +32,9 @@ const ALWAYS_POLLED: usize = 4;
 /// A record below this length may be many short frames, each of which would wait for its own line.
 const PACKED: usize = 1024;
 
+/// A record that is still in its ring, with its writer and its bytes.
+type Peeked<'a> = (Peer, Record, &'a [u8]);
+
 pub(super) struct ReceiveRing {
     peer: Peer,
     reader: Reader<Segment>,
@@ -156,7 +159,7 @@ impl ReceiveRings {
 
     /// The next record of a polled ring, and its bytes. It fails with the peer of a corrupt ring.
     #[inline(always)]
-    pub(super) fn peek(&mut self, ring: usize) -> Result<Option<(Peer, Record, &[u8])>, Peer> {
+    pub(super) fn peek(&mut self, ring: usize) -> Result<Option<Peeked<'_>>, Peer> {
         let ReceiveRing { peer, reader, .. } = &mut self.polled[ring];
         let Some(record) = reader.peek().map_err(|_| *peer)? else { return Ok(None) };
         let bytes = reader.shared.bytes(record.offset, record.len);
