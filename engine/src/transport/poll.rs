@@ -30,7 +30,7 @@ fn cost_of(net: &Net) -> u32 {
 
 impl Transport {
     /// Passes on a batch of records from each ring and each network, runs the timers, and returns
-    /// how much there was to do. `handle_events` says that one of [`Transport::events`] is readable.
+    /// how much there was to do. `has_events` says that one of [`Transport::events`] is readable.
     #[inline]
     pub fn poll(
         &mut self,

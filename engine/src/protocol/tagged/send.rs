@@ -43,19 +43,9 @@ impl Messages {
         (peer, label): (Peer, Label),
         send: impl FnOnce(&mut Peers, &Outgoing<'_>) -> bool,
     ) -> bool {
-        let request = &mut self.requests[id.slot()];
-        let Memory::One(bytes) = &request.memory else { return false };
-        request.state = State::Done(Ok(Envelope { peer, label, len: bytes.len() }));
-        let is_sent = channel.send_eager(
-            peer,
-            Protocol::Tagged,
-            bytes.len(),
-            #[inline(always)]
-            |peers| send(peers, &Body::Eager(label, bytes).encode()),
-        );
-        if is_sent {
-            self.counters.bump(Counter::MessagesSent);
-        }
+        let Memory::One(bytes) = &self.requests[id.slot()].memory else { return false };
+        let (len, is_sent) = (bytes.len(), self.try_send(channel, (peer, label), bytes, send));
+        self.requests[id.slot()].state = State::Done(Ok(Envelope { peer, label, len }));
         is_sent
     }
 
