@@ -6,3 +6,4 @@ pub(crate) mod service;
 pub(crate) mod setup;
 pub(crate) mod site;
 pub(crate) mod survey;
+mod worker;

@@ -4,34 +4,23 @@
 //! needed. The second spreads every core's addresses, or the reason why a process has none.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use serde::{Deserialize, Serialize};
 
-use super::joined::{Identity, Joined};
-use super::site::{Opener, Opening, Site};
+use super::joined::Joined;
+use super::site::{Opener, Site};
 use super::survey::Survey;
+use super::worker::start_worker;
 use crate::bootstrap::job::{Carrier, Rounds};
-use crate::config::{Config, Idle, MAX_RANKS, Parsed};
-use crate::error::{During, Error, Result};
+use crate::config::{Config, MAX_RANKS, Parsed};
+use crate::error::{Error, Result};
 use crate::names::{FabricKind, Rank};
-use crate::progress::engine::Engine;
-use crate::progress::monitor::Window;
-use crate::progress::sleeping::WaitSet;
-use crate::progress::thread::{ProgressThread, Signals, Watch, share};
-use crate::progress::waiting::Idling;
-use crate::progress::worker::Worker;
-use crate::protocol::collective::{Collectives, Layout};
-use crate::protocol::rpc::Calls;
-use crate::protocol::tagged::Messages;
+use crate::protocol::collective::Layout;
 use crate::sys;
-use crate::sys::clock::Clock;
-use crate::time::nanos;
 use crate::topology::{Demand, place, shared_subnet};
-use crate::transfer::{Limits, Transfers};
+use crate::transfer::Limits;
 use crate::transport::net::driver;
-use crate::transport::{self, Job};
-use crate::transport::{AddressVector, PeerTable, Transport, WorkerAddress};
+use crate::transport::{AddressVector, WorkerAddress};
 
 /// Joins through the program's own allgather.
 pub(crate) fn join_by(config: &Config, carrier: Carrier<'_>) -> Result<Vec<Joined>> {
@@ -121,73 +110,8 @@ fn meet(
         everyone?.into_iter().collect::<Result<Vec<_>, _>>().map_err(Error::setup)?.concat();
     let addresses = Arc::new(AddressVector::new(workers, key));
     let world = Arc::new(Layout::of_job(&addresses));
-    openings.into_iter().map(|opening| seat(opening, &site, &addresses, world.clone())).collect()
-}
-
-fn seat(
-    opening: Opening,
-    site: &Arc<Site>,
-    addresses: &Arc<AddressVector>,
-    world: Arc<Layout>,
-) -> Result<Joined> {
-    let Opening { rank, place, address, local, mut nets, counters } = opening;
-    let others = (0..addresses.size()).map(Rank).filter(|&other| other != rank);
-    nets.retain(|network| {
-        others.clone().any(|other| addresses.choose(rank, other) == Some(network.properties.kind))
-    });
-    let (table, clock) =
-        (PeerTable::new(Job::new(rank, addresses.clone()), counters.clone()), Clock::new());
-    let transport = Transport::new(table, local, nets, transport::Clock::System(clock));
-    let watch = Watch::new(transport.events()).during("watch for events")?;
-    let wait_set = (site.settings.idle == Idle::Sleep)
-        .then(|| WaitSet::new(&transport))
-        .transpose()
-        .during("prepare for sleep")?;
-    let signals = Arc::new(
-        Signals::new(wait_set.clone().map(Waker::from), &watch).during("prepare for sleep")?,
-    );
-    let peer_timeout = site.config.peer_timeout;
-    let (limits, waker) =
-        (site.limits, wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
-    let protocols = (
-        Messages::new(&limits, &counters),
-        Collectives::new(world.clone(), rank.0 as usize, limits.reserve, &counters),
-        Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
-    );
-    let engine =
-        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout));
-    let (owner, borrower) =
-        share(Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone()));
-    let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
-    window.open(rank, addresses.size(), cpu);
-    let is_asked = move || window.question().is_some();
-    let thread = ProgressThread::start(
-        (borrower, Worker::stand_in),
-        is_asked,
-        watch,
-        signals,
-        site.mask.clone(),
-    )
-    .during("start a progress thread")?;
-    let idling = match site.settings.idle {
-        Idle::Auto if place.cpu.is_some() => Idling::Spin,
-        Idle::Spin => Idling::Spin,
-        Idle::Auto | Idle::Yield => Idling::Yield,
-        Idle::Sleep => Idling::Sleep,
-    };
-    tracing::info!(cpu, "rank {rank} of {} has joined: {}", addresses.size(), place.reason);
-    let identity = Identity {
-        rank,
-        cpu,
-        idling,
-        wait_set,
-        peer_timeout,
-        addresses: addresses.clone(),
-        world,
-        counters,
-        site: site.clone(),
-        place,
-        address,
-    };
-    Ok(Joined { thread, owner, identity })
+    openings
+        .into_iter()
+        .map(|opening| start_worker(opening, &site, &addresses, world.clone()))
+        .collect()
 }

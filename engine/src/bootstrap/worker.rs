@@ -1,0 +1,91 @@
+//! Putting a worker together from its open fabrics, and starting its progress thread.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use super::joined::{Identity, Joined};
+use super::site::{Opening, Site};
+use crate::config::Idle;
+use crate::error::{During, Result};
+use crate::names::Rank;
+use crate::progress::engine::Engine;
+use crate::progress::monitor::Window;
+use crate::progress::sleeping::WaitSet;
+use crate::progress::thread::{ProgressThread, Signals, Watch, share};
+use crate::progress::waiting::Idling;
+use crate::progress::worker::Worker;
+use crate::protocol::collective::{Collectives, Layout};
+use crate::protocol::rpc::Calls;
+use crate::protocol::tagged::Messages;
+use crate::sys::clock::Clock;
+use crate::time::nanos;
+use crate::transfer::Transfers;
+use crate::transport::{self, AddressVector, Job, PeerTable, Transport};
+
+pub(super) fn start_worker(
+    opening: Opening,
+    site: &Arc<Site>,
+    addresses: &Arc<AddressVector>,
+    world: Arc<Layout>,
+) -> Result<Joined> {
+    let Opening { rank, place, address, local, mut nets, counters } = opening;
+    let others = (0..addresses.size()).map(Rank).filter(|&other| other != rank);
+    nets.retain(|network| {
+        others.clone().any(|other| addresses.choose(rank, other) == Some(network.properties.kind))
+    });
+    let (table, clock) =
+        (PeerTable::new(Job::new(rank, addresses.clone()), counters.clone()), Clock::new());
+    let transport = Transport::new(table, local, nets, transport::Clock::System(clock));
+    let watch = Watch::new(transport.events()).during("watch for events")?;
+    let wait_set = (site.settings.idle == Idle::Sleep)
+        .then(|| WaitSet::new(&transport))
+        .transpose()
+        .during("prepare for sleep")?;
+    let signals = Arc::new(
+        Signals::new(wait_set.clone().map(Waker::from), &watch).during("prepare for sleep")?,
+    );
+    let peer_timeout = site.config.peer_timeout;
+    let (limits, waker) =
+        (site.limits, wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+    let protocols = (
+        Messages::new(&limits, &counters),
+        Collectives::new(world.clone(), rank.0 as usize, limits.reserve, &counters),
+        Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
+    );
+    let engine =
+        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout));
+    let (owner, borrower) =
+        share(Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone()));
+    let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
+    window.open(rank, addresses.size(), cpu);
+    let is_asked = move || window.question().is_some();
+    let thread = ProgressThread::start(
+        (borrower, Worker::stand_in),
+        is_asked,
+        watch,
+        signals,
+        site.mask.clone(),
+    )
+    .during("start a progress thread")?;
+    let idling = match site.settings.idle {
+        Idle::Auto if place.cpu.is_some() => Idling::Spin,
+        Idle::Spin => Idling::Spin,
+        Idle::Auto | Idle::Yield => Idling::Yield,
+        Idle::Sleep => Idling::Sleep,
+    };
+    tracing::info!(cpu, "rank {rank} of {} has joined: {}", addresses.size(), place.reason);
+    let identity = Identity {
+        rank,
+        cpu,
+        idling,
+        wait_set,
+        peer_timeout,
+        addresses: addresses.clone(),
+        world,
+        counters,
+        site: site.clone(),
+        place,
+        address,
+    };
+    Ok(Joined { thread, owner, identity })
+}
