@@ -60,11 +60,9 @@ mod wire;
 #[cfg(test)]
 mod tests;
 
-#[doc(hidden)]
-pub use api::foreign;
 pub use api::{
     Barrier, Collective, Completion, Core, Diagnosis, Group, LinkState, Operation, Payload,
-    PayloadMut, Request, Seat, datagram, handoff, join, join_by, rpc, run,
+    PayloadMut, Request, Seat, Waitable, datagram, handoff, join, join_by, lowlevel, rpc, run,
 };
 pub use bootstrap::job::Exchange;
 pub use config::Config;

@@ -196,6 +196,9 @@ impl Name {
     /// The first that is no rank.
     pub const FIRST_EXTERNAL: Name = Name(1 << 31);
 
+    /// Both ends of a handshake between cores that are outside any job.
+    pub const BY_ADDRESS: Name = Name(u32::MAX);
+
     pub fn rank(self) -> Option<Rank> {
         (self < Name::FIRST_EXTERNAL).then_some(Rank(self.0))
     }

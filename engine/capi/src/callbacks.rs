@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 
-use spinwire::foreign::Standing;
+use spinwire::lowlevel::Standing;
 use spinwire::rpc::Context;
 
 use crate::arguments::needed;

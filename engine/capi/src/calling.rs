@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::rc::Rc;
 
-use spinwire::foreign::{self, Standing, peer_from_bits, peer_to_bits};
+use spinwire::lowlevel::{self, Standing, peer_from_bits, peer_to_bits};
 use spinwire::rpc::{Context, Failure, Procedure, Started};
 use spinwire::{Buffer, Error, Rank};
 
@@ -58,7 +58,7 @@ impl Outgoing {
     }
 
     pub fn abandon(self, core: &spinwire_core) {
-        self.end(core, Err(foreign::call_error(Failure::Cancelled, true)));
+        self.end(core, Err(lowlevel::call_error(Failure::Cancelled, true)));
     }
 }
 
@@ -174,7 +174,7 @@ pub unsafe extern "C" fn spinwire_start_call(
         let request = unsafe { array(request.cast(), len, "request") }?;
         let (on_reply, mut copy) =
             (needed(on_reply, "on_reply")?, calls.spare.pop().unwrap_or_default());
-        copy.try_reserve(len).map_err(|_| foreign::call_error(Failure::Overloaded, false))?;
+        copy.try_reserve(len).map_err(|_| lowlevel::call_error(Failure::Overloaded, false))?;
         copy.extend_from_slice(request);
         let then = calls.deliverer.get_or_insert_with(|| deliverer(link)).clone();
         let (target, timeout) = (
@@ -182,7 +182,7 @@ pub unsafe extern "C" fn spinwire_start_call(
             core.and_then(spinwire_core::timeout),
         );
         let handle = calls.outgoing.add(|handle| {
-            let started = foreign::call(context, target, copy.into(), timeout, (then, handle));
+            let started = lowlevel::call(context, target, copy.into(), timeout, (then, handle));
             Ok(Outgoing { started, on_reply, arg })
         })?;
         call.into_iter().for_each(|call| *call = handle);

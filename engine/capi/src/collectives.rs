@@ -29,7 +29,7 @@ pub unsafe extern "C" fn spinwire_barrier(
     // SAFETY: these are the caller's buffers.
     let buffers = unsafe { Buffers::new(std::ptr::null(), std::ptr::null_mut(), SPINWIRE_U8) };
     collective(core, group, buffers, request, |on| {
-        Ok((spinwire::foreign::barrier(on.group), [0, 0]))
+        Ok((spinwire::lowlevel::barrier(on.group), [0, 0]))
     })
 }
 

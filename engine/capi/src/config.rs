@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
 
-use spinwire::{Config, Seat, foreign};
+use spinwire::{Config, Seat, lowlevel};
 
 use crate::arguments::{Arg, handle, needed, out, text};
 use crate::error::{Outcome, boundary, spinwire_result};
@@ -91,7 +91,7 @@ pub unsafe extern "C" fn spinwire_config_set(
     boundary(|| {
         // SAFETY: both are C strings.
         let (name, value) = unsafe { (text(name, "name")?, text(value, "value")?) };
-        Ok(foreign::set(&mut needed(config, "config")?.settings, name, value)?)
+        Ok(lowlevel::set(&mut needed(config, "config")?.settings, name, value)?)
     })
 }
 
@@ -106,7 +106,7 @@ pub unsafe extern "C" fn spinwire_config_get(
         let value = out(value, "value")?;
         // SAFETY: it is a C string.
         let name = unsafe { text(name, "name") }?;
-        *value = foreign::number(&needed(config, "config")?.settings, name)?;
+        *value = lowlevel::number(&needed(config, "config")?.settings, name)?;
         Ok(())
     })
 }

@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-use spinwire::foreign::Started;
 use spinwire::{Buffer, Core, Counters, CustomOp};
 
 use crate::arguments::{Arg, needed, out};
@@ -19,6 +18,7 @@ use crate::error::{Fault, Outcome, boundary};
 use crate::groups::Groups;
 use crate::handles::Handles;
 use crate::messages::SPINWIRE_ANY_RANK;
+use crate::requests::Started;
 
 /// As a time-out: none.
 pub const SPINWIRE_FOREVER: u64 = u64::MAX;
@@ -92,7 +92,7 @@ const CLOSING: Fault = SPINWIRE_ERR_CLOSED.because("the core is closing");
 
 impl spinwire_core {
     pub(crate) fn new(core: Core) -> spinwire_core {
-        spinwire::foreign::untie(&core);
+        spinwire::lowlevel::untie(&core);
         let kept = Kept {
             requests: Handles::new("the request has ended, or is not this core's"),
             groups: Groups::new(core.world()),
@@ -220,7 +220,7 @@ pub extern "C" fn spinwire_while_waiting(
     enter(core, |core, _| {
         match (hook, Arg::new(arg)) {
             (Some(hook), arg) => core.while_waiting(move || hook(arg.get())),
-            (None, _) => spinwire::foreign::remove_hook(core),
+            (None, _) => spinwire::lowlevel::remove_hook(core),
         }
         Ok(())
     })

@@ -34,7 +34,7 @@ pub unsafe extern "C" fn spinwire_counter(
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_counter_name(index: usize) -> *const c_char {
     static NAMES: OnceLock<Vec<CString>> = OnceLock::new();
-    let names = NAMES.get_or_init(|| spinwire::foreign::counter_names().map(c_text).collect());
+    let names = NAMES.get_or_init(|| spinwire::lowlevel::counter_names().map(c_text).collect());
     names.get(index).map_or(std::ptr::null(), |name| name.as_ptr())
 }
 

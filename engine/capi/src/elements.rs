@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::foreign::{self, Type};
+use spinwire::lowlevel::{self, Type};
 use spinwire::{Located, Op, bf16, f16};
 
 use crate::arguments::{Arg, needed, out, text};
@@ -152,7 +152,7 @@ pub unsafe extern "C" fn spinwire_op_new(
         // SAFETY: it is a C string.
         let (op, name) = (op?, unsafe { text(name, "name") }?);
         let (combine, arg) = (needed(combine, "combine")?, Arg::new(arg));
-        let custom = foreign::custom_op(name, move |out, own, other, other_is_higher| {
+        let custom = lowlevel::custom_op(name, move |out, own, other, other_is_higher| {
             let (len, out, other) = (out.len(), out.as_mut_ptr(), other.as_ptr());
             let own = own.map_or(out.cast_const(), <[u8]>::as_ptr);
             let (lower, higher) = if other_is_higher { (own, other) } else { (other, own) };

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use spinwire::{Core, Group, Rank, foreign};
+use spinwire::{Core, Group, Rank, lowlevel};
 
 use crate::arguments::{array, out};
 use crate::core::{enter, spinwire_core};
@@ -81,7 +81,7 @@ pub unsafe extern "C" fn spinwire_group_of(
         // SAFETY: it is the caller's array for the length of the call.
         let members = unsafe { array(members, count, "members") }?;
         let members: Vec<_> = members.iter().copied().map(Rank).collect();
-        Ok(foreign::labelled_group(core, &members, label)?)
+        Ok(lowlevel::labelled_group(core, &members, label)?)
     })
 }
 

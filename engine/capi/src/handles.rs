@@ -9,6 +9,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use slab::Slab;
+use spinwire::lowlevel;
 
 use crate::error::spinwire_result::{SPINWIRE_ERR_NO_MEMORY, SPINWIRE_ERR_STALE};
 use crate::error::{Fault, Outcome};
@@ -32,6 +33,10 @@ impl<T> Handles<T> {
     /// handle is never one of the header's constants.
     #[inline]
     pub fn add(&mut self, make: impl FnOnce(u64) -> Outcome<T>) -> Outcome<u64> {
+        if self.slots.len() == self.slots.capacity() {
+            // A slab has no reservation that can fail. It doubles, and an entry has a word of its own.
+            lowlevel::room_for(2 * self.slots.len() * size_of::<(u64, u64, T)>())?;
+        }
         let slot = self.slots.vacant_entry();
         if slot.key() as u64 >= SLOTS {
             return Err(SPINWIRE_ERR_NO_MEMORY.because("a core has 16,777,216 of these already"));

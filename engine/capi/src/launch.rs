@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use spinwire::foreign::{self, Started};
+use spinwire::lowlevel;
 use spinwire::{Collective, CustomOp, Group};
 
 use crate::arguments::{array, out, span};
@@ -14,7 +14,7 @@ use crate::error::Outcome;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::groups::spinwire_group;
 use crate::handles::Handles;
-use crate::requests::spinwire_request;
+use crate::requests::{Started, spinwire_request};
 
 /// A collective, and the elements in its input and in its output.
 type Described<'a> = (Collective<'a, u8>, [usize; 2]);
@@ -134,7 +134,7 @@ pub(crate) fn collective(
         let group = groups.get(group)?;
         let checked = describe(CollectiveScope { group, ops }).and_then(|it| buffers.check(it));
         // The other members must not wait for this one.
-        let checked = checked.inspect_err(|_| foreign::refuse(group, core))?;
+        let checked = checked.inspect_err(|_| lowlevel::refuse(group, core))?;
         launch(core, requests, checked, request)
     })
 }
@@ -150,7 +150,7 @@ fn launch(
         *request = requests.add(|_| {
             // SAFETY: they do not overlap, and the request is released only once it has ended or
             // by closing.
-            Ok(Started::Collective(unsafe { foreign::start(collective, core, input, output) }?))
+            Ok(Started::Collective(unsafe { lowlevel::start(collective, core, input, output) }?))
         })?;
         return Ok(());
     }

@@ -3,14 +3,14 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::foreign::{self, Started};
+use spinwire::lowlevel;
 use spinwire::{Error, FabricKind, Rank, Source, Status, Tag, Tags};
 
 use crate::arguments::{array, out, span};
 use crate::core::{enter, spinwire_core};
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::error::{Fault, Outcome};
-use crate::requests::spinwire_request;
+use crate::requests::{Started, spinwire_request};
 
 /// As the source of a receive: any rank, this core included.
 pub const SPINWIRE_ANY_RANK: u32 = u32::MAX;
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn spinwire_isend(
     enter(core, |core, kept| {
         let (request, tag) = (request?, one_tag(tag)?);
         // SAFETY: the caller keeps it until the request is released, and a send only reads it.
-        let data = unsafe { foreign::borrow(span(data.cast(), len, "data")?) };
+        let data = unsafe { lowlevel::borrow(span(data.cast(), len, "data")?) };
         *request = kept.requests.add(|_| Ok(Started::Send(core.isend(Rank(to), tag, data))))?;
         Ok(())
     })
@@ -172,7 +172,7 @@ pub unsafe extern "C" fn spinwire_irecv(
         let request = request?;
         // SAFETY: the caller leaves it alone until the request is released, by a wait or by
         // cancelling, which closing does too.
-        let buffer = unsafe { foreign::borrow(span(buffer.cast(), capacity, "buffer")?) };
+        let buffer = unsafe { lowlevel::borrow(span(buffer.cast(), capacity, "buffer")?) };
         let start = |_| Ok(Started::Receive(core.irecv(source(from), tags(tag), buffer)));
         *request = kept.requests.add(start)?;
         Ok(())
@@ -192,7 +192,7 @@ pub extern "C" fn spinwire_flush(core: Option<&spinwire_core>) -> spinwire_resul
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_batch_begin(core: Option<&spinwire_core>) -> spinwire_result {
     enter(core, |core, _| {
-        foreign::begin_batch(core);
+        lowlevel::begin_batch(core);
         Ok(())
     })
 }
@@ -201,7 +201,7 @@ pub extern "C" fn spinwire_batch_begin(core: Option<&spinwire_core>) -> spinwire
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_batch_end(core: Option<&spinwire_core>) -> spinwire_result {
     let unopened = SPINWIRE_ERR_ARGUMENT.because("no batch scope is open");
-    enter(core, |core, _| if foreign::end_batch(core) { Ok(()) } else { Err(unopened) })
+    enter(core, |core, _| if lowlevel::end_batch(core) { Ok(()) } else { Err(unopened) })
 }
 
 /// Names the fabric that carries messages to `rank`: "shm", "verbs", "udp", "xdp", or else "none".

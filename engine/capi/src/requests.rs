@@ -2,8 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use spinwire::Error;
-use spinwire::foreign::{self, Started};
+use spinwire::{Error, Operation, Request, Waitable};
 
 use crate::arguments::{array, out};
 use crate::core::{enter, spinwire_core};
@@ -14,6 +13,23 @@ use crate::messages::{Report, spinwire_status};
 /// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
 /// collective with an op from spinwire_op_new() goes on only within operations on its core.
 pub type spinwire_request = u64;
+
+/// What a request's number stands for.
+pub(crate) enum Started {
+    Send(Request),
+    Receive(Request),
+    Collective(Operation<u8>),
+}
+
+impl Started {
+    #[inline]
+    fn waitable(&self) -> &dyn Waitable {
+        match self {
+            Started::Send(request) | Started::Receive(request) => request,
+            Started::Collective(operation) => operation,
+        }
+    }
+}
 
 /// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
 /// it is not released, and goes on. A collective has no status.
@@ -26,9 +42,9 @@ pub extern "C" fn spinwire_wait(
     let (handle, report) = (core, Report::to(status));
     enter(core, |core, kept| {
         if handle.and_then(spinwire_core::timeout).is_some() {
-            let started = std::iter::once((0, kept.requests.get(request)?));
+            let started = [Some(kept.requests.get(request)?.waitable())];
             // Any other error comes again below, and then ends the request.
-            if foreign::wait_any(core, started) == Err(Error::TimedOut) {
+            if core.wait_any_of(started) == Err(Error::TimedOut) {
                 return Err(Error::TimedOut.into());
             }
         }
@@ -70,10 +86,10 @@ pub unsafe extern "C" fn spinwire_wait_any(
     enter(core, |core, kept| {
         // SAFETY: it is the caller's array for the length of the call.
         let (index, requests) = (index?, unsafe { array(requests, count, "requests") }?);
-        let listed = requests.iter().enumerate().filter(|&(_, &request)| request != 0);
-        let started = listed.map(|(at, &request)| kept.requests.get(request).map(|it| (at, it)));
-        started.clone().try_for_each(|started| started.map(drop))?;
-        *index = foreign::wait_any(core, started.flatten())?;
+        let listed =
+            requests.iter().map(|&request| (request != 0).then(|| kept.requests.get(request)));
+        listed.clone().flatten().try_for_each(|started| started.map(drop))?;
+        *index = core.wait_any_of(listed.map(|started| Some(started?.ok()?.waitable())))?;
         Ok(())
     })
 }

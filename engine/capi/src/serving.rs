@@ -3,7 +3,7 @@
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 
-use spinwire::foreign::peer_to_bits;
+use spinwire::lowlevel::peer_to_bits;
 use spinwire::rpc::{Bytes, Call, Deferred, Failure, Listener, PeerEvent};
 
 use self::spinwire_event::*;

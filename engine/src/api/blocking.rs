@@ -45,7 +45,7 @@ pub(super) fn send(
     // SAFETY: the request is collected below, or by `finish`, which also does so when it unwinds.
     // That waits until nothing uses the memory, unless the request has a copy by then.
     *memory = unsafe { Memory::borrow(parts) };
-    protocols.messages.start_send(&mut channel, id, to);
+    protocols.messages.start_send(&mut channel, id, to, None);
     if protocols.messages.success(id).is_some() {
         *protocols.messages.vacate(id) = Memory::Empty;
         worker.push_out();

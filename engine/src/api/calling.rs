@@ -153,13 +153,17 @@ impl Core {
 }
 
 impl Pending {
-    fn is_at(&self, core: &Core) -> bool {
-        std::ptr::eq(self.worker_cell.as_ptr(), Rc::as_ptr(core.worker_cell()))
+    pub(super) fn id_at(&self, worker_cell: &Rc<WorkerCell>) -> Result<u64> {
+        let is_at = std::ptr::eq(self.worker_cell.as_ptr(), Rc::as_ptr(worker_cell));
+        is_at
+            .then_some(self.id)
+            .ok_or(Error::InvalidArgument { reason: "the call belongs to another core" })
     }
 
     /// Whether [`Pending::wait`] would return at once. This does not poll.
     pub fn has_ended(&self, core: &Core) -> bool {
-        !self.is_at(core) || core.enter(|worker| worker.engine.calls.has_ended(self.id))
+        self.id_at(core.worker_cell()).is_err()
+            || core.enter(|worker| worker.engine.calls.has_ended(self.id))
     }
 
     /// Waits for the call to end. If a deadline passes first, the call is given up.
@@ -178,9 +182,8 @@ impl Pending {
         core: &mut Core,
         how: fn(&mut Worker, Wait, &mut Handlers, u64) -> Ended,
     ) -> Answer {
-        if !self.is_at(core) {
-            let result = Err(Error::InvalidArgument { reason: "the call belongs to another core" });
-            return Answer { result, buffer: Buffer::default() };
+        if let Err(error) = self.id_at(core.worker_cell()) {
+            return Answer { result: Err(error), buffer: Buffer::default() };
         }
         self.worker_cell = Weak::new();
         let (result, bytes) =

@@ -10,7 +10,7 @@ use super::group::Group;
 use super::request::{Completion, Payload, PayloadMut, Private, Request};
 use super::seat::join;
 use super::worker_cell::WorkerCell;
-use super::{blocking, nonblocking};
+use super::{blocking, completing, nonblocking};
 use crate::bootstrap::joined::{Identity, Joined};
 use crate::bootstrap::service::Acceptor;
 use crate::config::Config;
@@ -26,7 +26,7 @@ use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{GroupId, Kind};
 use crate::protocol::rpc::Handlers;
-use crate::protocol::tagged::Awaits;
+use crate::protocol::tagged::{Awaits, RequestId};
 use crate::reduction::{Element, Operator};
 use crate::sys::cpu::Pinned;
 use crate::sys::thread::Thread;
@@ -57,7 +57,7 @@ pub struct Core {
     /// One for each listener that it serves.
     acceptors: Vec<Arc<Acceptor>>,
     /// The memory that the program has vouched for.
-    foreign: Vec<Arc<Region>>,
+    vouched_for: Vec<Arc<Region>>,
     is_closed: bool,
     _pinned: Option<Pinned>,
 }
@@ -92,7 +92,7 @@ impl Core {
             identity,
             handlers: Handlers::default(),
             acceptors: Vec::new(),
-            foreign: Vec::new(),
+            vouched_for: Vec::new(),
             is_closed: false,
         })
     }
@@ -120,8 +120,8 @@ impl Core {
         self.identity.wait_set.as_ref()
     }
 
-    pub(super) fn foreign(&mut self) -> &mut Vec<Arc<Region>> {
-        &mut self.foreign
+    pub(super) fn vouched_for(&mut self) -> &mut Vec<Arc<Region>> {
+        &mut self.vouched_for
     }
 
     pub(super) fn node(&self) -> Option<u32> {
@@ -177,12 +177,11 @@ impl Core {
     /// The fabric that carries messages to `rank`. `None` for this core itself, for a rank that is
     /// not in the job, and for one that shares no fabric with this.
     pub fn fabric_to(&self, rank: Rank) -> Option<FabricKind> {
-        let is_other = rank != self.rank() && rank.0 < self.size();
-        let addresses = Some(&self.identity.addresses).filter(|_| is_other)?;
-        let fabric = addresses.choose(self.rank(), rank)?;
-        Some(self.enter(|worker| {
-            worker.engine.transport.carrier(fabric, self.address(), addresses.worker(rank))
-        }))
+        self.enter(|worker| {
+            let transport = &worker.engine.transport;
+            let contact = transport.table.job.contact(rank).filter(|_| rank != self.rank())?;
+            Some(transport.carrier(contact.fabric?, self.address(), &contact.address))
+        })
     }
 
     /// This core's counters. Clone them to read from another thread.
@@ -315,7 +314,7 @@ impl Core {
     pub fn isend<B: Payload>(&mut self, to: Rank, tag: Tag, buffer: B) -> Request<B> {
         nonblocking::start(
             &self.worker_cell,
-            buffer,
+            (buffer, RequestId::UNSTARTED_SEND),
             |buffer| buffer.into_memory(Private(())),
             #[inline(always)]
             |worker, id| nonblocking::send(worker, id, to, tag),
@@ -333,7 +332,7 @@ impl Core {
         let (from, tags) = (from.into(), tags.into());
         nonblocking::start(
             &self.worker_cell,
-            buffer,
+            (buffer, RequestId::UNSTARTED_RECEIVE),
             |buffer| buffer.into_memory(Private(())),
             #[inline(always)]
             |worker, id| nonblocking::receive(worker, id, from, tags),
@@ -344,7 +343,12 @@ impl Core {
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
         let (from, tags) = (from.into(), tags.into());
         let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
-        nonblocking::start(&self.worker_cell, Vec::new(), Memory::Vector, receive)
+        nonblocking::start(
+            &self.worker_cell,
+            (Vec::new(), RequestId::UNSTARTED_RECEIVE),
+            Memory::Vector,
+            receive,
+        )
     }
 
     /// The group of all the job's ranks, which has every collective.
@@ -390,7 +394,7 @@ impl Core {
     /// this polls once and looks again.
     pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
         let has_ended = |core: &Core| {
-            core.enter(|worker| nonblocking::awaits(&worker.engine, &core.worker_cell, request))
+            core.enter(|worker| completing::awaits(&worker.engine, &core.worker_cell, request))
                 == Awaits::Nothing
         };
         has_ended(self) || {
@@ -422,10 +426,7 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
-        let awaits = |engine: &_, request| nonblocking::awaits(engine, &self.worker_cell, request);
-        self.enter(|worker| {
-            nonblocking::wait_any(worker, self.wait, requests.iter().enumerate(), awaits)
-        })
+        self.wait_any_of(requests.iter().map(Some))
     }
 
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its

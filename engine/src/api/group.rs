@@ -60,7 +60,12 @@ impl Group {
 
     #[inline]
     pub(super) fn id_at(&self, core: &Core) -> Result<GroupId> {
-        match std::ptr::eq(self.0.worker_cell.as_ptr(), Rc::as_ptr(core.worker_cell())) {
+        self.id_in(core.worker_cell())
+    }
+
+    #[inline]
+    pub(super) fn id_in(&self, worker_cell: &Rc<WorkerCell>) -> Result<GroupId> {
+        match std::ptr::eq(self.0.worker_cell.as_ptr(), Rc::as_ptr(worker_cell)) {
             true => Ok(self.0.id),
             false => Err(Error::InvalidArgument { reason: "the group belongs to another core" }),
         }

@@ -54,7 +54,7 @@ impl Core {
             };
             let may_wait = wait.idling == Idling::Spin
                 && !handlers.is_empty()
-                && !protocols.has_expelled()
+                && !transfers.has_expelled()
                 && transfers.is_idle();
             may_wait
                 && protocols.calls.try_serve((transport, transfers), handlers, keep_polling)

@@ -8,16 +8,17 @@ mod calling;
 #[allow(unsafe_code)]
 mod collecting;
 mod collective;
+mod completing;
 mod core;
 pub mod datagram;
 mod diagnosis;
-#[allow(unsafe_code)]
-pub mod foreign;
+
 mod forming;
 mod group;
 pub mod handoff;
 mod idling;
 mod levels;
+pub mod lowlevel;
 mod nonblocking;
 mod operation;
 mod registering;
@@ -31,6 +32,7 @@ mod worker_cell;
 pub use self::core::Core;
 pub use calling::{Answer, Pending};
 pub use collective::{Barrier, Collective};
+pub use completing::Waitable;
 pub use diagnosis::Diagnosis;
 pub use group::Group;
 pub use levels::LinkState;

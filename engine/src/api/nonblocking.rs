@@ -9,26 +9,33 @@ use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag, Tags};
-use crate::progress::engine::Engine;
-use crate::progress::request;
+use crate::progress::messages::Labels;
 use crate::progress::waiting::{Wait, collect};
 use crate::progress::worker::Worker;
-use crate::protocol::tagged::{Awaits, RequestId, Style};
+use crate::protocol::tagged::{Messages, RequestId, Style};
+use crate::transfer::Channel;
 use crate::transport::Urgency;
+use crate::wire::tagged::Label;
 
-const FOREIGN: Error = Error::InvalidArgument { reason: "the request belongs to another core" };
+pub(super) const FOREIGN: Error =
+    Error::InvalidArgument { reason: "the request belongs to another core" };
 
-/// Puts the program's memory in a new request, which `begin` then starts.
+/// Puts the program's memory in a new request, which `begin` then starts. If there is no memory for
+/// that, the request has the id `unstarted`.
 #[inline(always)]
 pub(super) fn start<T, B>(
     worker_cell: &Rc<WorkerCell>,
-    owned: T,
+    (owned, unstarted): (T, RequestId),
     into_memory: impl FnOnce(T) -> Memory,
     begin: impl FnOnce(&mut Worker, RequestId),
 ) -> Request<B> {
     let owned = ManuallyDrop::new(owned);
     let mut owner = worker_cell.borrow_mut();
     let worker = &mut *owner.enter();
+    if !worker.engine.messages.has_slot() {
+        drop(ManuallyDrop::into_inner(owned));
+        return Request(Handle::new(unstarted, worker_cell), PhantomData);
+    }
     let (id, place) = worker.engine.messages.occupy(Style::Started);
     std::mem::forget(std::mem::replace(place, into_memory(ManuallyDrop::into_inner(owned))));
     begin(worker, id);
@@ -72,17 +79,22 @@ fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
         )
     };
     if !known.is_some_and(is_sent) {
-        send_any(worker, id, rank, tag);
+        send_any(worker, id, (rank, tag.into()), None);
     } else if !worker.engine.transport.is_packing() || worker.engine.transport.needs_poll() {
         worker.after_send();
     }
 }
 
 #[inline(never)]
-fn send_any(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
-    let to = worker.engine.destination(to, tag);
+pub(super) fn send_any(
+    worker: &mut Worker,
+    id: RequestId,
+    (to, label): (Rank, Label),
+    data: Option<u64>,
+) {
+    let to = worker.engine.destination(to, label);
     let (mut channel, protocols) = worker.engine.split();
-    protocols.messages.start_send(&mut channel, id, to);
+    protocols.messages.start_send(&mut channel, id, to, data);
     worker.push_out();
 }
 
@@ -90,17 +102,23 @@ fn send_any(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
 pub(super) fn receive(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
     let known = worker.engine.known_pattern(source, tags);
     if !known.is_some_and(|pattern| worker.engine.messages.try_start_receive(id, pattern)) {
-        receive_any(worker, id, source, tags);
+        receive_any(worker, id, source, tags.into());
     }
 }
 
 #[inline(never)]
-fn receive_any(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
-    let (pattern, was_sent) =
-        (worker.engine.pattern(source, tags), worker.engine.transfers.is_sent());
+pub(super) fn receive_any(worker: &mut Worker, id: RequestId, source: Source, labels: Labels) {
+    let pattern = worker.engine.pattern(source, labels);
+    matching(worker, |channel, messages| messages.start_receive(channel, id, pattern));
+}
+
+/// Runs what may match a message. Its sender then waits for the CTS or the credit that was queued.
+#[inline(always)]
+pub(super) fn matching(worker: &mut Worker, begin: impl FnOnce(&mut Channel<'_>, &mut Messages)) {
+    let was_sent = worker.engine.transfers.is_sent();
     let (mut channel, protocols) = worker.engine.split();
-    protocols.messages.start_receive(&mut channel, id, pattern);
-    // The sender now waits for the CTS or the credit that a match has queued.
+    begin(&mut channel, &mut protocols.messages);
+
     if was_sent && !worker.engine.transfers.is_sent() {
         worker.push_out();
     }
@@ -150,46 +168,4 @@ fn end_slowly(
     let (id, place) = worker.engine.messages.occupy(Style::Started);
     *place = memory;
     (id, result)
-}
-
-/// Another core's request counts as ended, so that waiting for it reports the mistake.
-#[inline]
-pub(super) fn awaits<B>(
-    engine: &Engine,
-    worker_cell: &Rc<WorkerCell>,
-    request: &Request<B>,
-) -> Awaits {
-    request
-        .0
-        .id_at(worker_cell)
-        .map_or(Awaits::Nothing, |id| engine.awaits(request::Request::Message(id)))
-}
-
-/// `awaits` tells what each of `requests` waits for. Returns the index of one that has ended.
-pub(super) fn wait_any<R>(
-    worker: &mut Worker,
-    wait: Wait,
-    requests: impl Iterator<Item = (usize, R)> + Clone,
-    awaits: impl Fn(&Engine, R) -> Awaits,
-) -> Result<usize> {
-    if requests.clone().next().is_none() {
-        return Err(Error::InvalidArgument { reason: "there are no requests to wait for" });
-    }
-    let ready = |engine: &mut Engine| {
-        let ended = |(at, request)| (awaits(engine, request) == Awaits::Nothing).then_some(at);
-        requests.clone().find_map(ended)
-    };
-    let review = |engine: &mut Engine| {
-        let no_sender_error = |_, (_, request)| match awaits(engine, request) {
-            Awaits::Message(source) => wait.no_sender_error(engine, source),
-            _ => None,
-        };
-        requests
-            .clone()
-            .try_fold(Error::NoSender, no_sender_error)
-            .or_else(|| wait.called_off(engine))
-    };
-    let found = wait.until(worker, None, ready, review);
-    worker.settle();
-    found
 }

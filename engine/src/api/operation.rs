@@ -1,10 +1,12 @@
 //! Collectives that do not block, as the program holds them.
 
 use std::fmt;
+use std::rc::Rc;
 
 use super::collecting::launch;
 use super::core::Core;
 use super::group::Group;
+use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Erased;
 use crate::progress::engine::Engine;
@@ -124,10 +126,6 @@ impl<T: Element> Operation<T> {
         self.outcome.clone().unwrap_or(Ok(()))
     }
 
-    pub(super) fn running(&self) -> Option<TaskId> {
-        self.task.as_ref().ok().copied().filter(|_| self.outcome.is_none())
-    }
-
     /// Whether [`Operation::wait`] would return at once. If not, this polls once and looks again.
     pub fn test(&self, core: &mut Core) -> bool {
         let Some(task) = self.running().filter(|_| self.group.id_at(core).is_ok()) else {
@@ -190,6 +188,18 @@ impl<T: Element> Operation<T> {
     /// The input and the output. In place, the first is empty.
     pub fn into_vectors(mut self) -> (Vec<T>, Vec<T>) {
         (self.input.take().unwrap_or_default(), std::mem::take(&mut self.output))
+    }
+}
+
+impl<T> Operation<T> {
+    fn running(&self) -> Option<TaskId> {
+        self.task.as_ref().ok().copied().filter(|_| self.outcome.is_none())
+    }
+
+    /// Its task, or why it is not running on this core.
+    pub(super) fn running_at(&self, worker_cell: &Rc<WorkerCell>) -> Result<TaskId> {
+        let idle = Error::InvalidArgument { reason: "the operation is not running" };
+        self.group.id_in(worker_cell).and(self.task.clone()).and(self.running().ok_or(idle))
     }
 }
 

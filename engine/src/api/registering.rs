@@ -58,7 +58,7 @@ impl Core {
     pub unsafe fn register_memory(&mut self, bytes: &[u8], pinning: Pinning) -> bool {
         let region = Region::of(bytes);
         region.set_pinning(pinning);
-        self.foreign().push(region.clone());
+        self.vouched_for().push(region.clone());
         self.with_cache(|cache| cache.prepare(&region)) == Some(true)
     }
 
@@ -68,7 +68,7 @@ impl Core {
         let is_apart = |own: &std::ops::Range<usize>| {
             own.start != start && (own.end <= start || end <= own.start)
         };
-        self.foreign().retain(|region| is_apart(&region.bytes));
+        self.vouched_for().retain(|region| is_apart(&region.bytes));
         self.with_cache(|cache| cache.sweep());
     }
 

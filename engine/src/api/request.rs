@@ -82,7 +82,8 @@ pub struct Completion<B = Buffer> {
     pub result: Result<Status>,
     /// The buffer, at its full length. A receive has written the first [`Status::len`] bytes. It is
     /// empty only after [`Error::Abandoned`](crate::Error::Abandoned), if a local peer that was
-    /// stopped may still write to it.
+    /// stopped may still write to it, and when thousands of requests in a row have been refused with
+    /// [`Error::OutOfMemory`](crate::Error::OutOfMemory) and not waited for.
     pub buffer: B,
 }
 

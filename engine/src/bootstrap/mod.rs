@@ -5,5 +5,6 @@ pub(crate) mod joined;
 pub(crate) mod service;
 pub(crate) mod setup;
 pub(crate) mod site;
+pub(crate) mod standalone;
 pub(crate) mod survey;
 mod worker;

@@ -8,7 +8,7 @@ use super::site::{Opening, Site};
 use crate::config::Idle;
 use crate::error::{During, Result};
 use crate::names::Rank;
-use crate::progress::engine::Engine;
+use crate::progress::engine::{Engine, Protocols};
 use crate::progress::monitor::Window;
 use crate::progress::sleeping::WaitSet;
 use crate::progress::thread::{ProgressThread, Signals, Watch, share};
@@ -47,13 +47,14 @@ pub(super) fn start_worker(
     let peer_timeout = site.config.peer_timeout;
     let (limits, waker) =
         (site.limits, wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
-    let protocols = (
-        Messages::new(&limits, &counters),
-        Collectives::new(world.clone(), rank.0 as usize, limits.reserve, &counters),
-        Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
-    );
+    let protocols = Protocols {
+        messages: Messages::new(&counters),
+        collectives: Collectives::new(world.clone(), rank.0 as usize, &counters),
+        calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
+    };
     let engine =
-        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout));
+        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout))
+            .during(format_args!("reserve memory for rank {rank}"))?;
     let (owner, borrower) =
         share(Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone()));
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));

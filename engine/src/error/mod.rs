@@ -196,11 +196,14 @@ pub enum Error {
         reason: Arc<str>,
     },
 
-    /// There was no memory for a message.
-    #[error("cannot allocate {bytes} bytes for a message")]
+    /// There was no memory for a message, or for one more request.
+    #[error(
+        "cannot allocate {}; raise `ulimit -v`, or have less in flight",
+        if *bytes == 0 { "memory".into() } else { format!("{bytes} bytes") }
+    )]
     #[non_exhaustive]
     OutOfMemory {
-        /// The length that was needed.
+        /// How much was needed, or 0 if even a little was too much.
         bytes: usize,
     },
 

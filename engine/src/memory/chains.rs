@@ -3,6 +3,8 @@
 //! Each bucket is a doubly linked list, so adding and removing cost a few stores. The index holds
 //! no keys: its user checks the entries that [`Chains::candidates`] yields.
 
+use super::{Reserve, Reserved};
+
 const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Default)]
@@ -27,14 +29,20 @@ pub(crate) struct Chains {
     len: usize,
 }
 
-impl Chains {
-    /// Nothing is allocated again until there are more than `reserve` entries.
-    pub fn new(reserve: usize) -> Chains {
-        let mut buckets = Vec::with_capacity(reserve.next_power_of_two());
-        buckets.resize(256.min(buckets.capacity()), EMPTY);
-        Chains { links: Vec::with_capacity(reserve), buckets, len: 0 }
+impl Default for Chains {
+    fn default() -> Chains {
+        Chains { links: Vec::new(), buckets: vec![EMPTY; 256], len: 0 }
     }
+}
 
+impl Reserve for Chains {
+    fn reserve_total(&mut self, total: usize) -> Reserved {
+        self.links.reserve_total(total)?;
+        self.buckets.reserve_total(total.next_power_of_two())
+    }
+}
+
+impl Chains {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -122,7 +130,7 @@ mod tests {
     fn equal_keys_stay_in_order_through_growth_and_removal() {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut chains, mut model) = (Chains::new(2), Vec::new());
+            let (mut chains, mut model) = (Chains::default(), Vec::new());
             for entry in 0..600 {
                 let hash = random.u32(..40) * 7;
                 chains.push(entry, hash);

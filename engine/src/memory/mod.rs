@@ -19,6 +19,8 @@ mod queues;
 mod region;
 pub(crate) mod registration;
 #[allow(unsafe_code)]
+mod reserve;
+#[allow(unsafe_code)]
 mod shared;
 mod store;
 
@@ -34,5 +36,6 @@ pub(crate) use pool::{Block, BlockRef, Pool, ZeroCopyPart};
 pub(crate) use queues::{Node, Nodes, Queue};
 pub use region::Pinning;
 pub(crate) use region::{Region, WeakRegion, addresses};
+pub(crate) use reserve::{NoMemory, Reserve, Reserved, room_for, room_if_large};
 pub use shared::SharedBuffer;
 pub(crate) use store::{CHUNK, Store, Stored};

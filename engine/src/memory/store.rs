@@ -3,7 +3,7 @@
 //! Chunks of one size cannot fragment, so the room that credit promises is really there. The
 //! arena is reserved as peers are added, and takes up memory only as far as it has been used.
 
-use super::{Cursor, Memory};
+use super::{Cursor, Memory, Reserve, Reserved};
 
 pub(crate) const CHUNK: usize = 128;
 const END: u32 = u32::MAX;
@@ -26,35 +26,33 @@ pub(crate) struct Store {
     /// The chunk that follows each one, in its message or among the free.
     next: Vec<u32>,
     free: u32,
+    /// The chunks that are not free.
+    used: usize,
+}
+
+impl Default for Store {
+    fn default() -> Store {
+        Store { chunks: Vec::new(), next: Vec::new(), free: END, used: 0 }
+    }
 }
 
 impl Store {
-    pub fn new(bytes: u64) -> Store {
-        let chunks = bytes as usize / CHUNK;
-        Store { chunks: Vec::with_capacity(chunks), next: Vec::with_capacity(chunks), free: END }
+    /// Makes room for so many bytes in all.
+    pub fn reserve(&mut self, bytes: u64) -> Reserved {
+        self.chunks.reserve_total(bytes as usize / CHUNK)?;
+        self.next.reserve_total(bytes as usize / CHUNK)
     }
 
-    /// Makes room for so many bytes in all.
-    pub fn reserve(&mut self, bytes: u64) {
-        /// `realloc` would copy the unused part too, and so make it resident. Without the room, the
-        /// arena grows as it is used.
-        fn enlarge<T: Copy>(list: &mut Vec<T>, capacity: usize) {
-            let mut larger = Vec::new();
-            if capacity > list.capacity()
-                && larger.try_reserve(capacity.max(2 * list.capacity())).is_ok()
-            {
-                larger.extend_from_slice(list);
-                *list = larger;
-            }
-        }
-        enlarge(&mut self.chunks, bytes as usize / CHUNK);
-        enlarge(&mut self.next, bytes as usize / CHUNK);
+    /// Makes room for one more message of `len` bytes.
+    #[inline]
+    pub fn make_room(&mut self, len: usize) -> Reserved {
+        self.reserve(((self.used + len.div_ceil(CHUNK)) * CHUNK) as u64)
     }
 
     /// Keeps a copy of the program's memory, which has `len` bytes.
     pub fn put_from(&mut self, source: &Memory, len: usize) -> Stored {
         let mut cursor = Cursor::default();
-        self.put(len, |out| source.read(&mut cursor, &Store::new(0), out))
+        self.put(len, |out| source.read(&mut cursor, &Store::default(), out))
     }
 
     /// Keeps `len` bytes, which `fill` writes piece by piece.
@@ -70,6 +68,7 @@ impl Store {
             }
             last = chunk;
         }
+        self.used += len.div_ceil(CHUNK);
         Stored { first, len: len as u32 }
     }
 
@@ -104,6 +103,7 @@ impl Store {
     #[inline]
     pub fn drain(&mut self, stored: Stored, mut take: impl FnMut(&[u8])) {
         let mut chunk = stored.first;
+        self.used -= stored.len().div_ceil(CHUNK);
         for offset in (0..stored.len()).step_by(CHUNK) {
             take(&self.chunks[chunk as usize][..CHUNK.min(stored.len() - offset)]);
             let next = std::mem::replace(&mut self.next[chunk as usize], self.free);

@@ -21,7 +21,7 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     }
     // A local peer whose handshake has not been answered yet is owed a close too.
     worker.handle_events(None);
-    let (mut channel, Protocols { messages, collectives, calls, .. }) = worker.engine.split();
+    let (mut channel, Protocols { messages, collectives, calls }) = worker.engine.split();
     messages.close(&mut channel, reason);
     calls.close(&mut channel);
     if reason == CloseReason::Failed {

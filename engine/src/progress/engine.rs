@@ -3,12 +3,13 @@
 
 use std::ops::{Deref, DerefMut};
 
+use crate::memory::{NoMemory, Reserve, Reserved};
 use crate::names::Peer;
 use crate::protocol::collective::Collectives;
 use crate::protocol::rpc::{Calls, Handlers};
 use crate::protocol::tagged::Messages;
 use crate::time::{Nanos, Time};
-use crate::transfer::{Channel, Protocol, Start, Transfers};
+use crate::transfer::{Channel, Expulsion, Protocol, Start, Transfers};
 use crate::transport::{Flow, Transport, Urgency};
 use crate::wire::frame::{Frame, Layer};
 
@@ -19,8 +20,6 @@ pub(crate) struct Protocols {
     pub messages: Messages,
     pub collectives: Collectives,
     pub calls: Calls,
-    /// Peers that broke the protocol. Nothing more of theirs is read.
-    expelled: Vec<Peer>,
 }
 
 pub(crate) struct Engine {
@@ -57,23 +56,25 @@ impl DerefMut for Engine {
 impl Engine {
     pub fn new(
         transport: Transport,
-        transfers: Transfers,
-        (messages, collectives, calls): (Messages, Collectives, Calls),
+        mut transfers: Transfers,
+        mut protocols: Protocols,
         peer_timeout: Nanos,
-    ) -> Engine {
+    ) -> Result<Engine, NoMemory> {
+        transfers.reserve_first()?;
+        protocols.messages.reserve_first(&mut transfers)?;
+        protocols.collectives.reserve_first(transfers.limits.reserve)?;
         let check_every = peer_timeout / CHECKS;
         let mut engine = Engine {
-            probed: Vec::with_capacity(transport.table.job.size() as usize + 1),
+            probed: Vec::new(),
             transport,
             transfers,
-            protocols: Protocols { messages, collectives, calls, expelled: Vec::new() },
+            protocols,
             check_every,
             next_check: Time(check_every),
             search: 0,
             provided_for: 0,
         };
-        engine.provide_for_peers();
-        engine
+        engine.reserve_for_peers().map(|()| engine)
     }
 
     /// The protocols, and what they reach their peers through.
@@ -113,12 +114,12 @@ impl Engine {
         }
 
         // Move the transfers on, and then the protocols.
-        let (mut channel, Protocols { messages, collectives, calls, expelled }) = self.split();
+        let (mut channel, Protocols { messages, collectives, calls }) = self.split();
         work += channel.advance();
         work += messages.advance(&mut channel, now);
         work += collectives.advance(&mut channel, now);
         work += calls.advance(&mut channel, now, handlers);
-        if !(channel.peers.table.departures.is_empty() & expelled.is_empty()) {
+        if !channel.peers.table.departures.is_empty() | channel.transfers.has_expelled() {
             work += self.on_departures();
         }
         if self.transport.table.len() != self.provided_for {
@@ -145,13 +146,13 @@ impl Engine {
     /// Fails what depends on peers that have gone.
     #[cold]
     fn on_departures(&mut self) -> usize {
-        let Engine { transport, protocols, .. } = self;
-        protocols.expelled.retain(|&peer| {
-            transport.expel(peer);
+        let Engine { transport, transfers, .. } = self;
+        transfers.expelled.retain(|&(peer, why)| {
+            transport.expel(peer, why.reason());
             !transport.table.is_gone(peer)
         });
         let departures = std::mem::take(&mut transport.table.departures);
-        let (mut channel, Protocols { messages, collectives, calls, .. }) = self.split();
+        let (mut channel, Protocols { messages, collectives, calls }) = self.split();
         collectives.on_departures(&mut channel, &departures);
         calls.on_departures(&mut channel, &departures);
         channel.on_departures(&departures);
@@ -160,14 +161,22 @@ impl Engine {
         departures.len()
     }
 
-    /// Each new peer comes with credit, and with the memory for that.
+    /// Each new member comes with credit, and with the memory for that.
     #[cold]
     fn provide_for_peers(&mut self) {
+        let new = (self.provided_for..self.transport.table.len()).map(Peer);
+        if self.reserve_for_peers().is_err() {
+            let (mut channel, _) = self.split();
+            new.for_each(|peer| channel.expel(peer, Expulsion::NoMemory));
+        }
+    }
+
+    fn reserve_for_peers(&mut self) -> Reserved {
         self.provided_for = self.transport.table.len();
-        let members = self.provided_for.min(self.transport.table.job.size());
-        let credit = self.transfers.limits.promised(members);
-        self.protocols.messages.reserve(self.provided_for, credit);
-        self.protocols.collectives.reserve(credit);
+        let credit = self.transfers.limits.promised(self.transport.table.job.contacted());
+        self.protocols.messages.reserve_for_peers(self.provided_for, credit)?;
+        self.protocols.collectives.reserve_for_peers(credit)?;
+        self.probed.reserve_total(self.provided_for as usize + 1)
     }
 
     /// A receive sends nothing, so without this it would never notice that its sender has died.
@@ -245,12 +254,14 @@ impl Protocols {
         record: &[u8],
         handlers: Option<&mut Handlers>,
     ) -> Flow {
-        let is_eager = Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager());
-        let (rest, flow) =
-            match is_eager && !self.has_expelled() && channel.peers.table.member(peer).is_some() {
-                true => self.messages.take_expected(channel.reborrow(), peer, record),
-                false => (record, Flow::More),
-            };
+        let is_eager = Frame::split(record).is_some_and(|(frame, _)| frame.head.is_plain_eager());
+        let (rest, flow) = match is_eager
+            && !channel.transfers.has_expelled()
+            && channel.peers.table.member(peer).is_some()
+        {
+            true => self.messages.take_expected(channel.reborrow(), peer, record),
+            false => (record, Flow::More),
+        };
         if rest.is_empty() { flow } else { flow.max(self.on_frames(channel, peer, rest, handlers)) }
     }
 
@@ -264,16 +275,13 @@ impl Protocols {
         mut handlers: Option<&mut Handlers>,
     ) -> Flow {
         let (is_member, mut flow) = (channel.peers.table.member(peer).is_some(), Flow::More);
-        if self.expelled.contains(&peer) {
-            return flow;
-        }
-        while !record.is_empty() {
+        while !record.is_empty() && !channel.transfers.is_expelled(peer) {
             let taken = Frame::split(record).and_then(|(frame, rest)| {
                 record = rest;
                 match frame.head.layer() {
                     Layer::Transfer => channel.on_frame(peer, frame),
                     Layer::Tagged if is_member => self.messages.on_frame(&mut channel, peer, frame),
-                    Layer::Collective if is_member => {
+                    Layer::Collective if channel.peers.table.is_in_job(peer) => {
                         self.collectives.on_frame(&mut channel, peer, frame)
                     }
                     Layer::Rpc => self
@@ -290,7 +298,7 @@ impl Protocols {
                 }
             });
             let Some(wanted_flow) = taken else {
-                self.expelled.push(peer);
+                channel.expel(peer, Expulsion::Malformed);
                 return Flow::Enough;
             };
             flow = flow.max(wanted_flow);
@@ -305,11 +313,5 @@ impl Protocols {
             Protocol::Collective => self.collectives.resume(channel, token),
             Protocol::Rpc => self.calls.resume(channel, token),
         }
-    }
-
-    /// Whether a frame that is taken outside the loop might be from a peer that was expelled.
-    #[inline(always)]
-    pub fn has_expelled(&self) -> bool {
-        !self.expelled.is_empty()
     }
 }

@@ -2,6 +2,7 @@
 
 use super::engine::Engine;
 use crate::error::{Error, Result};
+use crate::memory::Node;
 use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
 use crate::protocol::MAX_REQUESTS;
 use crate::protocol::tagged::{Envelope, Failure, Outcome, Pattern};
@@ -11,25 +12,44 @@ use crate::wire::tagged::Label;
 /// The context of the program's own messages.
 const USER: u32 = 0;
 
-#[inline(always)]
-fn pattern(source: Option<Peer>, tags: Tags) -> Pattern {
-    let tag = match tags {
-        Tags::Any => None,
-        Tags::Only(tag) => Some(tag.0),
-    };
-    Pattern::new(USER, source, tag)
+/// The label that a receive accepts, and the bits of its tag that need not agree.
+#[derive(Clone, Copy)]
+pub(crate) struct Labels {
+    pub label: Label,
+    pub ignore: u64,
+}
+
+impl From<Tags> for Labels {
+    #[inline(always)]
+    fn from(tags: Tags) -> Labels {
+        match tags {
+            Tags::Any => Labels { label: Tag(0).into(), ignore: u64::MAX },
+            Tags::Only(tag) => Labels { label: tag.into(), ignore: 0 },
+        }
+    }
+}
+
+impl From<Tag> for Label {
+    #[inline(always)]
+    fn from(Tag(tag): Tag) -> Label {
+        Label { context: USER, tag }
+    }
 }
 
 impl Engine {
     /// Where a send goes, if there has been contact with that rank.
     #[inline(always)]
     pub fn known_destination(&self, to: Rank, tag: Tag) -> Option<(Peer, Label)> {
-        Some((self.transport.table.job.find(to)?, Label { context: USER, tag: tag.0 }))
+        Some((self.transport.table.job.find(to)?, tag.into()))
     }
 
     /// The same, and makes contact if need be.
-    pub fn destination(&mut self, to: Rank, tag: Tag) -> Result<(Peer, Label), Failure> {
-        Ok((self.reach(to)?, Label { context: USER, tag: tag.0 }))
+    pub fn destination(
+        &mut self,
+        to: Rank,
+        label: impl Into<Label>,
+    ) -> Result<(Peer, Label), Failure> {
+        Ok((self.reach(to)?, label.into()))
     }
 
     /// What a receive accepts, if that takes no first contact.
@@ -39,16 +59,22 @@ impl Engine {
             Source::Any => None,
             Source::Rank(rank) => Some(self.transport.table.job.find(rank)?),
         };
-        Some(pattern(source, tags))
+        let Labels { label, ignore } = tags.into();
+        Some(Pattern::new(source, label, ignore))
     }
 
     /// The same, and makes contact if need be.
-    pub fn pattern(&mut self, source: Source, tags: Tags) -> Result<Pattern, Failure> {
+    pub fn pattern(
+        &mut self,
+        source: Source,
+        labels: impl Into<Labels>,
+    ) -> Result<Pattern, Failure> {
         let source = match source {
             Source::Any => None,
             Source::Rank(rank) => Some(self.reach(rank)?),
         };
-        Ok(pattern(source, tags))
+        let Labels { label, ignore } = labels.into();
+        Ok(Pattern::new(source, label, ignore))
     }
 
     fn reach(&mut self, rank: Rank) -> Result<Peer, Failure> {
@@ -56,11 +82,16 @@ impl Engine {
     }
 
     pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Status>> {
+        Some(self.find(pattern)?.map(|found| self.describe(self.messages.describe(found).0)))
+    }
+
+    /// The oldest waiting message that fits, if there is one.
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Result<Node>> {
         let found = self.messages.probe(pattern);
         if found.is_none() && !self.probed.contains(&pattern.source()) {
             self.probed.push(pattern.source());
         }
-        found.map(|outcome| self.status(outcome))
+        Some(found?.map_err(|failure| self.error(failure)))
     }
 
     /// Puts an outcome in the program's terms.
@@ -84,9 +115,12 @@ impl Engine {
             Failure::Cancelled => Error::Cancelled,
             Failure::Aborted(peer) => Error::Aborted { rank: table.rank(peer) },
             Failure::Gone(peer) => table.error(peer),
-            Failure::OutOfMemory(bytes) => Error::OutOfMemory { bytes },
+            Failure::OutOfMemory(bytes) | Failure::NoRoom(_, bytes) => Error::OutOfMemory { bytes },
             Failure::NoSuchRank(rank) => table.job.no_such_rank(rank),
             Failure::TooMany(_) => Error::TooManyRequests { limit: MAX_REQUESTS },
+            Failure::ForeignClaim => {
+                Error::InvalidArgument { reason: "the claim belongs to another core" }
+            }
             Failure::ListTooLong => {
                 Error::InvalidArgument { reason: "the list is too long to measure" }
             }
@@ -113,9 +147,13 @@ impl Engine {
 
     /// Reports, once, sends that failed after their operations had returned.
     pub fn take_undelivered(&mut self) -> Result<()> {
-        if let Some(peer) = self.messages.refused.take() {
-            let reason = self.error(Failure::TooMany(None)).to_string().into();
-            return Err(Error::Undelivered { rank: self.transport.table.rank(peer), reason });
+        match self.messages.refused.take() {
+            Some(failure @ (Failure::TooMany(Some(peer)) | Failure::NoRoom(Some(peer), _))) => {
+                let reason = self.error(failure).to_string().into();
+                return Err(Error::Undelivered { rank: self.transport.table.rank(peer), reason });
+            }
+            Some(failure) => return Err(self.error(failure)),
+            None => {}
         }
         let table = &mut self.transport.table;
         std::mem::take(&mut self.protocols.messages.undelivered)

@@ -2,7 +2,7 @@
 
 pub(crate) mod closing;
 pub(crate) mod engine;
-mod messages;
+pub(crate) mod messages;
 pub mod monitor;
 pub(crate) mod request;
 pub(crate) mod sleeping;

@@ -1,9 +1,12 @@
 //! One name for anything that has been started, whichever protocol it belongs to. Waiting for it,
-//! dropping it and describing it all go through here.
+//! giving it a token, dropping it and describing it all go through here.
 
 use super::engine::Engine;
+use crate::error::{Error, Result};
+use crate::memory::Node;
 use crate::protocol::collective::{GroupId, TaskId};
 use crate::protocol::tagged::{Awaits, RequestId};
+use crate::transfer::{Completions, Owner, Protocol};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
@@ -11,6 +14,26 @@ pub(crate) enum Request {
     Message(RequestId),
     Collective(TaskId),
     Call(u64),
+}
+
+impl From<Request> for Owner {
+    fn from(request: Request) -> Owner {
+        match request {
+            Request::Message(id) => id.owner(),
+            Request::Collective(task) => task.owner(),
+            Request::Call(token) => Owner { protocol: Protocol::Rpc, token },
+        }
+    }
+}
+
+impl From<Owner> for Request {
+    fn from(owner: Owner) -> Request {
+        match owner.protocol {
+            Protocol::Tagged => Request::Message(RequestId::of(owner)),
+            Protocol::Collective => Request::Collective(TaskId::of(owner)),
+            Protocol::Rpc => Request::Call(owner.token),
+        }
+    }
 }
 
 /// What a handle stood for that the program has dropped.
@@ -38,6 +61,37 @@ impl Engine {
         }
     }
 
+    /// The completion queue, and a request's place in it. `None` if there was no memory to start it.
+    fn completion(&mut self, request: Request) -> Option<(&mut Completions, &mut Option<Node>)> {
+        let place = match request {
+            Request::Message(id) => self.protocols.messages.completion(id),
+            Request::Collective(task) => Some(self.protocols.collectives.completion(task)),
+            Request::Call(id) => self.protocols.calls.completion(id),
+        };
+        Some((&mut self.transfers.completions, place?))
+    }
+
+    /// Has `token` put in the completion queue once the request has ended, in place of any other.
+    pub fn set_token(&mut self, request: Request, token: u64) -> Result<()> {
+        let has_ended = self.has_ended(request);
+        let (completions, place) =
+            self.completion(request).ok_or(Error::OutOfMemory { bytes: 0 })?;
+        let node = Some(completions.add(request.into(), token)?);
+        completions.remove(place);
+        *place = node;
+        completions.complete(node.filter(|_| has_ended));
+        Ok(())
+    }
+
+    /// Takes the first token from the completion queue.
+    #[inline]
+    pub fn next_token(&mut self) -> Option<u64> {
+        let (request, token) = self.transfers.completions.first_ended()?;
+        let (completions, place) = self.completion(request.into())?;
+        completions.remove(place);
+        Some(token)
+    }
+
     /// A send or a collective goes on, a receive or a call is cancelled, and a group is left.
     /// Nothing is sent before the next progress, so this is harmless in a forked child.
     #[cold]
@@ -45,7 +99,9 @@ impl Engine {
         let (mut channel, protocols) = self.split();
         match dropped {
             Dropped::Request(Request::Message(id)) => protocols.messages.detach(&mut channel, id),
-            Dropped::Request(Request::Collective(task)) => protocols.collectives.discard(task),
+            Dropped::Request(Request::Collective(task)) => {
+                protocols.collectives.discard(task, &mut channel)
+            }
             Dropped::Request(Request::Call(id)) => protocols.calls.abandon(&mut channel, id),
             Dropped::Group(group) => protocols.collectives.release(group, &mut channel),
         }

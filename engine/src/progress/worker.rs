@@ -180,7 +180,7 @@ impl Worker {
         if self.fast_operations > PROGRESS_EVERY + 1 {
             self.progress(None);
         }
-        !self.engine.has_expelled()
+        !self.engine.transfers.has_expelled()
     }
 
     /// Sends what an operation has packed or queued, without the delay of a poll. In a batch scope,

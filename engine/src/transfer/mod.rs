@@ -1,9 +1,11 @@
-//! All that the protocols share: one scheduler for each peer, credit, and one rendezvous.
+//! All that the protocols share: one scheduler for each peer, credit, one rendezvous and one
+//! completion queue.
 //!
 //! A protocol sends an eager frame or an RTS of its own, straight away if nothing is ahead of it and
 //! otherwise when the scheduler calls on it. From the RTS on, this layer owns the memory at each
 //! end. It hands that back in an [`Ended`], and only once no peer or device can touch it.
 
+mod completions;
 mod credit;
 mod limits;
 mod method;
@@ -15,6 +17,7 @@ mod table;
 
 use std::collections::VecDeque;
 
+pub(crate) use completions::Completions;
 pub(crate) use limits::{Limits, cost};
 pub(crate) use method::Mode;
 pub(crate) use receive::{Reduction, Sink};
@@ -26,7 +29,7 @@ use self::receive::Receives;
 use self::scheduler::Scheduler;
 use self::send::Sends;
 use crate::counters::Counters;
-use crate::memory::{Memory, Store};
+use crate::memory::{Memory, Reserve, Reserved, Store};
 use crate::names::Peer;
 use crate::transport::{Departure, Flow, Peers};
 use crate::wire::frame::{EAGER_MAX, Frame};
@@ -44,7 +47,7 @@ impl Protocol {
     const ALL: [Protocol; 3] = [Protocol::Tagged, Protocol::Collective, Protocol::Rpc];
 }
 
-/// Whose transfer it is. The token is the protocol's to choose.
+/// Whose transfer or request it is. The token is the protocol's to choose.
 #[derive(Clone, Copy)]
 pub(crate) struct Owner {
     pub protocol: Protocol,
@@ -60,6 +63,24 @@ pub(crate) enum Interruption {
     Aborted,
     /// The peer is closing, or has gone.
     Gone,
+}
+
+/// Why nothing more of a peer's is read.
+#[derive(Clone, Copy)]
+pub(crate) enum Expulsion {
+    Malformed,
+    NoMemory,
+}
+
+impl Expulsion {
+    pub fn reason(self) -> &'static str {
+        match self {
+            Expulsion::Malformed => "it sent a malformed frame",
+            Expulsion::NoMemory => {
+                "this core has no memory for its messages; raise `ulimit -v` or `ulimit -d` here"
+            }
+        }
+    }
 }
 
 /// A send or a receive that has ended.
@@ -78,6 +99,11 @@ pub(crate) struct Transfers {
     ended: [VecDeque<Ended>; 3],
     /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
     pub store: Store,
+    pub completions: Completions,
+    /// Peers that the worker is to part from.
+    pub expelled: Vec<(Peer, Expulsion)>,
+    /// By protocol, the sends and receives that there is room for.
+    reserved: [usize; 3],
     pub limits: Limits,
     counters: Counters,
 }
@@ -85,18 +111,66 @@ pub(crate) struct Transfers {
 impl Transfers {
     /// Beyond the sends' allowance, the store has this much room for frames before it grows.
     const FRAMES: u64 = 4 << 20;
+    /// The sends and receives of collectives, and those of calls, that there is room for at first.
+    const FIRST: usize = 4096;
 
     pub fn new(limits: Limits, counters: &Counters) -> Transfers {
         Transfers {
-            scheduler: Scheduler::new(limits.reserve),
+            scheduler: Scheduler::default(),
             budgets: [Budget::new(&limits), Budget::new(&limits)],
-            sends: Sends::new(limits.reserve),
-            receives: Receives::new(limits.reserve),
-            ended: std::array::from_fn(|_| VecDeque::with_capacity(limits.reserve)),
-            store: Store::new(limits.allowance + Transfers::FRAMES),
+            sends: Sends::default(),
+            receives: Receives::default(),
+            ended: Default::default(),
+            store: Store::default(),
+            completions: Completions::default(),
+            expelled: Vec::new(),
+            reserved: [limits.reserve, Transfers::FIRST, Transfers::FIRST],
             limits,
             counters: counters.clone(),
         }
+    }
+
+    /// Makes room for a protocol to have so many sends and receives at once. It does that before it
+    /// starts them, so nothing here has to fail midway.
+    #[inline]
+    pub fn reserve(&mut self, protocol: Protocol, total: usize) -> Reserved {
+        let mut reserved = self.reserved;
+        if total > reserved[protocol as usize] {
+            reserved[protocol as usize] = total.next_power_of_two();
+            self.reserve_for(reserved)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the room that a core starts with.
+    pub fn reserve_first(&mut self) -> Reserved {
+        self.store.reserve(self.limits.allowance + Transfers::FRAMES)?;
+        self.completions.reserve(self.limits.reserve)?;
+        self.reserve_for(self.reserved)
+    }
+
+    #[cold]
+    fn reserve_for(&mut self, reserved: [usize; 3]) -> Reserved {
+        let all = reserved.iter().sum();
+        self.scheduler.reserve(all)?;
+        self.sends.reserve(all)?;
+        self.receives.reserve(all)?;
+        self.ended
+            .iter_mut()
+            .zip(reserved)
+            .try_for_each(|(ended, total)| ended.reserve_total(total))?;
+        self.reserved = reserved;
+        Ok(())
+    }
+
+    /// Whether a frame might be from a peer that was expelled.
+    #[inline(always)]
+    pub fn has_expelled(&self) -> bool {
+        !self.expelled.is_empty()
+    }
+
+    pub fn is_expelled(&self, peer: Peer) -> bool {
+        self.expelled.iter().any(|&(expelled, _)| expelled == peer)
     }
 
     #[inline(always)]
@@ -159,6 +233,14 @@ impl Channel<'_> {
     #[inline(always)]
     pub fn reborrow(&mut self) -> Channel<'_> {
         Channel { transfers: self.transfers, peers: self.peers }
+    }
+
+    /// Nothing more of the peer's is read, and it counts as lost.
+    #[cold]
+    pub fn expel(&mut self, peer: Peer, why: Expulsion) {
+        if !self.transfers.is_expelled(peer) {
+            self.transfers.expelled.push((peer, why));
+        }
     }
 
     /// Makes the peer's lane ahead of its use, with the credit that its address gives.

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use super::table::Table;
 use super::{Channel, Interruption, Owner, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Buffer, Cursor, Memory};
+use crate::memory::{Buffer, Cursor, Memory, Reserve, Reserved};
 use crate::names::Peer;
 use crate::reduction::Kernel;
 use crate::transport::{Get, GetProgress};
@@ -64,6 +64,7 @@ impl Receive {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Receives {
     table: Table<Receive>,
     /// Those that have or had a get. New ones start only after their senders have heard of them.
@@ -72,8 +73,9 @@ pub(super) struct Receives {
 }
 
 impl Receives {
-    pub fn new(reserve: usize) -> Receives {
-        Receives { table: Table::new(reserve), getting: VecDeque::with_capacity(reserve), new: 0 }
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.table.reserve(total)?;
+        self.getting.reserve_total(total)
     }
 
     #[inline(always)]

@@ -9,8 +9,8 @@
 use std::collections::VecDeque;
 
 use super::credit::Account;
-use super::{Channel, Protocol, Transfers};
-use crate::memory::{Cursor, Node, Nodes, Queue, Stored};
+use super::{Channel, Expulsion, Protocol, Transfers};
+use crate::memory::{Cursor, Node, Nodes, Queue, Reserve, Reserved, Stored};
 use crate::names::{Peer, PerPeer};
 use crate::transport::{Peers, Urgency};
 use crate::wire::frame::{HEAD, Head, Outgoing};
@@ -109,6 +109,7 @@ impl Lane {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Scheduler {
     pub lanes: PerPeer<Lane>,
     /// The lanes that have something that could leave.
@@ -119,10 +120,11 @@ pub(super) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(reserve: usize) -> Scheduler {
-        let (active, tokens, frames) =
-            (VecDeque::with_capacity(reserve), Nodes::new(reserve), Nodes::new(reserve));
-        Scheduler { lanes: PerPeer::default(), active, tokens, frames, queued_bytes: 0 }
+    /// Makes room for so many sends, or frames, or lanes with something to send.
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.active.reserve_total(total)?;
+        self.tokens.reserve_total(total)?;
+        self.frames.reserve_total(total)
     }
 
     #[inline(always)]
@@ -205,6 +207,10 @@ impl Channel<'_> {
         }
         let (Transfers { scheduler, store, .. }, mut cursor) =
             (&mut *self.transfers, Cursor::default());
+        let room = scheduler.frames.reserve_total(scheduler.frames.len() + 1);
+        if room.and(store.make_room(frame.head.body_len())).is_err() {
+            return self.expel(peer, Expulsion::NoMemory);
+        }
         let body = store
             .put(frame.head.body_len(), |out| cursor.gather(&[frame.prefix(), frame.payload], out));
         scheduler.wake(peer);

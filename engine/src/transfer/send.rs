@@ -5,7 +5,7 @@ use super::scheduler::Piece;
 use super::table::{Table, index};
 use super::{Channel, Interruption, Owner, Protocol, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Cursor, Memory, Node};
+use crate::memory::{Cursor, Memory, Node, Reserve, Reserved};
 use crate::names::Peer;
 use crate::transport::{Peers, Urgency, ZeroCopy};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, SlotHandle, TransferId};
@@ -60,6 +60,7 @@ struct Send {
     node: Option<Node>,
 }
 
+#[derive(Default)]
 pub(super) struct Sends {
     table: Table<Send>,
     /// Those whose memory a device has yet to let go of.
@@ -67,8 +68,9 @@ pub(super) struct Sends {
 }
 
 impl Sends {
-    pub fn new(reserve: usize) -> Sends {
-        Sends { table: Table::new(reserve), revoking: Vec::with_capacity(reserve) }
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.table.reserve(total)?;
+        self.revoking.reserve_total(total)
     }
 
     #[inline(always)]

@@ -2,6 +2,7 @@
 
 use slab::Slab;
 
+use crate::memory::{Reserve, Reserved};
 use crate::names::Peer;
 use crate::wire::transfer::TransferId;
 
@@ -10,9 +11,15 @@ pub(super) struct Table<T> {
     generation: u32,
 }
 
+impl<T> Default for Table<T> {
+    fn default() -> Table<T> {
+        Table { slots: Slab::new(), generation: 0 }
+    }
+}
+
 impl<T> Table<T> {
-    pub fn new(reserve: usize) -> Table<T> {
-        Table { slots: Slab::with_capacity(reserve), generation: 0 }
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.slots.reserve_total(total)
     }
 
     /// The id that the next will have.

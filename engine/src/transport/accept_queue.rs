@@ -17,7 +17,8 @@ const MAX_PENDING_CHECKS: u32 = 9;
 /// A name that is no rank, and that this process has not given out lately.
 pub(crate) fn fresh_name() -> Name {
     static NAMES: AtomicU32 = AtomicU32::new(0);
-    Name(NAMES.fetch_add(1, Relaxed) | Name::FIRST_EXTERNAL.0)
+    let names = Name::BY_ADDRESS.0 - Name::FIRST_EXTERNAL.0;
+    Name(Name::FIRST_EXTERNAL.0 + NAMES.fetch_add(1, Relaxed) % names)
 }
 
 pub(super) struct AcceptQueue {

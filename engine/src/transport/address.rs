@@ -62,7 +62,7 @@ impl WorkerAddress {
         FabricKind::ALL.into_iter().filter(is_shared).max_by_key(|fabric| fabric.priority())
     }
 
-    /// Why this core shares no fabric with that of a service.
+    /// Why this core shares no fabric with one outside its job.
     pub fn why_none(&self, service: &WorkerAddress) -> String {
         let reasons = FabricKind::ALL.map(|fabric| match (self.on(fabric), service.on(fabric)) {
             (Err(reason), _) => format!("{fabric}: here, {reason}"),

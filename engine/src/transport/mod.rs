@@ -5,6 +5,7 @@
 //! (`bulk.rs`). [`Transport`] adds what only the worker does: polling (`poll.rs`), and closing.
 
 mod accept_queue;
+mod added;
 mod address;
 #[allow(unsafe_code)]
 mod bulk;
@@ -22,6 +23,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::BorrowedFd;
 
 pub(crate) use accept_queue::fresh_name;
+pub(crate) use added::Added;
 pub(crate) use address::{AddressOrReason, AddressVector, TransportAddress, WorkerAddress};
 pub(crate) use bulk::{Capabilities, Reach};
 pub(crate) use clock::Clock;
@@ -81,9 +83,7 @@ impl Peers {
             (Some(FabricKind::Shm), Some(shm), _) => shm.open_ring(peer, None, table),
             (.., Some(net)) => net.start_connect(peer, table),
             _ => {
-                let why = |rank| {
-                    Departed::Unreachable(table.job.addresses.why_none(table.job.own, rank).into())
-                };
+                let why = |rank| Departed::Unreachable(table.job.why_none(rank).into());
                 table.depart(peer, name.rank().map_or(Departed::Left, why), true);
             }
         }
@@ -220,14 +220,13 @@ impl Transport {
         }
     }
 
-    /// Parts from a peer that broke the protocol.
+    /// Parts from a peer, which counts as lost.
     #[cold]
-    pub fn expel(&mut self, peer: Peer) {
-        const REASON: &str = "it sent a malformed frame";
+    pub fn expel(&mut self, peer: Peer, reason: &str) {
         let Peers { table, shm, nets, .. } = &mut self.peers;
         match (table.route(peer), shm, net_of(nets, table, peer)) {
-            (Route::Shm, Some(shm), _) => shm.expel(peer, REASON),
-            (.., Some(net)) => net.abort_connection(peer, Departed::Lost(REASON.into()), table),
+            (Route::Shm, Some(shm), _) => shm.expel(peer, reason),
+            (.., Some(net)) => net.abort_connection(peer, Departed::Lost(reason.into()), table),
             _ => {}
         }
     }

@@ -13,8 +13,12 @@ use crate::counters::{Counter, Counters};
 use crate::error::Error;
 use crate::names::{FabricKind, Name, Peer, PerPeer, Rank};
 use crate::wire::CloseReason;
+use crate::wire::datagram::MIN_DATAGRAM;
 use crate::wire::handshake::{Handshake, Refusal};
 use crate::wire::key::Key;
+
+/// What any path carries on UDP.
+const LONGEST_HANDSHAKE: usize = 548;
 
 /// All that it takes to reach a peer.
 #[derive(Clone)]
@@ -32,7 +36,7 @@ pub(crate) struct Contact {
 
 #[derive(Clone)]
 pub(crate) enum Role {
-    /// A rank of the job.
+    /// A rank: of the job, or one that was added.
     Member,
     /// A service or a client, which may only make and answer calls.
     External {
@@ -174,13 +178,18 @@ impl PeerTable {
         self.entries[peer].contact.name
     }
 
-    /// The peer's rank, unless it is outside the job.
+    /// The peer's rank, unless it is a service or a client.
     #[inline(always)]
     pub fn member(&self, peer: Peer) -> Option<Rank> {
         self.name(peer).rank()
     }
 
-    /// The rank of a member of the job.
+    /// Whether the peer is a member that joined with this core, and so may be in its groups.
+    pub fn is_in_job(&self, peer: Peer) -> bool {
+        self.name(peer).0 < self.job.addresses.size()
+    }
+
+    /// The rank of a member.
     #[inline(always)]
     pub fn rank(&self, member: Peer) -> Rank {
         Rank(self.name(member).0)
@@ -218,7 +227,13 @@ impl PeerTable {
         terms: impl FnOnce(Name, Name) -> Handshake,
     ) -> Vec<u8> {
         let Contact { name, alias, key, .. } = &self.entries[peer].contact;
-        terms(*alias, *name).seal(key)
+        let handshake = terms(*alias, *name);
+        // A longer one might not get there. Shared memory has no datagrams, and takes the least.
+        let room = (handshake.max_datagram as usize).clamp(MIN_DATAGRAM, LONGEST_HANDSHAKE);
+        let added = self.job.added.as_ref().zip(name.rank());
+        added
+            .and_then(|(added, rank)| added.seal(rank, handshake, room))
+            .unwrap_or_else(|| handshake.seal(key))
     }
 
     /// Reads a handshake, and adds its sender if that is new. `None` if it is from nobody who is
@@ -228,7 +243,13 @@ impl PeerTable {
         sealed: &[u8],
         fabric: FabricKind,
     ) -> Option<(Peer, Result<Handshake, Refusal>)> {
-        let name = Handshake::sender(sealed)?;
+        let (mut name, mut opened) = (Handshake::sender(sealed)?, None);
+        if name == Name::BY_ADDRESS {
+            let (rank, handshake) = self.job.added.as_mut()?.open(sealed, fabric)?;
+            (name, opened) = (rank.into(), Some(handshake));
+        } else if name.rank().is_some() && self.job.added.is_some() {
+            return None;
+        }
         let known = name
             .rank()
             .map_or_else(|| self.externals.get(&name).copied(), |rank| self.job.find(rank));
@@ -238,7 +259,8 @@ impl PeerTable {
             (None, Some(rank)) => self.job.contact(rank)?,
             (None, None) => self.accept_queue.find(name)?.clone(),
         };
-        let opened = Handshake::open(sealed, &contact.key, fabric, contact.alias);
+        let opened =
+            opened.unwrap_or_else(|| Handshake::open(sealed, &contact.key, fabric, contact.alias));
         if opened == Err(Refusal::Foreign) || contact.fabric != Some(fabric) {
             return None;
         }

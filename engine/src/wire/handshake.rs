@@ -6,13 +6,15 @@
 //! ```
 //!
 //! The first 12 bytes and the trailing HMAC keep their places in every version, so that a
-//! mismatch can be told from noise.
+//! mismatch can be told from noise. Between cores outside any job, an [`Introduction`] comes before
+//! the HMAC.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::VERSION;
-use super::key::Key;
+use super::key::{Key, SEAL};
+use super::{VERSION, encode};
 use crate::names::{FabricKind, Name};
 
 const HELLO: u8 = 1;
@@ -48,6 +50,24 @@ pub(crate) struct Handshake {
     pub max_datagram: u32,
 }
 
+/// The ids of a handshake's two ends, where those have no names for each other.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Introduction<'a> {
+    pub from: u64,
+    pub to: u64,
+    #[serde(borrow)]
+    pub way_back: Option<WayBack<'a>>,
+}
+
+/// What the receiver of a hello needs of its sender's worker address.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct WayBack<'a> {
+    pub host: &'a str,
+    pub first_window: u32,
+    /// On the hello's fabric.
+    pub address: &'a [u8],
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Refusal {
     /// Not from this job, not for this rank, or not a handshake.
@@ -77,7 +97,21 @@ impl Handshake {
         Prefix::ref_from_prefix(sealed).ok().map(|(prefix, _)| Name(prefix.from.get()))
     }
 
+    pub fn is_hello(sealed: &[u8]) -> bool {
+        sealed.first() == Some(&HELLO)
+    }
+
+    /// What a handshake claims to be introduced by, which decides the key to open it with.
+    pub fn introduction(sealed: &[u8]) -> Option<Introduction<'_>> {
+        let rest = sealed.get(size_of::<Prefix>() + size_of::<Parameters>()..)?;
+        postcard::from_bytes(&rest[..rest.len().checked_sub(SEAL)?]).ok()
+    }
+
     pub fn seal(&self, key: &Key) -> Vec<u8> {
+        self.seal_with(&(), key)
+    }
+
+    pub fn seal_with(&self, introduction: &impl Serialize, key: &Key) -> Vec<u8> {
         let prefix = Prefix {
             kind: if self.is_hello { HELLO } else { HELLO_ACK },
             fabric: fabric_id(self.fabric),
@@ -87,7 +121,7 @@ impl Handshake {
         };
         let parameters =
             Parameters { link_id: self.link_id.into(), max_datagram: self.max_datagram.into() };
-        key.seal(&[prefix.as_bytes(), parameters.as_bytes()].concat())
+        key.seal(&[prefix.as_bytes(), parameters.as_bytes(), &encode(introduction)].concat())
     }
 
     /// Reads a handshake that arrived for rank `to` on `fabric`.
@@ -101,7 +135,7 @@ impl Handshake {
         if prefix.version != VERSION {
             return Err(Refusal::Version { from, version: prefix.version.get() });
         }
-        let parameters = Parameters::ref_from_bytes(rest).map_err(|_| Refusal::Foreign)?;
+        let (parameters, _) = Parameters::ref_from_prefix(rest).map_err(|_| Refusal::Foreign)?;
         let (link_id, max_datagram) = (parameters.link_id.get(), parameters.max_datagram.get());
         Ok(Handshake { is_hello: prefix.kind == HELLO, fabric, from, to, link_id, max_datagram })
     }

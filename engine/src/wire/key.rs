@@ -3,7 +3,7 @@
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-const SEAL: usize = 32;
+pub(super) const SEAL: usize = 32;
 
 #[derive(Clone)]
 pub(crate) struct Key(Hmac<Sha256>);

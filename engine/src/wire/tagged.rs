@@ -1,6 +1,6 @@
 //! The frames of tagged messages.
 
-use super::frame::{EAGER_MAX, Frame, Head, Outgoing, TAGGED};
+use super::frame::{EAGER_MAX, Frame, Head, Outgoing, TAGGED, WITH_DATA, words};
 use super::transfer::{Rts, TransferId};
 
 const EAGER: u8 = TAGGED;
@@ -10,6 +10,8 @@ const STALLED: u8 = 19;
 const DEMAND: u8 = 20;
 const PING: u8 = 21;
 const PONG: u8 = 22;
+const EAGER_WITH_DATA: u8 = EAGER | WITH_DATA;
+const RTS_WITH_DATA: u8 = RTS | WITH_DATA;
 
 /// What a message is matched by, besides its sender. Contexts keep separate users of one core
 /// from seeing each other's tags.
@@ -21,9 +23,9 @@ pub(crate) struct Label {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Body<'a> {
-    /// A whole message.
-    Eager(Label, &'a [u8]),
-    Rts(Label, Rts),
+    /// A whole message. It and an RTS may have immediate data.
+    Eager(Label, Option<u64>, &'a [u8]),
+    Rts(Label, Option<u64>, Rts),
     /// The sender asks for an RTS back.
     Withdraw(TransferId),
     /// Sends wait at the sender, which has used its credit up to `limit`, or every RTS.
@@ -38,19 +40,30 @@ pub(crate) enum Body<'a> {
 }
 
 impl<'a> Body<'a> {
-    /// The head of an `Eager` frame whose bytes are written later.
+    /// The head of an `Eager` frame whose body is written later: any immediate data, and `len` bytes.
     #[inline(always)]
-    pub fn eager_head(label: Label, len: usize) -> Head {
-        Head::new(EAGER, len, label.context, label.tag)
+    pub fn eager_head(label: Label, has_data: bool, len: usize) -> Head {
+        let (kind, len) =
+            if has_data { (EAGER_WITH_DATA, size_of::<u64>() + len) } else { (EAGER, len) };
+        Head::new(kind, len, label.context, label.tag)
     }
 
     #[inline(always)]
     pub fn encode(self) -> Outgoing<'a> {
         let plain = |kind, word| Outgoing::new(kind, 0, word, &[], &[]);
         match self {
-            Body::Eager(label, bytes) => Outgoing::new(EAGER, label.context, label.tag, &[], bytes),
-            Body::Rts(label, rts) => {
-                Outgoing::new(RTS, label.context, label.tag, &rts.to_words(), &[])
+            Body::Eager(Label { context, tag }, None, bytes) => {
+                Outgoing::new(EAGER, context, tag, &[], bytes)
+            }
+            Body::Eager(Label { context, tag }, Some(data), bytes) => {
+                Outgoing::new(EAGER_WITH_DATA, context, tag, &[data], bytes)
+            }
+            Body::Rts(Label { context, tag }, None, rts) => {
+                Outgoing::new(RTS, context, tag, &rts.to_words(), &[])
+            }
+            Body::Rts(Label { context, tag }, Some(data), rts) => {
+                let [send, len, slot] = rts.to_words();
+                Outgoing::new(RTS_WITH_DATA, context, tag, &[data, send, len, slot], &[])
             }
             Body::Withdraw(send) => plain(WITHDRAW, send.0),
             Body::Stalled { limit } => plain(STALLED, limit),
@@ -60,25 +73,34 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// The message in a frame, if that is an eager one.
+    /// The message in a frame, if that is an eager one with no immediate data.
     #[inline(always)]
     pub fn eager(Frame { head, body }: Frame<'a>) -> Option<(Label, &'a [u8])> {
         let label = Label { context: head.context(), tag: head.word() };
-        (head.is_eager() && body.len() <= EAGER_MAX).then_some((label, body))
+        (head.is_plain_eager() && body.len() <= EAGER_MAX).then_some((label, body))
     }
 
     /// `None` if it is malformed.
     #[inline]
     pub fn parse(frame: Frame<'a>) -> Option<Body<'a>> {
         let (context, word) = (frame.head.context(), frame.head.word());
+        let label = Label { context, tag: word };
         Some(match frame.head.kind() {
-            RTS => Body::Rts(Label { context, tag: word }, Rts::parse(frame.body)?.0),
+            RTS => Body::Rts(label, None, Rts::parse(frame.body)?.0),
+            EAGER_WITH_DATA => {
+                let ([data], bytes) = words(frame.body).filter(|body| body.1.len() <= EAGER_MAX)?;
+                Body::Eager(label, Some(data), bytes)
+            }
+            RTS_WITH_DATA => {
+                let ([data], rts) = words(frame.body)?;
+                Body::Rts(label, Some(data), Rts::parse(rts)?.0)
+            }
             WITHDRAW => Body::Withdraw(TransferId(word)),
             STALLED => Body::Stalled { limit: word },
             DEMAND => Body::Demand,
             PING => Body::Ping(word),
             PONG => Body::Pong(word),
-            _ => return Body::eager(frame).map(|(label, bytes)| Body::Eager(label, bytes)),
+            _ => return Body::eager(frame).map(|(label, bytes)| Body::Eager(label, None, bytes)),
         })
     }
 }
@@ -93,8 +115,10 @@ mod tests {
         let (label, send) = (Label { context: 7, tag: u64::MAX }, TransferId(1 << 40));
         let slot = Some(SlotHandle(std::num::NonZeroU32::MAX));
         for body in [
-            Body::Eager(label, &[9, 8]),
-            Body::Rts(label, Rts { send, len: 5 << 30, slot, wants_fin: true }),
+            Body::Eager(label, None, &[9, 8]),
+            Body::Eager(label, Some(0), &[]),
+            Body::Rts(label, None, Rts { send, len: 5 << 30, slot, wants_fin: true }),
+            Body::Rts(label, Some(u64::MAX), Rts { send, len: 9, slot: None, wants_fin: false }),
             Body::Withdraw(send),
             Body::Stalled { limit: 9 },
             Body::Demand,

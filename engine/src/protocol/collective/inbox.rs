@@ -6,7 +6,7 @@ use super::runtime::GroupRuntime;
 use super::tasks::TaskId;
 use crate::counters::Counter;
 use crate::names::Peer;
-use crate::transfer::{Channel, Protocol, cost};
+use crate::transfer::{Channel, Expulsion, Protocol, cost};
 use crate::transport::Flow;
 use crate::wire::collective::{
     Body, Cause, CollectiveArgs, Notice, Opening, Signature, Stamp, Vote,
@@ -139,8 +139,8 @@ impl Arrival<'_, '_> {
             }
         }
         self.runtime.counters.bump(Counter::MessagesUnexpected);
-        self.runtime.unexpected.put(self.stamp, self.peer, signature, opening);
-        true
+        let kept = self.runtime.unexpected.put(self.stamp, self.peer, signature, opening);
+        kept.inspect_err(|_| self.channel.expel(self.peer, Expulsion::NoMemory)).is_ok()
     }
 
     fn on_notice(&mut self, args: Option<(usize, u64)>, id: Option<TaskId>, notice: Notice) {

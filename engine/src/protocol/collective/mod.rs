@@ -35,7 +35,7 @@ pub(crate) use tasks::TaskId;
 
 use crate::counters::Counters;
 use crate::error::{Error, Result};
-use crate::memory::Erased;
+use crate::memory::{Erased, Node, Reserved};
 use crate::names::{Peer, Rank};
 use crate::reduction::Method;
 use crate::time::Time;
@@ -76,8 +76,8 @@ pub(crate) struct Collectives {
 }
 
 impl Collectives {
-    pub fn new(world: Arc<Layout>, me: usize, reserve: usize, counters: &Counters) -> Collectives {
-        let mut runtime = GroupRuntime::new(reserve, counters);
+    pub fn new(world: Arc<Layout>, me: usize, counters: &Counters) -> Collectives {
+        let mut runtime = GroupRuntime::new(counters);
         let slot = runtime.groups.find_or_add(GroupId::WORLD.id);
         runtime.groups.slots[slot].seat = Some((world, me));
         Collectives {
@@ -90,9 +90,20 @@ impl Collectives {
         }
     }
 
+    /// Makes room for so many running collectives, and as many early frames.
+    pub fn reserve_first(&mut self, total: usize) -> Reserved {
+        self.runtime.tasks.reserve(total)?;
+        self.runtime.unexpected.reserve(total)
+    }
+
     /// Makes room for all that peers may send against so much credit.
-    pub fn reserve(&mut self, credit: u64) {
-        self.runtime.unexpected.store.reserve(credit);
+    pub fn reserve_for_peers(&mut self, credit: u64) -> Reserved {
+        self.runtime.unexpected.store.reserve(credit)
+    }
+
+    /// A task's place in the completion queue.
+    pub fn completion(&mut self, id: TaskId) -> &mut Option<Node> {
+        &mut self.runtime.tasks[id].completion
     }
 
     /// Takes in a frame. `None` if it is impossible.
@@ -275,9 +286,10 @@ impl Collectives {
         key: Key,
         channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
-        let id = self.runtime.tasks.evict();
-        let planned = self.runtime.plan((id, group.slot), order, key.lengths, channel);
-        planned.inspect_err(|error| self.refuse(group, error, channel))?;
+        let planned = self.runtime.tasks.evict().and_then(|id| {
+            self.runtime.plan((id, group.slot), order, key.lengths, channel).map(|()| id)
+        });
+        let id = planned.inspect_err(|error| self.refuse(group, error, channel))?;
         if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
             self.runtime.tasks.remember(id, key);
         }
@@ -325,7 +337,7 @@ impl Collectives {
         lengths: Lengths,
         channel: &mut Channel<'_>,
     ) -> Result<TaskId> {
-        let id = self.runtime.tasks.take();
+        let id = self.runtime.tasks.take()?;
         let planned = self.runtime.plan((id, group.slot), order, lengths, channel);
         planned.map(|()| id).inspect_err(|_| self.runtime.tasks.recycle(id))
     }
@@ -397,9 +409,10 @@ impl Collectives {
     }
 
     /// Frees a prepared task, once it has ended.
-    pub fn discard(&mut self, id: TaskId) {
+    pub fn discard(&mut self, id: TaskId, channel: &mut Channel<'_>) {
+        channel.transfers.completions.remove(self.completion(id));
         self.runtime.tasks[id].is_detached = true;
-        self.runtime.recycle_if_detached(id);
+        self.runtime.report_end(id, channel);
         if !self.on_progress_thread {
             self.runtime.tasks.retired.clear();
         }

@@ -29,11 +29,11 @@ pub(super) struct GroupRuntime {
 }
 
 impl GroupRuntime {
-    pub fn new(reserve: usize, counters: &Counters) -> GroupRuntime {
+    pub fn new(counters: &Counters) -> GroupRuntime {
         GroupRuntime {
             groups: Groups::default(),
-            tasks: Tasks::new(reserve),
-            unexpected: Unexpected::new(reserve),
+            tasks: Tasks::default(),
+            unexpected: Unexpected::new(),
             counters: counters.clone(),
             tuning: Tuning::MEASURED,
             running: 0,
@@ -54,7 +54,10 @@ impl GroupRuntime {
         let member = Member { layout, me: *me, tuning: &self.tuning };
         self.tasks[id].group = slot;
         self.tasks[id].task.plan.make(member, order, lengths)?;
-        self.tasks[id].task.connect(channel);
+        let before = self.tasks[id].task.width();
+        self.tasks[id].task.connect(channel)?;
+        self.tasks.width += self.tasks[id].task.width() - before;
+        channel.transfers.reserve(Protocol::Collective, self.tasks.width)?;
         self.tasks.provide(id)
     }
 
@@ -123,7 +126,7 @@ impl GroupRuntime {
             self.tasks[id].task.on_transfer_ended(step, result.is_ok());
             match self.tasks[id].state {
                 State::Running => self.tasks.wake(id),
-                _ => self.recycle_if_detached(id),
+                _ => self.report_end(id, channel),
             }
             count += 1;
         }
@@ -135,9 +138,13 @@ impl GroupRuntime {
         self.tasks[id].state != State::Running && self.tasks[id].task.lent == 0
     }
 
-    pub fn recycle_if_detached(&mut self, id: TaskId) {
-        if self.tasks[id].is_detached && self.has_ended(id) {
-            self.tasks.recycle(id);
+    /// If the task has ended, tells the completion queue, or frees one that nobody will collect.
+    pub fn report_end(&mut self, id: TaskId, channel: &mut Channel<'_>) {
+        if self.has_ended(id) {
+            channel.transfers.completions.complete(self.tasks[id].completion);
+            if self.tasks[id].is_detached {
+                self.tasks.recycle(id);
+            }
         }
     }
 
@@ -151,21 +158,22 @@ impl GroupRuntime {
 
     /// Ends a task that has taken its last step.
     pub fn finish(&mut self, id: TaskId, channel: &mut Channel<'_>) {
-        self.end(id, State::Idle);
+        self.end(id, State::Idle, channel);
         self.review(self.tasks[id].group, channel);
     }
 
-    fn end(&mut self, id: TaskId, state: State) {
+    fn end(&mut self, id: TaskId, state: State, channel: &mut Channel<'_>) {
         let group = self.tasks[id].group;
         self.tasks.leave(id, &mut self.groups.slots[group].running);
         self.running -= 1;
         self.tasks[id].state = state;
-        self.recycle_if_detached(id);
+        self.report_end(id, channel);
     }
 
     /// How the task's last run ended.
     pub fn collect(&mut self, id: TaskId, channel: &mut Channel<'_>) -> Result<()> {
         let task = &mut self.tasks[id];
+        channel.transfers.completions.remove(&mut task.completion);
         if task.is_blocking {
             (task.task.plan.custom, task.vectors) = Default::default();
         }
@@ -208,7 +216,7 @@ impl GroupRuntime {
                 && self.tasks[id].task.seq >= from
             {
                 self.tasks[id].task.cancel(channel);
-                self.end(id, State::Failed);
+                self.end(id, State::Failed, channel);
             }
         }
     }
@@ -287,7 +295,7 @@ impl GroupRuntime {
     /// soon as they have finished those collectives, so it waits for no more than they could have.
     fn close(&mut self, slot: usize, closer: u32, channel: &mut Channel<'_>) {
         let order = Order { root: closer, ..Order::new(Kind::Close, Form::of::<u8>()) };
-        let id = self.tasks.take();
+        let Ok(id) = self.tasks.take() else { return };
         if self.plan((id, slot), &order, Lengths::NONE, channel).is_err() {
             return self.tasks.recycle(id);
         }

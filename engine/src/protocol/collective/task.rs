@@ -10,7 +10,7 @@ use super::buffers::{Area, Buffers, Span};
 use super::plan::{Action, Plan, Step};
 use super::unexpected::Unexpected;
 use crate::counters::{Counter, Counters};
-use crate::memory::{Memory, Node, copy};
+use crate::memory::{Memory, Node, Reserve, Reserved, copy};
 use crate::names::{Peer, Rank};
 use crate::transfer::{Channel, Mode, Owner, Protocol, Reduction, Sink, Source, Start};
 use crate::transport::{Peers, Urgency};
@@ -75,8 +75,13 @@ pub(super) struct Task {
 }
 
 impl Task {
+    /// The most transfers that it has had room for at once.
+    pub fn width(&self) -> usize {
+        self.stages.capacity()
+    }
+
     /// Makes contact with the plan's peers, and room for its widest round.
-    pub fn connect(&mut self, channel: &mut Channel<'_>) {
+    pub fn connect(&mut self, channel: &mut Channel<'_>) -> Reserved {
         self.own = channel.peers.table.job.own.0;
         for step in self.plan.steps.iter_mut().filter(|step| step.is_transfer()) {
             step.peer = channel.peers.reach(step.rank).unwrap_or(Peer::OWN);
@@ -84,7 +89,7 @@ impl Task {
         }
         let rounds = self.plan.steps.split_inclusive(|step| step.ends_round);
         self.stages.clear();
-        self.stages.reserve(rounds.map(<[Step]>::len).max().unwrap_or(0));
+        self.stages.reserve_total(rounds.map(<[Step]>::len).max().unwrap_or(0))
     }
 
     /// The steps before `first` have been taken already.

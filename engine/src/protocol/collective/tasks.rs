@@ -6,17 +6,30 @@ use super::args::{Lengths, mix};
 use super::buffers::Buffers;
 use super::task::Task;
 use crate::error::{Error, Result};
-use crate::memory::{Chains, Erased, Node, Nodes, Queue};
+use crate::memory::{
+    Chains, Erased, Node, Nodes, Queue, Reserve, Reserved, room_for, room_if_large,
+};
 use crate::reduction::Custom;
+use crate::transfer::{Owner, Protocol};
 use crate::wire::collective::Stamp;
 
 /// How many plans of blocking collectives are kept.
 const RECENT: usize = 8;
+/// Each task makes small allocations. Room for them is checked once for so many new tasks.
+const CHECK_EVERY: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TaskId(usize);
 
 impl TaskId {
+    pub fn owner(self) -> Owner {
+        Owner { protocol: Protocol::Collective, token: (self.0 as u64) << 32 }
+    }
+
+    pub fn of(owner: Owner) -> TaskId {
+        TaskId::of_token(owner.token).0
+    }
+
     /// The task that a token of the transfer layer's is for, and the place of a step in its round.
     pub(super) fn of_token(token: u64) -> (TaskId, usize) {
         (TaskId((token >> 32) as usize), token as u32 as usize)
@@ -52,12 +65,15 @@ pub(super) struct Slot {
     pub is_detached: bool,
     /// The input and the output, while it runs.
     pub vectors: [Erased; 2],
+    /// Its place in the completion queue.
+    pub completion: Option<Node>,
     scratch: Vec<u8>,
     is_woken: bool,
     /// Its place among its group's running tasks.
     node: Option<Node>,
 }
 
+#[derive(Default)]
 pub(super) struct Tasks {
     /// The queues of each group's running tasks, and an index over them all.
     pub running: Nodes<TaskId>,
@@ -71,6 +87,8 @@ pub(super) struct Tasks {
     evictions: usize,
     /// Custom operations that are done with. The progress thread must not run their destructors.
     pub retired: Vec<Custom>,
+    /// The most transfers that all of them can have at once.
+    pub width: usize,
     /// Only one collective blocks at a time.
     scratch: Vec<u8>,
 }
@@ -96,10 +114,10 @@ fn hash(stamp: Stamp) -> u32 {
 }
 
 impl Tasks {
-    pub fn new(reserve: usize) -> Tasks {
-        let (running, by_stamp) = (Nodes::new(reserve), Chains::new(reserve));
-        let (slots, free, woken, recent, retired, scratch) = Default::default();
-        Tasks { running, by_stamp, slots, free, woken, recent, evictions: 0, retired, scratch }
+    /// Makes room for so many running tasks.
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.running.reserve_total(total)?;
+        self.by_stamp.reserve_total(total)
     }
 
     /// Makes a task that has begun the last of its group's running ones.
@@ -123,16 +141,22 @@ impl Tasks {
             .find(|&id| self[id].task.envelope.stamp == stamp)
     }
 
-    pub fn take(&mut self) -> TaskId {
-        self.free.pop().unwrap_or_else(|| {
-            let mut slot = Slot::default();
-            slot.task.index = self.slots.len() as u32;
-            self.slots.push(slot);
-            self.running.reserve(self.slots.len());
-            self.free.reserve(self.slots.len());
-            self.woken.reserve(self.slots.len() - self.woken.len());
-            TaskId(self.slots.len() - 1)
-        })
+    pub fn take(&mut self) -> Result<TaskId> {
+        if let Some(id) = self.free.pop() {
+            return Ok(id);
+        }
+        let (index, mut slot) = (self.slots.len(), Slot::default());
+        if (index + 1).is_multiple_of(CHECK_EVERY) {
+            room_for(0)?;
+        }
+        self.reserve(index + 1)?;
+        [&mut self.free, &mut self.woken]
+            .into_iter()
+            .try_for_each(|list| list.reserve_total(index + 1))?;
+        self.slots.reserve_total(index + 1)?;
+        slot.task.index = index as u32;
+        self.slots.push(slot);
+        Ok(TaskId(index))
     }
 
     pub fn recycle(&mut self, id: TaskId) {
@@ -149,20 +173,20 @@ impl Tasks {
     }
 
     /// A task for a blocking collective, which may have held an older plan.
-    pub fn evict(&mut self) -> TaskId {
+    pub fn evict(&mut self) -> Result<TaskId> {
         if let Some(&(_, id)) = self.recent.iter().find(|(key, _)| key.is_none()) {
-            return id;
+            return Ok(id);
         }
         if self.recent.len() < RECENT {
-            let id = self.take();
+            let id = self.take()?;
             self[id].is_blocking = true;
             self.recent.push((None, id));
-            return id;
+            return Ok(id);
         }
         self.evictions += 1;
         let (key, id) = &mut self.recent[self.evictions % RECENT];
         *key = None;
-        *id
+        Ok(*id)
     }
 
     pub fn remember(&mut self, id: TaskId, key: Key) {
@@ -179,6 +203,7 @@ impl Tasks {
         let bytes = slot.task.plan.scratch;
         let scratch = if slot.is_blocking { &mut self.scratch } else { &mut slot.scratch };
         if scratch.len() < bytes {
+            room_if_large(bytes)?;
             *scratch = u8::new_vec_zeroed(bytes).map_err(|_| Error::OutOfMemory { bytes })?;
         }
         Ok(())

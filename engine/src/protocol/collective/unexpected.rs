@@ -3,7 +3,7 @@
 use slab::Slab;
 
 use super::args::mix;
-use crate::memory::{Chains, Cursor, Store, Stored};
+use crate::memory::{Chains, Cursor, Reserve, Reserved, Store, Stored};
 use crate::names::Peer;
 use crate::transfer::Channel;
 use crate::transfer::{Protocol, cost};
@@ -36,20 +36,30 @@ fn hash(stamp: Stamp, peer: Option<Peer>) -> u32 {
 }
 
 impl Unexpected {
-    pub fn new(reserve: usize) -> Unexpected {
-        Unexpected {
-            entries: Slab::with_capacity(reserve),
-            by_peer: Chains::new(reserve),
-            by_stamp: Chains::new(reserve),
-            store: Store::new(0),
-            joined: Vec::with_capacity(EAGER_MAX),
-        }
+    pub fn new() -> Unexpected {
+        let (entries, by_peer, by_stamp, store) = Default::default();
+        Unexpected { entries, by_peer, by_stamp, store, joined: Vec::with_capacity(EAGER_MAX) }
     }
 
-    pub fn put(&mut self, stamp: Stamp, peer: Peer, signature: Signature, opening: Opening<'_>) {
+    #[inline]
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.entries.reserve_total(total)?;
+        self.by_peer.reserve_total(total)?;
+        self.by_stamp.reserve_total(total)
+    }
+
+    pub fn put(
+        &mut self,
+        stamp: Stamp,
+        peer: Peer,
+        signature: Signature,
+        opening: Opening<'_>,
+    ) -> Reserved {
+        self.reserve(self.entries.len() + 1)?;
         let mut cursor = Cursor::default();
         let body = match opening {
             Opening::Eager(bytes) => {
+                self.store.make_room(bytes.len())?;
                 Ok(self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out)))
             }
             Opening::Rts(rts) => Err(rts),
@@ -57,6 +67,7 @@ impl Unexpected {
         let entry = self.entries.insert(Early { stamp, peer, signature, body });
         self.by_peer.push(entry, hash(stamp, Some(peer)));
         self.by_stamp.push(entry, hash(stamp, None));
+        Ok(())
     }
 
     #[inline]

@@ -10,11 +10,13 @@ use super::lanes::{Lanes, Token};
 use super::names::{PeerId, Procedure};
 use crate::counters::{Counter, Counters};
 use crate::error::{Error, Failure, Result};
-use crate::memory::{Memory, Node};
+use crate::memory::{Memory, NoMemory, Node, Reserve, Reserved};
 use crate::names::Peer;
 use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
-use crate::transfer::{Channel, Ended, Interruption, Mode, Protocol, Sink, Source, Start};
+use crate::transfer::{
+    Channel, Completions, Ended, Interruption, Mode, Protocol, Sink, Source, Start,
+};
 use crate::transport::{Peers, Urgency};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
@@ -24,6 +26,10 @@ use crate::wire::transfer::{Rejection, Rts, TransferId};
 pub(super) const WINDOW: u32 = 128;
 /// The bytes of a long request that its handler sees first.
 const HEAD_LEN: usize = 256;
+/// Beyond the calls that there is memory for, so many that are refused keep their requests.
+const FOR_REFUSED: usize = 64;
+/// The id of a call for which there was not even a slot.
+const UNSTARTED: u64 = u64::MAX;
 
 /// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector,
 /// which no peer or device touches, so a cancelled transfer hands them back at once.
@@ -64,6 +70,8 @@ struct Call {
     /// The request, and then the reply.
     bytes: Vec<u8>,
     outcome: Result<()>,
+    /// Its place in the completion queue.
+    completion: Option<Node>,
 }
 
 pub(super) struct Caller {
@@ -133,7 +141,7 @@ impl Caller {
             self.deadlines.push(Reverse((options.deadline, id)));
         }
         self.one_way += usize::from(options.target == CompletionTarget::Flush);
-        self.calls.insert(Call { id, options, stage, bytes, outcome: Ok(()) });
+        self.calls.insert(Call { id, options, stage, bytes, outcome: Ok(()), completion: None });
     }
 
     /// Adds a call under the last fresh id, whose request has gone to its peer already.
@@ -142,23 +150,50 @@ impl Caller {
         self.insert(id, options, bytes, CallerStage::Sent);
     }
 
+    /// Makes room for one more call, and for its transfer. The server has the other half of those.
+    #[inline]
+    fn make_room(&mut self, channel: &mut Channel<'_>, deadline: Time) -> Reserved {
+        self.calls.reserve_total(self.calls.len() + FOR_REFUSED)?;
+        self.deadlines
+            .try_reserve(usize::from(deadline != Time::NEVER))
+            .map_err(|_| NoMemory(0))?;
+        channel.transfers.reserve(Protocol::Rpc, 2 * self.calls.len() + 1)
+    }
+
+    /// A call's place in the completion queue.
+    pub fn completion(&mut self, id: u64) -> Option<&mut Option<Node>> {
+        self.calls.get_mut(slot(id)).filter(|call| call.id == id).map(|call| &mut call.completion)
+    }
+
     /// Starts a call, and returns its id.
     pub fn start(
         &mut self,
         lanes: &mut Lanes,
         channel: &mut Channel<'_>,
-        options: CallOptions,
+        mut options: CallOptions,
         bytes: Vec<u8>,
         urgency: Urgency,
     ) -> u64 {
+        let room = self.make_room(channel, options.deadline);
+        if room.is_err() {
+            if options.target == CompletionTarget::Handle
+                && self.calls.len() + 1 >= self.calls.capacity()
+            {
+                return UNSTARTED;
+            }
+            options.deadline = Time::NEVER;
+        }
         let (id, peer, len) = (self.fresh_id(), options.peer, bytes.len().min(EAGER_MAX));
         self.insert(id, options, bytes, CallerStage::Unsent);
         let is_next = |lane: &mut super::lanes::Lane| lane.in_flight < WINDOW;
         match lanes.find(peer).map(is_next) {
             Err(cause) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
-            Ok(_) if self.calls.len() > MAX_REQUESTS => {
-                self.end(id, Err(Error::TooManyRequests { limit: MAX_REQUESTS }))
-            }
+            Ok(_) if room.is_err() => self.fail(lanes, channel, id, Failure::Overloaded, None),
+            Ok(_) if self.calls.len() > MAX_REQUESTS => self.end(
+                &mut channel.transfers.completions,
+                id,
+                Err(Error::TooManyRequests { limit: MAX_REQUESTS }),
+            ),
             Ok(true)
                 if channel.lets_pass(peer.peer(), Protocol::Rpc, len)
                     && self.send(lanes, channel, slot(id), urgency) => {}
@@ -230,17 +265,24 @@ impl Caller {
     }
 
     /// Takes back the bytes of a call whose transfer has ended.
-    pub fn on_transfer_ended(&mut self, slot: usize, Ended { result, memory, .. }: Ended) {
+    pub fn on_transfer_ended(
+        &mut self,
+        channel: &mut Channel<'_>,
+        slot: usize,
+        Ended { result, memory, .. }: Ended,
+    ) {
         let call = &mut self.calls[slot];
         let id = call.id;
         call.bytes = memory.into_vector();
         match (call.stage, result) {
             (CallerStage::Sending(_), Ok(())) => call.stage = CallerStage::Sent,
             (CallerStage::Sending(_), Err(_)) => call.stage = CallerStage::Unsent,
-            (_, Ok(())) => self.end(id, Ok(())),
-            (_, Err(Interruption::Aborted)) => {
-                self.end(id, Err(Failure::Aborted.error(true, None)))
-            }
+            (_, Ok(())) => self.end(&mut channel.transfers.completions, id, Ok(())),
+            (_, Err(Interruption::Aborted)) => self.end(
+                &mut channel.transfers.completions,
+                id,
+                Err(Failure::Aborted.error(true, None)),
+            ),
             // Whoever has cancelled it, or sees the peer go, says why.
             (_, Err(_)) => call.stage = CallerStage::Sent,
         }
@@ -262,7 +304,7 @@ impl Caller {
             CallerStage::Unsent | CallerStage::Sent | CallerStage::Ended => return,
         }
         if let Some(ended) = channel.transfers.take_ended(Token::Caller(slot(id)).owner()) {
-            self.on_transfer_ended(slot(id), ended);
+            self.on_transfer_ended(channel, slot(id), ended);
         }
     }
 
@@ -277,14 +319,14 @@ impl Caller {
     ) {
         self.withdraw_call(lanes, channel, id);
         let may_have_run = self.running(id).is_some_and(|call| call.stage == CallerStage::Sent);
-        self.end(id, Err(failure.error(may_have_run, cause)));
+        self.end(&mut channel.transfers.completions, id, Err(failure.error(may_have_run, cause)));
     }
 
-    fn end(&mut self, id: u64, outcome: Result<()>) {
+    fn end(&mut self, completions: &mut Completions, id: u64, outcome: Result<()>) {
         let Some(call) = self.running(id) else { return };
         (call.stage, call.outcome) = (CallerStage::Ended, outcome);
         match call.options.target {
-            CompletionTarget::Handle => {}
+            CompletionTarget::Handle => completions.complete(call.completion),
             CompletionTarget::Callback(_) => self.ended.push_back(id),
             CompletionTarget::Nobody => drop(self.collect(id)),
             CompletionTarget::Flush => {
@@ -302,8 +344,12 @@ impl Caller {
 
     /// Takes a call that has ended.
     pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
-        let Call { options, outcome, bytes, .. } = self.calls.remove(slot(id));
-        (options.target, outcome, bytes)
+        match self.calls.try_remove(slot(id)) {
+            Some(Call { options, outcome, bytes, .. }) => (options.target, outcome, bytes),
+            None => {
+                (CompletionTarget::Handle, Err(Failure::Overloaded.error(false, None)), Vec::new())
+            }
+        }
     }
 
     /// Ends a call now, if it has not ended. The peer's answer to that frees its place.
@@ -394,7 +440,7 @@ impl Caller {
         match (answer, call.stage) {
             (Body::Reply(bytes), CallerStage::Sent) => {
                 bytes.clone_into(&mut call.bytes);
-                self.end(id, Ok(()));
+                self.end(&mut channel.transfers.completions, id, Ok(()));
             }
             (Body::ReplyRts(rts), CallerStage::Sent) => self.accept(channel, id, rts),
             (
@@ -403,7 +449,7 @@ impl Caller {
             ) => {
                 let (failure, has_run) = Failure::decode(kind, code);
                 self.withdraw_call(lanes, channel, id);
-                self.end(id, Err(failure.error(has_run, None)));
+                self.end(&mut channel.transfers.completions, id, Err(failure.error(has_run, None)));
             }
             _ => return None,
         }
@@ -429,6 +475,6 @@ impl Caller {
             return call.stage = CallerStage::Receiving(channel.accept(peer, rts, sink));
         };
         channel.reject(peer, rts.send, Rejection::GaveUp);
-        self.end(id, Err(error));
+        self.end(&mut channel.transfers.completions, id, Err(error));
     }
 }

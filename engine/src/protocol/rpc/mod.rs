@@ -28,7 +28,7 @@ use self::server::{Reply, Server, ServerStage, answer};
 use crate::counters::Counters;
 pub use crate::error::Failure;
 use crate::error::Result;
-use crate::memory::{DropQueue, copy};
+use crate::memory::{DropQueue, Node, copy};
 use crate::names::Peer;
 use crate::time::Time;
 use crate::transfer::{Channel, Protocol, Start, Transfers};
@@ -81,6 +81,7 @@ impl Calls {
             (Body::Request { procedure, is_one_way, bytes }, Some(handlers))
                 if procedure != Procedure::PING.0
                     && !self.is_behind()
+                    && self.server.has_room()
                     && !self.server.open.contains_key(&call)
                     && self.server.refusal(channel.transfers, 0).is_none() =>
             {
@@ -120,7 +121,8 @@ impl Calls {
         {
             return None;
         }
-        match server.refusal(channel.transfers, len) {
+        let room = server.make_room(channel.transfers).err().map(|_| Failure::Overloaded);
+        match server.refusal(channel.transfers, len).or(room) {
             _ if options.0 == Procedure::PING.0 && stage == ServerStage::Ready => {
                 answer(lanes, channel, call, Body::Reply(&[]), Urgency::Later)
             }
@@ -167,7 +169,7 @@ impl Calls {
         let mut count = 0;
         while let Some(ended) = channel.transfers.next_ended(Protocol::Rpc) {
             match Token::of(ended.token) {
-                Token::Caller(slot) => self.caller.on_transfer_ended(slot, ended),
+                Token::Caller(slot) => self.caller.on_transfer_ended(channel, slot, ended),
                 Token::Server(transfer_key) => {
                     self.server.on_transfer_ended(&mut self.lanes, channel, transfer_key, ended)
                 }
@@ -326,13 +328,26 @@ impl Calls {
         id: u64,
         failure: Failure,
     ) -> (Result<()>, Vec<u8>) {
+        self.caller
+            .completion(id)
+            .into_iter()
+            .for_each(|it| channel.transfers.completions.remove(it));
         self.caller.give_up(&mut self.lanes, channel, id, failure);
         let (_, outcome, bytes) = self.caller.collect(id);
         (outcome, bytes)
     }
 
     pub fn abandon(&mut self, channel: &mut Channel<'_>, id: u64) {
+        self.caller
+            .completion(id)
+            .into_iter()
+            .for_each(|it| channel.transfers.completions.remove(it));
         self.caller.abandon(&mut self.lanes, channel, id);
+    }
+
+    /// A call's place in the completion queue.
+    pub fn completion(&mut self, id: u64) -> Option<&mut Option<Node>> {
+        self.caller.completion(id)
     }
 
     /// Whether every one-way call has ended.

@@ -9,8 +9,8 @@ use super::names::{PeerId, Procedure};
 use super::spare::Spare;
 use crate::counters::{Counter, Counters};
 use crate::error::Failure;
-use crate::memory::{Buffer, Memory};
-use crate::transfer::{Channel, Ended, Mode, Sink, Source, Transfers};
+use crate::memory::{Buffer, Memory, NoMemory, Reserve, Reserved, room_for};
+use crate::transfer::{Channel, Ended, Mode, Protocol, Sink, Source, Transfers};
 use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::rpc::Body;
@@ -65,6 +65,8 @@ pub(super) struct Server {
     /// The call of each transfer that has not ended, unless the call has.
     transfer_keys: Slab<Option<CallId>>,
     pub is_draining: bool,
+    /// The open calls that there is memory for.
+    reserved: usize,
     held: [usize; 2],
     memory: usize,
     pub spare: Spare,
@@ -79,6 +81,9 @@ pub(super) enum Reply<'a> {
 }
 
 impl Server {
+    /// Memory is checked for so many more calls at a time. Each makes small allocations.
+    const STEP: usize = 128;
+
     pub fn new(memory: usize, counters: &Counters) -> Server {
         let ((open, backlog, transfer_keys), spare) = (Default::default(), Spare::new(memory));
         Server {
@@ -86,11 +91,31 @@ impl Server {
             backlog,
             transfer_keys,
             is_draining: false,
+            reserved: Server::STEP,
             held: [0; 2],
             memory,
             spare,
             counters: counters.clone(),
         }
+    }
+
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.open.len() < self.reserved
+    }
+
+    /// Makes room for one more open call, and for its transfer.
+    pub fn make_room(&mut self, transfers: &mut Transfers) -> Reserved {
+        self.backlog.reserve_total(self.backlog.len() + 1)?;
+        if !self.has_room() {
+            let total = self.reserved + Server::STEP;
+            transfers.reserve(Protocol::Rpc, 2 * total)?;
+            self.transfer_keys.reserve_total(total)?;
+            self.open.try_reserve(Server::STEP).map_err(|_| NoMemory(0))?;
+            room_for(Server::STEP * EAGER_MAX)?;
+            self.reserved = total;
+        }
+        Ok(())
     }
 
     /// Why a request cannot be taken, if it cannot. `len` is that of a long one, and otherwise 0.

@@ -36,7 +36,8 @@ impl Messages {
     /// Ends a request that has its memory, and is in no queue.
     pub(super) fn finish(&mut self, channel: &mut Channel<'_>, slot: usize, outcome: Outcome) {
         let request = &mut self.requests[slot];
-        let state = std::mem::replace(&mut request.state, State::Done(outcome));
+        let state = request.state;
+        request.end(outcome, &mut channel.transfers.completions);
         self.unfinished -= usize::from(state.is_send());
         if request.holder == Holder::Program {
             return;
@@ -57,6 +58,10 @@ impl Messages {
         match self.requests[slot].state {
             State::Queued(to, node) => channel.dequeue(to.peer, Protocol::Tagged, node),
             State::Posted(_) => self.posted.remove(slot, &self.requests),
+            State::Claimed(found) => {
+                let message = self.unexpected.messages.remove_claimed(found);
+                self.discard(channel, message);
+            }
             State::Pinging(_) => {}
             State::Sending(..) | State::Receiving(..) | State::Done(_) => return,
         }
@@ -101,11 +106,13 @@ impl Messages {
         }
     }
 
-    /// The message of a request that has succeeded, and can be [vacated](Messages::vacate).
+    /// The message of a request that has succeeded, and can be [vacated](Messages::vacate) since it
+    /// is not in the completion queue.
     #[inline(always)]
     pub fn success(&self, id: RequestId) -> Option<Envelope> {
-        match &self.requests[self.requests.find(id)?].state {
-            State::Done(Ok(Envelope { peer, label, len })) => {
+        let request = &self.requests[self.requests.find(id)?];
+        match &request.state {
+            State::Done(Ok(Envelope { peer, label, len })) if request.completion.is_none() => {
                 Some(Envelope { peer: *peer, label: *label, len: *len })
             }
             _ => None,
@@ -123,8 +130,11 @@ impl Messages {
     pub fn collect(&mut self, channel: &mut Channel<'_>, id: RequestId) -> (Outcome, Memory) {
         let held = |slot: &usize| self.requests[*slot].holder == Holder::Program;
         let Some(slot) = self.requests.find(id).filter(held) else {
-            return (Err(Failure::Cancelled), Memory::Empty);
+            let failure =
+                if id.is_unstarted() { Failure::NoRoom(None, 0) } else { Failure::Cancelled };
+            return (Err(failure), Memory::Empty);
         };
+        channel.transfers.completions.remove(&mut self.requests[slot].completion);
         self.cancel(channel, id);
         let request = &mut self.requests[slot];
         let (holder, outcome, memory) = match request.state {
@@ -147,13 +157,18 @@ impl Messages {
     pub fn detach(&mut self, channel: &mut Channel<'_>, id: RequestId) {
         match self.requests.find(id).map(|slot| &mut self.requests[slot]) {
             Some(request) if request.holder == Holder::Program && request.state.is_send() => {
+                channel.transfers.completions.remove(&mut request.completion);
                 request.holder = Holder::Flush
             }
-            _ => {
-                if let (Err(Failure::TooMany(Some(peer))), _) = self.collect(channel, id) {
-                    self.refused.get_or_insert(peer);
+            _ => match self.collect(channel, id).0 {
+                Err(failure @ (Failure::TooMany(Some(_)) | Failure::NoRoom(Some(_), _))) => {
+                    self.refused.get_or_insert(failure);
                 }
-            }
+                Err(failure) if id == RequestId::UNSTARTED_SEND => {
+                    _ = self.refused.get_or_insert(failure)
+                }
+                _ => {}
+            },
         }
     }
 

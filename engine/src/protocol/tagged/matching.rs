@@ -1,94 +1,83 @@
 //! Which receive gets which message, in constant time however many of either are waiting.
 //!
-//! A receive's pattern has one of four shapes: with or without a source, with or without a tag.
-//! A posted receive is indexed under its pattern, and a message looks under the four that fit it
-//! and takes the receive that was posted first. A waiting message is indexed under all four, so
-//! that any receive finds the oldest that fits in one look.
+//! A receive's pattern has a shape: whether it names a source, and which bits of the tag it
+//! compares. A posted receive is indexed under its shape, and a message looks under each shape that
+//! has a receive and takes the one that was posted first. A waiting message is indexed under every
+//! shape that has been asked for, so that a receive finds the oldest that fits in one look.
 //!
 //! Most messages come in the order of their receives. So the latest receives only stand in a queue,
 //! and one is indexed when a message passes it by.
 
-use slab::Slab;
-
+use super::pattern::{Envelope, Pattern, Shape};
 use super::requests::{Requests, State};
-use crate::memory::Chains;
+use crate::memory::{Chains, Node, Nodes, Queue, Reserve, Reserved};
 use crate::names::Peer;
 use crate::wire::tagged::Label;
 
-const SHAPES: usize = 4;
-const ANY_SOURCE: usize = 1;
-const ANY_TAG: usize = 2;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Envelope {
-    /// The other end.
-    pub peer: Peer,
-    pub label: Label,
-    pub len: usize,
+/// A hash index for each shape of pattern.
+struct Indexes {
+    all: Vec<(Shape, Chains)>,
+    /// A bit for each of them that is in use.
+    used: u16,
+    most: usize,
+    /// The entries that each has room for.
+    reserved: usize,
 }
 
-/// The messages that a receive accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Pattern {
-    /// Zero where the shape says that any will do, and so is `tag`.
-    source: u32,
-    context: u32,
-    tag: u64,
-    shape: u8,
+impl Default for Indexes {
+    fn default() -> Indexes {
+        let all = Shape::PLAIN.map(|shape| (shape, Chains::default())).into();
+        Indexes { all, used: 0, most: u16::BITS as usize, reserved: 0 }
+    }
 }
 
-impl Pattern {
+impl Indexes {
+    fn reserve(&mut self, total: usize) -> Reserved {
+        self.all.iter_mut().try_for_each(|(_, chains)| chains.reserve_total(total))?;
+        self.reserved = self.reserved.max(total);
+        Ok(())
+    }
+
+    /// The index for a shape. The first shapes that have a mask each get their own. Any other shares
+    /// that of patterns without a tag, where it has to be searched for.
     #[inline]
-    pub fn new(context: u32, source: Option<Peer>, tag: Option<u64>) -> Pattern {
-        let shape = source.map_or(ANY_SOURCE, |_| 0) | tag.map_or(ANY_TAG, |_| 0);
-        let source = source.map_or(0, |peer| peer.0);
-        Pattern { source, context, tag: tag.unwrap_or(0), shape: shape as u8 }
+    fn of(&mut self, shape: Shape) -> usize {
+        self.all.iter().position(|index| index.0 == shape).unwrap_or_else(|| self.add(shape))
     }
 
-    /// The one pattern of this shape that accepts the message.
+    #[cold]
+    fn add(&mut self, shape: Shape) -> usize {
+        if self.all.len() < self.most {
+            let mut chains = Chains::default();
+            if chains.reserve_total(self.reserved).is_ok() {
+                self.all.push((shape, chains));
+                return self.all.len() - 1;
+            }
+            // A shape must not get an index of its own later, while it has entries in another.
+            self.most = self.all.len();
+        }
+        self.of(shape.without_tag())
+    }
+
+    /// The numbers of those that are in use.
     #[inline]
-    fn accepting(envelope: &Envelope, shape: usize) -> Pattern {
-        let source = (shape & ANY_SOURCE == 0).then_some(envelope.peer);
-        let tag = (shape & ANY_TAG == 0).then_some(envelope.label.tag);
-        Pattern::new(envelope.label.context, source, tag)
-    }
-
-    #[inline(always)]
-    pub fn accepts(&self, Envelope { peer, label, .. }: &Envelope) -> bool {
-        (self.tag == label.tag || self.shape() & ANY_TAG != 0)
-            && (self.source == peer.0 || self.shape() & ANY_SOURCE != 0)
-            && self.context == label.context
-    }
-
-    /// The sender and label of every message that it accepts, if it has no wildcard.
-    #[inline]
-    pub fn exact(&self) -> Option<Envelope> {
-        let label = Label { context: self.context, tag: self.tag };
-        (self.shape == 0).then_some(Envelope { peer: Peer(self.source), label, len: 0 })
-    }
-
-    #[inline]
-    pub fn source(&self) -> Option<Peer> {
-        (self.shape() & ANY_SOURCE == 0).then_some(Peer(self.source))
-    }
-
-    pub fn tag(&self) -> Option<u64> {
-        (self.shape() & ANY_TAG == 0).then_some(self.tag)
+    fn in_use(&self) -> impl Iterator<Item = usize> + use<> {
+        let nonzero = |bits: u16| (bits != 0).then_some(bits);
+        std::iter::successors(nonzero(self.used), move |bits| nonzero(bits & (bits - 1)))
+            .map(|bits| bits.trailing_zeros() as usize)
     }
 
     #[inline]
-    pub fn shape(&self) -> usize {
-        usize::from(self.shape) % SHAPES
+    fn push(&mut self, index: usize, entry: usize, peer: Peer, label: Label) {
+        let (shape, chains) = &mut self.all[index];
+        chains.push(entry, shape.hash(peer, label));
     }
 
-    /// A folded multiplication, so that tags which differ only in their high bits spread too.
+    /// The entries that may agree with this sender and label, oldest first.
     #[inline]
-    fn hash(&self) -> u32 {
-        let sender = u64::from(self.source) << 32 | u64::from(self.context);
-        let product = u128::from(self.tag ^ 0x243f_6a88_85a3_08d3)
-            * u128::from(sender ^ 0x9e37_79b9_7f4a_7c15);
-        let folded = product as u64 ^ (product >> 64) as u64;
-        (folded ^ folded >> 32) as u32
+    fn candidates(&self, index: usize, peer: Peer, label: Label) -> impl Iterator<Item = usize> {
+        let (shape, chains) = &self.all[index];
+        chains.candidates(shape.hash(peer, label))
     }
 }
 
@@ -99,9 +88,8 @@ pub(super) struct Posted {
     latest: [u32; 1 << u8::BITS],
     front: u8,
     back: u8,
-    indexes: [Chains; SHAPES],
-    /// A bit for each shape of which an indexed receive is.
-    shapes: u8,
+    /// One is in use while it has a receive.
+    indexes: Indexes,
 }
 
 #[inline(always)]
@@ -110,9 +98,12 @@ fn pattern_of(requests: &Requests, slot: usize) -> Option<&Pattern> {
 }
 
 impl Posted {
-    pub fn new(reserve: usize) -> Posted {
-        let indexes = std::array::from_fn(|_| Chains::new(reserve));
-        Posted { latest: [0; _], front: 0, back: 0, indexes, shapes: 0 }
+    pub fn new() -> Posted {
+        Posted { latest: [0; _], front: 0, back: 0, indexes: Indexes::default() }
+    }
+
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.indexes.reserve(total)
     }
 
     #[inline(always)]
@@ -126,7 +117,7 @@ impl Posted {
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.front == self.back && self.shapes == 0
+        self.front == self.back && self.indexes.used == 0
     }
 
     #[inline(always)]
@@ -139,8 +130,9 @@ impl Posted {
         let Some(slot) = self.first() else { return };
         self.front = self.front.wrapping_add(1);
         if let Some(pattern) = pattern_of(requests, slot) {
-            self.indexes[pattern.shape()].push(slot, pattern.hash());
-            self.shapes |= 1 << pattern.shape();
+            let (index, (peer, label)) = (self.indexes.of(pattern.shape()), pattern.key());
+            self.indexes.push(index, slot, peer, label);
+            self.indexes.used |= 1 << index;
         }
     }
 
@@ -160,15 +152,16 @@ impl Posted {
             self.index_first(requests);
         }
         if let Some(shape) = pattern_of(requests, slot).map(Pattern::shape) {
-            self.indexes[shape].remove(slot);
-            self.shapes &= !(u8::from(self.indexes[shape].is_empty()) << shape);
+            let index = self.indexes.of(shape);
+            self.indexes.all[index].1.remove(slot);
+            self.indexes.used &= !(u16::from(self.indexes.all[index].1.is_empty()) << index);
         }
     }
 
     /// The place of the first-posted receive that accepts the message.
     #[inline(always)]
     pub fn find(&mut self, envelope: &Envelope, requests: &Requests) -> Option<usize> {
-        if self.shapes != 0
+        if self.indexes.used != 0
             && let Some(slot) = self.find_indexed(envelope.peer, envelope.label, requests)
         {
             return Some(slot);
@@ -185,70 +178,99 @@ impl Posted {
     #[inline(never)]
     fn find_indexed(&self, peer: Peer, label: Label, requests: &Requests) -> Option<usize> {
         let envelope = Envelope { peer, label, len: 0 };
-        let (mut best, mut shapes) = (None::<usize>, self.shapes);
-        while shapes != 0 {
-            let shape = shapes.trailing_zeros() as usize % SHAPES;
-            shapes &= shapes - 1;
-            let wanted = Pattern::accepting(&envelope, shape);
-            let accepts = |&slot: &usize| pattern_of(requests, slot) == Some(&wanted);
-            if let Some(slot) = self.indexes[shape].candidates(wanted.hash()).find(accepts)
-                && best.is_none_or(|other| requests[slot].number < requests[other].number)
-            {
-                best = Some(slot);
-            }
-        }
-        best
+        let accepts =
+            |&slot: &usize| pattern_of(requests, slot).is_some_and(|it| it.accepts(&envelope));
+        let first_in = |index| self.indexes.candidates(index, peer, label).find(accepts);
+        self.indexes.in_use().filter_map(first_in).min_by_key(|&slot| requests[slot].number)
     }
 }
 
 /// Messages that wait for a receive, each with a `T`.
 pub(super) struct Waiting<T> {
-    messages: Slab<(Envelope, T)>,
-    indexes: [Chains; SHAPES],
+    messages: Nodes<(Envelope, T)>,
+    /// Those that a receive can match, oldest first, and those that have been claimed.
+    arrived: Queue,
+    claimed: Queue,
+    /// One is in use from the first search for its shape on, and has all that have arrived.
+    indexes: Indexes,
 }
 
 impl<T> Waiting<T> {
-    pub fn new(reserve: usize) -> Self {
-        let indexes = std::array::from_fn(|_| Chains::new(reserve));
-        Waiting { messages: Slab::with_capacity(reserve), indexes }
-    }
-
-    pub fn push(&mut self, envelope: Envelope, body: T) -> usize {
-        let slot = self.messages.insert((envelope, body));
-        for (shape, chains) in self.indexes.iter_mut().enumerate() {
-            chains.push(slot, Pattern::accepting(&envelope, shape).hash());
-        }
-        slot
-    }
-
-    /// The place of the oldest message that fits `pattern` .
-    #[inline(always)]
-    pub fn find(&self, pattern: &Pattern) -> Option<usize> {
-        if self.messages.is_empty() { None } else { self.search(*pattern) }
-    }
-
-    #[inline(never)]
-    fn search(&self, pattern: Pattern) -> Option<usize> {
-        self.indexes[pattern.shape()]
-            .candidates(pattern.hash())
-            .find(|&slot| pattern.accepts(&self.messages[slot].0))
-    }
-
-    pub fn get(&self, slot: usize) -> &(Envelope, T) {
-        &self.messages[slot]
-    }
-
-    pub fn remove(&mut self, slot: usize) -> (Envelope, T) {
-        self.indexes.iter_mut().for_each(|chains| chains.remove(slot));
-        self.messages.remove(slot)
+    pub fn new() -> Self {
+        let (messages, arrived, claimed, indexes) = Default::default();
+        Waiting { messages, arrived, claimed, indexes }
     }
 
     #[inline]
-    pub fn len(&self) -> usize {
-        self.messages.len()
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        if total > self.indexes.reserved {
+            self.messages.reserve_total(total.next_power_of_two())?;
+            self.indexes.reserve(total.next_power_of_two())?;
+        }
+        Ok(())
     }
 
-    pub fn slots(&self) -> Vec<usize> {
-        self.messages.iter().map(|(slot, _)| slot).collect()
+    pub fn push(&mut self, envelope @ Envelope { peer, label, .. }: Envelope, body: T) -> Node {
+        let node = self.messages.push(&mut self.arrived, (envelope, body));
+        self.indexes.in_use().for_each(|index| self.indexes.push(index, node.index(), peer, label));
+        node
+    }
+
+    /// The oldest message that fits `pattern`.
+    #[inline(always)]
+    pub fn find(&mut self, pattern: &Pattern) -> Option<Node> {
+        if self.is_empty() { None } else { self.search(*pattern) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern) -> Option<Node> {
+        let (index, (peer, label)) = (self.indexes.of(pattern.shape()), pattern.key());
+        if self.indexes.used & 1 << index == 0 {
+            self.indexes.used |= 1 << index;
+            for node in self.messages.nodes(&self.arrived) {
+                let Envelope { peer, label, .. } = self.messages[node].0;
+                self.indexes.push(index, node.index(), peer, label);
+            }
+        }
+        let mut candidates = self.indexes.candidates(index, peer, label).map(Node::at);
+        candidates.find(|&node| pattern.accepts(&self.messages[node].0))
+    }
+
+    pub fn get(&self, node: Node) -> &(Envelope, T) {
+        &self.messages[node]
+    }
+
+    fn unindex(&mut self, node: Node) {
+        self.indexes.in_use().for_each(|index| self.indexes.all[index].1.remove(node.index()));
+    }
+
+    /// Takes out a message that has not been claimed.
+    pub fn remove(&mut self, node: Node) -> (Envelope, T) {
+        self.unindex(node);
+        self.messages.remove(&mut self.arrived, node)
+    }
+
+    /// Keeps a message where no receive finds it.
+    pub fn claim(&mut self, node: Node) {
+        self.unindex(node);
+        self.messages.requeue(node, &mut self.arrived, &mut self.claimed);
+    }
+
+    pub fn remove_claimed(&mut self, node: Node) -> (Envelope, T) {
+        self.messages.remove(&mut self.claimed, node)
+    }
+
+    /// Whether there is none that a receive could match.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.arrived.is_empty()
+    }
+
+    pub fn oldest(&self) -> Option<Node> {
+        self.messages.nodes(&self.arrived).next()
+    }
+
+    pub fn len(&self) -> usize {
+        self.messages.len()
     }
 }

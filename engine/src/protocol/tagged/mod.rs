@@ -6,22 +6,25 @@
 mod demand;
 mod ending;
 mod matching;
+mod pattern;
 mod receive;
 mod requests;
 mod send;
+mod unexpected;
 
-pub(crate) use matching::{Envelope, Pattern};
+pub(crate) use pattern::{Envelope, Pattern};
 pub(crate) use requests::{Failure, Outcome, RequestId, Style};
 
 use self::demand::Demand;
 use self::matching::Posted;
-use self::receive::Unexpected;
 use self::requests::{Requests, State};
+use self::unexpected::Unexpected;
 use crate::counters::Counters;
-use crate::memory::Memory;
+use crate::memory::{Memory, NoMemory, Node, Reserved};
 use crate::names::{Peer, PerPeer};
+use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
-use crate::transfer::{Channel, Limits, Protocol, SendStage, Transfers};
+use crate::transfer::{Channel, Protocol, SendStage, Transfers};
 use crate::transport::{Departure, Flow};
 use crate::wire::CloseReason;
 use crate::wire::frame::Frame;
@@ -68,17 +71,17 @@ pub(crate) struct Messages {
     copied: u64,
     /// Peers for which a send failed after its operation had returned, until the worker takes note.
     pub undelivered: Vec<Peer>,
-    /// The peer of a send that was one request too many, and that nobody collected.
-    pub refused: Option<Peer>,
+    /// Why a send was refused that nobody collected.
+    pub refused: Option<Failure>,
     counters: Counters,
 }
 
 impl Messages {
-    pub fn new(limits: &Limits, counters: &Counters) -> Messages {
+    pub fn new(counters: &Counters) -> Messages {
         Messages {
-            requests: Requests::new(limits.reserve),
-            posted: Posted::new(limits.reserve),
-            unexpected: Unexpected::new(limits.reserve),
+            requests: Requests::new(),
+            posted: Posted::new(),
+            unexpected: Unexpected::new(),
             peers: PerPeer::default(),
             demand: Demand::default(),
             unreported: Vec::new(),
@@ -91,10 +94,54 @@ impl Messages {
         }
     }
 
+    /// Makes the room that a core starts with.
+    pub fn reserve_first(&mut self, transfers: &mut Transfers) -> Reserved {
+        self.unexpected.reserve(transfers.limits.reserve)?;
+        self.reserve_requests(transfers, transfers.limits.reserve)
+    }
+
     /// Makes room for all that so many peers may send against `credit` in all.
-    pub fn reserve(&mut self, peers: u32, credit: u64) {
-        self.unexpected.store.reserve(credit);
+    pub fn reserve_for_peers(&mut self, peers: u32, credit: u64) -> Reserved {
         self.demand.reserve(peers);
+        self.unexpected.store.reserve(credit)
+    }
+
+    #[cold]
+    fn reserve_requests(&mut self, transfers: &mut Transfers, total: usize) -> Reserved {
+        self.posted.reserve(self.requests.reserve(total)?)?;
+        transfers.reserve(Protocol::Tagged, total)?;
+        self.requests.set_limit(total);
+        Ok(())
+    }
+
+    /// Makes room for the newest request to go on after its operation, or says why it is one too
+    /// many. `to` is the peer of a send.
+    #[inline]
+    fn admit(&mut self, transfers: &mut Transfers, to: Option<Peer>) -> Result<(), Failure> {
+        while self.requests.is_beyond_limit() {
+            if self.requests.limit() >= MAX_REQUESTS {
+                return Err(Failure::TooMany(to));
+            }
+            self.reserve_requests(transfers, MAX_REQUESTS.min(2 * self.requests.limit()))
+                .map_err(|NoMemory(bytes)| Failure::NoRoom(to, bytes))?;
+        }
+        Ok(())
+    }
+
+    /// False if there is no memory even for a request that is refused.
+    #[inline(always)]
+    pub fn has_slot(&mut self) -> bool {
+        self.requests.has_slot()
+    }
+
+    /// The immediate data of a request's message.
+    pub fn data(&self, id: RequestId) -> Option<u64> {
+        self.requests[self.requests.find(id)?].data()
+    }
+
+    /// A request's place in the completion queue.
+    pub fn completion(&mut self, id: RequestId) -> Option<&mut Option<Node>> {
+        self.requests.find(id).map(|slot| &mut self.requests[slot].completion)
     }
 
     /// The first half of an operation: a request, and the place for its memory, which need not be
@@ -122,15 +169,16 @@ impl Messages {
         frame: Frame<'_>,
     ) -> Option<Flow> {
         match Body::parse(frame)? {
-            Body::Eager(label, bytes) => {
+            Body::Eager(label, data, bytes) => {
                 return Some(self.on_eager(
                     channel,
                     Envelope { peer, label, len: bytes.len() },
+                    data,
                     bytes,
                 ));
             }
-            Body::Rts(label, rts) => {
-                self.on_rts(channel, Envelope { peer, label, len: rts.len }, rts)
+            Body::Rts(label, data, rts) => {
+                self.on_rts(channel, Envelope { peer, label, len: rts.len }, data, rts)
             }
             Body::Withdraw(send) => self.on_withdraw(channel, peer, send),
             Body::Stalled { limit } => {
@@ -214,7 +262,7 @@ impl Messages {
 
     pub fn awaits(&self, transfers: &Transfers, id: RequestId) -> Awaits {
         match self.requests.find(id).map(|slot| &self.requests[slot].state) {
-            None | Some(State::Done(_)) => Awaits::Nothing,
+            None | Some(State::Done(_) | State::Claimed(_)) => Awaits::Nothing,
             Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
             Some(State::Queued(..) | State::Pinging(_)) => Awaits::Room,
             Some(State::Sending(envelope, send)) => match transfers.send_stage(*send) {
@@ -256,7 +304,11 @@ impl Messages {
     pub fn depths(&self) -> [usize; 3] {
         let is_receive =
             |(_, state): &(usize, &State)| matches!(state, State::Posted(_) | State::Receiving(..));
-        [self.unfinished, self.requests.open().filter(is_receive).count(), self.unexpected.len()]
+        [
+            self.unfinished,
+            self.requests.open().filter(is_receive).count(),
+            self.unexpected.messages.len(),
+        ]
     }
 
     /// The first to have been started of the requests that have not ended.

@@ -1,52 +1,16 @@
 //! Receiving: giving each message to its receive, or keeping it until there is one.
 
-use super::matching::{Envelope, Pattern, Waiting};
 use super::requests::{State, Style};
-use super::{Failure, Messages, Outcome, RequestId};
+use super::unexpected::{Bytes, Message, Unexpected};
+use super::{Envelope, Failure, Messages, Outcome, Pattern, RequestId};
 use crate::counters::Counter;
-use crate::memory::{Chains, Cursor, Memory, Store, Stored, copy};
+use crate::memory::{Cursor, Memory, NoMemory, Node, copy};
 use crate::names::Peer;
-use crate::transfer::{Channel, Owner, Protocol, Sink, Transfers, cost};
+use crate::transfer::{Channel, Completions, Expulsion, Owner, Protocol, Sink, Transfers, cost};
 use crate::transport::{Flow, Transport};
-use crate::wire::CloseReason;
 use crate::wire::frame::{EAGER_MAX, Frame};
 use crate::wire::tagged::Body;
-use crate::wire::transfer::{Rejection, Rts, TransferId};
-
-/// Where the bytes of an unexpected message are.
-enum Bytes {
-    Stored(Stored),
-    /// A large message to this core itself.
-    Own(Vec<u8>),
-    AtSender(Rts),
-}
-
-/// The unexpected queue: messages that wait for a receive.
-pub(super) struct Unexpected {
-    messages: Waiting<Bytes>,
-    /// Those that are an RTS, by sender and transfer.
-    by_transfer: Chains,
-    pub store: Store,
-}
-
-fn hash(peer: Peer, send: TransferId) -> u32 {
-    ((send.0 ^ u64::from(peer.0) << 24).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
-}
-
-impl Unexpected {
-    pub fn new(reserve: usize) -> Unexpected {
-        Unexpected {
-            messages: Waiting::new(reserve),
-            by_transfer: Chains::new(reserve),
-            store: Store::new(0),
-        }
-    }
-
-    #[inline(always)]
-    pub fn len(&self) -> usize {
-        self.messages.len()
-    }
-}
+use crate::wire::transfer::Rts;
 
 impl Messages {
     /// The fast path of a blocking receive, which needs no request. It takes an eager message from
@@ -64,9 +28,9 @@ impl Messages {
         if let Some(found) = self.unexpected.messages.find(&pattern) {
             return self.take_stored(&mut Channel { transfers, peers: transport }, found, buffer);
         }
-        let is_claimed = |envelope: &Envelope| self.posted.find(envelope, &self.requests).is_some();
-        let (exact, mut is_claimed) = (pattern.exact(), is_claimed);
-        if !self.unreported.is_empty() || exact.as_ref().is_some_and(&mut is_claimed) {
+        let is_awaited = |envelope: &Envelope| self.posted.find(envelope, &self.requests).is_some();
+        let (exact, mut is_awaited) = (pattern.exact(), is_awaited);
+        if !self.unreported.is_empty() || exact.as_ref().is_some_and(&mut is_awaited) {
             return None;
         }
         let envelope = transport.poll_one(
@@ -78,7 +42,7 @@ impl Messages {
                 let envelope = Envelope { peer, label, len: bytes.len() };
                 let is_ours = pattern.accepts(&envelope)
                     && (exact.is_some()
-                        || (peers.table.member(peer).is_some() && !is_claimed(&envelope)));
+                        || (peers.table.member(peer).is_some() && !is_awaited(&envelope)));
                 copy(buffer.get_mut(..bytes.len()).filter(|_| is_ours)?, bytes);
                 Some(envelope)
             },
@@ -96,23 +60,25 @@ impl Messages {
     fn take_stored(
         &mut self,
         channel: &mut Channel<'_>,
-        found: usize,
+        found: Node,
         buffer: &mut [u8],
     ) -> Option<Envelope> {
         let Unexpected { messages, store, .. } = &mut self.unexpected;
-        let (envelope, Bytes::Stored(stored)) = messages.get(found) else { return None };
+        let &(envelope, (_, Bytes::Stored(ref stored))) = messages.get(found) else { return None };
         store.read(stored, 0, buffer.get_mut(..envelope.len)?);
-        Some(self.drop_unexpected(channel, found))
+        let message = messages.remove(found);
+        self.discard(channel, message);
+        Some(envelope)
     }
 
     /// Posts a new request's one buffer, if no message at all is waiting and the receive has no
     /// cause to fail. Otherwise it does nothing.
     #[inline(always)]
     pub fn try_start_receive(&mut self, id: RequestId, pattern: Pattern) -> bool {
-        let is_clear = self.unexpected.len() == 0
+        let is_clear = self.unexpected.messages.is_empty()
             && self.unreported.is_empty()
             && pattern.source().is_none_or(|peer| !self.is_gone(peer))
-            && !self.requests.refuses(id.slot());
+            && !self.requests.is_beyond_limit();
         if is_clear {
             self.requests[id.slot()].state = State::Posted(pattern);
             self.posted.push(id.slot(), &self.requests);
@@ -128,9 +94,12 @@ impl Messages {
         pattern: Result<Pattern, Failure>,
     ) {
         let slot = id.slot();
-        let pattern = pattern.and_then(|pattern| {
-            if self.requests.refuses(slot) { Err(Failure::TooMany(None)) } else { Ok(pattern) }
-        });
+        let pattern = match self.requests[slot].style {
+            Style::Started => {
+                pattern.and_then(|it| self.admit(channel.transfers, None).map(|()| it))
+            }
+            Style::Blocking | Style::Timed => pattern,
+        };
         self.requests[slot].state = match pattern.map(|pattern| (pattern, self.search(&pattern))) {
             Err(failure) | Ok((_, Some(Err(failure)))) => State::Done(Err(failure)),
             Ok((_, Some(Ok(found)))) => return self.take_unexpected(channel, slot, found),
@@ -141,77 +110,35 @@ impl Messages {
         }
     }
 
-    /// The oldest waiting message that fits, if there is one.
-    pub fn probe(&mut self, pattern: &Pattern) -> Option<Outcome> {
-        let found = self.search(pattern);
-        self.demand.has_probed |= found.is_none();
-        found.map(|found| found.map(|found| self.unexpected.messages.get(found).0))
-    }
-
-    /// The place of the oldest waiting message that fits, or why a receive must fail and not wait.
-    ///
-    /// What a departed peer left as an RTS fails a receive that names the peer, so that its stream
-    /// shows no silent gap. For any source it is dropped, since a loss fails those only once.
-    fn search(&mut self, pattern: &Pattern) -> Option<Result<usize, Failure>> {
-        while let Some(found) = self.unexpected.messages.find(pattern) {
-            match self.unexpected.messages.get(found) {
-                (envelope, Bytes::AtSender(_))
-                    if pattern.source().is_none() && self.is_gone(envelope.peer) =>
-                {
-                    _ = self.remove_unexpected(found)
-                }
-                _ => return Some(Ok(found)),
-            }
-        }
-        let gone = match pattern.source() {
-            Some(peer) => self.is_gone(peer).then_some(peer),
-            None => (!self.unreported.is_empty()).then(|| self.unreported.remove(0)),
-        };
-        gone.map(|peer| Err(Failure::Gone(peer)))
-    }
-
-    fn remove_unexpected(&mut self, found: usize) -> (Envelope, Bytes) {
-        let (envelope, bytes) = self.unexpected.messages.remove(found);
-        if let Bytes::AtSender(_) = bytes {
-            self.unexpected.by_transfer.remove(found);
-            self.peers[envelope.peer].unexpected_rts -= 1;
-        }
-        (envelope, bytes)
-    }
-
-    fn drop_unexpected(&mut self, channel: &mut Channel<'_>, found: usize) -> Envelope {
-        let (envelope, bytes) = self.remove_unexpected(found);
-        match bytes {
-            Bytes::Stored(stored) => {
-                self.unexpected.store.drain(stored, |_| {});
-                channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
-            }
-            Bytes::AtSender(rts) => self
-                .rejection()
-                .into_iter()
-                .for_each(|why| channel.reject(envelope.peer, rts.send, why)),
-            Bytes::Own(_) => {}
-        }
-        envelope
-    }
-
-    /// A core that has failed leaves it to its close, or the sender would take it for closed.
-    pub(super) fn rejection(&self) -> Option<Rejection> {
-        match self.closing {
-            None => Some(Rejection::GaveUp),
-            Some(CloseReason::Closed) => Some(Rejection::Closing),
-            Some(CloseReason::Failed) => None,
+    /// Turns a claim into the receive of its message.
+    pub fn receive_claimed(&mut self, channel: &mut Channel<'_>, id: RequestId, memory: Memory) {
+        let Some(slot) = self.requests.find(id) else { return };
+        if let State::Claimed(found) = self.requests[slot].state {
+            self.requests[slot].memory = memory;
+            let message = self.unexpected.messages.remove_claimed(found);
+            self.deliver(channel, slot, message);
         }
     }
 
-    fn take_unexpected(&mut self, channel: &mut Channel<'_>, slot: usize, found: usize) {
+    fn take_unexpected(&mut self, channel: &mut Channel<'_>, slot: usize, found: Node) {
         let len = self.unexpected.messages.get(found).0.len;
         if !self.requests[slot].memory.prepare(len) {
             // The message stays, for a receive that brings a buffer.
             return self.requests[slot].state = State::Done(Err(Failure::OutOfMemory(len)));
         }
-        let ((envelope, bytes), mut cursor) = (self.remove_unexpected(found), Cursor::default());
-        let request = &mut self.requests[slot];
+        let message = self.remove_unexpected(found);
+        self.deliver(channel, slot, message);
+    }
+
+    /// Gives a message that has waited to a new request.
+    fn deliver(
+        &mut self,
+        channel: &mut Channel<'_>,
+        slot: usize,
+        (envelope, (data, bytes)): Message,
+    ) {
+        let (request, mut cursor) = (&mut self.requests[slot], Cursor::default());
+        request.set_data(data);
         match bytes {
             Bytes::Stored(stored) => {
                 self.unexpected
@@ -227,14 +154,21 @@ impl Messages {
 
     /// Takes out the receive that a new message goes to, made ready for it.
     #[inline]
-    fn claim(&mut self, envelope: &Envelope) -> Option<usize> {
+    fn take_posted(
+        &mut self,
+        completions: &mut Completions,
+        envelope: &Envelope,
+        data: Option<u64>,
+    ) -> Option<usize> {
         self.counters.bump(Counter::MessagesReceived);
         while let Some(slot) = self.posted.find(envelope, &self.requests) {
             self.posted.remove(slot, &self.requests);
-            if self.requests[slot].memory.prepare(envelope.len) {
+            let request = &mut self.requests[slot];
+            if request.memory.prepare(envelope.len) {
+                request.set_data(data);
                 return Some(slot);
             }
-            self.requests[slot].state = State::Done(Err(Failure::OutOfMemory(envelope.len)));
+            request.end(Err(Failure::OutOfMemory(envelope.len)), completions);
         }
         self.counters.bump(Counter::MessagesUnexpected);
         None
@@ -265,7 +199,7 @@ impl Messages {
             copy(room, bytes);
             was_blocking |= request.style != Style::Started;
             posted.remove(slot, requests);
-            requests[slot].state = State::Done(Ok(envelope));
+            requests[slot].end(Ok(envelope), &mut channel.transfers.completions);
             (record, messages, freed) = (rest, messages + 1, freed + cost(bytes.len()));
         }
         self.counters.add(Counter::MessagesReceived, messages);
@@ -277,55 +211,78 @@ impl Messages {
         &mut self,
         channel: &mut Channel<'_>,
         envelope: Envelope,
+        data: Option<u64>,
         bytes: &[u8],
     ) -> Flow {
-        let (claimed, mut cursor) = (self.claim(&envelope), Cursor::default());
-        if let Some(slot) = claimed {
+        let (completions, mut cursor) = (&mut channel.transfers.completions, Cursor::default());
+        let mut flow = Flow::More;
+        if let Some(slot) = self.take_posted(completions, &envelope, data) {
             let request = &mut self.requests[slot];
             request.memory.write(&mut cursor, bytes);
-            request.state = State::Done(outcome_of(envelope, &request.memory));
+            request.end(outcome_of(envelope, &request.memory), completions);
+            flow = if request.style == Style::Started { Flow::More } else { Flow::Enough };
+        } else if self.unexpected.make_room(bytes.len()).is_err() {
+            channel.expel(envelope.peer, Expulsion::NoMemory);
         } else if self.closing.is_none() {
             let stored = self.unexpected.store.put(bytes.len(), |out| cursor.gather(&[bytes], out));
-            self.unexpected.messages.push(envelope, Bytes::Stored(stored));
-            return Flow::More;
+            self.unexpected.messages.push(envelope, (data, Bytes::Stored(stored)));
+            return flow;
         }
         channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
-        if claimed.is_some_and(|slot| self.requests[slot].style != Style::Started) {
-            Flow::Enough
-        } else {
-            Flow::More
-        }
+        flow
     }
 
     /// Takes a message from this core itself.
-    pub(super) fn on_own(&mut self, envelope: Envelope, source: &Memory) -> Outcome {
-        if let Some(slot) = self.claim(&envelope) {
+    pub(super) fn on_own(
+        &mut self,
+        completions: &mut Completions,
+        envelope: Envelope,
+        data: Option<u64>,
+        source: &Memory,
+    ) -> Outcome {
+        if let Some(slot) = self.take_posted(completions, &envelope, data) {
             let (request, mut cursor) = (&mut self.requests[slot], Cursor::default());
             source.for_each_piece(|piece| request.memory.write(&mut cursor, piece));
-            request.state = State::Done(outcome_of(envelope, &request.memory));
-        } else if envelope.len <= EAGER_MAX {
-            let stored = self.unexpected.store.put_from(source, envelope.len);
-            self.unexpected.messages.push(envelope, Bytes::Stored(stored));
+            request.end(outcome_of(envelope, &request.memory), completions);
         } else {
-            let mut copy = Vec::new();
-            copy.try_reserve_exact(envelope.len).map_err(|_| Failure::OutOfMemory(envelope.len))?;
-            source.for_each_piece(|piece| copy.extend_from_slice(piece));
-            self.unexpected.messages.push(envelope, Bytes::Own(copy));
+            let bytes = self
+                .copy_own(source, envelope.len)
+                .map_err(|_| Failure::OutOfMemory(envelope.len))?;
+            self.unexpected.messages.push(envelope, (data, bytes));
         }
         self.counters.bump(Counter::MessagesSent);
         Ok(envelope)
     }
 
-    pub(super) fn on_rts(&mut self, channel: &mut Channel<'_>, envelope: Envelope, rts: Rts) {
-        self.peers.entry(envelope.peer).stalled_at = None;
-        if let Some(slot) = self.claim(&envelope) {
-            return self.accept(channel, slot, envelope, rts, true);
+    fn copy_own(&mut self, source: &Memory, len: usize) -> Result<Bytes, NoMemory> {
+        if len <= EAGER_MAX {
+            self.unexpected.make_room(len)?;
+            return Ok(Bytes::Stored(self.unexpected.store.put_from(source, len)));
         }
-        let found = self.unexpected.messages.push(envelope, Bytes::AtSender(rts));
-        self.unexpected.by_transfer.push(found, hash(envelope.peer, rts.send));
-        self.peers[envelope.peer].unexpected_rts += 1;
-        if self.closing.is_some() {
-            self.drop_unexpected(channel, found);
+        let mut copy = Vec::new();
+        self.unexpected.make_room(0)?;
+        copy.try_reserve_exact(len).map_err(|_| NoMemory(len))?;
+        source.for_each_piece(|piece| copy.extend_from_slice(piece));
+        Ok(Bytes::Own(copy))
+    }
+
+    pub(super) fn on_rts(
+        &mut self,
+        channel: &mut Channel<'_>,
+        envelope: Envelope,
+        data: Option<u64>,
+        rts: Rts,
+    ) {
+        self.peers.entry(envelope.peer).stalled_at = None;
+        match self.take_posted(&mut channel.transfers.completions, &envelope, data) {
+            Some(slot) => self.accept(channel, slot, envelope, rts, true),
+            None if self.closing.is_some() => {
+                self.discard(channel, (envelope, (data, Bytes::AtSender(rts))))
+            }
+            None if self.unexpected.make_room(0).is_err() => {
+                channel.expel(envelope.peer, Expulsion::NoMemory)
+            }
+            None => self.keep_rts(envelope, data, rts),
         }
     }
 
@@ -339,7 +296,8 @@ impl Messages {
     ) {
         let request = &mut self.requests[slot];
         if channel.peers.table.is_gone(envelope.peer) {
-            return request.state = State::Done(Err(Failure::Gone(envelope.peer)));
+            return request
+                .end(Err(Failure::Gone(envelope.peer)), &mut channel.transfers.completions);
         }
         request.is_borrowed = request.memory.is_borrowed();
         let sink = Sink {
@@ -351,26 +309,6 @@ impl Messages {
             is_expected,
         };
         request.state = State::Receiving(envelope, channel.accept(envelope.peer, rts, sink));
-    }
-
-    /// An RTS that does not wait here has been matched, and its CTS is on its way.
-    pub(super) fn on_withdraw(&mut self, channel: &mut Channel<'_>, peer: Peer, send: TransferId) {
-        let is_it = |&found: &usize| matches!(self.unexpected.messages.get(found), (envelope, Bytes::AtSender(rts)) if (envelope.peer, rts.send) == (peer, send));
-        let found = self.unexpected.by_transfer.candidates(hash(peer, send)).find(is_it);
-        if let Some(found) = found {
-            self.remove_unexpected(found);
-            channel.reject(peer, send, Rejection::Withdrawn);
-        }
-    }
-
-    /// Turns away what waits and all that comes, so that no sender waits for a closing core.
-    pub(super) fn stop_receiving(&mut self, channel: &mut Channel<'_>, reason: CloseReason) {
-        self.closing = Some(reason);
-        self.unexpected
-            .messages
-            .slots()
-            .into_iter()
-            .for_each(|found| _ = self.drop_unexpected(channel, found));
     }
 }
 

@@ -2,10 +2,10 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::matching::{Envelope, Pattern};
-use crate::memory::{Memory, Node};
+use super::pattern::{Envelope, Pattern};
+use crate::memory::{Memory, NoMemory, Node, Reserve, Reserved};
 use crate::names::{Peer, Rank};
-use crate::protocol::MAX_REQUESTS;
+use crate::transfer::{Completions, Owner, Protocol};
 use crate::wire::transfer::TransferId;
 
 /// Names a request by its index and generation.
@@ -13,6 +13,22 @@ use crate::wire::transfer::TransferId;
 pub(crate) struct RequestId(pub(super) u64);
 
 impl RequestId {
+    /// Of a send, and of a receive, for which there was not even a slot.
+    pub const UNSTARTED_SEND: RequestId = RequestId(u64::MAX - 1);
+    pub const UNSTARTED_RECEIVE: RequestId = RequestId(u64::MAX - 2);
+
+    pub fn is_unstarted(self) -> bool {
+        self == RequestId::UNSTARTED_SEND || self == RequestId::UNSTARTED_RECEIVE
+    }
+
+    pub fn owner(self) -> Owner {
+        Owner { protocol: Protocol::Tagged, token: self.0 }
+    }
+
+    pub fn of(owner: Owner) -> RequestId {
+        RequestId(owner.token)
+    }
+
     #[inline(always)]
     pub(super) fn slot(self) -> usize {
         self.0 as u32 as usize
@@ -32,8 +48,11 @@ pub(crate) enum Failure {
     OutOfMemory(usize),
     NoSuchRank(Rank),
     ListTooLong,
+    ForeignClaim,
     /// With the peer of a send.
     TooMany(Option<Peer>),
+    /// There is no memory for one more request. With the peer of a send.
+    NoRoom(Option<Peer>, usize),
 }
 
 pub(crate) type Outcome = Result<Envelope, Failure>;
@@ -47,6 +66,8 @@ pub(super) enum State {
     /// A receive that waits for a message.
     Posted(Pattern),
     Receiving(Envelope, TransferId),
+    /// No receive, but a message in the unexpected queue that is kept for one.
+    Claimed(Node),
     Pinging(Peer),
     Done(Outcome),
 }
@@ -57,7 +78,7 @@ impl State {
             State::Queued(envelope, _)
             | State::Sending(envelope, _)
             | State::Receiving(envelope, _) => Some(envelope),
-            State::Posted(_) | State::Pinging(_) | State::Done(_) => None,
+            State::Posted(_) | State::Claimed(_) | State::Pinging(_) | State::Done(_) => None,
         }
     }
 
@@ -104,8 +125,31 @@ pub(super) struct Request {
     pub holder: Holder,
     /// While the transfer layer has the memory, whether that is borrowed.
     pub is_borrowed: bool,
+    /// The immediate data of its message, if that has any.
+    has_data: bool,
+    data: u64,
+    /// Its place in the completion queue. A vacant slot has none.
+    pub completion: Option<Node>,
     /// In a vacant slot, the next such.
     next_vacant: u32,
+}
+
+impl Request {
+    #[inline]
+    pub fn data(&self) -> Option<u64> {
+        self.has_data.then_some(self.data)
+    }
+
+    #[inline]
+    pub fn set_data(&mut self, data: Option<u64>) {
+        (self.has_data, self.data) = (data.is_some(), data.unwrap_or(0));
+    }
+
+    #[inline(always)]
+    pub fn end(&mut self, outcome: Outcome, completions: &mut Completions) {
+        self.state = State::Done(outcome);
+        completions.complete(self.completion);
+    }
 }
 
 /// The id in a vacant slot. It names another slot, so nothing is found by it.
@@ -118,11 +162,42 @@ pub(super) struct Requests {
     vacant: u32,
     taken: usize,
     made: u64,
+    /// How many there may be before the other tables need more room.
+    limit: usize,
 }
 
+/// The slots beyond the limit, in which requests that are refused keep their memory and outcome.
+const FOR_REFUSED: usize = 4096;
+/// The slots that only a blocking operation gets.
+const FOR_BLOCKING: usize = 2;
+
 impl Requests {
-    pub fn new(reserve: usize) -> Requests {
-        Requests { slots: Vec::with_capacity(reserve), vacant: 0, taken: 0, made: 0 }
+    pub fn new() -> Requests {
+        Requests { slots: Vec::new(), vacant: 0, taken: 0, made: 0, limit: 0 }
+    }
+
+    /// Makes room for so many requests, and returns the number of slots.
+    pub fn reserve(&mut self, total: usize) -> Result<usize, NoMemory> {
+        self.slots.reserve_total(total + FOR_REFUSED).map(|()| self.slots.capacity())
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+    }
+
+    /// Whether a request can be made that is no blocking operation's.
+    #[inline(always)]
+    pub fn has_slot(&mut self) -> bool {
+        (self.vacant as usize) < self.slots.len() || self.try_grow().is_ok()
+    }
+
+    #[cold]
+    fn try_grow(&mut self) -> Reserved {
+        self.slots.reserve_total(self.slots.len() + 1 + FOR_BLOCKING).map(|()| self.grow())
     }
 
     /// Makes a request whose state is still to be set. Its memory is empty.
@@ -135,7 +210,7 @@ impl Requests {
         let request = &mut self.slots[slot as usize];
         (self.vacant, self.taken, self.made) = (request.next_vacant, self.taken + 1, self.made + 1);
         (request.id, request.number) = (RequestId(self.made << 32 | u64::from(slot)), self.made);
-        (request.style, request.holder) = (style, Holder::Program);
+        (request.style, request.holder, request.has_data) = (style, Holder::Program, false);
         (request.id, request)
     }
 
@@ -149,14 +224,17 @@ impl Requests {
             style: Style::Started,
             holder: Holder::Program,
             is_borrowed: false,
+            has_data: false,
+            data: 0,
+            completion: None,
             next_vacant: self.slots.len() as u32 + 1,
         });
     }
 
-    /// Whether a request is one too many. A blocking operation's never is.
+    /// Whether there are more requests than the other tables have room for.
     #[inline(always)]
-    pub fn refuses(&self, slot: usize) -> bool {
-        self.taken > MAX_REQUESTS && self[slot].style == Style::Started
+    pub fn is_beyond_limit(&self) -> bool {
+        self.taken > self.limit
     }
 
     #[inline]
@@ -190,7 +268,7 @@ impl Requests {
 
     /// Those that have not ended.
     pub fn open(&self) -> impl Iterator<Item = (usize, &State)> {
-        self.states().filter(|(_, state)| !matches!(state, State::Done(_)))
+        self.states().filter(|(_, state)| !matches!(state, State::Done(_) | State::Claimed(_)))
     }
 
     pub fn slots_where(&self, test: impl Fn(&State) -> bool) -> Vec<usize> {

@@ -1,5 +1,7 @@
 //! Sending: eagerly against credit, or behind an RTS. Sends to one peer start in order.
 
+use std::io::Write;
+
 use super::requests::{Holder, State, Style};
 use super::{Envelope, Failure, Messages, Outcome, RequestId};
 use crate::counters::Counter;
@@ -26,7 +28,7 @@ impl Messages {
             Protocol::Tagged,
             bytes.len(),
             #[inline(always)]
-            |peers| send(peers, &Body::Eager(label, bytes).encode()),
+            |peers| send(peers, &Body::Eager(label, None, bytes).encode()),
         );
         if is_sent {
             self.counters.bump(Counter::MessagesSent);
@@ -55,8 +57,10 @@ impl Messages {
         channel: &mut Channel<'_>,
         id: RequestId,
         to: Result<(Peer, Label), Failure>,
+        data: Option<u64>,
     ) {
         let slot = id.slot();
+        self.requests[slot].set_data(data);
         let len = self.requests[slot].memory.len().ok_or(Failure::ListTooLong);
         let to = len.and_then(|len| to.map(|(peer, label)| Envelope { peer, label, len }));
         self.requests[slot].state =
@@ -65,7 +69,7 @@ impl Messages {
 
     fn route(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> State {
         match channel.peers.table.route(to.peer) {
-            Route::Own => return State::Done(self.send_to_self(slot, to)),
+            Route::Own => return State::Done(self.send_to_self(channel, slot, to)),
             Route::Gone => return State::Done(Err(Failure::Gone(to.peer))),
             Route::Shm | Route::Net(_) => channel.open(to.peer),
         }
@@ -75,27 +79,38 @@ impl Messages {
             && self.pack_eager(channel, slot, to)
         {
             return State::Done(Ok(to));
-        } else if self.requests.refuses(slot) {
-            return State::Done(Err(Failure::TooMany(Some(to.peer))));
+        } else if self.requests[slot].style == Style::Started
+            && let Err(failure) = self.admit(channel.transfers, Some(to.peer))
+        {
+            return State::Done(Err(failure));
         }
         self.counters.add(Counter::CreditShortfalls, u64::from(!has_credit && to.len <= EAGER_MAX));
         self.unfinished += 1;
         State::Queued(to, channel.enqueue(to.peer, Protocol::Tagged, slot as u64))
     }
 
-    fn send_to_self(&mut self, slot: usize, to: Envelope) -> Outcome {
+    fn send_to_self(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> Outcome {
         // While its memory is read, it must not pass for a receive.
         self.requests[slot].state = State::Done(Ok(to));
         let memory = std::mem::take(&mut self.requests[slot].memory);
-        let outcome = self.on_own(to, &memory);
+        let data = self.requests[slot].data();
+        let outcome = self.on_own(&mut channel.transfers.completions, to, data, &memory);
         self.requests[slot].memory = memory;
         outcome
     }
 
     fn pack_eager(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> bool {
-        let (memory, mut cursor) = (&self.requests[slot].memory, Cursor::default());
-        let fill = |out: &mut [u8]| memory.read(&mut cursor, &channel.transfers.store, out);
-        let is_packed = channel.peers.pack_with(to.peer, Body::eager_head(to.label, to.len), fill);
+        let (request, mut cursor) = (&self.requests[slot], Cursor::default());
+        let data = request.data().map(u64::to_le_bytes);
+        let mut prefix = data.as_ref().map_or(&[][..], |data| data);
+        let fill = |mut out: &mut [u8]| {
+            if !prefix.is_empty() {
+                prefix = &prefix[out.write(prefix).unwrap_or(0)..];
+            }
+            request.memory.read(&mut cursor, &channel.transfers.store, out)
+        };
+        let head = Body::eager_head(to.label, data.is_some(), to.len);
+        let is_packed = channel.peers.pack_with(to.peer, head, fill);
         if is_packed {
             channel.spend(to.peer, Protocol::Tagged, to.len);
             self.counters.bump(Counter::MessagesSent);
@@ -130,6 +145,7 @@ impl Messages {
         }
         let request = &mut self.requests[slot];
         request.is_borrowed = request.memory.is_borrowed();
+        let data = request.data();
         let mode = if request.style == Style::Started { Mode::Started } else { Mode::Blocking };
         let source = Source {
             owner: Owner { protocol: Protocol::Tagged, token },
@@ -139,7 +155,7 @@ impl Messages {
             grain: 1,
         };
         let send_rts = |peers: &mut Peers, rts| {
-            peers.send_frame(peer, &Body::Rts(label, rts).encode(), Urgency::Later)
+            peers.send_frame(peer, &Body::Rts(label, data, rts).encode(), Urgency::Later)
         };
         let Some(send) = channel.start_rendezvous(peer, source, send_rts) else {
             return Start::NoRoom;
@@ -153,12 +169,14 @@ impl Messages {
     /// allowance lasts, by copying its bytes. Returns its message then.
     pub fn try_copy_aside(&mut self, channel: &mut Channel<'_>, id: RequestId) -> Option<Envelope> {
         let (slot, transfers) = (self.requests.find(id)?, &mut *channel.transfers);
+        self.admit(transfers, None).ok()?;
         let request = &mut self.requests[slot];
         let to = request
             .state
             .envelope()
             .filter(|to| to.len <= EAGER_MAX && request.style != Style::Started)?;
         (self.copied + cost(to.len) <= transfers.limits.allowance).then_some(())?;
+        transfers.store.make_room(to.len).ok()?;
         let (memory, send) = match request.state {
             State::Queued(..) if transfers.is_blocked(to.peer, Protocol::Tagged) => {
                 (&mut request.memory, None)

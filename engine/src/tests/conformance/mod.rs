@@ -6,17 +6,20 @@
 mod abandonment;
 mod calls;
 mod collectives;
+mod completions;
 mod failures;
 mod groups;
 #[allow(unsafe_code)]
 mod long;
 mod lossy;
+mod matching;
 mod messages;
 mod optimistic;
 mod progress;
 mod services;
 mod sharing;
 mod sleeping;
+mod standalone;
 mod weather;
 mod xdp;
 

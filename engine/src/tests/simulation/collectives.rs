@@ -59,7 +59,7 @@ impl World {
         // SAFETY: the task has ended, and still has its vectors.
         #[allow(unsafe_code)]
         let result = result.map(|()| unsafe { &*output.bytes() }.to_vec());
-        collectives.discard(task);
+        collectives.discard(task, channel);
         result
     }
 

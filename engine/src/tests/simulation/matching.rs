@@ -1,38 +1,104 @@
 //! Matching, against two plain lists.
 
 use super::*;
+use crate::progress::messages::Labels;
+use crate::wire::tagged::Label;
+
+/// More masks than get an index of their own.
+const MASKS: [u64; 11] = [0, u64::MAX, 1, 2, 4, 3, 5, 6, 1 << 63, 1 << 63 | 1, !1];
+
+#[derive(Clone, Copy)]
+struct Wanted {
+    source: Option<usize>,
+    labels: Labels,
+}
+
+impl Wanted {
+    fn fits(&self, (from, label): (usize, Label)) -> bool {
+        let Labels { label: wanted, ignore } = self.labels;
+        self.source.is_none_or(|source| source == from)
+            && (wanted.context, wanted.tag | ignore) == (label.context, label.tag | ignore)
+    }
+}
+
+impl World {
+    /// Sends `number` to rank 0, and as immediate data too if it is odd.
+    fn send_number(&mut self, from: usize, label: Label, number: u64) {
+        let engine = &mut self.nodes[from].engine;
+        let to = engine.destination(Rank(0), label);
+        let (channel, Protocols { messages, .. }) = &mut engine.split();
+        let (id, memory) = messages.occupy(Style::Started);
+        *memory = Memory::One(number.to_le_bytes().to_vec().into());
+        messages.start_send(channel, id, to, (number % 2 == 1).then_some(number));
+        messages.detach(channel, id);
+        self.idle_for(20 * MICROSECOND);
+    }
+
+    /// Starts a receive at rank 0, or claims a message if there is one.
+    fn take(&mut self, Wanted { source, labels }: Wanted, claims: bool) -> Option<RequestId> {
+        let engine = &mut self.nodes[0].engine;
+        let source = source.map_or(Source::Any, |rank| Rank(rank as u32).into());
+        let pattern = engine.pattern(source, labels).unwrap();
+        let (channel, Protocols { messages, .. }) = &mut engine.split();
+        if claims {
+            let found = messages.probe(&pattern)?.unwrap();
+            return Some(messages.claim(channel.transfers, found).unwrap());
+        }
+        let (id, memory) = messages.occupy(Style::Started);
+        *memory = Memory::Vector(Vec::new());
+        messages.start_receive(channel, id, Ok(pattern));
+        Some(id)
+    }
+}
 
 #[test]
 fn matching_agrees_with_a_search_of_plain_lists() {
     for_each_seed(30, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut world = World::warm(3);
-        let fits = |(source, tags): (Option<usize>, Option<u64>), (from, tag): (usize, u64)| {
-            source.is_none_or(|source| source == from) && tags.is_none_or(|only| only == tag)
-        };
-        let (mut posted, mut waiting) = (Vec::new(), Vec::new());
-        // In a long tide, more receives are posted than stand in the queue before the index.
-        let tide = if seed % 6 == 0 { 3000 } else { 200 };
-        for number in 0..600_u64.max(tide) {
-            let (from, tag) = (random.usize(..3), [0, 1, 1 << 63, u64::MAX][random.usize(..4)]);
+        let (mut posted, mut waiting, mut claimed) =
+            (Vec::<(Wanted, _)>::new(), Vec::new(), Vec::new());
+        let masks = &MASKS[..[2, 4, MASKS.len()][seed as usize % 3]];
+        // In a long run, more receives are posted than stand in the queue before the index.
+        let period = if seed % 5 == 0 { 3000 } else { 200 };
+        for number in 0..600_u64.max(period) {
+            let tag = [0, 1, 6, 1 << 63, u64::MAX][random.usize(..5)];
+            let (from, label) =
+                (random.usize(..3), Label { context: u32::from(random.u8(..4) == 0), tag });
             let matched = if random.u8(..10) == 0 && !posted.is_empty() {
                 let (_, id) = posted.remove(random.usize(..posted.len()));
                 assert!(world.collect(0, id).0.is_err());
                 None
-            } else if random.u64(..tide) < number % tide {
-                world.send(from, 0, tag, number.to_le_bytes().into());
-                world.idle_for(20 * MICROSECOND);
-                let found = posted.iter().position(|&(pattern, _)| fits(pattern, (from, tag)));
-                waiting.extend(found.is_none().then_some(((from, tag), number)));
+            } else if random.u8(..10) == 0 && !claimed.is_empty() {
+                let (id, number) = claimed.remove(random.usize(..claimed.len()));
+                let (channel, protocols) = &mut world.nodes[0].engine.split();
+                protocols.messages.receive_claimed(channel, id, Memory::One(vec![0; 8].into()));
+                assert_eq!(protocols.messages.data(id), (number % 2 == 1).then_some(number));
+                let (outcome, mut memory) = protocols.messages.collect(channel, id);
+                assert!(outcome.is_ok() && *memory.take_buffer() == u64::to_le_bytes(number));
+                None
+            } else if random.u64(..period) < number % period {
+                world.send_number(from, label, number);
+                let found = posted.iter().position(|(wanted, _)| wanted.fits((from, label)));
+                waiting.extend(found.is_none().then_some(((from, label), number)));
                 found.map(|at| (posted.remove(at).1, number))
             } else {
-                let pattern = (random.bool().then_some(from), random.bool().then_some(tag));
-                let id = world.receive(0, pattern.0, pattern.1);
-                let found = waiting.iter().position(|&(envelope, _)| fits(pattern, envelope));
-                posted.extend(found.is_none().then_some((pattern, id)));
-                found.map(|at| (id, waiting.remove(at).1))
+                let labels = Labels { label, ignore: masks[random.usize(..masks.len())] };
+                let (wanted, claims) =
+                    (Wanted { source: random.bool().then_some(from), labels }, random.u8(..5) == 0);
+                let found = waiting.iter().position(|&(envelope, _)| wanted.fits(envelope));
+                let (id, found) =
+                    (world.take(wanted, claims), found.map(|at| waiting.remove(at).1));
+                assert_eq!(id.is_some(), found.is_some() || !claims);
+                posted.extend(id.filter(|_| found.is_none()).map(|id| (wanted, id)));
+                claimed.extend(id.zip(found).filter(|_| claims));
+                id.zip(found).filter(|_| !claims)
             };
             if let Some((id, number)) = matched {
+                assert_eq!(
+                    world.nodes[0].engine.messages.data(id),
+                    (number % 2 == 1).then_some(number)
+                );
                 assert_eq!(world.collect(0, id).1, number.to_le_bytes());
             }
             assert!(posted.iter().all(|&(_, id)| !world.is_done(0, id)));

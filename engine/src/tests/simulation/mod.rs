@@ -109,13 +109,14 @@ impl World {
             let table = PeerTable::new(Job::new(Rank(rank), addresses.clone()), counters.clone());
             let transport =
                 Transport::new(table, None, vec![net], Clock::Simulated(switch.clone()));
-            let protocols = (
-                Messages::new(&limits, &counters),
-                Collectives::new(everyone.clone(), rank as usize, limits.reserve, &counters),
-                Calls::new(64 << 20, Waker::noop().clone(), &counters),
-            );
+            let protocols = Protocols {
+                messages: Messages::new(&counters),
+                collectives: Collectives::new(everyone.clone(), rank as usize, &counters),
+                calls: Calls::new(64 << 20, Waker::noop().clone(), &counters),
+            };
             let engine =
-                Engine::new(transport, Transfers::new(limits, &counters), protocols, PEER_TIMEOUT);
+                Engine::new(transport, Transfers::new(limits, &counters), protocols, PEER_TIMEOUT)
+                    .unwrap();
             Node { engine, counters, away_until: Time(0) }
         };
         let nodes = (0..).zip(mtus).map(node).collect();
@@ -203,7 +204,7 @@ impl World {
         if !messages
             .try_start_send(channel, id, to, |peers, frame| peers.send_frame(peer, frame, urgency))
         {
-            messages.start_send(channel, id, Ok(to));
+            messages.start_send(channel, id, Ok(to), None);
         }
         if messages.is_done(id) { Sent::Ended(self.collect(from, id).0) } else { Sent::Started(id) }
     }

@@ -3,11 +3,11 @@
 use crate::counters::Counters;
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
-use crate::transport::net::driver::{Driver, Path};
+use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
 use crate::transport::net::link::{Link, RetryLimit, Silent};
 use crate::transport::table::PeerTable;
 use crate::wire::CloseReason;
-use crate::wire::datagram::{LinkId, MIN_DATAGRAM};
+use crate::wire::datagram::{HEADER, LinkId, MIN_DATAGRAM};
 use crate::wire::handshake::Handshake;
 
 /// The wait for the answer to a first hello.
@@ -144,7 +144,8 @@ impl Connection {
                 link_id,
                 max_datagram,
             };
-            driver.stage(path, &table.seal_handshake(peer, handshake), None)
+            let sealed = table.seal_handshake(peer, handshake);
+            stage_handshake(driver, path, &sealed)
         };
         match &mut self.phase {
             Phase::Connecting(connecting) => {
@@ -191,4 +192,18 @@ impl Connection {
             }
         }
     }
+}
+
+/// One with an introduction is too long for a header, and goes on in a block.
+fn stage_handshake(driver: &mut dyn Driver, path: Path, sealed: &[u8]) -> bool {
+    if sealed.len() <= MAX_HEADER {
+        return driver.stage(path, sealed, None);
+    }
+    let Some(block) = driver.pool().take() else { return false };
+    let (header, body) = sealed.split_at(HEADER);
+    driver.pool().extend(&block, body.len()).copy_from_slice(body);
+    let is_staged = driver.stage(path, header, Some(&block));
+    driver.ring_doorbell();
+    driver.pool().release(block);
+    is_staged
 }

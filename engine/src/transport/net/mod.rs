@@ -115,7 +115,8 @@ impl Net {
 
     /// Starts the handshake.
     pub(super) fn start_connect(&mut self, peer: Peer, table: &mut PeerTable) {
-        if let Some(rank) = table.member(peer).filter(|_| self.is_fallback) {
+        if let Some(rank) = table.member(peer).filter(|_| self.is_fallback && table.is_in_job(peer))
+        {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {
                 let own = table.job.own;

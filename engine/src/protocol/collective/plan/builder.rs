@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::team::Team;
 use super::{Action, Step, Tuning};
+use crate::memory::{Reserve, Reserved};
 use crate::names::{Peer, Rank};
 use crate::protocol::collective::buffers::{Area, Span};
 
@@ -40,11 +41,13 @@ pub(super) struct Builder<'a> {
     staging: usize,
     /// Where the open round starts.
     round: usize,
+    /// Once this is an error, steps are left out.
+    pub room: Reserved,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(steps: &'a mut Vec<Step>, tuning: Tuning, unit: usize, is_custom: bool) -> Self {
-        Builder { steps, tuning, unit, is_custom, scratch: 0, staging: 0, round: 0 }
+        Builder { steps, tuning, unit, is_custom, scratch: 0, staging: 0, round: 0, room: Ok(()) }
     }
 
     pub fn scratch(&mut self, len: usize) -> Span {
@@ -65,7 +68,8 @@ impl<'a> Builder<'a> {
         debug_assert!(from.len == to.len && (action == Action::Send || to.area != Area::Input));
         debug_assert!(from == to || !from.overlaps(to));
         debug_assert!(self.steps[self.round..].iter().all(|other| are_independent(&step, other)));
-        self.steps.push(step);
+        self.room = self.room.and_then(|()| self.steps.reserve_total(self.steps.len() + 1));
+        self.steps.extend(self.room.is_ok().then_some(step));
     }
 
     pub fn send(&mut self, team: Team<'_>, to: usize, span: Span) {

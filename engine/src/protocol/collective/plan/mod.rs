@@ -106,6 +106,7 @@ impl Plan {
             Builder::new(&mut self.steps, tuning, order.form.width, self.custom.is_some());
         self.args =
             arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?.into();
+        builder.room?;
         (self.staging, self.scratch) = builder.finish();
         Ok(())
     }

@@ -1,0 +1,96 @@
+//! Collectives on borrowed bytes, whose types are known only at run time.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use crate::api::{Collective, Core, Group, Operation, forming};
+use crate::error::{Error, Result};
+use crate::memory::Erased;
+use crate::names::Rank;
+use crate::protocol::collective::Lengths;
+use crate::reduction::{CustomOp, Element, Form, Kernel, Method, Op};
+
+/// An element's type.
+#[derive(Clone, Copy)]
+pub struct Type {
+    form: Form,
+    kernel: fn(Op) -> Option<Kernel>,
+}
+
+impl Type {
+    /// That of `T`.
+    #[inline]
+    pub const fn of<T: Element>() -> Type {
+        Type { form: Form::of::<T>(), kernel: Kernel::best::<T::Scalar> }
+    }
+
+    /// So many bytes, on which only a custom operation works.
+    #[inline]
+    pub const fn opaque(width: usize) -> Type {
+        Type { form: Form { width, ..Form::of::<u8>() }, kernel: |_| None }
+    }
+
+    /// The bytes in an element.
+    #[inline]
+    pub const fn width(self) -> usize {
+        self.form.width
+    }
+
+    /// Makes a collective take its bytes as elements of this type. They must be whole ones.
+    #[inline]
+    pub fn apply_to(self, mut collective: Collective<'_, u8>) -> Collective<'_, u8> {
+        collective.order.form = self.form;
+        if let Method::Builtin(_, kernel) = &mut collective.order.method {
+            *kernel = self.kernel;
+        }
+        collective
+    }
+}
+
+/// A barrier in the form of the other collectives.
+#[inline]
+pub fn barrier(group: &Group) -> Collective<'_, u8> {
+    group.barrier().0
+}
+
+/// An operation on runs of elements. `apply(out, own, other, other_is_higher)` writes to `out` the
+/// combination of `other` with `own` or, without that, with `out` itself.
+pub fn custom_op(
+    name: &str,
+    apply: impl Fn(&mut [u8], Option<&[u8]>, &[u8], bool) + Send + Sync + 'static,
+) -> CustomOp<u8> {
+    CustomOp::on_bytes(name, Arc::new(apply))
+}
+
+/// Starts a collective on borrowed bytes. Without `input` it is in place.
+///
+/// # Safety
+///
+/// The two do not overlap, and stay until a wait has seen the operation end, or the core has gone.
+/// Nothing else writes them meanwhile, or reads the output. The operation is not started again.
+pub unsafe fn start(
+    collective: Collective<'_, u8>,
+    core: &mut Core,
+    input: Option<NonNull<[u8]>>,
+    output: NonNull<[u8]>,
+) -> Result<Operation<u8>> {
+    let lengths = Lengths { input: input.map(NonNull::len), output: output.len() };
+    let mut operation = Operation::plan(core, collective.group, &collective.order, lengths);
+    // SAFETY: a task touches its vectors only while it runs, and never writes its input.
+    let borrow = |bytes| unsafe { Erased::borrowed(bytes) };
+    operation.start_on(core, |_| [input.map(borrow).unwrap_or_default(), borrow(output)])?;
+    Ok(operation)
+}
+
+/// Revokes a group whose next collective this core cannot make, for a bad argument.
+#[cold]
+pub fn refuse(group: &Group, core: &Core) {
+    if let Ok(id) = group.id_at(core) {
+        forming::refuse(core, id, &Error::InvalidArgument { reason: "" });
+    }
+}
+
+/// Makes a group without a word to its other members, who each do the same before any uses it.
+pub fn labelled_group(core: &mut Core, members: &[Rank], label: u64) -> Result<Group> {
+    forming::labelled(core, members, label)
+}

@@ -1,0 +1,164 @@
+//! Tagged messages with all that the engine matches by.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use crate::api::nonblocking;
+use crate::api::request::{Handle, Private};
+use crate::api::{Core, Payload, PayloadMut, Request};
+use crate::error::Result;
+use crate::memory::{Buffer, Node};
+use crate::names::{Rank, Source, Status, Tag};
+use crate::progress::engine::Engine;
+use crate::progress::messages::Labels;
+use crate::protocol::tagged::{Failure, RequestId};
+use crate::wire::tagged::Label;
+
+/// Where a message goes, and what it is matched by there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// The receiver.
+    pub to: Rank,
+    /// A message fits only receives in its context. The methods of [`Core`] use context 0.
+    pub context: u32,
+    /// The tag.
+    pub tag: Tag,
+    /// Immediate data, which the receiver gets beside the bytes, and which is not matched by.
+    pub data: Option<u64>,
+}
+
+/// The messages that a receive accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Filter {
+    /// The senders.
+    pub from: Source,
+    /// The context.
+    pub context: u32,
+    /// The tag.
+    pub tag: Tag,
+    /// The bits of the tag that need not agree.
+    ///
+    /// Matching takes constant time for the first 12 masks that a core uses, where any source counts
+    /// apart from a named one, and always for no bits and for all. With a further mask it searches
+    /// the sender's messages in that context. The first use of a mask allocates.
+    pub ignore: u64,
+}
+
+impl From<Filter> for Labels {
+    fn from(Filter { context, tag: Tag(tag), ignore, .. }: Filter) -> Labels {
+        Labels { label: Label { context, tag }, ignore }
+    }
+}
+
+/// A message that waits for a receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Found {
+    /// Its sender, tag and length.
+    pub status: Status,
+    /// Its immediate data.
+    pub data: Option<u64>,
+}
+
+/// A message that only [`irecv_claimed`] can receive. Dropping it drops the message, and a sender that
+/// still has the bytes gets [`Error::Aborted`](crate::Error::Aborted).
+#[must_use = "dropping it drops the message"]
+pub struct Claim(Handle);
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Claim").finish_non_exhaustive()
+    }
+}
+
+/// A buffer that costs no allocation.
+///
+/// # Safety
+///
+/// The bytes stay until its request has been waited for or cancelled or, for a send, until the core
+/// has gone. Nothing else writes them meanwhile, or reads those of a receive. The buffer goes to a
+/// function that starts a send or a receive, and is otherwise only dropped.
+#[inline]
+pub unsafe fn borrow(bytes: NonNull<[u8]>) -> Buffer {
+    // SAFETY: the engine never hands such a request back while the bytes are exposed.
+    unsafe { Buffer::borrowed(bytes) }
+}
+
+/// [`Core::isend`] with a whole header. It leaves at once, unless a batch scope is open.
+pub fn isend<B: Payload>(core: &mut Core, header: Header, buffer: B) -> Request<B> {
+    let Header { to, context, tag: Tag(tag), data } = header;
+    nonblocking::start(
+        core.worker_cell(),
+        (buffer, RequestId::UNSTARTED_SEND),
+        |buffer| buffer.into_memory(Private(())),
+        |worker, id| nonblocking::send_any(worker, id, (to, Label { context, tag }), data),
+    )
+}
+
+/// [`Core::irecv`] with a whole filter.
+pub fn irecv<B: PayloadMut>(core: &mut Core, filter: Filter, buffer: B) -> Request<B> {
+    nonblocking::start(
+        core.worker_cell(),
+        (buffer, RequestId::UNSTARTED_RECEIVE),
+        |buffer| buffer.into_memory(Private(())),
+        |worker, id| nonblocking::receive_any(worker, id, filter.from, filter.into()),
+    )
+}
+
+/// The immediate data of a request's message. A receive has it once it has ended.
+pub fn data<B>(core: &Core, request: &Request<B>) -> Option<u64> {
+    let id = request.0.id_at(core.worker_cell())?;
+    core.enter(|worker| worker.engine.messages.data(id))
+}
+
+fn find(engine: &mut Engine, filter: Filter) -> Result<Option<(Found, Node)>> {
+    let pattern = engine.pattern(filter.from, filter).map_err(|failure| engine.error(failure))?;
+    Ok(engine.find(&pattern).transpose()?.map(|node| {
+        let (envelope, data) = engine.messages.describe(node);
+        (Found { status: engine.describe(envelope), data }, node)
+    }))
+}
+
+/// Describes the oldest waiting message that fits. It does not poll.
+pub fn peek(core: &mut Core, filter: Filter) -> Result<Option<Found>> {
+    core.enter(|worker| Ok(find(&mut worker.engine, filter)?.map(|(found, _)| found)))
+}
+
+/// Like [`peek`], and takes the message out of matching, as `MPI_Improbe` does. Its sender can then no
+/// longer withdraw it.
+pub fn claim(core: &mut Core, filter: Filter) -> Result<Option<(Found, Claim)>> {
+    core.enter(|worker| {
+        let Some((found, node)) = find(&mut worker.engine, filter)? else { return Ok(None) };
+        let (channel, protocols) = worker.engine.split();
+        let id = protocols.messages.claim(channel.transfers, node);
+        let id = id.map_err(|failure| worker.engine.error(failure))?;
+        Ok(Some((found, Claim(Handle::new(id, core.worker_cell())))))
+    })
+}
+
+/// Starts to receive a claimed message. With another core's claim, the request fails.
+pub fn irecv_claimed<B: PayloadMut>(
+    core: &mut Core,
+    Claim(handle): Claim,
+    buffer: B,
+) -> Request<B> {
+    if let Some(id) = handle.id_at(core.worker_cell()) {
+        let memory = buffer.into_memory(Private(()));
+        core.enter(|worker| {
+            nonblocking::matching(worker, |channel, messages| {
+                messages.receive_claimed(channel, id, memory)
+            })
+        });
+        return Request(handle, PhantomData);
+    }
+    nonblocking::start(
+        core.worker_cell(),
+        (buffer, RequestId::UNSTARTED_RECEIVE),
+        |buffer| buffer.into_memory(Private(())),
+        |worker, id| {
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.messages.start_receive(&mut channel, id, Err(Failure::ForeignClaim));
+        },
+    )
+}

@@ -1,0 +1,50 @@
+//! Opening a core that joins no job.
+
+use std::sync::Arc;
+
+use super::joined::Joined;
+use super::site::Site;
+use super::survey::Survey;
+use super::worker::start_worker;
+use crate::config::Config;
+use crate::error::Result;
+use crate::names::Rank;
+use crate::protocol::collective::Layout;
+use crate::sys;
+use crate::topology::place;
+use crate::transfer::Limits;
+use crate::transport::net::driver;
+use crate::transport::{Added, AddressVector};
+use crate::wire::key::Key;
+
+/// Nobody knows how many peers there will be. Rings and credit are sized for so many.
+const LOCAL_PEERS: usize = 16;
+const PEERS: u32 = 128;
+
+pub(crate) fn open(config: Config) -> Result<Joined> {
+    let settings = config.parse()?;
+    let survey = Survey::of_this_host(&settings)?;
+    let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
+    survey.check_devices(&settings, interfaces)?;
+    let place = place(&survey.machine, &[&survey.demand(&config)], 0, None).swap_remove(0);
+    let site = Arc::new(Site {
+        mask: survey.cpus.as_slice().into(),
+        config,
+        settings,
+        survey,
+        local_peers: LOCAL_PEERS,
+        limits: Limits::for_peers(PEERS),
+        needs_network: false,
+        is_one_stack: false,
+        job_id: u32::from_le_bytes(sys::random()?),
+    });
+    let opening = site.open(Rank(0), place, &driver::open)?;
+    let key = Key::new(&sys::random::<16>()?);
+    let addresses = Arc::new(AddressVector::new(vec![opening.address.clone()], key));
+    let mut joined =
+        start_worker(opening, &site, &addresses, Arc::new(Layout::of_job(&addresses)))?;
+    joined.identity.open_networks(&mut joined.owner, &joined.thread.watch)?;
+    let added = Added::new(sys::random()?, joined.identity.address.clone());
+    joined.owner.enter().engine.transport.table.job.added = Some(added.into());
+    Ok(joined)
+}

@@ -1,0 +1,167 @@
+//! The unexpected queue: messages that wait for a receive, and probing and claiming them.
+
+use super::matching::Waiting;
+use super::requests::{State, Style};
+use super::{Envelope, Failure, Messages, Pattern, RequestId};
+use crate::memory::{Chains, Node, Reserve, Reserved, Store, Stored};
+use crate::names::Peer;
+use crate::transfer::{Channel, Protocol, Transfers, cost};
+use crate::wire::CloseReason;
+use crate::wire::transfer::{Rejection, Rts, TransferId};
+
+/// Where the bytes of an unexpected message are.
+pub(super) enum Bytes {
+    Stored(Stored),
+    /// A large message to this core itself.
+    Own(Vec<u8>),
+    AtSender(Rts),
+}
+
+/// An unexpected message, with its immediate data.
+pub(super) type Message = (Envelope, (Option<u64>, Bytes));
+
+pub(super) struct Unexpected {
+    pub messages: Waiting<(Option<u64>, Bytes)>,
+    /// Those that are an RTS and have not been claimed, by sender and transfer.
+    by_transfer: Chains,
+    pub store: Store,
+}
+
+fn hash(peer: Peer, send: TransferId) -> u32 {
+    ((send.0 ^ u64::from(peer.0) << 24).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+impl Unexpected {
+    pub fn new() -> Unexpected {
+        Unexpected {
+            messages: Waiting::new(),
+            by_transfer: Chains::default(),
+            store: Store::default(),
+        }
+    }
+
+    #[inline]
+    pub fn reserve(&mut self, total: usize) -> Reserved {
+        self.messages.reserve(total)?;
+        self.by_transfer.reserve_total(total)
+    }
+
+    /// Makes room for one more message, of which so many bytes are stored.
+    #[inline]
+    pub fn make_room(&mut self, len: usize) -> Reserved {
+        self.reserve(self.messages.len() + 1)?;
+        self.store.make_room(len)
+    }
+}
+
+impl Messages {
+    /// Keeps an RTS that no receive was posted for. There is room for it.
+    pub(super) fn keep_rts(&mut self, envelope: Envelope, data: Option<u64>, rts: Rts) {
+        let found = self.unexpected.messages.push(envelope, (data, Bytes::AtSender(rts)));
+        self.unexpected.by_transfer.push(found.index(), hash(envelope.peer, rts.send));
+        self.peers[envelope.peer].unexpected_rts += 1;
+    }
+
+    /// The oldest waiting message that fits, or why a receive must fail and not wait.
+    ///
+    /// What a departed peer left as an RTS fails a receive that names the peer, so that its stream
+    /// shows no silent gap. For any source it is dropped, since a loss fails those only once.
+    pub(super) fn search(&mut self, pattern: &Pattern) -> Option<Result<Node, Failure>> {
+        while let Some(found) = self.unexpected.messages.find(pattern) {
+            match self.unexpected.messages.get(found) {
+                (envelope, (_, Bytes::AtSender(_)))
+                    if pattern.source().is_none() && self.is_gone(envelope.peer) =>
+                {
+                    _ = self.remove_unexpected(found)
+                }
+                _ => return Some(Ok(found)),
+            }
+        }
+        let gone = match pattern.source() {
+            Some(peer) => self.is_gone(peer).then_some(peer),
+            None => (!self.unreported.is_empty()).then(|| self.unreported.remove(0)),
+        };
+        gone.map(|peer| Err(Failure::Gone(peer)))
+    }
+
+    /// The same, for a program that will ask again if there is none.
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Node, Failure>> {
+        let found = self.search(pattern);
+        self.demand.has_probed |= found.is_none();
+        found
+    }
+
+    /// The envelope and immediate data of a message that has just been found.
+    pub fn describe(&self, found: Node) -> (Envelope, Option<u64>) {
+        let (envelope, (data, _)) = self.unexpected.messages.get(found);
+        (*envelope, *data)
+    }
+
+    /// Keeps a message that has just been found from every receive but [`Messages::receive_claimed`].
+    /// Its sender can no longer withdraw it.
+    pub fn claim(&mut self, transfers: &mut Transfers, found: Node) -> Result<RequestId, Failure> {
+        self.has_slot().then_some(()).ok_or(Failure::NoRoom(None, 0))?;
+        let (id, _) = self.requests.occupy(Style::Started);
+        self.admit(transfers, None).inspect_err(|_| _ = self.requests.remove(id.slot()))?;
+        self.requests[id.slot()].state = State::Claimed(found);
+        self.forget_rts(found);
+        self.unexpected.messages.claim(found);
+        Ok(id)
+    }
+
+    fn forget_rts(&mut self, found: Node) {
+        if let (envelope, (_, Bytes::AtSender(_))) = self.unexpected.messages.get(found) {
+            self.unexpected.by_transfer.remove(found.index());
+            self.peers[envelope.peer].unexpected_rts -= 1;
+        }
+    }
+
+    pub(super) fn remove_unexpected(&mut self, found: Node) -> Message {
+        self.forget_rts(found);
+        self.unexpected.messages.remove(found)
+    }
+
+    /// Frees a message's bytes, or turns them away.
+    pub(super) fn discard(&mut self, channel: &mut Channel<'_>, (envelope, (_, bytes)): Message) {
+        match (bytes, self.rejection()) {
+            (Bytes::Stored(stored), _) => {
+                self.unexpected.store.drain(stored, |_| {});
+                channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
+            }
+            (Bytes::AtSender(rts), Some(why)) => channel.reject(envelope.peer, rts.send, why),
+            (Bytes::AtSender(_), None) | (Bytes::Own(_), _) => {}
+        }
+    }
+
+    /// A core that has failed leaves it to its close, or the sender would take it for closed.
+    pub(super) fn rejection(&self) -> Option<Rejection> {
+        match self.closing {
+            None => Some(Rejection::GaveUp),
+            Some(CloseReason::Closed) => Some(Rejection::Closing),
+            Some(CloseReason::Failed) => None,
+        }
+    }
+
+    /// An RTS that does not wait here has been matched or claimed, and will get its answer.
+    pub(super) fn on_withdraw(&mut self, channel: &mut Channel<'_>, peer: Peer, send: TransferId) {
+        let is_it = |&found: &Node| match self.unexpected.messages.get(found) {
+            (envelope, (_, Bytes::AtSender(rts))) => (envelope.peer, rts.send) == (peer, send),
+            _ => false,
+        };
+        let found =
+            self.unexpected.by_transfer.candidates(hash(peer, send)).map(Node::at).find(is_it);
+        if let Some(found) = found {
+            self.remove_unexpected(found);
+            channel.reject(peer, send, Rejection::Withdrawn);
+        }
+    }
+
+    /// Turns away what waits and all that comes, so that no sender waits for a closing core.
+    pub(super) fn stop_receiving(&mut self, channel: &mut Channel<'_>, reason: CloseReason) {
+        self.closing = Some(reason);
+        while let Some(found) = self.unexpected.messages.oldest() {
+            let message = self.remove_unexpected(found);
+            self.discard(channel, message);
+        }
+    }
+}
