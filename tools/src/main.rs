@@ -9,7 +9,7 @@ mod streams;
 mod top;
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -65,6 +65,8 @@ enum Failure {
     Failed(String),
     /// Status 1, for a cause that has been printed.
     Reported,
+    /// Status 2, for a cause that has been printed.
+    ReportedUsage,
 }
 
 /// Writes a line to standard error in one piece. If that is closed, there is nobody to tell.
@@ -105,7 +107,7 @@ fn configure_from(defaults: Config) -> Result<Config, Failure> {
     let log = |level| {
         let log =
             tracing_subscriber::fmt().with_max_level(level).with_target(false).with_ansi(false);
-        log.log_internal_errors(false).with_writer(std::io::stderr).finish()
+        log.log_internal_errors(false).with_writer(|| streams::Log).finish()
     };
     let config = tracing::subscriber::with_default(log(LevelFilter::WARN), || defaults.with_env())?;
     let _ = tracing::subscriber::set_global_default(log(config
@@ -127,8 +129,32 @@ fn run(command: Command) -> Result<(), Failure> {
     }
 }
 
+/// Prints help or a wrong call. clap would give up on a non-blocking stream that is full.
+fn explain(error: &clap::Error) -> Result<(), Failure> {
+    let has_colour = std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
+        && std::env::var_os("TERM").is_some_and(|it| it != "dumb");
+    let text = |is_terminal| match is_terminal && has_colour {
+        true => error.render().ansi().to_string(),
+        false => error.render().to_string(),
+    };
+    if !error.use_stderr() {
+        return print(&text(std::io::stdout().is_terminal()));
+    }
+    let _ = streams::Stderr.write_all(text(std::io::stderr().is_terminal()).as_bytes());
+    Err(Failure::ReportedUsage)
+}
+
 fn main() -> ExitCode {
-    let (status, message) = match run(Arguments::parse().command) {
+    if launch::watchdog::is_this_process() {
+        launch::watchdog::run();
+        return ExitCode::SUCCESS;
+    }
+    let outcome = match Arguments::try_parse() {
+        Ok(arguments) => run(arguments.command),
+        Err(error) => explain(&error),
+    };
+    let (status, message) = match outcome {
+        Err(Failure::ReportedUsage) => (2, None),
         Ok(()) => (0, None),
         Err(Failure::Reported) => (1, None),
         Err(Failure::Failed(message)) => (1, Some(message)),

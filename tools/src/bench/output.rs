@@ -66,7 +66,7 @@ pub fn end_with_reader() {
 
 /// Keeps a line on standard error up to date while `work` runs, and then takes it away.
 pub fn with_progress<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
-    let draw = |line: &str| _ = io::stderr().write_all(format!("\x1b[K{line}\r").as_bytes());
+    let draw = |line: &str| _ = streams::Log.write_all(format!("\x1b[K{line}\r").as_bytes());
     let (working, done) = channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {

@@ -4,6 +4,7 @@ mod output;
 #[allow(unsafe_code)]
 mod process;
 mod supervisor;
+pub mod watchdog;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
@@ -12,7 +13,7 @@ use std::process::{Command, Stdio};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::Failure;
-use crate::streams::{Stderr, Stdout};
+use crate::streams::{Blocking, Stderr, Stdout};
 use output::Forwarder;
 use process::Process;
 use supervisor::Supervisor;
@@ -67,7 +68,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         stdouts.extend(process.child.stdout.take().map(Into::into));
         stderrs.extend(process.child.stderr.take().map(Into::into));
         if let Some(mut input) = process.child.stdin.take() {
-            std::thread::spawn(move || io::copy(&mut io::stdin(), &mut input));
+            std::thread::spawn(move || io::copy(&mut Blocking(io::stdin()), &mut input));
         }
         supervisor.adopt(process);
     }

@@ -8,6 +8,7 @@ use rustix::process::Signal;
 use signal_hook::iterator::Signals;
 
 use super::process::{End, Process};
+use super::watchdog::Watchdog;
 use crate::say;
 
 /// The time between asking the rest to end and killing them.
@@ -17,6 +18,8 @@ const OTHERS: [Signal; 5] = [Signal::USR1, Signal::USR2, Signal::TSTP, Signal::C
 
 pub struct Supervisor {
     processes: Vec<Process>,
+    /// Without one, the job runs all the same.
+    watchdog: Option<Watchdog>,
     signals: Receiver<Signal>,
     keep_going: bool,
     /// The signals that were meant to end the job. Dying of one is not news.
@@ -38,10 +41,22 @@ impl Supervisor {
                 .try_for_each(|signal| sender.send(signal))
         })?;
         let (processes, sent) = (Vec::new(), Vec::new());
-        Ok(Supervisor { processes, signals, keep_going, sent, kill_at: None, has_failed: false })
+        let watchdog = Watchdog::start()
+            .inspect_err(|error| tracing::info!("cannot start a watchdog: {error}"))
+            .ok();
+        Ok(Supervisor {
+            processes,
+            watchdog,
+            signals,
+            keep_going,
+            sent,
+            kill_at: None,
+            has_failed: false,
+        })
     }
 
     pub fn adopt(&mut self, process: Process) {
+        self.watchdog.iter_mut().for_each(|watchdog| watchdog.add(&process));
         self.processes.push(process);
     }
 
@@ -124,6 +139,8 @@ impl Drop for Supervisor {
         if self.has_failed || self.is_running() {
             self.signal_all(Signal::KILL);
         }
+        // Before the processes' ids are free again.
+        self.watchdog = None;
         self.processes.iter_mut().for_each(|process| _ = process.child.wait());
     }
 }

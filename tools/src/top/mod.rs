@@ -60,10 +60,7 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
             return if arguments.once { Err(Failure::Reported) } else { Ok(()) };
         }
         views = compare(&cores, &views, std::mem::replace(&mut last, Instant::now()).elapsed());
-        match std::io::stdout()
-            .write_all(frame(arguments, &views).as_bytes())
-            .and(std::io::stdout().flush())
-        {
+        match crate::streams::Stdout.write_all(frame(arguments, &views).as_bytes()) {
             Ok(()) if !arguments.once => {}
             Err(error) if error.kind() != ErrorKind::BrokenPipe => {
                 return Err(Failure::Failed(format!("cannot write the results: {error}")));
