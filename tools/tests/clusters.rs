@@ -1,5 +1,7 @@
 //! The command, unchanged, under MPI's launchers.
 
+#[path = "support/roles.rs"]
+mod roles;
 mod support;
 
 use support::{Ended, run};
@@ -51,19 +53,50 @@ fn processes_on_two_hosts_find_process_0_by_the_addresses_that_it_posts() {
 
 #[test]
 #[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
-fn a_rank_that_never_arrives_is_named() {
+fn a_rank_that_never_arrives_is_reported() {
     for launcher in LAUNCHERS {
         for (job, missing) in [
             ("-n 2 $S bench latency : -n 1 sleep 6", 2),
             ("-n 1 sleep 6 : -n 1 $S bench latency", 0),
         ] {
             let ended = launch(&format!("SPINWIRE_JOIN_TIMEOUT=3s {launcher} {job}"));
-            let expected = format!("process {missing} did not arrive within 3s");
+            let expected = match launcher.contains("hydra") {
+                true => "a process did not arrive within 3s at PMI's barrier".into(),
+                false => format!("process {missing} did not arrive within 3s"),
+            };
             assert!(
                 ended.status != Some(0) && ended.stderr.contains(&expected),
                 "{launcher}: {}",
                 ended.stderr
             );
         }
+    }
+}
+
+#[test]
+#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+fn a_launcher_that_a_rank_starts_makes_a_new_job_and_a_plain_child_is_told_what_it_has_inherited() {
+    roles::play();
+    let [hydra, hydra_by_port, open_mpi] = LAUNCHERS;
+    for (outer, inner, expected) in [
+        ("$S run -n 2 --", "mpiexec.hydra -n 3", "3 ranks"),
+        ("$S run -n 1 --", &format!("{open_mpi} -n 3"), "3 ranks"),
+        (&format!("{hydra} -n 2"), "mpiexec.hydra -n 2", "2 ranks"),
+        (&format!("{hydra} -n 2"), &format!("{hydra_by_port} -n 3"), "3 ranks"),
+        (&format!("{hydra} -n 2"), "", "PMI_FD: is inherited from a parent"),
+        (&format!("{hydra} -n 2"), "exec {PMI_FD}>&-;", "PMI_FD: is inherited from a parent"),
+        (&format!("{hydra} -n 1 $S run -n 2 --"), "", "SPINWIRE_RANK: is inherited from a parent"),
+        (&format!("{hydra_by_port} -n 2"), "", "PMI_PORT: is inherited from a parent"),
+        (&format!("{open_mpi} -n 2"), "", "PMIX_NAMESPACE: is inherited from a parent"),
+    ] {
+        let child = format!("{inner} $S bench barrier --iters 5");
+        let ended =
+            launch(&format!("{}ROLE=parent CHILD=\"{child}\" {outer} $T", roles::definition()));
+        assert!(
+            ended.stdout.contains(expected),
+            "{outer}, {inner}: {}{}",
+            ended.stdout,
+            ended.stderr
+        );
     }
 }

@@ -1,12 +1,15 @@
 //! `spinwire run`.
 
+#[path = "support/roles.rs"]
+mod roles;
 mod support;
 
-use std::io::{BufRead, Read};
+use std::io::{BufRead, PipeReader, PipeWriter, Read, Write};
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
-use support::{alone, finish, run, start};
+use support::{SPINWIRE, alone, finish, run, shell, start};
 
 fn sorted(text: &str) -> Vec<&str> {
     let mut lines: Vec<_> = text.lines().collect();
@@ -100,12 +103,13 @@ fn signals_reach_every_process() {
 }
 
 #[test]
-fn a_killed_launcher_takes_the_job_with_it() {
+fn a_killed_launcher_takes_the_job_and_its_children_with_it() {
     let _alone = alone();
     let (launcher, _stdout, lines) =
-        start("$S run -n 1 -- sh -c 'echo $PPID; echo $$; exec sleep 200'", 2);
+        start("$S run -n 1 -- sh -c 'echo $PPID; echo $$; sleep 200 & echo $!; wait'", 3);
     signal(&lines[0], Signal::KILL);
     assert_ends(&lines[1]);
+    assert_ends(&lines[2]);
     finish(launcher);
 }
 
@@ -179,5 +183,79 @@ fn one_of_several_tasks_that_cannot_meet_fails_unless_it_is_given_a_place() {
     for place in ["SPINWIRE_RANK=0 SPINWIRE_SIZE=1", "$S run -n 2 --"] {
         let ended = run(&format!("{task} {place} {bench}"));
         assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+    }
+}
+
+/// A non-blocking pipe that is full of empty lines.
+fn full_pipe() -> (PipeReader, PipeWriter) {
+    let (reader, mut writer) = std::io::pipe().unwrap();
+    rustix::io::ioctl_fionbio(&writer, true).unwrap();
+    while writer.write(&[b'\n'; 4096]).is_ok() {}
+    (reader, writer)
+}
+
+#[test]
+fn a_non_blocking_pipe_for_both_streams_loses_and_mixes_no_line() {
+    let (reader, writer) = full_pipe();
+    let mut command = shell("$S run -n 2 -- sh -c 'seq 100000; seq 100000 >&2'");
+    let mut launcher = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    drop(command);
+    let mut counts = vec![0; 100_000];
+    for number in std::io::read_to_string(reader).unwrap().split_whitespace() {
+        counts[number.parse::<usize>().unwrap() - 1] += 1;
+    }
+    assert!(launcher.wait().unwrap().success() && counts.iter().all(|&count| count == 4));
+}
+
+#[test]
+fn help_results_errors_and_the_log_wait_for_a_full_non_blocking_pipe() {
+    for (arguments, status, expected) in [
+        ("--help", 0, "The exit status is"),
+        ("run", 2, "<PROGRAM>"),
+        ("completions bash", 0, "complete -F"),
+        ("ping node1", 2, "\"SPINWIRE_OWN\" is not a setting"),
+    ] {
+        let (reader, writer) = full_pipe();
+        let mut command = Command::new(SPINWIRE);
+        command.args(arguments.split(' ')).env("SPINWIRE_OWN", "1");
+        let mut child = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+        drop(command);
+        // It has tried to write once it sleeps or has ended.
+        let has_tried = |_| {
+            std::thread::sleep(Duration::from_millis(10));
+            let stat = std::fs::read_to_string(format!("/proc/{}/stat", child.id())).unwrap();
+            stat.contains(") S ") || stat.contains(") Z ")
+        };
+        assert!((0..3000).any(has_tried));
+        let text = std::io::read_to_string(reader).unwrap();
+        assert!(text.contains(expected), "{arguments}: {}", text.trim());
+        assert_eq!(child.wait().unwrap().code(), Some(status));
+    }
+}
+
+#[test]
+fn a_program_that_a_rank_starts_is_told_what_it_has_inherited_unless_it_has_a_place_of_its_own() {
+    roles::play();
+    let torch = "MASTER_ADDR=localhost MASTER_PORT=$((1 + $$ % 60000)) WORLD_SIZE=2 \
+                 LOCAL_WORLD_SIZE=2 RANK";
+    let srun = "SLURM_JOB_ID=$$ SLURM_STEP_NODELIST=n1 SLURM_STEP_NUM_NODES=1 \
+                SLURM_STEP_NUM_TASKS=2 SLURM_PROCID";
+    let pair = |variable: &str| format!("{variable}=0 $T & {variable}=1 $T; wait");
+    let bench = "$S bench jitter --duration 1ms";
+    let orphan =
+        format!("sh -c \"(while kill -0 \\$\\$ 2>/dev/null; do sleep 0.01; done; {bench}) &\"");
+    let nested = "$S run -n 3 -- $S bench barrier --iters 5";
+    for (job, child, expected) in [
+        ("$S run -n 2 -- $T", bench, "SPINWIRE_RANK: is inherited from a parent"),
+        ("$S run -n 2 -- $T", &orphan, "SPINWIRE_RANK: is inherited from a parent"),
+        (&pair(torch), bench, "WORLD_SIZE: is inherited from a parent"),
+        (&pair(srun), bench, "SLURM_STEP_NODELIST: is inherited from a parent"),
+        (&pair(srun), &format!("SPINWIRE_RANK=0 SPINWIRE_SIZE=1 {bench} && echo ran"), "\nran\n"),
+        ("$S run -n 1 -- $T", &format!("{bench} && echo ran"), "\nran\n"),
+        ("$S run -n 2 -- $T", nested, "3 ranks"),
+    ] {
+        let ended =
+            run(&format!("{}export ROLE=parent CHILD='{child}'; {job}", roles::definition()));
+        assert!(ended.stdout.contains(expected), "{job}: {}{}", ended.stdout, ended.stderr);
     }
 }

@@ -1,6 +1,8 @@
 //! Jobs across network namespaces, which stand in for hosts without RDMA. Each test makes its own
 //! inside a fresh user namespace, so it touches nothing else and leaves nothing behind.
 
+#[path = "support/roles.rs"]
+mod roles;
 mod support;
 
 use serde_json::Value;
@@ -8,6 +10,7 @@ use support::{Ended, alone, column, counter, finish, shell};
 
 /// `host NAME...` makes hosts. `wire A B NAME MTU ADDRESS_A ADDRESS_B` joins two. `job HOST...`
 /// runs `$BENCH` with a process on each, and `counter HOST NAME` reads one of the kernel's.
+/// `serve HOST ADDRESS` starts a service, and sets `$AT` to where it listens.
 const TOOLS: &str = r#"
 set -eu
 export SPINWIRE_JOIN_TIMEOUT=10s
@@ -29,6 +32,7 @@ job() {
     for pid in ${pids[@]}; do wait $pid; done
 }
 counter() { ip netns exec $1 nstat -asz $2 | awk 'NR == 2 { print $2 }'; }
+serve() { AT=$(grep -m1 -oP '^at \K.*' < <(ROLE=service AT=$2 ip netns exec $1 $T)); }
 ROOT=10.1.0.1:7000 BENCH='latency --size 1:64KiB --iters 20'
 "#;
 const PAIR: &str = "host a b; wire a b eth0 1500 10.1.0.1/24 10.1.0.2/24";
@@ -38,7 +42,9 @@ fn run(script: &str) -> Ended {
     let mut command = shell(
         "unshare --map-root-user --net --mount --pid --fork --kill-child bash -c \"$SCRIPT\"",
     );
-    finish(command.env("SCRIPT", format!("{TOOLS}{script}")).spawn().unwrap())
+    finish(
+        command.env("SCRIPT", format!("{}{TOOLS}{script}", roles::definition())).spawn().unwrap(),
+    )
 }
 
 #[track_caller]
@@ -179,6 +185,151 @@ fn srun_and_torchrun_variables_are_enough_even_if_the_first_port_is_taken() {
         ));
         assert!(report["fabric"] == "udp" && report["ranks"] == 2);
     }
+}
+
+#[track_caller]
+fn output(script: &str) -> String {
+    let ended = run(script);
+    assert_eq!(ended.status, Some(0), "{}{}", ended.stdout, ended.stderr);
+    ended.stdout
+}
+
+/// Linux reports changes of links once a second, and the first wire uses up that report. An IPv6
+/// address is tentative for about as long.
+#[test]
+#[ignore = "needs namespaces"]
+fn a_job_starts_on_an_interface_that_has_only_just_come_up() {
+    for (a, b, root) in
+        [("10.1.0.1/24", "10.1.0.2/24", "10.1.0.1"), ("fd00::1/64", "fd00::2/64", "[fd00::1]")]
+    {
+        let report = report(&format!(
+            "host a b x y; wire x y first 1500 10.0.0.1/24 10.0.0.2/24
+             ip -n a link add eth0 type veth peer name eth0 netns b
+             ip -n a addr add {a} dev eth0; ip -n a link set eth0 up
+             ip -n b addr add {b} dev eth0; ip -n b link set eth0 up
+             ROOT={root}:7000; job a b"
+        ));
+        assert_eq!(report["fabric"], "udp");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_service_takes_clients_on_interfaces_that_appear_later_in_either_family() {
+    roles::play();
+    // The second opens UDP on loopback alone, for its job, before it serves.
+    for start in ["", "T=\"$S run -n 2 -- env SPINWIRE_KEY=k $T\" SPINWIRE_FABRIC=udp"] {
+        let stdout = output(&format!(
+            "host a b c; export SPINWIRE_KEY=k
+             {start} serve a 0.0.0.0:0; port=${{AT##*:}}
+             wire a b eth0 1500 10.1.0.1/24 10.1.0.2/24; ip netns exec b $S ping 10.1.0.1:$port
+             wire a c eth1 1500 fd00::1/64 fd00::2/64; ip netns exec c $S ping [fd00::1]:$port"
+        ));
+        assert_eq!(stdout.matches("answers on udp").count(), 2, "{stdout}");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_range_of_ports_takes_a_service_and_a_job_through_a_firewall() {
+    roles::play();
+    let stdout = output(&format!(
+        "{PAIR}; export SPINWIRE_KEY=k SPINWIRE_PORTS=7400-7403
+         for name in a b; do ip netns exec $name nft 'add table inet t
+             add chain inet t c {{ type filter hook input priority 0; }}
+             add rule inet t c udp dport != 7400-7403 drop
+             add rule inet t c tcp flags syn / syn,ack tcp dport != 7400-7403 drop'; done
+         serve a 10.1.0.1:0; ip netns exec b $S ping $AT
+         export SLURM_JOB_ID=9 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=10.1.0.[1-2]
+         SLURM_PROCID=1 ip netns exec b $S bench $BENCH &
+         SLURM_PROCID=0 ip netns exec a $S bench $BENCH; wait $!; unset SLURM_STEP_NODELIST
+         ROLE=endpoints ip netns exec b $T
+         SPINWIRE_PORTS=7400 ROLE=endpoints ip netns exec b $T 2>&1 || true"
+    ));
+    let expected = [
+        "answers on udp",
+        "latency on udp",
+        "at 10.1.0.2:740",
+        "every port is taken in SPINWIRE_PORTS=7400-7400",
+    ];
+    assert!(expected.iter().all(|text| stdout.contains(text)), "{stdout}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn loopback_works_with_either_family_alone_whatever_localhost_resolves_to() {
+    roles::play();
+    for (missing, left) in [("127.0.0.1/8", "[::1]"), ("::1/128", "127.0.0.1")] {
+        let stdout = output(&format!(
+            "host a; ip -n a addr del {missing} dev lo; export SPINWIRE_FABRIC=udp
+             echo '{} localhost' >/run/hosts; mount --bind /run/hosts /etc/hosts
+             ip netns exec a $S bench $BENCH
+             ROOT=localhost:7000; job a a
+             serve a localhost:0; ip netns exec a $S ping $AT; ip netns exec a $S ping {left}:${{AT##*:}}
+             ip netns exec a $S ping localhost:1 2>&1 || true
+             ROLE=endpoints ip netns exec a $T; AT={left}:0 ROLE=endpoints ip netns exec a $T",
+            missing.split('/').next().unwrap()
+        ));
+        let count = |text: &str| stdout.matches(text).count();
+        let counts =
+            ["latency on udp", "answers on udp", "nothing listens", &format!("at {left}:")]
+                .map(count);
+        assert_eq!(counts, [1, 2, 1, 2], "{stdout}");
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_service_at_localhost_answers_in_both_families() {
+    roles::play();
+    let stdout = output(
+        "host a; serve a localhost:0
+         for ip in 127.0.0.1 [::1] ip6-localhost; do ip netns exec a $S ping $ip:${AT##*:}; done",
+    );
+    assert_eq!(stdout.matches("answers on shm").count(), 3, "{stdout}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn hosts_with_only_link_local_addresses_talk_by_scoped_ones() {
+    roles::play();
+    let stdout = output(
+        "host a b; export SPINWIRE_KEY=k
+         for name in a b; do ip netns exec $name sh -c 'echo 1 >/proc/sys/net/ipv6/conf/default/addr_gen_mode'; done
+         wire a b enP1s0 1500 fe80::1/64 fe80::2/64
+         ROLE=endpoints ip netns exec b $T; AT=[fe80::2%enP1s0]:0 ROLE=endpoints ip netns exec b $T
+         serve a [fe80::1%enP1s0]:0; ip netns exec b $S ping $AT
+         ROOT=[fe80::1%enP1s0]:7000; job a b",
+    );
+    let counts =
+        ["at [fe80::2", "answers on udp", "\"validated\""].map(|it| stdout.matches(it).count());
+    assert_eq!(counts, [2, 1, 1], "{stdout}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn under_srun_task_0_may_be_on_any_host() {
+    let tasks = |command| {
+        format!(
+            "{PAIR}; export SPINWIRE_KEY=k SLURM_JOB_ID=9 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NODELIST=10.1.0.[1-2]
+             task() {{ SLURMD_NODENAME=10.1.0.$2 SLURM_LOCALID=$3 SLURM_PROCID=$4 ip netns exec $1 $S {command}; }}
+             task a 1 0 1 & task a 1 1 2 & task b 2 1 3 & task b 2 0 0; wait"
+        )
+    };
+    assert_eq!(report(&tasks("bench $BENCH --format json"))["ranks"], 4);
+    let pairs = report(&tasks("bench pairs --iters 20 --size 4k --format json"));
+    assert_eq!(pairs["pairs"].as_array().unwrap().len(), 1, "{pairs}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn under_torchrun_hosts_may_differ_in_their_restarts_and_their_name_for_the_first() {
+    let report = report(&format!(
+        "{PAIR}; export SPINWIRE_KEY=k MASTER_PORT=29500 WORLD_SIZE=2 LOCAL_WORLD_SIZE=1
+         RANK=1 MASTER_ADDR=10.1.0.1 TORCHELASTIC_RESTART_COUNT=1 ip netns exec b $S bench $BENCH &
+         RANK=0 MASTER_ADDR=localhost TORCHELASTIC_RESTART_COUNT=0 ip netns exec a $S bench $BENCH --format json"
+    ));
+    assert_eq!(report["ranks"], 2);
 }
 
 /// Both ranks are process 1, and neither has a number for the other.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::core::Core;
-use crate::bootstrap::service::{Acceptor, Listener, introduce};
+use crate::bootstrap::service::{Acceptor, CurrentAddress, Listener, introduce};
 use crate::error::{Error, Result};
 use crate::names::FabricKind;
 use crate::progress::engine::Engine;
@@ -51,12 +51,18 @@ impl Core {
     /// Takes a share of the listener's clients, until this core drains or closes. It opens every
     /// fabric that the settings allow.
     pub fn serve(&mut self, listener: &Listener) -> Result<()> {
-        let address = self.open_networks()?;
+        let address = self.current_address()?;
         let queue = self.enter(|worker| worker.engine.transport.table.accept_queue());
         let acceptor = Arc::new(Acceptor { address, queue, clients: Arc::new(()) });
         listener.add(&acceptor);
         self.acceptors().push(acceptor);
         Ok(())
+    }
+
+    /// Opens the network fabrics, for peers outside the job.
+    fn current_address(&mut self) -> Result<CurrentAddress> {
+        let address = self.open_networks()?;
+        Ok(self.enter(|worker| CurrentAddress::new(address, worker.engine.transport.nets())))
     }
 
     /// Takes no more clients, and refuses new calls as never run. Those that have arrived go on.
@@ -88,7 +94,10 @@ impl Core {
             let own = self.address().clone();
             match own.choose(theirs) {
                 Some(FabricKind::Shm) => own,
-                _ => self.open_networks().map_err(|error| trouble = Some(error)).unwrap_or(own),
+                _ => self
+                    .current_address()
+                    .map_err(|error| trouble = Some(error))
+                    .map_or(own, |it| it.get()),
             }
         });
         let contact = contact.map_err(|error| trouble.unwrap_or(error))?;

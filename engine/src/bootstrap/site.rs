@@ -14,7 +14,7 @@ use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
 use crate::topology::CorePlacement;
 use crate::transfer::Limits;
-use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened};
+use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened, udp};
 use crate::transport::{AddressOrReason, Net, Shm, TransportAddress, WorkerAddress};
 
 pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &OpenParameters<'_>) -> Opened;
@@ -84,7 +84,11 @@ impl Site {
             let address_or_reason = match fabric {
                 FabricKind::Shm => self.open_shm(opening)?,
                 _ if self.needs_network => {
-                    self.open_network(fabric, opening, opener, self.is_one_stack)?
+                    let is_udp = fabric == FabricKind::Udp;
+                    match is_udp.then(|| udp::obstacle(&self.settings.devices)).flatten() {
+                        Some(reason) => Err(reason.into()),
+                        None => self.open_network(fabric, opening, opener, self.is_one_stack)?,
+                    }
                 }
                 _ => Err("shared memory reaches every rank".into()),
             };

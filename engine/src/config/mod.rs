@@ -2,6 +2,8 @@
 
 mod faults;
 mod launcher;
+mod nesting;
+mod ports;
 mod root;
 mod selection;
 mod settings;
@@ -15,7 +17,9 @@ use std::fmt;
 use std::time::Duration;
 
 pub(crate) use faults::FaultRates;
-pub(crate) use launcher::{Launcher, PORTS};
+pub(crate) use launcher::{Launcher, Plain, ROOT_PORTS, Remote};
+pub(crate) use nesting::Nesting;
+pub(crate) use ports::Ports;
 pub(crate) use root::RootAddress;
 pub(crate) use selection::Selection;
 pub use settings::Config;
@@ -86,7 +90,7 @@ impl Config {
 
     /// Makes this process a job of its own, whatever started it: a client, say.
     pub fn alone(self) -> Config {
-        Config { rank: None, size: None, launcher: None, ..self }
+        Config { rank: None, size: None, launcher: None, nesting: Nesting::default(), ..self }
     }
 
     /// The value of the `key` setting, for a program that uses it for a service too.
@@ -94,12 +98,24 @@ impl Config {
         &self.key.0
     }
 
-    fn with_variables(mut self, environment: &Environment) -> Result<Config> {
+    /// Reads the settings, and looks for no launcher.
+    pub(crate) fn settings_from_env() -> Result<Config> {
+        Config::default().with_settings(&Environment::new(std::env::vars_os()))
+    }
+
+    fn with_variables(self, environment: &Environment) -> Result<Config> {
+        let (nesting, environment) = Nesting::examine(environment);
+        let mut config = self.with_settings(&environment)?;
+        if config.rank.is_none() {
+            config.launcher = Launcher::detect(&environment)?;
+        }
+        config.nesting = nesting.of(&config);
+        Ok(config)
+    }
+
+    fn with_settings(mut self, environment: &Environment) -> Result<Config> {
         environment.apply(&mut self)?;
         self.parse()?;
-        if self.rank.is_none() {
-            self.launcher = Launcher::detect(environment)?;
-        }
         Ok(self)
     }
 
@@ -158,6 +174,7 @@ impl Config {
         within(CALL_MEMORY, self.call_memory.0.unwrap_or(0), 64 << 10, isize::MAX as usize / 2)?;
         within(SERVICE_LEVEL, self.service_level, 0, steering::MAX_SERVICE_LEVEL)?;
         within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX)?;
+        self.ports.check().map_err(|problem| Error::setting(PORTS, problem))?;
         if self.registration_budget.0 > Some(0) && self.registration_pool.trim().is_empty() {
             return Err(Error::setting(
                 REGISTRATION_POOL,

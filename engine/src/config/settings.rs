@@ -1,11 +1,12 @@
 //! Every setting, defined once. The fields, the builder, the variables, the file's keys and the
 //! table in `docs/settings.md` all come from here.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Launcher;
 use super::value::{Secret, Size, Value};
+use super::{Launcher, Nesting, Ports};
 
 pub(super) struct Setting {
     pub variable: &'static str,
@@ -37,6 +38,7 @@ macro_rules! settings {
         pub struct Config {
             $(pub(crate) $key: $kind,)+
             pub(crate) launcher: Option<Launcher>,
+            pub(crate) nesting: Nesting,
         }
 
         $(pub(crate) const $variable: &str = concat!("SPINWIRE_", stringify!($variable));)+
@@ -57,6 +59,7 @@ macro_rules! settings {
                 Config {
                     $($key: Value::read($default).expect("defaults are valid"),)+
                     launcher: None,
+                    nesting: Nesting::default(),
                 }
             }
         }
@@ -105,6 +108,9 @@ settings! {
     /// The RDMA ports and network interfaces to choose from, as `mlx5_0`, `mlx5_0:1` or `eth0`: a
     /// list, or `^` and a list.
     DEVICE device(impl Into<String>): String = "";
+    /// The range, such as `7400-7499`, from which UDP sockets and listeners with no port of their
+    /// own take one. Without it, the kernel picks any.
+    PORTS ports(RangeInclusive<u16>): Ports = "";
     /// The longest datagram to send, such as `4KiB`, if that is less than the path carries.
     MTU mtu(usize): Size = "";
     /// The silence after which a network peer is lost, at least `50ms`.

@@ -16,6 +16,7 @@ const PREFIX: &str = "SPINWIRE_";
 const CONFIG: &str = "SPINWIRE_CONFIG";
 
 /// The process's variables.
+#[derive(Clone)]
 pub(crate) struct Environment(BTreeMap<String, OsString>);
 
 impl Environment {
@@ -29,6 +30,10 @@ impl Environment {
         let Some(value) = self.0.get(name) else { return Ok(None) };
         let text = value.to_str().ok_or_else(|| Error::setting(name, "is not valid UTF-8"))?;
         Ok(Some(text.trim()).filter(|text| !text.is_empty()))
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.0.remove(name);
     }
 
     pub(super) fn apply(&self, config: &mut Config) -> Result<()> {

@@ -1,8 +1,9 @@
-//! The settings that steer datagrams through an RDMA network.
+//! The settings that steer datagrams through a network.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
 
+use super::Ports;
 use super::settings::{Config, GID, SERVICE_LEVEL_FILE};
 use super::sources::read_text;
 use super::value::number;
@@ -26,6 +27,7 @@ pub(crate) enum GidChoice {
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "it is checked all the same"))]
 pub(crate) struct Steering {
+    pub ports: Ports,
     pub traffic_class: u8,
     pub partition_key: Option<u16>,
     pub gid: Option<GidChoice>,
@@ -48,6 +50,7 @@ impl Steering {
             }),
         };
         Ok(Steering {
+            ports: config.ports.clone(),
             traffic_class: config.traffic_class,
             partition_key: config.partition_key,
             gid,

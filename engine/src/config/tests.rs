@@ -35,6 +35,10 @@ fn untidy_values_mean_the_same_as_clean_ones() {
         parsed.faults,
         Some(FaultRates { loss: 0.01, duplicate: 0.0, reorder: 0.05, seed: 7 })
     );
+    for ports in ["7400-7499", " 7400 - 7499\r", "7400:7499", "7400..7499", "7400\u{2013}7499"] {
+        assert_eq!(read(&[(PORTS, ports)]).unwrap().changes(), [(PORTS, "7400-7499".into())]);
+    }
+    assert_eq!(read(&[(PORTS, "7400")]).unwrap().ports, Config::default().ports(7400..=7400).ports);
     for size in ["4096", "4k", "4KiB", "4 KB"] {
         assert_eq!(read(&[(MTU, size)]).unwrap().mtu.0, Some(4096));
     }
@@ -75,6 +79,9 @@ fn a_bad_variable_is_named_with_the_cause_and_the_nearest_valid_one() {
         (&[(FAULTS, "los=1%")], "SPINWIRE_FAULTS: \"los\" is not a fault (did you mean loss?)"),
         (&[(FAULTS, "loss=1")], "SPINWIRE_FAULTS: \"1\" is not a chance"),
         (&[(FAULTS, "loss=nan%")], "SPINWIRE_FAULTS: \"nan%\" is not a chance"),
+        (&[(PORTS, "7499-7400")], "SPINWIRE_PORTS: is 7499-7400, but must run upwards"),
+        (&[(PORTS, "0-9")], "SPINWIRE_PORTS: is 0-9, but must run upwards from 1"),
+        (&[(PORTS, "7400-70000")], "SPINWIRE_PORTS: \"7400-70000\" is not a range of ports"),
         (&[(GID, "first")], "SPINWIRE_GID: \"first\" is neither an index nor an address"),
         (&[(SERVICE_LEVEL, "16")], "SPINWIRE_SERVICE_LEVEL: is 16, but must be at most 15"),
         (
@@ -101,6 +108,7 @@ fn a_bad_file_is_named_with_the_cause() {
     let cases: &[(&[u8], &str)] = &[
         (b"peer_timout = \"1s\"", "\"peer_timout\" is not a setting (did you mean peer_timeout?)"),
         (b"cores = 1\nkey = hunter2", "line 2: "),
+        (b"ports = [7400, 7499]", "is not a range of ports up to 65535, such as 7400-7499"),
         (b"cores = 0", "\", SPINWIRE_CORES: is 0"),
         (b"fabric = ['^udp', 'shm']", "fabric mixes names to use with names to leave out"),
         (b"log = 'warning'", "(did you mean warn?)"),

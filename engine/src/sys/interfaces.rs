@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use if_addrs::IfAddr;
 use serde::Serialize;
@@ -10,6 +10,9 @@ use serde::Serialize;
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Interface {
     pub name: String,
+    /// The scope of a link-local address.
+    #[serde(skip)]
+    pub index: u32,
     pub address: IpAddr,
     pub prefix: u8,
     pub mtu: Option<u32>,
@@ -52,8 +55,13 @@ impl Interface {
     }
 }
 
-/// One entry for each address, fast ones first and bridges last. Link-local IPv6 addresses are left
-/// out, since they mean nothing without the other host's interface.
+/// Whether it is an IPv6 address that is good on one link only, and so needs a scope.
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// One entry for each address, fast ones first and bridges last. Every interface has a link-local
+/// IPv6 address, so those are listed only if the host has no other way out.
 pub(crate) fn try_interfaces() -> Result<Vec<Interface>, String> {
     super::stdio::reserve();
     let found = if_addrs::get_if_addrs()
@@ -62,6 +70,7 @@ pub(crate) fn try_interfaces() -> Result<Vec<Interface>, String> {
         std::fs::read_to_string(format!("/sys/class/net/{name}/{fact}")).ok()?.trim().parse().ok()
     };
     let describe = |found: if_addrs::Interface| Interface {
+        index: found.index.unwrap_or(0),
         address: found.ip(),
         prefix: match &found.addr {
             IfAddr::V4(address) => address.prefixlen,
@@ -69,16 +78,31 @@ pub(crate) fn try_interfaces() -> Result<Vec<Interface>, String> {
         },
         mtu: fact(&found.name, "mtu"),
         speed: fact(&found.name, "speed"),
-        is_up: found.is_oper_up(),
+        is_up: found.is_oper_up()
+            || super::netlink::has_carrier(device(&found.name)).unwrap_or(false),
         is_bridge: std::fs::exists(format!("/sys/class/net/{}/bridge", found.name))
             .unwrap_or(false),
         name: found.name,
     };
-    let mut all: Vec<_> = found.into_iter().map(describe).collect();
-    all.retain(
-        |interface| !matches!(interface.address, IpAddr::V6(ip) if ip.is_unicast_link_local()),
-    );
+    let (link_local, routable): (Vec<_>, Vec<_>) =
+        found.into_iter().partition(|found| is_link_local(found.ip()));
+    let mut all: Vec<_> = routable.into_iter().map(describe).collect();
+    if !all.iter().any(|interface| interface.is_outward() && !interface.is_bridge) {
+        all.extend(link_local.into_iter().map(describe));
+    }
     Ok(best_first(all))
+}
+
+/// An IPv4 address may have a label, such as `eth0:1`, in place of its interface's name.
+fn device(label: &str) -> &str {
+    label.split(':').next().unwrap_or(label)
+}
+
+/// The address by which this host reaches itself. It may lack 127.0.0.1, ::1 or both.
+pub(crate) fn loopback(own: &[Interface]) -> IpAddr {
+    let usable = own.iter().filter(|i| i.is_up && !is_link_local(i.address)).map(|i| i.address);
+    let best = usable.min_by_key(|ip| (!ip.is_loopback(), ip.is_ipv6(), *ip));
+    best.unwrap_or(Ipv4Addr::LOCALHOST.into())
 }
 
 /// For callers that can do without any.
@@ -95,15 +119,16 @@ fn best_first(all: Vec<Interface>) -> Vec<Interface> {
         .collect();
     ranked.sort_by_key(|(nth, i)| {
         let is_lone = i.prefix == if i.address.is_ipv4() { 32 } else { 128 };
-        (i.is_bridge, is_lone, *nth, Reverse((i.speed, i.mtu)), i.address.is_ipv6())
+        let is_last_resort = (i.is_bridge, is_link_local(i.address), is_lone);
+        (is_last_resort, *nth, Reverse((i.speed, i.mtu)), i.address.is_ipv6())
     });
     ranked.into_iter().map(|(_, interface)| interface).collect()
 }
 
 /// Those of a peer's addresses that are worth trying from here, likeliest first: one on a subnet of
 /// ours before others, and otherwise in the peer's order. One that this host has too, as a
-/// container bridge does, would lead back here.
-pub(crate) fn likeliest(own: &[Interface], theirs: &[IpAddr]) -> Vec<IpAddr> {
+/// container bridge does, would lead back here. A link-local one is tried on each link.
+pub(crate) fn likeliest(own: &[Interface], theirs: &[IpAddr], port: u16) -> Vec<SocketAddr> {
     let mut addresses: Vec<_> =
         theirs.iter().copied().filter(|&ip| own.iter().all(|i| i.address != ip)).collect();
     addresses.sort_by_key(|&ip| match own.iter().find(|interface| interface.is_on_subnet(ip)) {
@@ -111,32 +136,61 @@ pub(crate) fn likeliest(own: &[Interface], theirs: &[IpAddr]) -> Vec<IpAddr> {
         None => 1,
         Some(_) => 2,
     });
-    addresses
+    let links = || own.iter().filter(|i| i.is_up && is_link_local(i.address));
+    let with_port = |ip| match ip {
+        IpAddr::V6(v6) if is_link_local(ip) => {
+            links().map(|link| SocketAddrV6::new(v6, port, 0, link.index).into()).collect()
+        }
+        _ => vec![SocketAddr::new(ip, port)],
+    };
+    addresses.into_iter().flat_map(with_port).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_shared_subnet_comes_first_and_a_bridge_last_or_never() {
-        let interface = |address: &str, prefix, is_bridge| Interface {
+    fn interface(address: &str, prefix: u8, is_bridge: bool) -> Interface {
+        Interface {
             name: String::new(),
+            index: 7,
             address: address.parse().unwrap(),
             prefix,
             mtu: None,
             speed: None,
             is_up: true,
             is_bridge,
-        };
+        }
+    }
+
+    fn to_try(own: &[Interface], theirs: &str) -> String {
+        let theirs = Vec::from_iter(theirs.split(' ').map(|ip| ip.parse().unwrap()));
+        Vec::from_iter(likeliest(own, &theirs, 9).iter().map(ToString::to_string)).join(" ")
+    }
+
+    #[test]
+    fn a_shared_subnet_comes_first_and_a_bridge_last_or_never() {
         let own = [
             interface("10.1.0.1", 24, false),
             interface("172.17.0.1", 16, true),
             interface("fd00::1", 64, false),
         ];
-        let ips =
-            |text: &str| text.split(' ').map(|ip| ip.parse().unwrap()).collect::<Vec<IpAddr>>();
-        let theirs = ips("172.17.0.1 172.17.0.9 10.1.1.2 10.1.0.2 fd00::2");
-        assert_eq!(likeliest(&own, &theirs), ips("10.1.0.2 fd00::2 10.1.1.2 172.17.0.9"));
+        assert_eq!(
+            to_try(&own, "172.17.0.1 172.17.0.9 10.1.1.2 10.1.0.2 fd00::2 fe80::2"),
+            "10.1.0.2:9 [fd00::2]:9 10.1.1.2:9 172.17.0.9:9"
+        );
+    }
+
+    #[test]
+    fn a_link_local_address_gets_this_hosts_scope() {
+        assert_eq!(to_try(&[interface("fe80::1", 64, false)], "fe80::2"), "[fe80::2%7]:9");
+    }
+
+    #[test]
+    fn loopback_is_whichever_address_the_host_has() {
+        let own = ["10.1.0.1", "::1", "127.0.0.1"].map(|address| interface(address, 8, false));
+        for count in 1..=own.len() {
+            assert_eq!(loopback(&own[..count]), own[count - 1].address);
+        }
     }
 }

@@ -125,6 +125,16 @@ pub(crate) fn link(name: &str) -> io::Result<Link> {
     })
 }
 
+/// Whether an interface is up and has a carrier. Linux marks it as running up to a second later.
+pub(crate) fn has_carrier(name: &str) -> io::Result<bool> {
+    const READY: u32 = (libc::IFF_UP | libc::IFF_LOWER_UP) as u32;
+    let name = [name.as_bytes(), &[0]].concat();
+    ask(libc::RTM_GETLINK, &[0; 16], (libc::IFLA_IFNAME, &name), |fixed, _| {
+        let flags = u32::from_ne_bytes(*fixed[8..].first_chunk()?);
+        Some(flags & (READY | libc::IFF_DORMANT as u32) == READY)
+    })
+}
+
 /// The address to send from and the next hop, if the route to `to` leaves by this interface.
 pub(crate) fn route(index: u32, to: Ipv4Addr) -> io::Result<(Ipv4Addr, Ipv4Addr)> {
     let fixed = [IPV4, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
@@ -24,6 +24,7 @@ const SLOT: usize = 64 << 10;
 const SLOTS: usize = 16;
 /// Room for several full windows. The kernel lowers it to `net.core.rmem_max`.
 pub(crate) const WANTED_BUFFER: usize = 4 << 20;
+pub(crate) const EVERYWHERE: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 /// One datagram, or with a `segment` size a GSO batch of them for the kernel to cut.
 pub(crate) struct Outgoing<P> {
@@ -52,15 +53,14 @@ impl Socket {
         std::os::fd::AsFd::as_fd(&self.socket)
     }
 
-    /// Binds a free port, on loopback or on every interface.
-    pub fn open(loopback_only: bool, traffic_class: u8) -> io::Result<Socket> {
-        Socket::at(loopback_only.then_some((Ipv4Addr::LOCALHOST, 0)), traffic_class, false)
+    /// Binds a port, or with 0 a free one. `[::]` is every address, in both families.
+    pub fn open(place: SocketAddr, traffic_class: u8) -> io::Result<Socket> {
+        Socket::at(place, traffic_class, false)
     }
 
     /// For a program's own datagrams, which are to come one at a time.
-    pub fn plain(place: Option<SocketAddrV4>, traffic_class: u8) -> io::Result<Socket> {
-        let socket =
-            Socket::at(place.map(|place| (*place.ip(), place.port())), traffic_class, false)?;
+    pub fn plain(place: SocketAddr, traffic_class: u8) -> io::Result<Socket> {
+        let socket = Socket::open(place, traffic_class)?;
         socket.set_option(libc::UDP_GRO, 0);
         Ok(socket)
     }
@@ -77,20 +77,18 @@ impl Socket {
         Some((received.bytes, received.address.and_then(|from| from.try_into().ok())))
     }
 
-    /// Replaces a socket on loopback by one on all IPv4 addresses, with the same port.
+    /// Replaces a socket on loopback by one on every address, with the same port.
     pub fn widen(&mut self) -> io::Result<()> {
+        let (port, traffic_class) = (self.port()?, sockopt::ip_tos(&self.socket)?);
         sockopt::set_socket_reuseaddr(&self.socket, true)?;
-        let wide = Socket::at(
-            Some((Ipv4Addr::UNSPECIFIED, self.port()?)),
-            sockopt::ip_tos(&self.socket)?,
-            true,
-        );
+        // The port may be another program's in IPv6.
+        let wide = Socket::at((EVERYWHERE, port).into(), traffic_class, true)
+            .or_else(|_| Socket::at((Ipv4Addr::UNSPECIFIED, port).into(), traffic_class, true));
         sockopt::set_socket_reuseaddr(&self.socket, false)?;
         wide.map(|wide| *self = wide)
     }
 
-    /// Without a place, on every address of both families.
-    fn at(place: Option<(Ipv4Addr, u16)>, traffic_class: u8, replaces: bool) -> io::Result<Socket> {
+    fn at(mut address: SocketAddr, traffic_class: u8, replaces: bool) -> io::Result<Socket> {
         super::stdio::reserve();
         let make = |family| {
             rustix::net::socket_with(
@@ -100,9 +98,15 @@ impl Socket {
                 None,
             )
         };
-        let dual = place.is_none().then(|| make(AddressFamily::INET6).ok()).flatten();
-        let is_dual = dual.is_some();
-        let socket = dual.map_or_else(|| make(AddressFamily::INET), Ok)?;
+        let socket = match address.is_ipv6().then(|| make(AddressFamily::INET6)) {
+            Some(Err(_)) if address.ip() == EVERYWHERE => {
+                address.set_ip(Ipv4Addr::UNSPECIFIED.into());
+                make(AddressFamily::INET)?
+            }
+            Some(socket) => socket?,
+            None => make(AddressFamily::INET)?,
+        };
+        let is_dual = address.is_ipv6();
         // "Probe" forbids fragments, and leaves finding the path's size to the link.
         if is_dual {
             sockopt::set_ipv6_v6only(&socket, false)?;
@@ -113,11 +117,6 @@ impl Socket {
         sockopt::set_ip_tos(&socket, traffic_class)?;
         sockopt::set_socket_recv_buffer_size(&socket, WANTED_BUFFER)?;
         sockopt::set_socket_send_buffer_size(&socket, WANTED_BUFFER)?;
-        let address: SocketAddr = match place {
-            Some(place) => place.into(),
-            None if is_dual => (Ipv6Addr::UNSPECIFIED, 0).into(),
-            None => (Ipv4Addr::UNSPECIFIED, 0).into(),
-        };
         sockopt::set_socket_reuseaddr(&socket, replaces)?;
         rustix::net::bind(&socket, &address)?;
         sockopt::set_socket_reuseaddr(&socket, false)?;

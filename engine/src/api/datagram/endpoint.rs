@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::options::{Options, Work};
@@ -277,13 +276,7 @@ fn open_driver(config: &Config, options: &Options, counters: &Counters) -> Resul
         cpus: &survey.cpus.as_slice().into(),
         counters,
     };
-    let bind = match options.bind {
-        Some(SocketAddr::V6(_)) => {
-            return Err(Error::InvalidArgument { reason: "only an IPv4 address can be bound" });
-        }
-        Some(SocketAddr::V4(address)) => Some(address),
-        None => None,
-    };
+    let bind = options.bind;
     let allows = |kind: FabricKind| settings.fabrics.allows(&[kind.name()]);
     let opened = match &parameters.port {
         #[cfg(feature = "verbs")]

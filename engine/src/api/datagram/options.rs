@@ -12,8 +12,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// On UDP and XDP, binds this IPv4 address, where port 0 takes a free one. Without it, that is
-    /// any port on every address, IPv6 too. With it, UDP is preferred to verbs.
+    /// On UDP and XDP, binds this address, where port 0 takes a free one. Without it, that is a
+    /// free port on every address of both families. With it, UDP is preferred to verbs.
     pub fn bind(self, address: SocketAddr) -> Options {
         Options { bind: Some(address), ..self }
     }

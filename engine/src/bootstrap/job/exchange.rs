@@ -10,8 +10,8 @@ use crate::error::{Error, Result};
 /// Leaves room for what a claim adds.
 const MAX_BYTES: usize = super::session::MAX_CLAIM - 1024;
 
-/// A job's processes, connected through process 0 and by no fabric. It is slow, and works where the
-/// fabrics do not: for a program that tests them, say.
+/// A job's processes, connected through one of them and by no fabric. It is slow, and works where
+/// the fabrics do not: for a program that tests them, say.
 ///
 /// ```
 /// let mut exchange = spinwire::Exchange::open(&spinwire::Config::from_env()?)?;

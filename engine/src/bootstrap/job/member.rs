@@ -1,4 +1,4 @@
-//! The side of the exchange of every process but the first.
+//! The side of the exchange of every process but the root.
 
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,26 @@ use crate::config::RootAddress;
 /// Waited beyond the time-out, so that the root's own account of who is missing can arrive.
 const GRACE: Duration = Duration::from_secs(2);
 const MAX_JOIN_RESULT: usize = 1 << 30;
-const WRONG_KEY: &str = "this process's SPINWIRE_KEY differs from process 0's (under srun and torchrun, its default is in ~/.config/spinwire/key)";
+const WRONG_KEY: &str = "it belongs to another job, or this process's SPINWIRE_KEY differs from \
+    the root's (under srun and torchrun, its default is in ~/.config/spinwire/key)";
+
+/// The addresses at one of which the root listens.
+pub(super) struct Roots {
+    pub addresses: Vec<RootAddress>,
+    /// What messages call the root.
+    pub name: String,
+}
+
+impl Roots {
+    pub fn of_process_0(addresses: Vec<RootAddress>) -> Roots {
+        Roots { addresses, name: "process 0".into() }
+    }
+}
 
 pub(super) struct Member {
     stream: Stream,
     session: Session,
+    root_name: String,
 }
 
 /// Why a connection to one address came to nothing.
@@ -30,7 +45,7 @@ enum Miss {
 impl Member {
     /// Makes the first round. It keeps calling at each of `roots`, since the root may start later.
     pub fn join(
-        roots: &[RootAddress],
+        Roots { addresses: roots, name }: &Roots,
         secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
@@ -49,7 +64,13 @@ impl Member {
                 } else {
                     Instant::now() + 2 * connect_timeout
                 };
-                match Member::connect(root, (connect_timeout, answer_by), secret, claim, timeout) {
+                match Member::connect(
+                    (root, name),
+                    (connect_timeout, answer_by),
+                    secret,
+                    claim,
+                    timeout,
+                ) {
                     Ok(joined) => return Ok(joined),
                     Err(Miss::Stranger(cause)) if roots.len() == 1 => {
                         return Err(format!("at {root}, {cause}"));
@@ -61,11 +82,11 @@ impl Member {
                 }
             }
             if roots.is_empty() {
-                return Err("process 0 has no address that this host could reach".into());
+                return Err(format!("{name} has no address that this host could reach"));
             } else if Instant::now() >= deadline {
                 let causes: Vec<_> = causes.into_iter().map(|(_, cause)| cause).collect();
                 return Err(format!(
-                    "process 0 did not answer within {timeout:?}: {}",
+                    "{name} did not answer within {timeout:?}: {}",
                     causes.join("; ")
                 ));
             }
@@ -76,19 +97,24 @@ impl Member {
 
     /// Nothing is sent to a listener that has not shown itself to be a root.
     fn connect(
-        root: &RootAddress,
+        (root, name): (&RootAddress, &str),
         (connect_timeout, answer_by): (Duration, Instant),
         secret: &Credentials,
         claim: &Claim,
         timeout: Duration,
     ) -> Result<(Member, JoinResult), Miss> {
-        let mut stream =
-            root.connect(connect_timeout).map_err(|error| Miss::Absent(error.to_string()))?;
+        let mut stream = root.connect(connect_timeout).map_err(|error| match error.kind() {
+            std::io::ErrorKind::InvalidInput => Miss::Stranger(error.to_string()),
+            _ => Miss::Absent(error.to_string()),
+        })?;
         let opening =
             stream.receive(MAX_OPENING, answer_by).map_err(|error| match error.kind() {
                 // A root that is swamped hangs up on some callers.
                 std::io::ErrorKind::UnexpectedEof | std::io::ErrorKind::ConnectionReset => {
                     Miss::Absent(error.to_string())
+                }
+                std::io::ErrorKind::TimedOut => {
+                    Miss::Absent("something listens there, but says nothing".into())
                 }
                 _ => Miss::Stranger(format!("what listens there is no root: {error}")),
             })?;
@@ -101,7 +127,8 @@ impl Member {
         stream
             .send(&session::opening(&nonce), answer_by)
             .map_err(|error| Miss::Absent(error.to_string()))?;
-        let mut member = Member { stream, session: Session::new(&secret.key, &theirs, &nonce) };
+        let session = Session::new(&secret.key, &theirs, &nonce);
+        let mut member = Member { stream, session, root_name: name.into() };
         let join_result = member.exchange(claim, timeout).map_err(Miss::Failed)?;
         Ok((member, join_result.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
     }
@@ -117,7 +144,7 @@ impl Member {
         let sent = self.stream.send(&self.session.seal(claim), deadline);
         let answer = self.stream.receive(MAX_JOIN_RESULT, deadline);
         let answer = answer.map_err(|error| {
-            format!("process 0 gave no answer: {}", sent.err().unwrap_or(error))
+            format!("{} gave no answer: {}", self.root_name, sent.err().unwrap_or(error))
         })?;
         Ok(self.session.open(&answer))
     }

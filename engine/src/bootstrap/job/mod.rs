@@ -4,12 +4,12 @@ mod carrier;
 mod credentials;
 mod exchange;
 mod launchers;
+pub(crate) mod listening;
 mod member;
 mod root;
 pub(crate) mod session;
 pub(crate) mod socket;
 
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 pub(crate) use carrier::Carrier;
@@ -19,11 +19,12 @@ pub use exchange::Exchange;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Config, RootAddress};
+use crate::config::{Config, Ports, RootAddress};
 use crate::error::{During, Error, Result};
 use crate::wire::encode;
 use crate::wire::key::Key;
-use member::Member;
+use listening::Listening;
+use member::{Member, Roots};
 use root::Root;
 use session::{Claim, JoinResult, Nonce, unpack};
 
@@ -37,22 +38,27 @@ struct Meeting {
     _kvs: Option<Box<dyn launchers::KeyValueStore>>,
 }
 
+/// The root is the process at which the others meet. It is process 0, except under plain `srun`.
 enum RootEndpoint {
-    Host(OwnedFd),
-    /// The addresses at one of which process 0 listens.
-    External(Vec<RootAddress>),
+    Host(Listening),
+    External(Roots),
 }
 
 impl RootEndpoint {
-    /// Process 0 listens at the first of `roots` that it can.
-    fn at(roots: Vec<RootAddress>, process: u32) -> Result<RootEndpoint> {
-        let mut attempts =
-            roots.iter().map(|root| root.listen().during(format_args!("listen at {root}")));
-        match (process == 0).then(|| attempts.next()).flatten() {
-            Some(first) => first
-                .or_else(|error| attempts.find_map(Result::ok).ok_or(error))
-                .map(RootEndpoint::Host),
-            None => Ok(RootEndpoint::External(roots)),
+    /// Listens at the first of `addresses` that it can.
+    fn host(addresses: &[RootAddress]) -> Result<RootEndpoint> {
+        let listen =
+            |at| Listening::at(at, &Ports::default()).during(format_args!("listen at {at}"));
+        let mut attempts = addresses.iter().map(listen);
+        let first = attempts.next().unwrap_or(Err(Error::setup("the job's root has no address")));
+        first.or_else(|error| attempts.find_map(Result::ok).ok_or(error)).map(RootEndpoint::Host)
+    }
+
+    /// With process 0 as the root.
+    fn at(addresses: Vec<RootAddress>, process: u32) -> Result<RootEndpoint> {
+        match process {
+            0 => RootEndpoint::host(&addresses),
+            _ => Ok(RootEndpoint::External(Roots::of_process_0(addresses))),
         }
     }
 }
@@ -71,7 +77,7 @@ enum Role<'a> {
     Alone,
     Carried(Carrier<'a>),
     Root(Root),
-    Calling(Vec<RootAddress>),
+    Calling(Roots),
     Member(Member),
 }
 
@@ -88,6 +94,7 @@ pub(crate) struct Rounds<'a> {
 
 impl<'a> Rounds<'a> {
     pub fn over(carrier: Carrier<'a>, config: &Config) -> Result<Rounds<'a>> {
+        config.nesting.mark();
         Ok(Rounds {
             process: carrier.process,
             processes: carrier.processes,
@@ -108,7 +115,9 @@ impl<'a> Rounds<'a> {
     }
 
     pub fn open(config: &Config) -> Result<Rounds<'a>> {
+        config.check_not_inherited()?;
         config.check_place()?;
+        config.nesting.mark();
         let (job_id, timeout) = (crate::sys::random()?, config.join_timeout);
         let Meeting { process, processes, root_endpoint, secret, _kvs } =
             match (config.rank.zip(config.size), &config.launcher) {
@@ -131,7 +140,9 @@ impl<'a> Rounds<'a> {
             };
         let role = match root_endpoint {
             RootEndpoint::Host(listener) => {
-                Role::Root(Root::new(listener, processes, secret.clone(), job_id))
+                let mut root = Root::new(listener, (process, processes), secret.clone(), job_id);
+                root.is_by_hand = config.rank.is_some();
+                Role::Root(root)
             }
             RootEndpoint::External(roots) => Role::Calling(roots),
         };
@@ -159,9 +170,9 @@ impl<'a> Rounds<'a> {
             Claim { process: self.process, processes: self.processes, contribution: encode(own) };
         let unpacked = |join_result: JoinResult| {
             let (job_id, packed) = join_result?;
-            let values = unpack(&packed)
-                .filter(|values| values.len() == if spreads { self.processes as usize } else { 0 });
-            Ok((job_id, values.ok_or("process 0's answer is malformed")?))
+            let count = if spreads || self.process == 0 { self.processes as usize } else { 0 };
+            let values = unpack(&packed).filter(|values| values.len() == count);
+            Ok((job_id, values.ok_or("the root's answer is malformed")?))
         };
         let outcome: Result<_, String> = match &mut self.role {
             Role::Alone => Ok((self.job_id, vec![claim.contribution])),
@@ -195,6 +206,32 @@ mod tests {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
     use super::*;
+
+    #[test]
+    fn process_0_gets_what_is_gathered_when_another_is_the_root() {
+        let address = RootAddress::Local(format!("spinwire-test-root-{}", std::process::id()));
+        let (secret, timeout) = (Credentials::new(b"key"), Duration::from_secs(60));
+        let start = |process| {
+            let role = match process {
+                1 => {
+                    let listener = Listening::at(&address, &Ports::default()).unwrap();
+                    Role::Root(Root::new(listener, (1, 3), secret.clone(), [1; 16]))
+                }
+                _ => Role::Calling(Roots::of_process_0(vec![address.clone()])),
+            };
+            let (secret, job_id) = (secret.clone(), [1; 16]);
+            let mut rounds =
+                Rounds { process, processes: 3, role, secret, job_id, timeout, _kvs: None };
+            [true, false].map(|spreads| rounds.round_to("test", &process, spreads).unwrap())
+        };
+        let heard = std::thread::scope(|scope| {
+            [0, 1, 2]
+                .map(|process| scope.spawn(move || start(process)))
+                .map(|it| it.join().unwrap())
+        });
+        let all = || vec![0, 1, 2];
+        assert_eq!(heard, [[all(), all()], [all(), vec![]], [all(), vec![]]]);
+    }
 
     /// Threads stand in for the processes, so this one also holds the members' sockets.
     #[test]

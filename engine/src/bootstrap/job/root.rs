@@ -1,14 +1,14 @@
-//! Process 0's side of the exchange: it gathers from all, and tells all.
+//! The root's side of the exchange: it gathers from all, and tells all.
 
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Credentials;
+use super::listening::Listening;
 use super::session::{self, Claim, JoinResult, MAX_CLAIM, MAX_OPENING, Nonce, Session, pack};
 use super::socket::{Stream, wait};
 
@@ -37,32 +37,45 @@ struct Member {
 
 pub(super) struct Root {
     /// Closed once every process has come.
-    listener: Option<OwnedFd>,
+    listener: Option<Listening>,
     pending: VecDeque<PendingConnection>,
-    /// Entry `i` is process `i + 1`.
+    /// This process's index.
+    own: usize,
+    /// By process. This one's entry stays empty.
     members: Vec<Option<Member>>,
+    /// Whether the places come from our own settings, and not from a launcher.
+    pub is_by_hand: bool,
     secret: Credentials,
     job_id: Nonce,
     last_refusal: Option<String>,
     refusals: u64,
-    /// The limit on open files, if it had to be raised for a socket to each process.
-    file_limit: Option<Rlimit>,
+    /// The limit on open files before and after, if it had to be raised for a socket to each
+    /// process.
+    file_limit: Option<(Rlimit, Rlimit)>,
 }
 
 impl Root {
-    pub fn new(listener: OwnedFd, processes: u32, secret: Credentials, job_id: Nonce) -> Root {
-        let members = (1..processes).map(|_| None).collect();
+    pub fn new(
+        listener: Listening,
+        (own, processes): (u32, u32),
+        secret: Credentials,
+        job_id: Nonce,
+    ) -> Root {
+        let members = (0..processes).map(|_| None).collect();
         let (limit, sockets) =
             (getrlimit(Resource::Nofile), u64::from(processes) + MAX_UNAUTHENTICATED as u64);
         let file_limit =
             limit.current.filter(|&current| current < 2 * sockets).and_then(|current| {
                 let current = Some((current + sockets).min(limit.maximum.unwrap_or(u64::MAX)));
-                setrlimit(Resource::Nofile, Rlimit { current, ..limit }).ok().map(|()| limit)
+                let raised = Rlimit { current, ..limit };
+                setrlimit(Resource::Nofile, raised).ok().map(|()| (limit, raised))
             });
         Root {
             listener: Some(listener),
             pending: VecDeque::new(),
+            own: own as usize,
             members,
+            is_by_hand: false,
             secret,
             job_id,
             last_refusal: None,
@@ -71,7 +84,8 @@ impl Root {
         }
     }
 
-    /// Returns every contribution. The others get them too, or else only word that all have come.
+    /// Every process gets every contribution if it `spreads`. Otherwise process 0 does, and the
+    /// others only word that all have come.
     pub fn round(
         &mut self,
         own: Vec<u8>,
@@ -81,26 +95,33 @@ impl Root {
         let all = self.gather(timeout).map(|()| {
             let others =
                 self.members.iter_mut().flatten().filter_map(|member| member.contribution.take());
-            Vec::from_iter(std::iter::once(own).chain(others))
+            let mut all = Vec::from_iter(others);
+            all.insert(self.own, own);
+            all
         });
-        let told = |all: &Vec<_>| (self.job_id, pack(if spreads { all } else { &[] }));
-        let join_result: JoinResult = all.as_ref().map(told).map_err(String::clone);
+        let result = |has_all: bool| -> JoinResult {
+            let all = all.as_ref().map_err(String::clone)?;
+            Ok((self.job_id, pack(if has_all { all } else { &[] })))
+        };
+        let (for_others, for_first) =
+            (result(spreads), (!spreads && self.own > 0).then(|| result(true)));
         (self.listener, self.pending) = (None, VecDeque::new());
         let deadline = Instant::now() + RESULT_TIMEOUT;
-        for member in self.members.iter_mut().flatten() {
+        for (process, member) in self.members.iter_mut().enumerate() {
+            let Some(member) = member else { continue };
+            let result = for_first.as_ref().filter(|_| process == 0).unwrap_or(&for_others);
             // One that cannot be told has gone, which the next round or first contact will show.
-            let _ = member.stream.send(&member.session.seal(&join_result), deadline);
+            let _ = member.stream.send(&member.session.seal(result), deadline);
         }
-        all
+        all.map(|all| if spreads || self.own == 0 { all } else { Vec::new() })
     }
 
     fn missing(&self) -> impl Iterator<Item = usize> {
-        let is_missing =
-            |member: &Option<Member>| member.as_ref().is_none_or(|m| m.contribution.is_none());
-        (1..)
-            .zip(&self.members)
-            .filter(move |(_, member)| is_missing(member))
-            .map(|(process, _)| process)
+        let is_missing = |&process: &usize| {
+            let member = self.members[process].as_ref();
+            process != self.own && member.is_none_or(|member| member.contribution.is_none())
+        };
+        (0..self.members.len()).filter(is_missing)
     }
 
     /// Nothing here waits for any one socket, so a caller that says nothing holds up nobody.
@@ -126,16 +147,19 @@ impl Root {
                 wake_after = timeout;
             }
             let awaited: Vec<_> =
-                self.missing().filter(|process| self.members[process - 1].is_some()).collect();
+                self.missing().filter(|process| self.members[*process].is_some()).collect();
             let members = awaited
                 .iter()
-                .flat_map(|process| &self.members[process - 1])
+                .flat_map(|process| &self.members[*process])
                 .map(|member| &member.stream);
             let streams = members.chain(self.pending.iter().map(|connection| &connection.stream));
-            let sockets = streams.map(|stream| &stream.socket).chain(&self.listener);
+            let listeners = self.listener.iter().flat_map(|listener| &listener.sockets);
+            let sockets = streams.map(|stream| &stream.socket).chain(listeners);
             let ready = wait(sockets, PollFlags::IN, start + wake_after);
             let mut ready = ready
-                .map_err(|error| format!("process 0 cannot wait for the others: {error}"))?
+                .map_err(|error| {
+                    format!("process {} cannot wait for the others: {error}", self.own)
+                })?
                 .into_iter();
             for (process, _) in
                 awaited.into_iter().zip(&mut ready).filter(|(_, is_ready)| *is_ready)
@@ -153,7 +177,7 @@ impl Root {
                 }
             }
             self.accept_connections()
-                .map_err(|error| format!("process 0 cannot take calls: {error}"))?;
+                .map_err(|error| format!("process {} cannot take calls: {error}", self.own))?;
         }
         Ok(())
     }
@@ -180,7 +204,7 @@ impl Root {
     }
 
     fn read_member(&mut self, process: usize) -> io::Result<()> {
-        if let Some(member) = &mut self.members[process - 1]
+        if let Some(member) = &mut self.members[process]
             && let Some(sealed) = member.stream.try_receive(MAX_CLAIM)?
         {
             let claim: Claim = member.session.open(&sealed).ok_or(io::ErrorKind::InvalidData)?;
@@ -192,7 +216,7 @@ impl Root {
     fn accept_connections(&mut self) -> io::Result<()> {
         let most = self.missing().count() + MAX_UNAUTHENTICATED;
         for _ in 0..MAX_UNAUTHENTICATED {
-            let mut stream = match self.listener.as_ref().map(Stream::accept) {
+            let mut stream = match self.listener.as_ref().map(Listening::accept) {
                 Some(Ok(stream)) => stream,
                 Some(Err(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
                     return self.make_room(error);
@@ -217,7 +241,7 @@ impl Root {
 
     /// The descriptors have run out. That ends the job only if strangers cannot be the cause.
     fn make_room(&mut self, error: io::Error) -> io::Result<()> {
-        let awaited = self.members.iter().filter(|member| member.is_none()).count();
+        let awaited = self.members.iter().filter(|member| member.is_none()).count() - 1;
         if self.pending.len() < awaited {
             return Err(error);
         }
@@ -249,20 +273,27 @@ impl Root {
         };
         let Some(Claim { process, processes, contribution }) = session.open(&message) else {
             let _ = connection.stream.send(&[], Instant::now());
-            return Err("its SPINWIRE_KEY differs from process 0's".into());
+            return Err(
+                "it belongs to another job, or its SPINWIRE_KEY differs from the root's".into()
+            );
         };
         if let Err(refusal) = self.secret.check_user(&connection.stream) {
             let _ = connection.stream.send(&[], Instant::now());
             return Err(refusal.to_string());
         }
-        let size = self.members.len() + 1;
-        let reason = match self.members.get_mut((process as usize).wrapping_sub(1)) {
+        let (own, size) = (self.own, self.members.len());
+        let (rank_name, size_name) = if self.is_by_hand {
+            ("SPINWIRE_RANK=", "SPINWIRE_SIZE")
+        } else {
+            ("the launcher's rank ", "the job's size")
+        };
+        let reason = match self.members.get_mut(process as usize) {
             _ if processes as usize != size => {
                 format!(
-                    "SPINWIRE_SIZE is {processes} in process {process}, but {size} in process 0"
+                    "{size_name} is {processes} in process {process}, but {size} in process {own}"
                 )
             }
-            Some(place @ None) => {
+            Some(place @ None) if process as usize != own => {
                 *place = Some(Member {
                     stream: connection.stream,
                     session,
@@ -270,7 +301,7 @@ impl Root {
                 });
                 return Ok(());
             }
-            _ => format!("another process already has SPINWIRE_RANK={process}"),
+            _ => format!("another process already has {rank_name}{process}"),
         };
         let _ =
             connection.stream.send(&session.seal(&JoinResult::Err(reason.clone())), Instant::now());
@@ -280,6 +311,11 @@ impl Root {
 
 impl Drop for Root {
     fn drop(&mut self) {
-        let _ = self.file_limit.map(|limit| setrlimit(Resource::Nofile, limit));
+        // If it has changed since, something else relies on it.
+        if let Some((before, raised)) = self.file_limit
+            && getrlimit(Resource::Nofile) == raised
+        {
+            let _ = setrlimit(Resource::Nofile, before);
+        }
     }
 }

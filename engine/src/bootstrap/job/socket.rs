@@ -1,90 +1,73 @@
-//! Listening and connecting at a root address, and streams of length-prefixed messages that never
-//! block past a deadline.
+//! Connecting to a root address, and streams of length-prefixed messages that never block past a
+//! deadline.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr as UnixAddr, UnixListener, UnixStream};
+use std::os::unix::net::{SocketAddr as UnixAddr, UnixStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags};
 
 use crate::config::RootAddress;
+use crate::sys::interfaces::is_link_local;
 
 const PREFIX: usize = 4;
 
 impl RootAddress {
-    pub fn listen(&self) -> io::Result<OwnedFd> {
-        crate::sys::stdio::reserve();
-        let listener: OwnedFd = match self {
-            RootAddress::Local(name) => {
-                UnixListener::bind_addr(&UnixAddr::from_abstract_name(name)?)?.into()
+    /// The addresses of a TCP root, in the order to try them.
+    pub(super) fn resolve(&self) -> io::Result<Vec<SocketAddr>> {
+        let RootAddress::Tcp { host, port } = self else { return Ok(Vec::new()) };
+        let invalid = |problem: &str| io::Error::new(ErrorKind::InvalidInput, problem);
+        match self.ip() {
+            ip if self.is_localhost() || ip.is_some_and(|ip| ip.is_unspecified()) => {
+                Ok(vec![(Ipv4Addr::LOCALHOST, *port).into(), (Ipv6Addr::LOCALHOST, *port).into()])
             }
-            RootAddress::Tcp { host, port }
-                if self.is_loopback() || host.parse::<IpAddr>().is_ok() =>
-            {
-                TcpListener::bind((host.as_str(), *port))?.into()
-            }
-            // A host often resolves its own name to loopback, while the others know better.
-            RootAddress::Tcp { port, .. } => return Ok(listen_everywhere(*port)?.0),
-        };
-        prepare(listener)
+            Some(ip) if !is_link_local(ip) => Ok(vec![(ip, *port).into()]),
+            Some(_) if !host.contains('%') => Err(invalid(
+                "a link-local address needs this host's interface, as in [fe80::1%eth0]:7777",
+            )),
+            Some(_) => match (host.as_str(), *port).to_socket_addrs() {
+                Ok(addresses) => Ok(addresses.collect()),
+                Err(_) => Err(invalid("what follows the % is no interface of this host")),
+            },
+            None => Ok((host.as_str(), *port).to_socket_addrs()?.collect()),
+        }
     }
 
-    /// Tries each of the root's addresses once.
-    pub fn connect(&self, connect_timeout: Duration) -> io::Result<Stream> {
+    /// Tries each of the root's addresses once, all within `timeout`.
+    pub fn connect(&self, timeout: Duration) -> io::Result<Stream> {
         crate::sys::stdio::reserve();
-        let (host, port) = match self {
-            RootAddress::Tcp { host, port } => (host.as_str(), *port),
-            RootAddress::Local(name) => {
-                return Stream::new(
-                    UnixStream::connect_addr(&UnixAddr::from_abstract_name(name)?)?.into(),
-                );
-            }
-        };
-        let mut failure = ErrorKind::AddrNotAvailable.into();
-        for address in (host, port).to_socket_addrs()? {
-            match TcpStream::connect_timeout(&address, connect_timeout) {
+        if let RootAddress::Local(name) = self {
+            let stream = UnixStream::connect_addr(&UnixAddr::from_abstract_name(name)?)?;
+            return Stream::new(stream.into());
+        }
+        let addresses = self.resolve()?;
+        let deadline = Instant::now() + timeout;
+        let mut failures = Vec::new();
+        for (tried, address) in addresses.iter().enumerate() {
+            // A family that drops everything must leave time for the other.
+            let left = deadline.saturating_duration_since(Instant::now());
+            let share = (left / (addresses.len() - tried) as u32).max(Duration::from_millis(1));
+            match TcpStream::connect_timeout(address, share) {
                 // With nobody listening, a socket that is given the root's port reaches itself.
-                Ok(stream) if stream.local_addr()? == address => {
+                Ok(stream) if stream.local_addr()? == *address => {
                     rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+                    failures.push(ErrorKind::ConnectionRefused.into());
                 }
                 Ok(stream) => return Stream::new(stream.into()),
-                Err(error) => failure = error,
+                Err(error) => failures.push(error),
             }
         }
-        Err(failure)
+        // That this host lacks one of the families is not the cause.
+        let tells_least = |error: &io::Error| {
+            (error.kind() != ErrorKind::ConnectionRefused, error.kind() != ErrorKind::TimedOut)
+        };
+        Err(failures.into_iter().min_by_key(tells_least).unwrap_or(ErrorKind::NotFound.into()))
     }
-}
-
-/// Listens on every interface, at `port` or with 0 at a free one, which it returns.
-pub(super) fn listen_everywhere(port: u16) -> io::Result<(OwnedFd, u16)> {
-    crate::sys::stdio::reserve();
-    let dual = || {
-        let socket = rustix::net::socket_with(
-            AddressFamily::INET6,
-            SocketType::STREAM,
-            SocketFlags::CLOEXEC,
-            None,
-        )?;
-        rustix::net::sockopt::set_ipv6_v6only(&socket, false)?;
-        rustix::net::sockopt::set_socket_reuseaddr(&socket, true)?;
-        rustix::net::bind(&socket, &SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)))
-            .map(|()| socket.into())
-    };
-    let listener = dual().or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))?;
-    let port = listener.local_addr()?.port();
-    Ok((prepare(listener.into())?, port))
-}
-
-/// Makes room for a whole job to connect at once.
-fn prepare(listener: OwnedFd) -> io::Result<OwnedFd> {
-    rustix::net::listen(&listener, i32::MAX)?;
-    rustix::io::ioctl_fionbio(&listener, true)?;
-    Ok(listener)
 }
 
 pub(crate) struct Stream {
@@ -104,7 +87,7 @@ impl Stream {
         Ok(Stream { socket, inbox: Vec::new() })
     }
 
-    pub fn accept(listener: &OwnedFd) -> io::Result<Stream> {
+    pub(super) fn accept(listener: &OwnedFd) -> io::Result<Stream> {
         crate::sys::stdio::reserve();
         Stream::new(rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?)
     }
@@ -187,6 +170,17 @@ mod tests {
         let tcp = |host: &str| Ok(RootAddress::Tcp { host: host.into(), port: 77 });
         assert_eq!(RootAddress::parse(" Node1:77\r\n"), tcp("node1"));
         assert_eq!(RootAddress::parse("[::1]:77"), tcp("::1"));
+        assert_eq!(RootAddress::parse("[FE80::1%enP1s0]:77"), tcp("fe80::1%enP1s0"));
+        for local in ["LocalHost.", "ip6-localhost", "[::ffff:127.0.0.1]", "[::1%lo]", "127.1.2.3"]
+        {
+            assert!(RootAddress::parse(&format!("{local}:77")).unwrap().is_loopback(), "{local}");
+        }
+        for (address, cause) in
+            [("fe80::1", "needs this host's"), ("fe80::1%none0", "no interface")]
+        {
+            let message = RootAddress::tcp(address, 77).resolve().unwrap_err().to_string();
+            assert!(message.contains(cause), "{message}");
+        }
         for bad in ["node1", "node1:", ":77", "node1:0", "node1:99999", "tcp://node1:77", "::1"] {
             let message = RootAddress::parse(bad).unwrap_err().to_string();
             assert!(message.contains("is not HOST:PORT"), "{message}");
@@ -195,7 +189,7 @@ mod tests {
 
     #[test]
     fn fuzz_addresses() {
-        let samples = ["node1:7000", "[fd00::1]:7000", "10.0.0.1:1", "@name"];
+        let samples = ["node1:7000", "[fd00::1]:7000", "[fe80::1%eth0]:1", "10.0.0.1:1", "@name"];
         crate::tests::fuzz::fuzz_text(&samples, 1.0, |text| RootAddress::parse(text).is_ok());
     }
 }

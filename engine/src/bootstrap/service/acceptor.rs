@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::io;
-use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -14,11 +12,12 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::{MAX_WORKER_ADDRESS, link_key, parse};
+use super::{CurrentAddress, MAX_WORKER_ADDRESS, link_key, parse};
 use crate::bootstrap::job::Credentials;
+use crate::bootstrap::job::listening::Listening;
 use crate::bootstrap::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
 use crate::bootstrap::job::socket::{Stream, wait};
-use crate::config::RootAddress;
+use crate::config::{Config, Ports, RootAddress};
 use crate::error::{During, Result};
 use crate::names::Name;
 use crate::sys::alarm::EventFd;
@@ -31,7 +30,7 @@ const AUTH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A core that takes clients, for as long as it keeps this.
 pub(crate) struct Acceptor {
-    pub address: WorkerAddress,
+    pub address: CurrentAddress,
     pub queue: Sender<Contact>,
     /// Each of its clients has a clone.
     pub clients: Arc<()>,
@@ -61,16 +60,29 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens at `HOST:PORT`, where port 0 takes a free one. Clients need the same `key`, which
-    /// may be empty only on a loopback address, and then admits only this user. They are kept
-    /// waiting until a core serves.
+    /// Listens at `HOST:PORT`, where port 0 takes a free one, from `SPINWIRE_PORTS` if that is set.
+    /// Clients need the same `key`, which may be empty only on a loopback address, and then admits
+    /// only this user. They are kept waiting until a core serves.
     pub fn bind(address: &str, key: &str) -> Result<Listener> {
+        Listener::bind_within(address, key, || Ok(Config::settings_from_env()?.ports))
+    }
+
+    /// Like [`Listener::bind`], with the [`ports`](Config::ports) of `config` for port 0.
+    pub fn bind_with(address: &str, key: &str, config: &Config) -> Result<Listener> {
+        Listener::bind_within(address, key, || Ok(config.parse()?.steering.ports))
+    }
+
+    fn bind_within(
+        address: &str,
+        key: &str,
+        ports: impl FnOnce() -> Result<Ports>,
+    ) -> Result<Listener> {
         let (mut place, secret) = parse(address, key, 0)?;
-        let socket = place.listen().during(format_args!("listen at {place}"))?;
-        let bound =
-            rustix::net::getsockname(&socket).ok().and_then(|name| SocketAddr::try_from(name).ok());
-        if let (RootAddress::Tcp { port, .. }, Some(bound)) = (&mut place, bound) {
-            *port = bound.port();
+        let needs_port = matches!(place, RootAddress::Tcp { port: 0, .. });
+        let ports = if needs_port { ports()? } else { Ports::default() };
+        let listening = Listening::at(&place, &ports).during(format_args!("listen at {place}"))?;
+        if let RootAddress::Tcp { port, .. } = &mut place {
+            *port = listening.port;
         }
         let eventfd = EventFd::new().during("listen")?;
         let shared = Arc::new(Shared {
@@ -79,7 +91,7 @@ impl Listener {
             is_closed: AtomicBool::new(false),
         });
         let acceptor_thread =
-            AcceptorThread { socket, secret, shared: shared.clone(), pending: VecDeque::new() };
+            AcceptorThread { listening, secret, shared: shared.clone(), pending: VecDeque::new() };
         let cpus = crate::sys::cpu::allowed().during("find the CPUs")?;
         let thread = crate::sys::thread::spawn_quiet("spinwire-accept", cpus.into(), move || {
             acceptor_thread.run()
@@ -121,7 +133,15 @@ impl fmt::Debug for Listener {
 enum Expect {
     Opening(Nonce),
     Proof(Session, Key),
-    WorkerAddress(Session, Key, Weak<Acceptor>, Arc<()>),
+    WorkerAddress(Session, Key, Assignment),
+}
+
+/// The core that a client was sent to.
+struct Assignment {
+    acceptor: Weak<Acceptor>,
+    /// As the client was told it.
+    address: Box<WorkerAddress>,
+    token: Arc<()>,
 }
 
 struct PendingClient {
@@ -131,7 +151,7 @@ struct PendingClient {
 }
 
 struct AcceptorThread {
-    socket: OwnedFd,
+    listening: Listening,
     secret: Credentials,
     shared: Arc<Shared>,
     /// Oldest first.
@@ -147,7 +167,8 @@ impl AcceptorThread {
                 .front()
                 .map_or_else(|| Instant::now() + 1000 * AUTH_TIMEOUT, |first| first.deadline);
             let streams = self.pending.iter().map(|client| &client.stream.socket);
-            let own = [&self.shared.eventfd.0].into_iter().chain(is_open.then_some(&self.socket));
+            let listeners = self.listening.sockets.iter().filter(|_| is_open);
+            let own = [&self.shared.eventfd.0].into_iter().chain(listeners);
             let mut ready =
                 wait(streams.chain(own), PollFlags::IN, deadline).unwrap_or_default().into_iter();
             self.shared.eventfd.silence();
@@ -172,7 +193,7 @@ impl AcceptorThread {
                 stream.send(&opening(&nonce), Instant::now())?;
                 Ok(PendingClient { stream, expect: Some(Expect::Opening(nonce)), deadline })
             };
-            match Stream::accept(&self.socket).and_then(send_opening) {
+            match self.listening.accept().and_then(send_opening) {
                 Ok(client) => self.pending.push_back(client),
                 Err(error)
                     if matches!(
@@ -223,8 +244,8 @@ impl PendingClient {
                     (Vec::new(), None)
                 }
                 Some(Expect::Proof(session, key)) => assign_core(&message, (session, key), shared),
-                Some(Expect::WorkerAddress(session, key, acceptor, token)) => {
-                    let answer = enqueue_client(&message, (session, key), (&acceptor, token));
+                Some(Expect::WorkerAddress(session, key, assignment)) => {
+                    let answer = enqueue_client(&message, (session, key), assignment);
                     (answer.ok_or(io::ErrorKind::InvalidData)?, None)
                 }
                 None => break,
@@ -250,26 +271,25 @@ fn assign_core(
         .iter()
         .filter_map(Weak::upgrade)
         .min_by_key(|acceptor| Arc::strong_count(&acceptor.clients));
-    let answer = session.seal(
-        &acceptor.as_ref().map(|acceptor| &acceptor.address).ok_or("it is draining or has closed"),
-    );
-    (
-        answer,
-        acceptor.map(|acceptor| {
-            Expect::WorkerAddress(session, key, Arc::downgrade(&acceptor), acceptor.clients.clone())
-        }),
-    )
+    let assignment = acceptor.map(|acceptor| Assignment {
+        address: acceptor.address.get().into(),
+        token: acceptor.clients.clone(),
+        acceptor: Arc::downgrade(&acceptor),
+    });
+    let address = assignment.as_ref().map(|assignment| &assignment.address);
+    let answer = session.seal(&address.ok_or("it is draining or has closed"));
+    (answer, assignment.map(|assignment| Expect::WorkerAddress(session, key, assignment)))
 }
 
 /// Tells the core of its client, and only then the client of its name.
 fn enqueue_client(
     message: &[u8],
     (mut session, key): (Session, Key),
-    (acceptor, token): (&Weak<Acceptor>, Arc<()>),
+    Assignment { acceptor, address, token }: Assignment,
 ) -> Option<Vec<u8>> {
     let ((peer_address, alias), acceptor): ((WorkerAddress, u32), _) =
         (session.open(message)?, acceptor.upgrade()?);
-    let (name, fabric) = (fresh_name(), acceptor.address.choose(&peer_address)?);
+    let (name, fabric) = (fresh_name(), address.choose(&peer_address)?);
     let title = format!("a client on {}", peer_address.host.escape_debug()).into();
     acceptor
         .queue

@@ -12,10 +12,12 @@
 
 mod acceptor;
 mod client;
+mod current_address;
 
 pub(crate) use acceptor::Acceptor;
 pub use acceptor::Listener;
 pub(crate) use client::introduce;
+pub(crate) use current_address::CurrentAddress;
 
 use crate::bootstrap::job::Credentials;
 use crate::bootstrap::job::session::Nonce;

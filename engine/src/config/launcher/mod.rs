@@ -1,13 +1,14 @@
 //! Which launcher started this process, by the variables that it has set.
 
+mod pals;
 mod unsupported;
 
 use self::unsupported::Evidence;
-use super::{Environment, MAX_RANKS, number};
+use super::{Environment, MAX_RANKS, RootAddress, number};
 use crate::error::{Error, Result};
 
-/// Process 0 takes the first free one of this many ports, and the others try each.
-pub(crate) const PORTS: u16 = 4;
+/// The root takes the first free one of this many ports, and the others try each.
+pub(crate) const ROOT_PORTS: u16 = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Launcher {
@@ -18,17 +19,33 @@ pub(crate) enum Launcher {
     /// Open MPI's `mpirun`, and `srun --mpi=pmix`.
     Pmix,
     /// Plain `srun` and `torchrun`, which carry no data between processes.
-    Plain {
-        process: u32,
-        processes: u32,
-        /// Process 0's host and the first port to try. `None` if all are on one host.
-        root: Option<(String, u16)>,
-        /// Tells this job from others of the same user.
-        name: String,
-    },
+    Plain(Plain),
     /// One that cannot be joined. That is an error only on joining, since the program may yet
     /// choose to be alone, or bring its own exchange.
     Unsupported(Evidence),
+}
+
+/// What goes into `remote` and `name` must be the same on every host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Plain {
+    pub process: u32,
+    pub processes: u32,
+    /// `None` if all are on one host.
+    pub remote: Option<Remote>,
+    /// Tells this job from others of the same user.
+    pub name: String,
+}
+
+/// Where the processes of several hosts meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Remote {
+    pub host: String,
+    /// The first to try.
+    pub port: u16,
+    /// Whether this process is the one that listens there, if that need not be process 0.
+    pub is_root: Option<bool>,
+    /// Whether the root listens on every interface. Other hosts may know it by another address.
+    pub listens_everywhere: bool,
 }
 
 impl Launcher {
@@ -44,7 +61,8 @@ impl Launcher {
         let is_alone = |found: &Result<Launcher>| {
             matches!(
                 found,
-                Ok(Launcher::Pmi { processes: 1, .. } | Launcher::Plain { processes: 1, .. })
+                Ok(Launcher::Pmi { processes: 1, .. }
+                    | Launcher::Plain(Plain { processes: 1, .. }))
             )
         };
         let mut found = order.iter().filter_map(|look| look(&Marks(environment)).transpose());
@@ -85,16 +103,16 @@ fn torchrun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
     let taken: u16 = port
         .parse()
         .map_err(|_| Error::setting("MASTER_PORT", format!("{port:?} is not a port")))?;
-    let first = if taken > u16::MAX - PORTS { taken - PORTS } else { taken + 1 };
-    let root =
-        (marks.whole("LOCAL_WORLD_SIZE")? != Some(processes)).then(|| (host.to_owned(), first));
-    let restarts = marks.whole("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
-    Ok(Some(Launcher::Plain {
-        process,
-        processes,
-        root,
-        name: format!("torchrun/{taken}/{restarts}"),
-    }))
+    let port = if taken > u16::MAX - ROOT_PORTS { taken - ROOT_PORTS } else { taken + 1 };
+    // MASTER_ADDR is typed for each host, and is often `localhost` on the first. Only where the
+    // variables were set by hand does that show a job on one host.
+    let local = marks.whole("LOCAL_WORLD_SIZE")?;
+    let listens_everywhere = local.is_some() || !RootAddress::tcp(host, port).is_loopback();
+    let remote = Remote { host: host.into(), port, is_root: None, listens_everywhere };
+    // Not TORCHELASTIC_RESTART_COUNT, in which each host counts its own failures.
+    let name = format!("torchrun/{taken}");
+    let remote = (local != Some(processes)).then_some(remote);
+    Ok(Some(Launcher::Plain(Plain { process, processes, remote, name })))
 }
 
 fn pmi(marks: &Marks<'_>) -> Result<Option<Launcher>> {
@@ -111,8 +129,11 @@ fn pmi_port(marks: &Marks<'_>) -> Result<Option<Launcher>> {
 }
 
 fn pmix(marks: &Marks<'_>) -> Result<Option<Launcher>> {
-    let size = marks.whole("OMPI_COMM_WORLD_SIZE")?.or(marks.whole("SLURM_STEP_NUM_TASKS")?);
-    Ok(marks.0.get("PMIX_NAMESPACE")?.filter(|_| size != Some(1)).map(|_| Launcher::Pmix))
+    let Some(namespace) = marks.0.get("PMIX_NAMESPACE")? else { return Ok(None) };
+    // Another launcher may have been started from a step of one task.
+    let is_slurms = namespace.starts_with("slurm.pmix.");
+    let size = if is_slurms { "SLURM_STEP_NUM_TASKS" } else { "OMPI_COMM_WORLD_SIZE" };
+    Ok((marks.whole(size)? != Some(1)).then_some(Launcher::Pmix))
 }
 
 fn srun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
@@ -130,9 +151,15 @@ fn srun(marks: &Marks<'_>) -> Result<Option<Launcher>> {
     let (job, step) =
         (marks.whole("SLURM_JOB_ID")?.unwrap_or(0), marks.whole("SLURM_STEP_ID")?.unwrap_or(0));
     // Below the ports that Linux gives out by itself.
-    let port = 20_000 + (job.wrapping_mul(16).wrapping_add(step) % 3000) as u16 * PORTS;
-    let root = (marks.whole("SLURM_STEP_NUM_NODES")? != Some(1)).then(|| (first_host(hosts), port));
-    Ok(Some(Launcher::Plain { process, processes, root, name: format!("srun/{job}/{step}") }))
+    let port = 20_000 + (job.wrapping_mul(16).wrapping_add(step) % 3000) as u16 * ROOT_PORTS;
+    // Task 0 may be on any host of the list, but each host has a first task.
+    let host = first_host(hosts);
+    let is_first_here = marks.whole("SLURM_LOCALID")?.unwrap_or(0) == 0;
+    let is_root = marks.0.get("SLURMD_NODENAME")?.map(|own| own == host && is_first_here);
+    let remote = Remote { host, port, is_root, listens_everywhere: true };
+    let remote = (marks.whole("SLURM_STEP_NUM_NODES")? != Some(1)).then_some(remote);
+    let name = format!("srun/{job}/{step}");
+    Ok(Some(Launcher::Plain(Plain { process, processes, remote, name })))
 }
 
 /// The first name in a Slurm host list, such as `n07` in `n[07-09,12],m1`.
@@ -176,13 +203,11 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_counts() {
-        let plain = |process, processes, root: (&str, u16), name: &str| {
-            Ok(Some(Launcher::Plain {
-                process,
-                processes,
-                root: Some((root.0.into(), root.1)),
-                name: name.into(),
-            }))
+        let plain = |process, processes, (host, port): (&str, u16), name: &str| {
+            let remote =
+                Remote { host: host.into(), port, is_root: None, listens_everywhere: true };
+            let (remote, name) = (Some(remote), name.into());
+            Ok(Some(Launcher::Plain(Plain { process, processes, remote, name })))
         };
         assert_eq!(detect(SRUN), plain(3, 4, ("gpu-a07", 20_324), "srun/5/1"));
         assert_eq!(detect(&format!("{SRUN} PMIX_NAMESPACE=x")), Ok(Some(Launcher::Pmix)));
@@ -193,7 +218,32 @@ mod tests {
         let inherited = "RANK=0 WORLD_SIZE=1 MASTER_ADDR=head MASTER_PORT=29500";
         assert_eq!(detect(&format!("{inherited} PMI_FD=9 PMI_RANK=1 PMI_SIZE=2")), pmi);
         assert_eq!(detect(&format!("{inherited} {SRUN}")), detect(SRUN));
-        assert_eq!(torchrun, plain(7, 8, ("head", 29_501), "torchrun/29500/0"));
+        assert_eq!(torchrun, plain(7, 8, ("head", 29_501), "torchrun/29500"));
+        let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_NODELIST=n1 PMIX_NAMESPACE";
+        assert_eq!(detect(&format!("{shell}=prterun-n1-77@1")), Ok(Some(Launcher::Pmix)));
+        assert_eq!(detect(&format!("{shell}=slurm.pmix.5.0")), Ok(None));
+    }
+
+    #[test]
+    fn under_srun_the_root_is_the_first_task_of_the_first_host() {
+        for (host, task, expected) in [("07", 0, true), ("07", 1, false), ("08", 0, false)] {
+            let found = detect(&format!("{SRUN} SLURMD_NODENAME=gpu-a{host} SLURM_LOCALID={task}"));
+            let Ok(Some(Launcher::Plain(plain))) = found else { panic!("{found:?}") };
+            assert_eq!(plain.remote.unwrap().is_root, Some(expected));
+        }
+    }
+
+    #[test]
+    fn the_first_task_under_pals_learns_of_the_others_from_a_file() {
+        let is_one_of_several = |version: i32, tasks: i32| {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            let header = [&version.to_ne_bytes()[..], &[0; 76], &tasks.to_ne_bytes(), &[0; 60]];
+            std::fs::write(&file, header.concat()).unwrap();
+            let task = "PALS_RANKID=0 PALS_LOCAL_SIZE=1 PALS_APINFO";
+            detect(&format!("{task}={}", file.path().display())).unwrap().is_some()
+        };
+        assert!(is_one_of_several(1, 2) && is_one_of_several(5, 64));
+        assert!(!is_one_of_several(5, 1) && !is_one_of_several(99, 2));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! Each would otherwise run as a job of its own, and its collectives would give wrong results. Only
 //! variables that a launcher sets for its tasks count, and none that a batch script has too.
 
+use super::pals;
 use crate::config::{Environment, RANK, ROOT, SIZE, number};
 use crate::error::Error;
 
@@ -36,10 +37,11 @@ const INNER: &[Evidence] = &[
     rank("a PMIx launcher", "PMIX_RANK"),
 ];
 
-/// PALS, ALPS and `blaunch` do not tell a task the job's size.
+/// ALPS and `blaunch` do not tell a task the job's size.
 const OUTER: &[Evidence] = &[
     size("PALS", "PALS_LOCAL_SIZE"),
     rank("PALS", "PALS_RANKID"),
+    size("PALS", pals::FILE),
     rank("ALPS", "ALPS_APP_PE"),
     size("LSF's jsrun", "JSM_NAMESPACE_SIZE"),
     rank("LSF's jsrun", "JSM_NAMESPACE_RANK"),
@@ -52,7 +54,10 @@ const OUTER: &[Evidence] = &[
 impl Evidence {
     /// What shows that this process is one of several tasks, if anything does.
     pub(super) fn find(environment: &Environment) -> Option<Evidence> {
-        let value = |it: &Evidence| number(environment.get(it.variable).ok()??).ok();
+        let value = |it: &Evidence| {
+            let text = environment.get(it.variable).ok()??;
+            if it.variable == pals::FILE { pals::tasks(text) } else { number(text).ok() }
+        };
         let has_inner = INNER.iter().any(|it| value(it).is_some());
         let innermost = if has_inner { INNER } else { OUTER };
         innermost.iter().copied().find(|it| value(it) >= Some(it.least))

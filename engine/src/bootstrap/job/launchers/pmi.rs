@@ -1,32 +1,50 @@
 //! Version 1 of the process management interface: lines of `name=value` words over a socket.
 //!
 //! Each command is one write, and the next waits for its answer, since launchers read no more than
-//! one at a time. The name service is preferred to the key-value store, which needs a barrier: a
-//! process that never comes would keep the others there, with no way to tell which it is.
+//! one at a time. Process 0's text goes by put, barrier and get. Launchers spread that along a
+//! tree, while each use of the name service would go to the launcher's one process.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::io::{ioctl_fionbio, retry_on_intr};
-use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{SendFlags, send};
+use rustix::event::PollFlags;
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
 
 use super::root_info::KeyValueStore;
+use crate::bootstrap::job::socket::wait;
 use crate::config::MAX_RANKS;
 use crate::config::RootAddress;
 
-/// MPI's limit on a published name's value.
-const MAX_PORT_NAME: usize = 255;
+/// Leaves room for the rest of a put in a line of 1,024 bytes, the most that some launchers read.
+const MAX_VALUE: usize = 640;
 const MAX_LINE: u64 = 8192;
 
 type Answer = HashMap<String, String>;
 
+/// A Unix or a TCP socket. Other programs share its options and flags, so those are left alone.
+struct Connection {
+    socket: OwnedFd,
+    deadline: Instant,
+}
+
+impl Read for Connection {
+    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
+        loop {
+            match recv(&self.socket, &mut *bytes, RecvFlags::DONTWAIT) {
+                Err(rustix::io::Errno::AGAIN) if Instant::now() < self.deadline => {
+                    wait([&self.socket], PollFlags::IN, self.deadline)?;
+                }
+                outcome => return Ok(outcome?.0),
+            }
+        }
+    }
+}
+
 pub(super) struct Pmi {
-    /// A Unix or a TCP socket.
-    socket: BufReader<File>,
+    connection: BufReader<Connection>,
     place: (u32, u32),
     room: usize,
     store: String,
@@ -39,9 +57,12 @@ pub(super) struct Pmi {
 impl Pmi {
     pub fn open(socket: i32, place: (u32, u32), timeout: Duration) -> Result<Pmi, String> {
         let inherited = crate::sys::unix::inherited_socket(socket);
-        let socket = inherited
-            .map_err(|error| format!("PMI_FD is {socket}, which is no open socket: {error}"))?;
-        Pmi::over(socket, place, timeout)
+        let socket = inherited.map_err(|error| {
+            format!("PMI_FD is {socket}, which is no open socket: {error}; has a parent closed it?")
+        })?;
+        Pmi::over(socket, place, timeout).map_err(|problem| {
+            format!("{problem}; PMI_FD serves one program, so has another one used it?")
+        })
     }
 
     /// Connects to the launcher's `HOST:PORT`, as the process that it knows by `id`.
@@ -50,7 +71,7 @@ impl Pmi {
             RootAddress::read(address, 1).map_err(|problem| format!("PMI_PORT: {problem}"))?;
         let socket = launcher
             .connect(timeout)
-            .and_then(|stream| Ok(ioctl_fionbio(&stream.socket, false).map(|()| stream.socket)?))
+            .map(|stream| stream.socket)
             .map_err(|error| format!("PMI_PORT is {launcher}, which cannot be reached: {error}"))?;
         Pmi::introduce(socket, id, timeout)
     }
@@ -76,15 +97,16 @@ impl Pmi {
     }
 
     fn new(socket: OwnedFd, place: (u32, u32), timeout: Duration) -> Pmi {
-        let (socket, deadline) = (BufReader::new(socket.into()), Instant::now() + timeout);
-        Pmi { socket, place, room: 0, store: String::new(), timeout, deadline, is_stuck: false }
+        let deadline = Instant::now() + timeout;
+        let connection = BufReader::new(Connection { socket, deadline });
+        Pmi { connection, place, room: 0, store: String::new(), timeout, deadline, is_stuck: false }
     }
 
     fn init(mut self) -> Result<Pmi, String> {
         self.required_field("init pmi_version=1 pmi_subversion=1", "cmd")?;
         let longest: usize = self.required_field("get_maxes", "vallen_max")?.parse().unwrap_or(0);
         // The limit counts a closing NUL.
-        self.room = longest.saturating_sub(1).min(MAX_PORT_NAME);
+        self.room = longest.saturating_sub(1).min(MAX_VALUE);
         self.store = self.required_field("get_my_kvsname", "kvsname")?;
         Ok(self)
     }
@@ -97,18 +119,17 @@ impl Pmi {
 
     /// Sends the request, if there is one, and reads a line of the answer to the command `name`.
     fn exchange(&mut self, name: &str, request: Option<&str>) -> Result<Option<Answer>, String> {
-        let left =
-            self.deadline.saturating_duration_since(Instant::now()).max(Duration::from_secs(1));
+        self.connection.get_mut().deadline =
+            self.deadline.max(Instant::now() + Duration::from_secs(1));
         let mut line = String::new();
         self.is_stuck = true;
         let mut exchange = || {
-            let socket = self.socket.get_ref();
-            set_socket_timeout(socket, Timeout::Recv, Some(left))?;
+            let socket = &self.connection.get_ref().socket;
             if let Some(request) = request {
                 // A C program does not ignore SIGPIPE. So short a line is never sent in part.
                 retry_on_intr(|| send(socket, request.as_bytes(), SendFlags::NOSIGNAL))?;
             }
-            self.socket.by_ref().take(MAX_LINE).read_line(&mut line)
+            self.connection.by_ref().take(MAX_LINE).read_line(&mut line)
         };
         match exchange() {
             Ok(_) if line.ends_with('\n') => self.is_stuck = false,
@@ -116,11 +137,16 @@ impl Pmi {
                 return Err(format!("its answer to PMI's {name} has no end"));
             }
             Ok(_) => return Err(format!("it hung up at PMI's {name}")),
-            Err(error) if error.kind() == std::io::ErrorKind::WouldBlock => {
-                return Err(format!(
-                    "PMI's {name} had no answer within {:?}; have all processes started?",
-                    self.timeout
-                ));
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                // If this hung up, Hydra would kill the process before it could report the cause.
+                std::mem::forget(self.connection.get_ref().socket.try_clone());
+                let timeout = self.timeout;
+                return Err(match name {
+                    "barrier_in" => {
+                        format!("a process did not arrive within {timeout:?} at PMI's barrier")
+                    }
+                    _ => format!("PMI's {name} had no answer within {timeout:?}"),
+                });
             }
             Err(error) => return Err(format!("PMI's {name} failed: {error}")),
         }
@@ -141,22 +167,6 @@ impl Pmi {
             format!("it refused PMI's {}", command.split(' ').next().unwrap_or_default())
         })
     }
-
-    fn look_up(&mut self, service: &str) -> Result<String, String> {
-        let mut pause = Duration::from_millis(1);
-        loop {
-            if let Some(text) = self
-                .ask(&format!("lookup_name service={service}"))?
-                .and_then(|mut a| a.remove("port"))
-            {
-                return Ok(text);
-            } else if Instant::now() >= self.deadline {
-                return Err(format!("process 0 did not arrive within {:?}", self.timeout));
-            }
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(Duration::from_millis(500));
-        }
-    }
 }
 
 impl KeyValueStore for Pmi {
@@ -170,23 +180,13 @@ impl KeyValueStore for Pmi {
 
     fn share(&mut self, text: Option<&str>) -> Result<String, String> {
         let store = self.store.clone();
-        // Every process publishes, so that each finds out for itself whether there is a service.
-        let publish = format!(
-            "publish_name service=spinwire-{store}-{} port={}",
-            self.place.0,
-            text.unwrap_or("none")
-        );
-        if self.ask(&publish)?.is_some() {
-            return text.map_or_else(
-                || self.look_up(&format!("spinwire-{store}-0")),
-                |text| Ok(text.into()),
-            );
-        }
         if let Some(text) = text {
             self.required_field(&format!("put kvsname={store} key=spinwire value={text}"), "cmd")?;
         }
         self.required_field("barrier_in", "cmd")?;
-        self.required_field(&format!("get kvsname={store} key=spinwire"), "value")
+        let answer = self.ask(&format!("get kvsname={store} key=spinwire"))?;
+        let value = answer.and_then(|mut answer| answer.remove("value"));
+        value.ok_or_else(|| "process 0 has posted no address; is it a spinwire program?".into())
     }
 }
 
@@ -207,8 +207,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn without_a_name_service_the_store_is_used_one_command_at_a_time() {
+    fn the_text_goes_by_put_barrier_and_get_one_command_at_a_time() {
         let (ours, mut launcher) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
         let process = std::thread::spawn(|| {
             let mut pmi = Pmi::over(ours.into(), (0, 2), Duration::from_secs(60))?;
             Ok::<_, String>((pmi.room(), pmi.share(Some("text"))?))
@@ -217,7 +218,6 @@ mod tests {
             ("init pmi_version=1 pmi_subversion=1", "response_to_init rc=0"),
             ("get_maxes", "maxes kvsname_max=256 keylen_max=64 vallen_max=100"),
             ("get_my_kvsname", "my_kvsname kvsname=kvs"),
-            ("publish_name service=spinwire-kvs-0 port=text", "publish_result rc=-1"),
             ("put kvsname=kvs key=spinwire value=text", "put_result rc=0"),
             ("barrier_in", "barrier_out"),
             ("get kvsname=kvs key=spinwire", "get_result rc=0 value=text"),
@@ -254,8 +254,8 @@ mod tests {
         let start =
             "cmd=response_to_init rc=0\ncmd=maxes vallen_max=100\ncmd=my_kvsname kvsname=kvs\n";
         let samples = [
-            "cmd=publish_result rc=0\ncmd=lookup_result rc=0 port=text\n",
-            "cmd=publish_result rc=-1\ncmd=barrier_out\ncmd=get_result rc=0 value=text\n",
+            "cmd=barrier_out\ncmd=get_result rc=0 value=text\n",
+            "cmd=barrier_out rc=0\ncmd=get_result rc=0 msg=success value=text\n",
         ];
         let read = |answers: &[u8]| {
             let (ours, mut launcher) = UnixStream::pair().unwrap();
@@ -264,7 +264,7 @@ mod tests {
             Pmi::over(ours.into(), (1, 2), Duration::ZERO).and_then(|mut pmi| pmi.share(None))
         };
         let cut_short = read([start, samples[0].trim_end_matches("xt\n")].concat().as_bytes());
-        assert_eq!(cut_short.unwrap_err(), "it hung up at PMI's lookup_name");
+        assert_eq!(cut_short.unwrap_err(), "it hung up at PMI's get");
         let samples = samples.map(|rest| [start, rest].concat());
         crate::tests::fuzz::fuzz(&samples, 0.2, |answers| read(answers).is_ok());
     }

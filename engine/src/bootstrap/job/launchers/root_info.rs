@@ -3,15 +3,16 @@
 //! The text is `SECRET,STACK,PORT,ADDRESS...`: a fresh secret, a hash of process 0's network
 //! namespace, and where it listens. It has no spaces and no `=`.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::SocketAddr;
 use std::sync::{Mutex, PoisonError};
 
-use crate::bootstrap::job::socket::listen_everywhere;
+use crate::bootstrap::job::listening::Listening;
+use crate::bootstrap::job::member::Roots;
 use crate::bootstrap::job::{Credentials, Meeting, RootEndpoint};
 use crate::config::RootAddress;
 use crate::config::{Config, Selection};
 use crate::error::{During, Result};
-use crate::sys::interfaces::{interfaces, likeliest};
+use crate::sys::interfaces::{interfaces, likeliest, loopback};
 use crate::wire::key::Key;
 
 /// Where process 0 can post a text. Dropping it ends the talk with the launcher.
@@ -32,6 +33,8 @@ pub(super) fn meet_through_kvs<B: KeyValueStore + 'static>(
     open: impl FnOnce() -> Result<B, String>,
 ) -> Result<Meeting> {
     const ACTION: &str = "join the job through its launcher";
+    let listen =
+        |port| Listening::everywhere(port, &config.ports).during("listen for the job's processes");
     let mut learnt = LEARNT.lock().unwrap_or_else(PoisonError::into_inner);
     let (mut listener, mut kept) = (None, None::<Box<dyn KeyValueStore>>);
     let ((process, processes), text) = match learnt.clone() {
@@ -40,25 +43,21 @@ pub(super) fn meet_through_kvs<B: KeyValueStore + 'static>(
             let mut kvs = open().during(ACTION)?;
             let mut own = None;
             if kvs.place().0 == 0 {
-                let (socket, port) =
-                    listen_everywhere(0).during("listen for the job's processes")?;
-                (listener, own) =
-                    (Some(socket), Some(write(port, kvs.room(), &config.parse()?.devices)?));
+                let port = listener.insert(listen(0)?).port;
+                own = Some(write(port, kvs.room(), &config.parse()?.devices)?);
             }
             let found = (kvs.place(), kvs.share(own.as_deref()).during(ACTION)?);
             kept = Some(Box::new(kvs));
             learnt.insert(found).clone()
         }
     };
-    let (secret, port, ips) = read(&text).ok_or("its answer is malformed").during(ACTION)?;
+    let (secret, port, addresses) = read(&text).ok_or("its answer is malformed").during(ACTION)?;
     let root_endpoint = match listener {
         Some(listener) => RootEndpoint::Host(listener),
-        None if process == 0 => {
-            RootEndpoint::Host(listen_everywhere(port).during("listen for the job's processes")?.0)
-        }
-        None => RootEndpoint::External(
-            ips.into_iter().map(|ip| RootAddress::Tcp { host: ip.to_string(), port }).collect(),
-        ),
+        None if process == 0 => RootEndpoint::Host(listen(port)?),
+        None => RootEndpoint::External(Roots::of_process_0(
+            addresses.into_iter().map(RootAddress::from).collect(),
+        )),
     };
     // With a key of the user's as well, what crossed the launcher's network is not enough.
     let secret = Credentials::new(&Key::new(config.key.0.as_bytes()).digest(secret.as_bytes()));
@@ -89,16 +88,15 @@ fn write(port: u16, room: usize, devices: &Selection) -> Result<String> {
 }
 
 /// The secret, the port, and the addresses in the order to try them.
-fn read(text: &str) -> Option<(&str, u16, Vec<IpAddr>)> {
+fn read(text: &str) -> Option<(&str, u16, Vec<SocketAddr>)> {
     let mut fields = text.split(',');
     let (secret, stack, port) = (fields.next()?, fields.next()?, fields.next()?.parse().ok()?);
     let ips = fields.map(|ip| ip.parse().ok()).collect::<Option<Vec<_>>>()?;
-    let ips = if stack == stack_hash() {
-        vec![Ipv4Addr::LOCALHOST.into()]
-    } else {
-        likeliest(&interfaces(), &ips)
+    let addresses = match stack == stack_hash() {
+        true => vec![(loopback(&interfaces()), port).into()],
+        false => likeliest(&interfaces(), &ips, port),
     };
-    Some((secret, port, ips))
+    Some((secret, port, addresses))
 }
 
 #[cfg(test)]

@@ -65,6 +65,9 @@ pub(crate) struct Properties {
     pub sends_from_any_memory: bool,
 }
 
+/// Gives any thread [`Driver::reach`] and [`Driver::address`] as they would be now. It may block.
+pub(crate) type AddressSource = Box<dyn Fn() -> Option<(Vec<String>, Vec<u8>)> + Send + Sync>;
+
 /// Datagrams that may be lost, repeated or reordered, but arrive whole. No method blocks.
 pub(crate) trait Driver: Send {
     fn properties(&self) -> Properties;
@@ -85,6 +88,11 @@ pub(crate) trait Driver: Send {
     /// its address and descriptors.
     fn listen_externally(&mut self) -> std::io::Result<bool> {
         Ok(false)
+    }
+
+    /// There is one if the address changes as the host's interfaces come and go.
+    fn address_source(&self) -> Option<AddressSource> {
+        None
     }
 
     /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears

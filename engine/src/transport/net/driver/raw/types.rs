@@ -1,10 +1,11 @@
 //! What the program gives an endpoint, and gets back.
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Deref, DerefMut};
 use std::str::FromStr;
 
+use crate::config::RootAddress;
 use crate::error::Error;
 use crate::memory::Buffer;
 
@@ -39,6 +40,14 @@ pub(crate) fn plain(address: SocketAddr) -> SocketAddr {
     if ip.is_ipv4() { SocketAddr::new(ip, address.port()) } else { address }
 }
 
+/// Such as `[fe80::1%eth0]:7000`. The resolver asks no server about an IP address.
+fn with_named_scope(text: &str) -> Option<SocketAddr> {
+    let address = RootAddress::read(text, 0).ok().filter(|it| it.ip().is_some())?;
+    let RootAddress::Tcp { host, port } = address else { return None };
+    crate::sys::stdio::reserve();
+    host.contains('%').then(|| (host, port).to_socket_addrs().ok()?.next())?
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
@@ -55,7 +64,8 @@ impl FromStr for Address {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Address, Error> {
-        let tidy = text.trim_start_matches('\u{feff}').trim().to_lowercase();
+        let trimmed = text.trim_start_matches('\u{feff}').trim();
+        let tidy = trimmed.to_lowercase();
         let byte = |at| u8::from_str_radix(tidy.get(at..at + 2)?, 16).ok();
         let address = match tidy.starts_with("verbs:") {
             true => (6..tidy.len())
@@ -64,7 +74,7 @@ impl FromStr for Address {
                 .collect::<Option<_>>()
                 .map(RawAddress::Verbs)
                 .map(Address),
-            false => tidy.parse::<SocketAddr>().ok().map(Address::from),
+            false => tidy.parse().ok().or_else(|| with_named_scope(trimmed)).map(Address::from),
         };
         address.ok_or_else(|| {
             Error::setting(

@@ -4,7 +4,7 @@ mod paths;
 pub(crate) mod raw;
 
 use std::io::{self, IoSlice};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
@@ -12,16 +12,16 @@ use arrayvec::ArrayVec;
 use slab::Slab;
 
 use super::xdp::{self, Xdp};
-use super::{Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties};
-use crate::config::DEVICE;
+use super::{AddressSource, Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties};
+use crate::config::{DEVICE, Selection};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
-use crate::sys::interfaces::{Interface, try_interfaces};
-use crate::sys::udp::{Inbox, MAX_MESSAGES, Outgoing, Socket};
+use crate::sys::interfaces::{Interface, loopback, try_interfaces};
+use crate::sys::udp::{EVERYWHERE, Inbox, MAX_MESSAGES, Outgoing, Socket};
 use crate::wire::datagram::HEADER;
 use crate::wire::frame::HEAD;
-use paths::{Address, MAX_ADDRESSES, Route};
+use paths::{Address, Route};
 
 /// What every IPv4 host must take in one piece, less the headers.
 const SAFE_DATAGRAM: usize = 548;
@@ -58,8 +58,9 @@ struct Udp {
     inbox: Inbox,
     pool: Pool,
     own: Address,
-    /// The addresses that it would give out, were it not on loopback alone.
-    withheld: Vec<IpAddr>,
+    /// It is on loopback alone, and gives out no addresses.
+    is_local: bool,
+    devices: Selection,
     interfaces: Vec<Interface>,
     routes: Slab<Route>,
     staged: Vec<Staged>,
@@ -69,42 +70,42 @@ struct Udp {
     counters: Counters,
 }
 
+/// Why a job cannot use UDP now. A service can wait for an interface, so opening does not ask.
+pub(crate) fn obstacle(devices: &Selection) -> Option<String> {
+    let up = Vec::from_iter(try_interfaces().ok()?.into_iter().filter(|i| i.is_up));
+    let cause = if up.is_empty() { "there is".into() } else { format!("{DEVICE} allows") };
+    let is_usable = up.iter().any(|i| devices.allows(&[&i.name]));
+    (!is_usable).then(|| format!("{cause} no network interface that is up"))
+}
+
 pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
     let interfaces = match try_interfaces() {
         Ok(interfaces) => interfaces,
         Err(reason) => return Ok(Err(reason)),
     };
     let allowed = interfaces.iter().filter(|i| i.is_up && parameters.devices.allows(&[&i.name]));
-    let outward = allowed.clone().filter(|i| i.is_outward());
-    if allowed.clone().count() == 0 {
-        let cause = if interfaces.iter().any(|i| i.is_up) {
-            format!("{DEVICE} allows")
-        } else {
-            "there is".into()
-        };
-        return Ok(Err(format!("{cause} no network interface that is up")));
-    }
     let is_local = parameters.is_one_stack
         && !parameters.wants_xdp
         && interfaces.iter().any(|i| i.address.is_loopback());
     let build = || -> io::Result<Udp> {
-        let socket = Socket::open(is_local, parameters.steering.traffic_class)?;
-        let ips: Vec<_> = outward
-            .map(|i| i.address)
-            .filter(|ip| socket.is_dual || ip.is_ipv4())
-            .take(MAX_ADDRESSES)
-            .collect();
-        let (ips, withheld) = if is_local { (Vec::new(), ips) } else { (ips, Vec::new()) };
+        let ip = if is_local { loopback(&interfaces) } else { EVERYWHERE };
+        let bind = |port| Socket::open((ip, port).into(), parameters.steering.traffic_class);
+        let socket = parameters.steering.ports.bind(0, bind)?;
+        let mut own = Address {
+            stack: crate::sys::network_stack(),
+            ips: Vec::new(),
+            port: socket.port()?,
+            takes_gso: !parameters.wants_xdp,
+        };
+        if !is_local {
+            own.set_ips(&interfaces, parameters.devices, socket.is_dual);
+        }
         let max_datagram = MAX_DATAGRAM.min(parameters.max_datagram);
         Ok(Udp {
-            own: Address {
-                stack: crate::sys::network_stack(),
-                ips,
-                port: socket.port()?,
-                takes_gso: !parameters.wants_xdp,
-            },
+            own,
             xdp: None,
-            withheld,
+            is_local,
+            devices: parameters.devices.clone(),
             socket,
             inbox: Inbox::new(parameters.node)?,
             pool: Pool::new(BLOCKS, max_datagram, parameters.node)?,
@@ -197,12 +198,26 @@ impl Udp {
 
 impl Driver for Udp {
     fn listen_externally(&mut self) -> io::Result<bool> {
-        if self.withheld.is_empty() {
+        if let Ok(interfaces) = try_interfaces() {
+            self.interfaces = interfaces;
+        }
+        if !self.is_local {
             return Ok(false);
         }
         self.socket.widen()?;
-        self.own.ips = std::mem::take(&mut self.withheld);
+        self.is_local = false;
+        self.own.set_ips(&self.interfaces, &self.devices, self.socket.is_dual);
         Ok(true)
+    }
+
+    fn address_source(&self) -> Option<AddressSource> {
+        let (own, devices, is_dual) = (self.own.clone(), self.devices.clone(), self.socket.is_dual);
+        let source = move || {
+            let mut own = own.clone();
+            own.set_ips(&try_interfaces().ok()?, &devices, is_dual);
+            Some((own.reach(), crate::wire::encode(&own)))
+        };
+        if self.is_local { None } else { Some(Box::new(source)) }
     }
 
     fn properties(&self) -> Properties {
@@ -222,14 +237,7 @@ impl Driver for Udp {
     }
 
     fn reach(&self) -> Vec<String> {
-        let family = |name: &str, is_v4| {
-            self.own.ips.iter().any(|ip| ip.is_ipv4() == is_v4).then(|| name.into())
-        };
-        let loopback = format!("its own loopback#{}", self.own.stack);
-        [family("IPv4", true), family("IPv6", false), Some(loopback)]
-            .into_iter()
-            .flatten()
-            .collect()
+        self.own.reach()
     }
 
     fn path_limit(&self, path: Path) -> Option<usize> {
@@ -239,7 +247,12 @@ impl Driver for Udp {
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
         let theirs = postcard::from_bytes(address)
             .map_err(|error| format!("its UDP address is malformed: {error}"))?;
-        let route = Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)?;
+        let route =
+            Route::new(&self.socket, (&self.own, &self.interfaces), &theirs).or_else(|why| {
+                // The host's interfaces may have changed since they were listed.
+                self.interfaces = try_interfaces().map_err(|_| why)?;
+                Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)
+            })?;
         Ok(Path(self.routes.insert(route) as u32))
     }
 

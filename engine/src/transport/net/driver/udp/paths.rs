@@ -3,19 +3,21 @@
 //! Each hello goes to one more of the peer's addresses than the last, and is answered where it came
 //! from. Anything but a hello shows that its route works in both directions, and settles the path.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::sys::interfaces::{Interface, likeliest};
+use crate::config::Selection;
+use crate::sys::interfaces::{Interface, is_link_local, likeliest, loopback};
 use crate::sys::udp::{Socket, route_to};
 
 /// The most addresses that a core gives out, and so that a hello goes to.
-pub(super) const MAX_ADDRESSES: usize = 16;
+const MAX_ADDRESSES: usize = 16;
 
 /// What a core tells its peers.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Address {
     /// Equal for cores that share a loopback interface.
     pub stack: String,
@@ -23,6 +25,26 @@ pub(super) struct Address {
     pub port: u16,
     /// A virtual link may hand a GSO batch to AF_XDP uncut, where it would pass for one datagram.
     pub takes_gso: bool,
+}
+
+impl Address {
+    /// Gives out the addresses of these interfaces, as far as they are of use.
+    pub fn set_ips(&mut self, interfaces: &[Interface], devices: &Selection, is_dual: bool) {
+        let allowed = interfaces.iter().filter(|i| i.is_outward() && devices.allows(&[&i.name]));
+        let ips = allowed.map(|i| i.address).filter(|ip| is_dual || ip.is_ipv4());
+        self.ips = ips.take(MAX_ADDRESSES).collect();
+    }
+
+    pub fn reach(&self) -> Vec<String> {
+        let family = |ip: &IpAddr| match ip {
+            IpAddr::V4(_) => "IPv4",
+            _ if is_link_local(*ip) => "link-local IPv6",
+            _ => "IPv6",
+        };
+        let families = BTreeSet::from_iter(self.ips.iter().map(family));
+        let loopback = format!("its own loopback#{}", self.stack);
+        families.into_iter().map(String::from).chain([loopback]).collect()
+    }
 }
 
 pub(super) struct Route {
@@ -41,20 +63,20 @@ impl Route {
         (own, interfaces): (&Address, &[Interface]),
         theirs: &Address,
     ) -> Result<Route, String> {
-        let mut ips = match theirs.stack == own.stack {
-            true => vec![Ipv4Addr::LOCALHOST.into()],
-            false => likeliest(interfaces, &theirs.ips),
+        let mut candidates = match theirs.stack == own.stack {
+            true => vec![(loopback(interfaces), theirs.port).into()],
+            false => likeliest(interfaces, &theirs.ips, theirs.port),
         };
-        ips.retain(|ip| socket.is_dual || ip.is_ipv4());
-        ips.truncate(MAX_ADDRESSES);
-        if ips.is_empty() {
+        candidates.retain(|to| socket.is_dual || to.is_ipv4());
+        candidates.truncate(MAX_ADDRESSES);
+        if candidates.is_empty() {
             return Err(format!(
                 "this host has each of the addresses that it gave, {:?}; name another interface in SPINWIRE_DEVICE",
                 theirs.ips
             ));
         }
         Ok(Route {
-            candidates: ips.into_iter().map(|ip| SocketAddr::new(ip, theirs.port)).collect(),
+            candidates,
             fan: 0,
             has_received: false,
             is_settled: false,
@@ -124,7 +146,8 @@ mod tests {
             port: 7000,
             takes_gso: true,
         };
-        let (own, socket) = (address("a", ["10.1.0.1", "fd00::1"]), Socket::open(true, 0).unwrap());
+        let own = address("a", ["10.1.0.1", "fd00::1"]);
+        let socket = Socket::open((loopback(&[]), 0).into(), 0).unwrap();
         let samples = [&own, &address("b", ["10.1.0.2", "fd00::2"])].map(crate::wire::encode);
         crate::tests::fuzz::fuzz(&samples, 1.0, |bytes| {
             let route = postcard::from_bytes(bytes).map(|it| Route::new(&socket, (&own, &[]), &it));

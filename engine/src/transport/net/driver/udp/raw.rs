@@ -1,7 +1,7 @@
 //! A raw endpoint on a UDP socket, with or without AF_XDP beside it.
 
 use std::io::{ErrorKind, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use arrayvec::ArrayVec;
 
@@ -9,8 +9,8 @@ use super::MAX_DATAGRAM;
 use crate::counters::{Counter, Counters};
 use crate::memory::Buffer;
 use crate::names::FabricKind;
-use crate::sys::interfaces::{Interface, interfaces};
-use crate::sys::udp::{self, Outgoing, Socket, route_to};
+use crate::sys::interfaces::{Interface, interfaces, is_link_local, loopback};
+use crate::sys::udp::{self, EVERYWHERE, Outgoing, Socket, route_to};
 use crate::transport::net::driver::raw::{
     Facts, Fault, MAX_PARTS, Origin, Raw, RawAddress, Request, Requests, plain,
 };
@@ -24,6 +24,8 @@ struct RawUdp {
     socket: Socket,
     xdp: Option<Frames>,
     own: SocketAddr,
+    /// It is bound to one IPv6 address.
+    is_ipv6_only: bool,
     max_payload: usize,
     destinations: Vec<SocketAddr>,
     counters: Counters,
@@ -31,11 +33,11 @@ struct RawUdp {
 
 /// Without an address it binds any port, on every address.
 pub(crate) fn open(
-    bind: Option<SocketAddrV4>,
+    bind: Option<SocketAddr>,
     parameters: &OpenParameters<'_>,
 ) -> Result<Box<dyn Raw>, String> {
-    let (all, ip) =
-        (interfaces(), bind.map(|bind| IpAddr::from(*bind.ip())).filter(|ip| !ip.is_unspecified()));
+    let (all, place) = (interfaces(), bind.map_or((EVERYWHERE, 0).into(), plain));
+    let ip = Some(place.ip()).filter(|ip| !ip.is_unspecified());
     let fits = |i: &&Interface| {
         ip.map_or(i.is_outward() && parameters.devices.allows(&[&i.name]), |ip| i.address == ip)
     };
@@ -45,29 +47,49 @@ pub(crate) fn open(
             bind.map_or(String::new(), |at| format!(" at {at}"))
         )
     };
-    let socket = Socket::plain(bind, parameters.steering.traffic_class).map_err(failed)?;
+    let on_port = |port| {
+        let mut place = place;
+        place.set_port(port);
+        place
+    };
+    let bind_port = |port| Socket::plain(on_port(port), parameters.steering.traffic_class);
+    let socket = parameters.steering.ports.bind(place.port(), bind_port).map_err(failed)?;
     let port = socket.port().map_err(failed)?;
-    let likeliest = all
-        .iter()
-        .filter(fits)
-        .filter(|i| socket.is_dual || i.address.is_ipv4())
-        .min_by_key(|i| i.address.is_ipv6());
-    let (mut ip, mut xdp) =
-        (ip.or(likeliest.map(|i| i.address)).unwrap_or(Ipv4Addr::LOCALHOST.into()), None);
+    let usable =
+        Vec::from_iter(all.iter().filter(|i| socket.is_dual || i.address.is_ipv4()).cloned());
+    let likeliest = usable.iter().filter(fits).min_by_key(|i| i.address.is_ipv6());
+    let (mut own, mut xdp) = (on_port(port), None);
+    if ip.is_none() {
+        own = (likeliest.map_or(loopback(&usable), |i| i.address), port).into();
+    }
     if parameters.wants_xdp {
         let chosen =
             xdp::choose(all.iter().filter(fits)).map_err(|why| format!("cannot use xdp: {why}"))?;
-        ip = chosen.0.address;
-        xdp = Frames::open(
-            chosen,
-            SocketAddrV4::new(bind.map_or(Ipv4Addr::UNSPECIFIED, |at| *at.ip()), port),
-            parameters,
-        )?;
+        own = (chosen.0.address, port).into();
+        let bound = if let SocketAddr::V4(at) = place { *at.ip() } else { Ipv4Addr::UNSPECIFIED };
+        xdp = Frames::open(chosen, SocketAddrV4::new(bound, port), parameters)?;
     }
     let max_payload =
         xdp.as_ref().map_or(MAX_DATAGRAM, Frames::max_payload).min(parameters.max_datagram);
-    let (own, counters) = (SocketAddr::new(ip, port), parameters.counters.clone());
-    Ok(Box::new(RawUdp { socket, xdp, own, max_payload, destinations: Vec::new(), counters }))
+    let (destinations, counters) = (Vec::new(), parameters.counters.clone());
+    let is_ipv6_only = ip.is_some_and(|ip| ip.is_ipv6());
+    Ok(Box::new(RawUdp { socket, xdp, own, is_ipv6_only, max_payload, destinations, counters }))
+}
+
+/// An endpoint cannot know its peer's name for their link, so it gives its address with no scope.
+fn with_scope(to: SocketAddr) -> Result<SocketAddr, String> {
+    match to {
+        SocketAddr::V6(mut to) if is_link_local((*to.ip()).into()) && to.scope_id() == 0 => {
+            let mut links = interfaces();
+            links.retain(|link| link.is_up && is_link_local(link.address));
+            let link = links.first().filter(|first| links.iter().all(|it| it.index == first.index));
+            let problem =
+                "a link-local address needs this host's interface, as in [fe80::1%eth0]:7777";
+            to.set_scope_id(link.ok_or(problem)?.index);
+            Ok(to.into())
+        }
+        _ => Ok(to),
+    }
 }
 
 impl RawUdp {
@@ -129,9 +151,11 @@ impl Raw for RawUdp {
         let &RawAddress::Ip(to) = place else {
             return Err("it is on verbs, and this endpoint on UDP".into());
         };
-        if to.port() == 0 || (to.is_ipv6() && !self.socket.is_dual) {
+        let has_family = if to.is_ipv6() { self.socket.is_dual } else { !self.is_ipv6_only };
+        if to.port() == 0 || !has_family {
             return Err("it needs a port, and an address of this endpoint's family".into());
         }
+        let to = with_scope(to)?;
         let (_, most) = route_to(to).map_err(|error| error.to_string())?;
         self.destinations.push(to);
         Ok((most.min(self.max_payload), vec![Origin::ip(to)]))
