@@ -1,7 +1,7 @@
 //! Ping-pong between the raw endpoints of each pair. The cores only swap addresses, and say when to
 //! stop.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use spinwire::datagram::{Buffers, Completion, Destination, Endpoint, Options, Refused};
@@ -31,8 +31,8 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
     let Some(partner) = pair::partner(core) else { return Ok(Share::default()) };
     let mut endpoint = Endpoint::open(&plan.config, Options::default())?;
     if (endpoint.fabric(), core.fabric_to(partner)) == (FabricKind::Udp, Some(FabricKind::Shm)) {
-        endpoint =
-            Endpoint::open(&plan.config, Options::default().bind((Ipv4Addr::LOCALHOST, 0).into()))?;
+        let at = |ip: IpAddr| Endpoint::open(&plan.config, Options::default().bind((ip, 0).into()));
+        endpoint = at(Ipv4Addr::LOCALHOST.into()).or_else(|_| at(Ipv6Addr::LOCALHOST.into()))?;
     }
     for _ in 0..RECEIVES {
         let inbox = endpoint.alloc(endpoint.max_payload())?;

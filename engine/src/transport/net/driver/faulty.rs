@@ -144,6 +144,10 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.reach()
     }
 
+    fn address_source(&self) -> Option<super::AddressSource> {
+        self.inner.address_source()
+    }
+
     fn listen_externally(&mut self) -> std::io::Result<bool> {
         self.inner.listen_externally()
     }
