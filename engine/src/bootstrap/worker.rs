@@ -6,12 +6,14 @@ use std::task::Waker;
 use super::joined::{Identity, Joined};
 use super::site::{Opening, Site};
 use crate::config::Idle;
+use crate::counters::Counters;
 use crate::error::{During, Result};
+use crate::memory::NoMemory;
 use crate::names::Rank;
 use crate::progress::engine::{Engine, Protocols};
 use crate::progress::monitor::Window;
 use crate::progress::sleeping::WaitSet;
-use crate::progress::thread::{ProgressThread, Signals, Watch, share};
+use crate::progress::thread::{Borrower, Owner, ProgressThread, Signals, Watch, share};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{Collectives, Layout};
@@ -45,18 +47,10 @@ pub(super) fn start_worker(
         Signals::new(wait_set.clone().map(Waker::from), &watch).during("prepare for sleep")?,
     );
     let peer_timeout = site.config.peer_timeout;
-    let (limits, waker) =
-        (site.limits, wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
-    let protocols = Protocols {
-        messages: Messages::new(&counters),
-        collectives: Collectives::new(world.clone(), rank.0 as usize, &counters),
-        calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, &counters),
-    };
-    let engine =
-        Engine::new(transport, Transfers::new(limits, &counters), protocols, nanos(peer_timeout))
-            .during(format_args!("reserve memory for rank {rank}"))?;
-    let (owner, borrower) =
-        share(Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone()));
+    let waker = wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from);
+    let engine = engine(transport, site, (world.clone(), rank), waker, &counters)
+        .during(format_args!("reserve memory for rank {rank}"))?;
+    let (owner, borrower) = share_worker(engine, clock, &wait_set, &signals, &counters);
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
     window.open(rank, addresses.size(), cpu);
     let is_asked = move || window.question().is_some();
@@ -89,4 +83,21 @@ pub(super) fn start_worker(
         address,
     };
     Ok(Joined { thread, owner, identity })
+}
+
+/// An engine is large. It is made, and moved, in frames of their own so that a small stack will do.
+#[inline(never)]
+fn engine(transport: Transport, site: &Site, (world, rank): (Arc<Layout>, Rank), waker: Waker, counters: &Counters) -> Result<Box<Engine>, NoMemory> {
+    let protocols = Protocols {
+        messages: Messages::new(counters),
+        collectives: Collectives::new(world, rank.0 as usize, counters),
+        calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, counters),
+    };
+    let transfers = Transfers::new(site.limits, counters);
+    Engine::new(transport, transfers, protocols, nanos(site.config.peer_timeout)).map(Box::new)
+}
+
+#[inline(never)]
+fn share_worker(engine: Box<Engine>, clock: Clock, wait_set: &Option<Arc<WaitSet>>, signals: &Arc<Signals>, counters: &Counters) -> (Owner<Worker>, Borrower<Worker>) {
+    share(Worker::new(*engine, clock, wait_set.clone(), signals.clone(), counters.clone()))
 }

@@ -21,12 +21,16 @@ use serde::de::DeserializeOwned;
 
 use crate::config::{Config, Ports, RootAddress};
 use crate::error::{During, Error, Result};
+use crate::memory::room_for;
 use crate::wire::encode;
 use crate::wire::key::Key;
 use listening::Listening;
 use member::{Member, Roots};
 use root::Root;
 use session::{Claim, JoinResult, Nonce, unpack};
+
+/// A round's data is in memory so many times over, with what is made of it for the job.
+const COPIES: usize = 8;
 
 /// A process's place in its job, and where it meets the others.
 struct Meeting {
@@ -174,11 +178,16 @@ impl<'a> Rounds<'a> {
             let values = unpack(&packed).filter(|values| values.len() == count);
             Ok((job_id, values.ok_or("the root's answer is malformed")?))
         };
+        let all = self.processes as usize * if spreads || self.process == 0 { claim.contribution.len() } else { 0 };
+        let room = room_for(COPIES.saturating_mul(all)).map_err(|error| error.to_string());
         let outcome: Result<_, String> = match &mut self.role {
-            Role::Alone => Ok((self.job_id, vec![claim.contribution])),
+            // The others are told, since they wait in the program's allgather.
             Role::Carried(carrier) => {
-                carrier.round(&self.secret.key, &self.job_id, Ok(claim.contribution))
+                carrier.round(&self.secret.key, &self.job_id, room.map(|()| claim.contribution))
             }
+            _ if room.is_err() => room.map(|()| Default::default()),
+            Role::Alone => Ok((self.job_id, vec![claim.contribution])),
+            
             Role::Root(root) => {
                 root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
             }

@@ -101,7 +101,7 @@ impl Root {
         });
         let result = |has_all: bool| -> JoinResult {
             let all = all.as_ref().map_err(String::clone)?;
-            Ok((self.job_id, pack(if has_all { all } else { &[] })))
+            Ok((self.job_id, pack(if has_all { all } else { &[] })?))
         };
         let (for_others, for_first) =
             (result(spreads), (!spreads && self.own > 0).then(|| result(true)));

@@ -10,6 +10,8 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::sys::cpu;
+use crate::sys::thread::spawn_quiet;
 use crate::wire::key::Key;
 use crate::wire::{VERSION, encode, version_mismatch};
 
@@ -32,8 +34,14 @@ pub(super) struct Claim {
 pub(super) type JoinResult = Result<(Nonce, Vec<u8>), String>;
 
 /// The root sends everything to everyone, and processes say much the same, so it is compressed.
-pub(super) fn pack(contributions: &[Vec<u8>]) -> Vec<u8> {
-    miniz_oxide::deflate::compress_to_vec(&encode(&contributions), 6)
+///
+/// The compressor takes 64 KiB of stack, which may be more than the program's thread has.
+pub(super) fn pack(contributions: &[Vec<u8>]) -> Result<Vec<u8>, String> {
+    let (bytes, (packed, result)) = (encode(&contributions), std::sync::mpsc::channel());
+    let compress = move || _ = packed.send(miniz_oxide::deflate::compress_to_vec(&bytes, 6));
+    let thread = spawn_quiet("spinwire-pack", cpu::allowed().unwrap_or_default().into(), compress);
+    _ = thread.map_err(|error| format!("the root cannot start a thread: {error}"))?.join();
+    result.recv().map_err(|error| error.to_string())
 }
 
 pub(super) fn unpack(packed: &[u8]) -> Option<Vec<Vec<u8>>> {
@@ -97,7 +105,7 @@ mod tests {
     fn fuzz_the_handshake() {
         use crate::tests::fuzz::fuzz;
         fuzz(&[opening(&[7; 16])], 1.0, |message| read_opening(message).is_ok());
-        fuzz(&[pack(&[vec![1; 300], vec![], vec![2, 3]])], 0.2, |packed| unpack(packed).is_some());
+        fuzz(&[pack(&[vec![1; 300], vec![], vec![2, 3]]).unwrap()], 0.2, |packed| unpack(packed).is_some());
         let session = || Session::new(&Key::new(b"fuzz"), &[1; 16], &[2; 16]);
         let claim = encode(&Claim { process: 1, processes: 2, contribution: vec![3; 20] });
         fuzz(&[claim], 0.1, |bytes| {

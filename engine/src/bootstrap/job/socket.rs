@@ -8,11 +8,13 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr as UnixAddr, UnixStream};
 use std::time::{Duration, Instant};
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, recv};
 
 use crate::config::RootAddress;
+use crate::memory::Reserve;
 use crate::sys::interfaces::is_link_local;
 
 const PREFIX: usize = 4;
@@ -108,19 +110,26 @@ impl Stream {
 
     /// The next message, if all of it is here. One longer than `most` is an error.
     pub fn try_receive(&mut self, most: usize) -> io::Result<Option<Vec<u8>>> {
-        let mut piece = [0; 16 << 10];
+        const PIECE: usize = 16 << 10;
         loop {
             if let Some((len, rest)) = self.inbox.split_first_chunk::<PREFIX>() {
                 let len = u32::from_le_bytes(*len) as usize;
                 if len > most {
                     return Err(io::Error::other("it does not speak spinwire's protocol"));
                 } else if rest.len() >= len {
-                    return Ok(Some(self.inbox.drain(..PREFIX + len).skip(PREFIX).collect()));
+                    let rest = self.inbox.split_off(PREFIX + len);
+                    self.inbox.drain(..PREFIX);
+                    return Ok(Some(std::mem::replace(&mut self.inbox, rest)));
                 }
             }
-            match rustix::net::recv(&self.socket, &mut piece[..], RecvFlags::empty()) {
+            let mut piece = Vec::with_capacity(PIECE);
+            match recv(&self.socket, spare_capacity(&mut piece), RecvFlags::empty()) {
                 Ok((0, _)) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
-                Ok((len, _)) => self.inbox.extend_from_slice(&piece[..len]),
+                Ok(_) => {
+                    let total = self.inbox.len() + piece.len();
+                    self.inbox.reserve_total(total).map_err(|error| io::Error::other(error.to_string()))?;
+                    self.inbox.append(&mut piece);
+                }
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
                 Err(error) => return Err(error.into()),
             }

@@ -69,7 +69,9 @@ impl Queue {
             report: Report::Always,
             result: None,
         };
-        let (slots, free) = (Box::new(std::array::from_fn(vacant)), (0..=Slot::MAX).collect());
+        // An array would be built on the stack first.
+        let Ok(slots) = Vec::from_iter((0..DEPTH).map(vacant)).try_into() else { unreachable!() };
+        let free = (0..=Slot::MAX).collect();
         Queue { slots, free, by_number: [0; DEPTH], ended: 0, posted: 0, started: 0 }
     }
 
