@@ -7,6 +7,7 @@ use super::seat::Seat;
 use super::seat::join;
 use crate::config::Config;
 use crate::error::{During, Error};
+use crate::sys::thread::explain_failed_start;
 
 /// Joins the job, runs `program` once on each of this process's cores, and closes them. Returns
 /// what it returned, in order of rank.
@@ -42,8 +43,8 @@ pub(crate) fn run_seats<T: Send, E: From<Error> + Send>(
     let ended: Vec<_> = std::thread::scope(|scope| {
         let start = |seat: Seat| {
             let thread = std::thread::Builder::new().name(format!("spinwire-{}", seat.rank()));
-            let started =
-                thread.spawn_scoped(scope, || serve(seat)).during("start a core's thread");
+            let started = thread.spawn_scoped(scope, || serve(seat)).map_err(explain_failed_start);
+            let started = started.during("start a core's thread");
             started.map_err(|error| note(error.into())).ok()
         };
         let threads: Vec<_> = seats.into_iter().filter_map(start).collect();

@@ -4,6 +4,7 @@ use crate::config::{Config, DEVICE, FABRIC, Parsed, nearest};
 use crate::error::{During, Error, Result};
 use crate::names::FabricKind;
 use crate::sys;
+use crate::sys::sandbox::{self, Need};
 use crate::topology::{Demand, Machine, Port};
 use crate::transport::net::driver::{self, PortInfo};
 
@@ -17,6 +18,7 @@ pub(crate) struct Survey {
 
 impl Survey {
     pub fn of_this_host(settings: &Parsed) -> Result<Survey> {
+        sandbox::require(Need::Process)?;
         let (ports, no_verbs) = match driver::rdma_ports(&settings.steering) {
             Ok(ports) => (ports, None),
             Err(reason) => (Vec::new(), Some(reason)),
@@ -87,6 +89,7 @@ impl Survey {
         ))
     }
 
+    /// As if the process had the host to itself.
     pub fn demand(&self, config: &Config) -> Demand {
         let port = |info: &PortInfo| Port {
             device: info.device.clone(),
@@ -97,6 +100,7 @@ impl Survey {
         };
         Demand {
             cpus: self.cpus.clone(),
+            taken: Vec::new(),
             nodes: self.cpus.iter().filter_map(|&cpu| self.machine.cpu(cpu).node).collect(),
             cores: config.cores,
             ports: self.ports.iter().map(port).collect(),

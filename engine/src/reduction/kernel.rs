@@ -2,6 +2,7 @@
 
 use super::arithmetic::{Scalar, sweep};
 use super::operator::Op;
+use crate::sys::float::in_default_mode;
 
 type Sweep = unsafe fn(&mut [u8], Option<&[u8]>, &[u8]);
 
@@ -91,11 +92,11 @@ impl Kernel {
         T::supports(op).then_some(Kernel { sweep, grain: size_of::<T>() })
     }
 
-    /// As [`sweep`].
+    /// As [`sweep`]. The bits do not depend on the thread's floating-point mode, and nothing traps.
     #[inline]
     pub(crate) fn apply(self, out: &mut [u8], own: Option<&[u8]>, other: &[u8]) {
         // SAFETY: the function is safe but for the instructions that it uses, and a `Level` is
         // made only for those that the processor has.
-        unsafe { (self.sweep)(out, own, other) }
+        in_default_mode(|| unsafe { (self.sweep)(out, own, other) })
     }
 }

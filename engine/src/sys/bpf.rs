@@ -37,6 +37,8 @@ unsafe fn bpf(command: u32, words: &mut [u32]) -> io::Result<i32> {
 /// As for [`bpf`], with a command that returns a descriptor.
 unsafe fn open(command: u32, words: &mut [u32]) -> io::Result<OwnedFd> {
     super::stdio::reserve();
+    // Before Linux 5.11, maps and programs count as locked memory.
+    super::limits::allow_locking();
     // SAFETY: the caller vouches for the words, and nothing else owns the new descriptor.
     unsafe { bpf(command, words).map(|file| OwnedFd::from_raw_fd(file)) }
 }

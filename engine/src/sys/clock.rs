@@ -148,6 +148,7 @@ impl Counter {
     /// `None` if the kernel does not keep time by the counter, or its rate cannot be measured.
     fn calibrate() -> Option<Counter> {
         std::thread::sleep(CALIBRATE_AFTER);
+        super::stdio::reserve();
         let chosen = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
         if !matches!(std::fs::read_to_string(chosen).ok()?.trim(), "tsc" | "arch_sys_counter") {
             return None;

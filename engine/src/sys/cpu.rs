@@ -4,12 +4,23 @@ use std::io;
 use std::marker::PhantomData;
 
 use core_affinity::CoreId;
+use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The CPUs that this thread may run on.
+/// The CPUs that this thread may run on. If the kernel does not say, they are taken to be all, and
+/// [`can_pin`] is false.
 pub(crate) fn allowed() -> io::Result<Vec<u32>> {
-    let cpus = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
-    Ok(cpus.into_iter().map(|cpu| cpu.id as u32).collect())
+    if let Some(cpus) = core_affinity::get_core_ids() {
+        return Ok(cpus.into_iter().map(|cpu| cpu.id as u32).collect());
+    }
+    super::stdio::reserve();
+    Ok((0..std::thread::available_parallelism()?.get() as u32).collect())
+}
+
+/// Sandboxes may refuse either call.
+pub(crate) fn can_pin() -> bool {
+    // No thread may have an empty mask, so this changes nothing.
+    sched_getaffinity(None).is_ok() && sched_setaffinity(None, &CpuSet::new()) == Err(Errno::INVAL)
 }
 
 /// Keeps this thread on one CPU, and gives it its old mask back when dropped.
@@ -39,6 +50,8 @@ impl Drop for Pinned {
 
 /// Lets this thread run on any of `cpus`, which come from [`allowed`].
 pub(crate) fn allow_cpus(cpus: &[u32]) -> io::Result<()> {
+    // Without this call, `cpus` is a guess.
+    sched_getaffinity(None)?;
     let mut set = CpuSet::new();
     cpus.iter().for_each(|&cpu| set.set(cpu as usize));
     Ok(sched_setaffinity(None, &set)?)

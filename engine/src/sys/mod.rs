@@ -5,10 +5,15 @@ pub(crate) mod alarm;
 pub(crate) mod bpf;
 #[allow(unsafe_code)]
 pub(crate) mod cache;
+pub(crate) mod cgroup;
 #[allow(unsafe_code)]
 pub(crate) mod clock;
 pub(crate) mod cpu;
+#[allow(unsafe_code)]
+pub(crate) mod float;
 pub(crate) mod interfaces;
+#[allow(unsafe_code)]
+pub(crate) mod limits;
 #[allow(unsafe_code)]
 pub(crate) mod locks;
 #[allow(unsafe_code)]
@@ -17,6 +22,8 @@ pub(crate) mod netlink;
 pub(crate) mod peer_user;
 #[allow(unsafe_code)]
 pub(crate) mod remote;
+#[allow(unsafe_code)]
+pub(crate) mod sandbox;
 pub(crate) mod stdio;
 pub(crate) mod sync;
 #[allow(unsafe_code)]
@@ -34,19 +41,26 @@ pub(crate) mod words;
 #[allow(unsafe_code)]
 pub(crate) mod xsk;
 
+use std::io::Read;
 use std::path::PathBuf;
 
-use rustix::process::{Resource, getrlimit};
+pub(crate) use limits::{check_file_len, lock_limit};
 use rustix::rand::{GetRandomFlags, getrandom};
-use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::error::{During, Result};
 
 /// Unpredictable bytes. The kernel serves up to 256 in one piece.
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
-        .during("get random bytes")?;
+    if let Err(error) =
+        rustix::io::retry_on_intr(|| getrandom(&mut bytes[..], GetRandomFlags::empty()))
+    {
+        stdio::reserve();
+        std::fs::File::open("/dev/urandom")
+            .and_then(|mut device| device.read_exact(&mut bytes))
+            .map_err(|_| sandbox::blame("getrandom", error.into()))
+            .during("get random bytes")?;
+    }
     Ok(bytes)
 }
 
@@ -99,13 +113,6 @@ pub(crate) fn active_rdma_ports() -> Vec<String> {
     active
 }
 
-/// The limit on locked memory. `None` if there is none, or it does not apply to this process.
-pub(crate) fn lock_limit() -> Option<usize> {
-    let exempt =
-        capabilities(None).is_ok_and(|set| set.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !exempt)?.try_into().ok()
-}
-
 /// Whether pinned private pages stay with the parent after a fork, as they do since Linux 5.12.
 /// Before, a device or a local peer could be left using the child's.
 pub(crate) fn pins_survive_forks() -> bool {
@@ -126,14 +133,4 @@ pub(crate) fn registrations_survive_forks() -> bool {
         return answer;
     }
     pins_survive_forks()
-}
-
-/// Shared memory counts as a file, and making one longer than `ulimit -f` raises a fatal signal.
-pub(crate) fn check_file_len(len: usize) -> std::io::Result<()> {
-    match getrlimit(Resource::Fsize).current {
-        Some(limit) if len as u64 > limit => Err(std::io::Error::other(format!(
-            "{len} bytes of shared memory are more than `ulimit -f` allows"
-        ))),
-        _ => Ok(()),
-    }
 }

@@ -8,17 +8,23 @@
 use std::os::fd::AsRawFd;
 
 use rustix::fs::{Mode, OFlags, open};
+use rustix::io::Errno;
 
-/// Fills each of 0, 1 and 2 that is closed, for good. Call it before anything that opens a
-/// descriptor, since a program may close them at any time.
+use super::limits::allow_more_descriptors;
+
+/// Fills each of 0, 1 and 2 that is closed, for good, and sees to it that higher numbers are free.
+/// Call it before anything that opens a descriptor, since a program may close them at any time.
 ///
 /// The placeholder acts as a closed descriptor does: reading and writing fail with `EBADF`, and
 /// `exec` closes it. If none can be opened, there is no free number for the caller either.
 pub(crate) fn reserve() {
     let placeholder = |path| open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-    while let Ok(file) = placeholder("/dev/null").or_else(|_| placeholder("/"))
-        && file.as_raw_fd() <= libc::STDERR_FILENO
-    {
-        std::mem::forget(file);
+    loop {
+        match placeholder("/dev/null").or_else(|_| placeholder("/")) {
+            Ok(file) if file.as_raw_fd() <= libc::STDERR_FILENO => std::mem::forget(file),
+            Ok(file) => return allow_more_descriptors(Some(file.as_raw_fd())),
+            Err(Errno::MFILE) => return allow_more_descriptors(None),
+            Err(_) => return,
+        }
     }
 }

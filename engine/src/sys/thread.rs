@@ -5,7 +5,8 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
-/// Starts a thread that may run on any of `cpus` and to which no signal is delivered.
+/// Starts a thread that may run on any of `cpus`, to which no signal is delivered, and which has the
+/// default floating-point mode.
 pub(crate) fn spawn_quiet(
     name: &str,
     cpus: Arc<[u32]>,
@@ -23,11 +24,46 @@ pub(crate) fn spawn_quiet(
         if let Err(error) = super::cpu::allow_cpus(&cpus) {
             tracing::debug!("a background thread keeps its parent's CPUs: {error}");
         }
-        work();
+        super::float::in_default_mode(work);
     });
     // SAFETY: the call above filled `before`; with these arguments it cannot fail.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    thread
+    thread.map_err(explain_failed_start)
+}
+
+/// Says what to do about a thread that could not be started.
+pub(crate) fn explain_failed_start(error: io::Error) -> io::Error {
+    // The C library turns to `clone` only if `clone3` seems not to exist.
+    match error.raw_os_error() {
+        Some(libc::EAGAIN) => io::Error::other(format!(
+            "{error}; raise `ulimit -u`, `ulimit -v` or the cgroup's pids.max"
+        )),
+        Some(libc::ENOSYS) => super::sandbox::blame("clone", error),
+        _ => super::sandbox::blame("clone3 or clone", error),
+    }
+}
+
+/// How often this thread has left its CPU.
+#[derive(Clone, Copy)]
+pub(crate) struct Switches {
+    /// It blocked, or was stopped.
+    pub voluntary: u64,
+    /// It could have gone on, and another thread ran. That includes a yield which found one.
+    pub involuntary: u64,
+}
+
+impl Switches {
+    /// `None` if a sandbox refuses to tell.
+    pub fn so_far() -> Option<Switches> {
+        // SAFETY: it is a C struct of integers, for which zero is valid.
+        let mut usage: libc::rusage = unsafe { std::mem::zeroed() };
+        // SAFETY: the pointer is to a live `rusage`.
+        let status = unsafe { libc::getrusage(libc::RUSAGE_THREAD, &mut usage) };
+        (status == 0).then_some(Switches {
+            voluntary: usage.ru_nvcsw as u64,
+            involuntary: usage.ru_nivcsw as u64,
+        })
+    }
 }
 
 /// A thread of this process.
@@ -41,6 +77,13 @@ impl Thread {
 
     /// The kernel is asked, since a thread still runs code after its locals have been dropped.
     pub fn has_ended(self) -> bool {
-        rustix::thread::sched_getaffinity(Some(self.0)).err() == Some(rustix::io::Errno::SRCH)
+        let gone = Some(rustix::io::Errno::SRCH);
+        match rustix::thread::sched_getaffinity(Some(self.0)).err() {
+            None => false,
+            // A sandbox may refuse that call, and allow this one.
+            error => {
+                error == gone || rustix::process::getpriority_process(Some(self.0)).err() == gone
+            }
+        }
     }
 }

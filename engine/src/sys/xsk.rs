@@ -110,6 +110,7 @@ pub(crate) struct Socket {
 }
 
 fn bare_socket() -> io::Result<OwnedFd> {
+    super::limits::allow_locking();
     super::stdio::reserve();
     Ok(net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
 }

@@ -8,14 +8,20 @@ use hwlocality::object::attributes::ObjectAttributes;
 use hwlocality::object::distance::DistancesKind;
 use hwlocality::object::types::{OSDeviceType, ObjectType};
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
+use rustix::io::Errno;
 
 use super::{Cpu, Device, Machine};
+use crate::sys::float::in_default_mode;
 
 impl Machine {
     /// This machine. Walking the PCI buses is slow, so it is done only `with_devices`.
     pub fn discover(with_devices: bool) -> Machine {
+        // hwloc would try ever longer masks, without end.
+        if rustix::thread::sched_getaffinity(None).is_err_and(|error| error != Errno::INVAL) {
+            return Machine::default();
+        }
         crate::sys::stdio::reserve();
-        load(Topology::builder(), with_devices).unwrap_or_else(|error| {
+        in_default_mode(|| load(Topology::builder(), with_devices)).unwrap_or_else(|error| {
             tracing::warn!(
                 "cannot read the machine's topology, so cores are placed blindly: {error}"
             );
@@ -27,8 +33,10 @@ impl Machine {
     pub fn from_xml(xml: &str) -> Result<Machine, String> {
         check_attributes(xml)?;
         let builder = Topology::builder().from_xml(xml.trim_start()).map_err(Into::into);
-        let machine =
-            builder.and_then(|builder| load(builder, true)).ok().filter(|m| !m.cpus.is_empty());
+        let machine = builder
+            .and_then(|builder| in_default_mode(|| load(builder, true)))
+            .ok()
+            .filter(|m| !m.cpus.is_empty());
         machine.ok_or_else(|| "hwloc cannot read it; make one with `lstopo --of xml`".into())
     }
 }

@@ -101,7 +101,7 @@ fn quota(diagnosis: &Diagnosis) -> Option<Problem> {
         "raise the quota (docker --cpus, a pod's CPU limit), or limit CPUs by a cpuset instead";
     problem(
         format!(
-            "the CPU quota is {quota} for {cores} spinning cores, so they will be paused for many milliseconds at a time"
+            "the CPU quota is {quota} for {cores} cores, so when all are busy they will be paused for many milliseconds at a time"
         ),
         remedy,
     )
@@ -196,7 +196,7 @@ mod tests {
             "mlx5_0:1 is down: check the cable",
             "mlx5_0:2 is initializing: start a subnet manager",
             "efa_0:1 is active, but spinwire cannot see it",
-            "the CPU quota is 0.5 for 2 spinning cores",
+            "the CPU quota is 0.5 for 2 cores",
             "long messages on this host take two copies, since Yama's ptrace_scope is 1: start the",
         ];
         assert!(

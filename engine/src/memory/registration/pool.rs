@@ -44,6 +44,7 @@ impl BudgetFile {
             return Ok(budget_file);
         }
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        crate::sys::stdio::reserve();
         let file = rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?;
         let stat = rustix::fs::fstat(&file)?;
         if stat.st_uid != rustix::process::geteuid().as_raw() || stat.st_mode & 0o077 != 0 {

@@ -21,7 +21,7 @@ pub fn prometheus(cores: &[Snapshot]) -> String {
         }
         for value in &core.values {
             let (stem, number) = match value.name.strip_suffix("_ns") {
-                Some(stem) => (format!("{stem}_seconds"), (value.value as f64 / 1e9).to_string()),
+                Some(stem) => (format!("{stem}_seconds"), seconds(value.value)),
                 None => (value.name.to_string(), value.value.to_string()),
             };
             let (end, kind) = if value.is_level { ("", "gauge") } else { ("_total", "counter") };
@@ -36,4 +36,9 @@ pub fn prometheus(cores: &[Snapshot]) -> String {
         }
     }
     families.into_values().collect()
+}
+
+fn seconds(nanoseconds: u64) -> String {
+    let text = format!("{}.{:09}", nanoseconds / 1_000_000_000, nanoseconds % 1_000_000_000);
+    text.trim_end_matches('0').trim_end_matches('.').into()
 }

@@ -381,5 +381,5 @@ impl Shm {
 fn cannot(action: &str, error: &io::Error) -> String {
     let hint =
         if Errno::from_io_error(error) == Some(Errno::MFILE) { "; raise `ulimit -n`" } else { "" };
-    format!("cannot {action}: {error}{hint}")
+    crate::sys::sandbox::explain(format!("cannot {action}: {error}{hint}"))
 }

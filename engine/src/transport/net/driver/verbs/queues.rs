@@ -184,6 +184,7 @@ impl Queues {
         prepare: impl FnOnce(&Arc<Domain>, usize) -> io::Result<(M, [Capacity; 2])>,
     ) -> Result<(Queues, M), String> {
         let OpenParameters { steering, cpus, cores, counters, .. } = *parameters;
+        crate::sys::limits::allow_locking();
         let (device, port) = ports::open(name, number, steering)
             .map_err(|error| format!("cannot open {name}:{number}: {error}"))?;
         let mtu = port.address.mtu as usize;
