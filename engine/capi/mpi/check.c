@@ -4,6 +4,7 @@
 // operands can explain, which MPI leaves open.
 #include "layer.h"
 
+#include <fenv.h>
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -80,8 +81,10 @@ static enum outcome compare_integers(const void *ours, const void *theirs,
               it->count);
 }
 
-enum outcome check_allreduce(void *input, const void *result, int count, MPI_Datatype type,
-                             MPI_Op op, MPI_Comm comm, const struct reduction *it) {
+// It is a call of its own, so that the compiler keeps its arithmetic between the changes of mode.
+__attribute__((noinline)) static enum outcome repeat(void *input, const void *result, int count,
+                                                     MPI_Datatype type, MPI_Op op, MPI_Comm comm,
+                                                     const struct reduction *it) {
   double *weights = NULL;
   if (it->type == SPINWIRE_F32 || it->type == SPINWIRE_F64) {
     if (!(weights = calloc(it->count, sizeof *weights))) return no_memory(ALLREDUCE);
@@ -91,5 +94,17 @@ enum outcome check_allreduce(void *input, const void *result, int count, MPI_Dat
   enum outcome outcome = weights ? compare_reals(result, input, weights, comm, it)
                                  : compare_integers(result, input, it);
   free(weights);
+  return outcome;
+}
+
+// The weights, or MPI's order of operands, may overflow where the program's own sum did not. So the
+// check has the default floating-point mode, as spinwire has, and leaves no flag behind.
+enum outcome check_allreduce(void *input, const void *result, int count, MPI_Datatype type,
+                             MPI_Op op, MPI_Comm comm, const struct reduction *it) {
+  fenv_t programs;
+  fegetenv(&programs);
+  fesetenv(FE_DFL_ENV);
+  enum outcome outcome = repeat(input, result, count, type, op, comm, it);
+  fesetenv(&programs);
   return outcome;
 }

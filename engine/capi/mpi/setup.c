@@ -1,4 +1,5 @@
 // Starting with MPI_Init, and ending with MPI_Finalize.
+#define _DEFAULT_SOURCE
 #include "layer.h"
 
 #include <inttypes.h>
@@ -6,6 +7,7 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <time.h>
 
 struct layer layer;
 const char *const CALL_NAMES[CALLS] = {"MPI_Allreduce", "MPI_Barrier", "MPI_Bcast"};
@@ -65,12 +67,19 @@ static const char *problem_of(spinwire_result result) {
   return result == SPINWIRE_OK ? NULL : spinwire.error_message();
 }
 
+// MPI_Wtime would take floating-point arithmetic, which the program may trap.
+static uint64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
 // A rank without this library takes part in nothing that follows.
-static bool all_arrive(double seconds) {
+static bool all_arrive(uint64_t timeout) {
   MPI_Request barrier;
   PMPI_Ibarrier(MPI_COMM_WORLD, &barrier);
-  double deadline = PMPI_Wtime() + seconds;
-  for (int has_ended; PMPI_Wtime() < deadline; sched_yield()) {
+  uint64_t start = nanoseconds();
+  for (int has_ended; nanoseconds() - start < timeout; sched_yield()) {
     PMPI_Test(&barrier, &has_ended, MPI_STATUS_IGNORE);
     if (has_ended) return true;
   }
@@ -154,7 +163,7 @@ static int start(spinwire_config *config, const char *problem) {
   PMPI_Comm_rank(MPI_COMM_WORLD, &layer.rank);
   PMPI_Comm_size(MPI_COMM_WORLD, &size);
   PMPI_Query_thread(&level);
-  if (!all_arrive((double)setting(config, "join_timeout", 60000000000) / 1e9)) {
+  if (!all_arrive(setting(config, "join_timeout", 60000000000))) {
     say("MPI_Init", "not every rank has started libspinwire_mpi within SPINWIRE_JOIN_TIMEOUT; "
                     "each needs LD_PRELOAD, and an MPI_Init that goes through C");
     PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);

@@ -190,6 +190,15 @@ fn a_result_that_differs_from_mpis_or_a_mismatch_reaches_the_error_handler() {
 }
 
 #[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn neither_a_reduction_nor_its_check_trips_the_programs_traps() {
+    for mpi in MPIS {
+        let job = format!("-n 2 {PRELOAD} SPINWIRE_MPI_CHECK=true ./program traps");
+        assert_takes_what_it_should(&launch(mpi, &job));
+    }
+}
+
+#[test]
 #[ignore = "needs Open MPI, MPICH and gfortran"]
 fn fortran_is_right_everywhere_and_is_taken_where_it_goes_through_c() {
     for (mpi, binding) in

@@ -1,6 +1,7 @@
 // An MPI program that knows nothing of spinwire. `program SCENE` prints, over all ranks, how many
 // of its calls the layer should take, in the words of the layer's summary.
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
+#include <fenv.h>
 #include <math.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -283,6 +284,19 @@ static void bad_type(void) {
   MPI_Type_free(&type);
 }
 
+// Neither the results nor the way to them has anything to trap.
+static void traps(void) {
+  enum { TRAPS = FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW };
+  double sums[] = {rank ? -1e308 : 1e308, rank ? 1 : INFINITY}, least = rank ? NAN : 1;
+  feclearexcept(FE_ALL_EXCEPT);
+  int has_traps = feenableexcept(TRAPS) != -1;
+  TAKEN(Allreduce, MPI_IN_PLACE, sums, 2, MPI_DOUBLE, MPI_SUM, WORLD);
+  ASSERT(!fetestexcept(TRAPS));
+  TAKEN(Allreduce, MPI_IN_PLACE, &least, 1, MPI_DOUBLE, MPI_MIN, WORLD);
+  ASSERT(!has_traps || fedisableexcept(TRAPS) == TRAPS);
+  ASSERT(sums[0] == 0 && isinf(sums[1]) && isnan(least));
+}
+
 int main(int argc, char **argv) {
   const char *scene = argv[1];
   int provided;
@@ -300,6 +314,7 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
   if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
+  if (!strcmp(scene, "traps")) traps();
   if (!strcmp(scene, "bad-type")) bad_type();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
 
