@@ -13,28 +13,25 @@ use crate::progress::waiting::Idling;
 
 impl Core {
     /// Makes one pass of the loop, and tells whether there was anything to do. If there was not
-    /// and the core shares its CPU with other ranks, it yields.
+    /// and the core shares its CPU, it may yield.
     pub fn poll(&mut self) -> bool {
-        let worked = self.enter_serving(|worker, _, handlers| worker.progress(Some(handlers))) > 0;
-        if !worked && self.waiting().idling == Idling::Yield {
-            std::thread::yield_now();
-        }
-        worked
+        self.enter_serving(|worker, wait, handlers| wait.poll(worker, handlers, false))
     }
 
     /// Waits, by spinning, yielding or sleeping, until something has happened since this last
     /// returned: a message, the end of a request, or a use of [`Core::waker`]. It may return for
-    /// nothing, and a core that never sleeps only polls once. It fails at a deadline.
+    /// nothing. Unless the `idle` setting is `sleep`, it only polls once, and under a CPU quota may
+    /// then sleep for up to a millisecond. It fails at a deadline.
     ///
     /// A loop looks at all that it cares for, and then idles. Nothing is missed in between.
     #[inline]
     pub fn idle(&mut self) -> Result<()> {
-        if self.wait_set().is_some() {
+        if self.waiting().idling == Idling::Sleep {
             return self
                 .enter_serving(|worker, wait, handlers| wait.for_activity(worker, Some(handlers)));
         }
         if !self.try_serve() {
-            self.poll();
+            self.enter_serving(|worker, wait, handlers| wait.poll(worker, handlers, true));
         }
         self.waiting().overdue().map_or(Ok(()), Err)
     }
@@ -52,7 +49,7 @@ impl Core {
                 spent += cost;
                 spent < FAST_PATH_POLLS
             };
-            let may_wait = wait.idling == Idling::Spin
+            let may_wait = wait.is_spinning(&worker.idler)
                 && !handlers.is_empty()
                 && !protocols.has_expelled()
                 && transfers.is_idle();
@@ -128,6 +125,7 @@ impl Core {
 
     fn needed_wait_set(&self) -> Result<&Arc<WaitSet>> {
         self.wait_set()
+            .filter(|_| self.waiting().idling == Idling::Sleep)
             .ok_or_else(|| Error::setting(IDLE, "must be `sleep` for a core to have a descriptor"))
     }
 }

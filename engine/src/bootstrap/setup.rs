@@ -3,6 +3,7 @@
 //! The first round tells who runs where, which settles ranks, CPUs and the fabrics that are
 //! needed. The second spreads every core's addresses, or the reason why a process has none.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,12 +13,13 @@ use super::site::{Opener, Site};
 use super::survey::Survey;
 use super::worker::start_worker;
 use crate::bootstrap::job::{Carrier, Rounds};
-use crate::config::{Config, MAX_RANKS, Parsed};
+use crate::config::{Config, Idle, MAX_RANKS, Parsed};
 use crate::error::{Error, Result};
 use crate::names::{FabricKind, Rank};
 use crate::protocol::collective::Layout;
 use crate::sys;
-use crate::topology::{Demand, place, shared_subnet};
+use crate::sys::sandbox::{self, Need};
+use crate::topology::{Demand, Quota, claims, shared_subnet, take_places};
 use crate::transfer::Limits;
 use crate::transport::net::driver;
 use crate::transport::{AddressVector, WorkerAddress};
@@ -44,25 +46,57 @@ fn cores<'a>(processes: impl IntoIterator<Item = &'a Process>) -> usize {
 }
 
 pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Joined>> {
-    meet(config, look_around(config)?, Rounds::open(config)?, opener)
+    let surroundings = look_around(config)?;
+    if config.size.map_or(config.launcher.is_some(), |size| size > 1) {
+        sandbox::require(Need::Meeting)?;
+    }
+    meet(config, surroundings, Rounds::open(config)?, opener)
 }
 
 fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
-    let settings = config.parse()?;
+    let settings = sys::float::in_default_mode(|| config.parse())?;
     Survey::of_this_host(&settings).map(|survey| (settings, survey))
+}
+
+/// The job's processes in this network namespace are taken to be in one container, and so to share
+/// the quota.
+fn quota(us: &Process, processes: &[Process]) -> Option<Quota> {
+    let neighbours = || processes.iter().filter(|process| process.stack == us.stack);
+    let cpus: BTreeSet<_> = neighbours().flat_map(|process| &process.demand.cpus).collect();
+    Quota::of(sys::cgroup::cpu_quota()?, cores(neighbours()).min(cpus.len()), cpus.len())
+}
+
+fn check_sandbox(site: &Site) -> Result<()> {
+    [
+        (Need::Core, true),
+        (Need::Sleep, site.settings.idle == Idle::Sleep),
+        (Need::Shm, site.local_peers > 0),
+        (Need::LocalPeers, site.local_peers > 1),
+    ]
+    .into_iter()
+    .filter(|&(_, is_needed)| is_needed)
+    .try_for_each(|(need, _)| sandbox::require(need))
+    .map_err(|error| Error::setup(format_args!("on {}, {error}", sys::host_name())))
 }
 
 fn meet(
     config: &Config,
-    (settings, survey): (Parsed, Survey),
+    (mut settings, survey): (Parsed, Survey),
     mut exchange: Rounds<'_>,
     opener: Opener<'_>,
 ) -> Result<Vec<Joined>> {
+    let pins = config.pin && sys::cpu::can_pin();
+    if config.pin && !pins {
+        tracing::info!(
+            "cores stay unpinned, since sched_setaffinity or sched_getaffinity is refused"
+        );
+    }
+    let taken = if pins { claims::taken(&survey.cpus) } else { Vec::new() };
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
         shm_domain: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::shm_domain),
-        demand: survey.demand(config),
+        demand: Demand { taken, ..survey.demand(config) },
     };
 
     let processes = exchange.round(&us)?;
@@ -74,14 +108,22 @@ fn meet(
     let demands: Vec<_> = processes.iter().filter(is_here).map(|process| &process.demand).collect();
     let subnet =
         shared_subnet(processes.iter().map(|process| (process.machine.as_str(), &process.demand)));
-    let places =
-        place(&survey.machine, &demands, before.iter().filter(is_here).count(), subnet.as_deref());
+    let own = before.iter().filter(is_here).count();
+    let mut places = take_places(&survey.machine, &demands, own, subnet.as_deref(), pins);
+    if settings.idle == Idle::Auto
+        && let Some(quota) = quota(&us, &processes)
+        && sandbox::require(Need::Sleep).is_ok()
+    {
+        places.iter_mut().for_each(|place| place.quota = Some(quota));
+        // The fabrics are opened so that they can wake a core.
+        settings.idle = Idle::Sleep;
+    }
     let local_peers =
         cores(processes.iter().filter(|p| p.shm_domain.is_some() && p.shm_domain == us.shm_domain));
     let key = exchange.job_key();
     let [a, b, c, d, ..] = key.digest(b"id");
     let site = Arc::new(Site {
-        config: config.clone(),
+        config: config.clone().pin(pins),
         mask: survey.cpus.as_slice().into(),
         settings,
         survey,
@@ -95,10 +137,14 @@ fn meet(
     let ranks = (cores(before) as u32..).map(Rank);
     // What is wrong on this host alone is found only now, so that the others hear of it.
     let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
-    let openings: Result<Vec<_>> =
-        site.survey.check_devices(&site.settings, interfaces).and_then(|()| {
-            ranks.zip(places).map(|(rank, place)| site.open(rank, place, opener)).collect()
-        });
+    let open = |(rank, place)| {
+        let mut opening = site.open(rank, place, opener)?;
+        opening.address.is_oversubscribed = opening.place.is_oversubscribed;
+        Ok(opening)
+    };
+    let openings: Result<Vec<_>> = check_sandbox(&site)
+        .and_then(|()| site.survey.check_devices(&site.settings, interfaces))
+        .and_then(|()| ranks.zip(places).map(open).collect());
     let workers: Result<Vec<WorkerAddress>, String> = match &openings {
         Ok(openings) => Ok(openings.iter().map(|opening| opening.address.clone()).collect()),
         Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),

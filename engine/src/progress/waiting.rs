@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+pub(crate) use super::idling::Idling;
+use super::idling::{Idler, SPIN_BEFORE_SLEEP};
 use super::request::Request;
 use super::sleeping::NAP;
 use super::worker::Worker;
@@ -22,25 +24,13 @@ const YIELDS: u32 = 16;
 const REVIEW_EVERY: u32 = 64;
 /// And runs the program's hook once in so many empty ones, which is about once a microsecond.
 const HOOK_EVERY: u32 = 32;
-/// Empty passes after which even a spinning core offers its CPU, in case another job has pinned a
-/// core there too: some hundreds of microseconds.
+/// Empty passes after which even a core that is told to spin offers its CPU, in case another is
+/// pinned there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
-/// A core that may sleep first stays awake for this long, since waking takes about as long.
-const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
+/// Under a quota, `idle` sleeps for at most so long. The program counts on it to return by itself.
+const LONGEST_IDLE: Duration = Duration::from_millis(1);
 /// How long a peer may stand still past the deadline before a message is given up without it.
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// What a core does when a pass found nothing to do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Idling {
-    Spin,
-    /// It shares its CPU with other ranks.
-    Yield,
-    /// It yields for a moment, and then sleeps until there is work.
-    Sleep,
-    /// The same, but in short spells while shared memory is open, where reading wakes nobody.
-    Nap,
-}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Wait {
@@ -88,17 +78,17 @@ impl Wait {
         if let Some(value) = ready(worker) {
             return Ok(value);
         }
+        worker.idler.on_work();
         loop {
+            let spins = self.is_spinning(&worker.idler);
             // The hook may have taken any time.
-            let is_spinning = empty_passes > 0
-                && self.idling == Idling::Spin
-                && !passes.is_multiple_of(HOOK_EVERY);
+            let is_spinning = empty_passes > 0 && spins && !passes.is_multiple_of(HOOK_EVERY);
             let work = worker.pass(handlers.as_deref_mut(), is_spinning);
             if let Some(value) = ready(worker) {
                 return Ok(value);
             }
             passes = passes.wrapping_add(1);
-            let is_slow = work > 0 || self.idling != Idling::Spin;
+            let is_slow = work > 0 || !spins;
             if (passes.is_multiple_of(REVIEW_EVERY) || (is_slow && self.deadline.is_some()))
                 && let Some(error) = review(&mut worker.engine)
             {
@@ -110,23 +100,70 @@ impl Wait {
                 hook();
             }
             empty_passes = if work == 0 { empty_passes.wrapping_add(1) } else { 0 };
-            match self.idling {
-                _ if work > 0 => idle_since = None,
+            let is_drowsy = match self.idling {
+                _ if work > 0 => {
+                    idle_since = None;
+                    worker.idler.on_work();
+                    false
+                }
+                Idling::Auto | Idling::AutoUnder(_) => {
+                    std::hint::spin_loop();
+                    worker.idler.on_empty_pass(self.idling, &worker.counters)
+                }
                 Idling::Sleep | Idling::Nap
                     if idle_since.get_or_insert_with(Instant::now).elapsed()
                         >= SPIN_BEFORE_SLEEP =>
                 {
-                    if let Some(error) = review(&mut worker.engine) {
-                        return Err(error);
-                    }
-                    if !self.sleep(worker, handlers.as_deref_mut()) {
-                        idle_since = None;
-                    }
+                    true
                 }
-                Idling::Spin if !empty_passes.is_multiple_of(LONG_IDLE) => std::hint::spin_loop(),
-                _ => std::thread::yield_now(),
+                Idling::Spin if !empty_passes.is_multiple_of(LONG_IDLE) => {
+                    std::hint::spin_loop();
+                    false
+                }
+                _ => {
+                    std::thread::yield_now();
+                    false
+                }
+            };
+            if is_drowsy {
+                if let Some(error) = review(&mut worker.engine) {
+                    return Err(error);
+                }
+                if !self.sleep(worker, handlers.as_deref_mut()) {
+                    idle_since = None;
+                    worker.idler.on_work();
+                }
             }
         }
+    }
+
+    /// Whether the core spins at present.
+    #[inline(always)]
+    pub fn is_spinning(self, idler: &Idler) -> bool {
+        self.idling.spins() && !idler.is_yielding()
+    }
+
+    /// One pass for the program's own loop, which tells whether there was anything to do. Only if it
+    /// `may_doze` can it sleep, and only for a moment.
+    #[inline]
+    pub fn poll(self, worker: &mut Worker, handlers: &mut Handlers, may_doze: bool) -> bool {
+        if worker.progress(Some(handlers)) > 0 {
+            worker.idler.on_work();
+            return true;
+        }
+        match self.idling {
+            Idling::Yield => std::thread::yield_now(),
+            Idling::Auto | Idling::AutoUnder(_) => {
+                let idling = if may_doze { self.idling } else { Idling::Auto };
+                if worker.idler.on_empty_pass(idling, &worker.counters) {
+                    let latest = Instant::now() + LONGEST_IDLE;
+                    let deadline = Some(self.deadline.map_or(latest, |own| own.min(latest)));
+                    Wait { deadline, ..self }.sleep(worker, Some(handlers));
+                }
+            }
+            Idling::Spin | Idling::Sleep | Idling::Nap => {}
+        }
+        false
     }
 
     /// False if there turned out to be work instead.
@@ -150,9 +187,9 @@ impl Wait {
 
     /// For a wait whose end may come without any event, such as a local peer's reading.
     pub fn with_periodic_polls(self) -> Wait {
-        Wait {
-            idling: if self.idling == Idling::Sleep { Idling::Nap } else { self.idling },
-            ..self
+        match self.idling {
+            Idling::Sleep | Idling::AutoUnder(_) => Wait { idling: Idling::Nap, ..self },
+            _ => self,
         }
     }
 
@@ -186,10 +223,11 @@ impl Wait {
 
     /// Says, after each look on the fast path that found nothing, whether to look again.
     #[inline(always)]
-    pub fn spin_budget(self) -> impl FnMut(u32) -> bool {
-        let (mut spent, mut yields) = (0, 0);
+    pub fn spin_budget(self, idler: &Idler) -> impl FnMut(u32) -> bool + use<> {
+        // While `auto` yields, the loop does that, since it sees when the sharing ends.
+        let (mut spent, mut yields) = (if idler.is_yielding() { FAST_PATH_POLLS } else { 0 }, 0);
         move |cost| match self.idling {
-            Idling::Spin => {
+            Idling::Spin | Idling::Auto | Idling::AutoUnder(_) => {
                 spent += cost;
                 spent < FAST_PATH_POLLS
             }

@@ -1,12 +1,15 @@
 //! What a machine looks like, and where on it each core goes.
 
+pub(crate) mod claims;
 #[cfg(feature = "hwloc")]
 mod hwloc;
 mod placement;
+mod taking;
 
 use std::collections::HashMap;
 
-pub(crate) use placement::{CorePlacement, Demand, Port, place, shared_subnet};
+pub(crate) use placement::{CorePlacement, Demand, Port, Quota, place, shared_subnet};
+pub(crate) use taking::take_places;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Cpu {

@@ -3,10 +3,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Machine;
+use super::claims::Claim;
 
 /// Distances on the firmware's scale, for where it gives none. A port of unknown place may be
 /// near, so it comes before one that is known to be on another socket.
@@ -44,11 +46,13 @@ impl Port {
 }
 
 /// What a process has and wants.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Demand {
     /// Its mask, which is not empty.
     pub cpus: Vec<u32>,
-    /// The NUMA nodes of those CPUs.
+    /// Those of them that other jobs have claimed.
+    pub taken: Vec<u32>,
+    /// The NUMA nodes of its CPUs.
     pub nodes: BTreeSet<u32>,
     pub cores: u32,
     pub ports: Vec<Port>,
@@ -67,10 +71,37 @@ fn is_on(port: &Port, subnet: Option<&str>) -> bool {
     port.subnets.iter().any(|own| Some(own.as_str()) == subnet)
 }
 
+/// A CPU quota that is less than the CPUs which could be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Quota {
+    /// The job's own cores would use it up by spinning.
+    Tight,
+    /// It takes other threads as well.
+    Loose,
+}
+
+impl Quota {
+    /// What a quota in `thousandths` of a CPU means to so many cores, with a mask of so many CPUs.
+    pub fn of(thousandths: u64, cores: usize, cpus: usize) -> Option<Quota> {
+        match (thousandths / 1000) as usize {
+            whole if whole < cores => Some(Quota::Tight),
+            whole if whole < cpus => Some(Quota::Loose),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct CorePlacement {
-    /// `None` if there are too few CPUs for each core to have its own.
+    /// `None` if there are too few free CPUs for it to have its own.
     pub cpu: Option<u32>,
+    /// Keeps other jobs off that CPU.
+    pub claim: Option<Arc<Claim>>,
+    /// The job by itself has more cores than CPUs there. This shapes its collectives, so other jobs
+    /// have no bearing on it.
+    pub is_oversubscribed: bool,
+    /// Only if its idling is left to `auto`.
+    pub quota: Option<Quota>,
     pub node: Option<u32>,
     pub port: Option<Port>,
     pub reason: String,
@@ -110,26 +141,70 @@ struct Load {
 }
 
 /// The places for the cores of `processes[own]`, all of which are on `machine`.
-///
-/// Processes with the least choice go first. A core takes a free CPU, on a free physical core if it
-/// can, and of those the nearest to a port. It then takes the nearest port, and of those the least
-/// used.
 pub(crate) fn place(
     machine: &Machine,
     processes: &[&Demand],
     own: usize,
     subnet: Option<&str>,
 ) -> Vec<CorePlacement> {
+    place_all(machine, processes, own, subnet).0
+}
+
+/// The same, and the CPUs that go to any of the processes.
+pub(super) fn place_all(
+    machine: &Machine,
+    processes: &[&Demand],
+    own: usize,
+    subnet: Option<&str>,
+) -> (Vec<CorePlacement>, BTreeSet<u32>) {
+    let (process, taken) = (processes[own], processes.iter().flat_map(|it| &it.taken).copied());
+    let taken: BTreeSet<_> = taken.collect();
+    let (mut places, mut load) = assign(machine, processes, own, subnet, &BTreeSet::new());
+    // Cores that share go unpinned, and so may turn up on any CPU of the mask.
+    let is_oversubscribed = process.cpus.iter().any(|cpu| load.cpus.get(cpu) > Some(&1));
+    if !taken.is_empty() {
+        (places, load) = assign(machine, processes, own, subnet, &taken);
+    }
+    for place in &mut places {
+        let is_shared = |cpu| taken.contains(&cpu) || load.cpus[&cpu] > 1;
+        place.is_oversubscribed = is_oversubscribed;
+        if is_oversubscribed {
+            (place.cpu, place.node) = (None, None);
+            place.reason = "unpinned and yielding, since there are more cores than CPUs".into();
+        } else if place.cpu.is_some_and(is_shared) && process.cpus.len() == 1 {
+            place.reason = "its only CPU, which another job has too".into();
+        } else if place.cpu.is_some_and(is_shared) {
+            (place.cpu, place.node) = (None, None);
+            place.reason = "unpinned, since other jobs have claimed the other CPUs".into();
+        }
+        place.reason =
+            format!("{}; {}", place.reason, explain_port(machine, place, process, subnet));
+    }
+    (places, load.cpus.into_keys().collect())
+}
+
+/// Processes with the least choice go first. A core takes a free CPU, on a free physical core if it
+/// can, and of those the nearest to a port. It then takes the nearest port, and of those the least
+/// used.
+fn assign(
+    machine: &Machine,
+    processes: &[&Demand],
+    own: usize,
+    subnet: Option<&str>,
+    taken: &BTreeSet<u32>,
+) -> (Vec<CorePlacement>, Load) {
     let mut order: Vec<_> = processes.iter().enumerate().collect();
     order.sort_by_key(|(_, process)| process.cpus.len());
     let (mut load, mut places) = (Load::default(), Vec::new());
+    taken.iter().for_each(|&cpu| *load.cores.entry(machine.cpu(cpu).core).or_default() += 1);
     for (index, process) in order {
         let ports = process.candidates(subnet);
         let nearest =
             |cpu| ports.iter().map(|port| port.distance(machine, machine.cpu(cpu).node)).min();
         for _ in 0..process.cores {
             let cost = |&&cpu: &&u32| {
-                (load.cpus.get(&cpu), load.cores.get(&machine.cpu(cpu).core), nearest(cpu))
+                let siblings = load.cores.get(&machine.cpu(cpu).core);
+                (load.cpus.get(&cpu), taken.contains(&cpu), siblings, nearest(cpu))
             };
             let Some(&id) = process.cpus.iter().min_by_key(cost) else { continue };
             let cpu = machine.cpu(id);
@@ -146,6 +221,9 @@ pub(crate) fn place(
                 };
                 places.push(CorePlacement {
                     cpu: Some(id),
+                    claim: None,
+                    is_oversubscribed: false,
+                    quota: None,
                     node: cpu.node,
                     port: port.cloned(),
                     reason: reason.into(),
@@ -156,17 +234,7 @@ pub(crate) fn place(
             port.into_iter().for_each(|port| *load.ports.entry(port.name()).or_default() += 1);
         }
     }
-    // Cores that share go unpinned, and so may turn up on any CPU of the mask.
-    let is_oversubscribed = processes[own].cpus.iter().any(|cpu| load.cpus.get(cpu) > Some(&1));
-    for place in &mut places {
-        if is_oversubscribed {
-            (place.cpu, place.node) = (None, None);
-            place.reason = "unpinned and yielding, since there are more cores than CPUs".into();
-        }
-        place.reason =
-            format!("{}; {}", place.reason, explain_port(machine, place, processes[own], subnet));
-    }
-    places
+    (places, load)
 }
 
 fn explain_port(
@@ -221,6 +289,7 @@ mod tests {
     fn demand(cpus: impl IntoIterator<Item = u32>, cores: u32, ports: &[Port]) -> Demand {
         Demand {
             cpus: cpus.into_iter().collect(),
+            taken: Vec::new(),
             nodes: BTreeSet::new(),
             cores,
             ports: ports.into(),
@@ -274,6 +343,28 @@ mod tests {
     fn only_processes_on_crowded_cpus_go_unpinned() {
         let processes = [&demand(0..2, 2, &[]), &demand(0..2, 1, &[]), &demand([7], 1, &[])];
         assert_eq!(plan(&machine(2), &processes, None), "- - | - | 7");
+    }
+
+    #[test]
+    fn cpus_that_any_process_saw_claimed_are_avoided_and_their_hyperthreads_come_last() {
+        let (saw, late) = (Demand { taken: vec![0], ..demand(0..8, 2, &[]) }, demand(0..8, 2, &[]));
+        assert_eq!(plan(&machine(2), &[&late, &saw], None), "1 2 | 3 4");
+    }
+
+    #[test]
+    fn only_cores_that_find_no_free_cpu_go_unpinned_and_the_job_is_not_oversubscribed() {
+        let process = Demand { taken: vec![0], ..demand(0..2, 1, &[]) };
+        assert_eq!(plan(&machine(1), &[&process; 2], None), "1 | -");
+        assert!(!place(&machine(1), &[&process; 2], 1, None)[0].is_oversubscribed);
+        let confined = Demand { taken: vec![0], ..demand([0], 1, &[]) };
+        assert_eq!(plan(&machine(1), &[&confined], None), "0");
+    }
+
+    #[test]
+    fn a_quota_counts_only_if_it_is_less_than_the_cpus() {
+        let quotas = [500, 1999, 2000, 7999, 8000].map(|quota| Quota::of(quota, 2, 8));
+        let (tight, loose) = (Some(Quota::Tight), Some(Quota::Loose));
+        assert_eq!(quotas, [tight, tight, loose, loose, None]);
     }
 
     #[test]
