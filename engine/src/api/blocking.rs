@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag, Tags};
 use crate::progress::engine::Engine;
-use crate::progress::waiting::{Idling, Wait};
+use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::rpc::Handlers;
 use crate::protocol::tagged::Style;
@@ -72,8 +72,8 @@ pub(super) fn try_receive(
     worker.before_fast_wait().then_some(())?;
     let pattern = worker.engine.known_pattern(source, tags)?;
     let (Engine { transport, transfers, protocols, .. }, mut keep_polling) =
-        (&mut worker.engine, wait.spin_budget());
-    let keep_polling = |cost| wait.idling == Idling::Spin && keep_polling(cost);
+        (&mut worker.engine, wait.spin_budget(&worker.idler));
+    let keep_polling = |cost| wait.idling.spins() && keep_polling(cost);
     let envelope = transfers.is_sent().then(|| {
         protocols.messages.try_receive((transport, transfers), pattern, buffer, keep_polling)
     })??;

@@ -82,7 +82,7 @@ impl Core {
                     (transport, transfers),
                     options(),
                     (request, reply),
-                    wait.spin_budget(),
+                    wait.spin_budget(&worker.idler),
                 )
             };
             let id = match may_wait.then(try_call) {

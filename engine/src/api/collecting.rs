@@ -46,7 +46,7 @@ fn run_task(
         task,
         (input, output),
         may_wait,
-        wait.spin_budget(),
+        wait.spin_budget(&worker.idler),
     ) {
         return finish(worker, wait, task, input, output);
     }

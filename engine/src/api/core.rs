@@ -164,7 +164,7 @@ impl Core {
         self.identity.addresses.size()
     }
 
-    /// The CPU that this core is pinned to. `None` if pinning is off, or there are too few CPUs.
+    /// The CPU that this core is pinned to. `None` if pinning is off, or no CPU was free.
     pub fn cpu(&self) -> Option<u32> {
         self.identity.cpu
     }

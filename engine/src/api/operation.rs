@@ -156,7 +156,7 @@ impl<T: Element> Operation<T> {
                     protocols.collectives.run_fast_path(
                         (transport, transfers),
                         task,
-                        wait.spin_budget(),
+                        wait.spin_budget(&worker.idler),
                     );
                 }
                 let waited = wait.for_request(worker, Request::Collective(task), None);

@@ -67,12 +67,7 @@ pub(super) fn start_worker(
         site.mask.clone(),
     )
     .during("start a progress thread")?;
-    let idling = match site.settings.idle {
-        Idle::Auto if place.cpu.is_some() => Idling::Spin,
-        Idle::Spin => Idling::Spin,
-        Idle::Auto | Idle::Yield => Idling::Yield,
-        Idle::Sleep => Idling::Sleep,
-    };
+    let idling = Idling::new(site.settings.idle, &place);
     tracing::info!(cpu, "rank {rank} of {} has joined: {}", addresses.size(), place.reason);
     let identity = Identity {
         rank,

@@ -2,6 +2,7 @@
 
 pub(crate) mod closing;
 pub(crate) mod engine;
+mod idling;
 mod messages;
 pub mod monitor;
 pub(crate) mod request;

@@ -5,6 +5,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
+use super::idling::Idler;
 use super::request::{Dropped, Request};
 use super::sleeping::WaitSet;
 use super::thread::Signals;
@@ -26,6 +27,7 @@ pub(crate) struct Worker {
     pub engine: Engine,
     /// There is one if the core may sleep.
     pub wait_set: Option<Arc<WaitSet>>,
+    pub idler: Idler,
     /// The loop has had work, or a waker was used, since the program last idled.
     pub has_activity: bool,
     /// What the program has asked to be run while it waits.
@@ -57,6 +59,7 @@ impl Worker {
             ),
             engine,
             wait_set,
+            idler: Idler::default(),
             has_activity: false,
             hook: None,
             blocked_on: None,
