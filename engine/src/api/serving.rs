@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::names::FabricKind;
 use crate::progress::engine::Engine;
 use crate::protocol::rpc::{Context, Handler, PeerEvent, PeerId, Procedure};
+use crate::sys::sandbox::{Need, require};
 
 impl Core {
     /// Has `handler` serve a procedure on this core, in place of any earlier one.
@@ -51,6 +52,7 @@ impl Core {
     /// Takes a share of the listener's clients, until this core drains or closes. It opens every
     /// fabric that the settings allow.
     pub fn serve(&mut self, listener: &Listener) -> Result<()> {
+        self.check_sandbox()?;
         let address = self.open_networks()?;
         let queue = self.enter(|worker| worker.engine.transport.table.accept_queue());
         let acceptor = Arc::new(Acceptor { address, queue, clients: Arc::new(()) });
@@ -80,6 +82,7 @@ impl Core {
     /// It tries once, and waits until the deadline, but no longer than the peer time-out at each
     /// of its two steps.
     pub fn connect(&mut self, address: &str, key: &str) -> Result<PeerId> {
+        self.check_sandbox()?;
         let latest = Instant::now() + self.peer_timeout();
         let deadline = self.waiting().deadline.map_or(latest, |deadline| deadline.min(latest));
         let mut trouble = None;
@@ -109,6 +112,12 @@ impl Core {
             };
             Error::Connect { address: address.trim().into(), reason }
         })
+    }
+
+    /// Fails if a system call is refused that peers outside the job take.
+    fn check_sandbox(&self) -> Result<()> {
+        let has_shm = self.address().on(FabricKind::Shm).is_ok();
+        require(Need::Meeting).and(if has_shm { require(Need::LocalPeers) } else { Ok(()) })
     }
 
     /// Ends the connection to a service or a client, and with it the calls either way. It does

@@ -244,7 +244,7 @@ impl Error {
     }
 
     pub(crate) fn setup(reason: impl Display) -> Error {
-        let reason = reason.to_string();
+        let reason = crate::sys::sandbox::explain(reason.to_string());
         // Any step of the set-up may be the one that runs out of descriptors.
         let lacks_advice = reason.contains("(os error 24)") && !reason.contains("ulimit -n");
         let reason = if lacks_advice { reason + "; raise `ulimit -n`" } else { reason };

@@ -290,7 +290,10 @@ fn open_driver(config: &Config, options: &Options, counters: &Counters) -> Resul
         Ok(port) if !(allows(FabricKind::Udp) && (parameters.wants_xdp || bind.is_some())) => {
             driver::verbs::raw::open(*port, &parameters, &config)
         }
-        _ if allows(FabricKind::Udp) => driver::udp::raw::open(bind, &parameters),
+        _ if allows(FabricKind::Udp) => {
+            crate::sys::sandbox::require(crate::sys::sandbox::Need::Udp)?;
+            driver::udp::raw::open(bind, &parameters)
+        }
         Err(reason) if allows(FabricKind::Verbs) => Err(format!("cannot use verbs: {reason}")),
         _ => {
             return Err(Error::setting(

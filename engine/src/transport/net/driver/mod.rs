@@ -35,6 +35,7 @@ use crate::counters::Counters;
 use crate::memory::registration::Registrar;
 use crate::memory::{Block, Pool, write_frame};
 use crate::names::FabricKind;
+use crate::sys::sandbox::{Need, require};
 use crate::wire::datagram::HEADER;
 use crate::wire::frame::Outgoing;
 
@@ -219,7 +220,9 @@ pub(crate) type Opened = Result<Result<Box<dyn Driver>, String>, String>;
 
 pub(crate) fn open(kind: FabricKind, parameters: &OpenParameters<'_>) -> Opened {
     match (kind, &parameters.port) {
-        (FabricKind::Udp, _) => udp::open(parameters),
+        (FabricKind::Udp, _) => require(Need::Udp)
+            .map_err(|error| error.to_string())
+            .and_then(|()| udp::open(parameters)),
         (_, Err(reason)) => Ok(Err(reason.clone())),
         #[cfg(feature = "verbs")]
         (FabricKind::Verbs, Ok(port)) => verbs::open(*port, parameters).map(Ok),
