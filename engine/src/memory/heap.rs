@@ -172,11 +172,12 @@ impl Drop for Extent {
     fn drop(&mut self) {
         let Extent { own, mut offset, mut len } = *self;
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // What could not be made zero again is not used again.
-        if own.process != std::process::id()
-            || rustix::fs::fallocate(&own.heap.file, hole, offset as u64, len as u64).is_err()
-        {
+        if own.process != std::process::id() {
             return;
+        }
+        // Where a sandbox refuses that, the pages stay for the next buffer.
+        if rustix::fs::fallocate(&own.heap.file, hole, offset as u64, len as u64).is_err() {
+            (offset..offset + len).step_by(4096).for_each(|at| _ = own.heap.write(at, &[0; 4096]));
         }
         let mut free = own.free.lock().unwrap_or_else(PoisonError::into_inner);
         len += free.remove(&(offset + len)).unwrap_or(0);
