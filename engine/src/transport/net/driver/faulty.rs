@@ -42,8 +42,9 @@ impl Chance {
 impl FaultInjector for Chance {
     fn fate(&mut self) -> (usize, bool) {
         let FaultRates { loss, duplicate, reorder, .. } = self.rates;
-        let [is_lost, is_repeated, is_late] =
-            [loss, duplicate, reorder].map(|chance| self.random.f64() < chance);
+        let [is_lost, is_repeated, is_late] = crate::sys::float::in_default_mode(|| {
+            [loss, duplicate, reorder].map(|chance| self.random.f64() < chance)
+        });
         if is_lost || is_repeated || is_late {
             self.counters.bump(Counter::FaultsInjected);
         }
