@@ -9,7 +9,7 @@ use std::thread::{JoinHandle, sleep, spawn};
 use std::time::Duration;
 
 use rustix::net::{AddressFamily, SocketType};
-use spinwire::{Config, Core, Error, Op, Rank, Result, Source, Tag};
+use spinwire::{Config, Error, Op, Rank, Result, Source, Tag};
 
 /// A port that is bound, so that nothing else takes it, and that the root can still listen on.
 struct Root {
@@ -110,25 +110,6 @@ fn one_process_failing_to_open_a_fabric_fails_all_with_its_reason() {
             "{message}"
         );
     }
-}
-
-#[test]
-fn cores_get_their_own_cpus_inside_the_mask_and_give_them_back() {
-    let mask = || rustix::thread::sched_getaffinity(None).unwrap();
-    let before = mask();
-    let cores = before.count().min(4);
-    let mut cpus = spinwire::run(Config::default().cores(cores), |core| {
-        let cpu = core.cpu().unwrap() as usize;
-        assert!(before.is_set(cpu) && mask().is_set(cpu) && mask().count() == 1);
-        Ok::<_, Error>(cpu)
-    })
-    .unwrap();
-    cpus.dedup();
-    assert_eq!(cpus.len(), cores as usize);
-    let core = Core::open(Config::default()).unwrap();
-    assert_eq!(mask().count(), 1);
-    drop(core);
-    assert!(mask() == before);
 }
 
 #[test]

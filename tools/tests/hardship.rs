@@ -8,7 +8,7 @@ use std::process::Child;
 
 use spinwire::rpc::Listener;
 use spinwire::{Config, Core};
-use support::{Ended, finish, run, run_in_empty_folder, start};
+use support::{Ended, finish, report, run, run_in_empty_folder, start};
 
 const BENCH: &str = "bench latency --size 8:64k --iters 5 --validate";
 
@@ -46,6 +46,35 @@ fn with_few_descriptors_it_works_or_names_the_limit_at_once() {
         let ended = run(&format!("timeout 30 $S run -n 2 -- bash -c '{script}'"));
         let is_named = ended.status == Some(1) && ended.stderr.contains("ulimit -n");
         assert!(ended.status == Some(0) || is_named && limit < 29, "{limit}: {}", ended.stderr);
+    }
+}
+
+#[test]
+fn a_low_soft_limit_on_descriptors_is_raised_without_the_launcher() {
+    for limit in [4, 10, 24] {
+        let rank = format!("ulimit -Sn {limit}; exec $S bench alltoall --size 64k --iters 2");
+        assert_works(run(&format!("timeout 60 $S run -n 2 --cores 6 -- bash -c '{rank}'")));
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_capability_in_a_user_namespace_does_not_lift_the_limit_on_locked_memory() {
+    let limit = |wrapper: &str| {
+        let report = report(&format!("prlimit --memlock=4096:65536 {wrapper} $S doctor"));
+        report["limits"]["locked_bytes"].as_u64()
+    };
+    assert_eq!(limit("unshare --map-root-user"), Some(65536));
+    assert_eq!(limit("setpriv --bounding-set -ipc_lock"), Some(65536));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_job_runs_without_proc_and_sys() {
+    let hide = "mount -t tmpfs none /proc; mount -t tmpfs none /sys";
+    for fabric in ["shm", "udp"] {
+        let job = format!("$S run -n 2 -- $S {BENCH} --fabric {fabric}");
+        assert_works(run(&format!("unshare --mount bash -ec '{hide}; {job}'")));
     }
 }
 

@@ -190,10 +190,10 @@ mod one_guest {
 
     #[test]
     #[ignore = "needs a Soft-RoCE guest"]
-    fn the_usual_memlock_limit_is_enough_and_a_lower_one_is_explained() {
+    fn the_usual_hard_memlock_limit_is_enough_and_a_lower_one_is_explained() {
         let limited = |kib| {
             format!(
-                "ulimit -l {kib}; setpriv --bounding-set -ipc_lock $S run -n 1 --cores 4 -- \
+                "ulimit -l {kib}; ulimit -Sl 64; setpriv --bounding-set -ipc_lock $S run -n 1 --cores 4 -- \
                  $S bench latency --fabric verbs --size 64KiB --iters 5 --validate"
             )
         };

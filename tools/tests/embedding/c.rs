@@ -9,9 +9,11 @@ const VALGRIND: &str = "valgrind -q --fair-sched=yes --leak-check=full --error-e
 fn the_tests_in_c_pass_also_with_loss_and_under_valgrind() {
     let ended = succeed(&format!(
         r#"cc -std=c11 $STRICT "$ROOT"/engine/capi/tests/api/*.c $(pkg-config --cflags --libs spinwire) -o "$KEPT/api"
-        "$KEPT/api"
-        SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=2% unshare --map-root-user --net sh -c 'ip link set lo up; "$KEPT/api"'
-        {VALGRIND} "$KEPT/api""#
+        # Here no other program has claimed a CPU.
+        apart() {{ unshare --map-root-user --net sh -ec 'ip link set lo up; exec "$@"' sh "$@"; }}
+        apart "$KEPT/api"
+        SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=2% apart "$KEPT/api"
+        apart {VALGRIND} "$KEPT/api""#
     ));
     assert_eq!(ended.stdout.matches("tests have passed").count(), 3);
 }
