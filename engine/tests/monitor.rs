@@ -111,3 +111,15 @@ fn a_core_is_not_taken_for_its_watchers_and_is_gone_once_it_is_killed() {
     child.kill().and_then(|()| child.wait()).unwrap();
     assert!(monitor.look().is_empty());
 }
+
+#[test]
+fn a_monitor_keeps_its_cores_when_another_in_the_process_is_dropped() {
+    let _alone = alone();
+    // The first monitor's descriptor gets a lower number than the core's.
+    let gaps = [(); 8].map(|()| std::fs::File::open("/dev/null").unwrap());
+    let _core = Core::open(Config::default()).unwrap();
+    drop(gaps);
+    let [first, second] = [(); 2].map(|()| Monitor::of_process(std::process::id()).unwrap());
+    drop(first);
+    assert_eq!(second.look().len(), 1);
+}

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //!   word 0: magic    1: counters    2: asked    3: answered    4: state    5: pid    6 to 12: the wait
+//!   word 31: the number of the core's descriptor, or 0 from a release that does not say
 //!   word 32 on: the counters
 //!   then text: "rank size cpu", and a line for each counter with its name and "count" or "level"
 //! ```
@@ -13,6 +14,7 @@
 
 use std::fmt::Write;
 use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,6 +35,7 @@ const ANSWERED: usize = 3;
 const STATE: usize = 4;
 const OWNER: usize = 5;
 const WAIT: usize = 6;
+const DESCRIPTOR: usize = FRONT - 1;
 
 /// The core's side.
 #[derive(Clone)]
@@ -56,11 +59,10 @@ impl Window {
             let kind = if counter.is_level() { "level" } else { "count" };
             let _ = writeln!(text, "{} {kind}", counter.name());
         }
-        if self
-            .0
-            .file()
-            .is_some_and(|file| file.write_all_at(text.as_bytes(), 8 * WORDS as u64).is_ok())
+        if let Some(file) = self.0.file()
+            && file.write_all_at(text.as_bytes(), 8 * WORDS as u64).is_ok()
         {
+            self.0[DESCRIPTOR].store(file.as_raw_fd() as u64, Relaxed);
             self.0[COUNT].store(Counter::ALL.len() as u64, Relaxed);
             self.0[OWNER].store(std::process::id().into(), Relaxed);
             self.0[0].store(MAGIC, Release);
@@ -108,7 +110,10 @@ impl Page {
         // The number may have gone to another file meanwhile.
         rustix::fs::fcntl_get_seals(&file).ok()?;
         let page = Page { process, inode: file.metadata().ok()?.ino(), file, path };
-        (page.word(OWNER) == Some(owner.into())).then_some(page)
+        // A watcher in the same process may close its descriptor while the core is open.
+        let is_cores = [Some(0), page.path.file_name()?.to_str()?.parse().ok()]
+            .contains(&page.word(DESCRIPTOR));
+        (is_cores && page.word(OWNER) == Some(owner.into())).then_some(page)
     }
 
     /// A process that is killed has no chance to close it.
