@@ -83,7 +83,7 @@ fn everything(fabric: &str) -> Result<()> {
 }
 
 fn on_a_small_stack(fabric: &'static str) {
-    // What is left of 64 KiB is the program's.
+    // A quarter of 64 KiB is left to the program, besides what this test takes.
     let thread = std::thread::Builder::new().stack_size(48 << 10).spawn(move || everything(fabric));
     thread.unwrap().join().unwrap().unwrap();
 }

@@ -54,7 +54,7 @@ pub(crate) fn join_with(config: &Config, opener: Opener<'_>) -> Result<Vec<Joine
 }
 
 fn look_around(config: &Config) -> Result<(Parsed, Survey)> {
-    let settings = sys::float::in_default_mode(|| config.parse())?;
+    let settings = config.parse()?;
     Survey::of_this_host(&settings).map(|survey| (settings, survey))
 }
 
@@ -66,7 +66,7 @@ fn quota(us: &Process, processes: &[Process]) -> Option<Quota> {
     Quota::of(sys::cgroup::cpu_quota()?, cores(neighbours()).min(cpus.len()), cpus.len())
 }
 
-fn check_sandbox(site: &Site) -> Result<()> {
+pub(super) fn check_sandbox(site: &Site) -> Result<()> {
     [
         (Need::Core, true),
         (Need::Sleep, site.settings.idle == Idle::Sleep),
@@ -137,11 +137,7 @@ fn meet(
     let ranks = (cores(before) as u32..).map(Rank);
     // What is wrong on this host alone is found only now, so that the others hear of it.
     let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
-    let open = |(rank, place)| {
-        let mut opening = site.open(rank, place, opener)?;
-        opening.address.is_oversubscribed = opening.place.is_oversubscribed;
-        Ok(opening)
-    };
+    let open = |(rank, place)| site.open(rank, place, opener);
     let openings: Result<Vec<_>> = check_sandbox(&site)
         .and_then(|()| site.survey.check_devices(&site.settings, interfaces))
         .and_then(|()| ranks.zip(places).map(open).collect());

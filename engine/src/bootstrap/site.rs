@@ -49,7 +49,7 @@ impl Site {
         let host = sys::host_name();
         let address = WorkerAddress {
             host: host.as_str().into(),
-            is_oversubscribed: place.cpu.is_none(),
+            is_oversubscribed: place.is_oversubscribed,
             first_window: self.limits.first_window as u32,
             transport_addresses: FabricKind::ALL
                 .map(|_| Err(format!("{FABRIC} leaves it out").into())),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::joined::Joined;
+use super::setup::check_sandbox;
 use super::site::Site;
 use super::survey::Survey;
 use super::worker::start_worker;
@@ -38,6 +39,7 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
         is_one_stack: false,
         job_id: u32::from_le_bytes(sys::random()?),
     });
+    check_sandbox(&site)?;
     let opening = site.open(Rank(0), place, &driver::open)?;
     let key = Key::new(&sys::random::<16>()?);
     let addresses = Arc::new(AddressVector::new(vec![opening.address.clone()], key));

@@ -2,6 +2,7 @@
 
 use crate::config::{Config, DEVICE, FABRIC, Parsed, nearest};
 use crate::error::{During, Error, Result};
+use crate::memory::room_for;
 use crate::names::FabricKind;
 use crate::sys;
 use crate::sys::sandbox::{self, Need};
@@ -18,6 +19,7 @@ pub(crate) struct Survey {
 
 impl Survey {
     pub fn of_this_host(settings: &Parsed) -> Result<Survey> {
+        room_for(0).during("look at this host")?;
         sandbox::require(Need::Process)?;
         let (ports, no_verbs) = match driver::rdma_ports(&settings.steering) {
             Ok(ports) => (ports, None),

@@ -82,17 +82,29 @@ pub(super) fn start_worker(
 
 /// An engine is large. It is made, and moved, in frames of their own so that a small stack will do.
 #[inline(never)]
-fn engine(transport: Transport, site: &Site, (world, rank): (Arc<Layout>, Rank), waker: Waker, counters: &Counters) -> Result<Box<Engine>, NoMemory> {
+fn engine(
+    transport: Transport,
+    site: &Site,
+    (world, rank): (Arc<Layout>, Rank),
+    waker: Waker,
+    counters: &Counters,
+) -> Result<Box<Engine>, NoMemory> {
     let protocols = Protocols {
         messages: Messages::new(counters),
         collectives: Collectives::new(world, rank.0 as usize, counters),
         calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, counters),
     };
     let transfers = Transfers::new(site.limits, counters);
-    Engine::new(transport, transfers, protocols, nanos(site.config.peer_timeout)).map(Box::new)
+    Engine::new(transport, transfers, protocols, nanos(site.config.peer_timeout))
 }
 
 #[inline(never)]
-fn share_worker(engine: Box<Engine>, clock: Clock, wait_set: &Option<Arc<WaitSet>>, signals: &Arc<Signals>, counters: &Counters) -> (Owner<Worker>, Borrower<Worker>) {
+fn share_worker(
+    engine: Box<Engine>,
+    clock: Clock,
+    wait_set: &Option<Arc<WaitSet>>,
+    signals: &Arc<Signals>,
+    counters: &Counters,
+) -> (Owner<Worker>, Borrower<Worker>) {
     share(Worker::new(*engine, clock, wait_set.clone(), signals.clone(), counters.clone()))
 }

@@ -39,10 +39,12 @@ impl FaultRates {
 
 /// A bare 1 is refused: it could mean 1% as well as always.
 fn chance(text: &str) -> Result<f64, String> {
-    let chance = match text.strip_suffix('%') {
-        Some(percent) => percent.trim().parse::<f64>().ok().map(|percent| percent / 100.0),
-        None => text.parse().ok().filter(|&fraction| fraction < 1.0),
-    };
-    let valid = chance.filter(|chance| (0.0..=1.0).contains(chance));
+    let valid = crate::sys::float::in_default_mode(|| {
+        let chance = match text.strip_suffix('%') {
+            Some(percent) => percent.trim().parse::<f64>().ok().map(|percent| percent / 100.0),
+            None => text.parse().ok().filter(|&fraction| fraction < 1.0),
+        };
+        chance.filter(|chance| (0.0..=1.0).contains(chance))
+    });
     valid.ok_or_else(|| format!("{text:?} is not a chance, such as 1% or 0.01"))
 }

@@ -100,7 +100,7 @@ settings! {
     /// Whether a core pins its thread to a CPU. In the C library it does not, unless this is set.
     PIN pin(bool): bool = "true";
     /// What a waiting core does: `spin`, `yield` or `sleep`. With `auto`, it spins if it has a CPU
-    /// to itself, and otherwise yields.
+    /// to itself, yields if not, and sleeps under a CPU quota.
     IDLE idle(impl Into<String>): String = "auto";
     /// The fabrics to use (`shm,verbs`) or to leave out (`^udp`). Each pair of ranks takes the best
     /// that it shares. `xdp` is used only if it is named, and includes `udp`.

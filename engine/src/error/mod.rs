@@ -248,9 +248,14 @@ impl Error {
 
     pub(crate) fn setup(reason: impl Display) -> Error {
         let reason = crate::sys::sandbox::explain(reason.to_string());
-        // Any step of the set-up may be the one that runs out of descriptors.
-        let lacks_advice = reason.contains("(os error 24)") && !reason.contains("ulimit -n");
-        let reason = if lacks_advice { reason + "; raise `ulimit -n`" } else { reason };
+        // Any step of the set-up may be the one that runs out of descriptors or of address space.
+        let lacks_advice =
+            |(error, _): &(&str, _)| reason.contains(error) && !reason.contains("`ulimit -");
+        let reason =
+            match [("(os error 24)", 'n'), ("(os error 12)", 'v')].into_iter().find(lacks_advice) {
+                Some((_, limit)) => format!("{reason}; raise `ulimit -{limit}`"),
+                None => reason,
+            };
         Error::Setup { reason: reason.into() }
     }
 }

@@ -18,7 +18,6 @@ mod queues;
 #[allow(unsafe_code)]
 mod region;
 pub(crate) mod registration;
-#[allow(unsafe_code)]
 mod reserve;
 #[allow(unsafe_code)]
 mod shared;

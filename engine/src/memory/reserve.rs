@@ -3,17 +3,11 @@
 //! Small allocations cannot fail that way. So a large one is made only if it leaves room for those.
 
 use std::collections::VecDeque;
-use std::ptr::null_mut;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use slab::Slab;
 
 use crate::error::Error;
-
-/// A reservation of less is as likely to succeed as any other allocation.
-const LARGE: usize = 32 << 10;
-/// What a large reservation leaves for small allocations.
-const HEADROOM: usize = 2 << 20;
+use crate::sys::mapping::{LARGE, check_room};
 
 /// The bytes that could not be had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,21 +23,14 @@ impl From<NoMemory> for Error {
 
 impl std::fmt::Display for NoMemory {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let kib = self.0.div_ceil(1024);
-        write!(f, "there is no room for {kib} KiB more; raise `ulimit -v` or `ulimit -d`")
+        f.write_str("the process is out of address space; raise `ulimit -v` or `ulimit -d`")
     }
 }
 
 /// Checks that so many bytes could be allocated now, in any number of parts.
 #[cold]
 pub(crate) fn room_for(bytes: usize) -> Reserved {
-    let (len, access) = (bytes.saturating_add(HEADROOM), ProtFlags::READ | ProtFlags::WRITE);
-    // SAFETY: the kernel chooses the address, and the mapping goes again before anyone knows of it.
-    let mapped = unsafe {
-        mmap_anonymous(null_mut(), len, access, MapFlags::PRIVATE)
-            .and_then(|base| munmap(base, len))
-    };
-    mapped.map_err(|_| NoMemory(bytes))
+    check_room(bytes).map_err(|_| NoMemory(bytes))
 }
 
 /// [`room_for`], unless the bytes are few.

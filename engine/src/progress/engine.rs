@@ -54,17 +54,16 @@ impl DerefMut for Engine {
 }
 
 impl Engine {
+    /// It is in a box, since each move would take kilobytes of a stack that may be small.
+    #[inline(always)]
     pub fn new(
         transport: Transport,
-        mut transfers: Transfers,
-        mut protocols: Protocols,
+        transfers: Transfers,
+        protocols: Protocols,
         peer_timeout: Nanos,
-    ) -> Result<Engine, NoMemory> {
-        transfers.reserve_first()?;
-        protocols.messages.reserve_first(&mut transfers)?;
-        protocols.collectives.reserve_first(transfers.limits.reserve)?;
+    ) -> Result<Box<Engine>, NoMemory> {
         let check_every = peer_timeout / CHECKS;
-        let mut engine = Engine {
+        let mut engine = Box::new(Engine {
             probed: Vec::new(),
             transport,
             transfers,
@@ -73,8 +72,15 @@ impl Engine {
             next_check: Time(check_every),
             search: 0,
             provided_for: 0,
-        };
-        engine.reserve_for_peers().map(|()| engine)
+        });
+        engine.reserve_first().map(|()| engine)
+    }
+
+    fn reserve_first(&mut self) -> Reserved {
+        self.transfers.reserve_first()?;
+        self.protocols.messages.reserve_first(&mut self.transfers)?;
+        self.protocols.collectives.reserve_first(self.transfers.limits.reserve)?;
+        self.reserve_for_peers()
     }
 
     /// The protocols, and what they reach their peers through.

@@ -15,6 +15,21 @@ use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags};
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const HUGE_PAGE: usize = 2 << 20;
 
+/// A reservation of less is as likely to succeed as any other allocation.
+pub(crate) const LARGE: usize = 32 << 10;
+/// What a large reservation leaves for small allocations, whose failure would abort the process.
+const HEADROOM: usize = 2 << 20;
+
+/// Checks that so many bytes could be allocated now, with room to spare.
+pub(crate) fn check_room(bytes: usize) -> io::Result<()> {
+    let (len, anywhere) = (bytes.saturating_add(HEADROOM), std::ptr::null_mut());
+    // SAFETY: the kernel chooses the address, and the mapping goes again before anyone knows of it.
+    unsafe {
+        let base = rustix::mm::mmap_anonymous(anywhere, len, READ_WRITE, MapFlags::PRIVATE)?;
+        Ok(rustix::mm::munmap(base, len)?)
+    }
+}
+
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
@@ -145,7 +160,11 @@ impl Mapping {
 
     fn adopt(base: *mut std::ffi::c_void, len: usize) -> io::Result<Mapping> {
         let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mapped at zero"))?;
-        Ok(Mapping { base, len, mapped: len })
+        let mapping = Mapping { base, len, mapped: len };
+        if len >= LARGE {
+            check_room(0)?;
+        }
+        Ok(mapping)
     }
 
     /// Keeps the memory out of forked children. On older kernels, copy-on-write would otherwise

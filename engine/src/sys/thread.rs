@@ -5,6 +5,9 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
+/// Whatever `RUST_MIN_STACK` says. A log subscriber runs on it too.
+const STACK: usize = 2 << 20;
+
 /// Starts a thread that may run on any of `cpus`, to which no signal is delivered, and which has the
 /// default floating-point mode.
 pub(crate) fn spawn_quiet(
@@ -12,6 +15,7 @@ pub(crate) fn spawn_quiet(
     cpus: Arc<[u32]>,
     work: impl FnOnce() + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
+    super::mapping::check_room(STACK)?;
     let mut all = MaybeUninit::<libc::sigset_t>::uninit();
     let mut before = MaybeUninit::<libc::sigset_t>::uninit();
     // A thread inherits its signal mask, so blocking here leaves no moment when it is open.
@@ -20,7 +24,7 @@ pub(crate) fn spawn_quiet(
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = Builder::new().name(name.into()).spawn(move || {
+    let thread = Builder::new().stack_size(STACK).name(name.into()).spawn(move || {
         if let Err(error) = super::cpu::allow_cpus(&cpus) {
             tracing::debug!("a background thread keeps its parent's CPUs: {error}");
         }

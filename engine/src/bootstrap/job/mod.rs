@@ -178,7 +178,8 @@ impl<'a> Rounds<'a> {
             let values = unpack(&packed).filter(|values| values.len() == count);
             Ok((job_id, values.ok_or("the root's answer is malformed")?))
         };
-        let all = self.processes as usize * if spreads || self.process == 0 { claim.contribution.len() } else { 0 };
+        let all = self.processes as usize
+            * if spreads || self.process == 0 { claim.contribution.len() } else { 0 };
         let room = room_for(COPIES.saturating_mul(all)).map_err(|error| error.to_string());
         let outcome: Result<_, String> = match &mut self.role {
             // The others are told, since they wait in the program's allgather.
@@ -187,7 +188,7 @@ impl<'a> Rounds<'a> {
             }
             _ if room.is_err() => room.map(|()| Default::default()),
             Role::Alone => Ok((self.job_id, vec![claim.contribution])),
-            
+
             Role::Root(root) => {
                 root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
             }

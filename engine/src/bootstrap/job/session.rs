@@ -105,7 +105,9 @@ mod tests {
     fn fuzz_the_handshake() {
         use crate::tests::fuzz::fuzz;
         fuzz(&[opening(&[7; 16])], 1.0, |message| read_opening(message).is_ok());
-        fuzz(&[pack(&[vec![1; 300], vec![], vec![2, 3]]).unwrap()], 0.2, |packed| unpack(packed).is_some());
+        fuzz(&[pack(&[vec![1; 300], vec![], vec![2, 3]]).unwrap()], 0.2, |packed| {
+            unpack(packed).is_some()
+        });
         let session = || Session::new(&Key::new(b"fuzz"), &[1; 16], &[2; 16]);
         let claim = encode(&Claim { process: 1, processes: 2, contribution: vec![3; 20] });
         fuzz(&[claim], 0.1, |bytes| {

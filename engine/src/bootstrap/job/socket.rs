@@ -127,7 +127,9 @@ impl Stream {
                 Ok((0, _)) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up")),
                 Ok(_) => {
                     let total = self.inbox.len() + piece.len();
-                    self.inbox.reserve_total(total).map_err(|error| io::Error::other(error.to_string()))?;
+                    self.inbox
+                        .reserve_total(total)
+                        .map_err(|error| io::Error::other(error.to_string()))?;
                     self.inbox.append(&mut piece);
                 }
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(None),

@@ -37,7 +37,7 @@ impl World {
         let lengths =
             Lengths { input: input.as_deref().map(size_of_val), output: size_of_val(&*output) };
         let task = collectives.prepare(group, order, lengths, channel).unwrap();
-        let Engine { transport, transfers, protocols, .. } = &mut self.nodes[rank].engine;
+        let Engine { transport, transfers, protocols, .. } = &mut *self.nodes[rank].engine;
         protocols.collectives.start(
             (transport, transfers),
             task,

@@ -306,7 +306,9 @@ fn a_peer_that_sends_a_malformed_frame_is_lost() {
     let mut world = World::warm(2);
     let peers = &mut world.nodes[0].engine.transport;
     let peer = peers.reach(Rank(1)).unwrap();
-    assert!(peers.pack_with(peer, Body::eager_head(Default::default(), false, 9000), |out| out.fill(0)));
+    assert!(
+        peers.pack_with(peer, Body::eager_head(Default::default(), false, 9000), |out| out.fill(0))
+    );
     let receive = world.receive(1, Some(0), None);
     let message = world.finish(1, receive).0.unwrap_err().to_string();
     assert_eq!(message, "rank 0 on host0 is lost: it sent a malformed frame");

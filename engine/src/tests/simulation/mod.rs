@@ -49,7 +49,7 @@ fn for_each_seed(seeds: u64, test: impl Fn(u64)) {
 }
 
 struct Node {
-    engine: Engine,
+    engine: Box<Engine>,
     counters: Counters,
     /// It makes no progress before this.
     away_until: Time,

@@ -82,7 +82,7 @@ fn explain(error: &io::Error) -> String {
         NEEDED.iter().filter(|(any, _)| !own.intersects(*any)).map(|(_, name)| *name).collect();
     match Errno::from_io_error(error) {
         Some(Errno::PERM | Errno::ACCESS) if lacking.is_empty() => format!(
-            "{error}; it needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF outside any user namespace, and on older kernels CAP_PERFMON"
+            "{error}; it needs CAP_NET_RAW, CAP_NET_ADMIN and CAP_BPF outside any user namespace, and on older kernels CAP_PERFMON; a sandbox must allow bpf and socket(AF_XDP)"
         ),
         Some(Errno::PERM | Errno::ACCESS) => format!("this process lacks {}", lacking.join(", ")),
         Some(Errno::AFNOSUPPORT | Errno::NOSYS) => "the kernel is built without AF_XDP".into(),
