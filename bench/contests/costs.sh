@@ -29,7 +29,7 @@ network_peers() {
 }
 
 part_costs() {
-  local fabric kind count within=(bash -c) placement=''
+  local fabric kind count within=(bash -c)
   for count in 2 8 80; do enter "$count ranks" job $count; done
   if contest "start, barrier and exit" us; then
     show "2 ranks, in ms" "$(median 0) / 1000" '<= 100'

@@ -19,30 +19,10 @@ contest() {
   open_contest "$1" || return 1
   for ((run = 0; run < runs; run++)); do
     for who in "${!entrants[@]}"; do
-      run_placed "$who" >>"$scratch/figures$who"
+      eval "${entries[who]}" </dev/null >>"$scratch/figures$who" || give_up "$title: ${entrants[who]} failed"
     done
   done
   close_contest "$2"
-}
-
-# The host of a virtual machine may put its two CPUs on one core, on one die or far apart, for
-# seconds at a time. That changes every program's time severalfold, and a median would mostly show
-# whose runs it has hit. The bare ring tells the placements apart.
-is_placed() {
-  [[ $placement ]] || return 0
-  local distance
-  distance=$("$scratch/floor" distance)
-  ((${placement%:*} <= ${distance%.*} && ${distance%.*} <= ${placement#*:}))
-}
-
-run_placed() {
-  local figures deadline=$((SECONDS + 300))
-  while ((SECONDS < deadline)); do
-    is_placed || continue
-    figures=$(eval "${entries[$1]}" </dev/null) || give_up "$title: ${entrants[$1]} failed"
-    is_placed && echo "$figures" && return
-  done
-  give_up "$title: the bare ring has not stayed within $placement ns"
 }
 
 open_contest() {
@@ -70,11 +50,11 @@ median() {
   column_of "$1" "${2:-1}" | awk '{ at[NR] = $1 } END { printf "%f\n", (at[int((NR + 1) / 2)] + at[int(NR / 2) + 1]) / 2 }'
 }
 
-# The best median among the Open MPIs of the last contest.
+# The best median among the MPIs of the last contest.
 best_peer() {
   local who
   for who in "${!entrants[@]}"; do
-    [[ ${entrants[who]} != "Open MPI"* ]] || median "$who"
+    [[ ${entrants[who]} != *" MPI"* ]] || median "$who"
   done | sort -g | if [[ $unit == ns ]]; then sed -n 1p; else sed -n '$p'; fi
 }
 

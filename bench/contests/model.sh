@@ -13,18 +13,18 @@ on_model() {
   return $status
 }
 
-# ucx_on_model INDEX TEST BYTES ITERATIONS. A peer that hangs is ended, and any figure that it has
+# ucx_on_model INDEX PROGRAM ARGUMENT... A peer that hangs is ended, and any figure that it has
 # printed counts. Each rank has its own limit, since mpirun puts it in another process group.
 ucx_on_model() {
   on_model "$(tool_of "${prefixes[$1]}" mpirun)" -n 2 --bind-to core --mca pml ucx --mca btl self \
     --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any -x UCX_TLS=ud_verbs,self -x UCX_LOG_LEVEL=fatal \
-    timeout --foreground -s KILL $MODEL_LIMIT "$scratch/peer$1" "${@:2}" || [[ -s $scratch/output ]]
+    timeout --foreground -s KILL $MODEL_LIMIT "$scratch/$2$1" "${@:3}" || [[ -s $scratch/output ]]
 }
 
 # beside_ucx TITLE UNIT TARGET TEST BYTES ITERATIONS [FLAG...]
 beside_ucx() {
   enter spinwire bench "${@:4}" --fabric verbs
-  enter "Open MPI ${versions[ucx]} UCX ud_verbs" ucx_on_model "$ucx" "${@:4:3}"
+  enter "Open MPI ${versions[ucx]} UCX ud_verbs" ucx_on_model "$ucx" peer "${@:4:3}"
   [[ "$4 $5" != "latency 8" ]] || enter "bare verbs" on_model "$scratch/ud_floor"
   contest "$1" "$2" || return 0
   show "spinwire / UCX" "$(median 0) / $(median 1)" "$3"
@@ -39,13 +39,19 @@ model_instructions() {
     [[ $short && $long ]] && calculate "($long - $short) / (4 * $rounds * $1)"
 }
 
-part_model() {
-  local at ucx='' within=(on_model)
+# Sets `ucx` to the index of the last prefix that has it.
+find_ucx() {
+  local at
   [[ ${built[*]} == *verbs* ]] || give_up "verbs is not built"
-  need valgrind:valgrind:valgrind
   find_mpis
   for at in "${!prefixes[@]}"; do [[ ! -x ${prefixes[at]}/bin/ucx_info ]] || ucx=$at; done
-  [[ $ucx ]] || give_up "no prefix has ucx_info"
+  [[ ${ucx:-} ]] || give_up "no prefix has ucx_info"
+}
+
+part_model() {
+  local within=(on_model)
+  need valgrind:valgrind:valgrind
+  find_ucx
   cc -O2 bench/peers/ud_floor.c -libverbs -o "$scratch/ud_floor"
 
   beside_ucx "model latency, 8 B" ns '<= 0.85' latency 8 300000
@@ -64,7 +70,7 @@ part_model() {
   enter latency bench latency 8 300000 --fabric verbs
   if contest "model call, 8 B" ns; then show "call / round trip" "$(median 0) / 2 / $(median 1)" '<= 1.15'; fi
 
-  local runs=1 placement=''
+  local runs=1
   enter "ping-pong" model_instructions 1
   enter "windows of 64" model_instructions 64
   if contest "model instructions" "user-space instructions a message"; then show "ping-pong, both ends" "$(median 0)" '<= 1200'; fi

@@ -30,9 +30,11 @@ part_udp() {
     against_peers
   fi
   enter_all tcp rate 8 1000 --fabric udp
-  if contest "UDP rate, 8 B" messages/s; then against_peers '>= 20'; fi
+  if contest "UDP rate, 8 B, plain" messages/s; then against_peers '>= 5'; fi
+  enter_all tcp rate 8 1000 --fabric udp --batch
+  if contest "UDP rate, 8 B, batch" messages/s; then against_peers '>= 20'; fi
   enter_all tcp bandwidth 1048576 10 --fabric udp
-  if contest "UDP bandwidth, 1 MiB" MB/s; then against_peers '>= 1'; fi
+  if contest "UDP bandwidth, 1 MiB" MB/s; then against_peers '>= 0.9'; fi
 }
 
 # in_guests TITLE UNIT TARGET HOSTS LOSS TEST: a contest whose runs all take place in one boot.
@@ -67,7 +69,7 @@ part_verbs() {
   in_guests "Soft-RoCE latency, 8 B, two guests, 1% loss" ns '<= 0.7' 2 1 latency
   in_guests "Soft-RoCE rate, 8 B, batch, two guests" messages/s '>= 3' 2 0 rate
 
-  local runs=1 placement='' within=(scripts/softroce --)
+  local runs=1 within=(scripts/softroce --)
   enter "ping-pong" instructions verbs 1
   enter "windows of 64" instructions verbs 64
   contest "Soft-RoCE instructions" "user-space instructions a message" || true

@@ -4,6 +4,7 @@
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_CC=cc
 # What a contest's programs run within, and on how many ranks.
 within=() ranks=2
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/spinwire
 
 need() { provide "$@" || give_up "missing: ${missing[*]}"; }
 
@@ -18,7 +19,7 @@ build_programs() {
 }
 
 install_mpis() {
-  local conda made=${XDG_CACHE_HOME:-$HOME/.cache}/spinwire/openmpi
+  local conda made=$cache/openmpi
   if has apt-get && provide mpirun.openmpi:openmpi-bin: has_openmpi_headers:libopenmpi-dev:; then prefixes+=(/usr); fi
   if [[ ! -x $made/bin/ucx_info ]] && conda=$(command -v micromamba || command -v conda); then
     say "installing Open MPI and UCX in $made"
@@ -31,7 +32,7 @@ install_mpis() {
 # Debian keeps several MPIs side by side, under suffixes.
 tool_of() { if [[ -x $1/bin/$2.openmpi ]]; then echo "$1/bin/$2.openmpi"; else echo "$1/bin/$2"; fi; }
 
-# Fills `versions`, and builds the peer's program for each prefix.
+# Fills `versions`, and builds the peer's programs for each prefix.
 find_mpis() {
   [[ ! -e $scratch/peer0 ]] || return 0
   ((${#prefixes[@]})) || install_mpis
@@ -39,7 +40,29 @@ find_mpis() {
   for at in "${!prefixes[@]}"; do
     "$(tool_of "${prefixes[at]}" mpicc)" -O2 -w bench/peers/mpi_peer.c -o "$scratch/peer$at" ||
       give_up "${prefixes[at]} holds no Open MPI that works"
+    "$(tool_of "${prefixes[at]}" mpicc)" -O2 -w bench/peers/steps.c -o "$scratch/steps$at"
     versions[at]=$("$(tool_of "${prefixes[at]}" mpirun)" --version | sed -n 's/^mpirun.* (Open.*) //p')
+  done
+  find_intel_mpi
+}
+
+# conda-forge's Intel MPI has no headers, and shares its binary interface with MPICH.
+find_intel_mpi() {
+  local conda program headers=$cache/mpich
+  intel=$cache/intelmpi
+  if [[ ! -x $intel/bin/mpiexec || ! -e $headers/include/mpi.h ]]; then
+    say "installing Intel MPI in $intel"
+    if ! conda=$(command -v micromamba || command -v conda) ||
+      ! "$conda" create -q -y -p "$intel" --override-channels -c conda-forge impi_rt >&2 ||
+      ! "$conda" create -q -y -p "$headers" --override-channels --no-deps -c conda-forge mpich >&2; then
+      say "going without Intel MPI: it needs conda and x86-64"
+      intel=''
+      return 0
+    fi
+  fi
+  for program in mpi_peer:peer steps:steps; do
+    cc -O2 -w "bench/peers/${program%:*}.c" -I"$headers/include" -L"$intel/lib" -Wl,-rpath,"$intel/lib" -lmpi \
+      -o "$scratch/${program#*:}-intel"
   done
 }
 
@@ -60,13 +83,21 @@ each_mpi() {
   done
 }
 
+# The same with Intel MPI, on shared memory.
+each_peer() {
+  each_mpi "$@"
+  if [[ $1 == shm && $intel ]]; then
+    "$2" "Intel MPI" -intel env I_MPI_ROOT="$intel" I_MPI_FABRICS=shm "$intel/bin/mpiexec" -host 127.0.0.1 -n "$ranks"
+  fi
+}
+
 enter_peer() { enter "$1" "${within[@]}" "${@:3}" "$scratch/peer$2" "${work[@]}"; }
 
 # enter_all shm|tcp TEST BYTES ITERATIONS [FLAG...]: spinwire with those flags, and every peer.
 enter_all() {
   work=("${@:2:3}")
   enter spinwire bench "${@:2}"
-  each_mpi "$1" enter_peer
+  each_peer "$1" enter_peer
 }
 
 # Turns the JSON of TEST into its figure, and then its p50, p99 and p99.9.

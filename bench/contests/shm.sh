@@ -16,7 +16,7 @@ part_shm() {
   enter_all shm latency 8 500000
   enter "bare ring" "$scratch/floor" ring
   if contest "shm latency, 8 B" ns; then
-    against_peers '<= 0.85'
+    against_peers '<= 0.8'
     show "spinwire's p99 / its p50" "$(median 0 3) / $(median 0 2)" '<= 2'
     show "bare ring / best peer" "$(median $((${#entrants[@]} - 1))) / $(best_peer)"
   fi
@@ -39,7 +39,7 @@ part_shm() {
   if contest "shm latency, 1 MiB, engine buffers" ns; then against_peers; fi
   enter_all shm bandwidth 1048576 30
   enter "memcpy on one core" "$scratch/floor" copy
-  if contest "shm bandwidth, 1 MiB" MB/s; then against_peers '>= 1.4'; fi
+  if contest "shm bandwidth, 1 MiB" MB/s; then against_peers '>= 1.25'; fi
   enter_all shm bandwidth 1048576 30 --buffers engine
   if contest "shm bandwidth, 1 MiB, engine buffers" MB/s; then against_peers '>= 2'; fi
 

@@ -1,6 +1,5 @@
 // What the machine allows two pinned processes. `floor TEST` prints one figure.
 //   ring: one-way ns through a bare ring, with one cache line a message and its flag in that line
-//   distance: the same for a moment, which shows how far apart the two CPUs are just now
 //   udp:  one-way ns of an 8-byte datagram between two busy-polled loopback sockets
 //   copy: MB/s of a 1 MiB memcpy on one core
 #define _GNU_SOURCE
@@ -45,7 +44,8 @@ static double finish(int child, double figure) {
   return figure;
 }
 
-static double ring_for(long rounds) {
+static double ring(void) {
+  const long rounds = 500000;
   enum { SLOTS = 256, WARM = 1000 };
   struct {
     _Alignas(128) _Atomic long turn;
@@ -62,9 +62,6 @@ static double ring_for(long rounds) {
   }
   return finish(me, (now() - start) / rounds / 2);
 }
-
-static double ring(void) { return ring_for(500000); }
-static double distance(void) { return ring_for(10000); }
 
 static double udp(void) {
   enum { WARM = 1000, ROUNDS = 50000 };
@@ -105,9 +102,8 @@ int main(int argc, char **argv) {
   const char *test = argc == 2 ? argv[1] : "";
   double (*measure)(void) = NULL;
   if (!strcmp(test, "ring")) measure = ring;
-  if (!strcmp(test, "distance")) measure = distance;
   if (!strcmp(test, "udp")) measure = udp;
   if (!strcmp(test, "copy")) measure = copy;
-  if (!measure) return fputs("usage: floor ring|distance|udp|copy\n", stderr), 2;
+  if (!measure) return fputs("usage: floor ring|udp|copy\n", stderr), 2;
   printf("%.1f\n", measure());
 }

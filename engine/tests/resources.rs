@@ -139,7 +139,7 @@ fn requests_beyond_the_memory_fail_and_the_core_goes_on() {
         let mut calls = flood(|_| core.start_call(peer, ECHO, Buffer::default()));
         assert!(matches!(
             calls.pop().unwrap().wait(&mut core).result,
-            Err(Error::Call { may_have_run: false, .. })
+            Err(Error::OutOfMemory { .. })
         ));
         drop(calls);
 

@@ -25,8 +25,6 @@ impl<'a> Halo<'a> {
         below
             .into_iter()
             .for_each(|rank| self.trade(core, rank, &vector[self.slab.row(last)], last + 1));
-        // The second send waits to be packed with others, and there will be none.
-        core.poll();
     }
 
     fn trade(&mut self, core: &mut Core, rank: Rank, edge: &[f64], into: usize) {

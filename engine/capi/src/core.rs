@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
+use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
@@ -71,19 +72,31 @@ impl State {
     }
 }
 
+thread_local! {
+    static THREAD: Cell<u64> = const { Cell::new(0) };
+}
+
+/// What a fork adds to the number of its thread in the child.
+const FORK: u64 = 1 << 48;
+
 /// Unlike the system's, this number is never another thread's later.
 #[inline]
 fn this_thread() -> u64 {
     static COUNT: AtomicU64 = AtomicU64::new(0);
-    thread_local! {
-        static NUMBER: Cell<u64> = const { Cell::new(0) };
+    if THREAD.get() == 0 {
+        THREAD.set(COUNT.fetch_add(1, Relaxed) + 1);
     }
-    NUMBER.with(|number| {
-        if number.get() == 0 {
-            number.set(COUNT.fetch_add(1, Relaxed) + 1);
-        }
-        number.get()
-    })
+    THREAD.get()
+}
+
+/// A child shares its parent's rings, and would write into them.
+fn keep_cores_from_children() {
+    static ONCE: Once = Once::new();
+    extern "C" fn in_child() {
+        THREAD.set(this_thread().wrapping_add(FORK));
+    }
+    // SAFETY: the handler only changes a number of its own thread's.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
 }
 
 const IN_CALLBACK: Fault = SPINWIRE_ERR_IN_CALLBACK
@@ -93,6 +106,7 @@ const CLOSING: Fault = SPINWIRE_ERR_CLOSED.because("the core is closing");
 impl spinwire_core {
     pub(crate) fn new(core: Core) -> spinwire_core {
         spinwire::lowlevel::untie(&core);
+        keep_cores_from_children();
         let kept = Kept {
             requests: Handles::new("the request has ended, or is not this core's"),
             groups: Groups::new(core.world()),
@@ -118,8 +132,16 @@ impl spinwire_core {
     pub(crate) fn check_thread(&self) -> Outcome {
         match self.thread.load(Relaxed) == this_thread() {
             true => Ok(()),
+            false if self.is_parents() => Err(SPINWIRE_ERR_WRONG_THREAD
+                .because("the core belongs to the process that this one was forked from")),
             false => Err(SPINWIRE_ERR_WRONG_THREAD.because("the core belongs to another thread")),
         }
+    }
+
+    /// Whether its thread is this one, or the one that this was forked from.
+    #[cold]
+    fn is_parents(&self) -> bool {
+        self.thread.load(Relaxed) % FORK == this_thread() % FORK
     }
 
     pub(crate) fn timeout(&self) -> Option<Duration> {
@@ -134,7 +156,7 @@ impl spinwire_core {
     }
 
     pub(crate) fn take_state(&self) -> Outcome<State> {
-        self.check_thread()?;
+        self.check_thread().or_else(|error| self.is_parents().then_some(()).ok_or(error))?;
         self.state.try_borrow_mut().ok().and_then(|mut state| state.take()).ok_or(IN_CALLBACK)
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn send(
 ) -> Result<()> {
     let to = worker.engine.destination(to, tag);
     let (mut channel, protocols) = worker.engine.split();
-    let (id, memory) = protocols.messages.occupy(Style::Blocking);
+    let (id, memory) = protocols.messages.occupy(Style::of_blocking(wait.deadline.is_some()));
     // SAFETY: the request is collected below, or by `finish`, which also does so when it unwinds.
     // That waits until nothing uses the memory, unless the request has a copy by then.
     *memory = unsafe { Memory::borrow(parts) };
@@ -92,11 +92,7 @@ pub(super) fn receive(
 ) -> Result<Status> {
     let pattern = worker.engine.pattern(source, tags);
     let (mut channel, protocols) = worker.engine.split();
-    let (id, memory) = protocols.messages.occupy(if wait.deadline.is_some() {
-        Style::Timed
-    } else {
-        Style::Blocking
-    });
+    let (id, memory) = protocols.messages.occupy(Style::of_blocking(wait.deadline.is_some()));
     // SAFETY: `finish` collects the request, also when it unwinds, and waits until nothing uses the
     // memory.
     *memory = unsafe { Memory::borrow_mut(parts) };

@@ -36,7 +36,8 @@ pub struct Answer {
     /// Why there is no reply, if there is none.
     pub result: Result<()>,
     /// The request's buffer. It now holds the reply, or still the request if the call never ran.
-    /// One that was not made from a vector has been copied, and this is the copy.
+    /// One that was not made from a vector has been copied, and this is the copy. It is empty after
+    /// dozens of calls in a row have been refused with [`Error::OutOfMemory`] and not waited for.
     pub buffer: Buffer,
 }
 

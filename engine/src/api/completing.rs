@@ -165,7 +165,10 @@ impl Core {
                 let awaited = pending.map(|request| engine.awaits(request.into()));
                 no_sender_error(engine, wait, awaited).or_else(|| wait.called_off(engine))
             };
-            let token = wait.until(worker, Some(handlers), Engine::next_token, review);
+            // The next pass takes out the tokens of requests that handlers have dropped.
+            let dropped = worker.dropped.clone();
+            let ready = |engine: &mut Engine| (!dropped.has_any()).then(|| engine.next_token())?;
+            let token = wait.until(worker, Some(handlers), ready, review);
             worker.settle();
             token
         })
@@ -173,7 +176,12 @@ impl Core {
 
     /// Like [`Core::next_token`], but if there is none it polls once and does not wait.
     pub fn try_next_token(&mut self) -> Option<u64> {
-        let next = |core: &Core| core.enter(|worker| worker.engine.next_token());
+        let next = |core: &Core| {
+            core.enter(|worker| {
+                worker.release_dropped();
+                worker.engine.next_token()
+            })
+        };
         next(self).or_else(|| {
             self.poll();
             next(self)

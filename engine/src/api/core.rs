@@ -139,8 +139,7 @@ impl Core {
     /// Opens the network fabrics that the job had no need of, and returns the worker address with
     /// them.
     pub(super) fn open_networks(&mut self) -> Result<WorkerAddress> {
-        let (mut owner, watch) = (self.worker_cell.borrow_mut(), &self.thread.watch);
-        self.identity.open_networks(&mut owner, watch)?;
+        self.identity.open_networks(&mut self.worker_cell.borrow_mut(), &self.thread.signals)?;
         Ok(self.identity.address.clone())
     }
 

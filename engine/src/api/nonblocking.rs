@@ -13,7 +13,7 @@ use crate::progress::messages::Labels;
 use crate::progress::waiting::{Wait, collect};
 use crate::progress::worker::Worker;
 use crate::protocol::tagged::{Messages, RequestId, Style};
-use crate::transfer::Channel;
+use crate::transfer::{Channel, LONG};
 use crate::transport::Urgency;
 use crate::wire::tagged::Label;
 
@@ -82,6 +82,8 @@ fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
         send_any(worker, id, (rank, tag.into()), None);
     } else if !worker.engine.transport.is_packing() || worker.engine.transport.needs_poll() {
         worker.after_send();
+    } else if worker.engine.transport.is_holding_back() {
+        worker.before_return();
     }
 }
 
@@ -101,15 +103,22 @@ pub(super) fn send_any(
 #[inline(always)]
 pub(super) fn receive(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
     let known = worker.engine.known_pattern(source, tags);
+    let is_long = worker.engine.messages.capacity(id) > LONG;
     if !known.is_some_and(|pattern| worker.engine.messages.try_start_receive(id, pattern)) {
         receive_any(worker, id, source, tags.into());
+    } else if is_long {
+        worker.expect_long_message();
     }
 }
 
 #[inline(never)]
 pub(super) fn receive_any(worker: &mut Worker, id: RequestId, source: Source, labels: Labels) {
     let pattern = worker.engine.pattern(source, labels);
+    let is_long = worker.engine.messages.capacity(id) > LONG;
     matching(worker, |channel, messages| messages.start_receive(channel, id, pattern));
+    if is_long {
+        worker.expect_long_message();
+    }
 }
 
 /// Runs what may match a message. Its sender then waits for the CTS or the credit that was queued.

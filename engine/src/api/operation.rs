@@ -13,7 +13,7 @@ use crate::progress::engine::Engine;
 use crate::progress::request::{Dropped, Request};
 use crate::protocol::collective::{Lengths, Order, TaskId};
 use crate::reduction::Element;
-use crate::transfer::Channel;
+use crate::transfer::{Channel, LONG};
 
 /// A collective that owns its vectors, and can be started any number of times.
 ///
@@ -40,6 +40,7 @@ use crate::transfer::Channel;
 pub struct Operation<T> {
     group: Group,
     task: Result<TaskId>,
+    is_long: bool,
     /// `None` if it is in place.
     input: Option<Vec<T>>,
     output: Vec<T>,
@@ -72,7 +73,8 @@ impl<T: Element> Operation<T> {
         });
         let outcome =
             Some(Err(Error::InvalidArgument { reason: "the operation has not been started" }));
-        Operation { group: group.clone(), task, input: None, output: Vec::new(), outcome }
+        let is_long = lengths.output.max(lengths.input.unwrap_or(0)) > LONG;
+        Operation { group: group.clone(), task, is_long, input: None, output: Vec::new(), outcome }
     }
 
     pub(super) fn started(mut self, core: &mut Core) -> Self {
@@ -120,6 +122,9 @@ impl<T: Element> Operation<T> {
                     );
                     self.outcome = Some(Err(error.clone()));
                 }
+            }
+            if self.is_long {
+                worker.expect_long_collective();
             }
             launch(worker);
         });

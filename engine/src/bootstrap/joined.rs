@@ -8,7 +8,7 @@ use crate::counters::Counters;
 use crate::error::{During, Result};
 use crate::names::{FabricKind, Rank};
 use crate::progress::sleeping::WaitSet;
-use crate::progress::thread::{Owner, ProgressThread, Watch};
+use crate::progress::thread::{Owner, ProgressThread, Signals};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::Layout;
@@ -41,7 +41,7 @@ pub(crate) struct Identity {
 impl Identity {
     /// Opens the network fabrics that are allowed and not open yet. Opening can take long, so the
     /// progress thread has the engine meanwhile.
-    pub fn open_networks(&mut self, owner: &mut Owner<Worker>, watch: &Watch) -> Result<()> {
+    pub fn open_networks(&mut self, owner: &mut Owner<Worker>, signals: &Signals) -> Result<()> {
         let (rank, place, address, counters) =
             (self.rank, self.place.clone(), self.address.clone(), self.counters.clone());
         let mut opening = Opening { rank, place, address, local: None, nets: Vec::new(), counters };
@@ -69,8 +69,11 @@ impl Identity {
             self.address.transport_addresses[kind as usize] =
                 self.site.open_network(kind, &mut opening, &driver::open, false)?;
             if let Some(network) = opening.nets.pop() {
-                let watched =
-                    network.driver().events().into_iter().try_for_each(|event| watch.add(event));
+                let watched = network
+                    .driver()
+                    .events()
+                    .into_iter()
+                    .try_for_each(|event| signals.watch(event));
                 watched
                     .and_then(|()| {
                         self.wait_set.iter().try_for_each(|wait_set| wait_set.add(network.driver()))

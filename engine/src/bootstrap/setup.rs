@@ -19,7 +19,7 @@ use crate::names::{FabricKind, Rank};
 use crate::protocol::collective::Layout;
 use crate::sys;
 use crate::sys::sandbox::{self, Need};
-use crate::topology::{Demand, Quota, claims, shared_subnet, take_places};
+use crate::topology::{CorePlacement, Demand, Quota, claims, shared_subnet, take_places};
 use crate::transfer::Limits;
 use crate::transport::net::driver;
 use crate::transport::{AddressVector, WorkerAddress};
@@ -36,6 +36,8 @@ pub(crate) fn join_by(config: &Config, carrier: Carrier<'_>) -> Result<Vec<Joine
 struct Process {
     machine: String,
     stack: String,
+    /// Elements cross as they lie in memory.
+    is_big_endian: bool,
     /// `None` if it does not use shared memory.
     shm_domain: Option<String>,
     demand: Demand,
@@ -64,6 +66,18 @@ fn quota(us: &Process, processes: &[Process]) -> Option<Quota> {
     let neighbours = || processes.iter().filter(|process| process.stack == us.stack);
     let cpus: BTreeSet<_> = neighbours().flat_map(|process| &process.demand.cpus).collect();
     Quota::of(sys::cgroup::cpu_quota()?, cores(neighbours()).min(cpus.len()), cpus.len())
+}
+
+/// With `auto`, cores under a quota sleep. Their fabrics are opened so that they can wake them.
+pub(super) fn idle_under(
+    quota: Option<Quota>,
+    settings: &mut Parsed,
+    places: &mut [CorePlacement],
+) {
+    if settings.idle == Idle::Auto && quota.is_some() && sandbox::require(Need::Sleep).is_ok() {
+        places.iter_mut().for_each(|place| place.quota = quota);
+        settings.idle = Idle::Sleep;
+    }
 }
 
 pub(super) fn check_sandbox(site: &Site) -> Result<()> {
@@ -95,6 +109,7 @@ fn meet(
     let us = Process {
         machine: sys::machine_id(),
         stack: sys::network_stack(),
+        is_big_endian: cfg!(target_endian = "big"),
         shm_domain: settings.fabrics.allows(&[FabricKind::Shm.name()]).then(sys::shm_domain),
         demand: Demand { taken, ..survey.demand(config) },
     };
@@ -104,20 +119,16 @@ fn meet(
     if size > MAX_RANKS as usize {
         return Err(Error::setup(format_args!("a job can have at most {MAX_RANKS} ranks")));
     }
+    if processes.iter().any(|process| process.is_big_endian != us.is_big_endian) {
+        return Err(Error::setup("the job's hosts differ in byte order"));
+    }
     let is_here = |process: &&Process| process.machine == us.machine;
     let demands: Vec<_> = processes.iter().filter(is_here).map(|process| &process.demand).collect();
     let subnet =
         shared_subnet(processes.iter().map(|process| (process.machine.as_str(), &process.demand)));
     let own = before.iter().filter(is_here).count();
     let mut places = take_places(&survey.machine, &demands, own, subnet.as_deref(), pins);
-    if settings.idle == Idle::Auto
-        && let Some(quota) = quota(&us, &processes)
-        && sandbox::require(Need::Sleep).is_ok()
-    {
-        places.iter_mut().for_each(|place| place.quota = Some(quota));
-        // The fabrics are opened so that they can wake a core.
-        settings.idle = Idle::Sleep;
-    }
+    idle_under(quota(&us, &processes), &mut settings, &mut places);
     let local_peers =
         cores(processes.iter().filter(|p| p.shm_domain.is_some() && p.shm_domain == us.shm_domain));
     let key = exchange.job_key();

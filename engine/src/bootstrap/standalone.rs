@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::joined::Joined;
-use super::setup::check_sandbox;
+use super::setup::{check_sandbox, idle_under};
 use super::site::Site;
 use super::survey::Survey;
 use super::worker::start_worker;
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::names::Rank;
 use crate::protocol::collective::Layout;
 use crate::sys;
-use crate::topology::place;
+use crate::topology::{Quota, place};
 use crate::transfer::Limits;
 use crate::transport::net::driver;
 use crate::transport::{Added, AddressVector};
@@ -23,11 +23,13 @@ const LOCAL_PEERS: usize = 16;
 const PEERS: u32 = 128;
 
 pub(crate) fn open(config: Config) -> Result<Joined> {
-    let settings = config.parse()?;
+    let mut settings = config.parse()?;
     let survey = Survey::of_this_host(&settings)?;
     let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
     survey.check_devices(&settings, interfaces)?;
-    let place = place(&survey.machine, &[&survey.demand(&config)], 0, None).swap_remove(0);
+    let mut places = place(&survey.machine, &[&survey.demand(&config)], 0, None);
+    let quota = sys::cgroup::cpu_quota().and_then(|quota| Quota::of(quota, 1, survey.cpus.len()));
+    idle_under(quota, &mut settings, &mut places);
     let site = Arc::new(Site {
         mask: survey.cpus.as_slice().into(),
         config,
@@ -40,12 +42,12 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
         job_id: u32::from_le_bytes(sys::random()?),
     });
     check_sandbox(&site)?;
-    let opening = site.open(Rank(0), place, &driver::open)?;
+    let opening = site.open(Rank(0), places.swap_remove(0), &driver::open)?;
     let key = Key::new(&sys::random::<16>()?);
     let addresses = Arc::new(AddressVector::new(vec![opening.address.clone()], key));
     let mut joined =
         start_worker(opening, &site, &addresses, Arc::new(Layout::of_job(&addresses)))?;
-    joined.identity.open_networks(&mut joined.owner, &joined.thread.watch)?;
+    joined.identity.open_networks(&mut joined.owner, &joined.thread.signals)?;
     let added = Added::new(sys::random()?, joined.identity.address.clone());
     joined.owner.enter().engine.transport.table.job.added = Some(added.into());
     Ok(joined)

@@ -13,7 +13,7 @@ use crate::names::Rank;
 use crate::progress::engine::{Engine, Protocols};
 use crate::progress::monitor::Window;
 use crate::progress::sleeping::WaitSet;
-use crate::progress::thread::{Borrower, Owner, ProgressThread, Signals, Watch, share};
+use crate::progress::thread::{Borrower, Owner, ProgressThread, Signals, share};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{Collectives, Layout};
@@ -21,6 +21,7 @@ use crate::protocol::rpc::Calls;
 use crate::protocol::tagged::Messages;
 use crate::sys::clock::Clock;
 use crate::time::nanos;
+use crate::topology::claims;
 use crate::transfer::Transfers;
 use crate::transport::{self, AddressVector, Job, PeerTable, Transport};
 
@@ -38,30 +39,30 @@ pub(super) fn start_worker(
     let (table, clock) =
         (PeerTable::new(Job::new(rank, addresses.clone()), counters.clone()), Clock::new());
     let transport = Transport::new(table, local, nets, transport::Clock::System(clock));
-    let watch = Watch::new(transport.events()).during("watch for events")?;
     let wait_set = (site.settings.idle == Idle::Sleep)
         .then(|| WaitSet::new(&transport))
         .transpose()
         .during("prepare for sleep")?;
-    let signals = Arc::new(
-        Signals::new(wait_set.clone().map(Waker::from), &watch).during("prepare for sleep")?,
-    );
-    let peer_timeout = site.config.peer_timeout;
     let waker = wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from);
+    let signals =
+        Arc::new(Signals::new(waker.clone(), transport.events()).during("watch for events")?);
+    let peer_timeout = site.config.peer_timeout;
     let engine = engine(transport, site, (world.clone(), rank), waker, &counters)
         .during(format_args!("reserve memory for rank {rank}"))?;
-    let (owner, borrower) = share_worker(engine, clock, &wait_set, &signals, &counters);
+    let (mut owner, borrower) = share_worker(engine, clock, &wait_set, &signals, &counters);
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
     window.open(rank, addresses.size(), cpu);
-    let is_asked = move || window.question().is_some();
-    let thread = ProgressThread::start(
-        (borrower, Worker::stand_in),
-        is_asked,
-        watch,
-        signals,
-        site.mask.clone(),
-    )
-    .during("start a progress thread")?;
+    if !signals.has_timer() {
+        owner.enter().engine.transport.never_hold_back();
+    }
+    let thread = if site.config.progress_thread {
+        let (is_asked, cpus) = (move || window.question().is_some(), thread_cpus(&site.mask, cpu));
+        ProgressThread::start((borrower, Worker::stand_in), is_asked, signals, (cpus, peer_timeout))
+            .during("start a progress thread")?
+    } else {
+        owner.enter().go_without_thread();
+        ProgressThread::none(borrower, signals)
+    };
     let idling = Idling::new(site.settings.idle, &place);
     tracing::info!(cpu, "rank {rank} of {} has joined: {}", addresses.size(), place.reason);
     let identity = Identity {
@@ -78,6 +79,18 @@ pub(super) fn start_worker(
         address,
     };
     Ok(Joined { thread, owner, identity })
+}
+
+/// The CPUs that no core has. Without any, a progress thread keeps to its own core's, since the peer
+/// that it is working for may be spinning on another.
+fn thread_cpus(mask: &[u32], own: Option<u32>) -> Arc<[u32]> {
+    let taken = claims::taken(mask);
+    let free = Vec::from_iter(mask.iter().copied().filter(|cpu| !taken.contains(cpu)));
+    match (free.is_empty(), own) {
+        (false, _) => free.into(),
+        (true, Some(own)) => [own].into(),
+        (true, None) => mask.into(),
+    }
 }
 
 /// An engine is large. It is made, and moved, in frames of their own so that a small stack will do.

@@ -22,13 +22,14 @@ const LAUNCHERS: [&[&str]; 6] = [
     &[PMI_FD, "PMI_RANK", "PMI_SIZE"],
     &["PMI_PORT", "PMI_ID"],
     &["PMIX_NAMESPACE", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    &["WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
+    &["WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", ROOT],
     &[
         "SLURM_STEP_NODELIST",
         "SLURM_JOB_ID",
         "SLURM_STEP_ID",
         "SLURM_PROCID",
         "SLURM_STEP_NUM_TASKS",
+        ROOT,
     ],
 ];
 /// Bounds the walk, since ids may be given out again during it.
@@ -46,15 +47,15 @@ pub(crate) struct Nesting {
 }
 
 /// One launcher's variables, as this process has them.
-struct Place {
+struct Assignment {
     variables: &'static [&'static str],
     values: u64,
     /// Two PMI launchers may set the same values, but never give the same socket.
     values_and_socket: Option<u64>,
 }
 
-impl Place {
-    fn read(variables: &'static [&'static str], environment: &Environment) -> Option<Place> {
+impl Assignment {
+    fn read(variables: &'static [&'static str], environment: &Environment) -> Option<Assignment> {
         let value = |name| environment.get(name).ok().flatten();
         let first = value(variables[0])?;
         let values = Vec::from_iter(variables.iter().map(|&name| (name, value(name))));
@@ -63,7 +64,7 @@ impl Place {
             Some(digest(&(&values, rustix::fs::fstat(socket).ok()?.st_ino)))
         };
         let values_and_socket = (variables[0] == PMI_FD).then(socket).flatten();
-        Some(Place { variables, values: digest(&values), values_and_socket })
+        Some(Assignment { variables, values: digest(&values), values_and_socket })
     }
 
     /// A parent may have closed PMI's socket for its child, and then the values decide.
@@ -78,12 +79,13 @@ impl Nesting {
     /// Also gives the variables to go by. If a rank has started another launcher, those are
     /// without the ones that were inherited.
     pub(super) fn examine(environment: &Environment) -> (Nesting, Environment) {
-        let places = Vec::from_iter(LAUNCHERS.iter().filter_map(|it| Place::read(it, environment)));
+        let places =
+            Vec::from_iter(LAUNCHERS.iter().filter_map(|it| Assignment::read(it, environment)));
         let digests =
             places.iter().flat_map(|it| it.values_and_socket.into_iter().chain([it.values]));
         let mut nesting = Nesting { digests: digests.collect(), ..Nesting::default() };
         let ancestors = if places.is_empty() { Vec::new() } else { ancestors() };
-        let with_owner = |place: &Place| {
+        let with_owner = |place: &Assignment| {
             let owner = ancestors.iter().find(|&&process| place.is_marked_by(process))?;
             Some((place.variables, *owner))
         };
@@ -92,7 +94,11 @@ impl Nesting {
         if inherited.len() == places.len() {
             nesting.inherited = inherited.first().map(|&(variables, owner)| (variables[0], owner));
         } else {
-            inherited.iter().flat_map(|it| it.0).for_each(|name| environment.remove(name));
+            // The root is no launcher's own, and goes only with the rank that was set beside it.
+            let own = |&(variables, _): &(&'static [&'static str], _)| {
+                variables.iter().filter(move |&&name| name != ROOT || variables[0] == RANK)
+            };
+            inherited.iter().flat_map(own).for_each(|name| environment.remove(name));
         }
         (nesting, environment)
     }

@@ -102,6 +102,9 @@ settings! {
     /// What a waiting core does: `spin`, `yield` or `sleep`. With `auto`, it spins if it has a CPU
     /// to itself, yields if not, and sleeps under a CPU quota.
     IDLE idle(impl Into<String>): String = "auto";
+    /// Whether each core has a thread that makes progress while it computes. Without it, a rank that
+    /// computes for the peer time-out can be declared lost.
+    PROGRESS_THREAD progress_thread(bool): bool = "true";
     /// The fabrics to use (`shm,verbs`) or to leave out (`^udp`). Each pair of ranks takes the best
     /// that it shares. `xdp` is used only if it is named, and includes `udp`.
     FABRIC fabric(impl Into<String>): String = "";

@@ -76,6 +76,11 @@ impl Heap {
         is_inside
     }
 
+    /// The same without a copy.
+    pub fn bytes(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        self.contains(offset, len).then(|| self.mapping.bytes(offset, len))
+    }
+
     /// False if the range is not in the heap. Its owner has given it to be written.
     pub fn write(&self, offset: usize, from: &[u8]) -> bool {
         let is_inside = self.contains(offset, from.len());

@@ -140,14 +140,29 @@ impl Memory {
     }
 
     /// The most that a receive takes.
+    #[inline(always)]
     pub(crate) fn capacity(&self) -> usize {
-        self.len().filter(|_| !matches!(self, Memory::Vector(_))).unwrap_or(usize::MAX)
+        match self {
+            Memory::One(buffer) => buffer.len(),
+            Memory::Vector(_) => usize::MAX,
+            _ => self.len().unwrap_or(usize::MAX),
+        }
     }
 
     /// Whether the program has it back when the request ends, whatever the engine does.
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self, Memory::Slices(_))
             || matches!(self, Memory::One(buffer) if buffer.is_borrowed())
+    }
+
+    /// The bytes of a send, if they are in one piece of the program's.
+    #[inline]
+    pub(crate) fn contiguous(&self) -> Option<&[u8]> {
+        match self {
+            Memory::One(buffer) => Some(buffer),
+            Memory::Vector(bytes) => Some(bytes),
+            _ => None,
+        }
     }
 
     /// The buffer, if it is one.

@@ -16,6 +16,15 @@ use crate::wire::frame::{Frame, Layer};
 /// How often, in each peer time-out, the peers that this core waits for are probed.
 const CHECKS: Nanos = 8;
 
+/// What a pass looks at besides rings and networks.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras {
+    /// One of the transport's descriptors for rare events is readable.
+    pub has_events: bool,
+    /// The core is not about to make another pass at once, or has been idle for a while.
+    pub takes_staged: bool,
+}
+
 pub(crate) struct Protocols {
     pub messages: Messages,
     pub collectives: Collectives,
@@ -97,7 +106,7 @@ impl Engine {
     pub fn progress(
         &mut self,
         now: Time,
-        has_events: bool,
+        Extras { has_events, takes_staged }: Extras,
         mut handlers: Option<&mut Handlers>,
     ) -> usize {
         // Take a batch from each transport, give each frame to its layer, and run the links' timers.
@@ -115,6 +124,16 @@ impl Engine {
                 )
             },
         );
+        if takes_staged {
+            work += transport.poll_staged(|peers, peer, record| {
+                protocols.on_frames(
+                    Channel { transfers, peers },
+                    peer,
+                    record,
+                    handlers.as_deref_mut(),
+                )
+            });
+        }
         if now >= self.next_check {
             self.check_on_peers(now);
         }
@@ -179,7 +198,7 @@ impl Engine {
 
     fn reserve_for_peers(&mut self) -> Reserved {
         self.provided_for = self.transport.table.len();
-        let credit = self.transfers.limits.promised(self.transport.table.job.contacted());
+        let credit = self.transfers.limits.promised(self.transport.table.job.present());
         self.protocols.messages.reserve_for_peers(self.provided_for, credit)?;
         self.protocols.collectives.reserve_for_peers(credit)?;
         self.probed.reserve_total(self.provided_for as usize + 1)

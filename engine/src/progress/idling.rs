@@ -301,14 +301,14 @@ mod tests {
     #[test]
     fn traffic_on_the_fast_path_keeps_a_core_under_a_quota_awake() {
         let (mut idler, counters) = (Idler::<Model>::default(), Counters::new());
-        let mut is_drowsy = || {
+        let mut should_sleep = || {
             idler.scheduler.time += PASS;
             idler.on_empty_pass(Idling::AutoUnder(Quota::Tight), &counters)
         };
         for _ in 0..1000 {
             counters.bump(Counter::CallsServed);
-            assert!(!is_drowsy());
+            assert!(!should_sleep());
         }
-        assert!((0..1000).any(|_| is_drowsy()));
+        assert!((0..1000).any(|_| should_sleep()));
     }
 }

@@ -7,7 +7,7 @@ pub(crate) use super::idling::Idling;
 use super::idling::{Idler, SPIN_BEFORE_SLEEP};
 use super::request::Request;
 use super::sleeping::NAP;
-use super::worker::Worker;
+use super::worker::{Pass, Worker};
 use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
@@ -24,6 +24,9 @@ const YIELDS: u32 = 16;
 const REVIEW_EVERY: u32 = 64;
 /// And runs the program's hook once in so many empty ones, which is about once a microsecond.
 const HOOK_EVERY: u32 = 32;
+/// And takes what local peers have staged once in so many, which is longer than they need to fill a
+/// record.
+const STAGED_EVERY: u32 = 128;
 /// Empty passes after which even a core that is told to spin offers its CPU, in case another is
 /// pinned there too: some hundreds of microseconds.
 const LONG_IDLE: u32 = 1 << 14;
@@ -82,8 +85,14 @@ impl Wait {
         loop {
             let spins = self.is_spinning(&worker.idler);
             // The hook may have taken any time.
-            let is_spinning = empty_passes > 0 && spins && !passes.is_multiple_of(HOOK_EVERY);
-            let work = worker.pass(handlers.as_deref_mut(), is_spinning);
+            let pass = match empty_passes {
+                1.. if !spins || empty_passes.is_multiple_of(STAGED_EVERY) => Pass::Single,
+                1.. if !passes.is_multiple_of(HOOK_EVERY) => Pass::Spinning,
+                _ if self.deadline.is_some() => Pass::Single,
+                _ => Pass::Repeated,
+            };
+            worker.while_waiting();
+            let work = worker.pass(handlers.as_deref_mut(), pass);
             if let Some(value) = ready(worker) {
                 return Ok(value);
             }
@@ -100,7 +109,7 @@ impl Wait {
                 hook();
             }
             empty_passes = if work == 0 { empty_passes.wrapping_add(1) } else { 0 };
-            let is_drowsy = match self.idling {
+            let should_sleep = match self.idling {
                 _ if work > 0 => {
                     idle_since = None;
                     worker.idler.on_work();
@@ -125,7 +134,7 @@ impl Wait {
                     false
                 }
             };
-            if is_drowsy {
+            if should_sleep {
                 if let Some(error) = review(&mut worker.engine) {
                     return Err(error);
                 }
@@ -144,9 +153,9 @@ impl Wait {
     }
 
     /// One pass for the program's own loop, which tells whether there was anything to do. Only if it
-    /// `may_doze` can it sleep, and only for a moment.
+    /// `may_sleep` can it sleep, and only for a moment.
     #[inline]
-    pub fn poll(self, worker: &mut Worker, handlers: &mut Handlers, may_doze: bool) -> bool {
+    pub fn poll(self, worker: &mut Worker, handlers: &mut Handlers, may_sleep: bool) -> bool {
         if worker.progress(Some(handlers)) > 0 {
             worker.idler.on_work();
             return true;
@@ -154,7 +163,7 @@ impl Wait {
         match self.idling {
             Idling::Yield => std::thread::yield_now(),
             Idling::Auto | Idling::AutoUnder(_) => {
-                let idling = if may_doze { self.idling } else { Idling::Auto };
+                let idling = if may_sleep { self.idling } else { Idling::Auto };
                 if worker.idler.on_empty_pass(idling, &worker.counters) {
                     let latest = Instant::now() + LONGEST_IDLE;
                     let deadline = Some(self.deadline.map_or(latest, |own| own.min(latest)));
@@ -178,7 +187,7 @@ impl Wait {
         let is_armed = wait_set.arm(worker, handlers, nap.or(self.deadline));
         if is_armed {
             worker.counters.bump(Counter::Sleeps);
-            worker.signals.while_asleep(|| wait_set.sleep());
+            wait_set.sleep();
             wait_set.rise(&mut worker.engine.transport);
             worker.read_clock();
         }
@@ -312,7 +321,12 @@ impl Wait {
         let since =
             late.filter(|late| late.moved == moved).map_or_else(Instant::now, |late| late.since);
         *late = Some(Late { moved, since });
-        (since.elapsed() >= STALL_TIMEOUT).then_some(error)
+        (since.elapsed() >= STALL_TIMEOUT).then(|| {
+            match protocols.messages.give_up_undecided(&mut channel, id) {
+                true => Error::Abandoned { rank: channel.peers.table.rank(peer) },
+                false => error,
+            }
+        })
     }
 }
 
@@ -337,7 +351,7 @@ fn collect_failed(worker: &mut Worker, id: RequestId) -> (Result<Status>, Memory
 }
 
 /// Cancels a request, and waits until no device and no peer uses its memory, which as a rule takes
-/// some microseconds. A local peer that has been stopped in the middle of a write keeps a buffer, and
+/// some microseconds, or a round trip for a send whose bytes have followed its RTS. A local peer that has been stopped in the middle of a write keeps a buffer, and
 /// is waited for if the memory is borrowed.
 fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
     let is_exposed = |engine: &Engine| engine.messages.is_exposed(&engine.transfers, id);
@@ -348,8 +362,14 @@ fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
     let (writer, start) = (protocols.messages.cancel(&mut channel, id), Instant::now());
     while is_exposed(&worker.engine) {
         worker.progress(None);
-        if let Some(peer) = writer.filter(|_| start.elapsed() >= STALL_TIMEOUT) {
-            return Err(Error::Abandoned { rank: worker.engine.transport.table.rank(peer) });
+        if !is_exposed(&worker.engine) {
+            break;
+        }
+        let Engine { transport, transfers, protocols, .. } = &worker.engine;
+        let is_read =
+            protocols.messages.transfer_of(id).is_some_and(|it| transfers.is_send_exposed(it));
+        if let Some(peer) = writer.filter(|_| start.elapsed() >= STALL_TIMEOUT && !is_read) {
+            return Err(Error::Abandoned { rank: transport.table.rank(peer) });
         } else if start.elapsed() >= NAP {
             std::thread::sleep(NAP);
         }

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::engine::Engine;
+use super::absence::Absence;
+use super::engine::{Engine, Extras};
 use super::idling::Idler;
 use super::request::{Dropped, Request};
 use super::sleeping::WaitSet;
-use super::thread::Signals;
-use crate::counters::{Counter, Counters};
+use super::thread::{IS_TICKLESS, Signals};
+use crate::counters::Counters;
 use crate::memory::DropQueue;
 use crate::protocol::rpc::Handlers;
 use crate::sys::clock::Clock;
@@ -22,6 +23,18 @@ const CLOCK_EVERY: u64 = 256;
 const CLOCK_EVERY_SPINNING: u64 = 8;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
 const PROGRESS_EVERY: u32 = 128;
+const FAST_PATH_ENDED: u32 = 1 << 30;
+
+/// What comes after a pass, or came before it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pass {
+    /// The core may not make another for a while, or has been idle for one.
+    Single,
+    /// It is one of many, or no operation depends on what it finds.
+    Repeated,
+    /// The same, and an empty one has just ended, so the time is about the same.
+    Spinning,
+}
 
 pub(crate) struct Worker {
     pub engine: Engine,
@@ -37,7 +50,8 @@ pub(crate) struct Worker {
     /// The thread that the core can never leave.
     pub thread: Option<Thread>,
     clock: Clock,
-    now: Time,
+    pub(super) now: Time,
+    pub(super) absence: Absence,
     fast_operations: u32,
     pub signals: Arc<Signals>,
     /// Handles that were dropped inside one of the core's own operations.
@@ -66,84 +80,87 @@ impl Worker {
             thread: None,
             clock,
             now: Time::default(),
+            absence: Absence::default(),
             fast_operations: 0,
             signals,
             counters,
         }
     }
 
-    /// One pass of the loop, by the core itself. The program's handlers run only if they are given.
+    /// One pass of the loop, by the core itself and outside a wait. The program's handlers run only if
+    /// they are given.
     #[inline(always)]
     pub fn progress(&mut self, handlers: Option<&mut Handlers>) -> usize {
-        self.pass(handlers, false)
+        self.progress_with(handlers, Pass::Single)
     }
 
-    /// The same. `is_spinning` says that an empty pass has just ended, so the time is about the same.
+    #[inline(always)]
+    pub fn progress_with(&mut self, handlers: Option<&mut Handlers>, pass: Pass) -> usize {
+        let work = self.pass(handlers, pass);
+        self.before_return();
+        work
+    }
+
     #[inline(never)]
-    pub fn pass(&mut self, handlers: Option<&mut Handlers>, is_spinning: bool) -> usize {
-        let passes = self.signals.count_progress();
-        let has_timers = (!is_spinning || passes.is_multiple_of(CLOCK_EVERY_SPINNING))
+    pub fn pass(&mut self, handlers: Option<&mut Handlers>, pass: Pass) -> usize {
+        let (passes, has_no_thread) =
+            (self.signals.count_progress(), self.absence.next_events.is_some());
+        let has_timers = (pass != Pass::Spinning || passes.is_multiple_of(CLOCK_EVERY_SPINNING))
             && (self.engine.transport.needs_time()
-                || self.engine.messages.next_timer() != Time::NEVER);
+                || self.engine.messages.next_timer() != Time::NEVER
+                || has_no_thread);
         if has_timers || passes.is_multiple_of(CLOCK_EVERY) {
             self.read_clock();
         }
-        let has_events = self.signals.take_event_flag();
+        let has_events = self.signals.take_event_flag() || (has_no_thread && self.are_events_due());
         if has_events {
             self.answer_monitor(false);
         }
-        let work = self.run_engine(has_events, handlers);
-        self.note(work)
+        self.run_own_pass(Extras { has_events, takes_staged: pass == Pass::Single }, handlers)
     }
 
     #[inline(always)]
-    fn run_engine(&mut self, has_events: bool, handlers: Option<&mut Handlers>) -> usize {
-        self.fast_operations = 0;
-        // A receive that was dropped must not take a message.
-        if self.dropped.has_any() {
-            self.dropped.take().into_iter().for_each(|dropped| self.engine.release(dropped));
+    fn run_own_pass(&mut self, extras: Extras, handlers: Option<&mut Handlers>) -> usize {
+        let had_traffic = !matches!(self.fast_operations, 0 | FAST_PATH_ENDED);
+        let work = self.run_engine(extras, handlers);
+        self.signals.count_traffic(had_traffic || work > 0);
+        if self.signals.flags() & IS_TICKLESS != 0 {
+            self.after_tickless_pass(had_traffic || work > 0);
         }
-        self.engine.progress(self.now, has_events, handlers)
-    }
-
-    #[inline]
-    fn note(&mut self, work: usize) -> usize {
         let work = work + usize::from(self.wait_set.as_ref().is_some_and(|set| set.take_wakeup()));
         self.has_activity |= work > 0;
         work
     }
 
-    #[cold]
-    fn progress_rarely(&mut self, has_events: bool, handlers: Option<&mut Handlers>) -> usize {
-        self.read_clock();
-        self.run_engine(has_events, handlers)
+    #[inline(always)]
+    pub(super) fn run_engine(&mut self, extras: Extras, handlers: Option<&mut Handlers>) -> usize {
+        self.fast_operations = 0;
+        // A receive that was dropped must not take a message.
+        self.release_dropped();
+        self.engine.progress(self.now, extras, handlers)
     }
 
-    /// One pass by the progress thread.
-    #[cold]
-    pub fn stand_in(&mut self) -> usize {
-        self.counters.bump(Counter::HousekeepingTurns);
-        self.engine.collectives.on_progress_thread = true;
-        let has_events = self.signals.take_event_flag();
-        let work = self.progress_rarely(has_events, None);
-        self.engine.collectives.on_progress_thread = false;
-        self.answer_monitor(true);
-        // The program may be asleep on the descriptor, which no longer shows what this has taken.
-        if work > 0 {
-            self.has_activity = true;
-            self.wait_set.iter().for_each(|set| set.call());
-        } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
-            super::closing::close_forgotten(self);
+    #[inline(always)]
+    pub fn release_dropped(&mut self) {
+        if self.dropped.has_any() {
+            self.dropped.take().into_iter().for_each(|dropped| self.engine.release(dropped));
         }
-        work
+    }
+
+    /// Makes the next operation on the fast path run the loop.
+    pub(super) fn end_fast_path(&mut self) {
+        self.fast_operations = FAST_PATH_ENDED;
     }
 
     /// A pass that looks at rare events without waiting for the progress thread to flag them.
     #[cold]
     pub fn handle_events(&mut self, handlers: Option<&mut Handlers>) -> usize {
         self.signals.count_progress();
-        let work = self.progress_rarely(true, handlers);
-        self.note(work)
+        self.read_clock();
+        if self.absence.next_events.is_some() {
+            self.answer_monitor(false);
+        }
+        self.run_own_pass(Extras { has_events: true, takes_staged: true }, handlers)
     }
 
     #[inline(always)]
@@ -171,7 +188,7 @@ impl Worker {
     #[inline(always)]
     pub fn after_send(&mut self) {
         if self.is_progress_due() && !self.engine.transport.is_in_batch() {
-            self.progress(None);
+            self.progress_with(None, Pass::Repeated);
         }
     }
 
@@ -181,7 +198,7 @@ impl Worker {
     pub fn before_fast_wait(&mut self) -> bool {
         self.fast_operations += 1;
         if self.fast_operations > PROGRESS_EVERY + 1 {
-            self.progress(None);
+            self.progress_with(None, Pass::Repeated);
         }
         !self.engine.transfers.has_expelled()
     }
@@ -198,13 +215,15 @@ impl Worker {
         if self.engine.transport.is_in_batch() || !self.engine.transfers.is_sent() {
             self.engine.transport.defer_flush();
         }
+        self.before_return();
     }
 
     /// Ends an operation that has waited: nothing that could leave now is left for the next one.
     #[inline(always)]
     pub fn settle(&mut self) {
         if self.engine.transport.is_packing() || !self.engine.is_idle() {
-            self.progress(None);
+            self.pass(None, Pass::Repeated);
         }
+        self.before_return();
     }
 }

@@ -27,17 +27,40 @@ impl EventFd {
     }
 }
 
+/// A descriptor that is readable from when its time has run out until it is set again.
+pub(crate) struct Timer(OwnedFd);
+
+impl Timer {
+    pub fn new() -> io::Result<Timer> {
+        super::stdio::reserve();
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Timer(rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?))
+    }
+
+    /// Replaces the last time, or with `None` turns it off. False if it could not be set.
+    pub fn set(&self, after: Option<Duration>) -> bool {
+        let after = after.map_or(Duration::ZERO, |after| after.max(Duration::from_nanos(1)));
+        let it_value = Timespec::try_from(after).unwrap_or_default();
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        rustix::time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once).is_ok()
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// Readable while any descriptor in it is, or once its time has run out.
 pub(crate) struct Alarm {
     epoll: OwnedFd,
-    timer: OwnedFd,
+    timer: Timer,
 }
 
 impl Alarm {
     pub fn new() -> io::Result<Alarm> {
-        super::stdio::reserve();
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        let timer = Timer::new()?;
         let alarm = Alarm { epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?, timer };
         alarm.add(alarm.timer.as_fd()).map(|()| alarm)
     }
@@ -53,10 +76,7 @@ impl Alarm {
 
     /// Replaces the last time, whether that has run out or not. False if it could not be set.
     pub fn set(&self, after: Duration) -> bool {
-        // Zero would turn the timer off.
-        let it_value = Timespec::try_from(after.max(Duration::from_nanos(1))).unwrap_or_default();
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).is_ok()
+        self.timer.set(Some(after))
     }
 
     /// A signal may end it early.

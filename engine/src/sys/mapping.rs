@@ -167,6 +167,27 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// Makes all from `offset` on a mapping of its own. That is a whole number of pages into this one,
+    /// which is not on huge pages.
+    pub fn split_off(&mut self, offset: usize) -> Mapping {
+        assert!(
+            offset.is_multiple_of(rustix::param::page_size())
+                && offset < self.len
+                && self.mapped == self.len
+        );
+        // SAFETY: the offset is within the mapping.
+        let (base, len) = (unsafe { self.base.add(offset) }, self.len - offset);
+        (self.len, self.mapped) = (offset, offset);
+        Mapping { base, len, mapped: len }
+    }
+
+    /// Both ranges are this thread's to use.
+    #[inline(always)]
+    pub fn copy_within(&mut self, from: usize, to: usize, len: usize) {
+        // SAFETY: `address` has checked both ranges, and `&mut self` shows that none is lent.
+        unsafe { self.address(from, len).copy_to(self.address(to, len), len) };
+    }
+
     /// Keeps the memory out of forked children. On older kernels, copy-on-write would otherwise
     /// leave a device using the child's pages.
     pub fn keep_from_children(&self) -> io::Result<()> {

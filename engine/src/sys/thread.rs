@@ -35,6 +35,23 @@ pub(crate) fn spawn_quiet(
     thread.map_err(explain_failed_start)
 }
 
+/// Lets this thread run as soon as it wakes, ahead of one that computes on its CPU. From Linux 6.6
+/// on that takes a shorter time slice, which can be asked for from 6.12 on. Its share stays the same.
+pub(crate) fn ask_for_short_slices() {
+    // SAFETY: it is a C struct of integers, for which zero is valid.
+    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    let size = size_of_val(&attributes) as u32;
+    // SAFETY: both calls are about this thread, and are given a live struct of that size.
+    unsafe {
+        if libc::syscall(libc::SYS_sched_getattr, 0, &mut attributes, size, 0) == 0
+            && attributes.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0);
+        }
+    }
+}
+
 /// Says what to do about a thread that could not be started.
 pub(crate) fn explain_failed_start(error: io::Error) -> io::Error {
     // The C library turns to `clone` only if `clone3` seems not to exist.

@@ -76,9 +76,9 @@ impl Claims {
         self.0.files.iter().for_each(|file| unlock(file, byte(cpu)));
     }
 
-    fn record(&mut self, cpu: u32) -> Claim {
+    fn record(&mut self, cpu: u32) -> CpuClaim {
         *self.0.held.entry(cpu).or_default() += 1;
-        Claim { cpu, process: self.0.process }
+        CpuClaim { cpu, process: self.0.process }
     }
 }
 
@@ -102,15 +102,15 @@ pub(crate) fn taken(cpus: &[u32]) -> Vec<u32> {
 
 /// It ends when dropped.
 #[derive(Debug)]
-pub(crate) struct Claim {
+pub(crate) struct CpuClaim {
     cpu: u32,
     process: u32,
 }
 
-impl Claim {
+impl CpuClaim {
     /// `None` if the CPU is taken. A process locks before it looks, so two that race never both
     /// pass. If both step back, the later of them finds the CPU free again.
-    pub fn if_free(cpu: u32) -> Option<Claim> {
+    pub fn if_free(cpu: u32) -> Option<CpuClaim> {
         let mut claims = Claims::open()?;
         for _ in 0..ROUNDS {
             if claims.is_taken(cpu) {
@@ -126,14 +126,14 @@ impl Claim {
     }
 
     /// For a core that has nowhere else to go.
-    pub fn even_if_taken(cpu: u32) -> Option<Claim> {
+    pub fn even_if_taken(cpu: u32) -> Option<CpuClaim> {
         let mut claims = Claims::open()?;
         claims.lock(cpu);
         Some(claims.record(cpu))
     }
 }
 
-impl Drop for Claim {
+impl Drop for CpuClaim {
     fn drop(&mut self) {
         if self.process != std::process::id() {
             return;

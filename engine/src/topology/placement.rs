@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Machine;
-use super::claims::Claim;
+use super::claims::CpuClaim;
 
 /// Distances on the firmware's scale, for where it gives none. A port of unknown place may be
 /// near, so it comes before one that is known to be on another socket.
@@ -96,7 +96,7 @@ pub(crate) struct CorePlacement {
     /// `None` if there are too few free CPUs for it to have its own.
     pub cpu: Option<u32>,
     /// Keeps other jobs off that CPU.
-    pub claim: Option<Arc<Claim>>,
+    pub claim: Option<Arc<CpuClaim>>,
     /// The job by itself has more cores than CPUs there. This shapes its collectives, so other jobs
     /// have no bearing on it.
     pub is_oversubscribed: bool,

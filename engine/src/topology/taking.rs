@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Machine;
-use super::claims::{Claim, taken};
+use super::claims::{CpuClaim, taken};
 use super::placement::{CorePlacement, Demand, place, place_all};
 
 /// Like [`place`], and claims each CPU. A core whose CPU another job has taken since the first round
@@ -21,9 +21,9 @@ pub(crate) fn take_places(
     let (mut places, mut planned) = place_all(machine, processes, own, subnet);
     for core in places.iter_mut().filter(|core| !core.is_oversubscribed) {
         if let [only] = processes[own].cpus[..] {
-            core.claim = Claim::even_if_taken(only).map(Arc::new);
+            core.claim = CpuClaim::even_if_taken(only).map(Arc::new);
         } else if pins {
-            core.claim = core.cpu.and_then(Claim::if_free).map(Arc::new);
+            core.claim = core.cpu.and_then(CpuClaim::if_free).map(Arc::new);
             if core.claim.is_none() {
                 move_aside(core, machine, processes[own], subnet, &mut planned);
             }
@@ -48,7 +48,7 @@ fn move_aside(
             Demand { cores: 1, taken: avoided.iter().copied().collect(), ..process.clone() };
         let Some(mut other) = place(machine, &[&alone], 0, subnet).pop() else { return };
         avoided.extend(other.cpu);
-        other.claim = other.cpu.and_then(Claim::if_free).map(Arc::new);
+        other.claim = other.cpu.and_then(CpuClaim::if_free).map(Arc::new);
         if other.cpu.is_none() && had_none {
             return;
         } else if other.cpu.is_none() || other.claim.is_some() {

@@ -1,42 +1,48 @@
 //! The choice of how a rendezvous moves its bytes, and every threshold that it goes by.
 
+use super::scheduler::Lane;
 use crate::memory::Memory;
 use crate::names::Peer;
 use crate::transport::{Capabilities, Peers, Reach};
 use crate::wire::frame::EAGER_MAX;
+use crate::wire::transfer::OPTIMISTIC_MAX;
 
 /// From here, engine buffers go to a local peer in a single copy. Shorter ones are quicker through
 /// the ring.
 const SINGLE_COPY_MAPPED: usize = 16 << 10;
-/// The same for any other memory. The ring needs the sender at hand, as a blocking one is, whereas
-/// a receiver can make a single copy while the sender computes.
-const SINGLE_COPY_STARTED: usize = 64 << 10;
-const SINGLE_COPY_BLOCKING: usize = 192 << 10;
+/// The same for any other memory, which the kernel copies. A shorter message takes a single copy only
+/// in place of optimistic data, since its receiver would otherwise need the sender again.
+const SINGLE_COPY_BY_KERNEL: usize = OPTIMISTIC_MAX + 1;
+/// The same for a collective, whose two ends are both at hand. Up to here, two copies stay in the
+/// caches, and are quicker than the kernel's one.
+const SINGLE_COPY_COLLECTIVE: usize = (256 << 10) + 1;
 /// From here, a network reads the program's memory. A shorter message is copied in less time than
 /// its pieces and its registration are looked after.
 const ZERO_COPY: usize = 32 << 10;
 /// The same for memory that must be registered for this send alone. The copy that this spares
 /// overlaps with the wire, and registering does not.
 const ZERO_COPY_UNCACHED: usize = 1 << 20;
+/// So many optimistic sends to a peer may wait for their CTS. Beyond that the receiver lags, and has
+/// no room to keep their bytes.
+const MOST_OPTIMISTIC: u8 = 8;
 
-/// How the two ends of a transfer behave.
+/// What the sender needs of a transfer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
-    /// The sender blocks until the receiver has the bytes.
-    Blocking,
-    /// The sender may compute until then.
-    Started,
-    /// The receiver reduces or appends the bytes as they arrive, so they come in frames. The send
-    /// ends when the last has left.
-    Streamed,
+    /// It ends once the receiver has the bytes.
+    Received,
+    /// The same, and until the CTS it can be given up without the receiver's word.
+    Timed,
+    /// It ends once its memory is needed no more.
+    Buffered,
+    /// The same, and nothing leaves before the CTS.
+    OnRequest,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
-    /// Copied into frames, after the CTS.
+    /// Copied into frames.
     Copied,
-    /// The same, and also right behind the RTS, in case a receive is posted.
-    Optimistic,
     SingleCopy,
     /// With `is_kept`, a new registration stays with the buffer.
     ZeroCopy {
@@ -44,23 +50,39 @@ pub(super) enum Method {
     },
 }
 
-pub(super) fn choose(peers: &mut Peers, peer: Peer, memory: &mut Memory, mode: Mode) -> Method {
-    let Some(buffer) = memory.buffer().filter(|buffer| buffer.len() > EAGER_MAX) else {
-        return Method::Copied;
+/// Also tells whether the frames follow the RTS as optimistic data, or wait for the CTS.
+pub(super) fn choose(
+    peers: &mut Peers,
+    (peer, lane): (Peer, &Lane),
+    (memory, len): (&Memory, usize),
+    mode: Mode,
+    grain: usize,
+) -> (Method, bool) {
+    let may_follow = (EAGER_MAX + 1..=OPTIMISTIC_MAX).contains(&len)
+        && mode != Mode::OnRequest
+        && lane.optimistic_sends < MOST_OPTIMISTIC;
+
+    let Some(bytes) = memory.contiguous().filter(|_| len > EAGER_MAX) else {
+        return (Method::Copied, may_follow);
     };
-    let (Capabilities { optimistic, single_copy, zero_copy }, len) =
-        (peers.capabilities(peer, buffer), buffer.len());
-    let by_kernel = if mode == Mode::Blocking { SINGLE_COPY_BLOCKING } else { SINGLE_COPY_STARTED };
-    let is_kept = !buffer.is_borrowed();
-    match (single_copy, zero_copy) {
-        (_, Reach::Free) if len >= ZERO_COPY => Method::ZeroCopy { is_kept },
-        (_, Reach::ByKernel) if len >= if is_kept { ZERO_COPY } else { ZERO_COPY_UNCACHED } => {
+    let Capabilities { single_copy, zero_copy } = peers.capabilities(peer, bytes);
+    let is_kept = matches!(memory, Memory::One(buffer) if !buffer.is_borrowed());
+    let from = match single_copy {
+        // Chunks are whole pages, and none may cut a value in two.
+        Reach::Free | Reach::ByKernel if !grain.is_power_of_two() => usize::MAX,
+        Reach::Free => SINGLE_COPY_MAPPED,
+        Reach::ByKernel if mode == Mode::Buffered => SINGLE_COPY_COLLECTIVE,
+        Reach::ByKernel if !may_follow && mode != Mode::OnRequest => 0,
+        Reach::ByKernel => SINGLE_COPY_BY_KERNEL,
+        Reach::Never => usize::MAX,
+    };
+    let method = match zero_copy {
+        _ if len >= from => return (Method::SingleCopy, false),
+        Reach::Free if len >= ZERO_COPY => Method::ZeroCopy { is_kept },
+        Reach::ByKernel if len >= if is_kept { ZERO_COPY } else { ZERO_COPY_UNCACHED } => {
             Method::ZeroCopy { is_kept }
         }
-        _ if mode == Mode::Streamed => Method::Copied,
-        (Reach::Free, _) if len >= SINGLE_COPY_MAPPED => Method::SingleCopy,
-        (Reach::ByKernel, _) if len >= by_kernel => Method::SingleCopy,
-        _ if optimistic && len < by_kernel => Method::Optimistic,
         _ => Method::Copied,
-    }
+    };
+    (method, may_follow)
 }

@@ -9,6 +9,7 @@ mod completions;
 mod credit;
 mod limits;
 mod method;
+mod optimistic;
 mod receive;
 mod scheduler;
 #[allow(unsafe_code)]
@@ -25,7 +26,8 @@ pub(crate) use scheduler::Start;
 pub(crate) use send::{SendStage, Source};
 
 use self::credit::Budget;
-use self::receive::Receives;
+use self::optimistic::Early;
+use self::receive::{BOUNCE, Receives};
 use self::scheduler::Scheduler;
 use self::send::Sends;
 use crate::counters::Counters;
@@ -33,7 +35,10 @@ use crate::memory::{Memory, Reserve, Reserved, Store};
 use crate::names::Peer;
 use crate::transport::{Departure, Flow, Peers};
 use crate::wire::frame::{EAGER_MAX, Frame};
-use crate::wire::transfer::Body;
+use crate::wire::transfer::{Body, OPTIMISTIC_MAX};
+
+/// A transfer of more is long: waking the progress thread costs little beside it.
+pub(crate) const LONG: usize = OPTIMISTIC_MAX;
 
 /// Those before `Rpc` have credit.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,6 +100,11 @@ pub(crate) struct Transfers {
     budgets: [Budget; 2],
     sends: Sends,
     receives: Receives,
+    early: Early,
+    /// The transfers that are long, and stand still unless this core makes progress.
+    pub long: usize,
+    /// Counts the long receives so far.
+    pub long_receives: u32,
     /// By protocol.
     ended: [VecDeque<Ended>; 3],
     /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
@@ -120,6 +130,9 @@ impl Transfers {
             budgets: [Budget::new(&limits), Budget::new(&limits)],
             sends: Sends::default(),
             receives: Receives::default(),
+            early: Early::default(),
+            long: 0,
+            long_receives: 0,
             ended: Default::default(),
             store: Store::default(),
             completions: Completions::default(),
@@ -146,6 +159,8 @@ impl Transfers {
     pub fn reserve_first(&mut self) -> Reserved {
         self.store.reserve(self.limits.allowance + Transfers::FRAMES)?;
         self.completions.reserve(self.limits.reserve)?;
+        self.early.reserve()?;
+        self.receives.bounce.reserve_total(BOUNCE)?;
         self.reserve_for(self.reserved)
     }
 
@@ -319,17 +334,15 @@ impl Channel<'_> {
         let ends = |transfers: &Transfers| transfers.ended.iter().map(VecDeque::len).sum::<usize>();
         let before = ends(self.transfers);
         match Body::parse(frame)? {
-            Body::Data { receive, offset, bytes } => {
-                self.on_data(peer, receive, offset, bytes, true)?
-            }
+            Body::Data { receive, offset, bytes } => self.on_data(peer, receive, offset, bytes)?,
             Body::Optimistic { send, offset, bytes } => {
                 self.on_optimistic(peer, send, offset, bytes)?
             }
-            Body::Cts { send, receive, len, takes_optimistic } => {
-                self.on_cts(peer, (send, receive), len, None, takes_optimistic)?
+            Body::Cts { send, receive, len, start } => {
+                self.on_cts(peer, (send, receive), (start, len), None)?
             }
             Body::Get { send, receive, len, target } => {
-                self.on_cts(peer, (send, receive), len, Some(target), false)?
+                self.on_cts(peer, (send, receive), (Some(0), len), Some(target))?
             }
             Body::Fin { send } => self.on_fin(peer, send),
             Body::Reject { send, why } => self.on_reject(peer, send, why),

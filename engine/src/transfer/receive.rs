@@ -3,18 +3,21 @@
 //! Whatever goes wrong with a single copy, the bytes are asked for again in frames.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::table::Table;
-use super::{Channel, Interruption, Owner, Transfers};
+use super::{Channel, Interruption, LONG, Owner, Transfers};
 use crate::counters::Counter;
 use crate::memory::{Buffer, Cursor, Memory, Reserve, Reserved};
 use crate::names::Peer;
 use crate::reduction::Kernel;
-use crate::transport::{Get, GetProgress};
+use crate::transport::{Get, GetStep};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, TransferId};
 
 /// Chunks of a single copy in a row, after which the next has a turn.
 const CHUNKS_IN_A_ROW: u32 = 8;
+/// It stays in the second-level cache.
+pub(super) const BOUNCE: usize = 64 << 10;
 
 /// Combines what arrives with an operand, instead of copying it.
 pub(crate) struct Reduction {
@@ -28,19 +31,15 @@ pub(crate) struct Sink {
     pub owner: Owner,
     pub memory: Memory,
     pub reduction: Option<Reduction>,
-    /// Whether the bytes may come by a single copy, in any order.
-    pub may_get: bool,
-    /// Whether a local sender may then be given the memory to write to. If it is stopped in a write,
-    /// the receive cannot end.
+    /// Whether a local sender may be given the memory to write to, in any order. If it is stopped in a
+    /// write, the receive cannot end.
     pub may_be_written: bool,
-    /// Whether the RTS has only just arrived, so that optimistic data is still to come.
-    pub is_expected: bool,
 }
 
 impl Sink {
-    /// One that takes frames as they arrive.
+    /// One that takes the bytes in order, and whose memory no peer touches.
     pub fn streamed(owner: Owner, memory: Memory, reduction: Option<Reduction>) -> Sink {
-        Sink { owner, memory, reduction, may_get: false, may_be_written: false, is_expected: false }
+        Sink { owner, memory, reduction, may_be_written: false }
     }
 }
 
@@ -48,6 +47,7 @@ struct Receive {
     sink: Sink,
     rts: Rts,
     cursor: Cursor,
+    /// The bytes at the front that have been taken in.
     received: usize,
     len: usize,
     /// It stays until the sender is sure not to be writing, also after the copy is over.
@@ -60,7 +60,66 @@ struct Receive {
 
 impl Receive {
     fn cts(&self, receive: TransferId, takes_optimistic: bool) -> Body<'static> {
-        Body::Cts { send: self.rts.send, receive, len: self.len as u64, takes_optimistic }
+        let start = (!takes_optimistic).then_some(self.received as u64);
+        Body::Cts { send: self.rts.send, receive, len: self.len as u64, start }
+    }
+
+    /// Copies or reduces the next bytes. `None` if they cut a value in two.
+    #[inline(always)]
+    fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
+        let range = self.received..self.received + bytes.len();
+        match &mut self.sink {
+            Sink {
+                reduction: Some(Reduction { kernel, operand }),
+                memory: Memory::One(out),
+                ..
+            } => {
+                bytes.len().is_multiple_of(kernel.grain).then_some(())?;
+                kernel.apply(
+                    &mut out[range.clone()],
+                    operand.as_ref().map(|own| &own[range.clone()]),
+                    bytes,
+                );
+            }
+            Sink { memory, .. } => memory.write(&mut self.cursor, bytes),
+        }
+        self.received = range.end;
+        Some(())
+    }
+
+    /// Takes in the next chunk of a single copy. `None` if the sender's memory cannot be read.
+    fn read(&mut self, get: &Get, chunk: Range<usize>, bounce: &mut Vec<u8>) -> Option<()> {
+        (chunk.start == self.received).then_some(())?;
+        if let Some(bytes) = get.mapped(chunk.start, chunk.len()).filter(|_| !self.is_one_buffer())
+        {
+            return self.take_in(bytes);
+        }
+        match &mut self.sink.memory {
+            Memory::One(buffer) if self.sink.reduction.is_none() => {
+                get.read(chunk.start, &mut buffer[chunk.clone()]).then_some(())?;
+                (self.received, self.cursor) = (chunk.end, Cursor::at(chunk.end));
+            }
+            Memory::Vector(bytes) => {
+                bytes.resize(chunk.end, 0);
+                if get.read(chunk.start, &mut bytes[chunk.start..]) {
+                    self.received = chunk.end;
+                }
+                bytes.truncate(self.received);
+            }
+            _ => {
+                bounce.resize(BOUNCE, 0);
+                for offset in chunk.clone().step_by(bounce.len()) {
+                    let len = bounce.len().min(chunk.end - offset);
+                    let piece = &mut bounce[..len];
+                    get.read(offset, piece).then(|| self.take_in(piece))??;
+                }
+            }
+        }
+        (self.received == chunk.end).then_some(())
+    }
+
+    fn is_one_buffer(&self) -> bool {
+        matches!(self.sink, Sink { memory: Memory::One(_), reduction: None, .. })
     }
 }
 
@@ -70,6 +129,8 @@ pub(super) struct Receives {
     /// Those that have or had a get. New ones start only after their senders have heard of them.
     getting: VecDeque<TransferId>,
     new: usize,
+    /// What the kernel copies into, for bytes that are then reduced or scattered.
+    pub bounce: Vec<u8>,
 }
 
 impl Receives {
@@ -124,6 +185,7 @@ impl Channel<'_> {
             chunks: 0,
             result: None,
         };
+        let takes_optimistic = len == rts.len && self.has_optimistic(peer, &rts);
         let answer = match self.begin_get(peer, &mut receive) {
             Some(target) => {
                 self.transfers.receives.getting.push_back(id);
@@ -131,11 +193,6 @@ impl Channel<'_> {
                 Body::Get { send: rts.send, receive: id, len: len as u64, target }
             }
             None => {
-                let takes_optimistic =
-                    receive.sink.is_expected && rts.slot.is_none() && len == rts.len;
-                if takes_optimistic {
-                    self.transfers.scheduler.lanes.entry(peer).optimistic = Some((rts.send, id));
-                }
                 self.transfers
                     .counters
                     .add(Counter::SingleCopyFallbacks, rts.slot.is_some().into());
@@ -143,42 +200,33 @@ impl Channel<'_> {
             }
         };
         self.control(peer, &answer.encode());
-        self.transfers.receives.table.insert(peer, receive)
+        self.transfers.receives.table.insert(peer, receive);
+        self.transfers.long += usize::from(len > LONG);
+        self.transfers.long_receives =
+            self.transfers.long_receives.wrapping_add((len > LONG).into());
+        if rts.is_optimistic {
+            self.hand_over_optimistic(peer, rts.send, takes_optimistic.then_some(id));
+        }
+        id
     }
 
     /// Returns where the sender may write, if a single copy has begun.
     fn begin_get(&mut self, peer: Peer, receive: &mut Receive) -> Option<RemoteAddress> {
         let Receive { sink, rts, len, .. } = receive;
-        let mut get = self.peers.get(peer, rts.slot.filter(|_| sink.may_get)?, *len)?;
-        if let Memory::Vector(_) = sink.memory {
+        let mut get = self.peers.get(peer, rts.slot?, *len)?;
+        if sink.may_be_written && matches!(sink.memory, Memory::Vector(_)) {
             sink.memory = Memory::One(Buffer::zeroed(*len).ok()?);
         }
-        let room = sink.memory.buffer()?.get(..*len)?;
-        let target = sink.may_be_written.then(|| self.peers.expose_target(peer, &mut get, room));
+        let room = sink.memory.buffer().filter(|_| sink.may_be_written);
+        let target = room.map(|room| self.peers.expose_target(peer, &mut get, &room[..*len]));
         (receive.get, receive.is_getting) = (Some(get), true);
         Some(target.unwrap_or_default())
     }
 
     /// Turns down an RTS that was not accepted.
     pub fn reject(&mut self, peer: Peer, send: TransferId, why: Rejection) {
+        self.hand_over_optimistic(peer, send, None);
         self.control(peer, &Body::Reject { send, why }.encode());
-    }
-
-    pub(super) fn on_optimistic(
-        &mut self,
-        peer: Peer,
-        send: TransferId,
-        offset: u32,
-        bytes: &[u8],
-    ) -> Option<()> {
-        match self.transfers.scheduler.lanes.get(peer).and_then(|lane| lane.optimistic) {
-            // Only a frame that follows the CTS ends a receive, so that the send can be withdrawn
-            // for just as long as without optimistic data.
-            Some((wanted, receive)) if wanted == send => {
-                self.on_data(peer, receive, offset, bytes, false)
-            }
-            _ => Some(()),
-        }
     }
 
     /// `None` if the bytes are not those that were asked for.
@@ -188,7 +236,6 @@ impl Channel<'_> {
         id: TransferId,
         offset: u32,
         bytes: &[u8],
-        may_end: bool,
     ) -> Option<()> {
         let Transfers { receives, scheduler, .. } = self.transfers;
         let lane = scheduler.lanes.entry(peer);
@@ -199,26 +246,10 @@ impl Channel<'_> {
         else {
             return Some(());
         };
-        let range = receive.received..receive.received + bytes.len();
-        (offset == range.start as u32 && range.end <= receive.len && !receive.is_getting)
-            .then_some(())?;
-        match &mut receive.sink {
-            Sink {
-                reduction: Some(Reduction { kernel, operand }),
-                memory: Memory::One(out),
-                ..
-            } => {
-                bytes.len().is_multiple_of(kernel.grain).then_some(())?;
-                kernel.apply(
-                    &mut out[range.clone()],
-                    operand.as_ref().map(|own| &own[range.clone()]),
-                    bytes,
-                );
-            }
-            Sink { memory, .. } => memory.write(&mut receive.cursor, bytes),
-        }
-        receive.received = range.end;
-        if may_end && range.end == receive.len {
+        let is_next = offset == receive.received as u32 && !receive.is_getting;
+        (is_next && bytes.len() <= receive.len - receive.received)
+            .then(|| receive.take_in(bytes))??;
+        if receive.received == receive.len {
             self.end_receive(id, Ok(()));
         }
         Some(())
@@ -258,7 +289,9 @@ impl Channel<'_> {
         receive.get.take_if(|get| get.leave() || self.peers.table.is_gone(peer));
         let has_left = receive.get.is_none();
         if let Some(result) = receive.result.filter(|_| has_left) {
-            let Sink { owner, memory, .. } = self.transfers.receives.table.remove(id).sink;
+            let Receive { sink: Sink { owner, memory, .. }, len, .. } =
+                self.transfers.receives.table.remove(id);
+            self.transfers.long -= usize::from(len > LONG);
             self.transfers.end(owner, result, memory);
         }
         has_left
@@ -272,7 +305,7 @@ impl Channel<'_> {
         while at + new < self.transfers.receives.getting.len() {
             let id = self.transfers.receives.getting[at];
             match self.step(id) {
-                Some(GetProgress::Copied) => {
+                Some(GetStep::Read(_)) => {
                     let Receives { table, getting, .. } = &mut self.transfers.receives;
                     if table
                         .get(id)
@@ -282,7 +315,7 @@ impl Channel<'_> {
                     }
                     return work + 1;
                 }
-                Some(GetProgress::Waiting) => at += 1,
+                Some(GetStep::Wait) => at += 1,
                 _ if self.try_leave(id) => {
                     self.transfers.receives.getting.remove(at);
                     work += 1;
@@ -293,32 +326,35 @@ impl Channel<'_> {
         work
     }
 
-    /// `None` if the receive's get was over already.
-    fn step(&mut self, id: TransferId) -> Option<GetProgress> {
-        let Transfers { receives, scheduler, counters, .. } = self.transfers;
-        let (peer, receive) =
-            receives.table.get_mut(id).filter(|(_, receive)| receive.is_getting)?;
-        let progress =
-            receive.get.as_ref()?.step(&mut receive.sink.memory.buffer()?[..receive.len]);
-        match progress {
-            GetProgress::Waiting => {}
-            GetProgress::Copied => {
+    /// `None` if the receive's get was over already, or has failed.
+    fn step(&mut self, id: TransferId) -> Option<GetStep> {
+        let Transfers { receives: Receives { table, bounce, .. }, scheduler, counters, .. } =
+            self.transfers;
+        let (peer, receive) = table.get_mut(id).filter(|(_, receive)| receive.is_getting)?;
+        let get = receive.get.take()?;
+        let step = get.step(receive.len);
+        let is_read = matches!(&step, GetStep::Read(chunk) if receive.read(&get, chunk.clone(), bounce).is_some());
+        receive.get = Some(get);
+        match step {
+            GetStep::Wait => {}
+            GetStep::Read(_) if is_read => {
                 let lane = scheduler.lanes.entry(peer);
                 (lane.moved, receive.chunks) = (lane.moved.wrapping_add(1), receive.chunks + 1);
             }
-            GetProgress::Finished => {
-                counters.bump(Counter::SingleCopies);
-                self.end_receive(id, Ok(()));
-            }
-            GetProgress::Cancelled => self.end_receive(id, Err(Interruption::Aborted)),
-            GetProgress::Failed => {
+            GetStep::Read(_) => {
                 counters.bump(Counter::SingleCopyFallbacks);
                 receive.is_getting = false;
                 let cts = receive.cts(id, false);
                 self.control(peer, &cts.encode());
+                return None;
             }
+            GetStep::Finished => {
+                counters.bump(Counter::SingleCopies);
+                self.end_receive(id, Ok(()));
+            }
+            GetStep::Cancelled => self.end_receive(id, Err(Interruption::Aborted)),
         }
-        Some(progress)
+        Some(step)
     }
 
     pub(super) fn end_receives_from_departed(&mut self) {

@@ -64,8 +64,10 @@ pub(super) struct Lane {
     pub unmatched: u32,
     /// Bulk frames so far, in either direction.
     pub moved: u32,
-    /// The peer's send whose optimistic data is wanted, and the receive that takes it.
-    pub optimistic: Option<(TransferId, TransferId)>,
+    /// The peer's send whose optimistic data comes next, and the receive that takes it if there is one.
+    pub optimistic: Option<(TransferId, Option<TransferId>)>,
+    /// Sends with optimistic data that have had no CTS yet.
+    pub optimistic_sends: u8,
 }
 
 impl Lane {

@@ -3,15 +3,13 @@
 use super::method::{Method, Mode, choose};
 use super::scheduler::Piece;
 use super::table::{Table, index};
-use super::{Channel, Interruption, Owner, Protocol, Transfers};
+use super::{Channel, Ended, Interruption, LONG, Owner, Protocol, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Cursor, Memory, Node, Reserve, Reserved};
+use crate::memory::{Buffer, Cursor, Memory, Node, Reserve, Reserved, Store};
 use crate::names::Peer;
-use crate::transport::{Peers, Urgency, ZeroCopy};
+use crate::transport::{Peers, Route, ZeroCopy};
+use crate::wire::frame::{EAGER_MAX, Head};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, SlotHandle, TransferId};
-
-/// The reader copies one piece of optimistic data while the writer copies the next.
-const OPTIMISTIC_PIECE: usize = 8 << 10;
 
 /// What is to be sent.
 pub(crate) struct Source<'a> {
@@ -46,6 +44,7 @@ enum Exposure {
 struct Send {
     owner: Owner,
     memory: Memory,
+    /// For memory that is not in one piece.
     cursor: Cursor,
     /// Once there has been a CTS, `len` is what the receiver takes.
     sent: usize,
@@ -53,11 +52,58 @@ struct Send {
     grain: usize,
     receive: TransferId,
     stage: SendStage,
-    mode: Mode,
+    wants_fin: bool,
+    is_optimistic: bool,
+    /// It is counted in [`Transfers::long`].
+    is_long: bool,
     method: Method,
     exposure: Exposure,
     /// Its place in its lane's queue of bulk.
     node: Option<Node>,
+}
+
+impl Send {
+    /// Lets the network read the bytes, if that is the method.
+    fn expose(&mut self, peers: &mut Peers, peer: Peer, id: TransferId) {
+        let (Method::ZeroCopy { is_kept }, len @ 1..) = (self.method, self.len) else { return };
+        let mut expose =
+            |buffer: &mut _| peers.expose_to_net((peer, index(id) as u32), buffer, len, is_kept);
+        let exposed = match &mut self.memory {
+            Memory::One(buffer) => expose(buffer),
+            // SAFETY: the buffer is only looked at, and goes before the vector can.
+            Memory::Vector(bytes) => expose(&mut unsafe { Buffer::borrowed(bytes[..].into()) }),
+            _ => None,
+        };
+        self.exposure = exposed.map_or(Exposure::None, Exposure::Net);
+    }
+
+    /// Packs the next piece before `end`, and returns its length if there was room for it. `head` makes
+    /// the frame's head from an offset and a length.
+    #[inline(always)]
+    fn pack(
+        &mut self,
+        (peers, peer): (&mut Peers, Peer),
+        store: &Store,
+        end: usize,
+        head: impl FnOnce(usize, usize) -> Head,
+    ) -> Option<usize> {
+        let room = Some(peers.piece(peer)).filter(|&room| room >= self.grain)?;
+        let len = (room - room % self.grain).min(end - self.sent);
+        let head = head(self.sent, len);
+        let is_packed = match (&self.exposure, self.memory.contiguous()) {
+            (Exposure::Net(exposure), Some(bytes)) => {
+                // SAFETY: the send keeps its memory until `release` has revoked the exposure, and
+                // the engine drops its transport first.
+                unsafe { peers.pack_exposed(peer, head, exposure, &bytes[self.sent..][..len]) }
+            }
+            (_, Some(bytes)) => {
+                let mut cursor = Cursor::at(self.sent);
+                peers.pack_with(peer, head, |out| cursor.gather(&[bytes], out))
+            }
+            _ => peers.pack_with(peer, head, |out| self.memory.read(&mut self.cursor, store, out)),
+        };
+        is_packed.then(|| self.sent += len).map(|()| len)
+    }
 }
 
 #[derive(Default)]
@@ -89,6 +135,26 @@ impl Transfers {
     pub fn is_send_exposed(&self, id: TransferId) -> bool {
         let exposure = self.sends.table.get(id).map(|(_, send)| &send.exposure);
         matches!(exposure, Some(Exposure::Net(_) | Exposure::Revoking(_)))
+    }
+
+    /// Whether every byte has followed the RTS, so that only the receiver can say if it was received.
+    pub fn is_undecided(&self, id: TransferId) -> bool {
+        self.sends.table.get(id).is_some_and(|(_, send)| {
+            send.stage == SendStage::RtsSent && send.sent == send.len && send.sent > 0
+        })
+    }
+
+    /// Gives a send that waits for a device to another owner. Returns how it has ended, and a copy of
+    /// its bytes.
+    pub fn pass_on(&mut self, id: TransferId, owner: Owner) -> Option<Ended> {
+        let (_, send) = self.sends.table.get_mut(id)?;
+        let SendStage::Ending(result) = send.stage else { return None };
+        let (bytes, mut copy) = (send.memory.contiguous().unwrap_or_default(), Vec::new());
+        if copy.try_reserve_exact(bytes.len()).is_ok() {
+            copy.extend_from_slice(bytes);
+        }
+        let token = std::mem::replace(&mut send.owner, owner).token;
+        Some(Ended { token, result, memory: Memory::Vector(copy) })
     }
 
     /// The memory of a send that nothing outside the engine reads, to be replaced. Before its CTS,
@@ -124,37 +190,54 @@ impl Channel<'_> {
         send_rts: impl FnOnce(&mut Peers, Rts) -> bool,
     ) -> Option<TransferId> {
         let Source { owner, memory, len, mode, grain } = source;
-        let (id, method) =
-            (self.transfers.sends.table.next_id(), choose(self.peers, peer, memory, mode));
-        let bytes = memory.buffer().map_or(&[][..], |buffer| buffer);
-        let slot = (method == Method::SingleCopy).then(|| self.peers.expose(peer, bytes)).flatten();
-        if !send_rts(self.peers, Rts { send: id, len, slot, wants_fin: mode != Mode::Streamed }) {
+        let (id, lane) =
+            (self.transfers.sends.table.next_id(), self.transfers.scheduler.lanes.entry(peer));
+        let (method, is_optimistic) = choose(self.peers, (peer, lane), (memory, len), mode, grain);
+        let bytes = memory.contiguous().filter(|_| method == Method::SingleCopy);
+        let slot = bytes.and_then(|bytes| self.peers.expose(peer, bytes));
+        let wants_fin = slot.is_some() || matches!(mode, Mode::Received | Mode::Timed);
+        if !send_rts(self.peers, Rts { send: id, len, slot, wants_fin, is_optimistic }) {
             slot.map(|slot| self.peers.revoke(slot));
             return None;
         }
-        let lane = self.transfers.scheduler.lanes.entry(peer);
-        // Behind other sends, the receiver is likely to lag, and the data would cross twice.
-        let is_optimistic = method == Method::Optimistic && lane.unmatched == 0;
-        let sent = if is_optimistic { send_optimistic(self.peers, peer, id, bytes) } else { 0 };
         lane.unmatched += u32::from(owner.protocol == Protocol::Tagged);
+        lane.optimistic_sends += u8::from(is_optimistic);
         self.transfers
             .counters
             .add(Counter::MessagesAnnounced, (owner.protocol != Protocol::Rpc).into());
-        let send = Send {
+        let mut send = Send {
             owner,
             memory: std::mem::take(memory),
             cursor: Cursor::default(),
-            sent,
+            sent: 0,
             len,
             grain,
             receive: TransferId(0),
             stage: SendStage::RtsSent,
-            mode,
+            wants_fin,
+            is_optimistic,
+            is_long: false,
             method,
             exposure: slot
                 .map_or(Exposure::None, |slot| Exposure::Slot(slot, RemoteAddress::default())),
             node: None,
         };
+        if is_optimistic {
+            if self.peers.table.route(peer) == Route::Shm {
+                // The RTS leaves by itself, so that it is matched meanwhile.
+                self.peers.flush();
+            }
+            send.expose(self.peers, peer, id);
+            // Without its last byte, no receive can end.
+            let end = len - usize::from(mode == Mode::Timed);
+            let head = |offset, len| Body::optimistic_head(id, offset, len);
+            while send.sent < end
+                && send.pack((self.peers, peer), &self.transfers.store, end, head).is_some()
+            {
+            }
+        }
+        send.is_long = slot.is_none() && (len > LONG || (len > EAGER_MAX && send.sent < len));
+        self.transfers.long += usize::from(send.is_long);
         Some(self.transfers.sends.table.insert(peer, send))
     }
 
@@ -164,9 +247,8 @@ impl Channel<'_> {
         &mut self,
         peer: Peer,
         (id, receive): (TransferId, TransferId),
-        len: u64,
+        (start, len): (Option<u64>, u64),
         target: Option<RemoteAddress>,
-        takes_optimistic: bool,
     ) -> Option<()> {
         let Transfers { sends, scheduler, .. } = self.transfers;
         let waits = |send: &&mut Send| {
@@ -177,7 +259,7 @@ impl Channel<'_> {
             self.control(peer, &Body::Abort { receive }.encode());
             return Some(());
         };
-        let sent = if takes_optimistic { send.sent } else { 0 };
+        let sent = start.map_or(Some(send.sent), |start| start.try_into().ok())?;
         let len = usize::try_from(len).ok().filter(|len| (sent..=send.len).contains(len))?;
         match (&mut send.exposure, target) {
             (Exposure::Slot(_, place), Some(target)) => *place = target,
@@ -185,34 +267,44 @@ impl Channel<'_> {
                 self.peers.revoke(slot);
                 send.exposure = Exposure::None;
             }
-            (_, Some(_)) => return None,
-            (_, None) => {}
+            (_, None) if start.is_none_or(|start| start == 0) => {}
+            _ => return None,
         }
-        if let (Method::ZeroCopy { is_kept }, Some(buffer), 1..) =
-            (send.method, send.memory.buffer(), len)
-        {
-            let exposed = self.peers.expose_to_net((peer, index(id) as u32), buffer, len, is_kept);
-            send.exposure = exposed.map_or(Exposure::None, Exposure::Net);
+        if start.is_some() {
+            send.cursor = Cursor::default();
         }
-        (send.receive, send.len, send.sent, send.cursor) = (receive, len, sent, Cursor::at(sent));
-        let protocol = send.owner.protocol;
-        send.node.get_or_insert_with(|| scheduler.add_bulk(peer, protocol, id));
-        if std::mem::replace(&mut send.stage, SendStage::Sending) == SendStage::RtsSent {
-            self.on_matched(peer, protocol);
+        (send.receive, send.len, send.sent) = (receive, len, sent);
+        if !send.is_optimistic {
+            send.expose(self.peers, peer, id);
+        }
+        let (protocol, is_whole) =
+            (send.owner.protocol, start.is_none() && sent == len && sent > 0);
+        let stage = if is_whole { SendStage::Sent } else { SendStage::Sending };
+        if !is_whole {
+            send.node.get_or_insert_with(|| scheduler.add_bulk(peer, protocol, id));
+        }
+        let (is_optimistic, wants_fin) = (send.is_optimistic, send.wants_fin);
+        if std::mem::replace(&mut send.stage, stage) == SendStage::RtsSent {
+            self.on_matched(peer, protocol, is_optimistic);
+        }
+        if is_whole && !wants_fin {
+            self.end_send(id, Ok(()));
         }
         Some(())
     }
 
-    fn on_matched(&mut self, peer: Peer, protocol: Protocol) {
+    fn on_matched(&mut self, peer: Peer, protocol: Protocol, is_optimistic: bool) {
+        let lane = &mut self.transfers.scheduler.lanes[peer];
+        lane.optimistic_sends -= u8::from(is_optimistic);
         if protocol == Protocol::Tagged {
-            self.transfers.scheduler.lanes[peer].unmatched -= 1;
+            lane.unmatched -= 1;
             self.unblock(peer, protocol);
         }
     }
 
     /// Gives a send in a queue of bulk its turn. It leaves the queue once it has no more to do.
     pub(super) fn send_piece(&mut self, id: TransferId) -> Piece {
-        let Transfers { sends, scheduler, store, .. } = self.transfers;
+        let Transfers { sends, receives, scheduler, store, .. } = self.transfers;
         let Some((peer, send)) = sends.table.get_mut(id) else { return Piece::NoRoom };
         let mut leave_queue = |send: &mut Send| {
             send.node
@@ -221,9 +313,13 @@ impl Channel<'_> {
                 .for_each(|node| scheduler.remove_bulk(peer, send.owner.protocol, node));
         };
         if let Exposure::Slot(slot, target) = send.exposure {
+            // Bytes that this end writes land in the wrong cache, so its own reading comes first.
+            if target != RemoteAddress::default() && !receives.is_idle() {
+                return Piece::NoRoom;
+            }
             if send
                 .memory
-                .buffer()
+                .contiguous()
                 .is_some_and(|bytes| self.peers.put(peer, slot, target, &bytes[..send.len]))
             {
                 return Piece::Copied;
@@ -232,28 +328,15 @@ impl Channel<'_> {
             return Piece::Sent(0);
         }
         // Even no bytes take a frame, which tells the receiver that the send still stands.
-        let room = self.peers.piece(peer);
-        let len = (room - room % send.grain).min(send.len - send.sent);
-        let head = Body::data_head(send.receive, send.sent, len);
-        let is_packed = match (&send.exposure, &send.memory) {
-            _ if room < send.grain => false,
-            // SAFETY: the send keeps its memory until `release` has revoked the exposure, and
-            // the engine drops its transport first.
-            (Exposure::Net(exposure), Memory::One(bytes)) => unsafe {
-                self.peers.pack_exposed(peer, head, exposure, &bytes[send.sent..][..len])
-            },
-            (_, memory) => {
-                self.peers.pack_with(peer, head, |out| memory.read(&mut send.cursor, store, out))
-            }
-        };
-        if !is_packed {
+        let (receive, end) = (send.receive, send.len);
+        let head = |offset, len| Body::data_head(receive, offset, len);
+        let Some(len) = send.pack((self.peers, peer), store, end, head) else {
             return Piece::NoRoom;
-        }
-        send.sent += len;
+        };
         if send.sent == send.len {
             leave_queue(send);
             send.stage = SendStage::Sent;
-            if send.mode == Mode::Streamed {
+            if !send.wants_fin {
                 self.end_send(id, Ok(()));
             }
         }
@@ -291,18 +374,19 @@ impl Channel<'_> {
     }
 
     /// Ends a send, and tells the receiver if that has sent its CTS. For one that is
-    /// [sent](SendStage::Sent) it is too late, and this only starts to take its memory back.
+    /// [sent](SendStage::Sent) or [undecided](Transfers::is_undecided) it may be too late, and this only
+    /// starts to take its memory back.
     pub fn cancel_send(&mut self, id: TransferId) {
         let Some((peer, &Send { stage, receive, .. })) = self.transfers.sends.table.get(id) else {
             return;
         };
         match stage {
-            SendStage::Sent => {
+            _ if stage == SendStage::Sent || self.transfers.is_undecided(id) => {
                 self.release(id);
                 return;
             }
             SendStage::Sending => self.control(peer, &Body::Abort { receive }.encode()),
-            SendStage::RtsSent | SendStage::Ending(_) => {}
+            SendStage::RtsSent | SendStage::Sent | SendStage::Ending(_) => {}
         }
         self.end_send(id, Err(Interruption::Cancelled));
     }
@@ -317,12 +401,12 @@ impl Channel<'_> {
         let is_running =
             |(_, send): &(Peer, &mut Send)| !matches!(send.stage, SendStage::Ending(_));
         let Some((peer, send)) = sends.table.get_mut(id).filter(is_running) else { return };
-        let protocol = send.owner.protocol;
+        let (protocol, is_optimistic) = (send.owner.protocol, send.is_optimistic);
         send.node.take().into_iter().for_each(|node| scheduler.remove_bulk(peer, protocol, node));
         let is_whole = matches!(send.exposure, Exposure::Slot(slot, _) if self.peers.revoke(slot));
         let ending = SendStage::Ending(if is_whole { Ok(()) } else { result });
         if std::mem::replace(&mut send.stage, ending) == SendStage::RtsSent {
-            self.on_matched(peer, protocol);
+            self.on_matched(peer, protocol, is_optimistic);
         }
         if self.release(id) {
             self.hand_back(id);
@@ -348,7 +432,8 @@ impl Channel<'_> {
 
     fn hand_back(&mut self, id: TransferId) {
         if let Some(SendStage::Ending(result)) = self.transfers.send_stage(id) {
-            let Send { owner, memory, .. } = self.transfers.sends.table.remove(id);
+            let Send { owner, memory, is_long, .. } = self.transfers.sends.table.remove(id);
+            self.transfers.long -= usize::from(is_long);
             self.transfers.end(owner, result, memory);
         }
     }
@@ -375,22 +460,4 @@ impl Channel<'_> {
             self.end_send(id, Err(Interruption::Gone));
         }
     }
-}
-
-/// Sends as many of `bytes` as the transport takes, and returns how many.
-fn send_optimistic(peers: &mut Peers, peer: Peer, send: TransferId, bytes: &[u8]) -> usize {
-    // The RTS leaves by itself, so that the CTS crosses meanwhile.
-    peers.flush();
-    let mut sent = 0;
-    for bytes in bytes.chunks(OPTIMISTIC_PIECE) {
-        if !peers.send_frame(
-            peer,
-            &Body::Optimistic { send, offset: sent as u32, bytes }.encode(),
-            Urgency::Now,
-        ) {
-            break;
-        }
-        sent += bytes.len();
-    }
-    sent
 }

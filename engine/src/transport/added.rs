@@ -13,7 +13,7 @@ use super::table::{Contact, Role};
 use crate::config::MAX_RANKS;
 use crate::error::{Error, Result};
 use crate::names::{FabricKind, Name, Rank};
-use crate::wire::handshake::{Handshake, Introduction, Refusal, WayBack};
+use crate::wire::handshake::{Handshake, Introduction, Refusal, ReplyAddress};
 use crate::wire::key::Key;
 use crate::wire::{VERSION, encode, version_mismatch};
 
@@ -114,18 +114,19 @@ impl Added {
         let (contact, to) = self.entry(rank)?;
         let handshake = Handshake { from: Name::BY_ADDRESS, to: Name::BY_ADDRESS, ..handshake };
         let key = if handshake.is_hello { &contact.key } else { &self.key };
-        let seal =
-            |way_back| handshake.seal_with(&Introduction { from: self.id, to: *to, way_back }, key);
+        let seal = |reply_address| {
+            handshake.seal_with(&Introduction { from: self.id, to: *to, reply_address }, key)
+        };
         let WorkerAddress { host, first_window, .. } = &self.own.worker;
         let address =
             self.own.worker.on(handshake.fabric).as_ref().ok().filter(|_| handshake.is_hello);
-        let way_back = address.map(|address| WayBack {
+        let reply_address = address.map(|address| ReplyAddress {
             host,
             first_window: *first_window,
             address: &address.bytes,
         });
         Some(
-            Some(seal(way_back))
+            Some(seal(reply_address))
                 .filter(|sealed| sealed.len() <= room)
                 .unwrap_or_else(|| seal(None)),
         )
@@ -138,7 +139,7 @@ impl Added {
         sealed: &[u8],
         fabric: FabricKind,
     ) -> Option<(Rank, Result<Handshake, Refusal>)> {
-        let Introduction { from, to, way_back } = Handshake::introduction(sealed)?;
+        let Introduction { from, to, reply_address } = Handshake::introduction(sealed)?;
         let known = self.ranks.get(&from).copied();
         let key = if Handshake::is_hello(sealed) { &self.key } else { &self.entry(known?)?.0.key };
         let opened = Handshake::open(sealed, key, fabric, Name::BY_ADDRESS);
@@ -146,7 +147,7 @@ impl Added {
             return None;
         }
         let introduce = || {
-            let WayBack { host, first_window, address } = way_back?;
+            let ReplyAddress { host, first_window, address } = reply_address?;
             let on = |kind| match kind == fabric {
                 true => Ok(TransportAddress { reach: [].into(), bytes: address.into() }),
                 false => Err("it made contact on another fabric".into()),

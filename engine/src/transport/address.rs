@@ -40,7 +40,7 @@ impl TransportAddress {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct WorkerAddress {
     pub host: Arc<str>,
-    /// It has no CPU to itself.
+    /// Its job has more cores than CPUs there.
     pub is_oversubscribed: bool,
     /// The credit that it gives each new peer, for each protocol that has eager frames.
     pub first_window: u32,

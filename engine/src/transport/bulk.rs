@@ -22,24 +22,19 @@ pub(crate) enum Reach {
 /// What the transport to a peer can do with the bytes of one send.
 #[derive(Clone, Copy)]
 pub(crate) struct Capabilities {
-    /// Data that the peer turns out not to want costs it nothing.
-    pub optimistic: bool,
     pub single_copy: Reach,
     pub zero_copy: Reach,
 }
 
 impl Peers {
     pub fn capabilities(&mut self, peer: Peer, bytes: &[u8]) -> Capabilities {
-        let none =
-            Capabilities { optimistic: false, single_copy: Reach::Never, zero_copy: Reach::Never };
+        let none = Capabilities { single_copy: Reach::Never, zero_copy: Reach::Never };
         let free_if = |is_free| if is_free { Reach::Free } else { Reach::ByKernel };
         match (self.table.route(peer), &self.shm) {
-            (Route::Shm, Some(shm)) if shm.copies_once => Capabilities {
-                optimistic: true,
-                single_copy: free_if(shm.is_mapped(bytes)),
-                ..none
-            },
-            (Route::Shm, _) => Capabilities { optimistic: true, ..none },
+            (Route::Shm, Some(shm)) if shm.copies_once => {
+                Capabilities { single_copy: free_if(shm.is_mapped(bytes)), ..none }
+            }
+            (Route::Shm, _) => none,
             _ => self.net(peer).map_or(none, |net| Capabilities {
                 zero_copy: free_if(net.properties.sends_from_any_memory || net.knows(bytes)),
                 ..none

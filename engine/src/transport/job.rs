@@ -18,11 +18,19 @@ pub(crate) struct Job {
     /// One more than each rank's peer number, so that ranks never contacted stay untouched zeroes.
     peers: Vec<u32>,
     contacted: u32,
+    pub(super) departed: u32,
 }
 
 impl Job {
     pub fn new(own: Rank, addresses: Arc<AddressVector>) -> Job {
-        Job { own, peers: vec![0; addresses.size() as usize], addresses, added: None, contacted: 0 }
+        Job {
+            own,
+            peers: vec![0; addresses.size() as usize],
+            addresses,
+            added: None,
+            contacted: 0,
+            departed: 0,
+        }
     }
 
     /// The number of ranks so far.
@@ -30,8 +38,9 @@ impl Job {
         self.added.as_ref().map_or(self.addresses.size(), |added| added.ranks())
     }
 
-    pub fn contacted(&self) -> u32 {
-        self.contacted
+    /// The ranks that have been contacted and have not gone.
+    pub fn present(&self) -> u32 {
+        self.contacted - self.departed
     }
 
     /// `None` unless there has been contact.

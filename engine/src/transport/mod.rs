@@ -31,7 +31,7 @@ pub(crate) use job::Job;
 pub(crate) use net::{LinkLevels, Net, ZeroCopy};
 pub(crate) use poll::Flow;
 pub(crate) use send::Urgency;
-pub(crate) use shm::{Get, GetProgress, Shm};
+pub(crate) use shm::{Get, GetStep, Shm};
 pub(crate) use table::{Contact, Departure, PeerTable, Role, Route};
 
 use self::send::Packing;
@@ -162,7 +162,7 @@ fn net_of<'a>(nets: &'a mut [Net], table: &PeerTable, peer: Peer) -> Option<&'a 
 /// The peers as their worker has them.
 pub(crate) struct Transport {
     peers: Peers,
-    /// External peers that have gone, until their transports have let go of them too.
+    /// Peers outside the job that have gone, until their transports have let go of them too.
     retiring: Vec<Peer>,
 }
 
@@ -233,10 +233,10 @@ impl Transport {
 
     /// Notes that the layers above are done with a peer that has gone.
     pub fn retire(&mut self, peer: Peer) {
-        self.retiring.extend(self.peers.table.member(peer).is_none().then_some(peer));
+        self.retiring.extend((!self.peers.table.is_in_job(peer)).then_some(peer));
     }
 
-    /// Frees all that was kept for external peers that have gone.
+    /// Frees all that was kept for peers outside the job that have gone.
     #[inline(always)]
     pub fn free_retired(&mut self) {
         if !self.retiring.is_empty() {
@@ -251,7 +251,10 @@ impl Transport {
             let is_free = nets.iter_mut().all(|net| net.try_forget(peer));
             if is_free {
                 shm.iter_mut().for_each(|shm| shm.forget(peer));
-                table.vacate(peer);
+                // A rank is never given out again.
+                if table.member(peer).is_none() {
+                    table.vacate(peer);
+                }
             }
             !is_free
         });
@@ -272,7 +275,7 @@ impl Transport {
 
     /// The one of those that [`Transport::close`] closes.
     pub fn local_arrivals(&self) -> Option<BorrowedFd<'_>> {
-        self.shm.as_ref()?.receive_rings.eventfd()
+        Some(self.shm.as_ref()?.receive_rings.eventfd())
     }
 
     /// Comes before the last poll ahead of a sleep. False if there must be no sleep now.

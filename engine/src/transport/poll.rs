@@ -5,6 +5,7 @@
 
 use super::net::driver::BATCH;
 use super::net::{Net, Record};
+use super::shm::STAGING_LEN;
 use super::{Peers, Route, Transport};
 use crate::names::Peer;
 use crate::time::Time;
@@ -62,6 +63,21 @@ impl Transport {
         work
     }
 
+    /// Passes on what local peers have staged for rings that are empty, and returns how much that was.
+    /// Looking slows down a peer that is still staging, so this is for a core that has found nothing.
+    #[inline]
+    pub fn poll_staged(
+        &mut self,
+        mut deliver: impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
+    ) -> usize {
+        let Some(shm) = &self.peers.shm else { return 0 };
+        let rings = &shm.receive_rings;
+        match (0..rings.polled()).find(|&ring| rings.has_staged(ring)) {
+            Some(first) => self.peers.take_staged(first, &mut deliver),
+            None => 0,
+        }
+    }
+
     /// Waits for the next record from `from`, or from anyone, and offers it to `take`. The record
     /// stays for the next poll unless `take` returns something.
     ///
@@ -83,7 +99,7 @@ impl Transport {
                     peers.shm.as_mut()?.receive_rings.await_record(peer, || keep_polling(RING))?;
                 // SAFETY: as in `read_ring`.
                 let taken = take(peers, peer, unsafe { bytes.as_ref() })?;
-                peers.shm.as_mut()?.receive_rings.release(ring, record);
+                peers.shm.as_mut()?.release((peer, ring), record);
                 Some(taken)
             }
             Some((peer, Route::Net(kind))) => {
@@ -128,9 +144,27 @@ impl Peers {
         // released below. `take` can neither release it nor close the ring.
         let taken = take(self, peer, unsafe { bytes.as_ref() });
         if taken.is_some() {
-            self.shm.as_mut()?.receive_rings.release(ring, record);
+            self.shm.as_mut()?.release((peer, ring), record);
         }
         Some(taken)
+    }
+
+    #[inline(never)]
+    fn take_staged(
+        &mut self,
+        first: usize,
+        deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
+    ) -> usize {
+        let (mut copy, mut work) = ([0; STAGING_LEN], 0);
+        for ring in first..self.shm.as_ref().map_or(0, |shm| shm.receive_rings.polled()) {
+            if let Some((peer, len)) =
+                self.shm.as_mut().and_then(|shm| shm.receive_rings.take_staged(ring, &mut copy))
+            {
+                deliver(self, peer, &copy[..len]);
+                work += 1;
+            }
+        }
+        work
     }
 
     /// Sees to rare events, and passes on what peers that have gone left in their rings.

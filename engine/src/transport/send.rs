@@ -1,6 +1,5 @@
 //! Sending frames: at once, or packed together behind one doorbell.
 
-use super::bursts::Bursts;
 use super::net::driver::BATCH;
 use super::shm::SendRings;
 use super::{Peers, Route, net_of};
@@ -17,8 +16,9 @@ const PIPELINE: usize = 4;
 pub(crate) enum Urgency {
     /// Before the operation returns, with all that is packed ahead of it.
     Now,
-    /// As a non-blocking send does. On verbs that is at once. Elsewhere the first after a poll
-    /// leaves at once, and later ones when they fill a batch or at the next flush.
+    /// As a non-blocking send does. On verbs that is at once, and elsewhere for the first few to a peer.
+    /// A local peer can take later ones before the next flush, and on UDP the progress thread sees to
+    /// them.
     Soon,
     /// At the next flush.
     Later,
@@ -32,7 +32,11 @@ pub(super) struct Packing {
     scopes: u32,
     /// A link cannot go on without its acknowledgements.
     needs_poll: bool,
-    bursts: Bursts,
+    /// A frame waits for a flush where its receiver cannot take it, outside a batch scope.
+    is_held_back: bool,
+    /// Nobody would flush such a frame for a core that computes.
+    never_holds_back: bool,
+    flushes: u64,
 }
 
 impl Peers {
@@ -43,13 +47,11 @@ impl Peers {
         let Some(ring) = self.shm.as_mut().filter(|shm| shm.send_rings.reaches(peer)) else {
             return self.send_on_net(peer, frame, urgency);
         };
-        let at_once =
-            *scopes == 0 && (urgency == Urgency::Now || (urgency == Urgency::Soon && !*is_pending));
-        *is_pending |= urgency == Urgency::Soon || (urgency == Urgency::Now && !at_once);
+        *is_pending |= urgency == Urgency::Soon || (urgency == Urgency::Now && *scopes > 0);
         ring.send_rings.push(
             peer,
             frame.head,
-            at_once,
+            if *scopes > 0 { Urgency::Later } else { urgency },
             #[inline(always)]
             |out| write_frame(out, frame),
         )
@@ -80,7 +82,9 @@ impl Peers {
         let may_pack_burst = urgency == Urgency::Soon && net.properties.sends_by_the_kernel;
         let at_once = match urgency {
             _ if packing.scopes > 0 => false,
-            _ if may_pack_burst => packing.bursts.on_send(!packing.is_pending),
+            _ if may_pack_burst => {
+                packing.never_holds_back || net.is_early_in_burst(peer, packing.flushes)
+            }
             _ => urgency != Urgency::Later,
         };
         packing.is_pending |= may_pack_burst;
@@ -112,6 +116,7 @@ impl Peers {
             packing.needs_poll |= net.transmit(clock.now(), table) || net.is_overdue();
         }
         packing.is_pending |= !at_once;
+        packing.is_held_back |= !at_once && packing.scopes == 0;
         is_packed
     }
 
@@ -120,7 +125,7 @@ impl Peers {
     #[inline]
     pub fn pack_with(&mut self, peer: Peer, head: Head, mut fill: impl FnMut(&mut [u8])) -> bool {
         match (self.table.route(peer), &mut self.shm) {
-            (Route::Shm, Some(shm)) => shm.send_rings.push(peer, head, false, |out| {
+            (Route::Shm, Some(shm)) => shm.send_rings.push(peer, head, Urgency::Later, |out| {
                 let (front, body) = out.split_at_mut(size_of::<Head>());
                 fill(body);
                 front.copy_from_slice(&head.to_bytes());
@@ -157,7 +162,8 @@ impl Peers {
     /// The loop gives `now`, which spares a network the reading of the clock.
     #[inline(always)]
     pub fn flush_at(&mut self, now: Option<Time>) {
-        self.packing.is_pending = false;
+        (self.packing.is_pending, self.packing.is_held_back) = (false, false);
+        self.packing.flushes += 1;
         if let Some(shm) = &mut self.shm {
             shm.send_rings.flush();
         }
@@ -171,6 +177,17 @@ impl Peers {
     #[inline(always)]
     pub fn is_packing(&self) -> bool {
         self.packing.is_pending
+    }
+
+    /// Whether a frame will not arrive until there is a flush.
+    #[inline(always)]
+    pub fn is_holding_back(&self) -> bool {
+        self.packing.is_held_back
+    }
+
+    /// For a core that has no progress thread to flush for it.
+    pub fn never_hold_back(&mut self) {
+        self.packing.never_holds_back = true;
     }
 
     /// Whether a send has found its window full or a timer run out, since the last poll.

@@ -276,6 +276,7 @@ impl PeerTable {
         let (is_loss, is_member) = (matches!(how, Departed::Lost(_)), self.member(peer).is_some());
         (self.entries[peer].route, self.entries[peer].departed) = (Route::Gone, Some(how));
         self.departures.push(Departure { peer, is_loss: is_loss && is_member });
+        self.job.departed += u32::from(is_member);
         if is_member && !delivered {
             self.note_undelivered(peer);
         }

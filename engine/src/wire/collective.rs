@@ -304,7 +304,13 @@ mod tests {
                 other[at] ^= 1;
                 assert_eq!(payload(&other), None, "byte {at}");
             }
-            let rts = Rts { send: TransferId(3), len: 5 << 30, slot: None, wants_fin: false };
+            let rts = Rts {
+                send: TransferId(3),
+                len: 5 << 30,
+                slot: None,
+                wants_fin: false,
+                is_optimistic: false,
+            };
             let record = envelope.rts(rts, &mut Default::default()).to_vec();
             assert_eq!(parse(&record), opening(Opening::Rts(rts)));
         }

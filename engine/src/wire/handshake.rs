@@ -56,12 +56,12 @@ pub(crate) struct Introduction<'a> {
     pub from: u64,
     pub to: u64,
     #[serde(borrow)]
-    pub way_back: Option<WayBack<'a>>,
+    pub reply_address: Option<ReplyAddress<'a>>,
 }
 
 /// What the receiver of a hello needs of its sender's worker address.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct WayBack<'a> {
+pub(crate) struct ReplyAddress<'a> {
     pub host: &'a str,
     pub first_window: u32,
     /// On the hello's fabric.
@@ -161,7 +161,7 @@ mod tests {
     #[test]
     fn the_layout_is_the_documented_one() {
         let sealed = SAMPLE.seal(&Key::new(b"job"));
-        let expected = [1, 2, 2, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 0, 0];
+        let expected = [1, 2, 3, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 0, 0];
         assert_eq!((&sealed[..24], sealed.len()), (&expected[..], 56));
         assert_eq!(open(&sealed), Ok(SAMPLE));
     }

@@ -96,7 +96,13 @@ mod tests {
     #[test]
     fn every_frame_reads_back() {
         let (procedure, bytes) = (0x0807_0605_0403_0201, &[9, 8][..]);
-        let rts = Rts { send: TransferId(2), len: 5 << 30, slot: None, wants_fin: false };
+        let rts = Rts {
+            send: TransferId(2),
+            len: 5 << 30,
+            slot: None,
+            wants_fin: false,
+            is_optimistic: false,
+        };
         for body in [
             Body::Request { procedure, is_one_way: true, bytes },
             Body::RequestRts { procedure, is_one_way: false, rts, first: bytes },

@@ -117,8 +117,16 @@ mod tests {
         for body in [
             Body::Eager(label, None, &[9, 8]),
             Body::Eager(label, Some(0), &[]),
-            Body::Rts(label, None, Rts { send, len: 5 << 30, slot, wants_fin: true }),
-            Body::Rts(label, Some(u64::MAX), Rts { send, len: 9, slot: None, wants_fin: false }),
+            Body::Rts(
+                label,
+                None,
+                Rts { send, len: 5 << 30, slot, wants_fin: true, is_optimistic: true },
+            ),
+            Body::Rts(
+                label,
+                Some(u64::MAX),
+                Rts { send, len: 9, slot: None, wants_fin: false, is_optimistic: false },
+            ),
             Body::Withdraw(send),
             Body::Stalled { limit: 9 },
             Body::Demand,

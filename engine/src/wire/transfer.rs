@@ -20,6 +20,9 @@ const REJECT: u8 = 6;
 const ABORT: u8 = 7;
 const CREDIT: u8 = 8;
 
+/// The longest message whose bytes follow its RTS.
+pub(crate) const OPTIMISTIC_MAX: usize = 64 << 10;
+
 /// Names one end of a transfer by its index and generation. Only that end reads into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct TransferId(pub u64);
@@ -45,19 +48,23 @@ pub(crate) struct Rts {
     /// The receiver may copy them itself, by this slot.
     pub slot: Option<SlotHandle>,
     pub wants_fin: bool,
+    /// Optimistic data may follow it.
+    pub is_optimistic: bool,
 }
 
 impl Rts {
     pub(super) fn to_words(self) -> [u64; 3] {
         let slot = self.slot.map_or(0, |slot| slot.0.get());
-        [self.send.0, self.len as u64, u64::from(slot) | u64::from(self.wants_fin) << 32]
+        let flags = u64::from(self.wants_fin) | u64::from(self.is_optimistic) << 1;
+        [self.send.0, self.len as u64, u64::from(slot) | flags << 32]
     }
 
     /// Splits one from the front of a body.
     pub(super) fn parse(body: &[u8]) -> Option<(Rts, &[u8])> {
         let ([send, len, last], rest) = words(body)?;
         let (send, slot) = (TransferId(send), NonZeroU32::new(last as u32).map(SlotHandle));
-        Some((Rts { send, len: len.try_into().ok()?, slot, wants_fin: last >> 32 & 1 != 0 }, rest))
+        let [wants_fin, is_optimistic] = [32, 33].map(|bit| last >> bit & 1 != 0);
+        Some((Rts { send, len: len.try_into().ok()?, slot, wants_fin, is_optimistic }, rest))
     }
 }
 
@@ -84,12 +91,12 @@ pub(crate) enum Body<'a> {
         offset: u32,
         bytes: &'a [u8],
     },
-    /// Send the first `len` bytes, or with `takes_optimistic` the rest of them.
+    /// Send the first `len` bytes from `start` on, or without that from the end of the optimistic data.
     Cts {
         send: TransferId,
         receive: TransferId,
         len: u64,
-        takes_optimistic: bool,
+        start: Option<u64>,
     },
     /// The receiver copies the first `len` bytes itself. The sender may help, by writing to
     /// `target`. A CTS may still follow.
@@ -124,6 +131,12 @@ impl<'a> Body<'a> {
         Head::new(DATA, len, offset as u32, receive.0)
     }
 
+    /// The same for an `Optimistic` frame.
+    #[inline]
+    pub fn optimistic_head(send: TransferId, offset: usize, len: usize) -> Head {
+        Head::new(OPTIMISTIC, len, offset as u32, send.0)
+    }
+
     #[inline]
     pub fn encode(self) -> Outgoing<'a> {
         match self {
@@ -133,8 +146,9 @@ impl<'a> Body<'a> {
             Body::Optimistic { send, offset, bytes } => {
                 Outgoing::new(OPTIMISTIC, offset, send.0, &[], bytes)
             }
-            Body::Cts { send, receive, len, takes_optimistic } => {
-                Outgoing::new(CTS, takes_optimistic.into(), send.0, &[receive.0, len], &[])
+            Body::Cts { send, receive, len, start } => {
+                let words = [receive.0, len, start.unwrap_or(0)];
+                Outgoing::new(CTS, start.is_none().into(), send.0, &words, &[])
             }
             Body::Get { send, receive, len, target: RemoteAddress { address, in_heap } } => {
                 Outgoing::new(GET, 0, send.0, &[receive.0, len, address, in_heap], &[])
@@ -154,12 +168,12 @@ impl<'a> Body<'a> {
             DATA => Body::Data { receive: id, offset: context, bytes: body },
             OPTIMISTIC => Body::Optimistic { send: id, offset: context, bytes: body },
             CTS => {
-                let [receive, len] = words(body)?.0;
+                let [receive, len, start] = words(body)?.0;
                 Body::Cts {
                     send: id,
                     receive: TransferId(receive),
                     len,
-                    takes_optimistic: context != 0,
+                    start: (context == 0).then_some(start),
                 }
             }
             GET => {
@@ -193,7 +207,8 @@ mod tests {
         for body in [
             Body::Data { receive, offset: 7, bytes },
             Body::Optimistic { send, offset: 7, bytes },
-            Body::Cts { send, receive, len: 5 << 30, takes_optimistic: true },
+            Body::Cts { send, receive, len: 5 << 30, start: None },
+            Body::Cts { send, receive, len: 5 << 30, start: Some(1 << 32) },
             Body::Get { send, receive, len: 1, target: RemoteAddress { address: 2, in_heap: 3 } },
             Body::Fin { send },
             Body::Reject { send, why: Rejection::Closing },

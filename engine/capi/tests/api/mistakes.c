@@ -1,6 +1,9 @@
 // What a caller can get wrong gives an error, and leaves the core usable.
 #include "harness.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 TEST(a_null_pointer_is_named) {
   spinwire_core *core = open_with("cores", "1");
   spinwire_request request = 1;
@@ -129,5 +132,20 @@ TEST(a_hook_runs_but_cannot_enter_its_core) {
   reentries = 0;
   FAILS(ERR_TIMED_OUT, "deadline", spinwire_probe(core, 0, 0, NULL));
   ASSERT(!reentries);
+  OK(spinwire_close(core));
+}
+
+TEST(a_forked_child_cannot_use_a_core) {
+  spinwire_core *core = open_with("cores", "1");
+  int status;
+  pid_t child = fork();
+  if (child == 0) {
+    FAILS(ERR_WRONG_THREAD, "forked from", spinwire_send(core, 0, 0, "", 0));
+    OK(spinwire_close(core));
+    // Unlike an exit, this is no occasion for a check of leaks.
+    execl("/bin/true", "true", (char *)NULL);
+    _exit(1);
+  }
+  ASSERT(waitpid(child, &status, 0) == child && status == 0);
   OK(spinwire_close(core));
 }

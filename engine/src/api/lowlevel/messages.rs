@@ -125,8 +125,8 @@ pub fn peek(core: &mut Core, filter: Filter) -> Result<Option<Found>> {
     core.enter(|worker| Ok(find(&mut worker.engine, filter)?.map(|(found, _)| found)))
 }
 
-/// Like [`peek`], and takes the message out of matching, as `MPI_Improbe` does. Its sender can then no
-/// longer withdraw it.
+/// Like [`peek`], and takes the message out of matching, as `MPI_Improbe` does. To its sender it is
+/// matched, so if that gives up, the receive fails with [`Error::Aborted`](crate::Error::Aborted).
 pub fn claim(core: &mut Core, filter: Filter) -> Result<Option<(Found, Claim)>> {
     core.enter(|worker| {
         let Some((found, node)) = find(&mut worker.engine, filter)? else { return Ok(None) };

@@ -12,7 +12,7 @@
 
 use std::io;
 
-use super::session::{MAX_CLAIM, Nonce, opening, read_opening};
+use super::session::{MAX_REQUEST, Nonce, opening, read_opening};
 use crate::config::{KEY, MAX_RANKS};
 use crate::error::{Error, Result};
 use crate::wire::encode;
@@ -67,7 +67,7 @@ impl<'a> Carrier<'a> {
                     "the exchange has process {process} of {processes} in place {index} of {}",
                     self.processes
                 ));
-            } else if len as usize > MAX_CLAIM {
+            } else if len as usize > MAX_REQUEST {
                 return Err(malformed(index));
             }
             has_one_key &= theirs == proof(secret, &nonce);

@@ -7,8 +7,8 @@ use super::Rounds;
 use crate::config::{Config, MAX_TIMEOUT};
 use crate::error::{Error, Result};
 
-/// Leaves room for what a claim adds.
-const MAX_BYTES: usize = super::session::MAX_CLAIM - 1024;
+/// Leaves room for what a request adds.
+const MAX_BYTES: usize = super::session::MAX_REQUEST - 1024;
 
 /// A job's processes, connected through one of them and by no fabric. It is slow, and works where
 /// the fabrics do not: for a program that tests them, say.

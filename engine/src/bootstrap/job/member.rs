@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Credentials;
-use super::session::{self, Claim, JoinResult, MAX_OPENING, Session};
+use super::session::{self, JoinRequest, JoinResult, MAX_OPENING, Session};
 use super::socket::Stream;
 use crate::config::RootAddress;
 
@@ -47,7 +47,7 @@ impl Member {
     pub fn join(
         Roots { addresses: roots, name }: &Roots,
         secret: &Credentials,
-        claim: &Claim,
+        request: &JoinRequest,
         timeout: Duration,
     ) -> Result<(Member, JoinResult), String> {
         let deadline = Instant::now() + timeout;
@@ -68,7 +68,7 @@ impl Member {
                     (root, name),
                     (connect_timeout, answer_by),
                     secret,
-                    claim,
+                    request,
                     timeout,
                 ) {
                     Ok(joined) => return Ok(joined),
@@ -100,7 +100,7 @@ impl Member {
         (root, name): (&RootAddress, &str),
         (connect_timeout, answer_by): (Duration, Instant),
         secret: &Credentials,
-        claim: &Claim,
+        request: &JoinRequest,
         timeout: Duration,
     ) -> Result<(Member, JoinResult), Miss> {
         let mut stream = root.connect(connect_timeout).map_err(|error| match error.kind() {
@@ -129,19 +129,23 @@ impl Member {
             .map_err(|error| Miss::Absent(error.to_string()))?;
         let session = Session::new(&secret.key, &theirs, &nonce);
         let mut member = Member { stream, session, root_name: name.into() };
-        let join_result = member.exchange(claim, timeout).map_err(Miss::Failed)?;
+        let join_result = member.exchange(request, timeout).map_err(Miss::Failed)?;
         Ok((member, join_result.ok_or(Miss::Stranger(WRONG_KEY.into()))?))
     }
 
-    pub fn round(&mut self, claim: &Claim, timeout: Duration) -> JoinResult {
-        self.exchange(claim, timeout)?.ok_or(WRONG_KEY)?
+    pub fn round(&mut self, request: &JoinRequest, timeout: Duration) -> JoinResult {
+        self.exchange(request, timeout)?.ok_or(WRONG_KEY)?
     }
 
     /// `None` if the answer is not sealed with our key.
-    fn exchange(&mut self, claim: &Claim, timeout: Duration) -> Result<Option<JoinResult>, String> {
+    fn exchange(
+        &mut self,
+        request: &JoinRequest,
+        timeout: Duration,
+    ) -> Result<Option<JoinResult>, String> {
         let deadline = Instant::now() + timeout + GRACE;
         // A root that has given up may have left its reason, even if it no longer listens.
-        let sent = self.stream.send(&self.session.seal(claim), deadline);
+        let sent = self.stream.send(&self.session.seal(request), deadline);
         let answer = self.stream.receive(MAX_JOIN_RESULT, deadline);
         let answer = answer.map_err(|error| {
             format!("{} gave no answer: {}", self.root_name, sent.err().unwrap_or(error))

@@ -27,7 +27,7 @@ use crate::wire::key::Key;
 use listening::Listening;
 use member::{Member, Roots};
 use root::Root;
-use session::{Claim, JoinResult, Nonce, unpack};
+use session::{JoinRequest, JoinResult, Nonce, unpack};
 
 /// A round's data is in memory so many times over, with what is made of it for the job.
 const COPIES: usize = 8;
@@ -170,8 +170,11 @@ impl<'a> Rounds<'a> {
         own: &T,
         spreads: bool,
     ) -> Result<Vec<T>> {
-        let claim =
-            Claim { process: self.process, processes: self.processes, contribution: encode(own) };
+        let request = JoinRequest {
+            process: self.process,
+            processes: self.processes,
+            contribution: encode(own),
+        };
         let unpacked = |join_result: JoinResult| {
             let (job_id, packed) = join_result?;
             let count = if spreads || self.process == 0 { self.processes as usize } else { 0 };
@@ -179,23 +182,23 @@ impl<'a> Rounds<'a> {
             Ok((job_id, values.ok_or("the root's answer is malformed")?))
         };
         let all = self.processes as usize
-            * if spreads || self.process == 0 { claim.contribution.len() } else { 0 };
+            * if spreads || self.process == 0 { request.contribution.len() } else { 0 };
         let room = room_for(COPIES.saturating_mul(all)).map_err(|error| error.to_string());
         let outcome: Result<_, String> = match &mut self.role {
             // The others are told, since they wait in the program's allgather.
             Role::Carried(carrier) => {
-                carrier.round(&self.secret.key, &self.job_id, room.map(|()| claim.contribution))
+                carrier.round(&self.secret.key, &self.job_id, room.map(|()| request.contribution))
             }
             _ if room.is_err() => room.map(|()| Default::default()),
-            Role::Alone => Ok((self.job_id, vec![claim.contribution])),
+            Role::Alone => Ok((self.job_id, vec![request.contribution])),
 
-            Role::Root(root) => {
-                root.round(claim.contribution, self.timeout, spreads).map(|all| (self.job_id, all))
-            }
-            Role::Member(member) => unpacked(member.round(&claim, self.timeout)),
+            Role::Root(root) => root
+                .round(request.contribution, self.timeout, spreads)
+                .map(|all| (self.job_id, all)),
+            Role::Member(member) => unpacked(member.round(&request, self.timeout)),
             Role::Calling(roots) => {
                 let (member, join_result) =
-                    Member::join(roots, &self.secret, &claim, self.timeout).during(action)?;
+                    Member::join(roots, &self.secret, &request, self.timeout).during(action)?;
                 self.role = Role::Member(member);
                 unpacked(join_result)
             }

@@ -9,7 +9,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::Credentials;
 use super::listening::Listening;
-use super::session::{self, Claim, JoinResult, MAX_CLAIM, MAX_OPENING, Nonce, Session, pack};
+use super::session::{
+    self, JoinRequest, JoinResult, MAX_OPENING, MAX_REQUEST, Nonce, Session, pack,
+};
 use super::socket::{Stream, wait};
 
 /// How many connections beyond the job's own may be in line before the oldest is dropped.
@@ -205,10 +207,11 @@ impl Root {
 
     fn read_member(&mut self, process: usize) -> io::Result<()> {
         if let Some(member) = &mut self.members[process]
-            && let Some(sealed) = member.stream.try_receive(MAX_CLAIM)?
+            && let Some(sealed) = member.stream.try_receive(MAX_REQUEST)?
         {
-            let claim: Claim = member.session.open(&sealed).ok_or(io::ErrorKind::InvalidData)?;
-            member.contribution = Some(claim.contribution);
+            let request: JoinRequest =
+                member.session.open(&sealed).ok_or(io::ErrorKind::InvalidData)?;
+            member.contribution = Some(request.contribution);
         }
         Ok(())
     }
@@ -259,7 +262,7 @@ impl Root {
 
     /// Makes the connection a member, puts it back in line, or says why it is refused.
     fn read_pending(&mut self, mut connection: PendingConnection) -> Result<(), String> {
-        let most = if connection.session.is_some() { MAX_CLAIM } else { MAX_OPENING };
+        let most = if connection.session.is_some() { MAX_REQUEST } else { MAX_OPENING };
         let Some(message) =
             connection.stream.try_receive(most).map_err(|error| error.to_string())?
         else {
@@ -271,7 +274,7 @@ impl Root {
             connection.session = Some(Session::new(&self.secret.key, &connection.nonce, &theirs));
             return self.read_pending(connection);
         };
-        let Some(Claim { process, processes, contribution }) = session.open(&message) else {
+        let Some(JoinRequest { process, processes, contribution }) = session.open(&message) else {
             let _ = connection.stream.send(&[], Instant::now());
             return Err(
                 "it belongs to another job, or its SPINWIRE_KEY differs from the root's".into()

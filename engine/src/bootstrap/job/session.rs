@@ -3,7 +3,7 @@
 //! ```text
 //! root   ── "spinwire", version, nonce ──▶   the root speaks first
 //!        ◀─ "spinwire", version, nonce ──    member
-//!        ◀─ sealed Claim ─────────────────   once for each round
+//!        ◀─ sealed JoinRequest ───────────   once for each round
 //!        ── sealed JoinResult ───────────▶   or an empty message: the seal was wrong
 //! ```
 
@@ -18,13 +18,13 @@ use crate::wire::{VERSION, encode, version_mismatch};
 const MAGIC: &[u8; 8] = b"spinwire";
 /// The most that is read from someone who has not shown the key.
 pub(crate) const MAX_OPENING: usize = 256;
-pub(super) const MAX_CLAIM: usize = 1 << 20;
+pub(super) const MAX_REQUEST: usize = 1 << 20;
 const MAX_UNPACKED: usize = u32::MAX as usize;
 
 pub(crate) type Nonce = [u8; 16];
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Claim {
+pub(super) struct JoinRequest {
     pub process: u32,
     pub processes: u32,
     pub contribution: Vec<u8>,
@@ -109,11 +109,11 @@ mod tests {
             unpack(packed).is_some()
         });
         let session = || Session::new(&Key::new(b"fuzz"), &[1; 16], &[2; 16]);
-        let claim = encode(&Claim { process: 1, processes: 2, contribution: vec![3; 20] });
-        fuzz(&[claim], 0.1, |bytes| {
+        let request = encode(&JoinRequest { process: 1, processes: 2, contribution: vec![3; 20] });
+        fuzz(&[request], 0.1, |bytes| {
             let sealed = session().next_key().seal(bytes);
             let _ = session().open::<JoinResult>(&sealed);
-            session().open::<Claim>(&sealed).is_some()
+            session().open::<JoinRequest>(&sealed).is_some()
         });
     }
 }

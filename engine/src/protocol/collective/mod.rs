@@ -42,7 +42,9 @@ use crate::time::Time;
 use crate::transfer::{Channel, Protocol, Start, Transfers};
 use crate::transport::{Departure, Transport};
 use crate::transport::{Flow, PeerTable, Route};
-use crate::wire::collective::{Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Stamp, Why};
+use crate::wire::collective::{
+    Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Opening, Stamp, Why,
+};
 use crate::wire::frame::Frame;
 use agreement::Agreement;
 use args::mix;
@@ -115,6 +117,9 @@ impl Collectives {
         frame: Frame<'_>,
     ) -> Option<Flow> {
         let (stamp, body) = Body::parse(frame)?;
+        if let Body::Opening(_, Opening::Rts(rts)) = &body {
+            channel.on_rts(peer, rts);
+        }
         Some(
             Arrival {
                 channel,

@@ -217,7 +217,7 @@ impl Task {
                 owner: self.owner(at),
                 memory,
                 len: from.len,
-                mode: Mode::Streamed,
+                mode: Mode::Buffered,
                 grain,
             };
             let send_rts = |peers: &mut Peers, rts| {

@@ -31,8 +31,8 @@ const FOR_REFUSED: usize = 64;
 /// The id of a call for which there was not even a slot.
 const UNSTARTED: u64 = u64::MAX;
 
-/// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector,
-/// which no peer or device touches, so a cancelled transfer hands them back at once.
+/// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector
+/// that no peer writes, so a cancelled transfer hands them back at once unless a device reads them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum CallerStage {
     Queued(Node),
@@ -188,7 +188,9 @@ impl Caller {
         let is_next = |lane: &mut super::lanes::Lane| lane.in_flight < WINDOW;
         match lanes.find(peer).map(is_next) {
             Err(cause) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
-            Ok(_) if room.is_err() => self.fail(lanes, channel, id, Failure::Overloaded, None),
+            Ok(_) if room.is_err() => {
+                self.end(&mut channel.transfers.completions, id, room.map_err(Error::from))
+            }
             Ok(_) if self.calls.len() > MAX_REQUESTS => self.end(
                 &mut channel.transfers.completions,
                 id,
@@ -224,7 +226,7 @@ impl Caller {
                 owner: Token::Caller(slot).owner(),
                 memory: &mut memory,
                 len,
-                mode: Mode::Streamed,
+                mode: Mode::OnRequest,
                 grain: 1,
             };
             let send_rts = |peers: &mut Peers, rts| {
@@ -297,7 +299,12 @@ impl Caller {
                 lanes.lanes[call.options.peer.peer()].waiting -= 1;
                 return channel.dequeue(call.options.peer.peer(), Protocol::Rpc, node);
             }
-            CallerStage::Sending(send) => channel.abandon_send(send),
+            CallerStage::Sending(send) => {
+                channel.abandon_send(send);
+                if let Some(ended) = channel.transfers.pass_on(send, Token::Nobody.owner()) {
+                    return self.on_transfer_ended(channel, slot(id), ended);
+                }
+            }
             CallerStage::Receiving(receive) => {
                 channel.cancel_receive(receive, Some(Rejection::GaveUp))
             }
@@ -346,9 +353,7 @@ impl Caller {
     pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
         match self.calls.try_remove(slot(id)) {
             Some(Call { options, outcome, bytes, .. }) => (options.target, outcome, bytes),
-            None => {
-                (CompletionTarget::Handle, Err(Failure::Overloaded.error(false, None)), Vec::new())
-            }
+            None => (CompletionTarget::Handle, Err(NoMemory(0).into()), Vec::new()),
         }
     }
 

@@ -70,17 +70,24 @@ impl Lanes {
 pub(super) enum Token {
     Caller(usize),
     Server(usize),
+    /// The send of a call that has ended, while a device still reads it.
+    Nobody,
 }
 
 impl Token {
     pub fn of(token: u64) -> Token {
-        (if token & 1 == 0 { Token::Caller } else { Token::Server })((token >> 1) as usize)
+        match (token >> 1) as usize {
+            _ if token == u64::MAX => Token::Nobody,
+            slot if token & 1 == 0 => Token::Caller(slot),
+            transfer_key => Token::Server(transfer_key),
+        }
     }
 
     pub fn owner(self) -> Owner {
         let token = match self {
             Token::Caller(slot) => (slot as u64) << 1,
             Token::Server(transfer_key) => (transfer_key as u64) << 1 | 1,
+            Token::Nobody => u64::MAX,
         };
         Owner { protocol: Protocol::Rpc, token }
     }

@@ -143,7 +143,7 @@ impl Calls {
     pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
         match Token::of(token) {
             Token::Caller(slot) => self.caller.resume(&mut self.lanes, channel, slot),
-            Token::Server(_) => Start::Sent(0),
+            Token::Server(_) | Token::Nobody => Start::Sent(0),
         }
     }
 
@@ -170,6 +170,7 @@ impl Calls {
         while let Some(ended) = channel.transfers.next_ended(Protocol::Rpc) {
             match Token::of(ended.token) {
                 Token::Caller(slot) => self.caller.on_transfer_ended(channel, slot, ended),
+                Token::Nobody => {}
                 Token::Server(transfer_key) => {
                     self.server.on_transfer_ended(&mut self.lanes, channel, transfer_key, ended)
                 }

@@ -315,7 +315,7 @@ impl Server {
             owner: Token::Server(transfer_key).owner(),
             memory: &mut memory,
             len,
-            mode: Mode::Streamed,
+            mode: Mode::OnRequest,
             grain: 1,
         };
         // The RTS is an answer like any other, and is copied aside if there is no room for it.

@@ -59,7 +59,7 @@ impl Messages {
             State::Queued(to, node) => channel.dequeue(to.peer, Protocol::Tagged, node),
             State::Posted(_) => self.posted.remove(slot, &self.requests),
             State::Claimed(found) => {
-                let message = self.unexpected.messages.remove_claimed(found);
+                let message = self.remove_claimed(found);
                 self.discard(channel, message);
             }
             State::Pinging(_) => {}
@@ -68,17 +68,20 @@ impl Messages {
         self.finish(channel, slot, Err(failure));
     }
 
-    /// Whether a device may be reading a request's memory, or a local peer writing it.
+    /// Whether a device may be reading a request's memory, a local peer writing it, or its receiver
+    /// taking it without a word.
     pub fn is_exposed(&self, transfers: &Transfers, id: RequestId) -> bool {
         match self.requests.find(id).map(|slot| self.requests[slot].state) {
-            Some(State::Sending(_, send)) => transfers.is_send_exposed(send),
+            Some(State::Sending(_, send)) => {
+                transfers.is_send_exposed(send) || transfers.is_undecided(send)
+            }
             Some(State::Receiving(_, receive)) => transfers.is_receive_exposed(receive),
             _ => false,
         }
     }
 
     /// Cancels a request, unless it is too late for that, and starts to take back its memory.
-    /// Returns its peer if it has to wait for that one, and the memory is its own.
+    /// Returns its peer if it has to wait for that one, and can stop waiting.
     #[cold]
     pub fn cancel(&mut self, channel: &mut Channel<'_>, id: RequestId) -> Option<Peer> {
         let slot = self.requests.find(id)?;
@@ -92,7 +95,17 @@ impl Messages {
             _ => self.fail(channel, slot, Failure::Cancelled),
         }
         self.end_transfers(channel);
-        state.peer().filter(|_| !is_borrowed && !state.is_send())
+        let is_undecided =
+            self.transfer_of(id).is_some_and(|send| channel.transfers.is_undecided(send));
+        state.peer().filter(|_| is_undecided || (!is_borrowed && !state.is_send()))
+    }
+
+    /// Ends a send whose receiver has not said whether it took the bytes. False for any other request.
+    pub fn give_up_undecided(&mut self, channel: &mut Channel<'_>, id: RequestId) -> bool {
+        let send = self.transfer_of(id).filter(|&send| channel.transfers.is_undecided(send));
+        send.into_iter().for_each(|send| channel.abandon_send(send));
+        self.end_transfers(channel);
+        send.is_some()
     }
 
     /// Asks for a send's RTS back. It ends as cancelled if it had not been matched yet, and
@@ -136,6 +149,7 @@ impl Messages {
         };
         channel.transfers.completions.remove(&mut self.requests[slot].completion);
         self.cancel(channel, id);
+        self.give_up_undecided(channel, id);
         let request = &mut self.requests[slot];
         let (holder, outcome, memory) = match request.state {
             State::Done(outcome) => return (outcome, self.requests.remove(slot)),

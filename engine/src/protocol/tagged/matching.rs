@@ -186,7 +186,7 @@ impl Posted {
 }
 
 /// Messages that wait for a receive, each with a `T`.
-pub(super) struct Waiting<T> {
+pub(super) struct Unmatched<T> {
     messages: Nodes<(Envelope, T)>,
     /// Those that a receive can match, oldest first, and those that have been claimed.
     arrived: Queue,
@@ -195,10 +195,10 @@ pub(super) struct Waiting<T> {
     indexes: Indexes,
 }
 
-impl<T> Waiting<T> {
+impl<T> Unmatched<T> {
     pub fn new() -> Self {
         let (messages, arrived, claimed, indexes) = Default::default();
-        Waiting { messages, arrived, claimed, indexes }
+        Unmatched { messages, arrived, claimed, indexes }
     }
 
     #[inline]

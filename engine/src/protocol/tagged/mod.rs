@@ -288,6 +288,18 @@ impl Messages {
         self.requests.open().map(|(_, state)| state.peer())
     }
 
+    /// Whether a receive waits for its message.
+    #[inline(always)]
+    pub fn has_posted(&self) -> bool {
+        !self.posted.is_empty()
+    }
+
+    /// The most that a new receive can take.
+    #[inline(always)]
+    pub fn capacity(&self, id: RequestId) -> usize {
+        self.requests[id.slot()].memory.capacity()
+    }
+
     /// Whether every send has ended.
     pub fn is_flushed(&self) -> bool {
         self.unfinished == 0

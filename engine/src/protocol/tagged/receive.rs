@@ -115,7 +115,7 @@ impl Messages {
         let Some(slot) = self.requests.find(id) else { return };
         if let State::Claimed(found) = self.requests[slot].state {
             self.requests[slot].memory = memory;
-            let message = self.unexpected.messages.remove_claimed(found);
+            let message = self.remove_claimed(found);
             self.deliver(channel, slot, message);
         }
     }
@@ -147,7 +147,7 @@ impl Messages {
                 channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
             }
             Bytes::Own(bytes) => request.memory.write(&mut cursor, &bytes),
-            Bytes::AtSender(rts) => return self.accept(channel, slot, envelope, rts, false),
+            Bytes::AtSender(rts) => return self.accept(channel, slot, envelope, rts),
         }
         request.state = State::Done(outcome_of(envelope, &request.memory));
     }
@@ -274,8 +274,9 @@ impl Messages {
         rts: Rts,
     ) {
         self.peers.entry(envelope.peer).stalled_at = None;
+        channel.on_rts(envelope.peer, &rts);
         match self.take_posted(&mut channel.transfers.completions, &envelope, data) {
-            Some(slot) => self.accept(channel, slot, envelope, rts, true),
+            Some(slot) => self.accept(channel, slot, envelope, rts),
             None if self.closing.is_some() => {
                 self.discard(channel, (envelope, (data, Bytes::AtSender(rts))))
             }
@@ -286,14 +287,7 @@ impl Messages {
         }
     }
 
-    fn accept(
-        &mut self,
-        channel: &mut Channel<'_>,
-        slot: usize,
-        envelope: Envelope,
-        rts: Rts,
-        is_expected: bool,
-    ) {
+    fn accept(&mut self, channel: &mut Channel<'_>, slot: usize, envelope: Envelope, rts: Rts) {
         let request = &mut self.requests[slot];
         if channel.peers.table.is_gone(envelope.peer) {
             return request
@@ -304,9 +298,8 @@ impl Messages {
             owner: Owner { protocol: Protocol::Tagged, token: slot as u64 },
             memory: std::mem::take(&mut request.memory),
             reduction: None,
-            may_get: true,
+
             may_be_written: request.style != Style::Timed,
-            is_expected,
         };
         request.state = State::Receiving(envelope, channel.accept(envelope.peer, rts, sink));
     }

@@ -102,8 +102,14 @@ pub(crate) enum Style {
     Started,
     /// Its operation waits until it has ended.
     Blocking,
-    /// The same with a deadline, which a sender that is stopped while it writes would make it miss.
+    /// The same with a deadline, which it must keep even if its peer is stopped.
     Timed,
+}
+
+impl Style {
+    pub fn of_blocking(has_deadline: bool) -> Style {
+        if has_deadline { Style::Timed } else { Style::Blocking }
+    }
 }
 
 /// Who learns how a request ends.

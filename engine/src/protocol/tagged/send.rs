@@ -146,7 +146,7 @@ impl Messages {
         let request = &mut self.requests[slot];
         request.is_borrowed = request.memory.is_borrowed();
         let data = request.data();
-        let mode = if request.style == Style::Started { Mode::Started } else { Mode::Blocking };
+        let mode = if request.style == Style::Timed { Mode::Timed } else { Mode::Received };
         let source = Source {
             owner: Owner { protocol: Protocol::Tagged, token },
             memory: &mut request.memory,

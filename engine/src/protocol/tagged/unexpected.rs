@@ -1,6 +1,6 @@
 //! The unexpected queue: messages that wait for a receive, and probing and claiming them.
 
-use super::matching::Waiting;
+use super::matching::Unmatched;
 use super::requests::{State, Style};
 use super::{Envelope, Failure, Messages, Pattern, RequestId};
 use crate::memory::{Chains, Node, Reserve, Reserved, Store, Stored};
@@ -21,7 +21,7 @@ pub(super) enum Bytes {
 pub(super) type Message = (Envelope, (Option<u64>, Bytes));
 
 pub(super) struct Unexpected {
-    pub messages: Waiting<(Option<u64>, Bytes)>,
+    pub messages: Unmatched<(Option<u64>, Bytes)>,
     /// Those that are an RTS and have not been claimed, by sender and transfer.
     by_transfer: Chains,
     pub store: Store,
@@ -34,7 +34,7 @@ fn hash(peer: Peer, send: TransferId) -> u32 {
 impl Unexpected {
     pub fn new() -> Unexpected {
         Unexpected {
-            messages: Waiting::new(),
+            messages: Unmatched::new(),
             by_transfer: Chains::default(),
             store: Store::default(),
         }
@@ -44,6 +44,13 @@ impl Unexpected {
     pub fn reserve(&mut self, total: usize) -> Reserved {
         self.messages.reserve(total)?;
         self.by_transfer.reserve_total(total)
+    }
+
+    /// A withdrawal no longer finds it.
+    fn keep_from_sender(&mut self, found: Node) {
+        if let (_, (_, Bytes::AtSender(_))) = self.messages.get(found) {
+            self.by_transfer.remove(found.index());
+        }
     }
 
     /// Makes room for one more message, of which so many bytes are stored.
@@ -98,27 +105,33 @@ impl Messages {
     }
 
     /// Keeps a message that has just been found from every receive but [`Messages::receive_claimed`].
-    /// Its sender can no longer withdraw it.
+    /// To its sender, it is matched.
     pub fn claim(&mut self, transfers: &mut Transfers, found: Node) -> Result<RequestId, Failure> {
         self.has_slot().then_some(()).ok_or(Failure::NoRoom(None, 0))?;
         let (id, _) = self.requests.occupy(Style::Started);
         self.admit(transfers, None).inspect_err(|_| _ = self.requests.remove(id.slot()))?;
         self.requests[id.slot()].state = State::Claimed(found);
-        self.forget_rts(found);
+        self.unexpected.keep_from_sender(found);
         self.unexpected.messages.claim(found);
         Ok(id)
     }
 
-    fn forget_rts(&mut self, found: Node) {
-        if let (envelope, (_, Bytes::AtSender(_))) = self.unexpected.messages.get(found) {
-            self.unexpected.by_transfer.remove(found.index());
-            self.peers[envelope.peer].unexpected_rts -= 1;
-        }
+    pub(super) fn remove_unexpected(&mut self, found: Node) -> Message {
+        self.unexpected.keep_from_sender(found);
+        let message = self.unexpected.messages.remove(found);
+        self.uncount(message)
     }
 
-    pub(super) fn remove_unexpected(&mut self, found: Node) -> Message {
-        self.forget_rts(found);
-        self.unexpected.messages.remove(found)
+    pub(super) fn remove_claimed(&mut self, found: Node) -> Message {
+        let message = self.unexpected.messages.remove_claimed(found);
+        self.uncount(message)
+    }
+
+    fn uncount(&mut self, message: Message) -> Message {
+        if let (envelope, (_, Bytes::AtSender(_))) = &message {
+            self.peers[envelope.peer].unexpected_rts -= 1;
+        }
+        message
     }
 
     /// Frees a message's bytes, or turns them away.
@@ -159,6 +172,12 @@ impl Messages {
     /// Turns away what waits and all that comes, so that no sender waits for a closing core.
     pub(super) fn stop_receiving(&mut self, channel: &mut Channel<'_>, reason: CloseReason) {
         self.closing = Some(reason);
+        if let count @ 1.. = self.unexpected.messages.len() {
+            tracing::info!(
+                "rank {} closes with {count} messages that it has not received",
+                channel.peers.table.job.own
+            );
+        }
         while let Some(found) = self.unexpected.messages.oldest() {
             let message = self.remove_unexpected(found);
             self.discard(channel, message);

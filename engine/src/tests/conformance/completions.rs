@@ -7,7 +7,8 @@ use crate::{Op, Waitable};
 over! { [shm, storm, udp, verbs]: every_kind_of_request_gives_its_token_once }
 over! { [shm]:
     a_token_goes_with_its_request,
-    failures_give_tokens_too,
+    a_token_goes_with_a_request_that_a_handler_drops,
+failures_give_tokens_too,
     a_wait_for_a_token_that_cannot_come_fails,
     a_list_of_mixed_kinds_serves_calls_while_it_waits,
 }
@@ -76,6 +77,29 @@ fn a_token_goes_with_its_request(over: Over) {
         assert_eq!([(); 3].map(|()| core.try_next_token()), [Some(4), Some(33), None]);
         assert!(matches!(core.set_token(&awaited, 0), Err(Error::InvalidArgument { .. })));
         core.barrier()
+    });
+}
+
+fn a_token_goes_with_a_request_that_a_handler_drops(over: Over) {
+    over.job(2, |core| {
+        if !is_first(core) {
+            let peer = core.peer(Rank(0))?;
+            return core.call(peer, ECHO, &[], &mut Vec::new());
+        }
+        let receive = core.irecv_alloc(Rank(0), Tag(0));
+        core.set_token(&receive, 1)?;
+        core.send(Rank(0), Tag(0), b"")?;
+        let held = std::rc::Rc::new(std::cell::RefCell::new(Some(receive)));
+        let shared = held.clone();
+        core.register(ECHO, move |_: Bytes, call: Call| {
+            shared.take();
+            call.reply(&[])
+        })?;
+        while held.borrow().is_some() {
+            core.poll();
+        }
+        assert_eq!(core.try_next_token(), None);
+        Ok(())
     });
 }
 

@@ -10,6 +10,8 @@ over! { [shm, storm, udp, verbs]:
     a_claim_that_is_dropped_frees_its_message,
 }
 
+over! { [shm]: a_claim_does_not_hide_that_its_sender_is_stalled }
+
 fn send(
     core: &mut Core,
     (context, tag): (u32, u64),
@@ -137,5 +139,26 @@ fn a_claim_that_is_dropped_frees_its_message(over: Over) {
             drop(claim(core, filter(3, 0, 0))?);
         }
         meet(core)
+    });
+}
+
+fn a_claim_does_not_hide_that_its_sender_is_stalled(over: Over) {
+    over.job(2, |core| {
+        if is_first(core) {
+            let bytes = crate::SharedBuffer::from(vec![0; LARGE]);
+            let sends = Vec::from_iter(
+                (0..=16_384).map(|tag| core.isend(Rank(1), Tag(tag), bytes.clone())),
+            );
+            core.barrier()?;
+            sends.into_iter().rev().for_each(|send| _ = core.cancel(send));
+        } else {
+            let _claimed = claim(core, filter(0, 0, 0))?;
+            assert_eq!(
+                core.recv(Rank(0), Tag(16_384), &mut []),
+                Err(Error::Stalled { rank: Rank(0) })
+            );
+            core.barrier()?;
+        }
+        core.barrier()
     });
 }

@@ -4,6 +4,7 @@
 //! in a Soft-RoCE guest. Each `udp` test also runs on AF_XDP, within `scripts/veth`.
 
 mod abandonment;
+mod alone;
 mod calls;
 mod collectives;
 mod completions;

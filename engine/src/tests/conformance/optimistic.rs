@@ -1,12 +1,12 @@
-//! Messages whose bytes follow their RTS to a local peer at once.
+//! Messages whose bytes follow their RTS at once.
 
 use super::*;
 
-const MIDDLING: [usize; 5] = [EAGER + 1, 16 << 10, 40_000, (64 << 10) - 1, (192 << 10) - 1];
+const MIDDLING: [usize; 5] = [EAGER + 1, 16 << 10, 40_000, (64 << 10) - 1, 64 << 10];
 
-over! { [shm]:
+over! { [shm]: what_a_full_ring_does_not_take_follows_later }
+over! { [shm, storm, loopback]:
     they_arrive_whether_or_not_a_receive_is_posted_and_has_room,
-    what_a_full_ring_does_not_take_follows_later,
     one_that_is_given_up_ends_no_receive_well,
     several_in_flight_reach_their_own_scattered_receives,
     a_cancelled_receive_leaves_nothing_for_the_next,
@@ -82,7 +82,6 @@ fn several_in_flight_reach_their_own_scattered_receives(over: Over) {
     over.job(2, |core| {
         let mut lens = MIDDLING;
         for _ in 0..20 {
-            // Only the first goes ahead for certain.
             lens.rotate_left(1);
             meet(core)?;
             if is_first(core) {

@@ -41,7 +41,7 @@ fn while_rank_0_reads_a_pipe(
             let _ = (&reader).read(&mut [0]).unwrap();
             peer.join().unwrap()?;
             assert!(mischief.iter().all(|mischief| mischief.has_dropped_all()));
-            assert!(core.counters().get(Counter::HousekeepingTurns) > 0);
+            assert!(over == Over::Shm || core.counters().get(Counter::HousekeepingTurns) > 0);
             assert_eq!(
                 core.recv(Rank(1), Tag(99), &mut []),
                 Err(Error::PeerLeft { rank: Rank(1) })
@@ -77,8 +77,8 @@ fn a_dropped_acknowledgement_is_asked_for_while_its_core_blocks_on_a_pipe(over: 
 }
 
 fn packed_and_large_sends_leave_while_their_core_is_away(over: Over) {
-    // The last is packed. A local peer can fetch the long one by itself.
-    const LENS: [usize; 5] = [8, 8, LARGE, 8, 8];
+    // The last few are packed. A local peer can fetch the long one by itself.
+    const LENS: [usize; 14] = [8, 8, LARGE, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 8];
     let before = |core: &mut Core, _: &[Arc<Mischief>]| {
         meet(core)?;
         LENS.into_iter()

@@ -153,7 +153,7 @@ impl World {
         let now = self.now();
         let (mut work, mut next) = (0, latest);
         for node in self.nodes.iter_mut().filter(|node| node.away_until <= now) {
-            work += node.engine.progress(now, false, None);
+            work += node.engine.progress(now, Default::default(), None);
             work += usize::from(node.engine.transport.is_held_up());
         }
         let mut wire = self.switch.wire();

@@ -3,6 +3,7 @@
 use crate::counters::Counters;
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
+use crate::transport::bursts::Burst;
 use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
 use crate::transport::net::link::{Link, RetryLimit, Silent};
 use crate::transport::table::PeerTable;
@@ -47,6 +48,7 @@ pub(super) struct Connection {
     pub is_timed: bool,
     /// Whether this is in the network's list of those to check on.
     pub is_awaited: bool,
+    pub burst: Burst,
     owes_hello_ack: bool,
 }
 
@@ -61,6 +63,7 @@ impl Connection {
             is_due: false,
             is_timed: false,
             is_awaited: false,
+            burst: Burst::default(),
             owes_hello_ack: false,
         }
     }

@@ -175,6 +175,11 @@ impl Net {
         true
     }
 
+    /// Counts a non-blocking send, and tells whether it is among the first few since the last flush.
+    pub(super) fn is_early_in_burst(&mut self, peer: Peer, flushes: u64) -> bool {
+        self.connections.get(peer).is_none_or(|connection| connection.burst.is_early(flushes))
+    }
+
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room yet.
     #[inline]
     pub(super) fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {

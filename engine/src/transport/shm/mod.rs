@@ -1,5 +1,7 @@
 //! Shared memory: one ring for each direction of each pair of cores on a host.
 
+#[allow(unsafe_code)]
+mod cells;
 mod control;
 mod peer_memory;
 mod peers;
@@ -9,7 +11,10 @@ mod segment;
 mod send_rings;
 mod single_copy;
 mod slot;
+mod staging;
 
 pub(crate) use peers::Shm;
+pub(super) use segment::STAGING_LEN;
 pub(super) use send_rings::SendRings;
-pub(crate) use single_copy::{Get, GetProgress};
+pub(crate) use single_copy::Get;
+pub(crate) use slot::Step as GetStep;

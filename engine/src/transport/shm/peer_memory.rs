@@ -74,6 +74,11 @@ impl PeerMemory {
                 .is_some_and(|address| self.process.read(address, into).is_ok())
     }
 
+    /// The bytes where they lie, if they are in its heap.
+    pub fn bytes(&self, source: RemoteAddress, at: usize, len: usize) -> Option<&[u8]> {
+        self.mapped(source, at).and_then(|(heap, offset)| heap.bytes(offset, len))
+    }
+
     pub fn write(&self, target: RemoteAddress, at: usize, from: &[u8]) -> bool {
         self.mapped(target, at).is_some_and(|(heap, offset)| heap.write(offset, from))
             || self

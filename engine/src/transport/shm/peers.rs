@@ -17,12 +17,13 @@ use super::control::{ControlFd, ControlSocket, Event};
 use super::peer_memory::PeerMemory;
 use super::receive_rings::{ReceiveRing, ReceiveRings};
 use super::ring::Record;
-use super::segment::Doorbell;
+use super::segment::{Doorbell, Segment};
 use super::send_rings::SendRings;
 use super::single_copy::Slots;
 use crate::counters::{Counter, Counters};
 use crate::memory::{OwnHeap, addresses};
 use crate::names::{FabricKind, Peer, PerPeer};
+use crate::sys::alarm::EventFd;
 use crate::sys::unix::Packet;
 use crate::transport::table::{Departed, PeerTable};
 use crate::wire::CloseReason;
@@ -156,8 +157,8 @@ impl Shm {
         let (is_hello, fabric) = (!self.locals[unsent.peer].attached, FabricKind::Shm);
         let handshake =
             |from, to| Handshake { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
-        let mut files = vec![unsent.ring.as_fd(), self.receive_rings.doorbell_file()];
-        files.extend(self.receive_rings.eventfd());
+        let rings = &self.receive_rings;
+        let mut files = vec![unsent.ring.as_fd(), rings.doorbell_file(), rings.eventfd()];
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));
         self.control.send(control_fd, &table.seal_handshake(unsent.peer, handshake), &files)?;
         self.locals[unsent.peer].heap_control_fd = Some(control_fd);
@@ -190,6 +191,15 @@ impl Shm {
                 self.expel(peer, "its ring is corrupt");
                 None
             }
+        }
+    }
+
+    /// Ends the reading of a record of `peer`'s.
+    #[inline(always)]
+    pub fn release(&mut self, (peer, ring): (Peer, usize), record: Record) {
+        self.receive_rings.release(ring, record);
+        if let Some(number) = record.cell {
+            self.send_rings.keep_cell(peer, number);
         }
     }
 
@@ -284,20 +294,21 @@ impl Shm {
         table: &PeerTable,
     ) -> io::Result<()> {
         let mut files = files.into_iter();
-        let (Some(ring), Some(doorbell), false) =
-            (files.next(), files.next(), self.locals.entry(peer).attached)
+        let (Some(ring), Some(doorbell), Some(eventfd), false) =
+            (files.next(), files.next(), files.next(), self.locals.entry(peer).attached)
         else {
             return Err(io::Error::other("its handshake is malformed"));
         };
-        self.receive_rings.attach(peer, &ring)?;
+        let (segment, cells) = Segment::attach(&ring)?;
         self.locals[peer].attached = true;
         if !self.locals[peer].has_send_ring {
             self.open_ring(peer, Some(control_fd), table);
         }
+        self.receive_rings.attach(peer, segment, self.send_rings.pair_cells(peer, cells));
         let doorbell = Doorbell::attach(&doorbell)?;
         self.locals[peer].peer_memory =
             Some(PeerMemory::new(doorbell.clone(), self.control.process_id(control_fd)));
-        self.send_rings.attach_doorbell(peer, doorbell, &mut files);
+        self.send_rings.attach_doorbell(peer, doorbell, EventFd(eventfd));
         if let Some(process) = files.next().filter(|_| !self.locals[peer].watched) {
             self.locals[peer].watched = self.control.watch_process(control_fd, Some(process))?;
         }

@@ -6,15 +6,17 @@
 //! be seen, each sweep also looks into one parked ring. So a race can cost time but no message.
 //!
 //! A core that sleeps cannot come back to look, so for that both sides fence, as `sys::wakeup` does.
-//! Only writers to a core that may sleep pay for it.
+//! Only writers to a core that may sleep pay for it. A progress thread that sleeps marks every ring
+//! as parked instead, and looks once more a little later.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::cells::{Cell, Cells};
 use super::ring::{LINE, Reader, Record, Shared};
-use super::segment::{Doorbell, Segment};
+use super::segment::{Doorbell, STAGING_LEN, Segment};
 use crate::counters::{Counter, Counters};
 use crate::names::Peer;
 use crate::sys::alarm::EventFd;
@@ -38,6 +40,8 @@ type Peeked<'a> = (Peer, Record, &'a [u8]);
 pub(super) struct ReceiveRing {
     peer: Peer,
     reader: Reader<Segment>,
+    /// `None` only if no ring could be made in the other direction.
+    cells: Option<Cells>,
     quiet_sweeps: u32,
 }
 
@@ -46,15 +50,30 @@ impl ReceiveRing {
         1 << (self.peer.0 % u64::BITS)
     }
 
+    /// `None` if the record is in a cell that does not exist.
+    #[inline(always)]
+    fn bytes(&self, record: Record) -> Option<&[u8]> {
+        match record.cell {
+            None => Some(self.reader.shared.bytes(record.offset, record.len)),
+            Some(number) => self.cells.as_ref()?.bytes(Cell::named(number), record.len),
+        }
+    }
+
     /// Passes on all that is left in the ring of a peer that has gone, and returns its last word.
     pub fn drain(&mut self, mut deliver: impl FnMut(Peer, &[u8])) -> Option<CloseReason> {
         let reason = self.reader.shared.close_reason();
         // A ring holds at most a record a line, which bounds this even if the writer still runs.
         for _ in 0..self.reader.shared.lines() {
             let Ok(Some(record)) = self.reader.peek() else { break };
-            deliver(self.peer, self.reader.shared.bytes(record.offset, record.len));
+            let Some(bytes) = self.bytes(record) else { break };
+            deliver(self.peer, bytes);
             self.release(record);
         }
+        let mut copy = [0; STAGING_LEN];
+        self.reader
+            .take_staged(&mut copy)
+            .into_iter()
+            .for_each(|len| deliver(self.peer, &copy[..len]));
         reason
     }
 
@@ -71,6 +90,11 @@ impl ReceiveRing {
     fn is_empty(&mut self) -> bool {
         matches!(self.reader.peek(), Ok(None))
     }
+
+    /// A writer that has begun to stage frames goes on with that, and rings no doorbell.
+    fn may_be_parked(&mut self) -> bool {
+        self.reader.staged() == 0 && self.is_empty()
+    }
 }
 
 pub(crate) struct ReceiveRings {
@@ -80,8 +104,8 @@ pub(crate) struct ReceiveRings {
     /// What local peers know this process by.
     _token: Token,
     doorbell_file: OwnedFd,
-    /// What writers wake this core by, if it may sleep.
-    eventfd: Option<EventFd>,
+    /// What writers wake this core or its progress thread by.
+    eventfd: EventFd,
     /// Since the last sweep.
     polls: u32,
     sweeps: usize,
@@ -96,7 +120,7 @@ impl ReceiveRings {
     ) -> io::Result<ReceiveRings> {
         let token = Token::new()?;
         let (doorbell, doorbell_file) = Doorbell::create(may_sleep, token.proof())?;
-        let eventfd = may_sleep.then(EventFd::new).transpose()?;
+        let eventfd = EventFd::new()?;
         let (polled, parked) = (Vec::with_capacity(local_peers), Vec::with_capacity(local_peers));
         Ok(ReceiveRings {
             polled,
@@ -115,13 +139,17 @@ impl ReceiveRings {
         self.doorbell_file.as_fd()
     }
 
-    pub fn eventfd(&self) -> Option<BorrowedFd<'_>> {
-        self.eventfd.as_ref().map(|eventfd| eventfd.0.as_fd())
+    pub fn eventfd(&self) -> BorrowedFd<'_> {
+        self.eventfd.0.as_fd()
     }
 
     /// From now on, a record rings the eventfd. The next poll finds all that came before.
     pub fn arm(&mut self) {
-        self.eventfd.iter().for_each(EventFd::silence);
+        self.eventfd.silence();
+        for ring in self.polled.iter_mut().filter(|_| !self.doorbell.may_sleep()) {
+            ring.quiet_sweeps = ring.quiet_sweeps.max(2);
+            ring.reader.shared.parked().store(ring.doorbell_bit(), Relaxed);
+        }
         wakeup::mark_asleep(self.doorbell.is_asleep());
         self.wake(u64::MAX);
     }
@@ -130,10 +158,13 @@ impl ReceiveRings {
         self.doorbell.is_asleep().store(0, Relaxed);
     }
 
-    pub fn attach(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
-        let reader = Reader::new(Segment::attach(file)?);
-        self.polled.push(ReceiveRing { peer, reader, quiet_sweeps: 0 });
-        Ok(())
+    pub(super) fn attach(&mut self, peer: Peer, segment: Segment, cells: Option<Cells>) {
+        self.polled.push(ReceiveRing {
+            peer,
+            reader: Reader::new(segment),
+            cells,
+            quiet_sweeps: 0,
+        });
     }
 
     /// Begins a poll, and returns the number of rings to look at.
@@ -160,18 +191,33 @@ impl ReceiveRings {
     /// The next record of a polled ring, and its bytes. It fails with the peer of a corrupt ring.
     #[inline(always)]
     pub(super) fn peek(&mut self, ring: usize) -> Result<Option<Peeked<'_>>, Peer> {
-        let ReceiveRing { peer, reader, .. } = &mut self.polled[ring];
-        let Some(record) = reader.peek().map_err(|_| *peer)? else { return Ok(None) };
-        let bytes = reader.shared.bytes(record.offset, record.len);
+        let ring = &mut self.polled[ring];
+        let Some(record) = ring.reader.peek().map_err(|_| ring.peer)? else { return Ok(None) };
+        let bytes = ring.bytes(record).ok_or(ring.peer)?;
         if (LINE..PACKED).contains(&bytes.len()) {
             prefetch(bytes);
         }
-        Ok(Some((*peer, record, bytes)))
+        Ok(Some((ring.peer, record, bytes)))
     }
 
     #[inline(always)]
-    pub fn release(&mut self, ring: usize, record: Record) {
+    pub(super) fn release(&mut self, ring: usize, record: Record) {
         self.polled[ring].release(record);
+    }
+
+    /// Copies out the frames that the writer of an empty ring has staged.
+    pub fn take_staged(
+        &mut self,
+        ring: usize,
+        copy: &mut [u8; STAGING_LEN],
+    ) -> Option<(Peer, usize)> {
+        let ReceiveRing { peer, reader, .. } = &mut self.polled[ring];
+        Some((*peer, reader.take_staged(copy)?))
+    }
+
+    #[inline(always)]
+    pub fn has_staged(&self, ring: usize) -> bool {
+        self.polled[ring].reader.staged() > self.polled[ring].reader.skip
     }
 
     /// A wait outside the loop counts towards a sweep too, since polls can be rare.
@@ -201,7 +247,7 @@ impl ReceiveRings {
         let (at, ring) = self.polled.iter_mut().enumerate().find(|(_, ring)| ring.peer == peer)?;
         loop {
             if let Some(record) = ring.reader.peek().ok()? {
-                let bytes = ring.reader.shared.bytes(record.offset, record.len).into();
+                let bytes = ring.bytes(record)?.into();
                 return Some((at, record, bytes));
             }
             keep_polling().then_some(())?;
@@ -225,7 +271,7 @@ impl ReceiveRings {
                 if ring.quiet_sweeps == 2 {
                     ring.reader.shared.parked().store(ring.doorbell_bit(), Relaxed);
                 }
-                let parks = ring.quiet_sweeps > 2 && ring.is_empty();
+                let parks = ring.quiet_sweeps > 2 && ring.may_be_parked();
                 if parks {
                     self.counters.bump(Counter::RingsParked);
                 }
@@ -233,7 +279,7 @@ impl ReceiveRings {
             }));
         }
         if let Some(next) = self.sweeps.checked_rem(self.parked.len())
-            && !self.parked[next].is_empty()
+            && !self.parked[next].may_be_parked()
         {
             self.polled.push(self.parked.swap_remove(next));
         }

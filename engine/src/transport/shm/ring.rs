@@ -19,6 +19,8 @@ pub(super) const LINE: usize = 64;
 const FLAG: usize = 8;
 /// The length of a record that only fills the ring up to its end.
 const SKIP: u32 = u32::MAX;
+/// In the length of a record whose bytes are in a cell. That has the cell's number from bit 16 on.
+const IN_CELL: u32 = 1 << 31;
 /// Claiming more lines than this holds up the reader, who is fetching the last record meanwhile.
 const MOST_CLAIMED: usize = 16;
 
@@ -138,6 +140,19 @@ impl<S: Shared> Writer<S> {
         self.open
     }
 
+    /// Publishes the open record, and tells whether there is a line for another.
+    #[inline]
+    pub fn has_line(&mut self) -> bool {
+        self.publish();
+        self.room > 0 || self.make_room(1)
+    }
+
+    /// Publishes a record whose bytes are in a cell. It follows [`Writer::has_line`].
+    #[inline]
+    pub fn pass_cell(&mut self, number: u8, len: u16) {
+        self.commit(IN_CELL | u32::from(number) << 16 | u32::from(len), 1);
+    }
+
     /// Lets the reader see the open record.
     #[inline(always)]
     pub fn publish(&mut self) {
@@ -168,6 +183,12 @@ impl<S: Shared> Writer<S> {
         }
     }
 
+    /// Where the open record starts.
+    #[inline(always)]
+    pub fn position(&self) -> u64 {
+        self.head.position
+    }
+
     /// A position that the reader passes when it has read all that was appended so far.
     #[inline]
     pub fn mark(&self) -> u64 {
@@ -183,6 +204,8 @@ impl<S: Shared> Writer<S> {
 pub(super) struct Reader<S> {
     pub shared: S,
     tail: Cursor,
+    /// So much of the next record has been taken from the staging area.
+    pub skip: usize,
 }
 
 /// Where a record's bytes are.
@@ -190,6 +213,8 @@ pub(super) struct Reader<S> {
 pub(crate) struct Record {
     pub offset: usize,
     pub len: usize,
+    /// They are in the cell with this number instead.
+    pub cell: Option<u8>,
 }
 
 /// A flag whose record does not fit in the ring.
@@ -198,7 +223,7 @@ pub(super) struct Corrupt;
 
 impl<S: Shared> Reader<S> {
     pub fn new(shared: S) -> Self {
-        Reader { tail: Cursor { position: 0, lines: shared.lines() }, shared }
+        Reader { tail: Cursor { position: 0, lines: shared.lines() }, shared, skip: 0 }
     }
 
     /// The next record. It stays in place until [`Reader::release`].
@@ -212,8 +237,15 @@ impl<S: Shared> Reader<S> {
             let len = flag as u32 as usize;
             if flag as u32 == SKIP {
                 self.advance(self.tail.lines_to_end());
-            } else if lines_for(len) <= self.tail.lines_to_end() {
-                return Ok(Some(Record { offset: self.tail.payload_offset(), len }));
+            } else if lines_for(len) <= self.tail.lines_to_end() && len >= self.skip {
+                let offset = self.tail.payload_offset() + self.skip;
+                return Ok(Some(Record { offset, len: len - self.skip, cell: None }));
+            } else if flag as u32 & IN_CELL != 0 && self.skip == 0 {
+                return Ok(Some(Record {
+                    offset: 0,
+                    len: usize::from(flag as u16),
+                    cell: Some((flag >> 16) as u8),
+                }));
             } else {
                 return Err(Corrupt);
             }
@@ -222,7 +254,13 @@ impl<S: Shared> Reader<S> {
 
     #[inline]
     pub fn release(&mut self, record: Record) {
-        self.advance(lines_for(record.len));
+        let skipped = std::mem::take(&mut self.skip);
+        self.advance(if record.cell.is_some() { 1 } else { lines_for(skipped + record.len) });
+    }
+
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.tail.position
     }
 
     /// The writer looks at the position only when the room that it knows of runs out, so this

@@ -1,8 +1,8 @@
 //! How a ring and a doorbell lie in shared memory.
 //!
 //! ```text
-//! 0          128      136        256
-//! | consumed | parked | close_reason | the ring's lines
+//! 0          8       128      136            256      264            1024
+//! | consumed | taken | parked | close_reason | staged | staging area | ring | cells
 //! ```
 //!
 //! `consumed` has a pair of lines to itself, since CPUs fetch lines in pairs. The writer reads
@@ -14,6 +14,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::cells::{self, CELL};
 use super::ring::{LINE, Shared};
 use super::slot::{SLOTS, Slot};
 use crate::sys::cache::prefetch_to_write;
@@ -22,63 +23,112 @@ use crate::sys::remote::Proof;
 use crate::wire::CloseReason;
 use crate::wire::transfer::SlotHandle;
 
+const TAKEN: usize = 8;
 const PARKED: usize = 128;
 const CLOSE_REASON: usize = 136;
-const RING: usize = 256;
+const STAGED: usize = 256;
+const STAGING_AREA: usize = 264;
+const RING: usize = 1024;
+pub(crate) const STAGING_LEN: usize = RING - STAGING_AREA;
 
 /// The smallest ring holds several of the longest frames.
 pub(super) const MIN_RING: usize = 64 << 10;
 
-pub(super) struct Segment(Mapping);
+pub(super) struct Segment {
+    mapping: Mapping,
+    lines: usize,
+}
+
+/// Where the cells start behind a ring of so many bytes, and where they end.
+fn cells_behind(ring_bytes: usize) -> Range<usize> {
+    let start = (RING + ring_bytes).next_multiple_of(rustix::param::page_size());
+    start..start + cells::count_for(ring_bytes) * CELL
+}
 
 impl Segment {
     /// A long ring would meet a page fault every 64 messages for its whole first lap. Short ones
     /// may be many, and little used.
-    fn of(mapping: Mapping) -> Segment {
-        if mapping.len() > 512 << 10 {
+    fn with_cells(mut mapping: Mapping, ring_bytes: usize) -> (Segment, Mapping) {
+        let cells = mapping.split_off(cells_behind(ring_bytes).start);
+        if ring_bytes >= 512 << 10 {
             mapping.populate();
         }
-        Segment(mapping)
+        (Segment { mapping, lines: ring_bytes / LINE }, cells)
     }
 
-    pub fn create(mut ring_bytes: usize, node: Option<u32>) -> io::Result<(Segment, OwnedFd)> {
-        while ring_bytes > MIN_RING && crate::sys::check_file_len(RING + ring_bytes).is_err() {
+    /// A segment and its cells, and the file that has both.
+    pub fn create(
+        mut ring_bytes: usize,
+        node: Option<u32>,
+    ) -> io::Result<((Segment, Mapping), OwnedFd)> {
+        while ring_bytes > MIN_RING
+            && crate::sys::check_file_len(cells_behind(ring_bytes).end).is_err()
+        {
             ring_bytes /= 2;
         }
-        let (mapping, file) = Mapping::shareable(RING + ring_bytes, node)?;
-        Ok((Segment::of(mapping), file))
+        let (mapping, file) = Mapping::shareable(cells_behind(ring_bytes).end, node)?;
+        Ok((Segment::with_cells(mapping, ring_bytes), file))
     }
 
-    pub fn attach(file: &OwnedFd) -> io::Result<Segment> {
+    pub fn attach(file: &OwnedFd) -> io::Result<(Segment, Mapping)> {
         let mapping = Mapping::shared(file)?;
-        match mapping.len().checked_sub(RING) {
-            Some(ring) if ring >= MIN_RING && ring.is_power_of_two() => Ok(Segment::of(mapping)),
-            _ => Err(io::Error::other("its ring has an impossible size")),
+        let mut sizes = (MIN_RING.ilog2()..u32::BITS).map(|log| 1 << log);
+        match sizes.find(|&ring_bytes| cells_behind(ring_bytes).end == mapping.len()) {
+            Some(ring_bytes) => Ok(Segment::with_cells(mapping, ring_bytes)),
+            None => Err(io::Error::other("its ring has an impossible size")),
         }
     }
 
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        self.0.bytes(RING + offset, len)
+        self.mapping.bytes(RING + offset, len)
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        self.0.bytes_mut(RING + offset, len)
+        self.mapping.bytes_mut(RING + offset, len)
+    }
+
+    #[inline(always)]
+    pub fn staging(&self, offset: usize, len: usize) -> &[u8] {
+        assert!(offset + len <= STAGING_LEN);
+        self.mapping.bytes(STAGING_AREA + offset, len)
+    }
+
+    #[inline(always)]
+    pub fn staging_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+        assert!(offset + len <= STAGING_LEN);
+        self.mapping.bytes_mut(STAGING_AREA + offset, len)
+    }
+
+    /// Copies the front of the staging area to this offset in the ring.
+    #[inline(always)]
+    pub fn unstage(&mut self, len: usize, offset: usize) {
+        self.mapping.copy_within(STAGING_AREA, RING + offset, len);
+    }
+
+    /// The [`Staged`](super::staging::Staged) messages, and those of them that the reader has taken.
+    #[inline(always)]
+    pub fn staged(&self) -> &AtomicU64 {
+        self.mapping.word(STAGED)
+    }
+
+    pub fn taken(&self) -> &AtomicU64 {
+        self.mapping.word(TAKEN)
     }
 
     /// Zero while the reader polls the ring, and otherwise the bits to set in its doorbell.
     #[inline]
     pub fn parked(&self) -> &AtomicU64 {
-        self.0.word(PARKED)
+        self.mapping.word(PARKED)
     }
 
     pub fn set_close_reason(&self, close_reason: CloseReason) {
-        self.0.word(CLOSE_REASON).store(close_reason as u64, Ordering::Release);
+        self.mapping.word(CLOSE_REASON).store(close_reason as u64, Ordering::Release);
     }
 
     pub fn close_reason(&self) -> Option<CloseReason> {
-        let word = self.0.word(CLOSE_REASON).load(Ordering::Acquire);
+        let word = self.mapping.word(CLOSE_REASON).load(Ordering::Acquire);
         [CloseReason::Closed, CloseReason::Failed]
             .into_iter()
             .find(|&close_reason| close_reason as u64 == word)
@@ -89,22 +139,22 @@ impl Shared for Segment {
     type Word = AtomicU64;
 
     fn lines(&self) -> usize {
-        (self.0.len() - RING) / LINE
+        self.lines
     }
 
     #[inline]
     fn first_word(&self, line: usize) -> &AtomicU64 {
-        self.0.word(RING + line * LINE)
+        self.mapping.word(RING + line * LINE)
     }
 
     #[inline]
     fn consumed(&self) -> &AtomicU64 {
-        self.0.word(0)
+        self.mapping.word(0)
     }
 
     #[inline]
     fn claim(&self, lines: Range<usize>) {
-        let start = self.0.address(RING + lines.start * LINE, lines.len() * LINE);
+        let start = self.mapping.address(RING + lines.start * LINE, lines.len() * LINE);
         (0..lines.len()).for_each(|line| prefetch_to_write(start.wrapping_add(line * LINE)));
     }
 }
@@ -114,7 +164,7 @@ impl Shared for Segment {
 #[derive(Clone)]
 pub(crate) struct Doorbell(Arc<Mapping>);
 
-/// Whether the core sleeps now, and whether it ever does.
+/// Whether the core or its progress thread sleeps now, and whether the core ever does.
 const IS_ASLEEP: usize = 8;
 const MAY_SLEEP: usize = 16;
 /// The address of its token, and the token's two words.

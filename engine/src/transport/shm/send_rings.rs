@@ -3,15 +3,20 @@
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{Ordering, compiler_fence};
+use std::sync::atomic::{Ordering, compiler_fence, fence};
 
+use super::cells::{Cell, Cells, OwnCells};
 use super::ring::Writer;
-use super::segment::{Doorbell, MIN_RING, Segment};
+use super::segment::{Doorbell, MIN_RING, STAGING_LEN, Segment};
+use super::staging::Staged;
 use crate::counters::{Counter, Counters};
 use crate::memory::copy;
 use crate::names::{Peer, PerPeer};
 use crate::sys::alarm::EventFd;
+use crate::sys::mapping::Mapping;
 use crate::sys::wakeup;
+use crate::transport::Urgency;
+use crate::transport::bursts::Burst;
 use crate::wire::CloseReason;
 use crate::wire::frame::{HEAD, Head};
 
@@ -25,9 +30,11 @@ const EXTERNAL_RING: usize = 256 << 10;
 const ALL_RINGS: usize = 4 << 20;
 /// A record of packed frames is published at this length, so that the reader works meanwhile.
 const FULL_RECORD: usize = 512;
-/// Packed frames up to this length are gathered aside. Written one by one, each line would hold up
-/// the writer for as long as it takes to fetch it, while one copy fetches them all at once.
+/// Packed frames up to this length are staged.
 const SHORT_FRAME: usize = 128;
+const _: () = assert!(FULL_RECORD + SHORT_FRAME <= STAGING_LEN);
+/// From this length on, a body goes in a cell if there is one.
+const IN_CELL: usize = 1024;
 /// Bodies that two moves copy.
 const TINY: RangeInclusive<usize> = 8..=32;
 /// The piece in which a large message crosses. Writer and reader copy different pieces at once.
@@ -35,66 +42,119 @@ const PIECE: usize = 16 << 10;
 
 struct SendRing {
     writer: Writer<Segment>,
-    doorbell: Option<Doorbell>,
-    /// There is one if the reader may sleep.
-    eventfd: Option<EventFd>,
+    /// The reader's, once it has answered.
+    doorbell: Option<(Doorbell, EventFd)>,
+    /// The reader may sleep, and would then not look at what is staged.
+    may_sleep: bool,
     /// The reader has had every eager message once it passes this position.
     messages_end: u64,
     unflushed: bool,
-    /// The last frames of the open record, which have their place in the ring but are not in it yet.
-    aside: Box<[u8; FULL_RECORD + SHORT_FRAME]>,
-    aside_len: usize,
+    burst: Burst,
+    /// Those behind this ring, until the peer has sent its own.
+    cell_memory: Option<Mapping>,
+    cells: Option<Box<OwnCells>>,
+    /// The length of the open record while that is in the staging area, and otherwise 0.
+    staged: usize,
 }
 
 impl SendRing {
     /// The place for a frame, which is the next thing that the reader will get.
     #[inline(always)]
     fn append(&mut self, len: usize, may_wait: bool) -> Option<&mut [u8]> {
-        if may_wait && len <= SHORT_FRAME && self.writer.try_extend(len) {
-            self.aside_len += len;
-            return Some(&mut self.aside[self.aside_len - len..self.aside_len]);
+        let at = self.staged;
+        if may_wait
+            && len <= SHORT_FRAME
+            && at == self.writer.open_len()
+            && self.writer.try_extend(len)
+        {
+            // The last record must show before its bytes here are overwritten.
+            fence(Ordering::Release);
+            self.staged += len;
+            return Some(self.writer.shared.staging_mut(at, len));
         }
-        self.catch_up();
+        if at > 0 {
+            self.flush();
+        }
         let offset = self.writer.append(len)?;
         Some(self.writer.shared.bytes_mut(offset, len))
     }
 
+    /// Sends a frame in a cell, and otherwise gives `fill` back.
+    #[inline(never)]
+    fn push_in_cell<F: FnOnce(&mut [u8])>(&mut self, head: Head, fill: F) -> Option<F> {
+        if self.staged > 0 {
+            self.flush();
+        }
+        let (len, has_line) = (HEAD + head.body_len(), self.writer.has_line());
+        let Some((cell, bytes)) =
+            self.cells.as_mut().filter(|_| has_line).and_then(|cells| cells.take(len))
+        else {
+            return Some(fill);
+        };
+        fill(bytes);
+        self.writer.pass_cell(cell.number(), len as u16);
+        if head.is_eager() {
+            self.mark_message();
+        }
+        self.flush();
+        None
+    }
+
+    /// Notes that the last frame was an eager message.
     #[inline(always)]
-    fn catch_up(&mut self) {
-        let len = std::mem::take(&mut self.aside_len);
-        if len > 0 {
-            let offset = self.writer.end() - len;
-            self.writer.shared.bytes_mut(offset, len).copy_from_slice(&self.aside[..len]);
+    fn mark_message(&mut self) {
+        self.messages_end = self.writer.mark();
+        if self.staged > 0 {
+            let staged = Staged::new(self.writer.position(), self.staged);
+            self.writer.shared.staged().store(staged.0, Ordering::Release);
         }
     }
 
     #[inline(always)]
     fn flush(&mut self) {
-        self.catch_up();
+        if self.staged > 0 {
+            let len = std::mem::take(&mut self.staged);
+            self.writer.shared.unstage(len, self.writer.end() - len);
+        }
         self.writer.publish();
         // The processor may still swap the store and the load; `ReceiveRings` allows for that.
         compiler_fence(Ordering::SeqCst);
+        if self.is_unwatched() {
+            self.ring_doorbell();
+        }
+    }
+
+    /// Whether the reader may have to be told of a record.
+    #[inline(always)]
+    fn is_unwatched(&self) -> bool {
+        self.may_sleep | (self.writer.shared.parked().load(Ordering::Relaxed) != 0)
+    }
+
+    #[inline(never)]
+    fn ring_doorbell(&self) {
+        let Some((doorbell, eventfd)) = &self.doorbell else { return };
         let parked = self.writer.shared.parked().load(Ordering::Relaxed);
-        if parked != 0
-            && let Some(doorbell) = &self.doorbell
-        {
+        if parked != 0 {
             doorbell.ring(parked);
         }
-        if let (Some(eventfd), Some(doorbell)) = (&self.eventfd, &self.doorbell)
-            && wakeup::needs_wakeup(doorbell.is_asleep())
-        {
+        if wakeup::needs_wakeup(doorbell.is_asleep()) {
             eventfd.ring();
         }
     }
 
     fn is_delivered(&self) -> bool {
-        self.writer.look_at_reader() >= self.messages_end
+        let (read, shared) = (self.writer.look_at_reader(), &self.writer.shared);
+        let [staged, taken] =
+            [shared.staged(), shared.taken()].map(|word| Staged(word.load(Ordering::Acquire)));
+        read >= self.messages_end
+            || (read + 1 == self.messages_end && staged.len_at(read) > 0 && taken == staged)
     }
 }
 
 pub(crate) struct SendRings {
     rings: PerPeer<Option<SendRing>>,
     unflushed: Vec<Peer>,
+    flushes: u64,
     ring_bytes: usize,
     node: Option<u32>,
     counters: Counters,
@@ -107,36 +167,47 @@ impl SendRings {
     pub fn new(local_peers: usize, node: Option<u32>, counters: Counters) -> SendRings {
         let ring_bytes = (ALL_RINGS / local_peers.next_power_of_two()).clamp(MIN_RING, MAX_RING);
         let unflushed = Vec::with_capacity(local_peers);
-        SendRings { rings: PerPeer::default(), unflushed, ring_bytes, node, counters }
+        SendRings { rings: PerPeer::default(), unflushed, flushes: 0, ring_bytes, node, counters }
     }
 
     /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
     pub fn open(&mut self, peer: Peer, is_external: bool) -> io::Result<OwnedFd> {
-        let (segment, file) =
+        let ((segment, cells), file) =
             Segment::create(if is_external { EXTERNAL_RING } else { self.ring_bytes }, self.node)?;
         let writer = Writer::new(segment);
         *self.rings.entry(peer) = Some(SendRing {
             writer,
             doorbell: None,
-            eventfd: None,
+            may_sleep: true,
             messages_end: 0,
             unflushed: false,
-            aside: Box::new([0; _]),
-            aside_len: 0,
+            burst: Burst::default(),
+            cell_memory: Some(cells),
+            cells: None,
+            staged: 0,
         });
         Ok(file)
     }
 
-    /// Takes the reader's eventfd from `files`, if it has one.
-    pub fn attach_doorbell(
-        &mut self,
-        peer: Peer,
-        doorbell: Doorbell,
-        files: &mut impl Iterator<Item = OwnedFd>,
-    ) {
-        let eventfd = doorbell.may_sleep().then(|| files.next()).flatten().map(EventFd);
+    /// Joins the cells behind the ring to `peer` with those behind its own.
+    pub(super) fn pair_cells(&mut self, peer: Peer, theirs: Mapping) -> Option<Cells> {
+        let ring = self.rings.entry(peer).as_mut()?;
+        let cells = Cells::new(ring.cell_memory.take()?, theirs);
+        ring.cells = Some(OwnCells::new(cells.clone()).into());
+        Some(cells)
+    }
+
+    /// Keeps a cell of `peer`'s that has been read.
+    #[inline(never)]
+    pub(super) fn keep_cell(&mut self, peer: Peer, number: u8) {
+        if let Some(Some(SendRing { cells: Some(cells), .. })) = self.rings.get_mut(peer) {
+            cells.keep(Cell::named(number));
+        }
+    }
+
+    pub fn attach_doorbell(&mut self, peer: Peer, doorbell: Doorbell, eventfd: EventFd) {
         if let Some(ring) = self.rings.entry(peer) {
-            (ring.doorbell, ring.eventfd) = (Some(doorbell), eventfd);
+            (ring.may_sleep, ring.doorbell) = (doorbell.may_sleep(), Some((doorbell, eventfd)));
             // The ring may have been parked while there was no doorbell to ring.
             ring.flush();
         }
@@ -147,49 +218,61 @@ impl SendRings {
         matches!(self.rings.get(peer), Some(Some(_)))
     }
 
-    /// Adds a frame, which `fill` writes, and with `at_once` lets the reader see it. False if
-    /// the ring is full, or there is none.
+    /// Adds a frame, which `fill` writes. False if the ring is full, or there is none.
     #[inline(always)]
     pub fn push(
         &mut self,
         peer: Peer,
         head: Head,
-        at_once: bool,
-        fill: impl FnOnce(&mut [u8]),
+        urgency: Urgency,
+        mut fill: impl FnOnce(&mut [u8]),
     ) -> bool {
         let Some(Some(ring)) = self.rings.get_mut(peer) else { return false };
+        let at_once = match urgency {
+            Urgency::Now => true,
+            Urgency::Soon => ring.burst.is_early(self.flushes) || ring.is_unwatched(),
+            Urgency::Later => false,
+        };
+        if head.body_len() >= IN_CELL && ring.cells.as_ref().is_some_and(|cells| cells.has_any()) {
+            let Some(unused) = ring.push_in_cell(head, fill) else { return true };
+            fill = unused;
+        }
         let Some(frame) = ring.append(HEAD + head.body_len(), !at_once) else {
             ring.flush();
             self.counters.bump(Counter::RingFull);
             return false;
         };
         fill(frame);
-        let mark = ring.writer.mark();
-        if at_once || ring.writer.open_len() >= FULL_RECORD {
+        if head.is_eager() {
+            ring.mark_message();
+        }
+        if at_once
+            || ring.writer.open_len() >= FULL_RECORD
+            || (urgency == Urgency::Soon && ring.staged == 0)
+        {
             ring.flush();
         } else if !std::mem::replace(&mut ring.unflushed, true) {
             self.unflushed.push(peer);
         }
-        if head.is_eager() {
-            ring.messages_end = mark;
-        }
         true
     }
 
-    /// [`SendRings::push`] for a [`TINY`] eager frame that follows others aside, and does not
-    /// fill their record. False for any other.
+    /// [`SendRings::push`] for a [`TINY`] eager frame that follows others in the staging area, and
+    /// does not fill their record. False for any other.
     #[inline(always)]
     pub fn push_tiny(&mut self, peer: Peer, head: Head, body: &[u8]) -> bool {
         let Some(Some(ring)) = self.rings.get_mut(peer) else { return false };
-        let (at, len) = (ring.aside_len, HEAD + body.len());
+        let (at, len) = (ring.staged, HEAD + body.len());
         let fits = TINY.contains(&body.len())
-            && (1..FULL_RECORD).contains(&at)
-            && ring.writer.open_len() + len < FULL_RECORD
+            && at > 0
+            && at + len < FULL_RECORD
             && ring.writer.try_extend(len);
         if fits {
-            ring.aside[at..at + HEAD].copy_from_slice(&head.to_bytes());
-            copy(&mut ring.aside[at + HEAD..at + len], body);
-            (ring.aside_len, ring.messages_end) = (at + len, ring.writer.mark());
+            let (front, rest) = ring.writer.shared.staging_mut(at, len).split_at_mut(HEAD);
+            front.copy_from_slice(&head.to_bytes());
+            copy(rest, body);
+            ring.staged = at + len;
+            ring.mark_message();
         }
         fits
     }
@@ -197,6 +280,7 @@ impl SendRings {
     /// Lets the readers see every frame.
     #[inline]
     pub fn flush(&mut self) {
+        self.flushes += 1;
         while let Some(peer) = self.unflushed.pop() {
             if let Some(ring) = &mut self.rings[peer] {
                 ring.unflushed = false;

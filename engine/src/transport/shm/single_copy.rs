@@ -115,32 +115,20 @@ pub(crate) struct Get {
     is_exposed: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum GetProgress {
-    Copied,
-    /// The sender is writing the last chunk.
-    Waiting,
-    Finished,
-    /// The sender has revoked its slot.
-    Cancelled,
-    /// Its memory cannot be read after all.
-    Failed,
-}
-
 impl Get {
-    /// Copies at most a chunk into `room`, which is for all the bytes.
-    pub fn step(&self, room: &mut [u8]) -> GetProgress {
-        match self.peer_memory.slot(self.slot).step(Cut::of(room.len())) {
-            Step::Read(chunk) => {
-                match self.peer_memory.read(self.source, chunk.start, &mut room[chunk]) {
-                    true => GetProgress::Copied,
-                    false => GetProgress::Failed,
-                }
-            }
-            Step::Wait => GetProgress::Waiting,
-            Step::Finished => GetProgress::Finished,
-            Step::Cancelled => GetProgress::Cancelled,
-        }
+    /// Claims the next chunk of so many bytes in all. Those that this end reads come in order.
+    pub fn step(&self, len: usize) -> Step {
+        self.peer_memory.slot(self.slot).step(Cut::of(len))
+    }
+
+    /// False if the sender's memory cannot be read after all.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> bool {
+        self.peer_memory.read(self.source, offset, into)
+    }
+
+    /// The sender's own bytes, if they are mapped here.
+    pub fn mapped(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        self.peer_memory.bytes(self.source, offset, len)
     }
 
     /// Whether the sender has been given the memory to write to.

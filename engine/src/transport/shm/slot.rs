@@ -35,6 +35,7 @@ const MAX_CHUNKS: usize = (1 << (BACK - FRONT)) - 1;
 
 /// A longer chunk holds up its core's other work, and a shorter one is mostly overhead.
 const LONGEST_CHUNK: usize = 256 << 10;
+const SHORTEST_CHUNK: usize = 128 << 10;
 
 /// How both ends cut a message.
 #[derive(Clone, Copy)]
@@ -48,9 +49,8 @@ impl Cut {
     pub fn of(len: usize) -> Cut {
         let chunk = len
             .div_ceil(2)
-            .min(LONGEST_CHUNK)
+            .clamp(SHORTEST_CHUNK, LONGEST_CHUNK)
             .max(len.div_ceil(MAX_CHUNKS))
-            .max(1)
             .next_multiple_of(4096);
         Cut { len, chunk, count: len.div_ceil(chunk) }
     }

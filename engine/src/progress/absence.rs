@@ -1,0 +1,206 @@
+//! A core that may go away to compute: when it calls for its progress thread, and what that then does.
+//!
+//! An operation that returns with something long in flight sets a timer. A core that is still there
+//! puts it off or stops it, so the thread wakes only for one that has gone. Each of those steps is a
+//! system call, which short messages never cause.
+
+use std::time::Duration;
+
+use super::engine::Extras;
+use super::thread::{IS_TICKLESS, StandIn, TICK};
+use super::worker::Worker;
+use crate::counters::Counter;
+use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
+
+/// The thread steps in after so long, and the time that it takes to wake.
+const DELAY: Nanos = 170 * MICROSECOND;
+/// The timer is put off once it has less than this to run. A pass can take nearly as long.
+const MARGIN: Nanos = 80 * MICROSECOND;
+/// A receive with room for a long message may well get a short one. It sets the timer only so many
+/// times after the last long message.
+const GUESSES: u8 = 8;
+/// A core without a progress thread looks for rare events so often.
+const EVENTS_EVERY: Nanos = MILLISECOND;
+
+#[derive(Default)]
+pub(crate) struct Absence {
+    /// The program has posted a receive with room for a long message; has started a long collective.
+    expects_message: bool,
+    expects_collective: bool,
+    /// The timer is set, and runs out at `due`.
+    is_set: bool,
+    due: Time,
+    guesses: u8,
+    long_receives: u32,
+    /// The thread has armed the transports, and the core has not made a pass since.
+    is_armed: bool,
+    /// When to look for rare events, if there is no progress thread.
+    pub(super) next_events: Option<Time>,
+}
+
+impl Worker {
+    pub fn go_without_thread(&mut self) {
+        self.absence.next_events = Some(Time::default());
+        self.engine.transport.never_hold_back();
+    }
+
+    /// Follows the start of a receive that has room for a long message.
+    #[inline]
+    pub fn expect_long_message(&mut self) {
+        self.absence.expects_message = true;
+        if !self.absence.is_set {
+            self.set_timer();
+        }
+    }
+
+    /// Comes before a long collective is launched.
+    pub fn expect_long_collective(&mut self) {
+        self.absence.expects_collective = true;
+    }
+
+    /// Comes last in any operation that may have started or ended something long.
+    #[inline(always)]
+    pub fn before_return(&mut self) {
+        let Absence { expects_message, expects_collective, is_set, .. } = self.absence;
+        if expects_message
+            | expects_collective
+            | is_set
+            | (self.engine.transfers.long > 0)
+            | self.engine.transport.is_holding_back()
+        {
+            self.set_timer();
+        }
+    }
+
+    /// Whether something long is in flight, and whether a receive may be about to start that.
+    fn needs_progress(&mut self) -> [bool; 2] {
+        let (absence, engine) = (&mut self.absence, &self.engine);
+        absence.expects_message &= engine.messages.has_posted();
+        absence.expects_collective &= !engine.collectives.is_finished();
+        let is_sure = engine.transfers.long > 0
+            || absence.expects_collective
+            || engine.transport.is_holding_back();
+        [is_sure, absence.expects_message]
+    }
+
+    #[inline(never)]
+    fn set_timer(&mut self) {
+        let ([is_sure, may_be], long_receives) =
+            (self.needs_progress(), self.engine.transfers.long_receives);
+        if std::mem::replace(&mut self.absence.long_receives, long_receives) != long_receives {
+            self.absence.guesses = 0;
+        }
+        if self.absence.next_events.is_some()
+            || !(is_sure || (may_be && self.absence.guesses < GUESSES))
+        {
+            return self.stop_timer();
+        }
+        self.read_clock();
+        if !self.absence.is_set || self.now + MARGIN >= self.absence.due {
+            self.absence.guesses += u8::from(!is_sure);
+            (self.absence.is_set, self.absence.due) = (true, self.now + DELAY);
+            self.signals.call_after(Some(Duration::from_nanos(DELAY)));
+        }
+    }
+
+    fn stop_timer(&mut self) {
+        if std::mem::take(&mut self.absence.is_set) {
+            self.signals.call_after(None);
+        }
+    }
+
+    /// Comes before each pass of a wait, during which the thread is not needed.
+    #[inline(always)]
+    pub fn while_waiting(&mut self) {
+        if self.absence.is_set {
+            self.read_clock();
+            if self.now + MARGIN >= self.absence.due {
+                self.stop_timer();
+            }
+        }
+    }
+
+    /// Whether a core without a progress thread should look for rare events now.
+    #[cold]
+    pub(super) fn are_events_due(&mut self) -> bool {
+        let is_due = self.absence.next_events.is_some_and(|next| self.now >= next);
+        if is_due {
+            self.absence.next_events = Some(self.now + EVENTS_EVERY);
+        }
+        is_due
+    }
+
+    /// Follows a pass of the core's while its thread is tickless.
+    #[cold]
+    pub(super) fn after_tickless_pass(&mut self, has_traffic: bool) {
+        let was_away = std::mem::take(&mut self.absence.is_armed);
+        if was_away {
+            self.engine.transport.arrivals().for_each(|arrivals| self.signals.unwatch(arrivals));
+            // A core that may sleep arms and disarms them itself.
+            if self.wait_set.is_none() {
+                self.engine.transport.disarm();
+            }
+        }
+        if was_away || has_traffic {
+            // That replaces any time that was set.
+            self.stop_timer();
+            self.signals.resume_ticks(TICK);
+        } else {
+            self.end_fast_path();
+        }
+    }
+
+    /// One pass by the progress thread. If that finds nothing, it arms the transports if it `must_arm`
+    /// or something long is in flight.
+    #[cold]
+    pub fn stand_in(&mut self, must_arm: bool) -> StandIn {
+        let mut outcome = StandIn::Worked;
+        if self.pass_on_thread() == 0 {
+            let is_urgent = self.needs_progress().contains(&true) && self.signals.has_timer();
+            outcome = if (must_arm || is_urgent) && !self.engine.is_held_up() {
+                self.arm_for_thread(is_urgent)
+            } else {
+                StandIn::Idle
+            };
+        }
+        self.answer_monitor(true);
+        self.end_fast_path();
+        // The program may be asleep on the descriptor, which no longer shows what this has taken.
+        if outcome == StandIn::Worked {
+            self.has_activity = true;
+            self.wait_set.iter().for_each(|set| set.call());
+        } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
+            super::closing::close_forgotten(self);
+        }
+        outcome
+    }
+
+    fn pass_on_thread(&mut self) -> usize {
+        self.counters.bump(Counter::HousekeepingTurns);
+        self.engine.collectives.on_progress_thread = true;
+        self.read_clock();
+        let work = self.run_engine(
+            Extras { has_events: self.signals.take_event_flag(), takes_staged: true },
+            None,
+        );
+        self.engine.collectives.on_progress_thread = false;
+        work
+    }
+
+    fn arm_for_thread(&mut self, is_urgent: bool) -> StandIn {
+        self.absence.is_armed = true;
+        // Within the hand-over, so that the core sees it with its next pass.
+        self.signals.raise(IS_TICKLESS);
+        let is_armed = self.engine.transport.arm();
+        match self.pass_on_thread() {
+            0 if is_armed
+                && !self.engine.is_held_up()
+                && self.engine.transport.arrivals().all(|it| self.signals.watch_once(it)) =>
+            {
+                StandIn::Armed { next_timer: self.until_next_timer(), is_urgent }
+            }
+            0 => StandIn::Idle,
+            _ => StandIn::Worked,
+        }
+    }
+}
