@@ -35,7 +35,7 @@ const OPTIONAL: &[Refused] = calls! {
     SYS_membarrier SYS_process_vm_readv SYS_process_vm_writev SYS_pidfd_open SYS_sched_getaffinity
     SYS_sched_setaffinity SYS_sched_yield SYS_mbind SYS_get_mempolicy SYS_set_mempolicy SYS_madvise
     SYS_fallocate SYS_getrandom SYS_getrusage SYS_prctl SYS_capget SYS_setpriority SYS_getpriority
-    SYS_statx SYS_shutdown
+    SYS_statx SYS_shutdown SYS_sched_setattr SYS_sched_getattr
 };
 
 /// Some scene may need these.
@@ -98,13 +98,15 @@ fn judge(mut running: Vec<Child>, call: Refused, is_optional: bool) -> Option<St
             continue;
         };
         let ended = running.swap_remove(ended).wait_with_output().unwrap();
-        if !ended.status.success() {
+        let said = String::from_utf8_lossy(&ended.stderr);
+        // The process that hears of the other's failure may be the first to exit.
+        let is_second_hand = said.contains("left: it hung up") && !running.is_empty();
+        if !ended.status.success() && !is_second_hand {
             for mut other in running {
                 let pid = rustix::process::Pid::from_child(&other);
                 rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
                 other.wait().unwrap();
             }
-            let said = String::from_utf8_lossy(&ended.stderr);
             let is_named = said.split("a sandbox refuses ").nth(1).is_some_and(|rest| {
                 rest.starts_with(call.name) && rest.contains("in the seccomp profile")
             });

@@ -96,7 +96,7 @@ fn a_long_run_or_the_flag_adds_the_tail_to_the_table() {
 #[test]
 fn jitter_finds_the_time_that_its_thread_was_stopped() {
     let report = report(
-        r#"sh -c '(sleep 0.5; kill -STOP $$; sleep 0.1; kill -CONT $$) & exec "$@"' - $S bench jitter --duration 1s"#,
+        r#"sh -c '(sleep 0.5; kill -STOP $$; sleep 0.2; kill -CONT $$) & exec "$@"' - $S bench jitter --duration 1s"#,
     );
     let row = &report["results"][0];
     assert!(

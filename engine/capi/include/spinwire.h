@@ -100,6 +100,8 @@ enum spinwire_result
   SPINWIRE_ERR_HANDLER = 24,
   // A fault in the library. Close the core.
   SPINWIRE_ERR_INTERNAL = 25,
+  // A started send was given up after its bytes had left, and may still be received.
+  SPINWIRE_ERR_IN_DOUBT = 26,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -526,10 +528,9 @@ spinwire_result spinwire_try_probe(spinwire_core *core,
 
 // Starts a send. `data` must stay as it is until the request has been released.
 //
-// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later short
-// ones are packed together, and leave when they fill a batch or at the next poll or wait. While
-// sends on UDP keep coming in bursts of 8 or more, the first is packed too. To pack sends on any
-// fabric, use spinwire_batch_begin().
+// It needs no further call to leave. The first eight to each peer since the last poll go at once.
+// Later short ones may be packed together, and arrive within about 200 microseconds. To pack them
+// all behind one doorbell, use spinwire_batch_begin().
 spinwire_result spinwire_isend(spinwire_core *core,
                                uint32_t to,
                                uint64_t tag,
@@ -582,6 +583,9 @@ spinwire_result spinwire_wait_any(spinwire_core *core,
 // Ends a send or receive now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how it had
 // already ended. If a local peer has been stopped while it writes to the buffer, this waits for
 // it.
+//
+// The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
+// whether it was too late. With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
 //
 // A collective cannot be cancelled: revoke its group, and wait.
 spinwire_result spinwire_cancel(spinwire_core *core,

@@ -68,6 +68,8 @@ pub enum spinwire_result {
     SPINWIRE_ERR_HANDLER = 24,
     /// A fault in the library. Close the core.
     SPINWIRE_ERR_INTERNAL = 25,
+    /// A started send was given up after its bytes had left, and may still be received.
+    SPINWIRE_ERR_IN_DOUBT = 26,
 }
 
 /// Why an operation fails. It is put into words only when someone asks.
@@ -119,6 +121,7 @@ fn of_error(error: &Error) -> spinwire_result {
         Error::TimedOut => SPINWIRE_ERR_TIMED_OUT,
         Error::Cancelled => SPINWIRE_ERR_CANCELLED,
         Error::Abandoned { .. } | Error::Aborted { .. } => SPINWIRE_ERR_ABORTED,
+        Error::InDoubt { .. } => SPINWIRE_ERR_IN_DOUBT,
         Error::PeerLeft { .. } => SPINWIRE_ERR_CLOSED,
         Error::PeerLost { .. } => SPINWIRE_ERR_PEER_LOST,
         Error::Unreachable { .. } | Error::Connect { .. } => SPINWIRE_ERR_UNREACHABLE,
@@ -212,6 +215,7 @@ pub extern "C" fn spinwire_error_rank() -> u32 {
     let rank = of_last(|error| match *error {
         Error::Truncated { rank, .. }
         | Error::Abandoned { rank, .. }
+        | Error::InDoubt { rank, .. }
         | Error::Aborted { rank, .. }
         | Error::PeerLeft { rank, .. }
         | Error::PeerLost { rank, .. }

@@ -134,10 +134,9 @@ pub extern "C" fn spinwire_try_probe(
 
 /// Starts a send. `data` must stay as it is until the request has been released.
 ///
-/// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later short
-/// ones are packed together, and leave when they fill a batch or at the next poll or wait. While
-/// sends on UDP keep coming in bursts of 8 or more, the first is packed too. To pack sends on any
-/// fabric, use spinwire_batch_begin().
+/// It needs no further call to leave. The first eight to each peer since the last poll go at once.
+/// Later short ones may be packed together, and arrive within about 200 microseconds. To pack them
+/// all behind one doorbell, use spinwire_batch_begin().
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_isend(
     core: Option<&spinwire_core>,

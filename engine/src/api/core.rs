@@ -292,10 +292,9 @@ impl Core {
 
     /// Starts a send. Any error, and the buffer, come back through the request.
     ///
-    /// On verbs it is posted at once. Elsewhere the first after a poll leaves at once, and later
-    /// short ones are packed together until they fill a batch, or until the next poll, wait or
-    /// blocking operation. While sends on UDP keep coming in bursts of 8 or more, the first is
-    /// packed too. To pack sends on any fabric, use [`Core::batch`].
+    /// It needs no further call to leave. The first eight to each peer since the last poll go at once.
+    /// Later short ones may be packed together, and arrive within about 200 µs. To pack them all
+    /// behind one doorbell, use [`Core::batch`].
     ///
     /// ```
     /// use spinwire::{Buffer, Config, Core, Tag};
@@ -430,6 +429,9 @@ impl Core {
 
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its
     /// message was on its way, the other end fails with [`Error::Aborted`].
+    ///
+    /// The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
+    /// whether it was too late. With no answer for a second, it ends with [`Error::InDoubt`].
     pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
         nonblocking::end(&self.worker_cell, None, request)
     }
@@ -452,7 +454,7 @@ impl Core {
     /// A blocking collective that times out revokes its group. Any other operation that does has
     /// sent or received nothing. For that, a long send first hears from its peer that it was not
     /// matched, and a message that was matched is let finish. Only if the peer stands still for a
-    /// second is that given up, with [`Error::Abandoned`].
+    /// second is that given up, with [`Error::Abandoned`] or [`Error::InDoubt`].
     pub fn with_deadline<T>(&mut self, deadline: Instant, body: impl FnOnce(&mut Core) -> T) -> T {
         struct Restore<'a>(&'a mut Core, Option<Instant>);
         impl Drop for Restore<'_> {

@@ -80,7 +80,10 @@ fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
     };
     if !known.is_some_and(is_sent) {
         send_any(worker, id, (rank, tag.into()), None);
-    } else if !worker.engine.transport.is_packing() || worker.engine.transport.needs_poll() {
+    } else if !worker.engine.transport.is_packing()
+        || worker.engine.transport.needs_poll()
+        || worker.is_thread_tickless()
+    {
         worker.after_send();
     } else if worker.engine.transport.is_holding_back() {
         worker.before_return();

@@ -57,8 +57,13 @@ pub(super) fn start_worker(
     }
     let thread = if site.config.progress_thread {
         let (is_asked, cpus) = (move || window.question().is_some(), thread_cpus(&site.mask, cpu));
-        ProgressThread::start((borrower, Worker::stand_in), is_asked, signals, (cpus, peer_timeout))
-            .during("start a progress thread")?
+        ProgressThread::start(
+            (borrower, Worker::pass_for_core),
+            is_asked,
+            signals,
+            (cpus, peer_timeout),
+        )
+        .during("start a progress thread")?
     } else {
         owner.enter().go_without_thread();
         ProgressThread::none(borrower, signals)

@@ -76,6 +76,17 @@ pub enum Error {
         rank: Rank,
     },
 
+    /// A started send was cancelled, or its deadline passed, after all its bytes had left, and for a
+    /// second the peer did not say whether it had taken them. It gets all of the message or none.
+    #[error(
+        "a send to rank {rank} was given up after its bytes had left, and may still be received"
+    )]
+    #[non_exhaustive]
+    InDoubt {
+        /// The receiver.
+        rank: Rank,
+    },
+
     /// The request was cancelled before it finished.
     #[error("the request was cancelled")]
     Cancelled,

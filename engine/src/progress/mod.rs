@@ -1,6 +1,6 @@
 //! The worker: the loop, and how an operation waits for it. It gives the layers below their time.
 
-mod absence;
+mod asynchronous;
 pub(crate) mod closing;
 pub(crate) mod engine;
 mod idling;

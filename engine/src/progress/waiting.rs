@@ -323,7 +323,7 @@ impl Wait {
         *late = Some(Late { moved, since });
         (since.elapsed() >= STALL_TIMEOUT).then(|| {
             match protocols.messages.give_up_undecided(&mut channel, id) {
-                true => Error::Abandoned { rank: channel.peers.table.rank(peer) },
+                true => Error::InDoubt { rank: channel.peers.table.rank(peer) },
                 false => error,
             }
         })
@@ -351,8 +351,8 @@ fn collect_failed(worker: &mut Worker, id: RequestId) -> (Result<Status>, Memory
 }
 
 /// Cancels a request, and waits until no device and no peer uses its memory, which as a rule takes
-/// some microseconds, or a round trip for a send whose bytes have followed its RTS. A local peer that has been stopped in the middle of a write keeps a buffer, and
-/// is waited for if the memory is borrowed.
+/// some microseconds, or a round trip for a send whose bytes have followed its RTS. A local peer that
+/// has been stopped in the middle of a write keeps a buffer, and is waited for if the memory is borrowed.
 fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
     let is_exposed = |engine: &Engine| engine.messages.is_exposed(&engine.transfers, id);
     if !is_exposed(&worker.engine) {
@@ -366,10 +366,14 @@ fn take_back(worker: &mut Worker, id: RequestId) -> Result<()> {
             break;
         }
         let Engine { transport, transfers, protocols, .. } = &worker.engine;
-        let is_read =
-            protocols.messages.transfer_of(id).is_some_and(|it| transfers.is_send_exposed(it));
+        let transfer = protocols.messages.transfer_of(id);
+        let is_read = transfer.is_some_and(|it| transfers.is_send_exposed(it));
         if let Some(peer) = writer.filter(|_| start.elapsed() >= STALL_TIMEOUT && !is_read) {
-            return Err(Error::Abandoned { rank: transport.table.rank(peer) });
+            let rank = transport.table.rank(peer);
+            return Err(match transfer.is_some_and(|it| transfers.is_undecided(it)) {
+                true => Error::InDoubt { rank },
+                false => Error::Abandoned { rank },
+            });
         } else if start.elapsed() >= NAP {
             std::thread::sleep(NAP);
         }

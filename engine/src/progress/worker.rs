@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::absence::Absence;
+use super::asynchronous::Asynchronous;
 use super::engine::{Engine, Extras};
 use super::idling::Idler;
 use super::request::{Dropped, Request};
 use super::sleeping::WaitSet;
-use super::thread::{IS_TICKLESS, Signals};
+use super::thread::Signals;
 use crate::counters::Counters;
 use crate::memory::DropQueue;
 use crate::protocol::rpc::Handlers;
@@ -21,6 +21,8 @@ use crate::time::Time;
 const CLOCK_EVERY: u64 = 256;
 /// With timers it is read for every pass, or once in so many of a wait that finds nothing.
 const CLOCK_EVERY_SPINNING: u64 = 8;
+/// A core that always finds work takes what local peers have staged once in so many passes.
+const STAGED_EVERY_BUSY: u64 = 32;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
 const PROGRESS_EVERY: u32 = 128;
 const FAST_PATH_ENDED: u32 = 1 << 30;
@@ -51,7 +53,7 @@ pub(crate) struct Worker {
     pub thread: Option<Thread>,
     clock: Clock,
     pub(super) now: Time,
-    pub(super) absence: Absence,
+    pub(super) asynchronous: Asynchronous,
     fast_operations: u32,
     pub signals: Arc<Signals>,
     /// Handles that were dropped inside one of the core's own operations.
@@ -80,7 +82,7 @@ impl Worker {
             thread: None,
             clock,
             now: Time::default(),
-            absence: Absence::default(),
+            asynchronous: Asynchronous::default(),
             fast_operations: 0,
             signals,
             counters,
@@ -104,7 +106,7 @@ impl Worker {
     #[inline(never)]
     pub fn pass(&mut self, handlers: Option<&mut Handlers>, pass: Pass) -> usize {
         let (passes, has_no_thread) =
-            (self.signals.count_progress(), self.absence.next_events.is_some());
+            (self.signals.count_progress(), self.asynchronous.next_events.is_some());
         let has_timers = (pass != Pass::Spinning || passes.is_multiple_of(CLOCK_EVERY_SPINNING))
             && (self.engine.transport.needs_time()
                 || self.engine.messages.next_timer() != Time::NEVER
@@ -116,7 +118,10 @@ impl Worker {
         if has_events {
             self.answer_monitor(false);
         }
-        self.run_own_pass(Extras { has_events, takes_staged: pass == Pass::Single }, handlers)
+        // One sender's stream must not hold back what another has staged.
+        let takes_staged = pass == Pass::Single
+            || (pass == Pass::Repeated && passes.is_multiple_of(STAGED_EVERY_BUSY));
+        self.run_own_pass(Extras { has_events, takes_staged }, handlers)
     }
 
     #[inline(always)]
@@ -124,7 +129,7 @@ impl Worker {
         let had_traffic = !matches!(self.fast_operations, 0 | FAST_PATH_ENDED);
         let work = self.run_engine(extras, handlers);
         self.signals.count_traffic(had_traffic || work > 0);
-        if self.signals.flags() & IS_TICKLESS != 0 {
+        if self.is_thread_tickless() {
             self.after_tickless_pass(had_traffic || work > 0);
         }
         let work = work + usize::from(self.wait_set.as_ref().is_some_and(|set| set.take_wakeup()));
@@ -157,7 +162,7 @@ impl Worker {
     pub fn handle_events(&mut self, handlers: Option<&mut Handlers>) -> usize {
         self.signals.count_progress();
         self.read_clock();
-        if self.absence.next_events.is_some() {
+        if self.asynchronous.next_events.is_some() {
             self.answer_monitor(false);
         }
         self.run_own_pass(Extras { has_events: true, takes_staged: true }, handlers)

@@ -70,9 +70,9 @@ pub(super) fn choose(
     let from = match single_copy {
         // Chunks are whole pages, and none may cut a value in two.
         Reach::Free | Reach::ByKernel if !grain.is_power_of_two() => usize::MAX,
-        Reach::Free => SINGLE_COPY_MAPPED,
         Reach::ByKernel if mode == Mode::Buffered => SINGLE_COPY_COLLECTIVE,
-        Reach::ByKernel if !may_follow && mode != Mode::OnRequest => 0,
+        Reach::Free | Reach::ByKernel if !may_follow && mode != Mode::OnRequest => 0,
+        Reach::Free => SINGLE_COPY_MAPPED,
         Reach::ByKernel => SINGLE_COPY_BY_KERNEL,
         Reach::Never => usize::MAX,
     };

@@ -26,7 +26,7 @@ pub(crate) use scheduler::Start;
 pub(crate) use send::{SendStage, Source};
 
 use self::credit::Budget;
-use self::optimistic::Early;
+use self::optimistic::UnexpectedData;
 use self::receive::{BOUNCE, Receives};
 use self::scheduler::Scheduler;
 use self::send::Sends;
@@ -100,7 +100,7 @@ pub(crate) struct Transfers {
     budgets: [Budget; 2],
     sends: Sends,
     receives: Receives,
-    early: Early,
+    unexpected_data: UnexpectedData,
     /// The transfers that are long, and stand still unless this core makes progress.
     pub long: usize,
     /// Counts the long receives so far.
@@ -130,7 +130,7 @@ impl Transfers {
             budgets: [Budget::new(&limits), Budget::new(&limits)],
             sends: Sends::default(),
             receives: Receives::default(),
-            early: Early::default(),
+            unexpected_data: UnexpectedData::default(),
             long: 0,
             long_receives: 0,
             ended: Default::default(),
@@ -159,7 +159,7 @@ impl Transfers {
     pub fn reserve_first(&mut self) -> Reserved {
         self.store.reserve(self.limits.allowance + Transfers::FRAMES)?;
         self.completions.reserve(self.limits.reserve)?;
-        self.early.reserve()?;
+        self.unexpected_data.reserve()?;
         self.receives.bounce.reserve_total(BOUNCE)?;
         self.reserve_for(self.reserved)
     }

@@ -15,13 +15,13 @@ const BLOCKS: usize = 64;
 
 /// The bytes of sends that have no receive yet.
 #[derive(Default)]
-pub(super) struct Early {
+pub(super) struct UnexpectedData {
     /// Oldest first.
     kept: VecDeque<(Peer, TransferId, Vec<u8>)>,
     spare: Vec<Vec<u8>>,
 }
 
-impl Early {
+impl UnexpectedData {
     pub fn reserve(&mut self) -> Reserved {
         crate::memory::room_for(BLOCKS * OPTIMISTIC_MAX)?;
         self.spare.resize_with(BLOCKS, || Vec::with_capacity(OPTIMISTIC_MAX));
@@ -52,23 +52,23 @@ impl Channel<'_> {
         offset: u32,
         bytes: &[u8],
     ) -> Option<()> {
-        let Transfers { scheduler, early, .. } = self.transfers;
+        let Transfers { scheduler, unexpected_data, .. } = self.transfers;
         match scheduler.lanes.entry(peer).optimistic.filter(|next| next.0 == send) {
             None => return Some(()),
             Some((_, Some(receive))) => return self.on_data(peer, receive, offset, bytes),
             Some((_, None)) if offset > 0 => {}
             Some((_, None)) => {
-                let mut block = early.spare.pop().or_else(|| {
-                    let (peer, send, block) = early.kept.pop_front()?;
+                let mut block = unexpected_data.spare.pop().or_else(|| {
+                    let (peer, send, block) = unexpected_data.kept.pop_front()?;
                     scheduler.lanes[peer].optimistic.take_if(|next| next.0 == send);
                     Some(block)
                 })?;
                 block.clear();
-                early.kept.push_back((peer, send, block));
+                unexpected_data.kept.push_back((peer, send, block));
             }
         }
-        let at = early.find(peer, send)?;
-        let block = &mut early.kept[at].2;
+        let at = unexpected_data.find(peer, send)?;
+        let block = &mut unexpected_data.kept[at].2;
         (block.len() == offset as usize && block.len() + bytes.len() <= OPTIMISTIC_MAX)
             .then(|| block.extend_from_slice(bytes))
     }
@@ -78,7 +78,7 @@ impl Channel<'_> {
         let is_next = |lane: &super::scheduler::Lane| lane.optimistic == Some((rts.send, None));
         rts.is_optimistic
             && (self.transfers.scheduler.lanes.get(peer).is_some_and(is_next)
-                || self.transfers.early.find(peer, rts.send).is_some())
+                || self.transfers.unexpected_data.find(peer, rts.send).is_some())
     }
 
     /// Gives a send's optimistic data to `receive`, or drops it.
@@ -92,10 +92,10 @@ impl Channel<'_> {
         if *next == Some((send, None)) {
             *next = receive.map(|receive| (send, Some(receive)));
         }
-        let Some(block) = self.transfers.early.take(peer, send) else { return };
+        let Some(block) = self.transfers.unexpected_data.take(peer, send) else { return };
         if receive.is_some_and(|receive| self.on_data(peer, receive, 0, &block).is_none()) {
             self.expel(peer, Expulsion::Malformed);
         }
-        self.transfers.early.spare.push(block);
+        self.transfers.unexpected_data.spare.push(block);
     }
 }

@@ -144,13 +144,13 @@ impl Transfers {
         })
     }
 
-    /// Gives a send that waits for a device to another owner. Returns how it has ended, and a copy of
-    /// its bytes.
-    pub fn pass_on(&mut self, id: TransferId, owner: Owner) -> Option<Ended> {
+    /// Gives a send that waits for a device to another owner. Returns how it has ended, and a copy of its
+    /// bytes if that is wanted and there is memory for it.
+    pub fn pass_on(&mut self, id: TransferId, owner: Owner, wants_copy: bool) -> Option<Ended> {
         let (_, send) = self.sends.table.get_mut(id)?;
         let SendStage::Ending(result) = send.stage else { return None };
         let (bytes, mut copy) = (send.memory.contiguous().unwrap_or_default(), Vec::new());
-        if copy.try_reserve_exact(bytes.len()).is_ok() {
+        if wants_copy && copy.try_reserve_exact(bytes.len()).is_ok() {
             copy.extend_from_slice(bytes);
         }
         let token = std::mem::replace(&mut send.owner, owner).token;

@@ -31,7 +31,8 @@ impl Peers {
         let none = Capabilities { single_copy: Reach::Never, zero_copy: Reach::Never };
         let free_if = |is_free| if is_free { Reach::Free } else { Reach::ByKernel };
         match (self.table.route(peer), &self.shm) {
-            (Route::Shm, Some(shm)) if shm.copies_once => {
+            // A single copy shows the peer the whole heap, which is not for a service's clients.
+            (Route::Shm, Some(shm)) if shm.copies_once && self.table.member(peer).is_some() => {
                 Capabilities { single_copy: free_if(shm.is_mapped(bytes)), ..none }
             }
             (Route::Shm, _) => none,
@@ -68,6 +69,7 @@ impl Peers {
 
     /// Begins to copy the first `len` bytes of a peer's slot. `None` if they cannot be reached.
     pub fn get(&mut self, peer: Peer, slot: SlotHandle, len: usize) -> Option<Get> {
+        self.table.member(peer)?;
         self.shm.as_mut()?.get(peer, slot, len)
     }
 

@@ -3,7 +3,7 @@
 //! The owner stores "inside" and loads "claimed"; the borrower stores "claimed" and loads
 //! "inside". With a fence between each store and load, at least one sees the other. The borrower
 //! pays for both fences. Its claim stands until the owner comes back and ends it under the lock,
-//! so a long absence costs one heavy fence, and the owner waits for at most one use.
+//! so a long asynchronous costs one heavy fence, and the owner waits for at most one use.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};

@@ -16,7 +16,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 pub(crate) use handover::{Borrower, Owner, share};
-pub(crate) use schedule::{LONGEST_PAUSE, StandIn, TICK};
+pub(crate) use schedule::{LONGEST_PAUSE, TICK, ThreadPass};
 pub(crate) use signals::{HAS_EVENTS, IS_TICKLESS, Signals};
 
 use self::schedule::{Schedule, Wakeup};
@@ -41,9 +41,9 @@ impl ProgressThread {
         }
     }
 
-    /// `stand_in` polls once. `is_asked` says whether the core has an event that no descriptor shows.
+    /// `pass_for_core` polls once. `is_asked` says whether the core has an event that no descriptor shows.
     pub fn start<T: Send + 'static>(
-        (borrower, stand_in): (Borrower<T>, fn(&mut T, bool) -> StandIn),
+        (borrower, pass_for_core): (Borrower<T>, fn(&mut T, bool) -> ThreadPass),
         is_asked: impl Fn() -> bool + Send + 'static,
         signals: Arc<Signals>,
         (cpus, peer_timeout): (Arc<[u32]>, Duration),
@@ -70,12 +70,12 @@ impl ProgressThread {
                     now: Instant::now(),
                     passes,
                     traffic,
-                    is_called: why & TIMER != 0 && shared.take_call(),
+                    wants_help: why & TIMER != 0 && shared.take_wants_help(),
                     has_arrival: why & ARRIVAL != 0,
                     is_tickless: shared.flags() & IS_TICKLESS != 0,
                 };
                 if schedule
-                    .on_wakeup(seen, |arms| borrower.try_with(|worker| stand_in(worker, arms)))
+                    .on_wakeup(seen, |arms| borrower.try_with(|worker| pass_for_core(worker, arms)))
                 {
                     shared.raise(IS_TICKLESS);
                 }

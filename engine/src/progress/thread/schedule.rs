@@ -20,7 +20,7 @@ const QUIET_TICKS: u32 = 4;
 
 /// What a pass in the core's place came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum StandIn {
+pub(crate) enum ThreadPass {
     Worked,
     /// There was nothing to do, and nothing will tell when there is.
     Idle,
@@ -39,7 +39,7 @@ pub(super) struct Wakeup {
     pub passes: u64,
     pub traffic: u64,
     /// The core's timer has run out.
-    pub is_called: bool,
+    pub wants_help: bool,
     pub has_arrival: bool,
     /// The core has not seen a reason to start the ticks again.
     pub is_tickless: bool,
@@ -50,9 +50,9 @@ pub(super) struct Schedule {
     traffic: u64,
     last_polled: Instant,
     quiet_ticks: u32,
-    /// The core has called, and has made no pass since.
-    is_called: bool,
-    last: Option<StandIn>,
+    /// The timer has run out, and the core has made no pass since.
+    wants_help: bool,
+    last: Option<ThreadPass>,
     /// The last pause, and the longest that there may be.
     pub pause: Duration,
     longest: Duration,
@@ -66,50 +66,52 @@ impl Schedule {
             traffic: 0,
             last_polled: now,
             quiet_ticks: 0,
-            is_called: false,
+            wants_help: false,
             last: None,
             pause: TICK,
             longest,
         }
     }
 
-    /// Decides on the next pause, and returns whether the thread is now tickless. `stand_in` makes a
+    /// Decides on the next pause, and returns whether the thread is now tickless. `pass_for_core` makes a
     /// pass unless the core is inside the engine, and is told whether to arm the transports anyway.
     pub fn on_wakeup(
         &mut self,
         seen: Wakeup,
-        stand_in: impl FnOnce(bool) -> Option<StandIn>,
+        pass_for_core: impl FnOnce(bool) -> Option<ThreadPass>,
     ) -> bool {
         if std::mem::replace(&mut self.passes, seen.passes) != seen.passes {
-            (self.last_polled, self.is_called, self.last) = (seen.now, false, None);
+            (self.last_polled, self.wants_help, self.last) = (seen.now, false, None);
         }
         let has_traffic = std::mem::replace(&mut self.traffic, seen.traffic) != seen.traffic;
         self.quiet_ticks = if has_traffic { 0 } else { self.quiet_ticks.saturating_add(1) };
-        if seen.is_called {
-            (self.is_called, self.pause, self.quiet_ticks) = (true, SHORTEST_PAUSE, 0);
+        if seen.wants_help {
+            (self.wants_help, self.pause, self.quiet_ticks) = (true, SHORTEST_PAUSE, 0);
         }
         let before = self.last.take();
-        if seen.has_arrival && matches!(before, Some(StandIn::Armed { is_urgent: false, .. })) {
+        if seen.has_arrival && matches!(before, Some(ThreadPass::Armed { is_urgent: false, .. })) {
             // A program that sleeps on the core's descriptor has been woken too, and goes first.
             self.pause = TICK;
             return false;
         }
-        let is_away = self.is_called || seen.now - self.last_polled >= TICK;
+        let is_away = self.wants_help || seen.now - self.last_polled >= TICK;
         let backed_off = (2 * self.pause).clamp(SHORTEST_PAUSE, TICK);
-        let was_armed = matches!(before, Some(StandIn::Armed { .. }));
+        let was_armed = matches!(before, Some(ThreadPass::Armed { .. }));
         self.last = is_away
-            .then(|| stand_in(self.longest > TICK && (was_armed || backed_off == TICK)))
+            .then(|| pass_for_core(self.longest > TICK && (was_armed || backed_off == TICK)))
             .flatten();
         let stops_ticks;
         (self.pause, stops_ticks) = match self.last {
-            Some(StandIn::Worked) => (Duration::ZERO, false),
-            Some(StandIn::Idle) => (backed_off, false),
+            Some(ThreadPass::Worked) => (Duration::ZERO, false),
+            Some(ThreadPass::Idle) => (backed_off, false),
             // A local peer makes no fence, so its record may show only a moment later.
-            Some(StandIn::Armed { .. }) if !was_armed || seen.has_arrival => (SHORTEST_PAUSE, true),
-            Some(StandIn::Armed { next_timer, .. }) => {
+            Some(ThreadPass::Armed { .. }) if !was_armed || seen.has_arrival => {
+                (SHORTEST_PAUSE, true)
+            }
+            Some(ThreadPass::Armed { next_timer, .. }) => {
                 (next_timer.clamp(SHORTEST_PAUSE, self.longest), true)
             }
-            None if self.is_called && backed_off < TICK => (backed_off, false),
+            None if self.wants_help && backed_off < TICK => (backed_off, false),
             None if self.quiet_ticks < QUIET_TICKS || self.longest == TICK => (TICK, false),
             // One more tick shows whether the core had traffic just before it could see that.
             None => (if seen.is_tickless { self.longest } else { TICK }, true),
@@ -122,7 +124,8 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    const ARMED: StandIn = StandIn::Armed { next_timer: Duration::from_secs(1), is_urgent: false };
+    const ARMED: ThreadPass =
+        ThreadPass::Armed { next_timer: Duration::from_secs(1), is_urgent: false };
 
     /// The wake-ups in a second, after one to settle. `core` gives its passes and traffic at a time.
     fn wakeups(core: impl Fn(u64) -> [u64; 2], is_inside: bool) -> usize {
@@ -133,9 +136,9 @@ mod tests {
             now += schedule.pause;
             let [passes, traffic] = core((now - start).as_micros() as u64);
             let seen =
-                Wakeup { now, passes, traffic, is_called: false, has_arrival: false, is_tickless };
+                Wakeup { now, passes, traffic, wants_help: false, has_arrival: false, is_tickless };
             is_tickless |= schedule.on_wakeup(seen, |arms| {
-                (!is_inside).then_some(if arms { ARMED } else { StandIn::Idle })
+                (!is_inside).then_some(if arms { ARMED } else { ThreadPass::Idle })
             });
             Some((now - start).as_secs())
         });
@@ -151,21 +154,21 @@ mod tests {
     }
 
     #[test]
-    fn a_call_is_answered_at_once_and_until_the_core_is_back() {
+    fn the_timer_brings_help_at_once_and_until_the_core_is_back() {
         let now = Instant::now();
         let (mut schedule, mut passes_made) = (Schedule::new(now, LONGEST_PAUSE), 0);
-        for (passes, is_called) in [(1, false), (2, true), (2, false), (2, false), (3, false)] {
+        for (passes, wants_help) in [(1, false), (2, true), (2, false), (2, false), (3, false)] {
             let seen = Wakeup {
                 now,
                 passes,
                 traffic: passes,
-                is_called,
+                wants_help,
                 has_arrival: false,
                 is_tickless: false,
             };
             schedule.on_wakeup(seen, |_| {
                 passes_made += 1;
-                Some(StandIn::Worked)
+                Some(ThreadPass::Worked)
             });
         }
         assert_eq!((passes_made, schedule.pause), (3, TICK));

@@ -85,16 +85,17 @@ impl Signals {
         self.timer.is_some()
     }
 
-    /// Has the thread make progress after so long, unless this is called again. `None` is never.
-    pub fn call_after(&self, delay: Option<Duration>) {
-        self.wants_help.store(delay.is_some(), Ordering::Relaxed);
-        self.timer.iter().for_each(|timer| _ = timer.set(delay));
+    /// Wakes the thread after so long, in place of any earlier time. It then makes progress at once if
+    /// the core `wants_help`, and otherwise ticks.
+    pub fn set_timer(&self, delay: Duration, wants_help: bool) {
+        self.wants_help.store(wants_help, Ordering::Relaxed);
+        self.timer.iter().for_each(|timer| _ = timer.set(Some(delay)));
     }
 
     /// Has a tickless thread wake after so long, and tick again.
     pub fn resume_ticks(&self, delay: Duration) {
         self.flags.fetch_and(!IS_TICKLESS, Ordering::Relaxed);
-        self.timer.iter().for_each(|timer| _ = timer.set(Some(delay)));
+        self.set_timer(delay, false);
     }
 
     /// Notes a pass that the core made itself, and returns how many it has made.
@@ -137,7 +138,7 @@ impl Signals {
         self.counts.each_ref().map(|count| count.load(Ordering::Relaxed))
     }
 
-    pub(super) fn take_call(&self) -> bool {
+    pub(super) fn take_wants_help(&self) -> bool {
         self.wants_help.swap(false, Ordering::Relaxed)
     }
 

@@ -15,7 +15,7 @@ use crate::names::Peer;
 use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
 use crate::transfer::{
-    Channel, Completions, Ended, Interruption, Mode, Protocol, Sink, Source, Start,
+    Channel, Completions, Ended, Interruption, Mode, Protocol, SendStage, Sink, Source, Start,
 };
 use crate::transport::{Peers, Urgency};
 use crate::wire::frame::EAGER_MAX;
@@ -301,7 +301,7 @@ impl Caller {
             }
             CallerStage::Sending(send) => {
                 channel.abandon_send(send);
-                if let Some(ended) = channel.transfers.pass_on(send, Token::Nobody.owner()) {
+                if let Some(ended) = channel.transfers.pass_on(send, Token::Nobody.owner(), true) {
                     return self.on_transfer_ended(channel, slot(id), ended);
                 }
             }
@@ -442,6 +442,13 @@ impl Caller {
             self.counters.bump(Counter::LateReplies);
             return Some(());
         };
+        // The device may not have been seen to finish with a request that has arrived.
+        if let CallerStage::Sending(send) = call.stage
+            && channel.transfers.send_stage(send) == Some(SendStage::Ending(Ok(())))
+        {
+            channel.transfers.pass_on(send, Token::Nobody.owner(), false);
+            call.stage = CallerStage::Sent;
+        }
         match (answer, call.stage) {
             (Body::Reply(bytes), CallerStage::Sent) => {
                 bytes.clone_into(&mut call.bytes);

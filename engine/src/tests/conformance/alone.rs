@@ -12,6 +12,8 @@ over! { [shm, loopback, plain_xdp, verbs]:
     a_posted_receive_ends,
     a_receive_that_comes_after_its_bytes_ends,
     every_send_of_a_burst_arrives,
+    a_cancel_that_gets_no_answer_is_in_doubt,
+    a_reply_may_overtake_the_end_of_its_request,
 }
 over! { [shm]:
     it_needs_no_single_copy,
@@ -171,4 +173,58 @@ fn long_collectives_and_calls_take_a_single_copy(over: Over) {
         assert!(reply == pattern(2, LARGE) && copies(core) == 6);
         Ok(())
     });
+}
+
+fn a_cancel_that_gets_no_answer_is_in_doubt(over: Over) {
+    let (gate, config) = (Barrier::new(2), Config::default().cores(2).progress_thread(false));
+    let job = over.try_job(config, move |core, _| {
+        let mut inbox =
+            (!is_first(core)).then(|| core.irecv(Rank(0), Tag(1), Buffer::from(vec![0; 9000])));
+        meet(core).and_then(|()| core.flush())?;
+        // Until both have flushed, each must answer the other.
+        let end = std::time::Instant::now() + A_WHILE;
+        while std::time::Instant::now() < end {
+            core.poll();
+        }
+        gate.wait();
+        if is_first(core) {
+            let send = core.isend(Rank(1), Tag(1), Buffer::from(pattern(1, 9000)));
+            let ended = core.cancel(send);
+            gate.wait();
+            assert!(
+                matches!(ended.result, Err(Error::InDoubt { rank: Rank(1) })),
+                "{:?}",
+                ended.result
+            );
+            assert!(*ended.buffer == pattern(1, 9000));
+        } else if let Some(receive) = inbox.take() {
+            gate.wait();
+            assert!(*core.wait(receive).into_result()?.1 == pattern(1, 9000));
+        }
+        meet(core)
+    });
+    job.unwrap();
+}
+
+fn a_reply_may_overtake_the_end_of_its_request(over: Over) {
+    const LENGTH: Procedure = Procedure::new(1, 1, 0);
+    let job = over.try_job(Config::default().cores(2).progress_thread(false), |core, _| {
+        core.register(LENGTH, |request: Bytes, call: Call| {
+            call.reply(&request.len().to_le_bytes())
+        })?;
+        meet(core)?;
+        if is_first(core) {
+            let peer = core.peer(Rank(1))?;
+            let pending = core.start_call(peer, LENGTH, pattern(1, 1 << 20).into());
+            while !pending.has_ended(core) {
+                core.poll();
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            assert_eq!(*pending.wait(core).into_result()?, (1_usize << 20).to_le_bytes());
+        }
+        let done = core.world().barrier().start(core);
+        while !done.test(core) {}
+        Ok(())
+    });
+    job.unwrap();
 }

@@ -13,6 +13,7 @@ over! { [shm, loopback, verbs]:
     clients_are_spread_over_cores_and_their_coming_and_going_is_reported,
     a_crash_fails_the_call_and_the_next_connection_works,
     a_service_answers_what_has_arrived_before_it_closes,
+    neither_end_is_shown_the_others_memory,
 }
 
 const HOLD: Procedure = Procedure::new(7, 1, 1);
@@ -193,5 +194,15 @@ fn silent_strangers_are_pushed_out_and_keep_no_client_away() {
         strangers[at].set_read_timeout(Some(Duration::from_secs(seconds))).unwrap();
         assert!(strangers[at].read_to_end(&mut Vec::new()).is_ok());
     }
+    service.end(DRAIN);
+}
+
+fn neither_end_is_shown_the_others_memory(over: Over) {
+    let listener = bind("127.0.0.1:0");
+    let (service, mut core) = (Service::start(over, &listener, 0), open(over));
+    let peer = core.connect(listener.address(), "key").unwrap();
+    assert!(ask(&mut core, peer, ECHO, &pattern(1, LARGE)).unwrap() == pattern(1, LARGE));
+    assert_eq!(core.counters().get(Counter::SingleCopies), 0);
+    drop(core);
     service.end(DRAIN);
 }

@@ -1,4 +1,4 @@
-//! A core that may go away to compute: when it calls for its progress thread, and what that then does.
+//! A core that may go away to compute: when it sets a timer for its progress thread, and what that then does.
 //!
 //! An operation that returns with something long in flight sets a timer. A core that is still there
 //! puts it off or stops it, so the thread wakes only for one that has gone. Each of those steps is a
@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::engine::Extras;
-use super::thread::{IS_TICKLESS, StandIn, TICK};
+use super::thread::{IS_TICKLESS, TICK, ThreadPass};
 use super::worker::Worker;
 use crate::counters::Counter;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
@@ -18,19 +18,19 @@ const DELAY: Nanos = 170 * MICROSECOND;
 const MARGIN: Nanos = 80 * MICROSECOND;
 /// A receive with room for a long message may well get a short one. It sets the timer only so many
 /// times after the last long message.
-const GUESSES: u8 = 8;
+const UNCERTAIN_TIMERS: u8 = 8;
 /// A core without a progress thread looks for rare events so often.
 const EVENTS_EVERY: Nanos = MILLISECOND;
 
 #[derive(Default)]
-pub(crate) struct Absence {
+pub(crate) struct Asynchronous {
     /// The program has posted a receive with room for a long message; has started a long collective.
     expects_message: bool,
     expects_collective: bool,
     /// The timer is set, and runs out at `due`.
     is_set: bool,
     due: Time,
-    guesses: u8,
+    uncertain_timers: u8,
     long_receives: u32,
     /// The thread has armed the transports, and the core has not made a pass since.
     is_armed: bool,
@@ -40,28 +40,28 @@ pub(crate) struct Absence {
 
 impl Worker {
     pub fn go_without_thread(&mut self) {
-        self.absence.next_events = Some(Time::default());
+        self.asynchronous.next_events = Some(Time::default());
         self.engine.transport.never_hold_back();
     }
 
     /// Follows the start of a receive that has room for a long message.
     #[inline]
     pub fn expect_long_message(&mut self) {
-        self.absence.expects_message = true;
-        if !self.absence.is_set {
+        self.asynchronous.expects_message = true;
+        if !self.asynchronous.is_set {
             self.set_timer();
         }
     }
 
     /// Comes before a long collective is launched.
     pub fn expect_long_collective(&mut self) {
-        self.absence.expects_collective = true;
+        self.asynchronous.expects_collective = true;
     }
 
     /// Comes last in any operation that may have started or ended something long.
     #[inline(always)]
     pub fn before_return(&mut self) {
-        let Absence { expects_message, expects_collective, is_set, .. } = self.absence;
+        let Asynchronous { expects_message, expects_collective, is_set, .. } = self.asynchronous;
         if expects_message
             | expects_collective
             | is_set
@@ -74,47 +74,48 @@ impl Worker {
 
     /// Whether something long is in flight, and whether a receive may be about to start that.
     fn needs_progress(&mut self) -> [bool; 2] {
-        let (absence, engine) = (&mut self.absence, &self.engine);
-        absence.expects_message &= engine.messages.has_posted();
-        absence.expects_collective &= !engine.collectives.is_finished();
+        let (asynchronous, engine) = (&mut self.asynchronous, &self.engine);
+        asynchronous.expects_message &= engine.messages.has_posted();
+        asynchronous.expects_collective &= !engine.collectives.is_finished();
         let is_sure = engine.transfers.long > 0
-            || absence.expects_collective
+            || asynchronous.expects_collective
             || engine.transport.is_holding_back();
-        [is_sure, absence.expects_message]
+        [is_sure, asynchronous.expects_message]
     }
 
     #[inline(never)]
     fn set_timer(&mut self) {
         let ([is_sure, may_be], long_receives) =
             (self.needs_progress(), self.engine.transfers.long_receives);
-        if std::mem::replace(&mut self.absence.long_receives, long_receives) != long_receives {
-            self.absence.guesses = 0;
+        if std::mem::replace(&mut self.asynchronous.long_receives, long_receives) != long_receives {
+            self.asynchronous.uncertain_timers = 0;
         }
-        if self.absence.next_events.is_some()
-            || !(is_sure || (may_be && self.absence.guesses < GUESSES))
+        if self.asynchronous.next_events.is_some()
+            || !(is_sure || (may_be && self.asynchronous.uncertain_timers < UNCERTAIN_TIMERS))
         {
             return self.stop_timer();
         }
         self.read_clock();
-        if !self.absence.is_set || self.now + MARGIN >= self.absence.due {
-            self.absence.guesses += u8::from(!is_sure);
-            (self.absence.is_set, self.absence.due) = (true, self.now + DELAY);
-            self.signals.call_after(Some(Duration::from_nanos(DELAY)));
+        if !self.asynchronous.is_set || self.now + MARGIN >= self.asynchronous.due {
+            self.asynchronous.uncertain_timers += u8::from(!is_sure);
+            (self.asynchronous.is_set, self.asynchronous.due) = (true, self.now + DELAY);
+            self.signals.set_timer(Duration::from_nanos(DELAY), true);
         }
     }
 
     fn stop_timer(&mut self) {
-        if std::mem::take(&mut self.absence.is_set) {
-            self.signals.call_after(None);
+        if std::mem::take(&mut self.asynchronous.is_set) {
+            // The thread may be in a long pause, from which only the timer starts its ticks again.
+            self.signals.set_timer(TICK, false);
         }
     }
 
     /// Comes before each pass of a wait, during which the thread is not needed.
     #[inline(always)]
     pub fn while_waiting(&mut self) {
-        if self.absence.is_set {
+        if self.asynchronous.is_set {
             self.read_clock();
-            if self.now + MARGIN >= self.absence.due {
+            if self.now + MARGIN >= self.asynchronous.due {
                 self.stop_timer();
             }
         }
@@ -123,17 +124,22 @@ impl Worker {
     /// Whether a core without a progress thread should look for rare events now.
     #[cold]
     pub(super) fn are_events_due(&mut self) -> bool {
-        let is_due = self.absence.next_events.is_some_and(|next| self.now >= next);
+        let is_due = self.asynchronous.next_events.is_some_and(|next| self.now >= next);
         if is_due {
-            self.absence.next_events = Some(self.now + EVENTS_EVERY);
+            self.asynchronous.next_events = Some(self.now + EVENTS_EVERY);
         }
         is_due
+    }
+
+    #[inline(always)]
+    pub fn is_thread_tickless(&self) -> bool {
+        self.signals.flags() & IS_TICKLESS != 0
     }
 
     /// Follows a pass of the core's while its thread is tickless.
     #[cold]
     pub(super) fn after_tickless_pass(&mut self, has_traffic: bool) {
-        let was_away = std::mem::take(&mut self.absence.is_armed);
+        let was_away = std::mem::take(&mut self.asynchronous.is_armed);
         if was_away {
             self.engine.transport.arrivals().for_each(|arrivals| self.signals.unwatch(arrivals));
             // A core that may sleep arms and disarms them itself.
@@ -142,8 +148,7 @@ impl Worker {
             }
         }
         if was_away || has_traffic {
-            // That replaces any time that was set.
-            self.stop_timer();
+            self.asynchronous.is_set = false;
             self.signals.resume_ticks(TICK);
         } else {
             self.end_fast_path();
@@ -153,20 +158,20 @@ impl Worker {
     /// One pass by the progress thread. If that finds nothing, it arms the transports if it `must_arm`
     /// or something long is in flight.
     #[cold]
-    pub fn stand_in(&mut self, must_arm: bool) -> StandIn {
-        let mut outcome = StandIn::Worked;
+    pub fn pass_for_core(&mut self, must_arm: bool) -> ThreadPass {
+        let mut outcome = ThreadPass::Worked;
         if self.pass_on_thread() == 0 {
             let is_urgent = self.needs_progress().contains(&true) && self.signals.has_timer();
             outcome = if (must_arm || is_urgent) && !self.engine.is_held_up() {
                 self.arm_for_thread(is_urgent)
             } else {
-                StandIn::Idle
+                ThreadPass::Idle
             };
         }
         self.answer_monitor(true);
         self.end_fast_path();
         // The program may be asleep on the descriptor, which no longer shows what this has taken.
-        if outcome == StandIn::Worked {
+        if outcome == ThreadPass::Worked {
             self.has_activity = true;
             self.wait_set.iter().for_each(|set| set.call());
         } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
@@ -187,8 +192,8 @@ impl Worker {
         work
     }
 
-    fn arm_for_thread(&mut self, is_urgent: bool) -> StandIn {
-        self.absence.is_armed = true;
+    fn arm_for_thread(&mut self, is_urgent: bool) -> ThreadPass {
+        self.asynchronous.is_armed = true;
         // Within the hand-over, so that the core sees it with its next pass.
         self.signals.raise(IS_TICKLESS);
         let is_armed = self.engine.transport.arm();
@@ -197,10 +202,10 @@ impl Worker {
                 && !self.engine.is_held_up()
                 && self.engine.transport.arrivals().all(|it| self.signals.watch_once(it)) =>
             {
-                StandIn::Armed { next_timer: self.until_next_timer(), is_urgent }
+                ThreadPass::Armed { next_timer: self.until_next_timer(), is_urgent }
             }
-            0 => StandIn::Idle,
-            _ => StandIn::Worked,
+            0 => ThreadPass::Idle,
+            _ => ThreadPass::Worked,
         }
     }
 }
