@@ -148,10 +148,17 @@ fn meet(
     let ranks = (cores(before) as u32..).map(Rank);
     // What is wrong on this host alone is found only now, so that the others hear of it.
     let interfaces = sys::interfaces::interfaces().into_iter().map(|interface| interface.name);
-    let open = |(rank, place)| site.open(rank, place, opener);
+    // A loop takes some KiB less of the stack than `collect`.
+    let open_all = |()| {
+        let mut openings = Vec::new();
+        for (rank, place) in ranks.zip(places) {
+            openings.push(site.open(rank, place, opener)?);
+        }
+        Ok(openings)
+    };
     let openings: Result<Vec<_>> = check_sandbox(&site)
         .and_then(|()| site.survey.check_devices(&site.settings, interfaces))
-        .and_then(|()| ranks.zip(places).map(open).collect());
+        .and_then(open_all);
     let workers: Result<Vec<WorkerAddress>, String> = match &openings {
         Ok(openings) => Ok(openings.iter().map(|opening| opening.address.clone()).collect()),
         Err(error @ Error::Setting { .. }) => Err(format!("on {}, {error}", sys::host_name())),

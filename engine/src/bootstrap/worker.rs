@@ -58,7 +58,8 @@ pub(super) fn start_worker(
     let thread = if site.config.progress_thread {
         let (is_asked, cpus) = (move || window.question().is_some(), thread_cpus(&site.mask, cpu));
         ProgressThread::start(
-            (borrower, Worker::pass_for_core),
+            borrower,
+            Worker::pass_for_core,
             is_asked,
             signals,
             (cpus, peer_timeout),

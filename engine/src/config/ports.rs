@@ -1,5 +1,6 @@
 //! The ports that sockets take when nobody names one.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::ops::RangeInclusive;
 
@@ -32,7 +33,8 @@ impl Ports {
     /// It starts at random, as the kernel does, so that a new socket seldom gets the datagrams that
     /// were meant for one that has just closed.
     pub fn bind<T>(&self, port: u16, mut bind: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
-        let Some(ports) = self.starting_at(fastrand::usize(..)).filter(|_| port == 0) else {
+        let start = RandomState::new().hash_one(()) as usize;
+        let Some(ports) = self.starting_at(start).filter(|_| port == 0) else {
             return bind(port);
         };
         for port in ports {

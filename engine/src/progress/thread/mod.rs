@@ -43,7 +43,8 @@ impl ProgressThread {
 
     /// `pass_for_core` polls once. `is_asked` says whether the core has an event that no descriptor shows.
     pub fn start<T: Send + 'static>(
-        (borrower, pass_for_core): (Borrower<T>, fn(&mut T, bool) -> ThreadPass),
+        borrower: Borrower<T>,
+        pass_for_core: fn(&mut T, bool) -> ThreadPass,
         is_asked: impl Fn() -> bool + Send + 'static,
         signals: Arc<Signals>,
         (cpus, peer_timeout): (Arc<[u32]>, Duration),
