@@ -85,6 +85,9 @@ fn steady_traffic_allocates_nothing(fabric: &str, rounds: usize) {
         assert!(before > 0, "the allocator does not count");
         // Ever deeper queues, so that nothing passes by having reached its size in the first round.
         (0..rounds).try_for_each(|depth| round(core, &mut buffers, &mut requests, 8 * depth))?;
+        // Coming back from computing takes the core over from its progress thread.
+        std::thread::sleep(Duration::from_millis(80));
+        round(core, &mut buffers, &mut requests, 0)?;
         let count = ALLOCATIONS.get() - before;
         // Seeing off a peer may allocate, so neither leaves before the other has counted.
         let other = Rank(core.rank().0 ^ 1);

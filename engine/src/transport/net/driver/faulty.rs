@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 
+use arrayvec::ArrayVec;
+
 use super::{BATCH, Batch, Driver, Path, Properties};
 use crate::config::FaultRates;
 use crate::counters::{Counter, Counters};
@@ -197,7 +199,7 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.events()
     }
 
-    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+    fn arrivals(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
         self.inner.arrivals()
     }
 

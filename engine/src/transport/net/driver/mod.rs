@@ -25,6 +25,8 @@ use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
+
 pub(crate) use batch::{Batch, Polling};
 #[cfg(test)]
 pub(crate) use faulty::FaultInjector;
@@ -174,8 +176,8 @@ pub(crate) trait Driver: Send {
     }
 
     /// Descriptors that become readable when a poll has work, once [`Driver::arm`] was called.
-    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+    fn arrivals(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
+        ArrayVec::new()
     }
 
     /// Comes before the last poll ahead of a sleep, and may enter the kernel. False if the driver

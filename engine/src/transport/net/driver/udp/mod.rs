@@ -323,7 +323,7 @@ impl Driver for Udp {
         true
     }
 
-    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
+    fn arrivals(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
         self.xdp.iter().map(Xdp::arrivals).chain([self.socket.arrivals()]).collect()
     }
 

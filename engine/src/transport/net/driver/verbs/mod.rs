@@ -295,8 +295,8 @@ impl Driver for Verbs {
         Some(self.queues.domain.device.events())
     }
 
-    fn arrivals(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.queues.queue_pair.arrivals()]
+    fn arrivals(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
+        ArrayVec::from_iter([self.queues.queue_pair.arrivals()])
     }
 
     fn arm(&mut self) -> bool {
