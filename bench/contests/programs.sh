@@ -41,6 +41,7 @@ find_mpis() {
     "$(tool_of "${prefixes[at]}" mpicc)" -O2 -w bench/peers/mpi_peer.c -o "$scratch/peer$at" ||
       give_up "${prefixes[at]} holds no Open MPI that works"
     "$(tool_of "${prefixes[at]}" mpicc)" -O2 -w bench/peers/steps.c -o "$scratch/steps$at"
+    "$(tool_of "${prefixes[at]}" mpicc)" -O3 -w bench/peers/stencil.c -lm -o "$scratch/stencil$at"
     versions[at]=$("$(tool_of "${prefixes[at]}" mpirun)" --version | sed -n 's/^mpirun.* (Open.*) //p')
   done
   find_intel_mpi
@@ -48,7 +49,7 @@ find_mpis() {
 
 # conda-forge's Intel MPI has no headers, and shares its binary interface with MPICH.
 find_intel_mpi() {
-  local conda program headers=$cache/mpich
+  local conda program source name level headers=$cache/mpich
   intel=$cache/intelmpi
   if [[ ! -x $intel/bin/mpiexec || ! -e $headers/include/mpi.h ]]; then
     say "installing Intel MPI in $intel"
@@ -60,9 +61,10 @@ find_intel_mpi() {
       return 0
     fi
   fi
-  for program in mpi_peer:peer steps:steps; do
-    cc -O2 -w "bench/peers/${program%:*}.c" -I"$headers/include" -L"$intel/lib" -Wl,-rpath,"$intel/lib" -lmpi \
-      -o "$scratch/${program#*:}-intel"
+  for program in mpi_peer:peer:2 steps:steps:2 stencil:stencil:3; do
+    IFS=: read -r source name level <<<"$program"
+    cc "-O$level" -w "bench/peers/$source.c" -I"$headers/include" -L"$intel/lib" -Wl,-rpath,"$intel/lib" -lmpi -lm \
+      -o "$scratch/$name-intel"
   done
 }
 

@@ -19,8 +19,9 @@
 //! ```
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
-//! has the operations on messages, [`Group`] the collectives, and [`Config`] the settings. The API
-//! has types and traits of two other crates in it: `half` 2 and `serde` 1.
+//! has messages of bytes, [`Group`] typed messages and collectives, [`Scope`] both of those on
+//! borrowed memory without blocking, and [`Config`] the settings. The API has types and traits of
+//! three other crates in it: `half` 2, `serde` 1 and `zerocopy` 0.8.
 
 // A map of the source. A layer uses only those below it, which `tests/layers.rs` checks. The loop
 // is `Engine::progress`, in `progress/engine.rs`.
@@ -57,12 +58,16 @@ mod sys;
 mod time;
 mod wire;
 
+#[cfg(doctest)]
+#[path = "tests/borrowing.rs"]
+mod borrowing;
 #[cfg(test)]
 mod tests;
 
 pub use api::{
-    Barrier, Collective, Completion, Core, Diagnosis, Group, LinkState, Operation, Payload,
-    PayloadMut, Request, Seat, Waitable, datagram, handoff, join, join_by, lowlevel, rpc, run,
+    Barrier, Borrowed, Cartesian, Claim, Collective, Completion, Core, Data, DataMut, Diagnosis,
+    Group, Halo, LinkState, Message, Operation, Payload, PayloadMut, Request, Scope, Scoped, Seat,
+    Strided, StridedMut, Waitable, datagram, handoff, join, join_by, lowlevel, rpc, run,
 };
 pub use bootstrap::job::Exchange;
 pub use config::Config;
@@ -70,6 +75,6 @@ pub use counters::{Counter, Counters};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use memory::{Buffer, Pinning, SharedBuffer};
-pub use names::{FabricKind, Rank, Source, Status, Tag, Tags};
+pub use names::{FabricKind, Member, Rank, Source, Status, Tag, Tags};
 pub use progress::monitor;
-pub use reduction::{CustomOp, Element, Located, Op, Operator};
+pub use reduction::{CustomOp, Element, Located, Op, Operator, Plain};

@@ -39,6 +39,54 @@ impl From<Rank> for Source {
     }
 }
 
+/// The other end of a message within a [`Group`](crate::Group). An index, an `Option` of one, a
+/// [`Rank`] and a [`Source`] all convert into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Member {
+    /// The member at this index in the group.
+    Index(usize),
+    /// The member that has this rank in the job.
+    Rank(Rank),
+    /// For a receive: any member, this core included.
+    Any,
+    /// No member, as beyond the edge of a grid. The operation succeeds at once and does nothing.
+    /// Its status names this core, and has a count of 0.
+    #[doc(alias = "MPI_PROC_NULL")]
+    Nobody,
+}
+
+impl From<usize> for Member {
+    #[inline]
+    fn from(index: usize) -> Self {
+        Member::Index(index)
+    }
+}
+
+impl From<Option<usize>> for Member {
+    #[inline]
+    fn from(index: Option<usize>) -> Self {
+        index.map_or(Member::Nobody, Member::Index)
+    }
+}
+
+impl From<Rank> for Member {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Member::Rank(rank)
+    }
+}
+
+impl From<Source> for Member {
+    #[inline]
+    fn from(source: Source) -> Self {
+        match source {
+            Source::Any => Member::Any,
+            Source::Rank(rank) => Member::Rank(rank),
+        }
+    }
+}
+
 /// The tags that a receive accepts. A [`Tag`] converts into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -47,6 +95,16 @@ pub enum Tags {
     Any,
     /// This tag alone.
     Only(Tag),
+    /// Every tag that agrees with `tag` in the bits that are not set in `ignore`.
+    ///
+    /// Matching takes constant time for the first 12 masks that a core uses, where any source counts
+    /// apart from a named one. With a further mask it searches. The first use of a mask allocates.
+    Masked {
+        /// The bits to agree with.
+        tag: Tag,
+        /// The bits that need not agree.
+        ignore: u64,
+    },
 }
 
 impl From<Tag> for Tags {
@@ -65,6 +123,18 @@ pub struct Status {
     pub tag: Tag,
     /// The message's length in bytes.
     pub len: usize,
+    /// Its length in elements. For the methods of [`Core`](crate::Core), those are bytes.
+    pub count: usize,
+    /// The other end's index in the message's group. For the methods of `Core`, that is its rank.
+    pub index: usize,
+}
+
+impl Status {
+    /// Of a message of bytes, in the whole job.
+    #[inline(always)]
+    pub(crate) fn of_bytes(rank: Rank, tag: Tag, len: usize) -> Status {
+        Status { rank, tag, len, count: len, index: rank.0 as usize }
+    }
 }
 
 /// A way for bytes to travel between two cores.

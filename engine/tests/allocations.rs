@@ -10,7 +10,9 @@ use std::time::Duration;
 use spinwire::datagram::{Buffers, Endpoint, Options};
 use spinwire::handoff;
 use spinwire::rpc::{Bytes, Call, Procedure};
-use spinwire::{Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Tag, Tags};
+use spinwire::{
+    Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Strided, StridedMut, Tag, Tags,
+};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -127,6 +129,44 @@ fn collectives_allocate_nothing(fabric: &str, rounds: usize) {
     assert_eq!(counts, Ok(vec![0; 3]));
 }
 
+/// Strided, scoped, persistent and claimed messages in a group, and exchanges with neighbours.
+fn typed_messages_allocate_nothing(fabric: &str, rounds: usize) {
+    let counts = spinwire::run(Config::default().cores(2).fabric(fabric), |core| {
+        let grid = core.world().cartesian(core, &[2, 1], &[true; 2])?;
+        let (to, mut halo) = (1 - grid.index(), grid.halo_with_corners(core, [40, 2000], [1, 1])?);
+        let (mut cells, source, mut sum) = (vec![0.0; 40 * 2000], vec![1.0; 40 * 2000], [1]);
+        let mut both = [
+            grid.prepare_recv(core, to, Tag(1), vec![0; 9])?,
+            grid.prepare_ssend(core, to, Tag(1), vec![1; 9])?,
+        ];
+        let (mut output, mut received) = (Vec::new(), Vec::new());
+        let mut round = |core: &mut Core| {
+            for width in [1, 100] {
+                let from = Strided::vector(&source, 40, width, 2000)?;
+                let mut into = StridedMut::vector(&mut cells, 40, width, 2000)?;
+                grid.sendrecv(core, (to, Tag(0), &from), (to, Tag(0), &mut into))?;
+            }
+            grid.send(core, to, Tag(0), &Strided::vector(&source, 3, 1, 2)?)?;
+            grid.claim(core, Source::Any, Tag(0))?.recv(core, &mut cells)?;
+            both.iter_mut().try_for_each(|message| message.start(core))?;
+            core.wait_all(&mut both)?;
+            halo.run(core, &mut cells)?;
+            grid.neighbour_alltoall().run(core, &source[..4], &mut cells)?;
+            grid.alltoallv_into(core, (&source[..3], &[1, 2]), (&mut output, &mut received))?;
+            core.scope(|scope| {
+                scope.exchange(&mut halo, &mut cells)?;
+                scope.start_in_place(grid.allreduce(Op::Max), &mut sum).map(drop)
+            })
+        };
+        round(core)?;
+        let before = ALLOCATIONS.get();
+        (0..rounds).try_for_each(|_| round(core))?;
+        let count = ALLOCATIONS.get() - before;
+        core.barrier().map(|()| count)
+    });
+    assert_eq!(counts, Ok(vec![0; 2]));
+}
+
 /// Short and long, blocking, started and one-way, and answered at once or after a hand-off.
 fn calls_allocate_nothing(fabric: &str, rounds: usize) {
     const ECHO: Procedure = Procedure::new(1, 1, 0);
@@ -206,6 +246,7 @@ fn raw_datagrams_allocate_nothing(fabric: &str) {
 fn on_shm() {
     calls_allocate_nothing("shm", 200);
     collectives_allocate_nothing("shm", 100);
+    typed_messages_allocate_nothing("shm", 100);
     steady_traffic_allocates_nothing("shm", 200);
 }
 
@@ -214,6 +255,7 @@ fn on_udp() {
     raw_datagrams_allocate_nothing("udp");
     calls_allocate_nothing("udp", 100);
     collectives_allocate_nothing("udp", 50);
+    typed_messages_allocate_nothing("udp", 50);
     steady_traffic_allocates_nothing("udp", 100);
 }
 
@@ -223,5 +265,6 @@ fn on_verbs() {
     raw_datagrams_allocate_nothing("verbs");
     calls_allocate_nothing("verbs", 45);
     collectives_allocate_nothing("verbs", 5);
+    typed_messages_allocate_nothing("verbs", 5);
     steady_traffic_allocates_nothing("verbs", 40);
 }

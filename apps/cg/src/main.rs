@@ -4,7 +4,6 @@
 //! Each rank has a slab of rows. An iteration takes one halo exchange and two dot products.
 
 mod clock;
-mod halo;
 mod slab;
 mod solver;
 
@@ -42,7 +41,7 @@ type Error = Box<dyn std::error::Error + Send + Sync>;
 /// Returns whether the answer is right. Rank 0 prints the report.
 fn take_part(core: &mut Core, arguments: &Arguments) -> Result<bool, Error> {
     let (side, ranks) = (arguments.grid as usize, core.size());
-    let slab = Slab::new(side, core.rank(), ranks);
+    let slab = Slab::new(side, core.world().index(), ranks as usize);
     let most = arguments.max_iterations.unwrap_or(10 * side as u64);
     let mut clock = Clock::new();
     let solution = solver::solve(core, &slab, (arguments.tolerance, most), &mut clock)?;

@@ -5,8 +5,6 @@
 
 use std::ops::Range;
 
-use spinwire::Rank;
-
 use crate::Error;
 
 pub struct Slab {
@@ -14,16 +12,15 @@ pub struct Slab {
     /// In the whole grid. Ranks beyond the number of rows have none.
     pub rows: Range<usize>,
     /// The ranks that have the rows above and below.
-    pub neighbours: [Option<Rank>; 2],
+    pub neighbours: [Option<usize>; 2],
 }
 
 impl Slab {
-    pub fn new(side: usize, Rank(rank): Rank, ranks: u32) -> Slab {
-        let (each, extra) = (side / ranks as usize, side % ranks as usize);
-        let edge = |rank: u32| each * rank as usize + extra.min(rank as usize);
+    pub fn new(side: usize, rank: usize, ranks: usize) -> Slab {
+        let edge = |rank: usize| side / ranks * rank + rank.min(side % ranks);
         let rows = edge(rank)..edge(rank + 1);
-        let above = (rows.start > 0 && !rows.is_empty()).then(|| Rank(rank - 1));
-        let below = (rows.end < side).then_some(Rank(rank + 1));
+        let above = (rows.start > 0 && !rows.is_empty()).then(|| rank - 1);
+        let below = (rows.end < side).then_some(rank + 1);
         Slab { side, rows, neighbours: [above, below] }
     }
 
@@ -60,10 +57,16 @@ impl Slab {
         Ok(vector)
     }
 
-    /// Writes some rows of `A v` to `out`.
-    pub fn apply(&self, rows: impl Iterator<Item = usize>, v: &[f64], out: &mut [f64]) {
+    /// Writes some rows of `A v` to `out`. `v` may be a part of a vector, from row `first` on.
+    pub fn apply(
+        &self,
+        rows: impl Iterator<Item = usize>,
+        (v, first): (&[f64], usize),
+        out: &mut [f64],
+    ) {
         for row in rows {
-            let [above, middle, below] = [row - 1, row, row + 1].map(|row| &v[self.row(row)]);
+            let [above, middle, below] =
+                [row - 1, row, row + 1].map(|row| &v[self.row(row - first)]);
             let out = &mut out[self.row(row)];
             for (((out, above), middle), below) in out.iter_mut().zip(above).zip(middle).zip(below)
             {
@@ -86,8 +89,8 @@ mod tests {
 
     #[test]
     fn the_stencil_is_the_laplacian_with_zeroes_outside() {
-        let (slab, mut out) = (Slab::new(2, Rank(0), 1), [0.0; 8]);
-        slab.apply(1..=2, &[0.0, 0.0, 1.0, 2.0, 3.0, 5.0, 0.0, 0.0], &mut out);
+        let (slab, mut out) = (Slab::new(2, 0, 1), [0.0; 8]);
+        slab.apply(1..=2, (&[0.0, 0.0, 1.0, 2.0, 3.0, 5.0, 0.0, 0.0], 0), &mut out);
         assert_eq!(out[slab.own()], [-1.0, 2.0, 6.0, 15.0]);
         assert!((slab.least_eigenvalue() - 2.0).abs() < 1e-12);
     }

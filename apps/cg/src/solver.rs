@@ -1,10 +1,9 @@
 //! Conjugate gradients, and the check of their answer.
 
-use spinwire::{Core, Located, Op};
+use spinwire::{Core, Located, Op, Tag};
 
 use crate::Error;
 use crate::clock::{Clock, Part};
-use crate::halo::Halo;
 use crate::slab::Slab;
 
 pub struct Solution {
@@ -24,6 +23,36 @@ fn dot(a: &[f64], b: &[f64]) -> f64 {
     sums.into_iter().chain(rest_a.iter().zip(rest_b).map(|(a, b)| a * b)).sum()
 }
 
+/// Writes `A p` to `ap`. The inner rows are done while the edges travel to the neighbours.
+fn multiply(
+    core: &mut Core,
+    slab: &Slab,
+    p: &mut [f64],
+    ap: &mut [f64],
+    clock: &mut Clock,
+) -> Result<(), Error> {
+    let (world, rows, [above, below]) = (core.world(), slab.rows.len(), slab.neighbours);
+    let (top, rest) = p.split_at_mut(slab.side);
+    let (own, bottom) = rest.split_at_mut(rows * slab.side);
+    let mut edges = own.chunks(slab.side);
+    let (first, last) =
+        (edges.clone().next().unwrap_or_default(), edges.next_back().unwrap_or_default());
+    core.scope(|scope| {
+        for (neighbour, ghost, edge) in [(above, top, first), (below, bottom, last)] {
+            scope.irecv(&world, neighbour, Tag(0), ghost)?;
+            scope.isend(&world, neighbour, Tag(0), edge)?;
+        }
+        clock.charge(Part::Halo);
+        slab.apply(2..rows, (own, 1), ap);
+        clock.charge(Part::Stencil);
+        Ok(())
+    })?;
+    clock.charge(Part::Halo);
+    slab.apply([1, rows].into_iter().take(rows), (p, 0), ap);
+    clock.charge(Part::Stencil);
+    Ok(())
+}
+
 /// Every rank gets the same bits from an allreduce, so all stop in the same iteration.
 pub fn solve(
     core: &mut Core,
@@ -31,11 +60,11 @@ pub fn solve(
     (tolerance, most): (f64, u64),
     clock: &mut Clock,
 ) -> Result<Solution, Error> {
-    let (own, rows, mut halo) = (slab.own(), slab.rows.len(), Halo::new(slab)?);
+    let own = slab.own();
     let (mut x, mut r, mut p, mut ap) =
         (slab.zeroes()?, slab.zeroes()?, slab.zeroes()?, slab.zeroes()?);
     // From x = 0, the residual is the right-hand side.
-    slab.apply(1..=rows, &slab.known_solution()?, &mut r);
+    slab.apply(1..=slab.rows.len(), (&slab.known_solution()?, 0), &mut r);
     p.copy_from_slice(&r);
     let mut first = [dot(&r, &r)];
     core.allreduce(&mut first, Op::Sum)?;
@@ -50,16 +79,7 @@ pub fn solve(
     let ([first], [mut squared], mut iterations) = (first, first, 0);
     clock.restart();
     while iterations < most && (squared / first).sqrt() > tolerance {
-        // The inner rows are done while the edges travel.
-        halo.start(core, &p);
-        clock.charge(Part::Halo);
-        slab.apply(2..rows, &p, &mut ap);
-        clock.charge(Part::Stencil);
-        halo.finish(core, &mut p)?;
-        clock.charge(Part::Halo);
-        slab.apply([1, rows].into_iter().take(rows), &p, &mut ap);
-        clock.charge(Part::Stencil);
-
+        multiply(core, slab, &mut p, &mut ap, clock)?;
         let alpha = squared / total(core, clock, &p, &ap)?;
         x[own.clone()].iter_mut().zip(&p[own.clone()]).for_each(|(x, p)| *x += alpha * p);
         r.iter_mut().zip(&ap).for_each(|(r, ap)| *r -= alpha * ap);

@@ -9,7 +9,7 @@
 //   SPINWIRE_ERR_ARGUMENT. A buffer needs no alignment.
 // - A core belongs to the thread that opened it. From another, functions give
 //   SPINWIRE_ERR_WRONG_THREAD, unless they are marked "any thread".
-// - Requests, groups and calls are numbers, and never 0. One that has ended, or is another core's,
+// - Requests, claims, groups and calls are numbers, and never 0. One that has ended, or is another core's,
 //   gives SPINWIRE_ERR_STALE. A handle that is a pointer must not be used once it has been freed.
 // - A callback gets back the `arg` that came with it. It must return: no exception and no longjmp
 //   may leave it. Within it, its core takes only the functions marked "any thread" or, if it is
@@ -41,6 +41,12 @@
 
 // As the tag of a receive: any. All other values are the program's.
 #define SPINWIRE_ANY_TAG UINT64_MAX
+
+// As the index of a member: none, as beyond the edge of a grid.
+#define SPINWIRE_NOBODY (UINT32_MAX - 1)
+
+// The most axes that an array may have.
+#define SPINWIRE_MAX_AXES 4
 
 // How an operation ended. Later releases may add errors.
 enum spinwire_result
@@ -102,6 +108,8 @@ enum spinwire_result
   SPINWIRE_ERR_INTERNAL = 25,
   // A started send was given up after its bytes had left, and may still be received.
   SPINWIRE_ERR_IN_DOUBT = 26,
+  // A message's length is no whole number of elements, so its sender has used another type.
+  SPINWIRE_ERR_PARTIAL_ELEMENT = 27,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -191,20 +199,32 @@ typedef struct spinwire_status {
   uint64_t tag;
   // Its length in bytes. After SPINWIRE_ERR_TRUNCATED, that is more than was received.
   size_t len;
-  // Who sent it or, for a send, who it went to.
+  // The rank in the job of who sent it or, for a send, of who it went to.
   uint32_t rank;
-  // Zeroes, for later releases.
-  uint32_t reserved[3];
+  // That rank's index in the message's group. It is 0 after an error.
+  uint32_t index;
+  // Its length in elements. It is 0 after an error.
+  size_t count;
 } spinwire_status;
 
-// A send, receive or collective that has been started. It goes on while its thread does other
+// A send, receive, collective or call that has been started. It goes on while its thread does other
 // things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
 // collective with an op from spinwire_op_new() goes on only within operations on its core.
+//
+// One that was made with SPINWIRE_PREPARE is idle at first, and again wherever another would be
+// released. spinwire_start() runs it, and only spinwire_request_free() releases it.
 typedef uint64_t spinwire_request;
 
-// Ranks that run collectives together, as one member holds them. A root goes by its rank in the
+// Options of a function: 0, or those that it names, joined with `|`.
+typedef uint32_t spinwire_flags;
+
+// Ranks that exchange messages and run collectives together, as one member holds them. The other end
+// of a message goes by its index in the group. A root goes by its rank in the
 // job, and blocks and counts are in the order of the members.
 typedef uint64_t spinwire_group;
+
+// What a collective's buffers hold: SPINWIRE_I8 or the like, or SPINWIRE_BYTES(size).
+typedef uint64_t spinwire_type;
 
 // Combines the elements in `len` bytes of `lower` with those of `higher`, one by one, into `out`,
 // which may be either of them. `lower` comes from lower members. It runs on the core's thread.
@@ -218,8 +238,63 @@ typedef void (*spinwire_combine)(void *arg,
 // How elements are combined: SPINWIRE_SUM or the like, or one from spinwire_op_new().
 typedef uint64_t spinwire_op;
 
-// What a collective's buffers hold: SPINWIRE_I8 or the like, or SPINWIRE_BYTES(size).
-typedef uint64_t spinwire_type;
+// The elements of a message, and where they lie. Only the four functions below fill one in. It owns
+// nothing, and a mistake in it is reported by the operation that gets it.
+//
+// A message is its elements in order, so the two ends need not have the same layout.
+typedef struct spinwire_data {
+  const void *start;
+  spinwire_type element;
+  uint32_t layout;
+  uint32_t axes;
+  size_t first;
+  size_t extents[SPINWIRE_MAX_AXES];
+  size_t strides[SPINWIRE_MAX_AXES];
+} spinwire_data;
+
+// A piece of a gather or scatter list. It is laid out as a `struct iovec` is.
+typedef struct spinwire_piece {
+  // Its first byte.
+  void *start;
+  // Its length in bytes.
+  size_t len;
+} spinwire_piece;
+
+// A message that spinwire_group_probe() has kept from every other receive.
+typedef uint64_t spinwire_claim;
+
+// Which collective a spinwire_collective is.
+typedef uint32_t spinwire_kind;
+
+// The arguments of any collective, for spinwire_launch(). Start from all zeroes, and set those that the
+// function of the same name has.
+typedef struct spinwire_collective {
+  // SPINWIRE_ALLREDUCE or the like.
+  spinwire_kind kind;
+  // The root's rank in the job.
+  uint32_t root;
+  // A broadcast has its data as both input and output.
+  const void *input;
+  // If it is `input`, the collective is in place.
+  void *output;
+  // The elements in a vector or a block.
+  size_t count;
+  // That of the elements.
+  spinwire_type type;
+  // What a reduction combines them with.
+  spinwire_op op;
+  // The elements in each block of the input: for scatterv, alltoallv and reduce_scatterv.
+  const size_t *input_counts;
+  // The same for the output: for gatherv, allgatherv and alltoallv.
+  const size_t *output_counts;
+  // The element at which each of those blocks of the input starts, except for reduce_scatterv. With
+  // NULL, they follow each other without gaps.
+  const size_t *input_displacements;
+  // The same for the output. Its blocks must not overlap, and what lies between them is left alone.
+  const size_t *output_displacements;
+  // Zeroes, for later releases.
+  uint64_t reserved[4];
+} spinwire_collective;
 
 // One connection of one core: to a rank of its job, a service or a client. Once that has ended,
 // its calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
@@ -249,7 +324,8 @@ typedef uint64_t spinwire_incoming;
 // SPINWIRE_ERR_HANDLER, unless it is one-way.
 //
 // Handlers, and the callbacks for replies and peers, run on the core's thread, within
-// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call() and _notify().
+// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call(), _notify(),
+// _wait_all(), _test_some(), _next_token(), probes with SPINWIRE_NO_WAIT, and waits for calls.
 typedef void (*spinwire_handler)(void *arg,
                                  spinwire_core *core,
                                  spinwire_incoming call,
@@ -263,6 +339,24 @@ typedef void (*spinwire_on_event)(void *arg,
                                   spinwire_peer peer,
                                   spinwire_event event,
                                   const char *reason);
+
+// Sees the first `head_len` bytes of a request of `len`, which is more than 8 KiB, before the rest is
+// sent. It runs where a handler could, and must not block.
+//
+// It returns SPINWIRE_OK to take the request. If it sets `*buffer` to room for `len` bytes, the
+// request is received there, and that is the program's again when the handler starts.
+// SPINWIRE_ERR_OVERLOADED and SPINWIRE_ERR_TOO_LARGE refuse it with that error. Any other number
+// gives the caller SPINWIRE_ERR_HANDLER, with that number as its code.
+typedef int32_t (*spinwire_admit)(void *arg,
+                                  spinwire_peer peer,
+                                  const void *head,
+                                  size_t head_len,
+                                  size_t len,
+                                  void **buffer);
+
+// Takes back a buffer from a spinwire_admit, whose call has ended before its handler could run. It
+// may run on any thread, and must neither block nor use the library.
+typedef void (*spinwire_give_back)(void *arg, void *buffer);
 
 // Takes a pointer that was sent and will never be received, on the thread of either end.
 typedef void (*spinwire_discard)(void *value);
@@ -285,6 +379,19 @@ typedef struct spinwire_located_f64 {
   // Where it came from, such as a rank.
   uint64_t index;
 } spinwire_located_f64;
+
+// Makes a request that can be started many times, and does not start it. Its buffers are the
+// library's only while it runs.
+#define SPINWIRE_PREPARE 1
+
+// A send ends only once a receive has matched it, however short it is.
+#define SPINWIRE_SYNCHRONOUS 2
+
+// Polls once, and returns SPINWIRE_AGAIN in place of waiting.
+#define SPINWIRE_NO_WAIT 4
+
+// A halo is also exchanged with the diagonal neighbours.
+#define SPINWIRE_CORNERS 8
 
 // The group of all the job's ranks.
 #define SPINWIRE_WORLD 1
@@ -354,6 +461,61 @@ typedef struct spinwire_located_f64 {
 
 // a ^ b
 #define SPINWIRE_BIT_XOR 107
+
+// As spinwire_barrier().
+#define SPINWIRE_BARRIER 1
+
+// As spinwire_broadcast().
+#define SPINWIRE_BROADCAST 2
+
+// As spinwire_allreduce().
+#define SPINWIRE_ALLREDUCE 3
+
+// As spinwire_reduce().
+#define SPINWIRE_REDUCE 4
+
+// As spinwire_scan().
+#define SPINWIRE_SCAN 5
+
+// As spinwire_exclusive_scan().
+#define SPINWIRE_EXCLUSIVE_SCAN 6
+
+// As spinwire_gather().
+#define SPINWIRE_GATHER 7
+
+// As spinwire_gatherv().
+#define SPINWIRE_GATHERV 8
+
+// As spinwire_scatter().
+#define SPINWIRE_SCATTER 9
+
+// As spinwire_scatterv().
+#define SPINWIRE_SCATTERV 10
+
+// As spinwire_allgather().
+#define SPINWIRE_ALLGATHER 11
+
+// As spinwire_allgatherv().
+#define SPINWIRE_ALLGATHERV 12
+
+// As spinwire_alltoall().
+#define SPINWIRE_ALLTOALL 13
+
+// As spinwire_alltoallv().
+#define SPINWIRE_ALLTOALLV 14
+
+// As spinwire_reduce_scatter().
+#define SPINWIRE_REDUCE_SCATTER 15
+
+// As spinwire_reduce_scatterv().
+#define SPINWIRE_REDUCE_SCATTERV 16
+
+// On a grid, both buffers have two blocks of `count` for each axis: for the lower neighbour, and for
+// the upper. Each member sends its blocks, and gets those for it. One for no neighbour is left alone.
+#define SPINWIRE_NEIGHBOUR_ALLTOALL 17
+
+// The same, with both lists of counts.
+#define SPINWIRE_NEIGHBOUR_ALLTOALLV 18
 
 // Until the room is needed.
 #define SPINWIRE_PIN_CACHED 0
@@ -564,7 +726,8 @@ spinwire_result spinwire_fabric_to(spinwire_core *core,
                                    const char **name);
 
 // Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
-// it is not released, and goes on. A collective has no status.
+// it is not released, and goes on. A collective has no status, and a call only a length. An idle
+// request gives SPINWIRE_OK.
 spinwire_result spinwire_wait(spinwire_core *core,
                               spinwire_request request,
                               spinwire_status *status);
@@ -573,16 +736,9 @@ spinwire_result spinwire_wait(spinwire_core *core,
 // polling once. It does not release the request.
 spinwire_result spinwire_test(spinwire_core *core, spinwire_request request);
 
-// Waits until one of the requests has ended, and gives the lowest such index. It releases none.
-// Those that are 0 are passed over.
-spinwire_result spinwire_wait_any(spinwire_core *core,
-                                  const spinwire_request *requests,
-                                  size_t count,
-                                  size_t *index);
-
-// Ends a send or receive now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how it had
-// already ended. If a local peer has been stopped while it writes to the buffer, this waits for
-// it.
+// Ends a send, a receive or a call now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how
+// it had already ended. If a local peer has been stopped while it writes to the buffer, this waits
+// for it.
 //
 // The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
 // whether it was too late. With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
@@ -591,6 +747,58 @@ spinwire_result spinwire_wait_any(spinwire_core *core,
 spinwire_result spinwire_cancel(spinwire_core *core,
                                 spinwire_request request,
                                 spinwire_status *status);
+
+// Starts an idle request, and returns at once. It allocates nothing.
+spinwire_result spinwire_start(spinwire_core *core, spinwire_request request);
+
+// Releases an idle request. One that is running must be waited for or cancelled first.
+spinwire_result spinwire_request_free(spinwire_core *core, spinwire_request request);
+
+// Waits until one of the requests has ended, and gives the lowest such index. It releases none.
+// Those that are 0 or idle are passed over.
+spinwire_result spinwire_wait_any(spinwire_core *core,
+                                  const spinwire_request *requests,
+                                  size_t count,
+                                  size_t *index);
+
+// Does spinwire_wait() for each of the requests, and returns the first error. Those that are 0 are
+// passed over, and those that it releases become 0. Callbacks run meanwhile.
+//
+// `statuses` and `outcomes` may be NULL. Otherwise they get one entry for each request, also after an
+// error. After SPINWIRE_ERR_TIMED_OUT, the requests with that outcome go on.
+spinwire_result spinwire_wait_all(spinwire_core *core,
+                                  spinwire_request *requests,
+                                  size_t count,
+                                  spinwire_status *statuses,
+                                  spinwire_result *outcomes);
+
+// Polls once, writes to `indices` the index of each request that has ended, and gives their number.
+// It releases none. Those that are 0 or idle are passed over. `indices` has room for `count`.
+spinwire_result spinwire_test_some(spinwire_core *core,
+                                   const spinwire_request *requests,
+                                   size_t count,
+                                   size_t *indices,
+                                   size_t *ended);
+
+// Has `token` put in the core's completion queue when a running request ends, or now if it has
+// ended. That happens once, and in place of any earlier token for it. The token goes if its request
+// is waited for or cancelled first.
+spinwire_result spinwire_set_token(spinwire_core *core,
+                                   spinwire_request request,
+                                   uint64_t token);
+
+// Waits for a token in the completion queue, and takes it. Tokens come in the order in which their
+// requests ended, at a cost that does not grow with what is pending. spinwire_wait() for that request
+// then returns at once. Callbacks run meanwhile. It takes SPINWIRE_NO_WAIT.
+spinwire_result spinwire_next_token(spinwire_core *core,
+                                    spinwire_flags flags,
+                                    uint64_t *token);
+
+// A blocking collective that makes a new group of the same members. A library does that to keep its
+// messages and collectives apart from its caller's.
+spinwire_result spinwire_group_dup(spinwire_core *core,
+                                   spinwire_group parent,
+                                   spinwire_group *group);
 
 // A blocking collective that puts the members of `parent` with each `colour` into a new group.
 // They are in order of `key`, and where that is equal as they were.
@@ -631,9 +839,81 @@ spinwire_result spinwire_group_member(spinwire_core *core,
                                       size_t index,
                                       uint32_t *rank);
 
-// Leaves a group, once the collectives that have been started on it are released. It does not
-// wait.
-spinwire_result spinwire_group_free(spinwire_core *core, spinwire_group group);
+// Gives the index of the member that has this rank in the job, or else SPINWIRE_NOBODY.
+spinwire_result spinwire_group_index_of(spinwire_core *core,
+                                        spinwire_group group,
+                                        uint32_t rank,
+                                        uint32_t *index);
+
+// Leaves a group, once its requests and claims are released. It does not wait. Messages that have not
+// been received there are dropped.
+spinwire_result spinwire_group_free(spinwire_core *core,
+                                    spinwire_group group);
+
+// A blocking collective that makes a new group of the same members, as a grid with up to 16 axes. The
+// last varies fastest. Along a `periodic` axis, the last point and the first are neighbours. NULL
+// stands for none.
+//
+// The extents in `shape` multiply to the group's size. Each that is 0 is chosen, so that those are as
+// even as can be and the largest comes first.
+spinwire_result spinwire_grid_new(spinwire_core *core,
+                                  spinwire_group parent,
+                                  size_t axes,
+                                  const size_t *shape,
+                                  const bool *periodic,
+                                  spinwire_group *grid);
+
+// A blocking collective that gives the grid of the members that differ from this core only along the
+// `count` listed axes, such as its row. They are in rising order.
+spinwire_result spinwire_grid_along(spinwire_core *core,
+                                    spinwire_group parent,
+                                    const size_t *axes,
+                                    size_t count,
+                                    spinwire_group *grid);
+
+// Gives the number of members along each axis, and the coordinates of this core. Either may be NULL.
+spinwire_result spinwire_grid_shape(spinwire_core *core,
+                                    spinwire_group grid,
+                                    size_t *shape,
+                                    size_t *coordinates);
+
+// Gives the coordinates of the member at `index`.
+spinwire_result spinwire_grid_coordinates(spinwire_core *core,
+                                          spinwire_group grid,
+                                          uint32_t index,
+                                          size_t *coordinates);
+
+// Gives the index of the member at `coordinates`, which wrap round along a periodic axis, or else
+// SPINWIRE_NOBODY.
+spinwire_result spinwire_grid_index_at(spinwire_core *core,
+                                       spinwire_group grid,
+                                       const ptrdiff_t *coordinates,
+                                       uint32_t *index);
+
+// Gives the index of the member that is so many steps from this core along an axis, or else
+// SPINWIRE_NOBODY.
+spinwire_result spinwire_grid_shift(spinwire_core *core,
+                                    spinwire_group grid,
+                                    size_t axis,
+                                    ptrdiff_t steps,
+                                    uint32_t *index);
+
+// A collective that exchanges the ghost cells of `array` with the neighbours in a grid. It takes
+// SPINWIRE_CORNERS and SPINWIRE_PREPARE, and with a NULL `request` it blocks.
+//
+// The array has the grid's axes, and may have further ones, up to four in all. Along each it has `shape`
+// elements, of which `widths` at both ends are ghost cells. The outer layers of the rest go to the
+// neighbours, and ghost cells with no neighbour are left alone. While it runs, the program may read all
+// but the ghost cells.
+spinwire_result spinwire_halo(spinwire_core *core,
+                              spinwire_group grid,
+                              void *array,
+                              size_t axes,
+                              const size_t *shape,
+                              const size_t *widths,
+                              spinwire_type type,
+                              spinwire_flags flags,
+                              spinwire_request *request);
 
 // Makes an op that lasts as long as the core. It must be associative, and need not commute.
 // Members whose ops have different names get SPINWIRE_ERR_MISMATCH.
@@ -643,6 +923,118 @@ spinwire_result spinwire_op_new(spinwire_core *core,
                                 void *arg,
                                 spinwire_op *op);
 
+// `count` elements in a row. Any thread.
+spinwire_data spinwire_contiguous(const void *start, size_t count, spinwire_type type);
+
+// So many `blocks` of `block` elements, which start `stride` elements apart and do not overlap. A
+// column of a matrix is spinwire_vector(&matrix[column], rows, 1, columns, type). Any thread.
+spinwire_data spinwire_vector(const void *start,
+                                     size_t blocks,
+                                     size_t block,
+                                     size_t stride,
+                                     spinwire_type type);
+
+// A part of an array, such as a face. Along each of the `axes`, the array has `shape` elements, and
+// the part has `extents` from `starts` on. The last axis varies fastest. Any thread.
+spinwire_data spinwire_subarray(const void *array,
+                                       size_t axes,
+                                       const size_t *shape,
+                                       const size_t *starts,
+                                       const size_t *extents,
+                                       spinwire_type type);
+
+// The elements in `count` pieces, one after another. Those of a receive do not overlap. An operation
+// copies the list, so only the pieces have to stay. Any thread.
+spinwire_data spinwire_list(const spinwire_piece *pieces,
+                                   size_t count,
+                                   spinwire_type type);
+
+// Sends a message to the member at index `to`, and returns when its elements may be used again, as
+// spinwire_send() does. It takes SPINWIRE_SYNCHRONOUS.
+//
+// For this and the functions below: a message fits only receives in its own group, and those of
+// SPINWIRE_WORLD are the same as spinwire_send()'s. To or from SPINWIRE_NOBODY, an operation succeeds
+// at once and does nothing.
+spinwire_result spinwire_group_send(spinwire_core *core,
+                                    spinwire_group group,
+                                    uint32_t to,
+                                    uint64_t tag,
+                                    spinwire_data data,
+                                    spinwire_flags flags);
+
+// Waits for the oldest message from the member at index `from`, or SPINWIRE_ANY_RANK, whose tag agrees
+// with `tag` in the bits that are not set in `ignore`. One that ends within an element gives
+// SPINWIRE_ERR_PARTIAL_ELEMENT.
+spinwire_result spinwire_group_recv(spinwire_core *core,
+                                    spinwire_group group,
+                                    uint32_t from,
+                                    uint64_t tag,
+                                    uint64_t ignore,
+                                    spinwire_data buffer,
+                                    spinwire_status *status);
+
+// Sends one message and receives another, whose status it gives. Members that do this with each other
+// never deadlock, whatever the lengths.
+spinwire_result spinwire_group_sendrecv(spinwire_core *core,
+                                        spinwire_group group,
+                                        uint32_t to,
+                                        uint64_t send_tag,
+                                        spinwire_data data,
+                                        uint32_t from,
+                                        uint64_t receive_tag,
+                                        spinwire_data buffer,
+                                        spinwire_status *status);
+
+// Starts a spinwire_group_send(), as spinwire_isend() does. It takes SPINWIRE_SYNCHRONOUS and
+// SPINWIRE_PREPARE.
+spinwire_result spinwire_group_isend(spinwire_core *core,
+                                     spinwire_group group,
+                                     uint32_t to,
+                                     uint64_t tag,
+                                     spinwire_data data,
+                                     spinwire_flags flags,
+                                     spinwire_request *request);
+
+// Starts a spinwire_group_recv(), as spinwire_irecv() does. It takes SPINWIRE_PREPARE.
+spinwire_result spinwire_group_irecv(spinwire_core *core,
+                                     spinwire_group group,
+                                     uint32_t from,
+                                     uint64_t tag,
+                                     uint64_t ignore,
+                                     spinwire_data buffer,
+                                     spinwire_flags flags,
+                                     spinwire_request *request);
+
+// Waits for a message that fits, and describes it without receiving it. Its count is in elements of
+// `type`. It takes SPINWIRE_NO_WAIT.
+//
+// Unless `claim` is NULL, this is a matched probe: the message is kept for spinwire_recv_claimed(), and
+// to its sender it is matched.
+spinwire_result spinwire_group_probe(spinwire_core *core,
+                                     spinwire_group group,
+                                     uint32_t from,
+                                     uint64_t tag,
+                                     uint64_t ignore,
+                                     spinwire_type type,
+                                     spinwire_flags flags,
+                                     spinwire_status *status,
+                                     spinwire_claim *claim);
+
+// Receives a claimed message, as spinwire_group_recv() does, and releases the claim.
+spinwire_result spinwire_recv_claimed(spinwire_core *core,
+                                      spinwire_claim claim,
+                                      spinwire_data buffer,
+                                      spinwire_status *status);
+
+// Starts a spinwire_recv_claimed().
+spinwire_result spinwire_irecv_claimed(spinwire_core *core,
+                                       spinwire_claim claim,
+                                       spinwire_data buffer,
+                                       spinwire_request *request);
+
+// Drops a claimed message. A sender that still has its bytes gets SPINWIRE_ERR_ABORTED.
+spinwire_result spinwire_claim_free(spinwire_core *core, spinwire_claim claim);
+
 // No member gets past it until all have reached it.
 //
 // For this and every collective below: all members make a group's collectives in the same order.
@@ -650,7 +1042,7 @@ spinwire_result spinwire_op_new(spinwire_core *core,
 // are the library's until the request is released. Counts are in elements, and `n` is the group's
 // size. A buffer that a member does not need may be NULL. If `input` is `output`, the operation is
 // in place; otherwise they must not overlap. A collective that fails, even for a bad argument,
-// revokes its group.
+// revokes its group. spinwire_launch() prepares one, and takes displacements.
 spinwire_result spinwire_barrier(spinwire_core *core,
                                  spinwire_group group,
                                  spinwire_request *request);
@@ -788,6 +1180,19 @@ spinwire_result spinwire_alltoallv(spinwire_core *core,
                                    spinwire_type type,
                                    spinwire_request *request);
 
+// A blocking spinwire_alltoallv() that exchanges the counts itself, and writes them to `received`.
+//
+// `*output` is NULL or from malloc(), with room for `*capacity` elements. If that is too little, it is
+// enlarged with realloc(), and both are updated. It stays the program's to free, also after an error.
+spinwire_result spinwire_alltoallv_into(spinwire_core *core,
+                                        spinwire_group group,
+                                        const void *input,
+                                        const size_t *sent,
+                                        void **output,
+                                        size_t *capacity,
+                                        size_t *received,
+                                        spinwire_type type);
+
 // Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In
 // place, the result replaces block i.
 spinwire_result spinwire_reduce_scatter(spinwire_core *core,
@@ -808,6 +1213,15 @@ spinwire_result spinwire_reduce_scatterv(spinwire_core *core,
                                          spinwire_type type,
                                          spinwire_op op,
                                          spinwire_request *request);
+
+// Runs or starts any collective, by the rules at spinwire_barrier(). Beyond what the other functions
+// do, it takes displacements, exchanges with neighbours, and SPINWIRE_PREPARE. The struct and its lists
+// need not stay once this has returned.
+spinwire_result spinwire_launch(spinwire_core *core,
+                                spinwire_group group,
+                                const spinwire_collective *collective,
+                                spinwire_flags flags,
+                                spinwire_request *request);
 
 // Connects to the service at "HOST:PORT", through the best fabric that the two share. `key` is the
 // service's. It tries once.
@@ -833,6 +1247,20 @@ spinwire_result spinwire_call(spinwire_core *core,
                               size_t len,
                               const void **reply,
                               size_t *reply_len);
+
+// Copies `data` and starts a call as a request, which can be waited for together with messages and
+// collectives. The core's time-out as it is now holds for the call.
+//
+// `reply` is the library's until the request has been released, and then has the reply, whose length
+// is in the status. A longer one than `capacity` gives SPINWIRE_ERR_TRUNCATED.
+spinwire_result spinwire_icall(spinwire_core *core,
+                               spinwire_peer peer,
+                               spinwire_procedure procedure,
+                               const void *data,
+                               size_t len,
+                               void *reply,
+                               size_t capacity,
+                               spinwire_request *request);
 
 // Makes a one-way call. spinwire_flush() waits until all have been handled, and reports the first
 // that failed.
@@ -915,6 +1343,15 @@ spinwire_result spinwire_watch_peers(spinwire_core *core,
 // Takes no more clients, and refuses new calls as never run. Returns SPINWIRE_AGAIN for as long as
 // earlier ones have not been answered.
 spinwire_result spinwire_drain(spinwire_core *core);
+
+// spinwire_register(), for a procedure whose long requests `admit` sees first. `give_back` may be
+// NULL. All three callbacks get `arg`.
+spinwire_result spinwire_register_admitting(spinwire_core *core,
+                                            spinwire_procedure procedure,
+                                            spinwire_handler handler,
+                                            spinwire_admit admit,
+                                            spinwire_give_back give_back,
+                                            void *arg);
 
 // Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of
 // either. It takes no lock. `discard` may be NULL.

@@ -48,6 +48,17 @@ pub(crate) unsafe fn array<'a, T>(
     span(start, len, name).map(|span| unsafe { span.as_ref() })
 }
 
+/// An array that results are written to, unless it is NULL.
+///
+/// # Safety
+///
+/// `start` is NULL, or has room for `len` elements that nothing else uses during `'a`.
+pub(crate) unsafe fn results<'a, T>(start: *mut T, len: usize) -> Option<&'a mut [MaybeUninit<T>]> {
+    // SAFETY: the caller vouches for that.
+    NonNull::new(start)
+        .map(|start| unsafe { std::slice::from_raw_parts_mut(start.as_ptr().cast(), len) })
+}
+
 /// # Safety
 ///
 /// `start` is NULL, or a C string that nothing changes during `'a`.

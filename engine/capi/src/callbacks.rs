@@ -7,7 +7,7 @@ use spinwire::lowlevel::Standing;
 use spinwire::rpc::Context;
 
 use crate::arguments::needed;
-use crate::calling::Outgoing;
+use crate::calling::{Outgoing, Spare};
 use crate::core::spinwire_core;
 use crate::error::{Outcome, boundary, spinwire_result};
 use crate::handles::Handles;
@@ -23,8 +23,7 @@ pub(crate) struct Callbacks {
 pub(crate) struct Calls {
     pub incoming: Handles<Incoming>,
     pub outgoing: Handles<Outgoing>,
-    /// The buffers of calls that have ended, for later ones.
-    pub spare: Vec<Vec<u8>>,
+    pub spare: Spare,
     /// What the engine runs when an outgoing call has ended.
     pub deliverer: Option<Standing>,
 }
@@ -34,7 +33,7 @@ impl Callbacks {
         let calls = Calls {
             incoming: Handles::new("the call has been answered, or did not come to this core"),
             outgoing: Handles::new("the call has ended, or is not this core's"),
-            spare: Vec::new(),
+            spare: Spare::default(),
             deliverer: None,
         };
         Callbacks { context: Cell::new(None), calls: RefCell::new(calls) }

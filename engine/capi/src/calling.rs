@@ -8,14 +8,37 @@ use spinwire::lowlevel::{self, Standing, peer_from_bits, peer_to_bits};
 use spinwire::rpc::{Context, Failure, Procedure, Started};
 use spinwire::{Buffer, Error, Rank};
 
-use crate::arguments::{array, needed, out, text};
+use crate::arguments::{array, needed, out, span, text};
 use crate::callbacks::{Link, enter_context};
 use crate::core::{Kept, enter, spinwire_core};
 use crate::error::spinwire_result::{self, SPINWIRE_OK};
-use crate::error::with_error;
+use crate::error::{Outcome, with_error};
+use crate::requests::{self, spinwire_request};
 
 /// So many buffers of up to so many bytes are kept for later calls.
 const SPARE: (usize, usize) = (1024, 64 << 10);
+
+/// The buffers of calls that have ended.
+#[derive(Default)]
+pub(crate) struct Spare(Vec<Vec<u8>>);
+
+impl Spare {
+    fn copy(&mut self, request: &[u8]) -> Outcome<Buffer> {
+        let mut copy = self.0.pop().unwrap_or_default();
+        copy.try_reserve(request.len())
+            .map_err(|_| lowlevel::call_error(Failure::Overloaded, false))?;
+        copy.extend_from_slice(request);
+        Ok(copy.into())
+    }
+
+    pub fn put(&mut self, buffer: Buffer) {
+        let mut buffer = buffer.into_vec();
+        if self.0.len() < SPARE.0 && buffer.capacity() <= SPARE.1 {
+            buffer.clear();
+            self.0.push(buffer);
+        }
+    }
+}
 
 /// One connection of one core: to a rank of its job, a service or a client. Once that has ended,
 /// its calls give SPINWIRE_ERR_CLOSED, and a peer that comes again has another number.
@@ -135,6 +158,35 @@ pub unsafe extern "C" fn spinwire_call(
     })
 }
 
+/// Copies `data` and starts a call as a request, which can be waited for together with messages and
+/// collectives. The core's time-out as it is now holds for the call.
+///
+/// `reply` is the library's until the request has been released, and then has the reply, whose length
+/// is in the status. A longer one than `capacity` gives SPINWIRE_ERR_TRUNCATED.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_icall(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+    procedure: spinwire_procedure,
+    data: *const c_void,
+    len: usize,
+    reply: *mut c_void,
+    capacity: usize,
+    request: Option<&mut MaybeUninit<spinwire_request>>,
+) -> spinwire_result {
+    let request = out(request, "request");
+    enter(core, |core, kept| {
+        let (request, reply) = (request?, span(reply.cast(), capacity, "reply")?);
+        // SAFETY: it is the caller's buffer for the length of the call.
+        let copy = kept.spare_requests.copy(unsafe { array(data.cast(), len, "data") }?)?;
+        *request = kept.requests.add(|_| {
+            let pending = core.start_call(peer_from_bits(peer), procedure_of(procedure), copy);
+            Ok(requests::Started::Call { pending, reply })
+        })?;
+        Ok(())
+    })
+}
+
 /// Makes a one-way call. spinwire_flush() waits until all have been handled, and reports the first
 /// that failed.
 #[unsafe(no_mangle)]
@@ -172,17 +224,14 @@ pub unsafe extern "C" fn spinwire_start_call(
     enter_context(core, |link, context, calls| {
         // SAFETY: it is the caller's buffer for the length of the call.
         let request = unsafe { array(request.cast(), len, "request") }?;
-        let (on_reply, mut copy) =
-            (needed(on_reply, "on_reply")?, calls.spare.pop().unwrap_or_default());
-        copy.try_reserve(len).map_err(|_| lowlevel::call_error(Failure::Overloaded, false))?;
-        copy.extend_from_slice(request);
+        let (on_reply, copy) = (needed(on_reply, "on_reply")?, calls.spare.copy(request)?);
         let then = calls.deliverer.get_or_insert_with(|| deliverer(link)).clone();
         let (target, timeout) = (
             (peer_from_bits(peer), procedure_of(procedure)),
             core.and_then(spinwire_core::timeout),
         );
         let handle = calls.outgoing.add(|handle| {
-            let started = lowlevel::call(context, target, copy.into(), timeout, (then, handle));
+            let started = lowlevel::call(context, target, copy, timeout, (then, handle));
             Ok(Outgoing { started, on_reply, arg })
         })?;
         call.into_iter().for_each(|call| *call = handle);
@@ -203,12 +252,7 @@ fn deliver(
 ) {
     let Ok(outgoing) = core.callbacks.calls.borrow_mut().outgoing.take(handle) else { return };
     core.callbacks.run(context, || outgoing.end(core, reply.as_deref().map_err(Error::clone)));
-    let (mut buffer, spare) =
-        (reply.unwrap_or_default().into_vec(), &mut core.callbacks.calls.borrow_mut().spare);
-    if spare.len() < SPARE.0 && buffer.capacity() <= SPARE.1 {
-        buffer.clear();
-        spare.push(buffer);
-    }
+    core.callbacks.calls.borrow_mut().spare.put(reply.unwrap_or_default());
 }
 
 /// Gives up a call, whose callback then gets SPINWIRE_ERR_CANCELLED unless the reply is already

@@ -1,16 +1,21 @@
-//! Each collective, as what it is and how many elements its two buffers hold.
+//! A function for each collective.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use spinwire::Rank;
+use spinwire::lowlevel;
 
-use crate::core::spinwire_core;
-use crate::elements::{SPINWIRE_U8, spinwire_op, spinwire_type};
-use crate::error::spinwire_result;
+use crate::arguments::{array, needed, results};
+use crate::core::{enter, spinwire_core};
+use crate::describing::*;
+use crate::elements::{SPINWIRE_U8, element, spinwire_op, spinwire_type};
+use crate::error::spinwire_result::{self, SPINWIRE_ERR_NO_MEMORY, SPINWIRE_OK};
+use crate::error::{Fault, Outcome};
 use crate::groups::spinwire_group;
-use crate::launch::{Buffers, collective, reduction, total};
+use crate::launch::collective;
 use crate::requests::spinwire_request;
+
+const COUNTS: Names = ["counts"; 2];
 
 /// No member gets past it until all have reached it.
 ///
@@ -19,18 +24,21 @@ use crate::requests::spinwire_request;
 /// are the library's until the request is released. Counts are in elements, and `n` is the group's
 /// size. A buffer that a member does not need may be NULL. If `input` is `output`, the operation is
 /// in place; otherwise they must not overlap. A collective that fails, even for a bad argument,
-/// revokes its group.
+/// revokes its group. spinwire_launch() prepares one, and takes displacements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_barrier(
     core: Option<&spinwire_core>,
     group: spinwire_group,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective::new(
+        SPINWIRE_BARRIER,
+        std::ptr::null(),
+        std::ptr::null_mut(),
+        SPINWIRE_U8,
+    );
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(std::ptr::null(), std::ptr::null_mut(), SPINWIRE_U8) };
-    collective(core, group, buffers, request, |on| {
-        Ok((spinwire::lowlevel::barrier(on.group), [0, 0]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Replaces `data` on every member with that of `root`.
@@ -44,11 +52,13 @@ pub unsafe extern "C" fn spinwire_broadcast(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        root,
+        ..spinwire_collective::new(SPINWIRE_BROADCAST, data, data, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(data, data, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((on.group.broadcast(Rank(root)), [count, count]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Every output becomes all inputs, combined element by element, with the same bits on each.
@@ -63,11 +73,13 @@ pub unsafe extern "C" fn spinwire_allreduce(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        op,
+        ..spinwire_collective::new(SPINWIRE_ALLREDUCE, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((reduction!(on, op, allreduce()), [count, count]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Like spinwire_allreduce(), for the root's output alone.
@@ -83,11 +95,14 @@ pub unsafe extern "C" fn spinwire_reduce(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        op,
+        root,
+        ..spinwire_collective::new(SPINWIRE_REDUCE, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((reduction!(on, op, reduce(Rank(root))), [count, on.at(root, count)]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Member i's output becomes the inputs of members 0 to i, combined.
@@ -102,9 +117,13 @@ pub unsafe extern "C" fn spinwire_scan(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        op,
+        ..spinwire_collective::new(SPINWIRE_SCAN, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| Ok((reduction!(on, op, scan()), [count, count])))
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Like spinwire_scan(), without the member's own input. Member 0's output is left alone.
@@ -119,12 +138,13 @@ pub unsafe extern "C" fn spinwire_exclusive_scan(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        op,
+        ..spinwire_collective::new(SPINWIRE_EXCLUSIVE_SCAN, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        let written = if on.group.index() == 0 { 0 } else { count };
-        Ok((reduction!(on, op, exclusive_scan()), [count, written]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has
@@ -140,11 +160,13 @@ pub unsafe extern "C" fn spinwire_gather(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        root,
+        ..spinwire_collective::new(SPINWIRE_GATHER, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((on.group.gather(Rank(root)), [count, on.at(root, on.all(count))]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_gather() with `n` counts, which only the root needs. Here and in every such collective,
@@ -161,13 +183,14 @@ pub unsafe extern "C" fn spinwire_gatherv(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        output_counts: counts,
+        root,
+        ..spinwire_collective::new(SPINWIRE_GATHERV, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        // SAFETY: the caller gives a count for each member.
-        let counts = unsafe { on.counts_at(root, counts) }?;
-        Ok((on.group.gatherv(Rank(root), counts), [count, total(counts)]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Each member's output becomes its one of the `n` blocks of `count` in the root's input. In place,
@@ -183,11 +206,13 @@ pub unsafe extern "C" fn spinwire_scatter(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        root,
+        ..spinwire_collective::new(SPINWIRE_SCATTER, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((on.group.scatter(Rank(root)), [on.at(root, on.all(count)), count]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_scatter() with `n` counts, which only the root needs.
@@ -203,13 +228,14 @@ pub unsafe extern "C" fn spinwire_scatterv(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        input_counts: counts,
+        count,
+        root,
+        ..spinwire_collective::new(SPINWIRE_SCATTERV, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        // SAFETY: the caller gives a count for each member.
-        let counts = unsafe { on.counts_at(root, counts) }?;
-        Ok((on.group.scatterv(Rank(root), counts), [total(counts), count]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Every output, of `n` blocks of `count`, gets each member's input. In place, a member has its own
@@ -224,11 +250,12 @@ pub unsafe extern "C" fn spinwire_allgather(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        ..spinwire_collective::new(SPINWIRE_ALLGATHER, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((on.group.allgather(), [count, on.all(count)]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_allgather() with `n` counts.
@@ -242,13 +269,12 @@ pub unsafe extern "C" fn spinwire_allgatherv(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        output_counts: counts,
+        ..spinwire_collective::new(SPINWIRE_ALLGATHERV, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        // SAFETY: the caller gives a count for each member.
-        let counts = unsafe { on.counts(counts, "counts") }?;
-        Ok((on.group.allgatherv(counts), [counts[on.group.index()], total(counts)]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Both buffers have `n` blocks of `count`. Member i's block j becomes member j's block i.
@@ -262,9 +288,12 @@ pub unsafe extern "C" fn spinwire_alltoall(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        ..spinwire_collective::new(SPINWIRE_ALLTOALL, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| Ok((on.group.alltoall(), [on.all(count); 2])))
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_alltoall() with the `n` counts that this member sends, and the `n` that it receives.
@@ -279,14 +308,70 @@ pub unsafe extern "C" fn spinwire_alltoallv(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        input_counts: sent,
+        output_counts: received,
+        ..spinwire_collective::new(SPINWIRE_ALLTOALLV, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        // SAFETY: the caller gives a count for each member.
-        let (sent, received) =
-            unsafe { (on.counts(sent, "sent")?, on.counts(received, "received")?) };
-        Ok((on.group.alltoallv(sent, received), [total(sent), total(received)]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), ["sent", "received"]), 0, request) }
+}
+
+/// A blocking spinwire_alltoallv() that exchanges the counts itself, and writes them to `received`.
+///
+/// `*output` is NULL or from malloc(), with room for `*capacity` elements. If that is too little, it is
+/// enlarged with realloc(), and both are updated. It stays the program's to free, also after an error.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_alltoallv_into(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+    input: *const c_void,
+    sent: *const usize,
+    output: Option<&mut *mut c_void>,
+    capacity: Option<&mut usize>,
+    received: *mut usize,
+    r#type: spinwire_type,
+) -> spinwire_result {
+    let mut room = std::ptr::null_mut();
+    let counted = enter(core, |core, kept| {
+        let group = kept.groups.get(group)?;
+        let count = || -> Outcome {
+            let (output, capacity, width) = (
+                needed(output, "output")?,
+                needed(capacity, "capacity")?,
+                element(r#type)?.width(),
+            );
+            // SAFETY: the caller gives a count for each member, and room for as many.
+            let (sent, received) =
+                unsafe { (array(sent, group.size(), "sent")?, results(received, group.size())) };
+            let received = received.ok_or(Fault::Null("received"))?;
+            kept.indices.clear();
+            kept.indices.resize(group.size(), 0);
+            group.alltoall().run(core, sent, &mut kept.indices)?;
+            received
+                .iter_mut()
+                .zip(&kept.indices)
+                .for_each(|(place, &count)| _ = place.write(count));
+            let total = kept.indices.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
+            if total > *capacity || (total > 0 && output.is_null()) {
+                // SAFETY: it is NULL or from `malloc`.
+                let larger = unsafe { libc::realloc(*output, total.saturating_mul(width)) };
+                if larger.is_null() {
+                    return Err(SPINWIRE_ERR_NO_MEMORY.because("there is no memory for the output"));
+                }
+                (*output, *capacity) = (larger, total);
+            }
+            room = *output;
+            Ok(())
+        };
+        // The other members must not wait for this one.
+        count().inspect_err(|_| lowlevel::refuse(group, core))
+    });
+    if counted != SPINWIRE_OK {
+        return counted;
+    }
+    // SAFETY: these are the caller's buffers, and the output has room for the counts.
+    unsafe { spinwire_alltoallv(core, group, input, sent, room, received, r#type, None) }
 }
 
 /// Inputs have `n` blocks of `count`. Member i's output becomes everyone's block i, combined. In
@@ -302,11 +387,13 @@ pub unsafe extern "C" fn spinwire_reduce_scatter(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        count,
+        op,
+        ..spinwire_collective::new(SPINWIRE_REDUCE_SCATTER, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        Ok((reduction!(on, op, reduce_scatter()), [on.all(count), count]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_reduce_scatter() with `n` counts.
@@ -321,11 +408,11 @@ pub unsafe extern "C" fn spinwire_reduce_scatterv(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
+    let arguments = spinwire_collective {
+        input_counts: counts,
+        op,
+        ..spinwire_collective::new(SPINWIRE_REDUCE_SCATTERV, input, output, r#type)
+    };
     // SAFETY: these are the caller's buffers.
-    let buffers = unsafe { Buffers::new(input, output, r#type) };
-    collective(core, group, buffers, request, |on| {
-        // SAFETY: the caller gives a count for each member.
-        let counts = unsafe { on.counts(counts, "counts") }?;
-        Ok((reduction!(on, op, reduce_scatterv(counts)), [total(counts), counts[on.group.index()]]))
-    })
+    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
 }

@@ -10,10 +10,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::Duration;
 
-use spinwire::{Buffer, Core, Counters, CustomOp};
+use spinwire::{Buffer, Claim, Core, Counters, CustomOp};
 
 use crate::arguments::{Arg, needed, out};
 use crate::callbacks::Callbacks;
+use crate::calling::Spare;
+use crate::data::List;
 use crate::error::spinwire_result::{self, *};
 use crate::error::{Fault, Outcome, boundary};
 use crate::groups::Groups;
@@ -48,6 +50,13 @@ pub(crate) struct State {
 /// What the library keeps in the program's place.
 pub(crate) struct Kept {
     pub requests: Handles<Started>,
+    pub claims: Handles<Claim<u8>>,
+    /// The lists of requests that have ended, for later ones.
+    pub spare_lists: Vec<List>,
+    /// The same for the buffers of calls.
+    pub spare_requests: Spare,
+    /// Room for a list of indices or counts.
+    pub indices: Vec<usize>,
     pub groups: Groups,
     pub ops: Handles<CustomOp<u8>>,
     /// By address.
@@ -60,12 +69,19 @@ pub(crate) struct Kept {
 impl State {
     pub fn close(self, timeout: Option<Duration>) -> Outcome {
         let State { mut core, mut kept } = self;
+        // Closing would not wait for a local peer that is writing. A forked child has none.
+        let cancels = kept.process == std::process::id();
         for started in kept.requests.take_all() {
-            // Closing would not wait for a local peer that is writing. A forked child has none.
-            if let Started::Receive(request) = started
-                && kept.process == std::process::id()
-            {
-                let _ = core.cancel(request);
+            match started {
+                Started::Receive(request) if cancels => _ = core.cancel(request),
+                Started::Message { mut message, list, .. } => {
+                    if cancels && message.is_receive() {
+                        let _ = message.cancel(&mut core);
+                    }
+                    // A send goes on, and reads its list until the core has closed.
+                    kept.spare_lists.push(list);
+                }
+                _ => {}
             }
         }
         Ok(core.close_within(timeout.unwrap_or(Duration::MAX))?)
@@ -109,6 +125,10 @@ impl spinwire_core {
         keep_cores_from_children();
         let kept = Kept {
             requests: Handles::new("the request has ended, or is not this core's"),
+            claims: Handles::new("the claim has been received or freed, or is not this core's"),
+            spare_lists: Vec::new(),
+            spare_requests: Spare::default(),
+            indices: Vec::new(),
             groups: Groups::new(core.world()),
             ops: Handles::new("the op is neither built in nor this core's"),
             buffers: HashMap::new(),

@@ -70,6 +70,8 @@ pub enum spinwire_result {
     SPINWIRE_ERR_INTERNAL = 25,
     /// A started send was given up after its bytes had left, and may still be received.
     SPINWIRE_ERR_IN_DOUBT = 26,
+    /// A message's length is no whole number of elements, so its sender has used another type.
+    SPINWIRE_ERR_PARTIAL_ELEMENT = 27,
 }
 
 /// Why an operation fails. It is put into words only when someone asks.
@@ -95,7 +97,7 @@ impl spinwire_result {
 }
 
 impl Fault {
-    fn result(&self) -> spinwire_result {
+    pub fn result(&self) -> spinwire_result {
         match self {
             Fault::Again => SPINWIRE_AGAIN,
             Fault::Engine(error) => of_error(error),
@@ -118,6 +120,7 @@ fn of_error(error: &Error) -> spinwire_result {
     match error {
         Error::InvalidRank { .. } | Error::InvalidArgument { .. } => SPINWIRE_ERR_ARGUMENT,
         Error::Truncated { .. } => SPINWIRE_ERR_TRUNCATED,
+        Error::PartialElement { .. } => SPINWIRE_ERR_PARTIAL_ELEMENT,
         Error::TimedOut => SPINWIRE_ERR_TIMED_OUT,
         Error::Cancelled => SPINWIRE_ERR_CANCELLED,
         Error::Abandoned { .. } | Error::Aborted { .. } => SPINWIRE_ERR_ABORTED,
@@ -214,6 +217,7 @@ pub extern "C" fn spinwire_error_message() -> *const c_char {
 pub extern "C" fn spinwire_error_rank() -> u32 {
     let rank = of_last(|error| match *error {
         Error::Truncated { rank, .. }
+        | Error::PartialElement { rank, .. }
         | Error::Abandoned { rank, .. }
         | Error::InDoubt { rank, .. }
         | Error::Aborted { rank, .. }
@@ -234,7 +238,7 @@ pub extern "C" fn spinwire_error_rank() -> u32 {
 pub extern "C" fn spinwire_error_may_have_run() -> bool {
     let may_have = last_fault(|fault| match fault {
         Fault::Engine(Error::Call { may_have_run, .. }) => Some(*may_have_run),
-        _ => Some(fault.result() == SPINWIRE_ERR_INTERNAL),
+        _ => Some(matches!(fault.result(), SPINWIRE_ERR_INTERNAL | SPINWIRE_ERR_TRUNCATED)),
     });
     may_have.unwrap_or(true)
 }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use spinwire::{Core, Group, Rank, lowlevel};
+use spinwire::{Cartesian, Core, Group, Rank, lowlevel};
 
 use crate::arguments::{array, out};
 use crate::core::{enter, spinwire_core};
@@ -10,16 +10,25 @@ use crate::error::Outcome;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::handles::Handles;
 
-/// Ranks that run collectives together, as one member holds them. A root goes by its rank in the
+/// Ranks that exchange messages and run collectives together, as one member holds them. The other end
+/// of a message goes by its index in the group. A root goes by its rank in the
 /// job, and blocks and counts are in the order of the members.
 pub type spinwire_group = u64;
 
 /// The group of all the job's ranks.
 pub const SPINWIRE_WORLD: spinwire_group = 1;
 
+/// As the index of a member: none, as beyond the edge of a grid.
+pub const SPINWIRE_NOBODY: u32 = u32::MAX - 1;
+
 pub(crate) struct Groups {
     world: Group,
-    others: Handles<Group>,
+    others: Handles<Held>,
+}
+
+pub(crate) enum Held {
+    Group(Group),
+    Grid(Cartesian),
 }
 
 impl Groups {
@@ -29,7 +38,21 @@ impl Groups {
 
     #[inline]
     pub fn get(&self, group: spinwire_group) -> Outcome<&Group> {
-        if group == SPINWIRE_WORLD { Ok(&self.world) } else { self.others.get(group) }
+        if group == SPINWIRE_WORLD {
+            return Ok(&self.world);
+        }
+        Ok(match self.others.get(group)? {
+            Held::Group(group) => group,
+            Held::Grid(grid) => grid,
+        })
+    }
+
+    pub fn grid(&self, group: spinwire_group) -> Outcome<&Cartesian> {
+        match (group != SPINWIRE_WORLD).then(|| self.others.get(group)).transpose()? {
+            Some(Held::Grid(grid)) => Ok(grid),
+            _ => Err(SPINWIRE_ERR_ARGUMENT
+                .because("the group is no grid; spinwire_grid_new() makes one")),
+        }
     }
 }
 
@@ -43,9 +66,45 @@ fn form(
     let group = out(group, "group");
     enter(core, |core, kept| {
         let (group, parent) = (group?, kept.groups.get(parent)?.clone());
-        *group = kept.groups.others.add(|_| make(core, &parent))?;
+        *group = kept.groups.others.add(|_| make(core, &parent).map(Held::Group))?;
         Ok(())
     })
+}
+
+/// The same for a collective. `check` looks at its other arguments, and if any is bad the other members
+/// do not wait for this one.
+pub(crate) fn form_together<T>(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+    check: impl FnOnce(&Groups) -> Outcome<T>,
+    make: impl FnOnce(&mut Core, &Group, T) -> spinwire::Result<Held>,
+) -> spinwire_result {
+    let group = out(group, "group");
+    enter(core, |core, kept| {
+        let parent = kept.groups.get(parent)?.clone();
+        let checked = group.and_then(|group| Ok((group, check(&kept.groups)?)));
+        let (group, arguments) = checked.inspect_err(|_| lowlevel::refuse(&parent, core))?;
+        *group = kept.groups.others.add(|_| Ok(make(core, &parent, arguments)?))?;
+        Ok(())
+    })
+}
+
+/// A blocking collective that makes a new group of the same members. A library does that to keep its
+/// messages and collectives apart from its caller's.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_dup(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+) -> spinwire_result {
+    form_together(
+        core,
+        parent,
+        group,
+        |_| Ok(()),
+        |core, parent, ()| parent.dup(core).map(Held::Group),
+    )
 }
 
 /// A blocking collective that puts the members of `parent` with each `colour` into a new group.
@@ -58,11 +117,13 @@ pub extern "C" fn spinwire_group_split(
     key: i64,
     group: Option<&mut MaybeUninit<spinwire_group>>,
 ) -> spinwire_result {
-    if group.is_none() {
-        // The other members must not wait for this one.
-        spinwire_group_revoke(core, parent);
-    }
-    form(core, parent, group, |core, parent| Ok(parent.split(core, colour, key)?))
+    form_together(
+        core,
+        parent,
+        group,
+        |_| Ok(()),
+        |core, parent, ()| parent.split(core, colour, key).map(Held::Group),
+    )
 }
 
 /// Makes a group of the listed ranks, for a program whose members can already talk to each other.
@@ -139,8 +200,27 @@ pub extern "C" fn spinwire_group_member(
     })
 }
 
-/// Leaves a group, once the collectives that have been started on it are released. It does not
-/// wait.
+/// Gives the index of the member that has this rank in the job, or else SPINWIRE_NOBODY.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_group_index_of(
+    core: Option<&spinwire_core>,
+    group: spinwire_group,
+    rank: u32,
+    index: Option<&mut MaybeUninit<u32>>,
+) -> spinwire_result {
+    let index = out(index, "index");
+    enter(core, |_, kept| {
+        *index? = or_nobody(kept.groups.get(group)?.index_of(Rank(rank)));
+        Ok(())
+    })
+}
+
+pub(crate) fn or_nobody(index: Option<usize>) -> u32 {
+    index.map_or(SPINWIRE_NOBODY, |index| index as u32)
+}
+
+/// Leaves a group, once its requests and claims are released. It does not wait. Messages that have not
+/// been received there are dropped.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_group_free(
     core: Option<&spinwire_core>,

@@ -1,56 +1,59 @@
 //! What all collectives have in common: checking their buffers, and running or starting them.
 
-use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-use spinwire::lowlevel;
-use spinwire::{Collective, CustomOp, Group};
+use spinwire::lowlevel::{self, BorrowedOperation};
+use spinwire::{Collective, Core};
 
-use crate::arguments::{array, out, span};
+use crate::arguments::{out, span};
 use crate::core::{Kept, enter, spinwire_core};
-use crate::elements::{element, spinwire_op, spinwire_type};
-use crate::error::Outcome;
+use crate::describing::{Described, Names, spinwire_collective};
+use crate::elements::element;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
+use crate::error::{Fault, Outcome};
 use crate::groups::spinwire_group;
 use crate::handles::Handles;
-use crate::requests::{Started, spinwire_request};
+use crate::requests::{SPINWIRE_PREPARE, Started, options, spinwire_flags, spinwire_request};
 
-/// A collective, and the elements in its input and in its output.
-type Described<'a> = (Collective<'a, u8>, [usize; 2]);
 /// The input, unless the collective is in place, and the output.
 type Spans = (Option<NonNull<[u8]>>, NonNull<[u8]>);
 
-#[derive(Clone, Copy)]
-pub(crate) struct Buffers {
-    input: *const u8,
-    output: *const u8,
-    element: spinwire_type,
+/// How a collective is made to happen.
+pub(crate) enum Form<'a> {
+    Blocking,
+    /// Where its number goes, and whether it is only prepared.
+    Request(&'a mut spinwire_request, bool),
 }
 
-impl Buffers {
-    /// # Safety
-    ///
-    /// They hold as many elements as the collective that they go with says, and are the library's
-    /// until that has ended.
-    #[inline]
-    pub unsafe fn new(
-        input: *const c_void,
-        output: *mut c_void,
-        element: spinwire_type,
-    ) -> Buffers {
-        Buffers { input: input.cast(), output: output.cast(), element }
-    }
-
+impl<'a> Form<'a> {
     #[inline(always)]
-    fn check(self, (collective, counts): Described<'_>) -> Outcome<(Collective<'_, u8>, Spans)> {
-        let element = element(self.element)?;
+    pub fn new(
+        flags: spinwire_flags,
+        request: Option<&'a mut spinwire_request>,
+    ) -> Outcome<Form<'a>> {
+        match (request, options(flags, [SPINWIRE_PREPARE])?) {
+            (Some(request), [is_prepared]) => Ok(Form::Request(request, is_prepared)),
+            (None, [false]) => Ok(Form::Blocking),
+            (None, [true]) => Err(Fault::Null("request")),
+        }
+    }
+}
+
+impl spinwire_collective {
+    #[inline(always)]
+    fn check<'a>(
+        &self,
+        (collective, counts): Described<'a>,
+    ) -> Outcome<(Collective<'a, u8>, Spans)> {
+        let element = element(self.r#type)?;
+        let (input, output) = (self.input.cast::<u8>(), self.output.cast::<u8>().cast_const());
         let [read, written] = counts.map(|count| count.saturating_mul(element.width()));
-        let spans = if self.input == self.output {
-            (None, span(self.output, read.max(written), "output")?)
+        let spans = if input == output {
+            (None, span(output, read.max(written), "output")?)
         } else {
-            let spans = (span(self.input, read, "input")?, span(self.output, written, "output")?);
-            let (input, output) = (self.input.addr(), self.output.addr());
+            let spans = (span(input, read, "input")?, span(output, written, "output")?);
+            let (input, output) = (input.addr(), output.addr());
             if input.abs_diff(output) < if input < output { read } else { written }
                 && read.min(written) > 0
             {
@@ -63,101 +66,77 @@ impl Buffers {
     }
 }
 
-/// What a collective is described on.
-#[derive(Clone, Copy)]
-pub(crate) struct CollectiveScope<'a> {
-    pub group: &'a Group,
-    ops: &'a Handles<CustomOp<u8>>,
-}
-
-impl<'a> CollectiveScope<'a> {
-    pub fn custom_op(self, op: spinwire_op) -> Outcome<&'a CustomOp<u8>> {
-        let reason = "the op is neither built in nor this core's; it comes after the type";
-        self.ops.get(op).map_err(|_| SPINWIRE_ERR_ARGUMENT.because(reason))
-    }
-
-    /// The elements in a block for each member.
-    #[inline]
-    pub fn all(self, count: usize) -> usize {
-        count.saturating_mul(self.group.size())
-    }
-
-    /// `count` at the root, and 0 elsewhere.
-    #[inline]
-    pub fn at(self, root: u32, count: usize) -> usize {
-        if self.group.members()[self.group.index()].0 == root { count } else { 0 }
-    }
-
-    /// # Safety
-    ///
-    /// `counts` is NULL, or has one for each member for the length of the call.
-    pub unsafe fn counts(self, counts: *const usize, name: &'static str) -> Outcome<&'a [usize]> {
-        // SAFETY: the caller vouches for that.
-        unsafe { array(counts, self.group.size(), name) }
-    }
-
-    /// # Safety
-    ///
-    /// At the root, as for [`CollectiveScope::counts`].
-    pub unsafe fn counts_at(self, root: u32, counts: *const usize) -> Outcome<&'a [usize]> {
-        // SAFETY: the caller vouches for that.
-        unsafe { array(counts, self.at(root, self.group.size()), "counts") }
-    }
-}
-
-pub(crate) fn total(counts: &[usize]) -> usize {
-    counts.iter().fold(0, |sum, &count| sum.saturating_add(count))
-}
-
-/// Calls a group's method with whichever kind of operator `op` is.
-macro_rules! reduction {
-    ($on:ident, $op:ident, $method:ident($($argument:expr)?)) => {
-        match $crate::elements::built_in($op) {
-            Some(op) => $on.group.$method(op, $($argument)?),
-            None => $on.group.$method($on.custom_op($op)?, $($argument)?),
-        }
-    };
-}
-pub(crate) use reduction;
-
 /// The body of every collective.
+///
+/// # Safety
+///
+/// The buffers hold as many elements as the collective says, and are the library's while it runs. Its
+/// lists have an entry for each block.
 #[inline(always)]
-pub(crate) fn collective(
-    core: Option<&spinwire_core>,
-    group: spinwire_group,
-    buffers: Buffers,
+pub(crate) unsafe fn collective(
+    (core, group): (Option<&spinwire_core>, spinwire_group),
+    (arguments, names): (Option<&spinwire_collective>, Names),
+    flags: spinwire_flags,
     request: Option<&mut MaybeUninit<spinwire_request>>,
-    describe: impl FnOnce(CollectiveScope<'_>) -> Outcome<Described<'_>>,
 ) -> spinwire_result {
     let request = out(request, "request").ok();
-    enter(core, |core, Kept { requests, groups, ops, .. }| {
-        let group = groups.get(group)?;
-        let checked = describe(CollectiveScope { group, ops }).and_then(|it| buffers.check(it));
-        // The other members must not wait for this one.
-        let checked = checked.inspect_err(|_| lowlevel::refuse(group, core))?;
-        launch(core, requests, checked, request)
-    })
+    enter(
+        core,
+        #[inline(always)]
+        |core, Kept { requests, groups, ops, .. }| {
+            let members = groups.get(group)?;
+            let checked = arguments.ok_or(Fault::Null("collective")).and_then(
+                #[inline(always)]
+                |arguments| {
+                    // SAFETY: the caller vouches for the lists.
+                    let described =
+                        unsafe { arguments.describe((groups, group, members), ops, names) }?;
+                    Ok((arguments.check(described)?, Form::new(flags, request)?))
+                },
+            );
+            // The other members must not wait for this one.
+            let (checked, form) = checked.inspect_err(|_| lowlevel::refuse(members, core))?;
+            // SAFETY: the caller vouches for the buffers.
+            unsafe { launch(core, requests, checked, form) }
+        },
+    )
 }
 
+/// # Safety
+///
+/// The spans do not overlap, and are the library's while the collective runs.
 #[inline(never)]
-fn launch(
-    core: &mut spinwire::Core,
+unsafe fn launch(
+    core: &mut Core,
     requests: &mut Handles<Started>,
     (collective, (input, mut output)): (Collective<'_, u8>, Spans),
-    request: Option<&mut spinwire_request>,
+    form: Form<'_>,
 ) -> Outcome {
-    if let Some(request) = request {
-        *request = requests.add(|_| {
-            // SAFETY: they do not overlap, and the request is released only once it has ended or
-            // by closing.
-            Ok(Started::Collective(unsafe { lowlevel::start(collective, core, input, output) }?))
-        })?;
-        return Ok(());
+    if let Form::Request(request, is_prepared) = form {
+        // SAFETY: the caller vouches for that, and a running request is released only by closing.
+        let operation = unsafe { BorrowedOperation::new(core, collective, input, output) }?;
+        return keep(core, requests, operation, (request, is_prepared));
     }
-    // SAFETY: they are the caller's for the length of the call, and do not overlap.
+    // SAFETY: the caller vouches for that.
     let (input, output) = unsafe { (input.map(|input| input.as_ref()), output.as_mut()) };
     Ok(match input {
         Some(input) => collective.run(core, input, output),
         None => collective.run_in_place(core, output),
     }?)
+}
+
+/// Makes an operation a request, and starts it unless it is only prepared.
+pub(crate) fn keep(
+    core: &mut Core,
+    requests: &mut Handles<Started>,
+    mut operation: BorrowedOperation,
+    (request, is_prepared): (&mut spinwire_request, bool),
+) -> Outcome {
+    *request = requests.add(|_| {
+        if !is_prepared {
+            operation.start(core)?;
+        }
+        Ok(Started::Collective { operation, is_prepared })
+    })?;
+    Ok(())
 }

@@ -23,15 +23,27 @@ mod messages;
 
 mod requests;
 
+mod completing;
+
 mod groups;
+
+mod grids;
 
 mod elements;
 
+mod data;
+
+mod typed;
+
 mod collectives;
+
+mod describing;
 
 mod calling;
 
 mod serving;
+
+mod admitting;
 
 mod handoff;
 

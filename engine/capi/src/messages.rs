@@ -1,4 +1,4 @@
-//! Tagged messages.
+//! Tagged messages of bytes, among all ranks.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
@@ -25,10 +25,12 @@ pub struct spinwire_status {
     pub tag: u64,
     /// Its length in bytes. After SPINWIRE_ERR_TRUNCATED, that is more than was received.
     pub len: usize,
-    /// Who sent it or, for a send, who it went to.
+    /// The rank in the job of who sent it or, for a send, of who it went to.
     pub rank: u32,
-    /// Zeroes, for later releases.
-    pub reserved: [u32; 3],
+    /// That rank's index in the message's group. It is 0 after an error.
+    pub index: u32,
+    /// Its length in elements. It is 0 after an error.
+    pub count: usize,
 }
 
 /// Where a status is to go, if anywhere.
@@ -42,13 +44,26 @@ impl<'a> Report<'a> {
 
     #[inline]
     pub fn of(self, result: spinwire::Result<Status>) -> Outcome {
-        if let Some(status) = self.0
-            && let Ok(Status { rank, tag, len, .. }) | Err(Error::Truncated { rank, tag, len, .. }) =
-                result
-        {
-            (status.tag, status.len, status.rank) = (tag.0, len, rank.0);
+        match (self.0, &result) {
+            (Some(status), &Ok(Status { rank, tag, len, count, index, .. })) => {
+                *status =
+                    spinwire_status { tag: tag.0, len, rank: rank.0, index: index as u32, count }
+            }
+            (
+                Some(status),
+                &Err(
+                    Error::Truncated { rank, tag, len, .. }
+                    | Error::PartialElement { rank, tag, len, .. },
+                ),
+            ) => (status.tag, status.len, status.rank) = (tag.0, len, rank.0),
+            _ => {}
         }
         Ok(result.map(drop)?)
+    }
+
+    /// For a reply, which has only a length.
+    pub fn of_len(self, len: usize) {
+        self.0.into_iter().for_each(|status| (status.len, status.count) = (len, len));
     }
 }
 
@@ -58,12 +73,12 @@ fn source(from: u32) -> Source {
 }
 
 #[inline]
-fn tags(tag: u64) -> Tags {
+pub(crate) fn tags(tag: u64) -> Tags {
     if tag == SPINWIRE_ANY_TAG { Tags::Any } else { Tag(tag).into() }
 }
 
 #[inline]
-fn one_tag(tag: u64) -> Outcome<Tag> {
+pub(crate) fn one_tag(tag: u64) -> Outcome<Tag> {
     match tags(tag) {
         Tags::Only(tag) => Ok(tag),
         _ => Err(SPINWIRE_ERR_ARGUMENT.because("a send cannot have SPINWIRE_ANY_TAG")),

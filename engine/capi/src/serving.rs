@@ -3,10 +3,12 @@
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 
+use spinwire::Buffer;
 use spinwire::lowlevel::peer_to_bits;
-use spinwire::rpc::{Bytes, Call, Deferred, Failure, Listener, PeerEvent};
+use spinwire::rpc::{Bytes, Call, Deferred, Failure, Handler, Head, Listener, PeerEvent};
 
 use self::spinwire_event::*;
+use crate::admitting::{Admission, Lent};
 use crate::arguments::{array, c_text, handle, needed, out, text};
 use crate::callbacks::{Link, enter_context};
 use crate::calling::{procedure_of, spinwire_peer, spinwire_procedure};
@@ -29,7 +31,8 @@ pub type spinwire_incoming = u64;
 /// SPINWIRE_ERR_HANDLER, unless it is one-way.
 ///
 /// Handlers, and the callbacks for replies and peers, run on the core's thread, within
-/// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call() and _notify().
+/// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call(), _notify(),
+/// _wait_all(), _test_some(), _next_token(), probes with SPINWIRE_NO_WAIT, and waits for calls.
 pub type spinwire_handler = Option<
     extern "C" fn(
         arg: *mut c_void,
@@ -119,21 +122,53 @@ pub extern "C" fn spinwire_register(
     handler: spinwire_handler,
     arg: *mut c_void,
 ) -> spinwire_result {
+    register(core, procedure, (handler, arg), None)
+}
+
+pub(crate) fn register(
+    core: Option<&spinwire_core>,
+    procedure: spinwire_procedure,
+    (handler, arg): (spinwire_handler, *mut c_void),
+    admission: Option<Admission>,
+) -> spinwire_result {
     let link = needed(core.map(Link::to), "core");
-    enter(core, |core, _| {
-        let (link, Some(handler)) = (link?, handler) else {
+    enter(core, |core, _| match (link?, handler) {
+        (_, None) => {
             core.unregister(procedure_of(procedure));
-            return Ok(());
-        };
-        let serve = move |request: Bytes<'_>, call: Call<'_>| {
-            // SAFETY: this core runs it.
-            let (core, peer) = (unsafe { link.get() }, peer_to_bits(call.peer()));
-            lend(core, call, |call| {
-                handler(arg, core, call, peer, request.as_ptr().cast(), request.len())
-            });
-        };
-        Ok(core.register(procedure_of(procedure), serve)?)
+            Ok(())
+        }
+        (link, handler) => {
+            Ok(core.register(procedure_of(procedure), Service { link, handler, arg, admission })?)
+        }
     })
+}
+
+struct Service {
+    link: Link,
+    handler: spinwire_handler,
+    arg: *mut c_void,
+    admission: Option<Admission>,
+}
+
+impl Handler for Service {
+    fn handle(&mut self, request: Bytes<'_>, call: Call<'_>) {
+        let Some(handler) = self.handler else { return };
+        // SAFETY: this core runs it.
+        let (core, peer) = (unsafe { self.link.get() }, peer_to_bits(call.peer()));
+        lend(core, call, |call| {
+            let run =
+                |start: *const u8, len| handler(self.arg, core, call, peer, start.cast(), len);
+            if request.is_in_own_buffer() {
+                Lent::hand_over(request.into_buffer(), run);
+            } else {
+                run(request.as_ptr(), request.len());
+            }
+        });
+    }
+
+    fn admit(&mut self, head: &Head<'_>) -> Result<Buffer, Failure> {
+        self.admission.map_or(Ok(Buffer::default()), |admission| admission.ask(self.arg, head))
+    }
 }
 
 /// Gives a call a number for `handler`, and ends it if that has neither answered nor deferred it.

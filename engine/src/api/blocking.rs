@@ -3,19 +3,21 @@
 use std::time::{Duration, Instant};
 
 use crate::error::Result;
-use crate::memory::Memory;
-use crate::names::{Rank, Source, Status, Tag, Tags};
+use crate::memory::{Memory, Node};
+use crate::names::{Rank, Source, Status};
 use crate::progress::engine::Engine;
+use crate::progress::messages::Labels;
 use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::rpc::Handlers;
-use crate::protocol::tagged::Style;
+use crate::protocol::tagged::{Awaits, SendOptions, Style};
 use crate::transport::{Route, Urgency};
+use crate::wire::tagged::Label;
 
 /// The fast path of a send, which does nothing if it fails.
 #[inline(always)]
-pub(super) fn try_send(worker: &mut Worker, to: Rank, tag: Tag, bytes: &[u8]) -> bool {
-    let Some(to @ (peer, _)) = worker.engine.known_destination(to, tag) else { return false };
+pub(super) fn try_send(worker: &mut Worker, to: Rank, label: Label, bytes: &[u8]) -> bool {
+    let Some(to @ (peer, _)) = worker.engine.known_destination(to, label) else { return false };
     let (mut channel, protocols) = worker.engine.split();
     let is_sent = protocols.messages.try_send(
         &mut channel,
@@ -32,33 +34,43 @@ pub(super) fn try_send(worker: &mut Worker, to: Rank, tag: Tag, bytes: &[u8]) ->
     is_sent
 }
 
+pub(super) fn send_parts(
+    worker: &mut Worker,
+    wait: Wait,
+    to: (Rank, Label),
+    parts: &[&[u8]],
+) -> Result<()> {
+    // SAFETY: it goes to a send, which has done with it when it returns or unwinds.
+    send(worker, wait, to, unsafe { Memory::borrow(parts) }, SendOptions::default()).0
+}
+
+/// When this returns or unwinds, nothing uses `source` any more. It comes back unless it has been
+/// replaced by a copy.
 pub(super) fn send(
     worker: &mut Worker,
     wait: Wait,
-    to: Rank,
-    tag: Tag,
-    parts: &[&[u8]],
-) -> Result<()> {
-    let to = worker.engine.destination(to, tag);
+    (to, label): (Rank, Label),
+    source: Memory,
+    options: SendOptions,
+) -> (Result<()>, Memory) {
+    let to = worker.engine.destination(to, label);
     let (mut channel, protocols) = worker.engine.split();
     let (id, memory) = protocols.messages.occupy(Style::of_blocking(wait.deadline.is_some()));
-    // SAFETY: the request is collected below, or by `finish`, which also does so when it unwinds.
-    // That waits until nothing uses the memory, unless the request has a copy by then.
-    *memory = unsafe { Memory::borrow(parts) };
-    protocols.messages.start_send(&mut channel, id, to, None);
+    *memory = source;
+    protocols.messages.start_send(&mut channel, id, to, options);
     if protocols.messages.success(id).is_some() {
-        *protocols.messages.vacate(id) = Memory::Empty;
+        let memory = std::mem::take(protocols.messages.vacate(id));
         worker.push_out();
-        return Ok(());
+        return (Ok(()), memory);
     }
     let copied = |engine: &mut Engine| {
         let (mut channel, protocols) = engine.split();
         protocols.messages.try_copy_aside(&mut channel, id).map(|to| Ok(engine.describe(to)))
     };
-    let sent = wait.finish(worker, id, copied).0.map(drop);
+    let (sent, memory) = wait.finish(worker, id, copied);
     // A send that is copied aside at once has not polled for the credit that would let it go.
     worker.after_send();
-    sent
+    (sent.map(drop), memory)
 }
 
 /// The fast path of a receive, which leaves no trace if it fails.
@@ -66,11 +78,11 @@ pub(super) fn send(
 pub(super) fn try_receive(
     worker: &mut Worker,
     wait: Wait,
-    (source, tags): (Source, Tags),
+    (source, labels): (Source, Labels),
     buffer: &mut [u8],
 ) -> Option<Status> {
     worker.before_fast_wait().then_some(())?;
-    let pattern = worker.engine.known_pattern(source, tags)?;
+    let pattern = worker.engine.known_pattern(source, labels)?;
     let (Engine { transport, transfers, protocols, .. }, mut keep_polling) =
         (&mut worker.engine, wait.spin_budget(&worker.idler));
     let keep_polling = |cost| wait.idling.spins() && keep_polling(cost);
@@ -84,31 +96,58 @@ pub(super) fn try_receive(
     Some(worker.engine.describe(envelope))
 }
 
+pub(super) fn receive_parts(
+    worker: &mut Worker,
+    wait: Wait,
+    wanted: (Source, Labels),
+    parts: &mut [&mut [u8]],
+) -> Result<Status> {
+    // SAFETY: the receive has done with it when it returns or unwinds.
+    receive(worker, wait, wanted, unsafe { Memory::borrow_mut(parts) }).0
+}
+
+/// When this returns or unwinds, nothing uses `sink` any more.
 pub(super) fn receive(
     worker: &mut Worker,
     wait: Wait,
-    (source, tags): (Source, Tags),
-    parts: &mut [&mut [u8]],
-) -> Result<Status> {
-    let pattern = worker.engine.pattern(source, tags);
+    (source, labels): (Source, Labels),
+    sink: Memory,
+) -> (Result<Status>, Memory) {
+    let pattern = worker.engine.pattern(source, labels);
     let (mut channel, protocols) = worker.engine.split();
     let (id, memory) = protocols.messages.occupy(Style::of_blocking(wait.deadline.is_some()));
-    // SAFETY: `finish` collects the request, also when it unwinds, and waits until nothing uses the
-    // memory.
-    *memory = unsafe { Memory::borrow_mut(parts) };
+    *memory = sink;
     protocols.messages.start_receive(&mut channel, id, pattern);
-    wait.finish(worker, id, |_| None).0
+    wait.finish(worker, id, |_| None)
 }
 
-pub(super) fn probe(worker: &mut Worker, wait: Wait, source: Source, tags: Tags) -> Result<Status> {
+/// Waits for a message that fits, and shows it to `take` before anything else can happen to it.
+pub(super) fn find<T>(
+    worker: &mut Worker,
+    wait: Wait,
+    (source, labels): (Source, Labels),
+    take: impl FnOnce(&mut Engine, Node) -> Result<T>,
+) -> Result<T> {
     let pattern =
-        worker.engine.pattern(source, tags).map_err(|failure| worker.engine.error(failure))?;
+        worker.engine.pattern(source, labels).map_err(|failure| worker.engine.error(failure))?;
     let review = |engine: &mut Engine| {
-        wait.no_sender_error(engine, pattern.source()).or_else(|| wait.called_off(engine))
+        wait.hopeless(engine, Awaits::Message(pattern.senders()))
+            .or_else(|| wait.called_off(engine))
     };
-    let found = wait.until(worker, None, |engine| engine.probe(&pattern), review);
+    let found = wait.until(worker, None, |engine| engine.find(&pattern), review);
+    let taken = found.and_then(|found| take(&mut worker.engine, found?));
     worker.settle();
-    found?
+    taken
+}
+
+/// [`find`] among the messages that are here now.
+pub(super) fn try_find<T>(
+    Worker { engine, .. }: &mut Worker,
+    (source, labels): (Source, Labels),
+    take: impl FnOnce(&mut Engine, Node) -> Result<T>,
+) -> Result<Option<T>> {
+    let pattern = engine.pattern(source, labels).map_err(|failure| engine.error(failure))?;
+    engine.find(&pattern).map(|found| take(engine, found?)).transpose()
 }
 
 pub(super) fn flush(worker: &mut Worker, wait: Wait, handlers: &mut Handlers) -> Result<()> {

@@ -54,7 +54,7 @@ impl Core {
         self.enter(|worker| {
             let Engine { transport, protocols, .. } = &mut worker.engine;
             match transport.reach(rank)? {
-                Peer::OWN => Err(Error::InvalidArgument { reason: "a core cannot call itself" }),
+                Peer::OWN => Err(Error::invalid("a core cannot call itself")),
                 peer => protocols.calls.identify(peer, transport),
             }
         })
@@ -156,9 +156,7 @@ impl Core {
 impl Pending {
     pub(super) fn id_at(&self, worker_cell: &Rc<WorkerCell>) -> Result<u64> {
         let is_at = std::ptr::eq(self.worker_cell.as_ptr(), Rc::as_ptr(worker_cell));
-        is_at
-            .then_some(self.id)
-            .ok_or(Error::InvalidArgument { reason: "the call belongs to another core" })
+        is_at.then_some(self.id).ok_or(Error::invalid("the call belongs to another core"))
     }
 
     /// Whether [`Pending::wait`] would return at once. This does not poll.

@@ -1,4 +1,4 @@
-//! Blocking collectives, which use the caller's slices only while they wait.
+//! Waiting for collectives. One on the caller's slices has ended when its wait returns or unwinds.
 
 use std::ptr::NonNull;
 
@@ -31,8 +31,9 @@ pub(super) fn run(
     }
 }
 
+/// The slices have the lengths that the task was planned for.
 #[inline(never)]
-fn run_task(
+pub(super) fn run_task(
     worker: &mut Worker,
     wait: Wait,
     task: TaskId,
@@ -69,10 +70,35 @@ fn finish(
     let slices =
         unsafe { [NonNull::from(input), output.into()].map(|slice| Erased::borrowed(slice)) };
     worker.engine.collectives.lend(task, slices);
+    conclude(worker, task, Why::Deadline, |worker| {
+        launch(worker);
+        wait.for_request(worker, Request::Collective(task), None)
+    })
+}
+
+/// Waits until a task that has been launched has ended, or the wait is called off.
+pub(super) fn wait_for(worker: &mut Worker, wait: Wait, task: TaskId) -> Result<()> {
+    if worker.before_fast_wait() {
+        let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
+        protocols.collectives.run_fast_path(
+            (transport, transfers),
+            task,
+            wait.spin_budget(&worker.idler),
+        );
+    }
+    wait.for_request(worker, Request::Collective(task), None)
+}
+
+/// Ends a task and collects it. If it is still running after `wait`, it fails for the reason given.
+pub(super) fn conclude(
+    worker: &mut Worker,
+    task: TaskId,
+    why: Why,
+    wait: impl FnOnce(&mut Worker) -> Result<()>,
+) -> Result<()> {
     let mut guard = End { worker: &mut *worker, task, why: Why::Panic };
-    launch(guard.worker);
-    let waited = wait.for_request(guard.worker, Request::Collective(task), None);
-    guard.why = Why::Deadline;
+    let waited = wait(guard.worker);
+    guard.why = why;
     drop(guard);
     let (mut channel, protocols) = worker.engine.split();
     let result = protocols.collectives.collect(task, &mut channel).0;

@@ -11,14 +11,18 @@ use super::group::Group;
 use super::operation::Operation;
 use crate::error::Result;
 use crate::names::Rank;
-use crate::protocol::collective::{Kind, Order};
-use crate::reduction::{Element, Form, Method};
+use crate::protocol::collective::{Irregular, Kind, Order};
+use crate::reduction::{Form, Method, Plain};
 
 /// A collective on elements of type `T`, which one of a [`Group`]'s methods has described.
 ///
 /// [`run`](Collective::run) blocks, [`start`](Collective::start) does not, and
 /// [`prepare`](Collective::prepare) makes something to start many times. Each has an in-place
-/// form. The members need not all use the same one.
+/// form, and [`Scope::start`](crate::Scope::start) starts one on slices. The members need not all use
+/// the same one.
+///
+/// An output may be longer than is needed, and the rest is then left alone. The exceptions are
+/// [`Group::broadcast`] and [`Group::scatter`] away from the root, where its length is the count.
 ///
 /// ```
 /// use spinwire::{Config, Op, Rank};
@@ -41,10 +45,10 @@ pub struct Collective<'a, T> {
     element: PhantomData<T>,
 }
 
-impl<'a, T: Element> Collective<'a, T> {
+impl<'a, T: Plain> Collective<'a, T> {
     #[inline]
     pub(super) fn new(group: &'a Group, kind: Kind) -> Self {
-        Collective { group, order: Order::new(kind, Form::of::<T>()), element: PhantomData }
+        Collective { group, order: Order::new(kind, Form::of_plain::<T>()), element: PhantomData }
     }
 
     #[inline]
@@ -59,7 +63,39 @@ impl<'a, T: Element> Collective<'a, T> {
 
     #[inline]
     pub(super) fn counts(self, first: &'a [usize], second: &'a [usize]) -> Self {
-        Collective { order: Order { counts: Some([first, second]), ..self.order }, ..self }
+        self.irregular(|it| it.counts = Some([first, second]))
+    }
+
+    #[inline]
+    pub(super) fn irregular(mut self, change: impl FnOnce(&mut Irregular<'a>)) -> Self {
+        change(self.order.irregular.get_or_insert_default());
+        self
+    }
+
+    /// Says at which element of the input each block starts, for [`Group::scatterv`] and
+    /// [`Group::alltoallv`]. Such blocks may be in any order, leave gaps and overlap.
+    pub fn input_displacements(self, displacements: &'a [usize]) -> Self {
+        self.irregular(|it| it.displacements[0] = Some(displacements))
+    }
+
+    /// Says at which element of the output each block starts, for [`Group::gatherv`],
+    /// [`Group::allgatherv`] and [`Group::alltoallv`]. Such blocks may be in any order, and what
+    /// lies between them is left alone. They must not overlap.
+    ///
+    /// ```
+    /// use spinwire::Config;
+    ///
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     let (world, mut all) = (core.world(), [0; 4]);
+    ///     let gather = world.allgatherv(&[1, 1]).output_displacements(&[3, 1]);
+    ///     gather.run(core, &[world.index() + 7], &mut all)?;
+    ///     assert_eq!(all, [0, 8, 0, 7]);
+    ///     Ok::<_, spinwire::Error>(())
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn output_displacements(self, displacements: &'a [usize]) -> Self {
+        self.irregular(|it| it.displacements[1] = Some(displacements))
     }
 
     /// Returns when this rank's part is done, and `output` has its result.

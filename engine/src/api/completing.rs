@@ -5,83 +5,123 @@ use std::rc::Rc;
 use super::calling::Pending;
 use super::core::Core;
 use super::nonblocking::FOREIGN;
-use super::operation::Operation;
 use super::request::Request;
 use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
+use crate::memory::Reserve;
 use crate::progress::engine::Engine;
 use crate::progress::request;
 use crate::progress::waiting::Wait;
 use crate::protocol::tagged::Awaits;
 
-/// Something that has been started: a [`Request`], an [`Operation`] or a [`Pending`] call. To list
-/// different kinds together, use `&dyn Waitable`.
+/// Something that can be started: a [`Request`], a [`Message`](crate::Message), an
+/// [`Operation`](crate::Operation), a [`Scoped`](crate::Scoped) request, a [`Pending`] call, or an
+/// `Option` of one. To list different kinds together, use `&dyn Waitable` or `&mut dyn Waitable`.
+///
+/// Waits for a list pass over what is *idle*: `None`, and a message or an operation that has not been
+/// started since it was last waited for.
 pub trait Waitable: Sealed {}
 
 impl<T: Sealed + ?Sized> Waitable for T {}
 
 /// A core.
-pub struct At<'a>(&'a Rc<WorkerCell>);
+#[derive(Clone, Copy)]
+pub struct At<'a>(pub(super) &'a Rc<WorkerCell>);
 
-/// The engine's name for something that has been started, or why it has none on that core.
-pub struct Named(Result<request::Request>);
+/// The engine's name for something that has been started, or why it has none on that core. `None` if
+/// it is idle.
+pub struct Named(pub(super) Option<Result<request::Request>>);
 
 /// Public only in name, so that [`Waitable`] cannot be implemented elsewhere.
 pub trait Sealed {
     #[doc(hidden)]
     fn named(&self, at: At<'_>) -> Named;
+
+    /// How it has ended. What can hold its own result takes that in, and is idle from then on.
+    #[doc(hidden)]
+    fn conclude(&mut self, core: &mut Core) -> Result<()> {
+        let request = self.named(At(core.worker_cell())).0.transpose()?;
+        request.map_or(Ok(()), |request| core.enter(|worker| worker.engine.outcome(request)))
+    }
 }
 
 impl<B> Sealed for Request<B> {
     #[inline]
     fn named(&self, At(cell): At<'_>) -> Named {
-        Named(self.0.id_at(cell).map(request::Request::Message).ok_or(FOREIGN))
-    }
-}
-
-impl<T> Sealed for Operation<T> {
-    #[inline]
-    fn named(&self, At(cell): At<'_>) -> Named {
-        Named(self.running_at(cell).map(request::Request::Collective))
+        Named(Some(self.0.id_at(cell).map(request::Request::Message).ok_or(FOREIGN)))
     }
 }
 
 impl Sealed for Pending {
     #[inline]
     fn named(&self, At(cell): At<'_>) -> Named {
-        Named(self.id_at(cell).map(request::Request::Call))
+        Named(Some(self.id_at(cell).map(request::Request::Call)))
     }
 }
 
 impl<T: Sealed + ?Sized> Sealed for &T {
     #[inline]
-    fn named(&self, At(cell): At<'_>) -> Named {
-        T::named(self, At(cell))
+    fn named(&self, at: At<'_>) -> Named {
+        T::named(self, at)
     }
 }
 
-/// What has no name counts as ended, so that waiting for it reports the mistake.
+impl<T: Sealed + ?Sized> Sealed for &mut T {
+    #[inline]
+    fn named(&self, at: At<'_>) -> Named {
+        T::named(self, at)
+    }
+
+    fn conclude(&mut self, core: &mut Core) -> Result<()> {
+        T::conclude(self, core)
+    }
+}
+
+impl<T: Sealed> Sealed for Option<T> {
+    #[inline]
+    fn named(&self, at: At<'_>) -> Named {
+        self.as_ref().map_or(Named(None), |started| started.named(at))
+    }
+
+    fn conclude(&mut self, core: &mut Core) -> Result<()> {
+        self.as_mut().map_or(Ok(()), |started| started.conclude(core))
+    }
+}
+
+/// `None` if it is idle. What has no name counts as ended, so that waiting for it reports the mistake.
 #[inline]
-pub(super) fn awaits(engine: &Engine, cell: &Rc<WorkerCell>, started: &impl Waitable) -> Awaits {
-    started.named(At(cell)).0.map_or(Awaits::Nothing, |request| engine.awaits(request))
+pub(super) fn awaits(
+    engine: &Engine,
+    cell: &Rc<WorkerCell>,
+    started: &(impl Waitable + ?Sized),
+) -> Option<Awaits> {
+    Some(started.named(At(cell)).0?.map_or(Awaits::Nothing, |request| engine.awaits(request)))
+}
+
+/// Whether it has ended or is idle. If not, this polls once and looks again.
+pub(super) fn test(core: &mut Core, started: &impl Waitable) -> bool {
+    let has_ended = |core: &Core| {
+        let awaits = core.enter(|worker| awaits(&worker.engine, core.worker_cell(), started));
+        matches!(awaits, None | Some(Awaits::Nothing))
+    };
+    has_ended(core) || {
+        core.poll();
+        has_ended(core)
+    }
 }
 
 /// Why none of the requests that await these things can ever end.
-fn no_sender_error(
+fn hopeless(
     engine: &Engine,
     wait: Wait,
     mut awaited: impl Iterator<Item = Awaits>,
 ) -> Option<Error> {
-    let hopeless = |_, awaits| match awaits {
-        Awaits::Message(source) => wait.no_sender_error(engine, source),
-        _ => None,
-    };
-    awaited.try_fold(Error::NoSender, hopeless)
+    awaited.try_fold(Error::NoSender, |_, awaits| wait.hopeless(engine, awaits))
 }
 
 impl Core {
-    /// [`Core::wait_any`] for sends, receives, collectives and calls together. Items that are `None`
-    /// are passed over. Handlers run meanwhile if there is a call among them.
+    /// [`Core::wait_any`] for sends, receives, collectives and calls together. Handlers run meanwhile
+    /// if there is a call among them.
     ///
     /// Each pass of the loop looks at the whole list. For many, use [`Core::next_token`].
     ///
@@ -91,32 +131,35 @@ impl Core {
     /// let mut core = Core::open(Config::default())?;
     /// let receive = core.irecv_alloc(Source::Any, Tag(0));
     /// let barrier = core.world().barrier().start(&mut core);
-    /// let both: [&dyn Waitable; 2] = [&receive, &barrier];
-    /// assert_eq!(core.wait_any_of(both.map(Some))?, 1);
+    /// assert_eq!(core.wait_any_of([&receive as &dyn Waitable, &barrier])?, 1);
     /// # Ok::<(), spinwire::Error>(())
     /// ```
+    #[doc(alias = "MPI_Waitany")]
     pub fn wait_any_of<W: Waitable>(
         &mut self,
-        list: impl IntoIterator<Item = Option<W>, IntoIter: Clone>,
+        list: impl IntoIterator<Item = W, IntoIter: Clone>,
     ) -> Result<usize> {
-        let (list, cell) = (list.into_iter(), self.worker_cell().clone());
-        let listed = list.enumerate().filter_map(|(at, started)| Some((at, started?)));
-        if listed.clone().next().is_none() {
-            return Err(Error::InvalidArgument { reason: "there are no requests to wait for" });
-        }
-        let is_call =
-            |(_, it): (_, W)| matches!(it.named(At(&cell)).0, Ok(request::Request::Call(_)));
-        let serves = listed.clone().any(is_call);
+        let (list, at) = (list.into_iter(), At(self.worker_cell()));
+        let mut names = list.clone().filter_map(|started| started.named(at).0).peekable();
+        names.peek().ok_or(Error::invalid("there are no requests to wait for"))?;
+        let serves = names.any(|name| matches!(name, Ok(request::Request::Call(_))));
+        self.until_any(list, serves)
+    }
+
+    /// Not all of the list is idle.
+    fn until_any(
+        &mut self,
+        list: impl Iterator<Item: Waitable> + Clone,
+        serves: bool,
+    ) -> Result<usize> {
+        let cell = self.worker_cell().clone();
         self.enter_serving(|worker, wait, handlers| {
             let ready = |engine: &mut Engine| {
-                listed
-                    .clone()
-                    .find(|(_, it)| awaits(engine, &cell, it) == Awaits::Nothing)
-                    .map(|it| it.0)
+                list.clone().position(|it| awaits(engine, &cell, &it) == Some(Awaits::Nothing))
             };
             let review = |engine: &mut Engine| {
-                let awaited = listed.clone().map(|(_, it)| awaits(engine, &cell, &it));
-                no_sender_error(engine, wait, awaited).or_else(|| wait.called_off(engine))
+                let awaited = list.clone().filter_map(|it| awaits(engine, &cell, &it));
+                hopeless(engine, wait, awaited).or_else(|| wait.called_off(engine))
             };
             let found = wait.until(worker, serves.then_some(handlers), ready, review);
             worker.settle();
@@ -124,11 +167,78 @@ impl Core {
         })
     }
 
+    /// Waits until every send, receive, collective and call in the list has ended, and returns the
+    /// first of their errors. Handlers run meanwhile. It takes time in proportion to the list.
+    ///
+    /// A [`Message`](crate::Message) or an [`Operation`](crate::Operation) then has its vectors back.
+    /// For any of them, its own `wait` returns at once with its result. If a deadline passes first,
+    /// those that have not ended go on.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Op, Tag, Waitable};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let world = core.world();
+    /// let mut receive = world.irecv(&mut core, 0, Tag(0), vec![0.0; 2])?;
+    /// let mut send = world.isend(&mut core, 0, Tag(0), vec![1.5, 2.5])?;
+    /// let mut sum = world.allreduce(Op::Sum).start_in_place(&mut core, vec![3]);
+    /// core.wait_all([&mut receive as &mut dyn Waitable, &mut send, &mut sum])?;
+    /// assert_eq!((receive.data(), sum.output()), (&[1.5, 2.5][..], &[3][..]));
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[doc(alias = "MPI_Waitall")]
+    pub fn wait_all<'a, W: Waitable + ?Sized + 'a>(
+        &mut self,
+        list: impl IntoIterator<Item = &'a mut W>,
+    ) -> Result<()> {
+        let mut first = Ok(());
+        for started in list {
+            if started.named(At(self.worker_cell())).0.is_some() {
+                self.until_any(std::iter::once(&*started), true)?;
+                first = first.and(started.conclude(self));
+            }
+        }
+        first
+    }
+
+    /// Polls once, and replaces the contents of `ended` with the index of each item in the list that
+    /// has ended. Waiting for one of those returns at once.
+    ///
+    /// ```
+    /// use spinwire::{Config, Core, Source, Tag};
+    ///
+    /// let mut core = Core::open(Config::default())?;
+    /// let mut receives = [0, 1, 2].map(|tag| Some(core.irecv_alloc(Source::Any, Tag(tag))));
+    /// core.send(core.rank(), Tag(2), b"hello")?;
+    /// let mut ended = Vec::new();
+    /// core.test_some(&receives, &mut ended)?;
+    /// assert_eq!(ended, [2]);
+    /// assert_eq!(&*core.wait(receives[2].take().unwrap()).buffer, b"hello");
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    #[doc(alias = "MPI_Testsome")]
+    pub fn test_some(
+        &mut self,
+        list: impl IntoIterator<Item: Waitable>,
+        ended: &mut Vec<usize>,
+    ) -> Result<()> {
+        self.poll();
+        ended.clear();
+        for (index, started) in list.into_iter().enumerate() {
+            let awaits = self.enter(|worker| awaits(&worker.engine, self.worker_cell(), &started));
+            if awaits == Some(Awaits::Nothing) {
+                ended.reserve_total(ended.len() + 1)?;
+                ended.push(index);
+            }
+        }
+        Ok(())
+    }
+
     /// Has `token` put in this core's completion queue when the request, collective or call ends, or
     /// now if it has ended. That happens once, and in place of any earlier token for it.
     ///
-    /// The token goes if its request is waited for, cancelled or dropped first. A collective needs a
-    /// token for each run.
+    /// The token goes if its request is waited for, cancelled or dropped first. What is started many times
+    /// needs a token for each run.
     ///
     /// ```
     /// use spinwire::{Config, Core, Source, Tag};
@@ -146,7 +256,10 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn set_token(&mut self, started: &(impl Waitable + ?Sized), token: u64) -> Result<()> {
-        let request = started.named(At(self.worker_cell())).0?;
+        let request = started
+            .named(At(self.worker_cell()))
+            .0
+            .ok_or(Error::invalid("it has not been started"))??;
         self.enter(|worker| worker.engine.set_token(request, token))
     }
 
@@ -159,11 +272,11 @@ impl Core {
         self.enter_serving(|worker, wait, handlers| {
             let review = |engine: &mut Engine| {
                 if engine.transfers.completions.is_empty() {
-                    return Some(Error::InvalidArgument { reason: "no request has a token" });
+                    return Some(Error::invalid("no request has a token"));
                 }
                 let pending = engine.transfers.completions.pending();
                 let awaited = pending.map(|request| engine.awaits(request.into()));
-                no_sender_error(engine, wait, awaited).or_else(|| wait.called_off(engine))
+                hopeless(engine, wait, awaited).or_else(|| wait.called_off(engine))
             };
             // The next pass takes out the tokens of requests that handlers have dropped.
             let dropped = worker.dropped.clone();

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::collective::Collective;
 use super::group::Group;
 use super::request::{Completion, Payload, PayloadMut, Private, Request};
+use super::scope::Entries;
 use super::seat::join;
 use super::worker_cell::WorkerCell;
 use super::{blocking, completing, nonblocking};
@@ -19,6 +20,7 @@ use crate::error::{During, Error, Result};
 use crate::memory::{Buffer, Memory, Region};
 use crate::names::{FabricKind, Rank, Source, Status, Tag, Tags};
 use crate::progress::closing;
+use crate::progress::messages::Labels;
 use crate::progress::monitor::Window;
 use crate::progress::sleeping::WaitSet;
 use crate::progress::thread::ProgressThread;
@@ -26,8 +28,8 @@ use crate::progress::waiting::Wait;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{GroupId, Kind};
 use crate::protocol::rpc::Handlers;
-use crate::protocol::tagged::{Awaits, RequestId};
-use crate::reduction::{Element, Operator};
+use crate::protocol::tagged::RequestId;
+use crate::reduction::{Operator, Plain};
 use crate::sys::cpu::Pinned;
 use crate::sys::thread::Thread;
 use crate::transport::WorkerAddress;
@@ -38,6 +40,9 @@ use crate::wire::CloseReason;
 /// Messages between two ranks arrive exactly once, and are matched in the order they were sent.
 /// An operation that has returned never depends on this thread calling again: while it is busy with
 /// other things, a background thread acknowledges, resends and moves requests along.
+///
+/// The messages here are of bytes, among all ranks. [`Core::world`] has the same ones for any
+/// [`Plain`] type, and [`Core::scope`] starts them on borrowed memory.
 ///
 /// A core stays on the thread that opened it:
 ///
@@ -58,6 +63,8 @@ pub struct Core {
     acceptors: Vec<Arc<Acceptor>>,
     /// The memory that the program has vouched for.
     vouched_for: Vec<Arc<Region>>,
+    /// The tables of scopes that have ended, for later ones.
+    pub(super) spare_entries: Vec<Entries>,
     is_closed: bool,
     _pinned: Option<Pinned>,
 }
@@ -68,9 +75,9 @@ impl Core {
     pub fn open(config: Config) -> Result<Core> {
         let reason = "Core::open opens one core; use spinwire::run or spinwire::join for several";
         if config.cores > 1 {
-            return Err(Error::InvalidArgument { reason });
+            return Err(Error::invalid(reason));
         }
-        join(config)?.pop().ok_or(Error::InvalidArgument { reason })?.open()
+        join(config)?.pop().ok_or(Error::invalid(reason))?.open()
     }
 
     pub(super) fn take(Joined { thread, mut owner, identity }: Joined) -> Result<Core> {
@@ -93,13 +100,14 @@ impl Core {
             handlers: Handlers::default(),
             acceptors: Vec::new(),
             vouched_for: Vec::new(),
+            spare_entries: Vec::new(),
             is_closed: false,
         })
     }
 
     #[inline(always)]
     pub(super) fn enter<T>(&self, call: impl FnOnce(&mut Worker) -> T) -> T {
-        call(&mut self.worker_cell.borrow_mut().enter())
+        self.worker_cell.enter(call)
     }
 
     /// Like [`Core::enter`], for a call that may run the program's handlers.
@@ -194,7 +202,7 @@ impl Core {
     /// already waiting for one. A longer message returns once it has been received. A message to
     /// this core itself is copied, and never waits.
     pub fn send(&mut self, to: Rank, tag: Tag, data: &[u8]) -> Result<()> {
-        if self.enter(|worker| blocking::try_send(worker, to, tag, data)) {
+        if self.enter(|worker| blocking::try_send(worker, to, tag.into(), data)) {
             return Ok(());
         }
         self.send_vectored(to, tag, &[data])
@@ -203,7 +211,7 @@ impl Core {
     /// Like [`Core::send`], for one message that is gathered from `parts`.
     #[inline(never)]
     pub fn send_vectored(&mut self, to: Rank, tag: Tag, parts: &[&[u8]]) -> Result<()> {
-        self.enter(|worker| blocking::send(worker, self.wait, to, tag, parts))
+        self.enter(|worker| blocking::send_parts(worker, self.wait, (to, tag.into()), parts))
     }
 
     /// Waits for the oldest message that fits `from` and `tags`, and writes it to `buffer`.
@@ -214,14 +222,21 @@ impl Core {
         tags: impl Into<Tags>,
         buffer: &mut [u8],
     ) -> Result<Status> {
-        self.recv_slice(from.into(), tags.into(), buffer)
+        let Labels { label, ignore } = tags.into().into();
+        self.recv_slice(from.into(), (label.tag, ignore), buffer)
     }
 
     #[inline(never)]
-    fn recv_slice(&mut self, from: Source, tags: Tags, buffer: &mut [u8]) -> Result<Status> {
+    fn recv_slice(
+        &mut self,
+        from: Source,
+        (tag, ignore): (u64, u64),
+        buffer: &mut [u8],
+    ) -> Result<Status> {
+        let tags = Tags::Masked { tag: Tag(tag), ignore };
         match self.enter(
             #[inline(always)]
-            |worker| blocking::try_receive(worker, self.wait, (from, tags), buffer),
+            |worker| blocking::try_receive(worker, self.wait, (from, tags.into()), buffer),
         ) {
             Some(status) => Ok(status),
             None => self.recv_any((from, tags), &mut [buffer]),
@@ -240,8 +255,12 @@ impl Core {
     }
 
     #[inline(never)]
-    fn recv_any(&mut self, wanted: (Source, Tags), parts: &mut [&mut [u8]]) -> Result<Status> {
-        self.enter(|worker| blocking::receive(worker, self.wait, wanted, parts))
+    fn recv_any(
+        &mut self,
+        (from, tags): (Source, Tags),
+        parts: &mut [&mut [u8]],
+    ) -> Result<Status> {
+        self.enter(|worker| blocking::receive_parts(worker, self.wait, (from, tags.into()), parts))
     }
 
     /// Like [`Core::recv`], into a buffer that is allocated at the message's length.
@@ -269,8 +288,10 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn probe(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Result<Status> {
-        let (from, tags) = (from.into(), tags.into());
-        self.enter(|worker| blocking::probe(worker, self.wait, from, tags))
+        let wanted = (from.into(), tags.into().into());
+        self.enter(|worker| {
+            blocking::find(worker, self.wait, wanted, |engine, found| Ok(engine.status_of(found)))
+        })
     }
 
     /// Like [`Core::probe`], but polls once and does not wait.
@@ -279,14 +300,10 @@ impl Core {
         from: impl Into<Source>,
         tags: impl Into<Tags>,
     ) -> Result<Option<Status>> {
-        let (from, tags) = (from.into(), tags.into());
+        let wanted = (from.into(), tags.into().into());
         self.poll();
         self.enter(|worker| {
-            let pattern = worker
-                .engine
-                .pattern(from, tags)
-                .map_err(|failure| worker.engine.error(failure))?;
-            worker.engine.probe(&pattern).transpose()
+            blocking::try_find(worker, wanted, |engine, found| Ok(engine.status_of(found)))
         })
     }
 
@@ -333,14 +350,14 @@ impl Core {
             (buffer, RequestId::UNSTARTED_RECEIVE),
             |buffer| buffer.into_memory(Private(())),
             #[inline(always)]
-            |worker, id| nonblocking::receive(worker, id, from, tags),
+            |worker, id| nonblocking::receive(worker, id, from, tags.into()),
         )
     }
 
     /// Like [`Core::irecv`], into a buffer that is allocated at the message's length.
     pub fn irecv_alloc(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Request {
         let (from, tags) = (from.into(), tags.into());
-        let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags);
+        let receive = |worker: &mut Worker, id| nonblocking::receive(worker, id, from, tags.into());
         nonblocking::start(
             &self.worker_cell,
             (Vec::new(), RequestId::UNSTARTED_RECEIVE),
@@ -356,6 +373,9 @@ impl Core {
     }
 
     /// Returns when every rank of the job has called it.
+    ///
+    /// This, [`Core::broadcast`] and [`Core::allreduce`] are those of [`Core::world`], so they fail for
+    /// good once a rank has died. Survivors go on with the group that [`Group::shrink`] gives.
     #[inline]
     pub fn barrier(&mut self) -> Result<()> {
         self.world().barrier().run(self)
@@ -363,7 +383,7 @@ impl Core {
 
     /// Replaces `data` on every rank of the job with that of `root`.
     #[inline]
-    pub fn broadcast<T: Element>(&mut self, data: &mut [T], root: Rank) -> Result<()> {
+    pub fn broadcast<T: Plain>(&mut self, data: &mut [T], root: Rank) -> Result<()> {
         self.world().broadcast(root).run_in_place(self, data)
     }
 
@@ -380,7 +400,7 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     #[inline]
-    pub fn allreduce<'a, T: Element>(
+    pub fn allreduce<'a, T: Plain>(
         &mut self,
         data: &mut [T],
         op: impl Operator<'a, T>,
@@ -391,14 +411,7 @@ impl Core {
     /// Whether the request has ended, so that [`Core::wait`] would return at once. If it has not,
     /// this polls once and looks again.
     pub fn test<B: Payload>(&mut self, request: &Request<B>) -> bool {
-        let has_ended = |core: &Core| {
-            core.enter(|worker| completing::awaits(&worker.engine, &core.worker_cell, request))
-                == Awaits::Nothing
-        };
-        has_ended(self) || {
-            self.poll();
-            has_ended(self)
-        }
+        completing::test(self, request)
     }
 
     /// Waits for a request to end. If the deadline passes first, the request is cancelled; to wait
@@ -424,7 +437,7 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn wait_any<B: Payload>(&mut self, requests: &[Request<B>]) -> Result<usize> {
-        self.wait_any_of(requests.iter().map(Some))
+        self.wait_any_of(requests)
     }
 
     /// Ends a request now, with [`Error::Cancelled`] unless it was too late for that. If its

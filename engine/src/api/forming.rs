@@ -32,7 +32,7 @@ pub(super) fn split(core: &mut Core, parent: &Group, colour: u64, key: i64) -> R
 pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Result<Option<Group>> {
     let parent_id = parent.id_at(core)?;
     if let Err(error) = check_list(parent, members) {
-        refuse(core, parent_id, &error);
+        parent.refuse(core.worker_cell(), &error);
         return Err(error);
     }
     let is_listed = members.contains(&core.rank());
@@ -45,30 +45,30 @@ pub(super) fn subgroup(core: &mut Core, parent: &Group, members: &[Rank]) -> Res
     }
 }
 
+/// A group of the same members, who all give the same `checksum`.
+pub(super) fn copy(core: &mut Core, parent: &Group, kind: Kind, checksum: u32) -> Result<Group> {
+    let parent_id = parent.id_at(core)?;
+    let id = expect(core, parent_id, 0)?;
+    let met = Collective::<u8>::new(parent, kind).root(Rank(checksum)).run_in_place(core, &mut []);
+    form(core, (id, parent_id), met.map(|()| parent.members().to_vec()))
+}
+
 /// A group that each member makes by itself.
 pub(super) fn labelled(core: &mut Core, members: &[Rank], label: u64) -> Result<Group> {
     check_list(&core.world(), members)?;
     if !members.contains(&core.rank()) {
-        return Err(Error::InvalidArgument { reason: "the list must hold this core's own rank" });
+        return Err(Error::invalid("the list must hold this core's own rank"));
     }
     let id = core.enter(|worker| worker.engine.collectives.expect_labelled(members, label));
-    let id = id.ok_or(Error::InvalidArgument { reason: "another group has that label" })?;
+    let id = id.ok_or(Error::invalid("another group has that label"))?;
     form(core, (id, GroupId::WORLD), Ok(members.to_vec()))
-}
-
-pub(super) fn refuse(core: &Core, group: GroupId, error: &Error) {
-    core.enter(|worker| {
-        let (mut channel, protocols) = worker.engine.split();
-        protocols.collectives.refuse(group, error, &mut channel);
-        worker.settle();
-    });
 }
 
 fn check_list(parent: &Group, members: &[Rank]) -> Result<()> {
     let mut unlisted: HashSet<_> = parent.members().iter().collect();
     let reason = "the list must hold members of the group, each at most once";
     let is_valid = members.iter().all(|member| unlisted.remove(member));
-    is_valid.then_some(()).ok_or(Error::InvalidArgument { reason })
+    is_valid.then_some(()).ok_or(Error::invalid(reason))
 }
 
 pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
@@ -111,11 +111,20 @@ fn form(
     ranks: Result<Vec<Rank>>,
 ) -> Result<Group> {
     core.enter(|worker| {
-        let (mut channel, Protocols { collectives, .. }) = worker.engine.split();
-        let ranks = ranks.inspect_err(|_| collectives.abandon(id, parent, &mut channel))?;
+        let (mut channel, Protocols { messages, collectives, .. }) = worker.engine.split();
+        let ranks = match ranks {
+            Ok(ranks) => ranks,
+            Err(error) => {
+                collectives.abandon(id, parent, &mut channel);
+                worker.engine.forget_released_groups();
+                return Err(error);
+            }
+        };
         let layout = Arc::new(Layout::new(ranks, &channel.peers.table.job.addresses));
         let me = layout.find(core.rank()).unwrap_or_default();
-        collectives.form(id, layout.clone(), me, &mut channel);
+        for lost in collectives.form(id, layout.clone(), me, &mut channel) {
+            messages.note_loss(id.context(), lost);
+        }
         worker.settle();
         Ok(Group::new(id, layout, me, core.worker_cell()))
     })

@@ -9,12 +9,17 @@ use super::core::Core;
 use super::forming;
 use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
+use crate::memory::Reserve;
 use crate::names::Rank;
 use crate::progress::request::Dropped;
 use crate::protocol::collective::{GroupId, Kind, Layout};
-use crate::reduction::{Element, Operator};
+use crate::reduction::{Operator, Plain};
 
-/// Ranks that run collectives together, as one member holds them. [`Core::world`] is the first.
+/// Ranks that exchange typed messages and run collectives together, as one member holds them. It is
+/// what MPI calls a communicator. [`Core::world`] is the first.
+///
+/// A message fits only receives in its own group, and those of the world are the same as a
+/// [`Core`]'s. Its other end is a [`Member`](crate::Member), as a rule by its index in the group.
 ///
 /// Every member must make the same collectives in the same order; if not, they get
 /// [`Error::Mismatch`]. Those of one group touch no other group's, and no tagged message. Blocks
@@ -36,9 +41,10 @@ use crate::reduction::{Element, Operator};
 /// # Ok::<(), spinwire::Error>(())
 /// ```
 ///
-/// Clones are the same group. When the last is dropped, and every [`Operation`](crate::Operation)
-/// on it, this rank has left the group.
+/// Clones are the same group. When the last is dropped, and all that has been started or prepared in
+/// it, this rank has left the group. Messages that it has not received there are dropped.
 #[derive(Clone)]
+#[doc(alias = "communicator", alias = "MPI_Comm")]
 pub struct Group(Rc<Membership>);
 
 struct Membership {
@@ -67,10 +73,11 @@ impl Group {
     pub(super) fn id_in(&self, worker_cell: &Rc<WorkerCell>) -> Result<GroupId> {
         match std::ptr::eq(self.0.worker_cell.as_ptr(), Rc::as_ptr(worker_cell)) {
             true => Ok(self.0.id),
-            false => Err(Error::InvalidArgument { reason: "the group belongs to another core" }),
+            false => Err(Error::invalid("the group belongs to another core")),
         }
     }
 
+    #[inline]
     pub(super) fn layout(&self) -> &Layout {
         &self.0.layout
     }
@@ -79,7 +86,19 @@ impl Group {
         WorkerCell::release(&self.0.worker_cell, dropped);
     }
 
+    /// This core cannot make the group's next collective, and the others must not wait for it.
+    #[cold]
+    pub(super) fn refuse(&self, worker_cell: &Rc<WorkerCell>, error: &Error) {
+        let Ok(id) = self.id_in(worker_cell) else { return };
+        worker_cell.enter(|worker| {
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.collectives.refuse(id, error, &mut channel);
+            worker.settle();
+        });
+    }
+
     /// This core's place among the members.
+    #[inline]
     pub fn index(&self) -> usize {
         self.0.me
     }
@@ -90,8 +109,15 @@ impl Group {
     }
 
     /// The members, in the group's order.
+    #[inline]
     pub fn members(&self) -> &[Rank] {
         &self.0.layout.ranks
+    }
+
+    /// The index of the member that has this rank in the job.
+    #[inline]
+    pub fn index_of(&self, rank: Rank) -> Option<usize> {
+        self.0.layout.find(rank)
     }
 
     /// No member gets past it until all have reached it.
@@ -102,14 +128,14 @@ impl Group {
 
     /// Every output becomes the root's input. Other inputs are ignored.
     #[inline]
-    pub fn broadcast<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+    pub fn broadcast<T: Plain>(&self, root: Rank) -> Collective<'_, T> {
         Collective::new(self, Kind::Broadcast).root(root)
     }
 
     /// The root's output becomes all inputs, combined element by element. Other outputs are left
     /// alone.
     #[inline]
-    pub fn reduce<'a, T: Element>(
+    pub fn reduce<'a, T: Plain>(
         &'a self,
         op: impl Operator<'a, T>,
         root: Rank,
@@ -119,7 +145,7 @@ impl Group {
 
     /// Every output becomes all inputs, combined element by element, with the same bits on each.
     #[inline]
-    pub fn allreduce<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+    pub fn allreduce<'a, T: Plain>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
         Collective::new(self, Kind::Allreduce).method(op.method())
     }
 
@@ -127,13 +153,14 @@ impl Group {
     ///
     /// In place, the root has all `n` blocks, with its own filled in, and the others have one.
     #[inline]
-    pub fn gather<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+    pub fn gather<T: Plain>(&self, root: Rank) -> Collective<'_, T> {
         Collective::new(self, Kind::Gather).root(root)
     }
 
     /// [`Group::gather`] with a count for each member, which matter only at the root. Here and in
-    /// every such collective, the blocks follow each other without gaps.
-    pub fn gatherv<'a, T: Element>(&'a self, root: Rank, counts: &'a [usize]) -> Collective<'a, T> {
+    /// every such collective, the blocks follow each other without gaps, unless it is given
+    /// [displacements](Collective::output_displacements).
+    pub fn gatherv<'a, T: Plain>(&'a self, root: Rank, counts: &'a [usize]) -> Collective<'a, T> {
         self.gather(root).counts(counts, &[])
     }
 
@@ -142,16 +169,13 @@ impl Group {
     ///
     /// In place, the root has all `n` blocks, which stay as they are, and the others have one.
     #[inline]
-    pub fn scatter<T: Element>(&self, root: Rank) -> Collective<'_, T> {
+    pub fn scatter<T: Plain>(&self, root: Rank) -> Collective<'_, T> {
         Collective::new(self, Kind::Scatter).root(root)
     }
 
-    /// [`Group::scatter`] with a count for each member, which matter only at the root.
-    pub fn scatterv<'a, T: Element>(
-        &'a self,
-        root: Rank,
-        counts: &'a [usize],
-    ) -> Collective<'a, T> {
+    /// [`Group::scatter`] with a count for each member, which matter only at the root. Any other
+    /// member that gives them may have a longer output than its count.
+    pub fn scatterv<'a, T: Plain>(&'a self, root: Rank, counts: &'a [usize]) -> Collective<'a, T> {
         self.scatter(root).counts(counts, &[])
     }
 
@@ -159,23 +183,23 @@ impl Group {
     ///
     /// In place, a member has all `n` blocks, with its own filled in.
     #[inline]
-    pub fn allgather<T: Element>(&self) -> Collective<'_, T> {
+    pub fn allgather<T: Plain>(&self) -> Collective<'_, T> {
         Collective::new(self, Kind::Allgather)
     }
 
     /// [`Group::allgather`] with a count for each member.
-    pub fn allgatherv<'a, T: Element>(&'a self, counts: &'a [usize]) -> Collective<'a, T> {
+    pub fn allgatherv<'a, T: Plain>(&'a self, counts: &'a [usize]) -> Collective<'a, T> {
         self.allgather().counts(counts, &[])
     }
 
     /// Inputs and outputs have `n` blocks. Member `i`'s block `j` becomes member `j`'s block `i`.
     #[inline]
-    pub fn alltoall<T: Element>(&self) -> Collective<'_, T> {
+    pub fn alltoall<T: Plain>(&self) -> Collective<'_, T> {
         Collective::new(self, Kind::Alltoall)
     }
 
     /// [`Group::alltoall`] with the counts that this member sends to each, and receives from each.
-    pub fn alltoallv<'a, T: Element>(
+    pub fn alltoallv<'a, T: Plain>(
         &'a self,
         sent: &'a [usize],
         received: &'a [usize],
@@ -183,16 +207,57 @@ impl Group {
         self.alltoall().counts(sent, received)
     }
 
+    /// A blocking [`Group::alltoallv`] that exchanges the counts itself. `output` is resized to hold
+    /// what this member gets, and `received` to hold the count from each.
+    ///
+    /// ```
+    /// use spinwire::Config;
+    ///
+    /// spinwire::run(Config::default().cores(2), |core| {
+    ///     let (world, mut keys, mut counts) = (core.world(), Vec::new(), Vec::new());
+    ///     world.alltoallv_into(core, (&[1, 2, 3], &[2, 1]), (&mut keys, &mut counts))?;
+    ///     assert_eq!(keys, [&[1, 2, 1, 2][..], &[3, 3]][world.index()]);
+    ///     Ok::<_, spinwire::Error>(())
+    /// })?;
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
+    pub fn alltoallv_into<T: Plain>(
+        &self,
+        core: &mut Core,
+        (input, sent): (&[T], &[usize]),
+        (output, received): (&mut Vec<T>, &mut Vec<usize>),
+    ) -> Result<()> {
+        fn resize<T: Plain>(vector: &mut Vec<T>, len: usize) -> Result<()> {
+            vector.truncate(len);
+            vector.reserve_total(len)?;
+            vector.resize(len, T::new_zeroed());
+            Ok(())
+        }
+        let size = self.size();
+        let checked = match sent.len() {
+            len if len == size => resize(received, size),
+            len => Err(Error::invalid_with(
+                "a list has the wrong length",
+                format_args!("the input of alltoallv has {size} blocks, but {len} counts"),
+            )),
+        };
+        checked.inspect_err(|error| self.refuse(core.worker_cell(), error))?;
+        self.alltoall().run(core, sent, received)?;
+        let total = received.iter().fold(0, |sum: usize, &count| sum.saturating_add(count));
+        resize(output, total).inspect_err(|error| self.refuse(core.worker_cell(), error))?;
+        self.alltoallv(sent, received).run(core, input, output)
+    }
+
     /// Inputs have `n` blocks. Member `i`'s output becomes everyone's block `i`, combined.
     ///
     /// In place, the result replaces block `i`, and the others stay as they are.
     #[inline]
-    pub fn reduce_scatter<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+    pub fn reduce_scatter<'a, T: Plain>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
         Collective::new(self, Kind::ReduceScatter).method(op.method())
     }
 
     /// [`Group::reduce_scatter`] with a count for each member.
-    pub fn reduce_scatterv<'a, T: Element>(
+    pub fn reduce_scatterv<'a, T: Plain>(
         &'a self,
         op: impl Operator<'a, T>,
         counts: &'a [usize],
@@ -202,14 +267,21 @@ impl Group {
 
     /// Member `i`'s output becomes the inputs of members 0 to `i`, combined.
     #[inline]
-    pub fn scan<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+    pub fn scan<'a, T: Plain>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
         Collective::new(self, Kind::Scan).method(op.method())
     }
 
     /// [`Group::scan`] without the member's own input. Member 0's output is left alone.
     #[inline]
-    pub fn exclusive_scan<'a, T: Element>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
+    pub fn exclusive_scan<'a, T: Plain>(&'a self, op: impl Operator<'a, T>) -> Collective<'a, T> {
         Collective::new(self, Kind::ExclusiveScan).method(op.method())
+    }
+
+    /// A blocking collective that makes a new group of the same members. A library does that to keep
+    /// its messages and collectives apart from its caller's.
+    #[doc(alias = "MPI_Comm_dup")]
+    pub fn dup(&self, core: &mut Core) -> Result<Group> {
+        forming::copy(core, self, Kind::Dup, 0)
     }
 
     /// A blocking collective that puts the members with each `colour` into a new group. They are

@@ -37,9 +37,7 @@ const MAX_BYTES: usize = 1 << 32;
 /// Makes a ring that holds up to `capacity` values.
 pub fn ring<T: Send>(capacity: usize) -> Result<(Sender<T>, Receiver<T>)> {
     if capacity == 0 || capacity.saturating_mul(size_of::<T>().max(1)) > MAX_BYTES {
-        return Err(Error::InvalidArgument {
-            reason: "a ring holds at least one value, and at most 4 GiB",
-        });
+        return Err(Error::invalid("a ring holds at least one value, and at most 4 GiB"));
     }
     let ((producer, consumer), sides) =
         (rtrb::RingBuffer::new(capacity), Arc::<[CachePadded<Side>; 2]>::default());

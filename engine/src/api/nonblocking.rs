@@ -8,22 +8,33 @@ use super::request::{Completion, Handle, Payload, Request};
 use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
-use crate::names::{Rank, Source, Status, Tag, Tags};
+use crate::names::{Rank, Source, Status, Tag};
 use crate::progress::messages::Labels;
 use crate::progress::waiting::{Wait, collect};
 use crate::progress::worker::Worker;
-use crate::protocol::tagged::{Messages, RequestId, Style};
+use crate::protocol::tagged::{Messages, RequestId, SendOptions, Style};
 use crate::transfer::{Channel, LONG};
 use crate::transport::Urgency;
 use crate::wire::tagged::Label;
 
-pub(super) const FOREIGN: Error =
-    Error::InvalidArgument { reason: "the request belongs to another core" };
+pub(super) const FOREIGN: Error = Error::invalid("the request belongs to another core");
 
 /// Puts the program's memory in a new request, which `begin` then starts. If there is no memory for
 /// that, the request has the id `unstarted`.
 #[inline(always)]
 pub(super) fn start<T, B>(
+    worker_cell: &Rc<WorkerCell>,
+    (owned, unstarted): (T, RequestId),
+    into_memory: impl FnOnce(T) -> Memory,
+    begin: impl FnOnce(&mut Worker, RequestId),
+) -> Request<B> {
+    start_in(Style::Started, worker_cell, (owned, unstarted), into_memory, begin)
+}
+
+/// [`start`] in another style.
+#[inline(always)]
+pub(super) fn start_in<T, B>(
+    style: Style,
     worker_cell: &Rc<WorkerCell>,
     (owned, unstarted): (T, RequestId),
     into_memory: impl FnOnce(T) -> Memory,
@@ -36,7 +47,7 @@ pub(super) fn start<T, B>(
         drop(ManuallyDrop::into_inner(owned));
         return Request(Handle::new(unstarted, worker_cell), PhantomData);
     }
-    let (id, place) = worker.engine.messages.occupy(Style::Started);
+    let (id, place) = worker.engine.messages.occupy(style);
     std::mem::forget(std::mem::replace(place, into_memory(ManuallyDrop::into_inner(owned))));
     begin(worker, id);
     Request(Handle::new(id, worker_cell), PhantomData)
@@ -48,7 +59,7 @@ pub(super) fn send(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
         .engine
         .transport
         .is_packing()
-        .then(|| worker.engine.known_destination(to, tag))
+        .then(|| worker.engine.known_destination(to, tag.into()))
         .flatten();
     let (mut channel, protocols) = worker.engine.split();
     let joins_others = |to @ (peer, _)| {
@@ -67,7 +78,12 @@ pub(super) fn send(worker: &mut Worker, id: RequestId, to: Rank, tag: Tag) {
 
 #[inline(never)]
 fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
-    let known = worker.engine.known_destination(rank, tag);
+    send_labelled(worker, id, rank, tag.into());
+}
+
+#[inline(always)]
+pub(super) fn send_labelled(worker: &mut Worker, id: RequestId, rank: Rank, label: Label) {
+    let known = worker.engine.known_destination(rank, label);
     let (mut channel, protocols) = worker.engine.split();
     let is_sent = |to @ (peer, _)| {
         protocols.messages.try_start_send(
@@ -79,7 +95,7 @@ fn send_small(worker: &mut Worker, id: RequestId, rank: Rank, tag: Tag) {
         )
     };
     if !known.is_some_and(is_sent) {
-        send_any(worker, id, (rank, tag.into()), None);
+        send_any(worker, id, (rank, label), SendOptions::default());
     } else if !worker.engine.transport.is_packing()
         || worker.engine.transport.needs_poll()
         || worker.is_thread_tickless()
@@ -95,20 +111,20 @@ pub(super) fn send_any(
     worker: &mut Worker,
     id: RequestId,
     (to, label): (Rank, Label),
-    data: Option<u64>,
+    options: SendOptions,
 ) {
     let to = worker.engine.destination(to, label);
     let (mut channel, protocols) = worker.engine.split();
-    protocols.messages.start_send(&mut channel, id, to, data);
+    protocols.messages.start_send(&mut channel, id, to, options);
     worker.push_out();
 }
 
 #[inline(always)]
-pub(super) fn receive(worker: &mut Worker, id: RequestId, source: Source, tags: Tags) {
-    let known = worker.engine.known_pattern(source, tags);
+pub(super) fn receive(worker: &mut Worker, id: RequestId, source: Source, labels: Labels) {
+    let known = worker.engine.known_pattern(source, labels);
     let is_long = worker.engine.messages.capacity(id) > LONG;
     if !known.is_some_and(|pattern| worker.engine.messages.try_start_receive(id, pattern)) {
-        receive_any(worker, id, source, tags.into());
+        receive_any(worker, id, source, labels);
     } else if is_long {
         worker.expect_long_message();
     }
@@ -124,9 +140,13 @@ pub(super) fn receive_any(worker: &mut Worker, id: RequestId, source: Source, la
     }
 }
 
+pub(super) fn receive_claimed(worker: &mut Worker, request: (RequestId, Style), memory: Memory) {
+    matching(worker, |channel, messages| messages.receive_claimed(channel, request, memory));
+}
+
 /// Runs what may match a message. Its sender then waits for the CTS or the credit that was queued.
 #[inline(always)]
-pub(super) fn matching(worker: &mut Worker, begin: impl FnOnce(&mut Channel<'_>, &mut Messages)) {
+fn matching(worker: &mut Worker, begin: impl FnOnce(&mut Channel<'_>, &mut Messages)) {
     let was_sent = worker.engine.transfers.is_sent();
     let (mut channel, protocols) = worker.engine.split();
     begin(&mut channel, &mut protocols.messages);
@@ -152,7 +172,7 @@ pub(super) fn end<B: Payload>(
     let (id, result) = match success {
         Some((id, envelope)) => (id, Ok(worker.engine.describe(envelope))),
         None => match end_slowly(worker, wait, id) {
-            (id, Ok(Status { rank, tag, len })) => (id, Ok(Status { rank, tag, len })),
+            (id, Ok(Status { rank, tag, len, .. })) => (id, Ok(Status::of_bytes(rank, tag, len))),
             (id, Err(error)) => (id, Err(error)),
         },
     };

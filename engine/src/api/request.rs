@@ -73,6 +73,22 @@ impl Sealed for Vec<Buffer> {
     }
 }
 
+// Only the engine can name it, for requests whose type is kept elsewhere.
+#[doc(hidden)]
+impl Payload for Memory {}
+
+impl Sealed for Memory {
+    #[inline(always)]
+    fn into_memory(self, _: Private) -> Memory {
+        self
+    }
+
+    #[inline(always)]
+    fn take_from(memory: &mut Memory) -> Self {
+        std::mem::take(memory)
+    }
+}
+
 /// How a request ended. The buffer comes back whether it succeeded or not.
 #[derive(Debug)]
 #[must_use = "the request may have failed"]

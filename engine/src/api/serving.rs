@@ -18,9 +18,7 @@ impl Core {
     /// calls that test by polling, and waits for calls. Requests that come at other times wait.
     pub fn register(&mut self, procedure: Procedure, handler: impl Handler) -> Result<()> {
         if procedure == Procedure::PING {
-            return Err(Error::InvalidArgument {
-                reason: "every core answers Procedure::PING by itself",
-            });
+            return Err(Error::invalid("every core answers Procedure::PING by itself"));
         }
         self.enter_serving(|_, _, handlers| handlers.set(procedure, Some(Box::new(handler))));
         Ok(())

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use crate::memory::DropQueue;
+use crate::memory::{DropQueue, Layouts};
 use crate::progress::request::Dropped;
 use crate::progress::thread::Owner;
 use crate::progress::worker::Worker;
@@ -13,12 +13,18 @@ use crate::progress::worker::Worker;
 pub(super) struct WorkerCell {
     owner: RefCell<Owner<Worker>>,
     dropped: Arc<DropQueue<Dropped>>,
+    pub layouts: RefCell<Layouts>,
 }
 
 impl WorkerCell {
     pub fn new(mut owner: Owner<Worker>) -> Rc<WorkerCell> {
         let dropped = owner.enter().dropped.clone();
-        Rc::new(WorkerCell { owner: RefCell::new(owner), dropped })
+        Rc::new(WorkerCell { owner: RefCell::new(owner), dropped, layouts: RefCell::default() })
+    }
+
+    #[inline(always)]
+    pub fn enter<T>(&self, call: impl FnOnce(&mut Worker) -> T) -> T {
+        call(&mut self.owner.borrow_mut().enter())
     }
 
     /// Releases what a handle stood for, unless its core has gone. Inside one of the core's own

@@ -39,11 +39,13 @@ pub enum Error {
     },
 
     /// An argument makes no sense.
-    #[error("invalid argument: {reason}")]
+    #[error("invalid argument: {reason}{}", details.as_ref().map_or(String::new(), |it| format!(": {it}")))]
     #[non_exhaustive]
     InvalidArgument {
         /// What is wrong with it.
         reason: &'static str,
+        /// The buffer or the list, and the numbers that do not fit.
+        details: Option<Arc<str>>,
     },
 
     /// The message was longer than the buffer, which now holds its beginning. The rest is
@@ -61,6 +63,24 @@ pub enum Error {
         len: usize,
         /// The buffer's length.
         capacity: usize,
+    },
+
+    /// A typed message's length is no whole number of elements, so its sender has used another
+    /// type. A receive into a buffer has taken it. A probe, a claim or `recv_alloc` leaves it.
+    #[error(
+        "the message from rank {rank} with tag {tag} has {len} bytes, \
+         which is no whole number of elements of {width} bytes"
+    )]
+    #[non_exhaustive]
+    PartialElement {
+        /// The sender.
+        rank: Rank,
+        /// The message's tag.
+        tag: Tag,
+        /// The message's length in bytes.
+        len: usize,
+        /// The bytes in one of the receiver's elements.
+        width: usize,
     },
 
     /// The deadline passed first.
@@ -253,6 +273,15 @@ impl std::fmt::Debug for Error {
 }
 
 impl Error {
+    pub(crate) const fn invalid(reason: &'static str) -> Error {
+        Error::InvalidArgument { reason, details: None }
+    }
+
+    #[cold]
+    pub(crate) fn invalid_with(reason: &'static str, details: impl Display) -> Error {
+        Error::InvalidArgument { reason, details: Some(details.to_string().into()) }
+    }
+
     pub(crate) fn setting(name: &'static str, problem: impl Display) -> Error {
         Error::Setting { name, problem: problem.to_string().into() }
     }

@@ -3,6 +3,7 @@
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use super::place::StridedBytes;
 use super::{Buffer, Store, Stored, copy};
 
 /// A place in a list of pieces.
@@ -16,6 +17,12 @@ impl Cursor {
     /// So far into memory that is one piece.
     pub fn at(offset: usize) -> Cursor {
         Cursor { part: 0, offset }
+    }
+
+    /// Moves on within memory that is one piece, and returns where it was.
+    fn pass(&mut self, len: usize) -> usize {
+        self.offset += len;
+        self.offset - len
     }
 
     /// Fills `out` from `parts`, which have that much left.
@@ -53,10 +60,10 @@ fn total_len(parts: &[impl AsRef<[u8]>]) -> Option<usize> {
     parts.iter().try_fold(0_usize, |sum, part| sum.checked_add(part.as_ref().len()))
 }
 
-/// A list of slices that a blocking operation has borrowed.
+/// A list of slices that an operation has borrowed.
 pub struct Slices {
-    list: NonNull<[NonNull<[u8]>]>,
-    is_writable: bool,
+    pub(super) list: NonNull<[NonNull<[u8]>]>,
+    pub(super) is_writable: bool,
 }
 
 // SAFETY: it stands for a `&[&[u8]]` or a `&mut [&mut [u8]]`.
@@ -90,6 +97,8 @@ pub enum Memory {
     List(Vec<Buffer>),
     /// The same, borrowed.
     Slices(Slices),
+    /// Borrowed runs with gaps.
+    Strided(Box<StridedBytes>),
     /// A vector, which a receive extends.
     Vector(Vec<u8>),
     /// The engine's copy of a send whose operation has returned.
@@ -134,6 +143,7 @@ impl Memory {
             Memory::One(buffer) => Some(buffer.len()),
             Memory::List(buffers) => total_len(buffers),
             Memory::Slices(slices) => total_len(slices.get()),
+            Memory::Strided(runs) => Some(runs.len()),
             Memory::Vector(bytes) => Some(bytes.len()),
             Memory::Stored(stored) => Some(stored.len()),
         }
@@ -151,7 +161,7 @@ impl Memory {
 
     /// Whether the program has it back when the request ends, whatever the engine does.
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self, Memory::Slices(_))
+        matches!(self, Memory::Slices(_) | Memory::Strided(_))
             || matches!(self, Memory::One(buffer) if buffer.is_borrowed())
     }
 
@@ -179,11 +189,9 @@ impl Memory {
             Memory::One(buffer) => cursor.gather(std::slice::from_ref(buffer), out),
             Memory::List(buffers) => cursor.gather(buffers, out),
             Memory::Slices(slices) => cursor.gather(slices.get(), out),
+            Memory::Strided(runs) => runs.read(cursor.pass(out.len()), out),
             Memory::Vector(bytes) => cursor.gather(std::slice::from_ref(bytes), out),
-            Memory::Stored(stored) => {
-                store.read(stored, cursor.offset, out);
-                cursor.offset += out.len();
-            }
+            Memory::Stored(stored) => store.read(stored, cursor.pass(out.len()), out),
         }
     }
 
@@ -194,6 +202,7 @@ impl Memory {
             Memory::One(buffer) => take(buffer),
             Memory::List(buffers) => buffers.iter().for_each(|buffer| take(buffer)),
             Memory::Slices(slices) => slices.get().iter().for_each(|slice| take(slice)),
+            Memory::Strided(runs) => runs.for_each_run(take),
             Memory::Vector(bytes) => take(bytes),
         }
     }
@@ -215,6 +224,7 @@ impl Memory {
             Memory::One(buffer) => cursor.scatter(std::slice::from_mut(buffer), bytes),
             Memory::List(buffers) => cursor.scatter(buffers, bytes),
             Memory::Slices(slices) => cursor.scatter(slices.get_mut(), bytes),
+            Memory::Strided(runs) => runs.write(cursor.pass(bytes.len()), bytes),
             Memory::Vector(so_far) => so_far.extend_from_slice(bytes),
         }
     }

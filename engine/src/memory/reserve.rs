@@ -47,7 +47,7 @@ pub(crate) trait Reserve {
 /// The capacity to grow to, if there is memory for that many `T`.
 #[cold]
 fn enlarged<T>(capacity: usize, total: usize) -> Result<usize, NoMemory> {
-    let capacity = total.max(2 * capacity);
+    let capacity = total.max(capacity.saturating_mul(2));
     room_if_large(capacity.saturating_mul(size_of::<T>())).map(|()| capacity)
 }
 
@@ -57,7 +57,9 @@ impl<T> Reserve for Vec<T> {
         if total > self.capacity() {
             // `realloc` would copy the unused part too, and so make it resident.
             let (capacity, mut larger) = (enlarged::<T>(self.capacity(), total)?, Vec::new());
-            larger.try_reserve_exact(capacity).map_err(|_| NoMemory(capacity * size_of::<T>()))?;
+            larger
+                .try_reserve_exact(capacity)
+                .map_err(|_| NoMemory(capacity.saturating_mul(size_of::<T>())))?;
             larger.append(self);
             *self = larger;
         }

@@ -4,14 +4,15 @@
 use std::ops::{Deref, DerefMut};
 
 use crate::memory::{NoMemory, Reserve, Reserved};
-use crate::names::Peer;
+use crate::names::{Peer, Rank};
 use crate::protocol::collective::Collectives;
 use crate::protocol::rpc::{Calls, Handlers};
-use crate::protocol::tagged::Messages;
+use crate::protocol::tagged::{Messages, Senders};
 use crate::time::{Nanos, Time};
 use crate::transfer::{Channel, Expulsion, Protocol, Start, Transfers};
 use crate::transport::{Flow, Transport, Urgency};
 use crate::wire::frame::{Frame, Layer};
+use crate::wire::tagged::JOB;
 
 /// How often, in each peer time-out, the peers that this core waits for are probed.
 const CHECKS: Nanos = 8;
@@ -38,8 +39,8 @@ pub(crate) struct Engine {
     pub protocols: Protocols,
     check_every: Nanos,
     next_check: Time,
-    /// The sources of probes that found nothing since the last check. `None` is any source.
-    pub(super) probed: Vec<Option<Peer>>,
+    /// The sources of probes that found nothing since the last check.
+    pub(super) probed: Vec<Senders>,
     /// How many strangers the next check may contact in search of a possible sender.
     search: usize,
     /// The number of peers for whose credit there is room.
@@ -181,7 +182,7 @@ impl Engine {
         collectives.on_departures(&mut channel, &departures);
         calls.on_departures(&mut channel, &departures);
         channel.on_departures(&departures);
-        messages.on_departures(&mut channel, &departures);
+        messages.on_departures(&mut channel, &departures, &|rank| collectives.groups_of(rank));
         departures.iter().for_each(|departure| self.transport.retire(departure.peer));
         departures.len()
     }
@@ -208,25 +209,32 @@ impl Engine {
     #[cold]
     fn check_on_peers(&mut self, now: Time) {
         self.next_check = now + self.check_every;
-        let (Engine { transport, protocols, probed, .. }, mut awaits_any) = (&mut *self, false);
-        let others = protocols.collectives.awaited().chain(protocols.calls.awaited()).map(Some);
-        for awaited in protocols.messages.awaited().chain(probed.drain(..)).chain(others) {
+        let Engine { transport, protocols, probed, search, .. } = &mut *self;
+        let others = protocols.collectives.awaited().chain(protocols.calls.awaited());
+        let (mut last_group, mut is_searching) = (None, false);
+        for awaited in
+            protocols.messages.awaited().chain(probed.drain(..)).chain(others.map(Senders::Only))
+        {
             match awaited {
-                Some(peer) => transport.mark_awaited(peer),
-                None => awaits_any = true,
+                Senders::Only(peer) => transport.mark_awaited(peer),
+                Senders::AnyOf(group) if last_group.replace(group) == Some(group) => {}
+                // One live member shows that a wait for any source is not hopeless. Without one, look
+                // ever wider, starting once the wait has lasted a whole period.
+                Senders::AnyOf(JOB) if transport.table.present().next().is_some() => {}
+                Senders::AnyOf(JOB) => {
+                    transport.connect_remaining(*search);
+                    is_searching = true;
+                }
+                Senders::AnyOf(group) => {
+                    is_searching |=
+                        search_among(transport, protocols.collectives.members(group), *search);
+                }
             }
         }
-        transport.check_on_awaited(awaits_any);
+        *search = if is_searching { search.saturating_mul(2).max(1) } else { 0 };
+        transport.check_on_awaited(last_group.is_some());
         let (mut channel, protocols) = self.split();
         protocols.calls.check(&mut channel);
-        // One live peer shows that a wait for any source is not hopeless. Without one, look ever
-        // wider, starting once the wait has lasted a whole period.
-        if awaits_any && self.transport.table.present().next().is_none() {
-            self.transport.connect_remaining(self.search);
-            self.search = self.search.saturating_mul(2).max(1);
-        } else {
-            self.search = 0;
-        }
     }
 
     /// A peer that a flush is waiting for.
@@ -269,6 +277,21 @@ impl Engine {
     }
 }
 
+/// Contacts up to `most` strangers among the ranks, unless another of them is known to be there.
+/// Returns whether none is.
+fn search_among(transport: &mut Transport, ranks: &[Rank], mut most: usize) -> bool {
+    let mut known = ranks.iter().filter_map(|&rank| transport.table.job.find(rank));
+    if known.any(|peer| peer != Peer::OWN && !transport.table.is_gone(peer)) {
+        return false;
+    }
+    for &rank in ranks {
+        if most > 0 && transport.table.job.find(rank).is_none() {
+            most -= usize::from(transport.try_reach(rank).is_some());
+        }
+    }
+    true
+}
+
 impl Protocols {
     /// Takes a record. The commonest has only eager messages whose receives are posted.
     #[inline(always)]
@@ -279,7 +302,7 @@ impl Protocols {
         record: &[u8],
         handlers: Option<&mut Handlers>,
     ) -> Flow {
-        let is_eager = Frame::split(record).is_some_and(|(frame, _)| frame.head.is_plain_eager());
+        let is_eager = Frame::split(record).is_some_and(|(frame, _)| frame.head.is_eager());
         let (rest, flow) = match is_eager
             && !channel.transfers.has_expelled()
             && channel.peers.table.member(peer).is_some()
@@ -305,7 +328,10 @@ impl Protocols {
                 record = rest;
                 match frame.head.layer() {
                     Layer::Transfer => channel.on_frame(peer, frame),
-                    Layer::Tagged if is_member => self.messages.on_frame(&mut channel, peer, frame),
+                    Layer::Tagged if is_member => {
+                        let holds = |group| self.collectives.is_held(group);
+                        self.messages.on_frame(&mut channel, peer, frame, &holds)
+                    }
                     Layer::Collective if channel.peers.table.is_in_job(peer) => {
                         self.collectives.on_frame(&mut channel, peer, frame)
                     }

@@ -5,12 +5,9 @@ use crate::error::{Error, Result};
 use crate::memory::Node;
 use crate::names::{Peer, Rank, Source, Status, Tag, Tags};
 use crate::protocol::MAX_REQUESTS;
-use crate::protocol::tagged::{Envelope, Failure, Outcome, Pattern};
+use crate::protocol::tagged::{Envelope, Failure, Outcome, Pattern, RequestId, Senders};
 use crate::transport::Route;
-use crate::wire::tagged::Label;
-
-/// The context of the program's own messages.
-const USER: u32 = 0;
+use crate::wire::tagged::{JOB, Label};
 
 /// The label that a receive accepts, and the bits of its tag that need not agree.
 #[derive(Clone, Copy)]
@@ -19,28 +16,37 @@ pub(crate) struct Labels {
     pub ignore: u64,
 }
 
+impl Labels {
+    #[inline(always)]
+    pub fn new(context: u64, tags: Tags) -> Labels {
+        let (Tag(tag), ignore) = match tags {
+            Tags::Any => (Tag(0), u64::MAX),
+            Tags::Only(tag) => (tag, 0),
+            Tags::Masked { tag, ignore } => (tag, ignore),
+        };
+        Labels { label: Label { context, tag }, ignore }
+    }
+}
+
 impl From<Tags> for Labels {
     #[inline(always)]
     fn from(tags: Tags) -> Labels {
-        match tags {
-            Tags::Any => Labels { label: Tag(0).into(), ignore: u64::MAX },
-            Tags::Only(tag) => Labels { label: tag.into(), ignore: 0 },
-        }
+        Labels::new(JOB, tags)
     }
 }
 
 impl From<Tag> for Label {
     #[inline(always)]
     fn from(Tag(tag): Tag) -> Label {
-        Label { context: USER, tag }
+        Label { context: JOB, tag }
     }
 }
 
 impl Engine {
     /// Where a send goes, if there has been contact with that rank.
     #[inline(always)]
-    pub fn known_destination(&self, to: Rank, tag: Tag) -> Option<(Peer, Label)> {
-        Some((self.transport.table.job.find(to)?, tag.into()))
+    pub fn known_destination(&self, to: Rank, label: Label) -> Option<(Peer, Label)> {
+        Some((self.transport.table.job.find(to)?, label))
     }
 
     /// The same, and makes contact if need be.
@@ -54,13 +60,12 @@ impl Engine {
 
     /// What a receive accepts, if that takes no first contact.
     #[inline(always)]
-    pub fn known_pattern(&self, source: Source, tags: Tags) -> Option<Pattern> {
+    pub fn known_pattern(&self, source: Source, labels: Labels) -> Option<Pattern> {
         let source = match source {
             Source::Any => None,
             Source::Rank(rank) => Some(self.transport.table.job.find(rank)?),
         };
-        let Labels { label, ignore } = tags.into();
-        Some(Pattern::new(source, label, ignore))
+        Some(Pattern::new(source, labels.label, labels.ignore))
     }
 
     /// The same, and makes contact if need be.
@@ -81,17 +86,24 @@ impl Engine {
         self.transport.try_reach(rank).ok_or(Failure::NoSuchRank(rank))
     }
 
-    pub fn probe(&mut self, pattern: &Pattern) -> Option<Result<Status>> {
-        Some(self.find(pattern)?.map(|found| self.describe(self.messages.describe(found).0)))
+    /// Describes a message that has just been found.
+    pub fn status_of(&self, found: Node) -> Status {
+        self.describe(self.messages.describe(found).0)
     }
 
     /// The oldest waiting message that fits, if there is one.
     pub fn find(&mut self, pattern: &Pattern) -> Option<Result<Node>> {
         let found = self.messages.probe(pattern);
-        if found.is_none() && !self.probed.contains(&pattern.source()) {
-            self.probed.push(pattern.source());
+        if found.is_none() && !self.probed.contains(&pattern.senders()) {
+            self.probed.push(pattern.senders());
         }
         Some(found?.map_err(|failure| self.error(failure)))
+    }
+
+    /// Keeps a message that has just been found for the request that is returned.
+    pub fn claim(&mut self, found: Node) -> Result<RequestId> {
+        let id = self.protocols.messages.claim(&mut self.transfers, found);
+        id.map_err(|failure| self.error(failure))
     }
 
     /// Puts an outcome in the program's terms.
@@ -102,7 +114,7 @@ impl Engine {
 
     #[inline]
     pub fn describe(&self, Envelope { peer, label, len }: Envelope) -> Status {
-        Status { rank: self.transport.table.rank(peer), tag: Tag(label.tag), len }
+        Status::of_bytes(self.transport.table.rank(peer), Tag(label.tag), len)
     }
 
     #[cold]
@@ -118,30 +130,51 @@ impl Engine {
             Failure::OutOfMemory(bytes) | Failure::NoRoom(_, bytes) => Error::OutOfMemory { bytes },
             Failure::NoSuchRank(rank) => table.job.no_such_rank(rank),
             Failure::TooMany(_) => Error::TooManyRequests { limit: MAX_REQUESTS },
-            Failure::ForeignClaim => {
-                Error::InvalidArgument { reason: "the claim belongs to another core" }
-            }
-            Failure::ListTooLong => {
-                Error::InvalidArgument { reason: "the list is too long to measure" }
-            }
+            Failure::ForeignClaim => Error::invalid("the claim belongs to another core"),
+            Failure::ListTooLong => Error::invalid("the list is too long to measure"),
         }
     }
 
-    /// Why no new message can come from `source` for as long as this core only waits.
-    pub fn no_sender_error(&self, source: Option<Peer>) -> Option<Error> {
+    /// Why no new message can come from `senders` for as long as this core only waits.
+    pub fn no_sender_error(&self, senders: Senders) -> Option<Error> {
         let table = &self.transport.table;
         let stalled = |peer| {
             self.messages
                 .is_stalled(&self.transfers, peer)
                 .then(|| Error::Stalled { rank: table.rank(peer) })
         };
-        match source {
-            Some(Peer::OWN) => Some(Error::NoSender),
-            Some(peer) => stalled(peer),
-            None if table.job.knows_everyone() && table.departures.is_empty() => {
+        match senders {
+            Senders::Only(Peer::OWN) => Some(Error::NoSender),
+            Senders::Only(peer) => stalled(peer),
+            Senders::AnyOf(_) if !table.departures.is_empty() => None,
+            Senders::AnyOf(JOB) if !table.job.knows_everyone() => None,
+            Senders::AnyOf(JOB) => {
                 table.present().try_fold(Error::NoSender, |_, peer| stalled(peer))
             }
-            None => None,
+            Senders::AnyOf(group) => {
+                let check = |error, &rank| match table.job.find(rank)? {
+                    peer if peer == Peer::OWN || table.is_gone(peer) => Some(error),
+                    peer => stalled(peer),
+                };
+                self.collectives.members(group).iter().try_fold(Error::NoSender, check)
+            }
+        }
+    }
+
+    /// Whether only this core itself is among them.
+    pub fn is_only_own(&self, senders: Senders) -> bool {
+        match senders {
+            Senders::Only(peer) => peer == Peer::OWN,
+            Senders::AnyOf(JOB) => self.transport.table.job.size() == 1,
+            Senders::AnyOf(group) => self.collectives.members(group).len() == 1,
+        }
+    }
+
+    /// Drops the unreceived messages of the groups that have just been released.
+    pub fn forget_released_groups(&mut self) {
+        let (mut channel, protocols) = self.split();
+        for group in protocols.collectives.released.drain(..).filter(|&group| group != JOB) {
+            protocols.messages.forget_group(&mut channel, group);
         }
     }
 

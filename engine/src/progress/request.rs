@@ -61,6 +61,18 @@ impl Engine {
         }
     }
 
+    /// How something has ended, without collecting it.
+    pub fn outcome(&mut self, request: Request) -> Result<()> {
+        let (mut channel, protocols) = self.split();
+        match request {
+            Request::Message(id) => {
+                self.messages.outcome(id).map_or(Ok(()), |outcome| self.status(outcome).map(drop))
+            }
+            Request::Collective(task) => protocols.collectives.outcome(task, &mut channel),
+            Request::Call(id) => self.calls.outcome(id),
+        }
+    }
+
     /// The completion queue, and a request's place in it. `None` if there was no memory to start it.
     fn completion(&mut self, request: Request) -> Option<(&mut Completions, &mut Option<Node>)> {
         let place = match request {
@@ -103,7 +115,10 @@ impl Engine {
                 protocols.collectives.discard(task, &mut channel)
             }
             Dropped::Request(Request::Call(id)) => protocols.calls.abandon(&mut channel, id),
-            Dropped::Group(group) => protocols.collectives.release(group, &mut channel),
+            Dropped::Group(group) => {
+                protocols.collectives.release(group, &mut channel);
+                self.forget_released_groups();
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use super::worker::{Pass, Worker};
 use crate::counters::Counter;
 use crate::error::{Error, Result};
 use crate::memory::Memory;
-use crate::names::{Peer, Status};
+use crate::names::Status;
 use crate::protocol::collective::TaskId;
 use crate::protocol::rpc::Handlers;
 use crate::protocol::tagged::{Awaits, RequestId};
@@ -248,11 +248,21 @@ impl Wait {
         }
     }
 
-    /// Why there is no point in waiting for a message from `source`.
-    pub fn no_sender_error(self, engine: &Engine, source: Option<Peer>) -> Option<Error> {
-        // Someone who waits a while for a message to self expects the time to run out.
-        let only_own = source == Some(Peer::OWN) || engine.transport.table.job.size() == 1;
-        engine.no_sender_error(source).filter(|_| !(only_own && self.deadline.is_some()))
+    /// Why there is no point in waiting for that.
+    pub fn hopeless(self, engine: &Engine, awaits: Awaits) -> Option<Error> {
+        let (error, is_only_own) = match awaits {
+            Awaits::Message(senders) => {
+                (engine.no_sender_error(senders)?, engine.is_only_own(senders))
+            }
+            Awaits::OwnReceive => {
+                let reason = "a synchronous send to this core itself would wait for ever; \
+                              start its receive first";
+                (Error::invalid(reason), true)
+            }
+            _ => return None,
+        };
+        // Someone who waits a while for this core itself expects the time to run out.
+        (!(is_only_own && self.deadline.is_some())).then_some(error)
     }
 
     /// Waits for a request and collects it. `early` may let go of it before it has ended, and
@@ -299,8 +309,8 @@ impl Wait {
     /// harm the other end. Both last only while the peer is seen to move.
     fn review(self, engine: &mut Engine, id: RequestId, late: &mut Option<Late>) -> Option<Error> {
         let (peer, error) = match engine.awaits(Request::Message(id)) {
-            Awaits::Message(source) => {
-                return self.no_sender_error(engine, source).or_else(|| self.called_off(engine));
+            awaits @ (Awaits::Message(_) | Awaits::OwnReceive) => {
+                return self.hopeless(engine, awaits).or_else(|| self.called_off(engine));
             }
             Awaits::Room | Awaits::Nothing => return self.called_off(engine),
             Awaits::Match(peer) => (peer, self.called_off(engine)?),

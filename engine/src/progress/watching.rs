@@ -34,7 +34,7 @@ impl Engine {
                 Awaits::Nothing => return None,
                 Awaits::Message(_) => Need::Message,
                 Awaits::Room => Need::Room,
-                Awaits::Match(_) => Need::Match,
+                Awaits::Match(_) | Awaits::OwnReceive => Need::Match,
                 Awaits::Bytes(_) => Need::Transfer,
             };
             Some(Wait { number, ..on(need, peer) })
@@ -52,7 +52,7 @@ impl Engine {
         known
             .or_else(|| collective(self.collectives.running().next()?))
             .or_else(call)
-            .or_else(|| Some(on(Need::Message, *self.probed.last()?)))
+            .or_else(|| Some(on(Need::Message, self.probed.last()?.peer())))
             .or_else(|| request(self.messages.oldest()?))
             .or_else(|| Some(on(Need::Acknowledgement, Some(self.transport.undelivered()?))))
     }

@@ -1,5 +1,6 @@
-//! The types that a collective's buffers may hold.
+//! The types that messages and collectives carry.
 
+use std::any::type_name as name_of;
 use std::fmt;
 
 use half::{bf16, f16};
@@ -7,7 +8,32 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::arithmetic::{LOCATED, Scalar};
 
-/// What a collective's buffers hold: an integer of any width, `f32`, `f64`, [`f16`](crate::f16) or
+/// Plain data, which typed messages and collectives carry as it lies in memory: every [`Element`],
+/// and any type with these derives from `zerocopy` 0.8. They refuse a struct with padding.
+///
+/// ```
+/// use zerocopy::{FromBytes, Immutable, IntoBytes};
+///
+/// #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f64; 3],
+///     id: u64,
+/// }
+///
+/// let mut core = spinwire::Core::open(spinwire::Config::default())?;
+/// let (root, mut particles) = (core.rank(), [Particle { position: [0.5; 3], id: 7 }]);
+/// core.broadcast(&mut particles, root)?;
+/// # Ok::<(), spinwire::Error>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "derive `Clone`, `Copy`, and zerocopy's `FromBytes`, `IntoBytes` and `Immutable`"
+)]
+pub trait Plain: Copy + FromBytes + IntoBytes + Immutable + Send + 'static {}
+
+impl<T: Copy + FromBytes + IntoBytes + Immutable + Send + 'static> Plain for T {}
+
+/// What a built-in operation reduces: an integer of any width, `f32`, `f64`, [`f16`](crate::f16) or
 /// [`bf16`](crate::bf16), one of those with its location ([`Located`]), or an array of elements.
 ///
 /// An [`Op`](crate::Op) works on each number of an array, and a [`CustomOp`](crate::CustomOp) on
@@ -34,6 +60,24 @@ macro_rules! numbers {
             }
         )+
 
+        /// The code of the number that a type with this name is, or is an array of. Optimised, it
+        /// is a constant.
+        #[inline(always)]
+        fn code_of(name: &str) -> Option<u8> {
+            let mut name = name.as_bytes();
+            while let [b'[', rest @ ..] = name {
+                name = rest;
+            }
+            $(
+                if begins_with::<$type>(name) {
+                    return Some(<$type as Scalar>::CODE);
+                } else if begins_with::<Located<$type>>(name) {
+                    return Some(<Located<$type>>::CODE);
+                }
+            )+
+            None
+        }
+
         /// The name and size of the number that has this code.
         fn number(code: u8) -> (&'static str, usize) {
             match code {
@@ -42,6 +86,11 @@ macro_rules! numbers {
             }
         }
     };
+}
+
+#[inline(always)]
+fn begins_with<T>(name: &[u8]) -> bool {
+    matches!(name.strip_prefix(name_of::<T>().as_bytes()), Some([] | [b';', ..]))
 }
 
 numbers!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64, f16, bf16);
@@ -113,6 +162,13 @@ impl Form {
     pub const fn of<T: Element>() -> Form {
         Form { scalar: T::Scalar::CODE, width: size_of::<T>() }
     }
+
+    /// The same for an [`Element`], and so many bytes for a struct. A generic function can tell the
+    /// two apart only by their names. This only serves to notice that ranks disagree.
+    #[inline(always)]
+    pub fn of_plain<T: Plain>() -> Form {
+        Form { scalar: code_of(name_of::<T>()).unwrap_or(u8::CODE), width: size_of::<T>() }
+    }
 }
 
 /// The type as a program would write it. Nested arrays come out flat.
@@ -124,4 +180,21 @@ pub(crate) fn type_name(Form { scalar, width }: Form) -> String {
         (name, size) => (name.to_owned(), size),
     };
     if width == size { name } else { format!("[{name}; {}]", width / size) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_element_has_the_same_form_as_plain_data() {
+        fn name<T: Element>() -> String {
+            assert!(Form::of::<T>() == Form::of_plain::<T>());
+            type_name(Form::of_plain::<T>())
+        }
+        assert_eq!([name::<i8>(), name::<i128>(), name::<bf16>()], ["i8", "i128", "bf16"]);
+        assert_eq!(name::<[[f32; 2]; 3]>(), "[f32; 6]");
+        assert_eq!(name::<[Located<f16>; 2]>(), "[Located<f16>; 2]");
+        assert_eq!(type_name(Form::of_plain::<std::num::Wrapping<u32>>()), "[u8; 4]");
+    }
 }

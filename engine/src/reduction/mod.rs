@@ -9,7 +9,7 @@ mod kernel;
 mod operator;
 mod short;
 
-pub use element::{Element, Located};
+pub use element::{Element, Located, Plain};
 pub(crate) use element::{Form, type_name};
 pub(crate) use kernel::Kernel;
 pub(crate) use operator::{Custom, Method};

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::arithmetic::sweep;
-use super::element::Element;
+use super::element::{Element, Plain};
 use super::kernel::Kernel;
 
 /// A built-in operation.
@@ -40,7 +40,7 @@ impl Op {
 /// Like a kernel, and told whether `other` comes from higher ranks.
 pub(crate) type Custom = Arc<dyn Fn(&mut [u8], Option<&[u8]>, &[u8], bool) + Send + Sync>;
 
-/// A program's own operation. It must be associative, and need not commute.
+/// A program's own operation, on any [`Plain`] type. It must be associative, and need not commute.
 ///
 /// ```
 /// use spinwire::{Config, CustomOp};
@@ -61,7 +61,7 @@ pub struct CustomOp<T> {
     element: PhantomData<fn(T, T) -> T>,
 }
 
-impl<T: Element> CustomOp<T> {
+impl<T: Plain> CustomOp<T> {
     /// The first argument of `combine` always comes from lower members than the second. Ranks
     /// that give a collective operations with different names get a mismatch.
     ///
@@ -91,10 +91,11 @@ impl<T> fmt::Debug for CustomOp<T> {
 }
 
 /// What a reduction of `T` can be given: an [`Op`], or a reference to a [`CustomOp`].
+#[diagnostic::on_unimplemented(note = "a struct is reduced by a reference to a `CustomOp`")]
 pub trait Operator<'a, T>: Sealed<'a, T> {}
 
 impl<T: Element> Operator<'_, T> for Op {}
-impl<'a, T: Element> Operator<'a, T> for &'a CustomOp<T> {}
+impl<'a, T: Plain> Operator<'a, T> for &'a CustomOp<T> {}
 
 /// Public only in name, so that [`Operator`] can grow and cannot be implemented elsewhere.
 pub trait Sealed<'a, T> {
@@ -120,7 +121,7 @@ impl<'a, T: Element> Sealed<'a, T> for Op {
     }
 }
 
-impl<'a, T: Element> Sealed<'a, T> for &'a CustomOp<T> {
+impl<'a, T: Plain> Sealed<'a, T> for &'a CustomOp<T> {
     #[inline]
     fn method(self) -> Method<'a> {
         Method::Custom(&self.apply, self.checksum)

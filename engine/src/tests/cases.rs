@@ -4,7 +4,7 @@ use std::any::Any;
 
 use zerocopy::IntoBytes;
 
-use crate::protocol::collective::{Kind, Order};
+use crate::protocol::collective::{Irregular, Kind, Order};
 use crate::reduction::{Form, Method};
 use crate::{Collective, CustomOp, Element, Group, Located, Op, Operator, Rank, bf16, f16};
 
@@ -30,6 +30,60 @@ pub(super) struct Part<T> {
     pub output: Vec<T>,
     expected: Vec<T>,
     counts: [Vec<usize>; 2],
+    /// Those of the input, and of the output.
+    displacements: [Option<Vec<usize>>; 2],
+}
+
+impl<T: Element> Part<T> {
+    /// Perhaps moves its blocks apart and out of order, and makes its output longer than is needed.
+    fn scramble(
+        mut self,
+        (kind, varies): (Kind, bool),
+        is_root: bool,
+        filler: T,
+        random: &mut fastrand::Rng,
+    ) -> Self {
+        use Kind::*;
+        let is_in_place = self.input.is_none();
+        let has_blocks = [
+            matches!((kind, is_root, is_in_place), (Scatter, true, _) | (Alltoall, _, false)),
+            matches!(
+                (kind, is_root, is_in_place),
+                (Gather, true, _) | (Allgather, ..) | (Alltoall, _, false)
+            ),
+        ];
+        for side in (0..2).filter(|&side| varies && has_blocks[side]) {
+            if random.bool() {
+                continue;
+            }
+            let counts = &self.counts[if kind == Alltoall { side } else { 0 }];
+            let (mut order, mut starts, mut end) =
+                (Vec::from_iter(0..counts.len()), counts.clone(), 0);
+            random.shuffle(&mut order);
+            for block in order {
+                starts[block] = end + random.usize(..3);
+                end = starts[block] + counts[block];
+            }
+            let spread = |packed: &mut Vec<T>| {
+                let mut rest = std::mem::replace(packed, vec![filler; end]).into_iter();
+                for (&start, &count) in starts.iter().zip(counts) {
+                    packed[start..start + count].fill_with(|| rest.next().unwrap());
+                }
+            };
+            match self.input.as_mut().filter(|_| side == 0) {
+                Some(input) => spread(input),
+                None => [&mut self.output, &mut self.expected].into_iter().for_each(spread),
+            }
+            self.displacements[side] = Some(starts);
+        }
+        let gives_count =
+            !is_root && (kind == Broadcast || (kind == Scatter && self.counts[0].is_empty()));
+        let spare = if is_in_place || gives_count { 0 } else { random.usize(..3) };
+        for output in [&mut self.output, &mut self.expected] {
+            output.extend(std::iter::repeat_n(filler, spare));
+        }
+        self
+    }
 }
 
 pub(super) struct Case<T> {
@@ -164,12 +218,18 @@ impl<T: Element> Case<T> {
             let (input, result) = (inputs[rank].clone(), result(rank));
             let junk = values(result.as_ref().map_or(input.len(), Vec::len));
             let mut counts = [counts[rank].clone(), counts.iter().map(|row| row[rank]).collect()];
-            if matches!(kind, Gather | Scatter) && rank != root {
+            if matches!(kind, Gather | Scatter) && rank != root && (!varies || coin.bool()) {
                 counts[0].clear();
             }
             if kind != Barrier && (coin.bool() || (kind == Alltoall && input.len() != junk.len())) {
                 let expected = result.unwrap_or(junk.clone());
-                return Part { input: Some(input), output: junk, expected, counts };
+                return Part {
+                    input: Some(input),
+                    output: junk,
+                    expected,
+                    counts,
+                    displacements: [None, None],
+                };
             }
             let with_own = |mut whole: Vec<T>, own: &[T]| {
                 whole[range(0, rank)].copy_from_slice(own);
@@ -183,9 +243,19 @@ impl<T: Element> Case<T> {
                 (ReduceScatter, Some(result)) => (input.clone(), with_own(input, &result)),
                 (_, Some(result)) => (input, result),
             };
-            Part { input: None, output, expected, counts }
+            Part { input: None, output, expected, counts, displacements: [None, None] }
         };
-        Case { kind, root, varies, op, parts: (0..size).map(part).collect() }
+        let (parts, filler) = (Vec::from_iter((0..size).map(part)), value(random));
+        let scramble = |(rank, part): (usize, Part<T>)| {
+            part.scramble((kind, varies), rank == root, filler, random)
+        };
+        Case {
+            kind,
+            root,
+            varies,
+            op,
+            parts: parts.into_iter().enumerate().map(scramble).collect(),
+        }
     }
 
     #[track_caller]
@@ -211,19 +281,27 @@ impl<T: Element> Case<T> {
             (_, Err(custom)) => method(custom),
         };
         let has_root = matches!(self.kind, Broadcast | Reduce | Gather | Scatter);
-        let (root, counts) = (
-            members[self.root].0 * u32::from(has_root),
-            self.varies.then_some([&first[..], second]),
-        );
-        Order { root, method, counts, ..Order::new(self.kind, Form::of::<T>()) }
+        let root = members[self.root].0 * u32::from(has_root);
+        let displacements = self.parts[rank].displacements.each_ref().map(Option::as_deref);
+        let irregular =
+            Irregular { counts: Some([first, second]), displacements, ..Irregular::default() };
+        Order {
+            root,
+            method,
+            irregular: self.varies.then_some(irregular),
+            ..Order::new(self.kind, Form::of::<T>())
+        }
     }
 
     /// Through the public API. `None` for a barrier.
     pub fn describe<'a>(&'a self, group: &'a Group) -> Option<Collective<'a, T>> {
-        match &self.op {
+        let collective = match &self.op {
             Ok(op) => self.describe_with(group, *op),
             Err(custom) => self.describe_with(group, custom),
-        }
+        }?;
+        let [input, output] = &self.parts[group.index()].displacements;
+        let collective = input.as_ref().map_or(collective, |at| collective.input_displacements(at));
+        Some(output.as_ref().map_or(collective, |at| collective.output_displacements(at)))
     }
 
     fn describe_with<'a>(

@@ -72,7 +72,7 @@ impl Added {
 
     /// The rank of the core with this address.
     pub fn add(&mut self, address: &[u8]) -> Result<Rank> {
-        let invalid = |reason| Error::InvalidArgument { reason };
+        let invalid = |reason| Error::invalid(reason);
         let malformed = invalid("that is not the address of a core, or not the whole of it");
         let (version, rest) = address.split_first_chunk().ok_or(malformed.clone())?;
         let theirs: Address = match (u16::from_le_bytes(*version), postcard::from_bytes(rest)) {

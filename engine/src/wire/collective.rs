@@ -80,6 +80,7 @@ pub(crate) enum Why {
     Memory,
     Panic,
     Shrink,
+    Scope,
 }
 
 /// A step towards agreeing on a group's survivors.

@@ -22,7 +22,8 @@ pub(super) const TAGGED: u8 = 16;
 pub(super) const COLLECTIVE: u8 = 32;
 pub(super) const RPC: u8 = 64;
 
-/// In the kind of a tagged message: its body starts with immediate data.
+/// In the kind of a tagged message: its body starts with a group's id; with immediate data.
+pub(super) const IN_GROUP: u8 = 4;
 pub(super) const WITH_DATA: u8 = 8;
 
 /// Who reads a frame.
@@ -78,13 +79,7 @@ impl Head {
     /// Whether it is a whole tagged message, whose arrival only the transport can vouch for.
     #[inline(always)]
     pub fn is_eager(self) -> bool {
-        self.kind() & !WITH_DATA == TAGGED
-    }
-
-    /// Whether it is such a message, with no immediate data.
-    #[inline(always)]
-    pub fn is_plain_eager(self) -> bool {
-        self.kind() == TAGGED
+        self.kind() & !(IN_GROUP | WITH_DATA) == TAGGED
     }
 
     #[inline(always)]
@@ -195,7 +190,7 @@ mod tests {
             }
             record.is_empty()
         };
-        let kinds = (1..=8).chain(16..=22).chain(24..=25).chain(32..=40).chain(64..=69);
+        let kinds = (1..=8).chain(16..=26).chain(32..=40).chain(64..=69);
         let frame = |kind| Outgoing::new(kind, 1, 2, &[0; 4], &[0; 24]).to_vec().repeat(2);
         let rpc_rts = |kind| Outgoing::new(kind, 1, 2, &[0, 0, 9, 0], &[0; 9]).to_vec();
         let samples = kinds.map(|kind| if kind == 65 { rpc_rts(kind) } else { frame(kind) });

@@ -1,24 +1,48 @@
 //! The frames of tagged messages.
 
-use super::frame::{EAGER_MAX, Frame, Head, Outgoing, TAGGED, WITH_DATA, words};
+use super::frame::{EAGER_MAX, Frame, Head, IN_GROUP, Outgoing, TAGGED, WITH_DATA, words};
 use super::transfer::{Rts, TransferId};
 
 const EAGER: u8 = TAGGED;
 const RTS: u8 = 17;
 const WITHDRAW: u8 = 18;
 const STALLED: u8 = 19;
-const DEMAND: u8 = 20;
-const PING: u8 = 21;
-const PONG: u8 = 22;
+const DEMAND: u8 = 22;
+const PING: u8 = 23;
+const PONG: u8 = 26;
+const EAGER_IN_GROUP: u8 = EAGER | IN_GROUP;
+const RTS_IN_GROUP: u8 = RTS | IN_GROUP;
 const EAGER_WITH_DATA: u8 = EAGER | WITH_DATA;
 const RTS_WITH_DATA: u8 = RTS | WITH_DATA;
+
+/// The context of the whole job's messages, which is also the id of its group.
+pub(crate) const JOB: u64 = 0;
 
 /// What a message is matched by, besides its sender. Contexts keep separate users of one core
 /// from seeing each other's tags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
-    pub context: u32,
+    /// One of 32 bits is open to the whole job, and fits a frame's head. Any other is a group's id.
+    pub context: u64,
     pub tag: u64,
+}
+
+impl Label {
+    /// The id of the group whose members use this context.
+    #[inline(always)]
+    pub fn group(self) -> u64 {
+        if self.context >> 32 == 0 { JOB } else { self.context }
+    }
+
+    /// The flag in a message's kind, and the word that its body then starts with. A message
+    /// within a group has no immediate data.
+    #[inline(always)]
+    fn extension(self, data: Option<u64>) -> Option<(u8, u64)> {
+        match self.group() {
+            JOB => data.map(|data| (WITH_DATA, data)),
+            group => Some((IN_GROUP, group)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,30 +64,40 @@ pub(crate) enum Body<'a> {
 }
 
 impl<'a> Body<'a> {
-    /// The head of an `Eager` frame whose body is written later: any immediate data, and `len` bytes.
+    /// The head of an `Eager` frame whose body is written later: any word that is returned, and
+    /// `len` bytes.
     #[inline(always)]
-    pub fn eager_head(label: Label, has_data: bool, len: usize) -> Head {
-        let (kind, len) =
-            if has_data { (EAGER_WITH_DATA, size_of::<u64>() + len) } else { (EAGER, len) };
-        Head::new(kind, len, label.context, label.tag)
+    pub fn eager_head(label: Label, data: Option<u64>, len: usize) -> (Head, Option<u64>) {
+        let head = |kind, len| Head::new(kind, len, label.context as u32, label.tag);
+        match label.extension(data) {
+            None => (head(EAGER, len), None),
+            Some((flag, word)) => (head(EAGER | flag, size_of::<u64>() + len), Some(word)),
+        }
     }
 
     #[inline(always)]
     pub fn encode(self) -> Outgoing<'a> {
         let plain = |kind, word| Outgoing::new(kind, 0, word, &[], &[]);
         match self {
-            Body::Eager(Label { context, tag }, None, bytes) => {
-                Outgoing::new(EAGER, context, tag, &[], bytes)
-            }
-            Body::Eager(Label { context, tag }, Some(data), bytes) => {
-                Outgoing::new(EAGER_WITH_DATA, context, tag, &[data], bytes)
-            }
-            Body::Rts(Label { context, tag }, None, rts) => {
-                Outgoing::new(RTS, context, tag, &rts.to_words(), &[])
-            }
-            Body::Rts(Label { context, tag }, Some(data), rts) => {
+            Body::Eager(label @ Label { context, tag }, data, bytes) => match label.extension(data)
+            {
+                None => Outgoing::new(EAGER, context as u32, tag, &[], bytes),
+                Some((flag, word)) => {
+                    Outgoing::new(EAGER | flag, context as u32, tag, &[word], bytes)
+                }
+            },
+            Body::Rts(label @ Label { context, tag }, data, rts) => {
                 let [send, len, slot] = rts.to_words();
-                Outgoing::new(RTS_WITH_DATA, context, tag, &[data, send, len, slot], &[])
+                match label.extension(data) {
+                    None => Outgoing::new(RTS, context as u32, tag, &[send, len, slot], &[]),
+                    Some((flag, word)) => Outgoing::new(
+                        RTS | flag,
+                        context as u32,
+                        tag,
+                        &[word, send, len, slot],
+                        &[],
+                    ),
+                }
             }
             Body::Withdraw(send) => plain(WITHDRAW, send.0),
             Body::Stalled { limit } => plain(STALLED, limit),
@@ -76,17 +110,25 @@ impl<'a> Body<'a> {
     /// The message in a frame, if that is an eager one with no immediate data.
     #[inline(always)]
     pub fn eager(Frame { head, body }: Frame<'a>) -> Option<(Label, &'a [u8])> {
-        let label = Label { context: head.context(), tag: head.word() };
-        (head.is_plain_eager() && body.len() <= EAGER_MAX).then_some((label, body))
+        let ([context], bytes) = match head.kind() {
+            EAGER => ([head.context().into()], body),
+            EAGER_IN_GROUP => words(body)?,
+            _ => return None,
+        };
+        (bytes.len() <= EAGER_MAX).then_some((Label { context, tag: head.word() }, bytes))
     }
 
     /// `None` if it is malformed.
     #[inline]
     pub fn parse(frame: Frame<'a>) -> Option<Body<'a>> {
-        let (context, word) = (frame.head.context(), frame.head.word());
+        let (context, word) = (frame.head.context().into(), frame.head.word());
         let label = Label { context, tag: word };
         Some(match frame.head.kind() {
             RTS => Body::Rts(label, None, Rts::parse(frame.body)?.0),
+            RTS_IN_GROUP => {
+                let ([context], rts) = words(frame.body)?;
+                Body::Rts(Label { context, ..label }, None, Rts::parse(rts)?.0)
+            }
             EAGER_WITH_DATA => {
                 let ([data], bytes) = words(frame.body).filter(|body| body.1.len() <= EAGER_MAX)?;
                 Body::Eager(label, Some(data), bytes)
@@ -114,7 +156,14 @@ mod tests {
     fn every_frame_reads_back() {
         let (label, send) = (Label { context: 7, tag: u64::MAX }, TransferId(1 << 40));
         let slot = Some(SlotHandle(std::num::NonZeroU32::MAX));
+        let in_group = Label { context: u64::MAX - 1, tag: 3 };
         for body in [
+            Body::Eager(in_group, None, &[9, 8]),
+            Body::Rts(
+                in_group,
+                None,
+                Rts { send, len: 0, slot, wants_fin: true, is_optimistic: false },
+            ),
             Body::Eager(label, None, &[9, 8]),
             Body::Eager(label, Some(0), &[]),
             Body::Rts(

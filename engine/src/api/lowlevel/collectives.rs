@@ -1,19 +1,16 @@
-//! Collectives on borrowed bytes, whose types are known only at run time.
+//! Collectives whose types are known only at run time.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
-use crate::api::{Collective, Core, Group, Operation, forming};
+use crate::api::{Collective, Core, Group, forming};
 use crate::error::{Error, Result};
-use crate::memory::Erased;
 use crate::names::Rank;
-use crate::protocol::collective::Lengths;
 use crate::reduction::{CustomOp, Element, Form, Kernel, Method, Op};
 
 /// An element's type.
 #[derive(Clone, Copy)]
 pub struct Type {
-    form: Form,
+    pub(super) form: Form,
     kernel: fn(Op) -> Option<Kernel>,
 }
 
@@ -62,32 +59,10 @@ pub fn custom_op(
     CustomOp::on_bytes(name, Arc::new(apply))
 }
 
-/// Starts a collective on borrowed bytes. Without `input` it is in place.
-///
-/// # Safety
-///
-/// The two do not overlap, and stay until a wait has seen the operation end, or the core has gone.
-/// Nothing else writes them meanwhile, or reads the output. The operation is not started again.
-pub unsafe fn start(
-    collective: Collective<'_, u8>,
-    core: &mut Core,
-    input: Option<NonNull<[u8]>>,
-    output: NonNull<[u8]>,
-) -> Result<Operation<u8>> {
-    let lengths = Lengths { input: input.map(NonNull::len), output: output.len() };
-    let mut operation = Operation::plan(core, collective.group, &collective.order, lengths);
-    // SAFETY: a task touches its vectors only while it runs, and never writes its input.
-    let borrow = |bytes| unsafe { Erased::borrowed(bytes) };
-    operation.start_on(core, |_| [input.map(borrow).unwrap_or_default(), borrow(output)])?;
-    Ok(operation)
-}
-
 /// Revokes a group whose next collective this core cannot make, for a bad argument.
 #[cold]
 pub fn refuse(group: &Group, core: &Core) {
-    if let Ok(id) = group.id_at(core) {
-        forming::refuse(core, id, &Error::InvalidArgument { reason: "" });
-    }
+    group.refuse(core.worker_cell(), &Error::invalid(""));
 }
 
 /// Makes a group without a word to its other members, who each do the same before any uses it.

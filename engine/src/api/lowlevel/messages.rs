@@ -12,7 +12,7 @@ use crate::memory::{Buffer, Node};
 use crate::names::{Rank, Source, Status, Tag};
 use crate::progress::engine::Engine;
 use crate::progress::messages::Labels;
-use crate::protocol::tagged::{Failure, RequestId};
+use crate::protocol::tagged::{Failure, RequestId, SendOptions, Style};
 use crate::wire::tagged::Label;
 
 /// Where a message goes, and what it is matched by there.
@@ -20,7 +20,8 @@ use crate::wire::tagged::Label;
 pub struct Header {
     /// The receiver.
     pub to: Rank,
-    /// A message fits only receives in its context. The methods of [`Core`] use context 0.
+    /// A message fits only receives in its context. The methods of [`Core`] and of its world use
+    /// context 0, and those of other groups none of these.
     pub context: u32,
     /// The tag.
     pub tag: Tag,
@@ -37,17 +38,13 @@ pub struct Filter {
     pub context: u32,
     /// The tag.
     pub tag: Tag,
-    /// The bits of the tag that need not agree.
-    ///
-    /// Matching takes constant time for the first 12 masks that a core uses, where any source counts
-    /// apart from a named one, and always for no bits and for all. With a further mask it searches
-    /// the sender's messages in that context. The first use of a mask allocates.
+    /// The bits of the tag that need not agree, as in [`Tags::Masked`](crate::Tags::Masked).
     pub ignore: u64,
 }
 
 impl From<Filter> for Labels {
     fn from(Filter { context, tag: Tag(tag), ignore, .. }: Filter) -> Labels {
-        Labels { label: Label { context, tag }, ignore }
+        Labels { label: Label { context: context.into(), tag }, ignore }
     }
 }
 
@@ -92,7 +89,14 @@ pub fn isend<B: Payload>(core: &mut Core, header: Header, buffer: B) -> Request<
         core.worker_cell(),
         (buffer, RequestId::UNSTARTED_SEND),
         |buffer| buffer.into_memory(Private(())),
-        |worker, id| nonblocking::send_any(worker, id, (to, Label { context, tag }), data),
+        |worker, id| {
+            nonblocking::send_any(
+                worker,
+                id,
+                (to, Label { context: context.into(), tag }),
+                SendOptions { data, is_synchronous: false },
+            )
+        },
     )
 }
 
@@ -130,10 +134,7 @@ pub fn peek(core: &mut Core, filter: Filter) -> Result<Option<Found>> {
 pub fn claim(core: &mut Core, filter: Filter) -> Result<Option<(Found, Claim)>> {
     core.enter(|worker| {
         let Some((found, node)) = find(&mut worker.engine, filter)? else { return Ok(None) };
-        let (channel, protocols) = worker.engine.split();
-        let id = protocols.messages.claim(channel.transfers, node);
-        let id = id.map_err(|failure| worker.engine.error(failure))?;
-        Ok(Some((found, Claim(Handle::new(id, core.worker_cell())))))
+        Ok(Some((found, Claim(Handle::new(worker.engine.claim(node)?, core.worker_cell())))))
     })
 }
 
@@ -145,11 +146,7 @@ pub fn irecv_claimed<B: PayloadMut>(
 ) -> Request<B> {
     if let Some(id) = handle.id_at(core.worker_cell()) {
         let memory = buffer.into_memory(Private(()));
-        core.enter(|worker| {
-            nonblocking::matching(worker, |channel, messages| {
-                messages.receive_claimed(channel, id, memory)
-            })
-        });
+        core.enter(|worker| nonblocking::receive_claimed(worker, (id, Style::Started), memory));
         return Request(handle, PhantomData);
     }
     nonblocking::start(

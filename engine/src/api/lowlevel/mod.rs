@@ -3,9 +3,9 @@
 //! | For | Use |
 //! |---|---|
 //! | A core outside any job, whose peers are added by address | [`open`], [`address`], [`add_peer`] |
-//! | Contexts, ignore masks and immediate data | [`isend`], [`irecv`], [`data`] |
-//! | A matched probe | [`peek`], [`claim`], [`irecv_claimed`] |
-//! | Memory that the engine does not own | [`borrow`], [`start`] |
+//! | Contexts without a group, and immediate data | [`isend`], [`irecv`], [`data`] |
+//! | A matched probe in those | [`peek`], [`claim`], [`irecv_claimed`] |
+//! | Memory that the engine does not own | [`borrow`], [`Untyped`], [`BorrowedMessage`], [`BorrowedOperation`] |
 //! | Types and operations that are known only at run time | [`Type`], [`custom_op`] |
 //! | One completion queue for everything | [`Core::set_token`], [`Core::next_token`] |
 //!
@@ -35,16 +35,20 @@ mod collectives;
 #[allow(unsafe_code)]
 mod messages;
 mod peers;
+#[allow(unsafe_code)]
+mod prepared;
 
 pub use calls::{Standing, call, call_error, peer_from_bits, peer_to_bits};
-pub use collectives::{Type, barrier, custom_op, labelled_group, refuse, start};
+pub use collectives::{Type, barrier, custom_op, labelled_group, refuse};
 pub use messages::{
     Claim, Filter, Found, Header, borrow, claim, data, irecv, irecv_claimed, isend, peek,
 };
 pub use peers::{add_peer, address, open};
+pub use prepared::{BorrowedMessage, BorrowedOperation, claim_as, is_running, probe_as, test};
 
 pub use super::batch::{begin_batch, end_batch};
 use super::core::Core;
+pub use super::typed::Untyped;
 use crate::config::Config;
 use crate::counters::Counter;
 use crate::error::Result;

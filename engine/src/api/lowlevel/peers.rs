@@ -6,8 +6,7 @@ use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::names::Rank;
 
-const IN_A_JOB: Error =
-    Error::InvalidArgument { reason: "the core belongs to a job; open one with lowlevel::open" };
+const IN_A_JOB: Error = Error::invalid("the core belongs to a job; open one with lowlevel::open");
 
 /// Opens a core that joins no job, whatever launcher started the process. It pins no thread, and
 /// listens on every fabric that the settings allow.
@@ -17,7 +16,7 @@ const IN_A_JOB: Error =
 /// [`Core::size`] have only itself.
 pub fn open(config: Config) -> Result<Core> {
     if config.cores > 1 {
-        return Err(Error::InvalidArgument { reason: "lowlevel::open opens one core" });
+        return Err(Error::invalid("lowlevel::open opens one core"));
     }
     Core::take(standalone::open(config.pin(false))?)
 }

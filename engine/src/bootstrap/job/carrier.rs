@@ -36,9 +36,7 @@ impl<'a> Carrier<'a> {
         let reason = "an exchange has from 1 to 16,777,216 processes, which are numbered from 0";
         // A wrong index alone shows in the headers, where the others see it too.
         let is_valid = (1..=MAX_RANKS).contains(&processes);
-        is_valid
-            .then_some(Carrier { process, processes, allgather })
-            .ok_or(Error::InvalidArgument { reason })
+        is_valid.then_some(Carrier { process, processes, allgather }).ok_or(Error::invalid(reason))
     }
 
     /// Process 0's nonce and everyone's value, unless someone has a reason in place of one.

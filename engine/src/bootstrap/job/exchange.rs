@@ -54,7 +54,7 @@ impl Exchange {
 
     fn round(&mut self, own: &[u8], timeout: Duration, spreads: bool) -> Result<Vec<Vec<u8>>> {
         if own.len() > MAX_BYTES {
-            return Err(Error::InvalidArgument { reason: "an exchange takes up to 1,000 KiB" });
+            return Err(Error::invalid("an exchange takes up to 1,000 KiB"));
         }
         self.0.timeout = timeout.min(MAX_TIMEOUT);
         self.0.round_to("hear from all of the job's processes", &own.to_vec(), spreads)

@@ -5,6 +5,8 @@
 //!   shape = | root | kind | scalar | op | varies |
 //! ```
 
+use super::grid::Grid;
+use crate::memory::MAX_AXES;
 use crate::reduction::{Form, Method, Op, type_name};
 use crate::wire::collective::CollectiveArgs;
 
@@ -32,9 +34,16 @@ pub(crate) enum Kind {
     /// A barrier that ends a group whose last collective has not been checked against everyone's.
     /// Its root is whoever let go of the group first.
     Close,
+    Halo,
+    /// An alltoall with the neighbours in a grid.
+    Neighbours,
+    /// A barrier.
+    Dup,
+    /// A barrier, with the grid in its signature.
+    Cartesian,
 }
 
-const KINDS: [(Kind, &str); 14] = [
+const KINDS: [(Kind, &str); 18] = [
     (Kind::Barrier, "barrier"),
     (Kind::Broadcast, "broadcast"),
     (Kind::Reduce, "reduce"),
@@ -49,6 +58,10 @@ const KINDS: [(Kind, &str); 14] = [
     (Kind::Split, "split"),
     (Kind::Subgroup, "subgroup"),
     (Kind::Close, "close"),
+    (Kind::Halo, "halo"),
+    (Kind::Neighbours, "neighbour_alltoall"),
+    (Kind::Dup, "dup"),
+    (Kind::Cartesian, "cartesian"),
 ];
 
 /// A collective, without its buffers.
@@ -59,8 +72,26 @@ pub(crate) struct Order<'a> {
     pub root: u32,
     pub form: Form,
     pub method: Method<'a>,
+    pub irregular: Option<Irregular<'a>>,
+}
+
+/// What a plan depends on that is more than a few numbers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Irregular<'a> {
     /// The elements for each rank. For an alltoall, those sent and then those received.
     pub counts: Option<[&'a [usize]; 2]>,
+    /// The element at which each block starts, in the input and in the output.
+    pub displacements: [Option<&'a [usize]>; 2],
+    pub grid: Option<&'a Grid>,
+    pub halo: Option<&'a HaloShape>,
+}
+
+/// A member's array, with its ghost layers. Axes that it does not have come last, with an extent of 1.
+#[derive(Clone, Copy)]
+pub(crate) struct HaloShape {
+    pub shape: [usize; MAX_AXES],
+    pub widths: [usize; MAX_AXES],
+    pub has_corners: bool,
 }
 
 /// The bytes in a collective's buffers.
@@ -75,10 +106,25 @@ impl Lengths {
     pub const NONE: Lengths = Lengths { input: None, output: 0 };
 }
 
-impl Order<'_> {
+impl<'a> Order<'a> {
     #[inline]
     pub fn new(kind: Kind, form: Form) -> Self {
-        Order { kind, root: 0, form, method: Method::None, counts: None }
+        Order { kind, root: 0, form, method: Method::None, irregular: None }
+    }
+
+    #[inline(always)]
+    pub(super) fn counts(&self) -> Option<[&'a [usize]; 2]> {
+        self.irregular.as_ref()?.counts
+    }
+
+    #[inline(always)]
+    pub(super) fn displacements(&self) -> [Option<&'a [usize]>; 2] {
+        self.irregular.as_ref().map_or([None; 2], |irregular| irregular.displacements)
+    }
+
+    /// The name of its method.
+    pub(super) fn name(&self) -> String {
+        format!("{}{}", KINDS[self.kind as usize].1, if self.counts().is_some() { "v" } else { "" })
     }
 
     #[inline(always)]
@@ -88,7 +134,8 @@ impl Order<'_> {
             Method::Builtin(op, _) => op as u8,
             Method::Custom(..) => CUSTOM_OP,
         };
-        let high = [self.kind as u8, self.form.scalar, op, self.counts.is_some().into()];
+        let varies = self.counts().is_some() || !matches!(self.displacements(), [None, None]);
+        let high = [self.kind as u8, self.form.scalar, op, varies.into()];
         u64::from(self.root) | u64::from(u32::from_le_bytes(high)) << 32
     }
 }
@@ -132,7 +179,10 @@ impl CollectiveArgs {
     pub(super) fn checks_everyone(self) -> bool {
         use Kind::*;
         match self.kind() {
-            Some((Broadcast | Reduce | Gather | Scatter | Scan | ExclusiveScan, _)) => false,
+            Some((
+                Broadcast | Reduce | Gather | Scatter | Scan | ExclusiveScan | Halo | Neighbours,
+                _,
+            )) => false,
             Some((Alltoall, _)) => self.parts()[3] == 0,
             _ => true,
         }
@@ -149,9 +199,17 @@ impl CollectiveArgs {
         let Some((kind, name)) = self.kind() else { return "an unknown collective".into() };
         let element = type_name(Form { scalar, width: self.width as usize });
         let mut arguments = vec![match (kind, varies != 0) {
-            (Barrier | Split | Close, _) => return name.into(),
+            (Barrier | Split | Close | Dup, _) => return name.into(),
+            (Cartesian, _) => return format!("{name}(a grid with checksum {root:08x})"),
+            (Halo, _) => {
+                return format!(
+                    "{name}{}({element})",
+                    if count == 1 { "_with_corners" } else { "" }
+                );
+            }
+            (Neighbours, false) => format!("{count} {element} a neighbour"),
             (Subgroup, _) => return format!("{name}(a list with checksum {root:08x})"),
-            (Gather | Scatter | Alltoall, true) => element,
+            (Gather | Scatter | Alltoall | Neighbours, true) => element,
             (_, true) => format!("{count} {element} in all, counts with checksum {root:08x}"),
             (Gather | Scatter | Allgather | Alltoall | ReduceScatter, _) => {
                 format!("{count} {element} a rank")

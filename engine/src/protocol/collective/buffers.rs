@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Runs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Area {
@@ -52,7 +52,7 @@ impl Buffers<'_> {
     ///
     /// The areas hold initialised bytes, and stay for as long as this. The last two are apart from
     /// each other and the first, may be written, and are used by nothing but the task and its
-    /// transfers.
+    /// transfers, except that the program may read what no step writes.
     #[inline(always)]
     pub unsafe fn new(areas: [*mut [u8]; 3]) -> Self {
         Buffers { areas, task: PhantomData }
@@ -103,6 +103,22 @@ impl Buffers<'_> {
         let other = unsafe { &*self.locate(other) };
         let (from, to) = self.both(from, to);
         (other, from, to)
+    }
+
+    /// Packs the runs in `from` into the scratch. Their gaps are not touched.
+    pub fn pack(&mut self, from: Span, runs: &Runs, to: Span) {
+        assert!(runs.extent() <= from.len && from.area != to.area);
+        let start = self.locate(from).cast();
+        // SAFETY: the runs lie within their area, which is another than the one that is written.
+        unsafe { runs.pack(start, 0, self.write(to)) }
+    }
+
+    /// Unpacks the scratch into the runs in `to`. Their gaps are not touched, so the program may be
+    /// reading those.
+    pub fn unpack(&mut self, from: Span, runs: &Runs, to: Span) {
+        assert!(runs.extent() <= to.len && to.area == Area::Output && from.area != to.area);
+        // SAFETY: the runs lie within the output, which may be written, and `from` in another area.
+        unsafe { runs.unpack(self.locate(to).cast(), 0, self.read(from)) }
     }
 
     /// A span for the transfer layer.

@@ -98,6 +98,7 @@ impl Why {
             Why::Memory => "had no memory for a collective",
             Why::Panic => "panicked within a collective",
             Why::Shrink => "began to shrink it",
+            Why::Scope => "gave up on a collective that it had started in a scope",
         }
     }
 }

@@ -6,7 +6,7 @@
 use super::buffers::Buffers;
 use super::plan::{Action, Plan};
 use super::runtime::GroupRuntime;
-use super::task::{copy_span, take_in};
+use super::task::{copy_span, copy_strided, take_in};
 use super::tasks::{State, TaskId};
 use crate::counters::{Counter, Counters};
 use crate::transfer::{Channel, Protocol, Transfers, cost};
@@ -121,6 +121,7 @@ fn walk(
                 counters.bump(Counter::MessagesReceived);
             }
             Action::Copy => copy_span(buffers, step.from, step.to),
+            Action::Pack(_) | Action::Unpack(_) => copy_strided(plan, step, buffers),
             Action::Combine { .. } => return at,
         }
     }

@@ -8,6 +8,8 @@ use crate::transport::AddressVector;
 pub(crate) struct Layout {
     /// Each member's rank in the job.
     pub ranks: Vec<Rank>,
+    /// The members, by rank.
+    by_rank: Vec<u32>,
     /// Each member's host, and its place among that host's members. Both count in member order.
     seats: Vec<(u32, u32)>,
     /// The members, host by host.
@@ -44,8 +46,11 @@ impl Layout {
         let by_host = hosts.concat();
         let is_even = hosts.iter().all(|host| host.len() == hosts[0].len());
         let is_oversubscribed = ranks.iter().any(|&rank| addresses.worker(rank).is_oversubscribed);
+        let mut by_rank = Vec::from_iter(0..ranks.len() as u32);
+        by_rank.sort_unstable_by_key(|&member| ranks[member as usize]);
         Layout {
             ranks,
+            by_rank,
             seats,
             is_ordered: by_host.is_sorted(),
             by_host,
@@ -60,8 +65,13 @@ impl Layout {
     }
 
     /// The member that has this rank in the job.
+    #[inline]
     pub fn find(&self, rank: Rank) -> Option<usize> {
-        self.ranks.iter().position(|&member| member == rank)
+        if self.ranks.get(rank.0 as usize) == Some(&rank) {
+            return Some(rank.0 as usize);
+        }
+        let at = self.by_rank.binary_search_by_key(&rank, |&member| self.ranks[member as usize]);
+        at.ok().map(|at| self.by_rank[at] as usize)
     }
 
     pub(super) fn hosts(&self) -> usize {

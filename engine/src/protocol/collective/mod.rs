@@ -13,6 +13,7 @@ mod runtime;
 
 mod cause;
 mod fast_path;
+mod grid;
 mod group;
 mod inbox;
 mod layout;
@@ -27,7 +28,8 @@ mod unexpected;
 use std::sync::Arc;
 
 pub(crate) use agreement::Decision;
-pub(crate) use args::{Kind, Lengths, Order, fingerprint};
+pub(crate) use args::{HaloShape, Irregular, Kind, Lengths, Order, fingerprint};
+pub(crate) use grid::Grid;
 pub(crate) use layout::Layout;
 #[cfg(test)]
 pub(crate) use plan::Tuning;
@@ -46,6 +48,7 @@ use crate::wire::collective::{
     Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Opening, Stamp, Why,
 };
 use crate::wire::frame::Frame;
+use crate::wire::tagged::JOB;
 use agreement::Agreement;
 use args::mix;
 use group::Group;
@@ -62,7 +65,13 @@ pub(crate) struct GroupId {
 }
 
 impl GroupId {
-    pub const WORLD: GroupId = GroupId { slot: 0, id: 0 };
+    pub const WORLD: GroupId = GroupId { slot: 0, id: JOB };
+
+    /// That of its tagged messages.
+    #[inline]
+    pub fn context(self) -> u64 {
+        self.id
+    }
 }
 
 pub(crate) struct Collectives {
@@ -72,6 +81,8 @@ pub(crate) struct Collectives {
     shrinking: Vec<u64>,
     /// Waits end when one of these groups fails.
     pub watched: Vec<GroupId>,
+    /// The ids of the groups that have been released, until their messages have been dropped.
+    pub released: Vec<u64>,
     next_tick: Time,
     /// The progress thread is making this pass, and must run none of the program's code.
     pub on_progress_thread: bool,
@@ -87,6 +98,7 @@ impl Collectives {
             deferred: Vec::with_capacity(16),
             shrinking: Vec::new(),
             watched: Vec::new(),
+            released: Vec::new(),
             next_tick: Time::default(),
             on_progress_thread: false,
         }
@@ -295,7 +307,7 @@ impl Collectives {
             self.runtime.plan((id, group.slot), order, key.lengths, channel).map(|()| id)
         });
         let id = planned.inspect_err(|error| self.refuse(group, error, channel))?;
-        if order.counts.is_none() && !matches!(order.method, Method::Custom(..)) {
+        if order.irregular.is_none() && !matches!(order.method, Method::Custom(..)) {
             self.runtime.tasks.remember(id, key);
         }
         Ok(id)
@@ -404,6 +416,11 @@ impl Collectives {
         self.runtime.report(slot, channel)
     }
 
+    /// How a task has ended, which it keeps.
+    pub fn outcome(&mut self, id: TaskId, channel: &mut Channel<'_>) -> Result<()> {
+        self.runtime.outcome(id, channel)
+    }
+
     /// How a task ended, and its vectors.
     pub fn collect(
         &mut self,
@@ -424,6 +441,28 @@ impl Collectives {
     }
 
     // Groups.
+
+    /// Whether the program has the group with this id, or is about to get it.
+    pub fn is_held(&self, id: u64) -> bool {
+        let groups = &self.runtime.groups;
+        groups.find(id).is_some_and(|slot| !groups.slots[slot].is_released)
+    }
+
+    /// The members of the group with this id, if it has been formed.
+    pub fn members(&self, id: u64) -> &[Rank] {
+        let groups = &self.runtime.groups;
+        let seat = groups.find(id).and_then(|slot| groups.slots[slot].seat.as_ref());
+        seat.map_or(&[], |(layout, _)| &layout.ranks)
+    }
+
+    /// The ids of the program's groups that have this rank. That of the job has every peer.
+    pub fn groups_of(&self, rank: Rank) -> Vec<u64> {
+        let has_it = |(layout, _): &(Arc<Layout>, usize)| layout.find(rank).is_some();
+        let groups = self.runtime.groups.slots.iter().map(|(_, group)| group);
+        let others = groups
+            .filter(|it| it.id != JOB && !it.is_released && it.seat.as_ref().is_some_and(has_it));
+        others.map(|group| group.id).chain([JOB]).collect()
+    }
 
     /// Makes ready for the group that the next collective on `parent` will give those with this
     /// colour. Nobody can finish that collective and use the group before all have done so.
@@ -456,23 +495,24 @@ impl Collectives {
         GroupId { slot: self.runtime.groups.find_or_add(id), id }
     }
 
-    /// Gives an expected group its members.
+    /// Gives an expected group its members, and returns those that have been lost already.
     pub fn form(
         &mut self,
         group: GroupId,
         layout: Arc<Layout>,
         me: usize,
         channel: &mut Channel<'_>,
-    ) {
+    ) -> Vec<Peer> {
         let table = &channel.peers.table;
         let known = layout.ranks.iter().filter_map(|&rank| table.job.find(rank));
         let gone = known.filter(|&peer| table.route(peer) == Route::Gone);
-        let loss = gone
-            .map(|peer| Cause::of_departure(peer, table))
-            .find(|cause| matches!(cause, Cause::Lost { .. }));
+        let is_lost = |&peer: &Peer| matches!(Cause::of_departure(peer, table), Cause::Lost { .. });
+        let lost = Vec::from_iter(gone.filter(is_lost));
+        let loss = lost.first().map(|&peer| Cause::of_departure(peer, table));
         self.runtime.groups.slots[group.slot].seat = Some((layout, me));
         loss.into_iter().for_each(|cause| self.runtime.revoke(group.slot, 0, cause, channel));
         self.runtime.spread(group.slot, channel);
+        lost
     }
 
     /// An expected group will not be formed here. Where it is, it fails as `parent` did.
@@ -492,6 +532,7 @@ impl Collectives {
     /// pass, so this is harmless in a forked child.
     pub fn release(&mut self, group: GroupId, channel: &mut Channel<'_>) {
         self.runtime.groups.slots[group.slot].is_released = true;
+        self.released.push(group.id);
         self.deferred.push((Peer::OWN, group.id, DeferredEvent::Closing));
         let Some(agreement) = &mut self.runtime.groups.slots[group.slot].agreement else { return };
         agreement.release(channel);

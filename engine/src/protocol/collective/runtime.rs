@@ -49,7 +49,7 @@ impl GroupRuntime {
         channel: &mut Channel<'_>,
     ) -> Result<()> {
         let Some((layout, me)) = &self.groups.slots[slot].seat else {
-            return Err(Error::InvalidArgument { reason: "the group has not been formed" });
+            return Err(Error::invalid("the group has not been formed"));
         };
         let member = Member { layout, me: *me, tuning: &self.tuning };
         self.tasks[id].group = slot;
@@ -177,7 +177,13 @@ impl GroupRuntime {
         if task.is_blocking {
             (task.task.plan.custom, task.vectors) = Default::default();
         }
-        let failed = (std::mem::take(&mut task.state) == State::Failed).then_some(task.group);
+        let outcome = self.outcome(id, channel);
+        self.tasks[id].state = State::Idle;
+        outcome
+    }
+
+    pub fn outcome(&mut self, id: TaskId, channel: &mut Channel<'_>) -> Result<()> {
+        let failed = (self.tasks[id].state == State::Failed).then_some(self.tasks[id].group);
         failed.and_then(|slot| self.report(slot, channel)).map_or(Ok(()), Err)
     }
 

@@ -113,6 +113,7 @@ impl Task {
             let Some(step) = self.plan.steps.get(at) else { return Ok(TaskStatus::Finished) };
             match step.action {
                 Action::Copy => copy_span(buffers, step.from, step.to),
+                Action::Pack(_) | Action::Unpack(_) => copy_strided(&self.plan, step, buffers),
                 Action::Combine { .. } if !context.may_run_custom => {
                     return Ok(TaskStatus::Deferred);
                 }
@@ -266,7 +267,7 @@ impl Task {
         let bytes = [opening.len(), step.to.len].map(|len| len as u64);
         match opening {
             _ if digest != self.envelope.digest => self.mismatched_rank = Some(step.rank),
-            _ if bytes[0] != bytes[1] => {
+            _ if bytes[0] != bytes[1] && Some(opening.len()) != self.plan.shorter => {
                 let (seq, ranks, args) = (self.seq, [step.rank.0, self.own], self.plan.args.full);
                 return Err(Cause::Lengths { seq, ranks, args, bytes });
             }
@@ -349,6 +350,15 @@ pub(super) fn copy_span(buffers: &mut Buffers<'_>, from: Span, to: Span) {
     }
 }
 
+#[inline(never)]
+pub(super) fn copy_strided(plan: &Plan, step: &Step, buffers: &mut Buffers<'_>) {
+    match step.action {
+        Action::Pack(at) => buffers.pack(step.from, &plan.layouts[usize::from(at)], step.to),
+        Action::Unpack(at) => buffers.unpack(step.from, &plan.layouts[usize::from(at)], step.to),
+        _ => {}
+    }
+}
+
 /// Copies or reduces an eager frame's bytes, straight from where the transport put them.
 #[inline(always)]
 pub(super) fn take_in(plan: &Plan, step: &Step, bytes: &[u8], buffers: &mut Buffers<'_>) {
@@ -358,6 +368,6 @@ pub(super) fn take_in(plan: &Plan, step: &Step, bytes: &[u8], buffers: &mut Buff
             let (own, out) = buffers.both(step.from, step.to);
             kernel.apply(out, own, bytes);
         }
-        _ => copy(buffers.write(step.to), bytes),
+        _ => copy(buffers.write(step.to.part(0..bytes.len())), bytes),
     }
 }

@@ -349,6 +349,10 @@ impl Caller {
         self.calls.get(slot(id)).is_none_or(|call| call.stage == CallerStage::Ended)
     }
 
+    pub fn outcome(&self, id: u64) -> Result<()> {
+        self.calls.get(slot(id)).map_or(Err(NoMemory(0).into()), |call| call.outcome.clone())
+    }
+
     /// Takes a call that has ended.
     pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
         match self.calls.try_remove(slot(id)) {

@@ -70,6 +70,11 @@ pub(super) enum Request<'a> {
 }
 
 impl Bytes<'_> {
+    /// Whether it lies in a buffer that [`Handler::admit`] gave, and that was not made from a vector.
+    pub fn is_in_own_buffer(&self) -> bool {
+        matches!(self.0, Request::Given(_))
+    }
+
     /// Keeps it past the handler's return. Only a short one is copied.
     pub fn into_buffer(self) -> Buffer {
         match self.0 {

@@ -322,6 +322,11 @@ impl Calls {
         self.caller.has_ended(id)
     }
 
+    /// How a call has ended, which it keeps.
+    pub fn outcome(&self, id: u64) -> Result<()> {
+        self.caller.outcome(id)
+    }
+
     /// Takes a call's outcome and bytes. One that has not ended is given up first, for `failure`.
     pub fn collect(
         &mut self,

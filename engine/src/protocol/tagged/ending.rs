@@ -62,6 +62,7 @@ impl Messages {
                 let message = self.remove_claimed(found);
                 self.discard(channel, message);
             }
+            State::Unmatched(_, found) => _ = self.remove_unexpected(found),
             State::Pinging(_) => {}
             State::Sending(..) | State::Receiving(..) | State::Done(_) => return,
         }
@@ -169,6 +170,12 @@ impl Messages {
 
     /// Gives up a request that nobody will collect: a send goes on, and anything else ends.
     pub fn detach(&mut self, channel: &mut Channel<'_>, id: RequestId) {
+        if let Some(State::Unmatched(_, found)) =
+            self.requests.find(id).map(|slot| self.requests[slot].state)
+            && let Err(failure) = self.release_own(&mut channel.transfers.completions, found)
+        {
+            self.refused.get_or_insert(failure);
+        }
         match self.requests.find(id).map(|slot| &mut self.requests[slot]) {
             Some(request) if request.holder == Holder::Program && request.state.is_send() => {
                 channel.transfers.completions.remove(&mut request.completion);

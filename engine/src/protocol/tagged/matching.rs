@@ -240,6 +240,10 @@ impl<T> Unmatched<T> {
         &self.messages[node]
     }
 
+    pub fn body_mut(&mut self, node: Node) -> &mut T {
+        &mut self.messages[node].1
+    }
+
     fn unindex(&mut self, node: Node) {
         self.indexes.in_use().for_each(|index| self.indexes.all[index].1.remove(node.index()));
     }

@@ -5,17 +5,20 @@
 
 mod demand;
 mod ending;
+mod losses;
 mod matching;
+mod own;
 mod pattern;
 mod receive;
 mod requests;
 mod send;
 mod unexpected;
 
-pub(crate) use pattern::{Envelope, Pattern};
-pub(crate) use requests::{Failure, Outcome, RequestId, Style};
+pub(crate) use pattern::{Envelope, Pattern, Senders};
+pub(crate) use requests::{Failure, Outcome, RequestId, SendOptions, Style};
 
 use self::demand::Demand;
+use self::losses::Losses;
 use self::matching::Posted;
 use self::requests::{Requests, State};
 use self::unexpected::Unexpected;
@@ -25,7 +28,7 @@ use crate::names::{Peer, PerPeer};
 use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
 use crate::transfer::{Channel, Protocol, SendStage, Transfers};
-use crate::transport::{Departure, Flow};
+use crate::transport::Flow;
 use crate::wire::CloseReason;
 use crate::wire::frame::Frame;
 use crate::wire::tagged::{Body, Label};
@@ -35,8 +38,9 @@ use crate::wire::transfer::TransferId;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Awaits {
     Nothing,
-    /// A message, from this peer or from any.
-    Message(Option<Peer>),
+    Message(Senders),
+    /// A receive on this very core.
+    OwnReceive,
     /// Its turn to be sent, or the answer to a ping.
     Room,
     /// A receive at this peer.
@@ -63,8 +67,7 @@ pub(crate) struct Messages {
     unexpected: Unexpected,
     peers: PerPeer<PeerState>,
     demand: Demand,
-    /// Lost peers that no any-source receive has reported yet.
-    unreported: Vec<Peer>,
+    unreported: Losses,
     closing: Option<CloseReason>,
     /// The sends that have not ended, and the cost of those that were copied aside.
     unfinished: usize,
@@ -84,7 +87,7 @@ impl Messages {
             unexpected: Unexpected::new(),
             peers: PerPeer::default(),
             demand: Demand::default(),
-            unreported: Vec::new(),
+            unreported: Losses::default(),
             closing: None,
             unfinished: 0,
             copied: 0,
@@ -160,25 +163,29 @@ impl Messages {
         id
     }
 
-    /// Takes in a frame. `None` if it is impossible.
+    /// Ends a new request that has no other end.
+    pub fn start_nothing(&mut self, id: RequestId, label: Label) {
+        self.requests[id.slot()].state =
+            State::Done(Ok(Envelope { peer: Peer::OWN, label, len: 0 }));
+    }
+
+    /// Takes in a frame. `None` if it is impossible. `holds` tells whether the program can still
+    /// receive in the group with an id.
     #[inline(never)]
     pub fn on_frame(
         &mut self,
         channel: &mut Channel<'_>,
         peer: Peer,
         frame: Frame<'_>,
+        holds: &dyn Fn(u64) -> bool,
     ) -> Option<Flow> {
         match Body::parse(frame)? {
             Body::Eager(label, data, bytes) => {
-                return Some(self.on_eager(
-                    channel,
-                    Envelope { peer, label, len: bytes.len() },
-                    data,
-                    bytes,
-                ));
+                let envelope = Envelope { peer, label, len: bytes.len() };
+                return Some(self.on_eager(channel, (envelope, data), bytes, holds));
             }
             Body::Rts(label, data, rts) => {
-                self.on_rts(channel, Envelope { peer, label, len: rts.len }, data, rts)
+                self.on_rts(channel, (Envelope { peer, label, len: rts.len }, data), rts, holds)
             }
             Body::Withdraw(send) => self.on_withdraw(channel, peer, send),
             Body::Stalled { limit } => {
@@ -215,39 +222,6 @@ impl Messages {
         ended + if now >= self.next_timer() { self.demand_from_stalled(channel, now) } else { 0 }
     }
 
-    /// Fails what waits for peers that have gone. The transfer layer ends what it has itself.
-    #[cold]
-    pub fn on_departures(&mut self, channel: &mut Channel<'_>, departures: &[Departure]) {
-        departures.iter().for_each(|departure| {
-            self.peers.entry(departure.peer).is_gone =
-                channel.peers.table.member(departure.peer).is_some()
-        });
-        // Clients come and go, and no message is theirs.
-        if !departures.iter().any(|departure| self.is_gone(departure.peer)) {
-            self.end_transfers(channel);
-            return;
-        }
-        let mut losses = departures
-            .iter()
-            .filter(|departure| departure.is_loss)
-            .map(|departure| departure.peer)
-            .peekable();
-        let mut is_reported = false;
-        for slot in self.requests.slots_where(|state| {
-            matches!(state, State::Queued(..) | State::Posted(_) | State::Pinging(_))
-        }) {
-            let source = self.requests[slot].state.peer();
-            let cause =
-                source.map_or(losses.peek().copied(), |peer| self.is_gone(peer).then_some(peer));
-            if let Some(peer) = cause {
-                is_reported |= source.is_none();
-                self.fail(channel, slot, Failure::Gone(peer));
-            }
-        }
-        self.unreported.extend(losses.skip(is_reported.into()));
-        self.end_transfers(channel);
-    }
-
     #[inline(always)]
     fn is_gone(&self, peer: Peer) -> bool {
         self.peers.get(peer).is_some_and(|state| state.is_gone)
@@ -260,10 +234,22 @@ impl Messages {
             .is_none_or(|slot| matches!(self.requests[slot].state, State::Done(_)))
     }
 
+    /// How a request has ended, which it keeps.
+    #[inline]
+    pub fn outcome(&self, id: RequestId) -> Option<Outcome> {
+        match self.requests.find(id).map(|slot| &self.requests[slot].state) {
+            Some(State::Done(outcome)) => Some(*outcome),
+            Some(_) => None,
+            None if id.is_unstarted() => Some(Err(Failure::NoRoom(None, 0))),
+            None => Some(Err(Failure::Cancelled)),
+        }
+    }
+
     pub fn awaits(&self, transfers: &Transfers, id: RequestId) -> Awaits {
         match self.requests.find(id).map(|slot| &self.requests[slot].state) {
             None | Some(State::Done(_) | State::Claimed(_)) => Awaits::Nothing,
-            Some(State::Posted(pattern)) => Awaits::Message(pattern.source()),
+            Some(State::Posted(pattern)) => Awaits::Message(pattern.senders()),
+            Some(State::Unmatched(..)) => Awaits::OwnReceive,
             Some(State::Queued(..) | State::Pinging(_)) => Awaits::Room,
             Some(State::Sending(envelope, send)) => match transfers.send_stage(*send) {
                 Some(SendStage::RtsSent) => Awaits::Match(envelope.peer),
@@ -283,9 +269,12 @@ impl Messages {
         }
     }
 
-    /// The peer of each request that has not ended. `None` stands for any peer.
-    pub fn awaited(&self) -> impl Iterator<Item = Option<Peer>> {
-        self.requests.open().map(|(_, state)| state.peer())
+    /// The other end of each request that has not ended.
+    pub fn awaited(&self) -> impl Iterator<Item = Senders> {
+        self.requests.open().filter_map(|(_, state)| match state {
+            State::Posted(pattern) => Some(pattern.senders()),
+            other => other.peer().map(Senders::Only),
+        })
     }
 
     /// Whether a receive waits for its message.

@@ -15,10 +15,24 @@ pub(crate) struct Envelope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Pattern {
     source: Peer,
-    context: u32,
+    context: u64,
     tag: u64,
     /// The bits of the tag that need not agree.
     ignore: u64,
+}
+
+/// Whom a receive waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Senders {
+    Only(Peer),
+    /// Any member of the group with this id.
+    AnyOf(u64),
+}
+
+impl Senders {
+    pub fn peer(self) -> Option<Peer> {
+        if let Senders::Only(peer) = self { Some(peer) } else { None }
+    }
 }
 
 /// As the source of a pattern. Peers are numbered from 0.
@@ -47,6 +61,11 @@ impl Pattern {
     #[inline]
     pub fn source(&self) -> Option<Peer> {
         (self.source != ANY_SOURCE).then_some(self.source)
+    }
+
+    #[inline]
+    pub fn senders(&self) -> Senders {
+        self.source().map_or(Senders::AnyOf(self.key().1.group()), Senders::Only)
     }
 
     /// `None` unless it accepts only one.
@@ -90,7 +109,7 @@ impl Shape {
     #[inline]
     pub fn hash(self, peer: Peer, Label { context, tag }: Label) -> u32 {
         let source = if self.is_any_source { ANY_SOURCE } else { peer };
-        let sender = u64::from(source.0) << 32 | u64::from(context);
+        let sender = u64::from(source.0) << 32 ^ context;
         let product = u128::from(tag & !self.ignore ^ 0x243f_6a88_85a3_08d3)
             * u128::from(sender ^ 0x9e37_79b9_7f4a_7c15);
         let folded = product as u64 ^ (product >> 64) as u64;

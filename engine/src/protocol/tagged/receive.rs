@@ -4,12 +4,12 @@ use super::requests::{State, Style};
 use super::unexpected::{Bytes, Message, Unexpected};
 use super::{Envelope, Failure, Messages, Outcome, Pattern, RequestId};
 use crate::counters::Counter;
-use crate::memory::{Cursor, Memory, NoMemory, Node, copy};
+use crate::memory::{Cursor, Memory, Node, copy};
 use crate::names::Peer;
 use crate::transfer::{Channel, Completions, Expulsion, Owner, Protocol, Sink, Transfers, cost};
 use crate::transport::{Flow, Transport};
-use crate::wire::frame::{EAGER_MAX, Frame};
-use crate::wire::tagged::Body;
+use crate::wire::frame::Frame;
+use crate::wire::tagged::{Body, JOB};
 use crate::wire::transfer::Rts;
 
 impl Messages {
@@ -30,7 +30,7 @@ impl Messages {
         }
         let is_awaited = |envelope: &Envelope| self.posted.find(envelope, &self.requests).is_some();
         let (exact, mut is_awaited) = (pattern.exact(), is_awaited);
-        if !self.unreported.is_empty() || exact.as_ref().is_some_and(&mut is_awaited) {
+        if self.unreported.concern(&pattern) || exact.as_ref().is_some_and(&mut is_awaited) {
             return None;
         }
         let envelope = transport.poll_one(
@@ -76,7 +76,7 @@ impl Messages {
     #[inline(always)]
     pub fn try_start_receive(&mut self, id: RequestId, pattern: Pattern) -> bool {
         let is_clear = self.unexpected.messages.is_empty()
-            && self.unreported.is_empty()
+            && !self.unreported.concern(&pattern)
             && pattern.source().is_none_or(|peer| !self.is_gone(peer))
             && !self.requests.is_beyond_limit();
         if is_clear {
@@ -94,11 +94,9 @@ impl Messages {
         pattern: Result<Pattern, Failure>,
     ) {
         let slot = id.slot();
-        let pattern = match self.requests[slot].style {
-            Style::Started => {
-                pattern.and_then(|it| self.admit(channel.transfers, None).map(|()| it))
-            }
-            Style::Blocking | Style::Timed => pattern,
+        let pattern = match self.requests[slot].style.is_blocking() {
+            false => pattern.and_then(|it| self.admit(channel.transfers, None).map(|()| it)),
+            true => pattern,
         };
         self.requests[slot].state = match pattern.map(|pattern| (pattern, self.search(&pattern))) {
             Err(failure) | Ok((_, Some(Err(failure)))) => State::Done(Err(failure)),
@@ -111,10 +109,15 @@ impl Messages {
     }
 
     /// Turns a claim into the receive of its message.
-    pub fn receive_claimed(&mut self, channel: &mut Channel<'_>, id: RequestId, memory: Memory) {
+    pub fn receive_claimed(
+        &mut self,
+        channel: &mut Channel<'_>,
+        (id, style): (RequestId, Style),
+        memory: Memory,
+    ) {
         let Some(slot) = self.requests.find(id) else { return };
         if let State::Claimed(found) = self.requests[slot].state {
-            self.requests[slot].memory = memory;
+            (self.requests[slot].memory, self.requests[slot].style) = (memory, style);
             let message = self.remove_claimed(found);
             self.deliver(channel, slot, message);
         }
@@ -147,6 +150,9 @@ impl Messages {
                 channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
             }
             Bytes::Own(bytes) => request.memory.write(&mut cursor, &bytes),
+            Bytes::InRequest(send) => {
+                return self.take_own(&mut channel.transfers.completions, [send, slot], envelope);
+            }
             Bytes::AtSender(rts) => return self.accept(channel, slot, envelope, rts),
         }
         request.state = State::Done(outcome_of(envelope, &request.memory));
@@ -154,7 +160,7 @@ impl Messages {
 
     /// Takes out the receive that a new message goes to, made ready for it.
     #[inline]
-    fn take_posted(
+    pub(super) fn take_posted(
         &mut self,
         completions: &mut Completions,
         envelope: &Envelope,
@@ -197,7 +203,7 @@ impl Messages {
                 break;
             };
             copy(room, bytes);
-            was_blocking |= request.style != Style::Started;
+            was_blocking |= request.style.is_blocking();
             posted.remove(slot, requests);
             requests[slot].end(Ok(envelope), &mut channel.transfers.completions);
             (record, messages, freed) = (rest, messages + 1, freed + cost(bytes.len()));
@@ -210,9 +216,9 @@ impl Messages {
     pub(super) fn on_eager(
         &mut self,
         channel: &mut Channel<'_>,
-        envelope: Envelope,
-        data: Option<u64>,
+        (envelope, data): (Envelope, Option<u64>),
         bytes: &[u8],
+        holds: &dyn Fn(u64) -> bool,
     ) -> Flow {
         let (completions, mut cursor) = (&mut channel.transfers.completions, Cursor::default());
         let mut flow = Flow::More;
@@ -220,10 +226,10 @@ impl Messages {
             let request = &mut self.requests[slot];
             request.memory.write(&mut cursor, bytes);
             request.end(outcome_of(envelope, &request.memory), completions);
-            flow = if request.style == Style::Started { Flow::More } else { Flow::Enough };
+            flow = if request.style.is_blocking() { Flow::Enough } else { Flow::More };
         } else if self.unexpected.make_room(bytes.len()).is_err() {
             channel.expel(envelope.peer, Expulsion::NoMemory);
-        } else if self.closing.is_none() {
+        } else if self.is_wanted(&envelope, holds) {
             let stored = self.unexpected.store.put(bytes.len(), |out| cursor.gather(&[bytes], out));
             self.unexpected.messages.push(envelope, (data, Bytes::Stored(stored)));
             return flow;
@@ -232,52 +238,24 @@ impl Messages {
         flow
     }
 
-    /// Takes a message from this core itself.
-    pub(super) fn on_own(
-        &mut self,
-        completions: &mut Completions,
-        envelope: Envelope,
-        data: Option<u64>,
-        source: &Memory,
-    ) -> Outcome {
-        if let Some(slot) = self.take_posted(completions, &envelope, data) {
-            let (request, mut cursor) = (&mut self.requests[slot], Cursor::default());
-            source.for_each_piece(|piece| request.memory.write(&mut cursor, piece));
-            request.end(outcome_of(envelope, &request.memory), completions);
-        } else {
-            let bytes = self
-                .copy_own(source, envelope.len)
-                .map_err(|_| Failure::OutOfMemory(envelope.len))?;
-            self.unexpected.messages.push(envelope, (data, bytes));
-        }
-        self.counters.bump(Counter::MessagesSent);
-        Ok(envelope)
-    }
-
-    fn copy_own(&mut self, source: &Memory, len: usize) -> Result<Bytes, NoMemory> {
-        if len <= EAGER_MAX {
-            self.unexpected.make_room(len)?;
-            return Ok(Bytes::Stored(self.unexpected.store.put_from(source, len)));
-        }
-        let mut copy = Vec::new();
-        self.unexpected.make_room(0)?;
-        copy.try_reserve_exact(len).map_err(|_| NoMemory(len))?;
-        source.for_each_piece(|piece| copy.extend_from_slice(piece));
-        Ok(Bytes::Own(copy))
+    /// Whether the program could still start a receive for it.
+    fn is_wanted(&self, envelope: &Envelope, holds: &dyn Fn(u64) -> bool) -> bool {
+        let group = envelope.label.group();
+        self.closing.is_none() && (group == JOB || holds(group))
     }
 
     pub(super) fn on_rts(
         &mut self,
         channel: &mut Channel<'_>,
-        envelope: Envelope,
-        data: Option<u64>,
+        (envelope, data): (Envelope, Option<u64>),
         rts: Rts,
+        holds: &dyn Fn(u64) -> bool,
     ) {
         self.peers.entry(envelope.peer).stalled_at = None;
         channel.on_rts(envelope.peer, &rts);
         match self.take_posted(&mut channel.transfers.completions, &envelope, data) {
             Some(slot) => self.accept(channel, slot, envelope, rts),
-            None if self.closing.is_some() => {
+            None if !self.is_wanted(&envelope, holds) => {
                 self.discard(channel, (envelope, (data, Bytes::AtSender(rts))))
             }
             None if self.unexpected.make_room(0).is_err() => {
@@ -298,8 +276,7 @@ impl Messages {
             owner: Owner { protocol: Protocol::Tagged, token: slot as u64 },
             memory: std::mem::take(&mut request.memory),
             reduction: None,
-
-            may_be_written: request.style != Style::Timed,
+            may_be_written: !request.style.is_timed(),
         };
         request.state = State::Receiving(envelope, channel.accept(envelope.peer, rts, sink));
     }

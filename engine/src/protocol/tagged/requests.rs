@@ -68,6 +68,8 @@ pub(super) enum State {
     Receiving(Envelope, TransferId),
     /// No receive, but a message in the unexpected queue that is kept for one.
     Claimed(Node),
+    /// A synchronous send to this core itself, whose message is in the unexpected queue.
+    Unmatched(Envelope, Node),
     Pinging(Peer),
     Done(Outcome),
 }
@@ -77,6 +79,7 @@ impl State {
         match *self {
             State::Queued(envelope, _)
             | State::Sending(envelope, _)
+            | State::Unmatched(envelope, _)
             | State::Receiving(envelope, _) => Some(envelope),
             State::Posted(_) | State::Claimed(_) | State::Pinging(_) | State::Done(_) => None,
         }
@@ -100,9 +103,11 @@ impl State {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Style {
     Started,
+    /// The same with a deadline, which it must keep on borrowed memory even if its peer is stopped.
+    StartedTimed,
     /// Its operation waits until it has ended.
     Blocking,
-    /// The same with a deadline, which it must keep even if its peer is stopped.
+    /// The same with such a deadline.
     Timed,
 }
 
@@ -110,6 +115,28 @@ impl Style {
     pub fn of_blocking(has_deadline: bool) -> Style {
         if has_deadline { Style::Timed } else { Style::Blocking }
     }
+
+    pub fn of_borrowing(has_deadline: bool) -> Style {
+        if has_deadline { Style::StartedTimed } else { Style::Started }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_blocking(self) -> bool {
+        matches!(self, Style::Blocking | Style::Timed)
+    }
+
+    pub(super) fn is_timed(self) -> bool {
+        matches!(self, Style::StartedTimed | Style::Timed)
+    }
+}
+
+/// What a send may have besides its bytes.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct SendOptions {
+    /// Immediate data.
+    pub data: Option<u64>,
+    /// It ends only once it has been matched, however short it is.
+    pub is_synchronous: bool,
 }
 
 /// Who learns how a request ends.
@@ -131,6 +158,8 @@ pub(super) struct Request {
     pub holder: Holder,
     /// While the transfer layer has the memory, whether that is borrowed.
     pub is_borrowed: bool,
+    /// Set for a send that has not ended at once.
+    pub is_synchronous: bool,
     /// The immediate data of its message, if that has any.
     has_data: bool,
     data: u64,
@@ -230,6 +259,7 @@ impl Requests {
             style: Style::Started,
             holder: Holder::Program,
             is_borrowed: false,
+            is_synchronous: false,
             has_data: false,
             data: 0,
             completion: None,

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use super::requests::{Holder, State, Style};
-use super::{Envelope, Failure, Messages, Outcome, RequestId};
+use super::{Envelope, Failure, Messages, RequestId, SendOptions};
 use crate::counters::Counter;
 use crate::memory::{Cursor, Memory};
 use crate::names::Peer;
@@ -57,10 +57,11 @@ impl Messages {
         channel: &mut Channel<'_>,
         id: RequestId,
         to: Result<(Peer, Label), Failure>,
-        data: Option<u64>,
+        SendOptions { data, is_synchronous }: SendOptions,
     ) {
         let slot = id.slot();
         self.requests[slot].set_data(data);
+        self.requests[slot].is_synchronous = is_synchronous;
         let len = self.requests[slot].memory.len().ok_or(Failure::ListTooLong);
         let to = len.and_then(|len| to.map(|(peer, label)| Envelope { peer, label, len }));
         self.requests[slot].state =
@@ -69,47 +70,46 @@ impl Messages {
 
     fn route(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> State {
         match channel.peers.table.route(to.peer) {
-            Route::Own => return State::Done(self.send_to_self(channel, slot, to)),
+            Route::Own => {
+                let sent = self.send_to_self(channel.transfers, slot, to);
+                return sent.unwrap_or_else(|failure| State::Done(Err(failure)));
+            }
             Route::Gone => return State::Done(Err(Failure::Gone(to.peer))),
             Route::Shm | Route::Net(_) => channel.open(to.peer),
         }
-        let has_credit = channel.has_credit(to.peer, Protocol::Tagged, to.len);
+        let is_eager = self.is_eager(slot, to);
+        let has_credit = is_eager && channel.has_credit(to.peer, Protocol::Tagged, to.len);
         if has_credit
             && channel.lets_pass(to.peer, Protocol::Tagged, to.len)
             && self.pack_eager(channel, slot, to)
         {
             return State::Done(Ok(to));
-        } else if self.requests[slot].style == Style::Started
+        } else if !self.requests[slot].style.is_blocking()
             && let Err(failure) = self.admit(channel.transfers, Some(to.peer))
         {
             return State::Done(Err(failure));
         }
-        self.counters.add(Counter::CreditShortfalls, u64::from(!has_credit && to.len <= EAGER_MAX));
+        self.counters.add(Counter::CreditShortfalls, u64::from(!has_credit && is_eager));
         self.unfinished += 1;
         State::Queued(to, channel.enqueue(to.peer, Protocol::Tagged, slot as u64))
     }
 
-    fn send_to_self(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> Outcome {
-        // While its memory is read, it must not pass for a receive.
-        self.requests[slot].state = State::Done(Ok(to));
-        let memory = std::mem::take(&mut self.requests[slot].memory);
-        let data = self.requests[slot].data();
-        let outcome = self.on_own(&mut channel.transfers.completions, to, data, &memory);
-        self.requests[slot].memory = memory;
-        outcome
+    /// Whether it travels whole in one frame, once it has credit.
+    fn is_eager(&self, slot: usize, to: Envelope) -> bool {
+        to.len <= EAGER_MAX && !self.requests[slot].is_synchronous
     }
 
     fn pack_eager(&mut self, channel: &mut Channel<'_>, slot: usize, to: Envelope) -> bool {
         let (request, mut cursor) = (&self.requests[slot], Cursor::default());
-        let data = request.data().map(u64::to_le_bytes);
-        let mut prefix = data.as_ref().map_or(&[][..], |data| data);
+        let (head, word) = Body::eager_head(to.label, request.data(), to.len);
+        let word = word.map(u64::to_le_bytes);
+        let mut prefix = word.as_ref().map_or(&[][..], |word| word);
         let fill = |mut out: &mut [u8]| {
             if !prefix.is_empty() {
                 prefix = &prefix[out.write(prefix).unwrap_or(0)..];
             }
             request.memory.read(&mut cursor, &channel.transfers.store, out)
         };
-        let head = Body::eager_head(to.label, data.is_some(), to.len);
         let is_packed = channel.peers.pack_with(to.peer, head, fill);
         if is_packed {
             channel.spend(to.peer, Protocol::Tagged, to.len);
@@ -124,7 +124,8 @@ impl Messages {
         let State::Queued(to @ Envelope { peer, label, len }, _) = self.requests[slot].state else {
             return Start::Sent(0);
         };
-        if channel.has_credit(peer, Protocol::Tagged, len) {
+        let is_eager = self.is_eager(slot, to);
+        if is_eager && channel.has_credit(peer, Protocol::Tagged, len) {
             if !self.pack_eager(channel, slot, to) {
                 return Start::NoRoom;
             }
@@ -132,8 +133,7 @@ impl Messages {
             return Start::Sent(len);
         }
         let limit = channel.credit_limit(peer, Protocol::Tagged);
-        let waits_for_credit =
-            len <= EAGER_MAX && self.peers.entry(peer).demanded_at != Some(limit);
+        let waits_for_credit = is_eager && self.peers.entry(peer).demanded_at != Some(limit);
         if waits_for_credit
             || channel.transfers.unmatched(peer) >= channel.transfers.limits.unmatched_rts
         {
@@ -171,10 +171,9 @@ impl Messages {
         let (slot, transfers) = (self.requests.find(id)?, &mut *channel.transfers);
         self.admit(transfers, None).ok()?;
         let request = &mut self.requests[slot];
-        let to = request
-            .state
-            .envelope()
-            .filter(|to| to.len <= EAGER_MAX && request.style != Style::Started)?;
+        let to = request.state.envelope().filter(|to| {
+            to.len <= EAGER_MAX && request.style.is_blocking() && !request.is_synchronous
+        })?;
         (self.copied + cost(to.len) <= transfers.limits.allowance).then_some(())?;
         transfers.store.make_room(to.len).ok()?;
         let (memory, send) = match request.state {

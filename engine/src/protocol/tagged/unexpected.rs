@@ -2,11 +2,12 @@
 
 use super::matching::Unmatched;
 use super::requests::{State, Style};
-use super::{Envelope, Failure, Messages, Pattern, RequestId};
+use super::{Envelope, Failure, Messages, Pattern, RequestId, Senders};
 use crate::memory::{Chains, Node, Reserve, Reserved, Store, Stored};
 use crate::names::Peer;
 use crate::transfer::{Channel, Protocol, Transfers, cost};
 use crate::wire::CloseReason;
+use crate::wire::tagged::Label;
 use crate::wire::transfer::{Rejection, Rts, TransferId};
 
 /// Where the bytes of an unexpected message are.
@@ -14,6 +15,8 @@ pub(super) enum Bytes {
     Stored(Stored),
     /// A large message to this core itself.
     Own(Vec<u8>),
+    /// In the memory of a synchronous send to this core itself, by its slot.
+    InRequest(usize),
     AtSender(Rts),
 }
 
@@ -84,9 +87,9 @@ impl Messages {
                 _ => return Some(Ok(found)),
             }
         }
-        let gone = match pattern.source() {
-            Some(peer) => self.is_gone(peer).then_some(peer),
-            None => (!self.unreported.is_empty()).then(|| self.unreported.remove(0)),
+        let gone = match pattern.senders() {
+            Senders::Only(peer) => self.is_gone(peer).then_some(peer),
+            Senders::AnyOf(group) => self.unreported.take(group),
         };
         gone.map(|peer| Err(Failure::Gone(peer)))
     }
@@ -109,7 +112,9 @@ impl Messages {
     pub fn claim(&mut self, transfers: &mut Transfers, found: Node) -> Result<RequestId, Failure> {
         self.has_slot().then_some(()).ok_or(Failure::NoRoom(None, 0))?;
         let (id, _) = self.requests.occupy(Style::Started);
-        self.admit(transfers, None).inspect_err(|_| _ = self.requests.remove(id.slot()))?;
+        self.admit(transfers, None)
+            .and_then(|()| self.release_own(&mut transfers.completions, found))
+            .inspect_err(|_| _ = self.requests.remove(id.slot()))?;
         self.requests[id.slot()].state = State::Claimed(found);
         self.unexpected.keep_from_sender(found);
         self.unexpected.messages.claim(found);
@@ -142,6 +147,8 @@ impl Messages {
                 channel.free(envelope.peer, Protocol::Tagged, cost(envelope.len));
             }
             (Bytes::AtSender(rts), Some(why)) => channel.reject(envelope.peer, rts.send, why),
+            (Bytes::InRequest(send), _) => self.requests[send]
+                .end(Err(Failure::Aborted(Peer::OWN)), &mut channel.transfers.completions),
             (Bytes::AtSender(_), None) | (Bytes::Own(_), _) => {}
         }
     }
@@ -166,6 +173,16 @@ impl Messages {
         if let Some(found) = found {
             self.remove_unexpected(found);
             channel.reject(peer, send, Rejection::Withdrawn);
+        }
+    }
+
+    /// Turns away what waits in a group that the program has let go of, so that it holds no credit.
+    pub fn forget_group(&mut self, channel: &mut Channel<'_>, group: u64) {
+        self.unreported.forget(group);
+        let all = Pattern::new(None, Label { context: group, tag: 0 }, u64::MAX);
+        while let Some(found) = self.unexpected.messages.find(&all) {
+            let message = self.remove_unexpected(found);
+            self.discard(channel, message);
         }
     }
 

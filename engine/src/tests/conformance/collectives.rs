@@ -17,7 +17,10 @@ over! { [shm, storm, udp, verbs]:
     ranks_that_disagree_see_both_collectives,
     ranks_that_only_send_learn_of_a_mismatch_at_close,
     a_rank_that_gives_up_releases_the_others,
+    structs_are_moved_and_reduced,
+    an_alltoallv_exchanges_its_own_counts,
 }
+over! { [shm]: an_error_about_a_length_names_the_buffer_and_the_numbers, arrays_of_other_numbers_are_a_mismatch }
 
 /// Plays this rank's part of each case, in a form that it chooses for itself.
 struct Player<'a> {
@@ -45,6 +48,12 @@ impl Visitor for Player<'_> {
         for _ in 0..2 {
             let mut output = part.output.clone();
             match (&part.input, is_blocking) {
+                (input, _) if self.random.u8(..4) == 0 => core
+                    .scope(|scope| match input {
+                        Some(input) => scope.start(collective, input, &mut output).map(drop),
+                        None => scope.start_in_place(collective, &mut output).map(drop),
+                    })
+                    .unwrap(),
                 (Some(input), true) => collective.run(core, input, &mut output).unwrap(),
                 (None, true) => collective.run_in_place(core, &mut output).unwrap(),
                 (input, false) => {
@@ -282,5 +291,123 @@ fn a_rank_that_gives_up_releases_the_others(over: Over) {
             }
         }
         core.barrier()
+    });
+}
+
+fn structs_are_moved_and_reduced(over: Over) {
+    over.job(3, |core| {
+        let (world, all) = (core.world(), [0, 1, 2].map(Particle::new));
+        let (own, mut three, mut one) =
+            ([all[world.index()]], [Particle::new(9); 3], [Particle::new(9)]);
+        world.allgather().run(core, &own, &mut three)?;
+        assert_eq!(three, all);
+        world.scatter(Rank(1)).run(core, &three, &mut one)?;
+        assert_eq!(one, own);
+        world.alltoall().run(core, &all, &mut three)?;
+        assert_eq!(three, [own[0]; 3]);
+        core.broadcast(&mut one, Rank(2))?;
+        assert_eq!(one, [all[2]]);
+        let last =
+            CustomOp::new("last", |a: Particle, b: Particle| Particle { id: a.id + b.id, ..b });
+        let mut sum = world.allreduce(&last).start_in_place(core, own.to_vec());
+        assert_eq!(sum.wait(core)?, [Particle { id: 3, ..all[2] }]);
+        Ok(())
+    });
+}
+
+fn an_alltoallv_exchanges_its_own_counts(over: Over) {
+    over.job(3, |core| {
+        let (world, mut output, mut received) = (core.world(), Vec::new(), Vec::new());
+        for scale in [3, 1500, 0] {
+            let block =
+                |from: usize, to: usize| vec![10 * from + to; scale * ((from + 2 * to) % 3)];
+            let blocks = [0, 1, 2].map(|to| block(world.index(), to));
+            let sent = blocks.each_ref().map(Vec::len);
+            world.alltoallv_into(core, (&blocks.concat(), &sent), (&mut output, &mut received))?;
+            let expected = [0, 1, 2].map(|from| block(from, world.index()));
+            assert!(output == expected.concat() && received == expected.each_ref().map(Vec::len));
+        }
+        Ok(())
+    });
+}
+
+fn an_error_about_a_length_names_the_buffer_and_the_numbers(over: Over) {
+    type Mistake = fn(&mut Core, &Group) -> Result<()>;
+    const MISTAKES: [(Mistake, &str); 9] = [
+        (
+            |core, on| on.allreduce(Op::Sum).run(core, &[0.0; 4], &mut [0.0; 3]),
+            "the output of allreduce has 3 elements, but needs 4, as many as the input has",
+        ),
+        (
+            |core, on| on.allgather().run(core, &[0; 3], &mut [0; 5]),
+            "the output of allgather has 5 elements, but needs 6, for 2 blocks of 3",
+        ),
+        (
+            |core, on| on.alltoall().run_in_place(core, &mut [0; 5]),
+            "the buffer of alltoall has 5 elements, which do not divide into 2 blocks",
+        ),
+        (
+            |core, on| on.alltoallv(&[1, 1], &[1, 1]).run(core, &[0; 3], &mut [0; 3]),
+            "the input of alltoallv has 3 elements, but needs 2, which is the sum of its counts",
+        ),
+        (
+            |core, on| on.allgatherv(&[1, 1, 1]).run(core, &[0], &mut [0; 3]),
+            "the output of allgatherv has 2 blocks, but 3 counts",
+        ),
+        (
+            |core, on| {
+                on.allgatherv(&[2, 2]).output_displacements(&[0, usize::MAX]).run(
+                    core,
+                    &[0; 2],
+                    &mut [0; 4],
+                )
+            },
+            "the output of allgatherv has 4 elements, but block 1 is at",
+        ),
+        (
+            |core, on| {
+                on.allgatherv(&[2, 2]).output_displacements(&[1, 0]).run(core, &[0; 2], &mut [0; 4])
+            },
+            "in the output of allgatherv, block 1 is at 0..2 and block 0 at 1..3",
+        ),
+        (
+            |core, on| on.allgather().output_displacements(&[1, 0]).run(core, &[0], &mut [0; 2]),
+            "displacements are for the output of gatherv",
+        ),
+        (
+            |core, on| on.alltoallv_into(core, (&[0], &[1]), (&mut Vec::new(), &mut Vec::new())),
+            "the input of alltoallv has 2 blocks, but 1 counts",
+        ),
+    ];
+    over.job(2, |core| {
+        for (mistake, words) in MISTAKES {
+            let group = core.world().dup(core)?;
+            // A plan that is kept must not stand in for another.
+            group.allgather().run(core, &[0], &mut [0; 2])?;
+            meet(core)?;
+            match if is_first(core) { mistake(core, &group) } else { group.barrier().run(core) } {
+                Err(error @ Error::InvalidArgument { .. }) => {
+                    assert!(error.to_string().contains(words), "{error}")
+                }
+                other => assert!(
+                    !is_first(core) && matches!(other, Err(Error::Revoked { .. })),
+                    "{words}"
+                ),
+            }
+        }
+        Ok(())
+    });
+}
+
+fn arrays_of_other_numbers_are_a_mismatch(over: Over) {
+    over.job(2, |core| {
+        let world = core.world();
+        let gathered = match is_first(core) {
+            true => world.allgather().run_in_place(core, &mut [[0_f32; 2]; 2]),
+            false => world.allgather().run_in_place(core, &mut [[0_i32; 2]; 2]),
+        };
+        let error = gathered.unwrap_err().to_string();
+        assert!(error.contains("[f32; 2]") && error.contains("[i32; 2]"), "{error}");
+        Ok(())
     });
 }

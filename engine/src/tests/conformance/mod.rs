@@ -9,6 +9,7 @@ mod calls;
 mod collectives;
 mod completions;
 mod failures;
+mod grids;
 mod groups;
 #[allow(unsafe_code)]
 mod long;
@@ -17,10 +18,12 @@ mod matching;
 mod messages;
 mod optimistic;
 mod progress;
+mod scopes;
 mod services;
 mod sharing;
 mod sleeping;
 mod standalone;
+mod typed;
 mod weather;
 mod xdp;
 
@@ -139,6 +142,22 @@ impl Over {
                 std::panic::resume_unwind(job.join().unwrap_err())
             }
         }
+    }
+}
+
+/// A type of the program's own.
+#[derive(
+    Clone, Copy, Debug, PartialEq, zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable,
+)]
+#[repr(C)]
+struct Particle {
+    position: [f64; 2],
+    id: u64,
+}
+
+impl Particle {
+    fn new(id: u64) -> Particle {
+        Particle { position: [id as f64, -0.5], id }
     }
 }
 

@@ -307,7 +307,8 @@ fn a_peer_that_sends_a_malformed_frame_is_lost() {
     let peers = &mut world.nodes[0].engine.transport;
     let peer = peers.reach(Rank(1)).unwrap();
     assert!(
-        peers.pack_with(peer, Body::eager_head(Default::default(), false, 9000), |out| out.fill(0))
+        peers
+            .pack_with(peer, Body::eager_head(Default::default(), None, 9000).0, |out| out.fill(0))
     );
     let receive = world.receive(1, Some(0), None);
     let message = world.finish(1, receive).0.unwrap_err().to_string();

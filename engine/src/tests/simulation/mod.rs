@@ -204,7 +204,7 @@ impl World {
         if !messages
             .try_start_send(channel, id, to, |peers, frame| peers.send_frame(peer, frame, urgency))
         {
-            messages.start_send(channel, id, Ok(to), None);
+            messages.start_send(channel, id, Ok(to), Default::default());
         }
         if messages.is_done(id) { Sent::Ended(self.collect(from, id).0) } else { Sent::Started(id) }
     }

@@ -7,7 +7,7 @@ use crate::protocol::collective::buffers::Span;
 
 /// Each member's block is in its place already.
 pub(super) fn allgather(b: &mut Builder<'_>, team: Team<'_>, blocks: Blocks<'_>, whole: Span) {
-    let (Team { me, size, .. }, rotated) = (team, b.scratch(whole.len));
+    let (Team { me, size, .. }, rotated) = (team, b.scratch(blocks.len(0..team.size)));
     let edge = |count: usize| {
         blocks.len(me..size.min(me + count)) + blocks.len(0..(me + count).saturating_sub(size))
     };
@@ -18,8 +18,15 @@ pub(super) fn allgather(b: &mut Builder<'_>, team: Team<'_>, blocks: Blocks<'_>,
         b.receive(team, team.after(distance), rotated.part(edge(distance)..edge(distance + count)));
         b.wait();
     }
-    b.copy(rotated.part(edge(1)..edge(size - me)), blocks.run(whole, me + 1..size));
-    b.copy(rotated.part(edge(size - me)..whole.len), blocks.run(whole, 0..me));
+    if blocks.start.is_some() {
+        for distance in 1..size {
+            let block = rotated.part(edge(distance)..edge(distance + 1));
+            b.copy(block, blocks.one(whole, team.after(distance)));
+        }
+    } else {
+        b.copy(rotated.part(edge(1)..edge(size - me)), blocks.run(whole, me + 1..size));
+        b.copy(rotated.part(edge(size - me)..rotated.len), blocks.run(whole, 0..me));
+    }
 }
 
 /// A block travels in those rounds whose bits make up its distance.

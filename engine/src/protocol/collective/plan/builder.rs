@@ -4,15 +4,17 @@ use std::ops::Range;
 
 use super::team::Team;
 use super::{Action, Step, Tuning};
-use crate::memory::{Reserve, Reserved};
+use crate::memory::{Reserve, Reserved, Runs};
 use crate::names::{Peer, Rank};
 use crate::protocol::collective::buffers::{Area, Span};
 
 /// A buffer that is cut into one block for each member of a team.
 #[derive(Clone, Copy)]
 pub(super) struct Blocks<'a> {
-    /// The offset of each block, and for the team's size the end of the last.
+    /// The length of the blocks before each, and for the team's size that of all.
     pub edge: &'a dyn Fn(usize) -> usize,
+    /// The offset of each, unless they follow each other without gaps.
+    pub start: Option<&'a dyn Fn(usize) -> usize>,
 }
 
 impl Blocks<'_> {
@@ -20,18 +22,21 @@ impl Blocks<'_> {
         (self.edge)(members.end) - (self.edge)(members.start)
     }
 
-    /// The blocks of these members, in a buffer that holds all.
+    /// The blocks of these members, in a buffer that holds all without gaps.
     pub fn run(self, whole: Span, members: Range<usize>) -> Span {
+        debug_assert!(self.start.is_none());
         whole.part((self.edge)(members.start)..(self.edge)(members.end))
     }
 
     pub fn one(self, whole: Span, member: usize) -> Span {
-        self.run(whole, member..member + 1)
+        let start = self.start.unwrap_or(self.edge)(member);
+        whole.part(start..start + self.len(member..member + 1))
     }
 }
 
 pub(super) struct Builder<'a> {
     steps: &'a mut Vec<Step>,
+    layouts: &'a mut Vec<Runs>,
     pub tuning: Tuning,
     /// The bytes in an element, which is never cut in two.
     pub unit: usize,
@@ -41,13 +46,34 @@ pub(super) struct Builder<'a> {
     staging: usize,
     /// Where the open round starts.
     round: usize,
+    /// The one receive may bring so many bytes instead.
+    pub shorter: Option<usize>,
     /// Once this is an error, steps are left out.
     pub room: Reserved,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(steps: &'a mut Vec<Step>, tuning: Tuning, unit: usize, is_custom: bool) -> Self {
-        Builder { steps, tuning, unit, is_custom, scratch: 0, staging: 0, round: 0, room: Ok(()) }
+    pub fn new(
+        (steps, layouts): (&'a mut Vec<Step>, &'a mut Vec<Runs>),
+        tuning: Tuning,
+        unit: usize,
+        is_custom: bool,
+    ) -> Self {
+        steps.clear();
+        layouts.clear();
+        let (scratch, staging, round, shorter) = Default::default();
+        Builder {
+            steps,
+            layouts,
+            tuning,
+            unit,
+            is_custom,
+            scratch,
+            staging,
+            round,
+            shorter,
+            room: Ok(()),
+        }
     }
 
     pub fn scratch(&mut self, len: usize) -> Span {
@@ -65,7 +91,8 @@ impl<'a> Builder<'a> {
 
     fn push(&mut self, action: Action, rank: Rank, from: Span, to: Span) {
         let step = Step { action, ends_round: false, rank, peer: Peer::OWN, from, to };
-        debug_assert!(from.len == to.len && (action == Action::Send || to.area != Area::Input));
+        debug_assert!(from.len == to.len || matches!(action, Action::Pack(_) | Action::Unpack(_)));
+        debug_assert!(action == Action::Send || to.area != Area::Input);
         debug_assert!(from == to || !from.overlaps(to));
         debug_assert!(self.steps[self.round..].iter().all(|other| are_independent(&step, other)));
         self.room = self.room.and_then(|()| self.steps.reserve_total(self.steps.len() + 1));
@@ -104,6 +131,26 @@ impl<'a> Builder<'a> {
             self.push(Action::Copy, Rank(0), from, to);
             self.wait();
         }
+    }
+
+    /// Like [`Builder::copy`], from runs that begin and end with `from`.
+    pub fn pack(&mut self, from: Span, runs: Runs, to: Span) {
+        self.copy_strided(Action::Pack, runs, from, to);
+    }
+
+    /// Like [`Builder::copy`], to runs that begin and end with `to`.
+    pub fn unpack(&mut self, from: Span, runs: Runs, to: Span) {
+        self.copy_strided(Action::Unpack, runs, from, to);
+    }
+
+    fn copy_strided(&mut self, action: fn(u8) -> Action, runs: Runs, from: Span, to: Span) {
+        if runs.is_contiguous() {
+            return self.copy(from, to);
+        }
+        self.wait();
+        self.push(action(self.layouts.len() as u8), Rank(0), from, to);
+        self.layouts.push(runs);
+        self.wait();
     }
 
     /// Ends the round.

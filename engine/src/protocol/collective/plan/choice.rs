@@ -74,7 +74,7 @@ pub(super) fn broadcast(b: &mut Builder<'_>, team: Team<'_>, root: usize, data: 
     } else if suits_a_chain(b, team, data.len) {
         ring::broadcast(b, team, root, data);
     } else {
-        let blocks = Blocks { edge: &b.even(data.len, team.size) };
+        let blocks = Blocks { edge: &b.even(data.len, team.size), start: None };
         tree::scatter(b, (team, root), blocks, (blocks.one(data, team.me), Some(data)));
         allgather(b, team, blocks, data);
     }
@@ -115,7 +115,7 @@ pub(super) fn allreduce_in_parts(
     {
         return halving::allreduce(b, team, (own, result), between);
     }
-    let blocks = Blocks { edge: &b.even(own.len, team.size) };
+    let blocks = Blocks { edge: &b.even(own.len, team.size), start: None };
     ring::reduce_scatter(b, team, blocks, own, blocks.one(result, team.me));
     between(b, blocks.one(result, team.me));
     ring::allgather(b, team, blocks, result);
@@ -140,10 +140,11 @@ pub(super) fn reduce_scatter(
 /// Each member's block is in its place already.
 pub(super) fn allgather(b: &mut Builder<'_>, team: Team<'_>, blocks: Blocks<'_>, whole: Span) {
     // Up to three members, a ring has no more rounds, and it needs no copy.
-    let algorithm = match team.size <= 3 || whole.len / team.size > b.tuning.ring_allgather {
-        true => ring::allgather,
-        false => bruck::allgather,
-    };
+    let algorithm =
+        match team.size <= 3 || blocks.len(0..team.size) / team.size > b.tuning.ring_allgather {
+            true => ring::allgather,
+            false => bruck::allgather,
+        };
     algorithm(b, team, blocks, whole);
 }
 
@@ -153,7 +154,7 @@ pub(super) fn alltoall(b: &mut Builder<'_>, team: Team<'_>, input: Span, output:
     if suits_bundles(b, team, len) {
         bruck::alltoall(b, team, input, output);
     } else {
-        let blocks = Blocks { edge: &|member| member * len };
+        let blocks = Blocks { edge: &|member| member * len, start: None };
         direct::alltoall(b, team, (blocks, input), (blocks, output));
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::builder::{Blocks, Builder};
 use super::team::Team;
+use crate::error::{Error, Result};
 use crate::protocol::collective::buffers::Span;
 
 /// How many peers a member deals with in one round, which bounds what converges on it.
@@ -47,16 +48,35 @@ pub(super) fn scatter(
     b.copy(blocks.one(whole, root), own);
 }
 
+/// The bytes that a member sends to itself, and those that it receives from itself.
+pub(super) fn check_own(b: &Builder<'_>, lengths: [usize; 2]) -> Result<()> {
+    let [sent, received] = lengths.map(|len| len / b.unit);
+    if sent == received {
+        return Ok(());
+    }
+    Err(Error::invalid_with(
+        "a rank must send itself as much as it receives from itself",
+        format_args!("its input has {sent} elements for it, and its output {received} from it"),
+    ))
+}
+
+/// The input, or in place a copy of it.
+pub(super) fn set_aside(b: &mut Builder<'_>, input: Span, output: Span) -> Span {
+    if input.area != output.area {
+        return input;
+    }
+    let copy = b.scratch(input.len);
+    b.copy(input, copy);
+    copy
+}
+
 pub(super) fn alltoall(
     b: &mut Builder<'_>,
     team: Team<'_>,
-    (sent, mut input): (Blocks<'_>, Span),
+    (sent, input): (Blocks<'_>, Span),
     (received, output): (Blocks<'_>, Span),
 ) {
-    if input == output {
-        input = b.scratch(output.len);
-        b.copy(output, input);
-    }
+    let input = set_aside(b, input, output);
     for round in rounds(team) {
         round.clone().map(|d| team.after(d)).for_each(|to| b.send(team, to, sent.one(input, to)));
         for from in round.map(|distance| team.before(distance)) {

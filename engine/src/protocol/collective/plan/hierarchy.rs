@@ -91,13 +91,13 @@ pub(super) fn reduce_scatter(
     }
     let leading = member.leaders(0).map(|leaders| (leaders, b.scratch(whole.len)));
     choice::reduce(b, member.host(), 0, whole, leading.map(|(_, sum)| sum));
-    let shares = Blocks { edge: &|host| (blocks.edge)(layout.start(host)) };
+    let shares = Blocks { edge: &|host| (blocks.edge)(layout.start(host)), start: None };
     let share = leading.map(|(leaders, sum)| {
         choice::reduce_scatter(b, leaders, shares, sum, shares.one(sum, leaders.me));
         shares.one(sum, leaders.me)
     });
     let first = member.me - member.host().me;
-    let within = Blocks { edge: &|place| blocks.len(first..first + place) };
+    let within = Blocks { edge: &|place| blocks.len(first..first + place), start: None };
     tree::scatter(b, (member.host(), 0), within, (result, share));
 }
 

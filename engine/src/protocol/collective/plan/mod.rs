@@ -11,10 +11,12 @@ mod arguments;
 mod bruck;
 mod builder;
 mod choice;
+mod cut;
 mod direct;
 mod doubling;
 mod halving;
 mod hierarchy;
+mod neighbours;
 mod ring;
 mod team;
 mod tree;
@@ -25,6 +27,7 @@ use super::args::{Lengths, Order};
 use super::buffers::Span;
 use super::layout::Layout;
 use crate::error::{Error, Result};
+use crate::memory::Runs;
 use crate::names::{Peer, Rank};
 use crate::reduction::{Custom, Kernel, Method};
 use crate::wire::collective::PackedArgs;
@@ -40,6 +43,10 @@ pub(super) enum Action {
     Absorb,
     /// Copy `from` to `to`.
     Copy,
+    /// The same, where `from` has the gaps of the plan's layout with this number.
+    Pack(u8),
+    /// The same, where `to` has those.
+    Unpack(u8),
     /// Combine `from` with the staging area into `to`, by the custom operation.
     Combine { staged_is_higher: bool },
 }
@@ -51,7 +58,7 @@ pub(super) struct Step {
     /// The other end of a transfer, and this core's number for it once there has been contact.
     pub rank: Rank,
     pub peer: Peer,
-    /// They have one length.
+    /// They have one length, apart from any gaps.
     pub from: Span,
     pub to: Span,
 }
@@ -67,13 +74,17 @@ impl Step {
 pub(super) struct Plan {
     pub args: PackedArgs,
     pub steps: Vec<Step>,
+    /// There are at most two for each of a halo's 80 directions.
+    pub layouts: Vec<Runs>,
+    /// The one receive may bring so many bytes, in place of what it has room for.
+    pub shorter: Option<usize>,
     /// At most one of these is set.
     pub kernel: Option<Kernel>,
     pub custom: Option<Custom>,
     /// The scratch that it needs, and where the staging area starts in that.
     pub scratch: usize,
     pub staging: usize,
-    /// Room for the offsets of blocks with their own counts, kept so as not to allocate again.
+    /// Room to work out where blocks with their own counts lie, kept so as not to allocate again.
     offsets: [Vec<usize>; 2],
 }
 
@@ -95,18 +106,22 @@ impl Plan {
                 let reason = "the operation does not suit the type: bitwise operations need \
                               integers, `Located` values have only Min and Max, and structs \
                               need an operation of the program's own";
-                (Some(kernel(op).ok_or(Error::InvalidArgument { reason })?), None)
+                (Some(kernel(op).ok_or(Error::invalid(reason))?), None)
             }
         };
-        self.steps.clear();
         let radix =
             if member.layout.is_oversubscribed { tree::MAX_RADIX } else { member.tuning.radix };
         let tuning = Tuning { radix, ..*member.tuning };
-        let mut builder =
-            Builder::new(&mut self.steps, tuning, order.form.width, self.custom.is_some());
+        let mut builder = Builder::new(
+            (&mut self.steps, &mut self.layouts),
+            tuning,
+            order.form.width,
+            self.custom.is_some(),
+        );
         self.args =
             arguments::plan(&mut builder, member, order, lengths, &mut self.offsets)?.into();
         builder.room?;
+        self.shorter = builder.shorter;
         (self.staging, self.scratch) = builder.finish();
         Ok(())
     }
