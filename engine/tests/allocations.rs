@@ -158,7 +158,8 @@ fn typed_messages_allocate_nothing(fabric: &str, rounds: usize) {
                 scope.start_in_place(grid.allreduce(Op::Max), &mut sum).map(drop)
             })
         };
-        round(core)?;
+        // The first round's plans settle into their places in the second.
+        (0..2).try_for_each(|_| round(core))?;
         let before = ALLOCATIONS.get();
         (0..rounds).try_for_each(|_| round(core))?;
         let count = ALLOCATIONS.get() - before;

@@ -35,7 +35,8 @@ fn the_guide_can_be_followed_from_a_git_url() {
         &ended.stdout,
         &[
             "latency on shm",
-            "rank 0 heard \"hello from 3\"",
+            "rank 0 heard [3.0, 3.0] from 3",
+            "the mean is 10.0584 degrees",
             "pi is about 3.14159265",
             "HELLO",
             "own/bin/spinwire",

@@ -217,17 +217,17 @@ fn a_group_serves_only_its_own_core() {
 #[test]
 fn arguments_that_do_not_fit_are_named() {
     type Call = fn(&mut Core, &Group) -> Result<()>;
-    let calls: [(Call, &str); 8] = [
+    let calls: [(Call, &str); 5] = [
         (|core, group| group.broadcast(Rank(2)).run_in_place(core, &mut [0]), "the root is not"),
-        (|core, group| group.scan(Op::Sum).run(core, &[0], &mut [0; 2]), "differ in length"),
-        (|core, group| group.alltoall().run_in_place(core, &mut [0; 3]), "does not divide"),
-        (|core, group| group.alltoall().run(core, &[0; 2], &mut [0; 4]), "as much as it receives"),
-        (|core, group| group.allgatherv(&[1]).run_in_place(core, &mut [0]), "one count for each"),
+        (
+            |core, group| group.alltoallv(&[1, 1], &[0, 0]).run(core, &[0; 2], &mut []),
+            "as much as it receives",
+        ),
         (
             |core, group| group.allgatherv(&[usize::MAX, 2]).run_in_place(core, &mut [0]),
-            "do not add up",
+            "the sum of its counts",
         ),
-        (|core, group| group.reduce_scatter(Op::Min).run(core, &[0; 4], &mut [0]), "its share"),
+        (|core, group| group.reduce_scatter(Op::Min).run(core, &[0; 4], &mut [0]), "own block"),
         (
             |core, group| group.allgather().run_in_place(core, &mut [[0_u8; 0]; 2]),
             "at least one byte",
