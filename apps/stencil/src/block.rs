@@ -30,20 +30,17 @@ impl Block {
     /// Makes each cell of `old`, but those on its border, the mean of the four beside it. `old` starts
     /// at `corner` of a block. Returns the largest change.
     fn relax(&mut self, old: Strided<'_, f64, 2>, corner: [usize; 2]) -> f64 {
-        let ([rows, columns], mut largest) = (old.shape(), 0.0);
-        for row in 1..rows.saturating_sub(1) {
-            let start = (corner[0] + row) * self.shape[1] + corner[1];
-            let (new, above, below) =
-                (&mut self.cells[start..][..columns], &old[row - 1], &old[row + 1]);
-            let cells = new[1..]
-                .iter_mut()
-                .zip(old[row].windows(3))
-                .zip(above[1..].iter().zip(&below[1..]));
-            for ((new, line), (above, below)) in cells {
-                *new = 0.25 * (above + below + line[0] + line[2]);
-                let change = (*new - line[1]).abs();
+        let ([rows @ (3..), columns @ (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
+        let (mut above, mut line) = (&old[0], &old[1]);
+        let first = (corner[0] + 1) * self.shape[1] + corner[1] + 1;
+        for (new, row) in self.cells[first..].chunks_mut(self.shape[1]).zip(2..rows) {
+            let (new, below) = (&mut new[..columns - 2], &old[row]);
+            for at in 1..columns - 1 {
+                new[at - 1] = 0.25 * (above[at] + below[at] + line[at - 1] + line[at + 1]);
+                let change = (new[at - 1] - line[at]).abs();
                 largest = if change > largest { change } else { largest };
             }
+            (above, line) = (line, below);
         }
         largest
     }

@@ -794,7 +794,7 @@ spinwire_result spinwire_next_token(spinwire_core *core,
                                     spinwire_flags flags,
                                     uint64_t *token);
 
-// A blocking collective that makes a new group of the same members. A library does that to keep its
+// A blocking collective that makes a new group of the same members, with any grid that it has. A library does that to keep its
 // messages and collectives apart from its caller's.
 spinwire_result spinwire_group_dup(spinwire_core *core,
                                    spinwire_group parent,
@@ -807,6 +807,14 @@ spinwire_result spinwire_group_split(spinwire_core *core,
                                      uint64_t colour,
                                      int64_t key,
                                      spinwire_group *group);
+
+// A blocking collective that makes a new group of the listed members of `parent`, by their ranks in
+// the job and in that order. Every member calls it with the same list, and those not in it get 0.
+spinwire_result spinwire_group_subgroup(spinwire_core *core,
+                                        spinwire_group parent,
+                                        const uint32_t *members,
+                                        size_t count,
+                                        spinwire_group *group);
 
 // Makes a group of the listed ranks, for a program whose members can already talk to each other.
 //
@@ -899,7 +907,8 @@ spinwire_result spinwire_grid_shift(spinwire_core *core,
                                     uint32_t *index);
 
 // A collective that exchanges the ghost cells of `array` with the neighbours in a grid. It takes
-// SPINWIRE_CORNERS and SPINWIRE_PREPARE, and with a NULL `request` it blocks.
+// SPINWIRE_CORNERS and SPINWIRE_PREPARE, and with a NULL `request` it blocks. Unless it is prepared, it
+// is planned anew each time, which allocates.
 //
 // The array has the grid's axes, and may have further ones, up to four in all. Along each it has `shape`
 // elements, of which `widths` at both ends are ghost cells. The outer layers of the rest go to the

@@ -31,14 +31,9 @@ pub unsafe extern "C" fn spinwire_barrier(
     group: spinwire_group,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective::new(
-        SPINWIRE_BARRIER,
-        std::ptr::null(),
-        std::ptr::null_mut(),
-        SPINWIRE_U8,
-    );
+    let arguments = spinwire_collective::on(std::ptr::null(), std::ptr::null_mut(), SPINWIRE_U8);
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_BARRIER>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Replaces `data` on every member with that of `root`.
@@ -52,13 +47,12 @@ pub unsafe extern "C" fn spinwire_broadcast(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        root,
-        ..spinwire_collective::new(SPINWIRE_BROADCAST, data, data, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, root, ..spinwire_collective::on(data, data, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_BROADCAST>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// Every output becomes all inputs, combined element by element, with the same bits on each.
@@ -73,13 +67,12 @@ pub unsafe extern "C" fn spinwire_allreduce(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        op,
-        ..spinwire_collective::new(SPINWIRE_ALLREDUCE, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, op, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_ALLREDUCE>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// Like spinwire_allreduce(), for the root's output alone.
@@ -95,14 +88,10 @@ pub unsafe extern "C" fn spinwire_reduce(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        op,
-        root,
-        ..spinwire_collective::new(SPINWIRE_REDUCE, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, op, root, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_REDUCE>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Member i's output becomes the inputs of members 0 to i, combined.
@@ -117,13 +106,10 @@ pub unsafe extern "C" fn spinwire_scan(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        op,
-        ..spinwire_collective::new(SPINWIRE_SCAN, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, op, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_SCAN>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Like spinwire_scan(), without the member's own input. Member 0's output is left alone.
@@ -138,13 +124,12 @@ pub unsafe extern "C" fn spinwire_exclusive_scan(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        op,
-        ..spinwire_collective::new(SPINWIRE_EXCLUSIVE_SCAN, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, op, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_EXCLUSIVE_SCAN>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// The root's output, of `n` blocks of `count`, gets each member's input. In place, the root has
@@ -160,13 +145,10 @@ pub unsafe extern "C" fn spinwire_gather(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        root,
-        ..spinwire_collective::new(SPINWIRE_GATHER, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, root, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_GATHER>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_gather() with `n` counts, which only the root needs. Here and in every such collective,
@@ -187,10 +169,10 @@ pub unsafe extern "C" fn spinwire_gatherv(
         count,
         output_counts: counts,
         root,
-        ..spinwire_collective::new(SPINWIRE_GATHERV, input, output, r#type)
+        ..spinwire_collective::on(input, output, r#type)
     };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_GATHERV>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// Each member's output becomes its one of the `n` blocks of `count` in the root's input. In place,
@@ -206,13 +188,10 @@ pub unsafe extern "C" fn spinwire_scatter(
     root: u32,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        root,
-        ..spinwire_collective::new(SPINWIRE_SCATTER, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, root, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe { collective::<SPINWIRE_SCATTER>((core, group), (Some(&arguments), COUNTS), 0, request) }
 }
 
 /// spinwire_scatter() with `n` counts, which only the root needs.
@@ -232,10 +211,12 @@ pub unsafe extern "C" fn spinwire_scatterv(
         input_counts: counts,
         count,
         root,
-        ..spinwire_collective::new(SPINWIRE_SCATTERV, input, output, r#type)
+        ..spinwire_collective::on(input, output, r#type)
     };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_SCATTERV>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// Every output, of `n` blocks of `count`, gets each member's input. In place, a member has its own
@@ -250,12 +231,11 @@ pub unsafe extern "C" fn spinwire_allgather(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        ..spinwire_collective::new(SPINWIRE_ALLGATHER, input, output, r#type)
-    };
+    let arguments = spinwire_collective { count, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_ALLGATHER>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// spinwire_allgather() with `n` counts.
@@ -271,10 +251,12 @@ pub unsafe extern "C" fn spinwire_allgatherv(
 ) -> spinwire_result {
     let arguments = spinwire_collective {
         output_counts: counts,
-        ..spinwire_collective::new(SPINWIRE_ALLGATHERV, input, output, r#type)
+        ..spinwire_collective::on(input, output, r#type)
     };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_ALLGATHERV>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// Both buffers have `n` blocks of `count`. Member i's block j becomes member j's block i.
@@ -288,12 +270,11 @@ pub unsafe extern "C" fn spinwire_alltoall(
     r#type: spinwire_type,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        ..spinwire_collective::new(SPINWIRE_ALLTOALL, input, output, r#type)
-    };
+    let arguments = spinwire_collective { count, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_ALLTOALL>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// spinwire_alltoall() with the `n` counts that this member sends, and the `n` that it receives.
@@ -311,10 +292,17 @@ pub unsafe extern "C" fn spinwire_alltoallv(
     let arguments = spinwire_collective {
         input_counts: sent,
         output_counts: received,
-        ..spinwire_collective::new(SPINWIRE_ALLTOALLV, input, output, r#type)
+        ..spinwire_collective::on(input, output, r#type)
     };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), ["sent", "received"]), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_ALLTOALLV>(
+            (core, group),
+            (Some(&arguments), ["sent", "received"]),
+            0,
+            request,
+        )
+    }
 }
 
 /// A blocking spinwire_alltoallv() that exchanges the counts itself, and writes them to `received`.
@@ -387,13 +375,12 @@ pub unsafe extern "C" fn spinwire_reduce_scatter(
     op: spinwire_op,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let arguments = spinwire_collective {
-        count,
-        op,
-        ..spinwire_collective::new(SPINWIRE_REDUCE_SCATTER, input, output, r#type)
-    };
+    let arguments =
+        spinwire_collective { count, op, ..spinwire_collective::on(input, output, r#type) };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_REDUCE_SCATTER>((core, group), (Some(&arguments), COUNTS), 0, request)
+    }
 }
 
 /// spinwire_reduce_scatter() with `n` counts.
@@ -411,8 +398,15 @@ pub unsafe extern "C" fn spinwire_reduce_scatterv(
     let arguments = spinwire_collective {
         input_counts: counts,
         op,
-        ..spinwire_collective::new(SPINWIRE_REDUCE_SCATTERV, input, output, r#type)
+        ..spinwire_collective::on(input, output, r#type)
     };
     // SAFETY: these are the caller's buffers.
-    unsafe { collective((core, group), (Some(&arguments), COUNTS), 0, request) }
+    unsafe {
+        collective::<SPINWIRE_REDUCE_SCATTERV>(
+            (core, group),
+            (Some(&arguments), COUNTS),
+            0,
+            request,
+        )
+    }
 }

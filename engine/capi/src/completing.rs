@@ -17,10 +17,9 @@ impl Kept {
         &'a self,
         requests: &'a [spinwire_request],
     ) -> Outcome<impl Iterator<Item = Option<&'a dyn Waitable>> + Clone> {
-        let listed =
-            requests.iter().map(|&request| (request != 0).then(|| self.requests.get(request)));
+        let listed = requests.iter().map(|&request| (request != 0).then(|| self.waitable(request)));
         listed.clone().flatten().try_for_each(|started| started.map(drop))?;
-        Ok(listed.map(|started| Some(started?.ok()?.waitable())))
+        Ok(listed.map(|started| started?.ok()))
     }
 }
 
@@ -66,15 +65,14 @@ pub unsafe extern "C" fn spinwire_wait_all(
             // SAFETY: the array has been checked, and the caller lets it be written.
             let request = unsafe { &mut *requests.add(at) };
             let report = Report::to(statuses.as_mut().map(|statuses| &mut statuses[at]));
-            let waited =
-                kept.requests.get(*request).map(|started| core.wait_all([&mut started.waitable()]));
+            let waited = kept.waitable(*request).map(|mut started| core.wait_all([&mut started]));
             let outcome = match waited {
                 _ if *request == 0 => Ok(()),
                 Ok(Err(Error::TimedOut)) => Err(Error::TimedOut.into()),
                 // Any other error comes again, and then ends the request.
                 _ => kept.end(core, *request, By::Waiting, report),
             };
-            if kept.requests.get(*request).is_err() {
+            if kept.waitable(*request).is_err() {
                 *request = 0;
             }
             if let Some(outcomes) = &mut outcomes {
@@ -124,7 +122,7 @@ pub extern "C" fn spinwire_set_token(
     request: spinwire_request,
     token: u64,
 ) -> spinwire_result {
-    enter(core, |core, kept| Ok(core.set_token(kept.requests.get(request)?.waitable(), token)?))
+    enter(core, |core, kept| Ok(core.set_token(kept.waitable(request)?, token)?))
 }
 
 /// Waits for a token in the completion queue, and takes it. Tokens come in the order in which their

@@ -21,7 +21,7 @@ use crate::error::{Fault, Outcome, boundary};
 use crate::groups::Groups;
 use crate::handles::Handles;
 use crate::messages::SPINWIRE_ANY_RANK;
-use crate::requests::Started;
+use crate::requests::{Plain, Started};
 
 /// As a time-out: none.
 pub const SPINWIRE_FOREVER: u64 = u64::MAX;
@@ -49,6 +49,7 @@ pub(crate) struct State {
 
 /// What the library keeps in the program's place.
 pub(crate) struct Kept {
+    pub plain: Handles<Plain>,
     pub requests: Handles<Started>,
     pub claims: Handles<Claim<u8>>,
     /// The lists of requests that have ended, for later ones.
@@ -71,17 +72,18 @@ impl State {
         let State { mut core, mut kept } = self;
         // Closing would not wait for a local peer that is writing. A forked child has none.
         let cancels = kept.process == std::process::id();
+        for Plain { request, is_receive } in kept.plain.take_all() {
+            if cancels && is_receive {
+                let _ = core.cancel(request);
+            }
+        }
         for started in kept.requests.take_all() {
-            match started {
-                Started::Receive(request) if cancels => _ = core.cancel(request),
-                Started::Message { mut message, list, .. } => {
-                    if cancels && message.is_receive() {
-                        let _ = message.cancel(&mut core);
-                    }
-                    // A send goes on, and reads its list until the core has closed.
-                    kept.spare_lists.push(list);
+            if let Started::Message { mut message, list, .. } = started {
+                if cancels && message.is_receive() {
+                    let _ = message.cancel(&mut core);
                 }
-                _ => {}
+                // A send goes on, and reads its list until the core has closed.
+                kept.spare_lists.push(list);
             }
         }
         Ok(core.close_within(timeout.unwrap_or(Duration::MAX))?)
@@ -117,6 +119,7 @@ fn keep_cores_from_children() {
 
 const IN_CALLBACK: Fault = SPINWIRE_ERR_IN_CALLBACK
     .because("the core is in the middle of a call, and its callbacks may not make this one");
+const STALE_REQUEST: &str = "the request has ended, or is not this core's";
 const CLOSING: Fault = SPINWIRE_ERR_CLOSED.because("the core is closing");
 
 impl spinwire_core {
@@ -124,7 +127,8 @@ impl spinwire_core {
         spinwire::lowlevel::untie(&core);
         keep_cores_from_children();
         let kept = Kept {
-            requests: Handles::new("the request has ended, or is not this core's"),
+            plain: Handles::new(STALE_REQUEST),
+            requests: Handles::new(STALE_REQUEST),
             claims: Handles::new("the claim has been received or freed, or is not this core's"),
             spare_lists: Vec::new(),
             spare_requests: Spare::default(),

@@ -88,6 +88,9 @@ pub struct spinwire_collective {
     pub reserved: [u64; 4],
 }
 
+/// In place of a kind that is known when the library is compiled: that in the struct.
+const AS_GIVEN: spinwire_kind = 0;
+
 /// A collective, and the elements in its input and in its output.
 pub(crate) type Described<'a> = (Collective<'a, u8>, [usize; 2]);
 /// What the caller knows the counts of the input and of the output as.
@@ -133,20 +136,15 @@ impl<'a> Blocks<'a> {
 
 impl spinwire_collective {
     #[inline(always)]
-    pub(crate) fn new(
-        kind: spinwire_kind,
-        input: *const c_void,
-        output: *mut c_void,
-        r#type: spinwire_type,
-    ) -> Self {
-        spinwire_collective { kind, input, output, r#type, ..Default::default() }
+    pub(crate) fn on(input: *const c_void, output: *mut c_void, r#type: spinwire_type) -> Self {
+        spinwire_collective { input, output, r#type, ..Default::default() }
     }
 
     /// # Safety
     ///
     /// Each list that the collective needs is NULL, or has an entry for each block during `'a`.
     #[inline(always)]
-    pub(crate) unsafe fn describe<'a>(
+    pub(crate) unsafe fn describe<'a, const KIND: spinwire_kind>(
         &self,
         (groups, handle, group): (&'a Groups, spinwire_group, &'a Group),
         ops: &'a Handles<CustomOp<u8>>,
@@ -172,8 +170,8 @@ impl spinwire_collective {
                 }
             };
         }
-        self.check_unused()?;
-        Ok(match self.kind {
+        let kind = if KIND == AS_GIVEN { self.check_unused().map(|()| self.kind)? } else { KIND };
+        Ok(match kind {
             SPINWIRE_BARRIER => (lowlevel::barrier(group), [0, 0]),
             SPINWIRE_BROADCAST => (group.broadcast(root), [at_root(count), count]),
             SPINWIRE_ALLREDUCE => (reduction!(allreduce()), [count, count]),
@@ -231,7 +229,6 @@ impl spinwire_collective {
     }
 
     /// A list that the collective does not take would be passed over without a word.
-    #[inline(always)]
     fn check_unused(&self) -> Outcome {
         let takes = match self.kind {
             SPINWIRE_GATHERV | SPINWIRE_ALLGATHERV => [false, false, true, true],
@@ -272,16 +269,12 @@ pub unsafe extern "C" fn spinwire_launch(
     flags: spinwire_flags,
     request: Option<&mut MaybeUninit<spinwire_request>>,
 ) -> spinwire_result {
-    let barrier = spinwire_collective::new(
-        SPINWIRE_BARRIER,
-        std::ptr::null(),
-        std::ptr::null_mut(),
-        SPINWIRE_U8,
-    );
+    let barrier =
+        spinwire_collective { kind: SPINWIRE_BARRIER, r#type: SPINWIRE_U8, ..Default::default() };
     let arguments = collective.map(|it| if it.kind == SPINWIRE_BARRIER { &barrier } else { it });
     // SAFETY: these are the caller's buffers and lists.
     unsafe {
-        self::collective(
+        self::collective::<AS_GIVEN>(
             (core, group),
             (arguments, ["input_counts", "output_counts"]),
             flags,

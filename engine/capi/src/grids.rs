@@ -39,7 +39,7 @@ pub unsafe extern "C" fn spinwire_grid_new(
         ))
     };
     form_together(core, parent, grid, check, |core, parent, (shape, periodic)| {
-        parent.cartesian(core, shape, periodic).map(Held::Grid)
+        parent.cartesian(core, shape, periodic).map(Held::Grid).map(Some)
     })
 }
 
@@ -53,12 +53,12 @@ pub unsafe extern "C" fn spinwire_grid_along(
     count: usize,
     grid: Option<&mut MaybeUninit<spinwire_group>>,
 ) -> spinwire_result {
-    // SAFETY: it is the caller's array for the length of the call.
     let check = |groups: &Groups| {
+        // SAFETY: it is the caller's array for the length of the call.
         Ok((groups.grid(parent)?.clone(), unsafe { array(axes, count, "axes") }?))
     };
     form_together(core, parent, grid, check, |core, _, (parent, axes)| {
-        parent.along(core, axes).map(Held::Grid)
+        parent.along(core, axes).map(Held::Grid).map(Some)
     })
 }
 
@@ -144,7 +144,8 @@ pub extern "C" fn spinwire_grid_shift(
 }
 
 /// A collective that exchanges the ghost cells of `array` with the neighbours in a grid. It takes
-/// SPINWIRE_CORNERS and SPINWIRE_PREPARE, and with a NULL `request` it blocks.
+/// SPINWIRE_CORNERS and SPINWIRE_PREPARE, and with a NULL `request` it blocks. Unless it is prepared, it
+/// is planned anew each time, which allocates.
 ///
 /// The array has the grid's axes, and may have further ones, up to four in all. Along each it has `shape`
 /// elements, of which `widths` at both ends are ghost cells. The outer layers of the rest go to the

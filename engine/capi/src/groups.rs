@@ -78,19 +78,21 @@ pub(crate) fn form_together<T>(
     parent: spinwire_group,
     group: Option<&mut MaybeUninit<spinwire_group>>,
     check: impl FnOnce(&Groups) -> Outcome<T>,
-    make: impl FnOnce(&mut Core, &Group, T) -> spinwire::Result<Held>,
+    make: impl FnOnce(&mut Core, &Group, T) -> spinwire::Result<Option<Held>>,
 ) -> spinwire_result {
     let group = out(group, "group");
     enter(core, |core, kept| {
         let parent = kept.groups.get(parent)?.clone();
         let checked = group.and_then(|group| Ok((group, check(&kept.groups)?)));
         let (group, arguments) = checked.inspect_err(|_| lowlevel::refuse(&parent, core))?;
-        *group = kept.groups.others.add(|_| Ok(make(core, &parent, arguments)?))?;
+        if let Some(held) = make(core, &parent, arguments)? {
+            *group = kept.groups.others.add(|_| Ok(held))?;
+        }
         Ok(())
     })
 }
 
-/// A blocking collective that makes a new group of the same members. A library does that to keep its
+/// A blocking collective that makes a new group of the same members, with any grid that it has. A library does that to keep its
 /// messages and collectives apart from its caller's.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_group_dup(
@@ -98,13 +100,11 @@ pub extern "C" fn spinwire_group_dup(
     parent: spinwire_group,
     group: Option<&mut MaybeUninit<spinwire_group>>,
 ) -> spinwire_result {
-    form_together(
-        core,
-        parent,
-        group,
-        |_| Ok(()),
-        |core, parent, ()| parent.dup(core).map(Held::Group),
-    )
+    let grid = |groups: &Groups| Ok(groups.grid(parent).ok().cloned());
+    form_together(core, parent, group, grid, |core, parent, grid| match grid {
+        Some(grid) => grid.dup(core).map(Held::Grid).map(Some),
+        None => parent.dup(core).map(Held::Group).map(Some),
+    })
 }
 
 /// A blocking collective that puts the members of `parent` with each `colour` into a new group.
@@ -122,8 +122,27 @@ pub extern "C" fn spinwire_group_split(
         parent,
         group,
         |_| Ok(()),
-        |core, parent, ()| parent.split(core, colour, key).map(Held::Group),
+        |core, parent, ()| parent.split(core, colour, key).map(Held::Group).map(Some),
     )
+}
+
+/// A blocking collective that makes a new group of the listed members of `parent`, by their ranks in
+/// the job and in that order. Every member calls it with the same list, and those not in it get 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_group_subgroup(
+    core: Option<&spinwire_core>,
+    parent: spinwire_group,
+    members: *const u32,
+    count: usize,
+    group: Option<&mut MaybeUninit<spinwire_group>>,
+) -> spinwire_result {
+    // SAFETY: it is the caller's array for the length of the call.
+    let members = |_: &Groups| unsafe { array(members, count, "members") };
+    form_together(core, parent, group, members, |core, parent, members| {
+        Ok(parent
+            .subgroup(core, &Vec::from_iter(members.iter().copied().map(Rank)))?
+            .map(Held::Group))
+    })
 }
 
 /// Makes a group of the listed ranks, for a program whose members can already talk to each other.

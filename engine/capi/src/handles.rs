@@ -48,9 +48,13 @@ impl<T> Handles<T> {
     }
 
     #[inline]
+    pub fn find(&self, handle: u64) -> Option<&T> {
+        self.slots.get(slot_of(handle)).filter(|slot| slot.0 == handle).map(|slot| &slot.1)
+    }
+
+    #[inline]
     pub fn get(&self, handle: u64) -> Outcome<&T> {
-        let slot = self.slots.get(slot_of(handle)).filter(|slot| slot.0 == handle);
-        slot.map(|slot| &slot.1).ok_or(stale(self.stale))
+        self.find(handle).ok_or_else(|| stale(self.stale))
     }
 
     #[inline]

@@ -8,7 +8,7 @@ use spinwire::{Collective, Core};
 
 use crate::arguments::{out, span};
 use crate::core::{Kept, enter, spinwire_core};
-use crate::describing::{Described, Names, spinwire_collective};
+use crate::describing::{Described, Names, spinwire_collective, spinwire_kind};
 use crate::elements::element;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::error::{Fault, Outcome};
@@ -73,7 +73,7 @@ impl spinwire_collective {
 /// The buffers hold as many elements as the collective says, and are the library's while it runs. Its
 /// lists have an entry for each block.
 #[inline(always)]
-pub(crate) unsafe fn collective(
+pub(crate) unsafe fn collective<const KIND: spinwire_kind>(
     (core, group): (Option<&spinwire_core>, spinwire_group),
     (arguments, names): (Option<&spinwire_collective>, Names),
     flags: spinwire_flags,
@@ -89,8 +89,9 @@ pub(crate) unsafe fn collective(
                 #[inline(always)]
                 |arguments| {
                     // SAFETY: the caller vouches for the lists.
-                    let described =
-                        unsafe { arguments.describe((groups, group, members), ops, names) }?;
+                    let described = unsafe {
+                        arguments.describe::<KIND>((groups, group, members), ops, names)
+                    }?;
                     Ok((arguments.check(described)?, Form::new(flags, request)?))
                 },
             );

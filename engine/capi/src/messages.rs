@@ -10,7 +10,7 @@ use crate::arguments::{array, out, span};
 use crate::core::{enter, spinwire_core};
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT};
 use crate::error::{Fault, Outcome};
-use crate::requests::{Started, spinwire_request};
+use crate::requests::{Plain, spinwire_request};
 
 /// As the source of a receive: any rank, this core included.
 pub const SPINWIRE_ANY_RANK: u32 = u32::MAX;
@@ -166,7 +166,9 @@ pub unsafe extern "C" fn spinwire_isend(
         let (request, tag) = (request?, one_tag(tag)?);
         // SAFETY: the caller keeps it until the request is released, and a send only reads it.
         let data = unsafe { lowlevel::borrow(span(data.cast(), len, "data")?) };
-        *request = kept.requests.add(|_| Ok(Started::Send(core.isend(Rank(to), tag, data))))?;
+        *request = kept
+            .plain
+            .add(|_| Ok(Plain { request: core.isend(Rank(to), tag, data), is_receive: false }))?;
         Ok(())
     })
 }
@@ -187,8 +189,10 @@ pub unsafe extern "C" fn spinwire_irecv(
         // SAFETY: the caller leaves it alone until the request is released, by a wait or by
         // cancelling, which closing does too.
         let buffer = unsafe { lowlevel::borrow(span(buffer.cast(), capacity, "buffer")?) };
-        let start = |_| Ok(Started::Receive(core.irecv(source(from), tags(tag), buffer)));
-        *request = kept.requests.add(start)?;
+        let start = |_| {
+            Ok(Plain { request: core.irecv(source(from), tags(tag), buffer), is_receive: true })
+        };
+        *request = kept.plain.add(start)?;
         Ok(())
     })
 }

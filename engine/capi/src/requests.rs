@@ -46,26 +46,20 @@ pub(crate) fn options<const N: usize>(
     }
 }
 
-/// What a request's number stands for.
+/// A send or receive of bytes.
+pub(crate) struct Plain {
+    pub request: Request,
+    pub is_receive: bool,
+}
+
+/// What the number of any other request stands for. These are kept apart since they are much larger.
 pub(crate) enum Started {
-    Send(Request),
-    Receive(Request),
     Message { message: BorrowedMessage, list: List, is_prepared: bool },
     Collective { operation: BorrowedOperation, is_prepared: bool },
     Call { pending: Pending, reply: NonNull<[u8]> },
 }
 
 impl Started {
-    #[inline]
-    pub fn waitable(&self) -> &dyn Waitable {
-        match self {
-            Started::Send(request) | Started::Receive(request) => request,
-            Started::Message { message, .. } => message,
-            Started::Collective { operation, .. } => operation,
-            Started::Call { pending, .. } => pending,
-        }
-    }
-
     fn is_prepared(&self) -> bool {
         matches!(
             self,
@@ -83,6 +77,18 @@ pub(crate) enum By {
 }
 
 impl Kept {
+    #[inline]
+    pub fn waitable(&self, request: spinwire_request) -> Outcome<&dyn Waitable> {
+        if let Some(plain) = self.plain.find(request) {
+            return Ok(&plain.request);
+        }
+        Ok(match self.requests.get(request)? {
+            Started::Message { message, .. } => message,
+            Started::Collective { operation, .. } => operation,
+            Started::Call { pending, .. } => pending,
+        })
+    }
+
     /// Ends a request, and releases it unless it is a prepared one.
     #[inline(always)]
     pub fn end(
@@ -92,18 +98,11 @@ impl Kept {
         by: By,
         report: Report<'_>,
     ) -> Outcome {
-        if matches!(self.requests.get(request)?, Started::Send(_) | Started::Receive(_))
-            && let Started::Send(request) | Started::Receive(request) =
-                self.requests.take(request)?
-        {
-            return report.of(if by == By::Waiting {
-                core.wait(request)
-            } else {
-                core.cancel(request)
-            }
-            .result);
+        if self.plain.find(request).is_none() {
+            return self.end_other(core, request, by, report);
         }
-        self.end_other(core, request, by, report)
+        let request = self.plain.take(request)?.request;
+        report.of(if by == By::Waiting { core.wait(request) } else { core.cancel(request) }.result)
     }
 
     #[inline(never)]
@@ -188,7 +187,7 @@ pub extern "C" fn spinwire_wait(
     enter(core, |core, kept| {
         if handle.and_then(spinwire_core::timeout).is_some() {
             // Any other error comes again below, and then ends the request.
-            if core.wait_any_of([kept.requests.get(request)?.waitable()]) == Err(Error::TimedOut) {
+            if core.wait_any_of([kept.waitable(request)?]) == Err(Error::TimedOut) {
                 return Err(Error::TimedOut.into());
             }
         }
@@ -204,9 +203,7 @@ pub extern "C" fn spinwire_test(
     request: spinwire_request,
 ) -> spinwire_result {
     enter(core, |core, kept| {
-        lowlevel::test(core, kept.requests.get(request)?.waitable())
-            .then_some(())
-            .ok_or(Fault::Again)
+        lowlevel::test(core, kept.waitable(request)?).then_some(()).ok_or(Fault::Again)
     })
 }
 
@@ -234,10 +231,14 @@ pub extern "C" fn spinwire_start(
     core: Option<&spinwire_core>,
     request: spinwire_request,
 ) -> spinwire_result {
-    enter(core, |core, kept| match kept.requests.get_mut(request)? {
-        Started::Message { message, .. } => Ok(message.start(core)?),
-        Started::Collective { operation, .. } => Ok(operation.start(core)?),
-        _ => Err(SPINWIRE_ERR_ARGUMENT.because("the request was not made with SPINWIRE_PREPARE")),
+    enter(core, |core, kept| {
+        match kept.waitable(request).map(drop).map(|()| kept.requests.get_mut(request))? {
+            Ok(Started::Message { message, .. }) => Ok(message.start(core)?),
+            Ok(Started::Collective { operation, .. }) => Ok(operation.start(core)?),
+            _ => {
+                Err(SPINWIRE_ERR_ARGUMENT.because("the request was not made with SPINWIRE_PREPARE"))
+            }
+        }
     })
 }
 
@@ -247,13 +248,10 @@ pub extern "C" fn spinwire_request_free(
     core: Option<&spinwire_core>,
     request: spinwire_request,
 ) -> spinwire_result {
-    enter(core, |core, kept| {
-        match lowlevel::is_running(core, kept.requests.get(request)?.waitable()) {
-            true => {
-                Err(SPINWIRE_ERR_ARGUMENT
-                    .because("the request is running; wait for it or cancel it"))
-            }
-            false => kept.release(request),
+    enter(core, |core, kept| match lowlevel::is_running(core, kept.waitable(request)?) {
+        true => {
+            Err(SPINWIRE_ERR_ARGUMENT.because("the request is running; wait for it or cancel it"))
         }
+        false => kept.release(request),
     })
 }

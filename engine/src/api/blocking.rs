@@ -85,10 +85,14 @@ pub(super) fn try_receive(
     let pattern = worker.engine.known_pattern(source, labels)?;
     let (Engine { transport, transfers, protocols, .. }, mut keep_polling) =
         (&mut worker.engine, wait.spin_budget(&worker.idler));
-    let keep_polling = |cost| wait.idling.spins() && keep_polling(cost);
-    let envelope = transfers.is_sent().then(|| {
-        protocols.messages.try_receive((transport, transfers), pattern, buffer, keep_polling)
-    })??;
+    transfers.is_sent().then_some(())?;
+    let envelope = protocols.messages.try_receive(
+        (transport, transfers),
+        pattern,
+        buffer,
+        #[inline(always)]
+        |cost| wait.idling.spins() && keep_polling(cost),
+    )?;
     // Credit may have come up, or a send may have been left packed.
     if !transfers.is_sent() || transport.is_packing() {
         worker.push_out();

@@ -65,6 +65,11 @@ impl Cartesian {
         Cartesian { group, grid: Rc::new(grid), coordinates }
     }
 
+    /// [`Group::dup`], which keeps the grid.
+    pub fn dup(&self, core: &mut Core) -> Result<Cartesian> {
+        Ok(Cartesian { group: self.group.dup(core)?, ..self.clone() })
+    }
+
     /// The number of members along each axis.
     pub fn shape(&self) -> &[usize] {
         &self.grid.shape

@@ -99,7 +99,9 @@ pub(super) fn conclude(
     let mut guard = End { worker: &mut *worker, task, why: Why::Panic };
     let waited = wait(guard.worker);
     guard.why = why;
-    drop(guard);
+    // If this unwinds, the guard goes on with it.
+    guard.end();
+    std::mem::forget(guard);
     let (mut channel, protocols) = worker.engine.split();
     let result = protocols.collectives.collect(task, &mut channel).0;
     worker.settle();
@@ -123,6 +125,12 @@ struct End<'a> {
 
 impl Drop for End<'_> {
     fn drop(&mut self) {
+        self.end();
+    }
+}
+
+impl End<'_> {
+    fn end(&mut self) {
         let (mut channel, protocols) = self.worker.engine.split();
         protocols.collectives.abort(self.task, self.why, &mut channel);
         while !self.worker.engine.collectives.has_ended(self.task) {

@@ -21,8 +21,9 @@ use crate::reduction::{Form, Method, Plain};
 /// form, and [`Scope::start`](crate::Scope::start) starts one on slices. The members need not all use
 /// the same one.
 ///
-/// An output may be longer than is needed, and the rest is then left alone. The exceptions are
-/// [`Group::broadcast`] and [`Group::scatter`] away from the root, where its length is the count.
+/// An output may be longer than is needed, and the rest is then left alone. The exceptions are where
+/// its length is the only way to give the count: in place with no counts, and away from the root of
+/// [`Group::broadcast`] and [`Group::scatter`].
 ///
 /// ```
 /// use spinwire::{Config, Op, Rank};

@@ -172,7 +172,7 @@ impl Core {
     ///
     /// A [`Message`](crate::Message) or an [`Operation`](crate::Operation) then has its vectors back.
     /// For any of them, its own `wait` returns at once with its result. If a deadline passes first,
-    /// those that have not ended go on.
+    /// those that have not ended go on, and the error is [`Error::TimedOut`] unless there was an earlier.
     ///
     /// ```
     /// use spinwire::{Config, Core, Op, Tag, Waitable};
@@ -194,8 +194,14 @@ impl Core {
         let mut first = Ok(());
         for started in list {
             if started.named(At(self.worker_cell())).0.is_some() {
-                self.until_any(std::iter::once(&*started), true)?;
-                first = first.and(started.conclude(self));
+                let waited = self.until_any(std::iter::once(&*started), true).map(drop);
+                if let Err(Error::TimedOut | Error::Revoked { .. } | Error::Mismatch { .. }) =
+                    waited
+                {
+                    return first.and(waited);
+                }
+                // Otherwise it has ended, or never can.
+                first = first.and(waited).and(started.conclude(self));
             }
         }
         first

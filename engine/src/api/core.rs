@@ -517,7 +517,7 @@ impl Core {
     }
 
     /// Leaves so that peers count this core as lost.
-    pub(super) fn fail(&mut self) {
+    pub(crate) fn fail(&mut self) {
         // The program's own failure is the one to report.
         let _ = self.leave(closing::LINGER, CloseReason::Failed);
     }
@@ -526,6 +526,11 @@ impl Core {
     #[cfg(test)]
     pub(crate) fn crash(mut self) {
         self.is_closed = true;
+    }
+
+    #[cfg(test)]
+    pub(crate) fn open_sends(&self) -> usize {
+        self.enter(|worker| worker.engine.messages.depths()[0])
     }
 
     fn leave(&mut self, timeout: Duration, reason: CloseReason) -> Result<()> {

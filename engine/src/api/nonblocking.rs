@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::names::{Rank, Source, Status, Tag};
 use crate::progress::messages::Labels;
-use crate::progress::waiting::{Wait, collect};
+use crate::progress::waiting::{Wait, cancelling_on_unwind, collect};
 use crate::progress::worker::Worker;
 use crate::protocol::tagged::{Messages, RequestId, SendOptions, Style};
 use crate::transfer::{Channel, LONG};
@@ -141,7 +141,9 @@ pub(super) fn receive_any(worker: &mut Worker, id: RequestId, source: Source, la
 }
 
 pub(super) fn receive_claimed(worker: &mut Worker, request: (RequestId, Style), memory: Memory) {
-    matching(worker, |channel, messages| messages.receive_claimed(channel, request, memory));
+    cancelling_on_unwind(worker, request.0, |worker| {
+        matching(worker, |channel, messages| messages.receive_claimed(channel, request, memory))
+    });
 }
 
 /// Runs what may match a message. Its sender then waits for the CTS or the credit that was queued.
@@ -192,7 +194,7 @@ fn end_slowly(
         (None, _) => (Err(FOREIGN), Memory::Empty),
         (Some(id), Some(wait)) => wait.finish(worker, id, |_| None),
         (Some(id), None) => {
-            let ended = collect(worker, id);
+            let ended = cancelling_on_unwind(worker, id, |worker| collect(worker, id));
             worker.settle();
             ended
         }

@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 use super::collecting;
 use super::collective::Collective;
-use super::completing::{At, Named, Sealed};
+use super::completing::{self, At, Named, Sealed};
 use super::core::Core;
 use super::group::Group;
 use super::halo::Halo;
@@ -112,11 +112,19 @@ impl Core {
         &mut self,
         body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T>,
     ) -> Result<T> {
+        self.try_scope(body)
+    }
+
+    /// [`Core::scope`] for a body that has an error type of its own.
+    pub fn try_scope<'env, T, E: From<Error>>(
+        &mut self,
+        body: impl for<'scope> FnOnce(&mut Scope<'scope, 'env>) -> Result<T, E>,
+    ) -> Result<T, E> {
         let (cell, entries) =
             (self.worker_cell().clone(), self.spare_entries.pop().unwrap_or_default());
         let mut scope = Scope { core: self, cell, entries, lifetimes: PhantomData };
         let value = body(&mut scope)?;
-        scope.wait_for_all().map(|()| value)
+        Ok(scope.wait_for_all().map(|()| value)?)
     }
 }
 
@@ -196,6 +204,12 @@ impl<'scope> Scope<'scope, '_> {
         self.collective(collective, None, data)
     }
 
+    /// Starts a barrier.
+    #[doc(alias = "MPI_Ibarrier")]
+    pub fn barrier(&mut self, group: &Group) -> Result<Scoped<'scope, &'scope mut [u8]>> {
+        self.start_in_place(group.barrier().0, &mut [])
+    }
+
     /// Starts a [`Halo`]'s run on `array`, whose ghost cells are filled when the scope ends. Returns
     /// the interior, which can be read meanwhile.
     ///
@@ -223,9 +237,14 @@ impl<'scope> Scope<'scope, '_> {
         let bytes = NonNull::slice_from_raw_parts(array.cast(), array.len() * size_of::<T>());
         self.entries.push(Entry::Collective(halo.planned.task.clone()?, None));
         // SAFETY: the entry ends the task within `'scope`, for which the halo is borrowed too.
-        halo.planned
-            .start(&self.cell, || [Erased::default(), unsafe { Erased::borrowed(bytes) }])?;
+        let buffers = || [Erased::default(), unsafe { Erased::borrowed(bytes) }];
+        halo.planned.start(&self.cell, buffers)?;
         Ok(interior)
+    }
+
+    /// Whether [`Scope::wait`] would return at once. If not, this polls once and looks again.
+    pub fn test<B>(&mut self, started: &Scoped<'scope, B>) -> bool {
+        completing::test(self.core, started)
     }
 
     /// Waits for one of them now, as [`Core::wait`] does, and gives its buffer back. The status of a

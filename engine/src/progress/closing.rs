@@ -45,6 +45,10 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     let undelivered = worker.engine.take_undelivered().and(unhandled.map_or(Ok(()), Err));
     let (mut channel, protocols) = worker.engine.split();
     protocols.messages.cancel_sends(&mut channel);
+    if !protocols.collectives.is_finished() {
+        // A scope may still wait for one.
+        protocols.collectives.fail(&mut channel);
+    }
     worker.progress(None);
     worker
         .wait_set

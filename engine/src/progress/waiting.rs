@@ -398,6 +398,19 @@ struct Late {
     since: Instant,
 }
 
+/// Runs `work`, and if that unwinds, ends the request first.
+#[inline(always)]
+pub(crate) fn cancelling_on_unwind<T>(
+    worker: &mut Worker,
+    id: RequestId,
+    work: impl FnOnce(&mut Worker) -> T,
+) -> T {
+    let guard = CancelOnUnwind { worker, id };
+    let value = work(guard.worker);
+    std::mem::forget(guard);
+    value
+}
+
 /// A log subscriber can panic inside a pass. The request must not outlive its operation's slices
 /// then.
 struct CancelOnUnwind<'a> {

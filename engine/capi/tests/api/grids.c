@@ -40,6 +40,9 @@ JOB(4, a_halo_fills_the_ghost_cells_in_each_form) {
   OK(spinwire_launch(core, grid, &swap, 0, NULL));
   ASSERT(got[rank < 2] == (rank ^ 2) && got[rank >= 2] == 9 && got[2] == 20 + (rank ^ 1));
 
+  OK(spinwire_group_subgroup(core, grid, (uint32_t[]){3, 1}, 2, &row));
+  ASSERT((row != 0) == (rank % 2 == 1));
+  OK(spinwire_group_dup(core, grid, &grid));
   OK(spinwire_grid_along(core, grid, (size_t[]){1}, 1, &row));
   OK(spinwire_group_size(core, row, &size, NULL));
   OK(spinwire_group_index_of(core, row, rank ^ 2, &index));

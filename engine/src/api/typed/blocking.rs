@@ -140,8 +140,8 @@ unsafe fn receive(core: &Core, wanted: (Source, Labels), place: &Place) -> Resul
     if let &Place::Whole(mut bytes) = place
         && let Some(status) = core.enter(
             #[inline(always)]
-            // SAFETY: the caller vouches for that.
             |worker| {
+                // SAFETY: the caller vouches for that.
                 blocking::try_receive(worker, core.waiting(), wanted, unsafe { bytes.as_mut() })
             },
         )

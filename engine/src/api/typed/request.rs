@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::memory::Memory;
 use crate::names::{Member, Rank, Source, Status, Tag, Tags};
 use crate::progress::messages::Labels;
-use crate::progress::waiting::Wait;
+use crate::progress::waiting::{Wait, cancelling_on_unwind};
 use crate::progress::worker::Worker;
 use crate::protocol::tagged::{Failure, RequestId, SendOptions, Style};
 use crate::wire::tagged::Label;
@@ -170,7 +170,10 @@ impl GroupRequest {
         } else {
             RequestId::UNSTARTED_SEND
         };
-        let begin = |worker: &mut Worker, id| ends.begin(worker, id);
+        // Until this returns, there is no handle that could end it.
+        let begin = |worker: &mut Worker, id| {
+            cancelling_on_unwind(worker, id, |worker| ends.begin(worker, id))
+        };
         let request =
             nonblocking::start_in(style, cell, (memory, unstarted), |memory| memory, begin);
         GroupRequest { request, group: group.clone(), width }

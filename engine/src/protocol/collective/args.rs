@@ -202,9 +202,10 @@ impl CollectiveArgs {
             (Barrier | Split | Close | Dup, _) => return name.into(),
             (Cartesian, _) => return format!("{name}(a grid with checksum {root:08x})"),
             (Halo, _) => {
+                let corners = if count % 2 == 1 { "_with_corners" } else { "" };
                 return format!(
-                    "{name}{}({element})",
-                    if count == 1 { "_with_corners" } else { "" }
+                    "{name}{corners}({element}, widths with checksum {:03x})",
+                    count / 2
                 );
             }
             (Neighbours, false) => format!("{count} {element} a neighbour"),

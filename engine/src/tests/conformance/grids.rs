@@ -123,7 +123,7 @@ fn each_neighbour_gets_its_block(over: Over) {
 
 fn a_grid_has_rows_and_columns(over: Over) {
     over.job(6, |core| {
-        let grid = core.world().cartesian(core, &[2, 0], &[false, true])?;
+        let grid = core.world().cartesian(core, &[2, 0], &[false, true])?.dup(core)?;
         let (row, column) = (grid.index() / 3, grid.index() % 3);
         assert_eq!((grid.shape(), grid.coordinates()), (&[2, 3][..], &[row, column][..]));
         assert_eq!([4, 6].map(|index| grid.coordinates_of(index)), [Some(vec![1, 1]), None]);
@@ -169,7 +169,13 @@ fn a_halo_fails_everywhere_when_a_member_does(over: Over) {
 fn members_that_disagree_on_a_grid_or_a_halo_are_told(over: Over) {
     type Mistake = fn(&mut Core, &Cartesian, usize) -> Result<()>;
     // With the words that the first member sees.
-    const MISTAKES: [(Mistake, &str); 7] = [
+    const MISTAKES: [(Mistake, &str); 8] = [
+        (
+            |core, on, me| {
+                on.halo(core, [6, 4 + 4 * me], [2 - me, 0])?.run(core, &mut vec![0; 24 + 24 * me])
+            },
+            "widths with checksum",
+        ),
         (
             |core, on, me| on.cartesian(core, &[0], &[me == 0]).map(drop),
             "called cartesian(a grid with checksum",
@@ -196,7 +202,7 @@ fn members_that_disagree_on_a_grid_or_a_halo_are_told(over: Over) {
                 [Cartesian::halo, Cartesian::halo_with_corners][me](on, core, [3, 3], [1, 1])?
                     .run(core, &mut [0; 9])
             },
-            "halo_with_corners(i32)",
+            "halo_with_corners(i32, ",
         ),
     ];
     over.job(2, |core| {

@@ -11,7 +11,7 @@ over! { [shm, storm, udp, verbs]:
     however_a_scope_is_left_its_memory_is_free,
     a_collective_that_is_given_up_revokes_its_group,
 }
-over! { [shm]: a_scope_outlasts_the_swapping_of_its_core }
+over! { [shm]: a_scope_outlasts_the_swapping_of_its_core, a_panic_within_a_start_ends_that_request }
 
 fn a_scope_waits_for_messages_and_collectives(over: Over) {
     over.job(2, |core| {
@@ -60,6 +60,9 @@ fn requests_can_be_ended_within_their_scope(over: Over) {
             scope.irecv(&world, to, Tag(1), &mut short)?;
             scope.isend(&world, to, Tag(0), &[4, 5])?;
             assert_eq!(scope.core().wait_any_of([&cancelled as &dyn Waitable, &receive])?, 1);
+            let barrier = scope.barrier(&world)?;
+            while !scope.test(&barrier) {}
+            assert!(scope.test(&receive) && !scope.test(&cancelled));
             let (status, first) = scope.wait(receive)?;
             // A buffer that has come back can be changed, and used again.
             first[0] += 2;
@@ -144,13 +147,49 @@ fn a_scope_outlasts_the_swapping_of_its_core(_: Over) {
         let (mut core, mut buffer) = (open(), [0]);
         let world = core.world();
         let mut swapped = None;
-        let ended = core.scope(|scope| {
+        let ended = core.try_scope(|scope| {
             scope.irecv(&world, 0, Tag(0), &mut buffer)?;
             swapped = Some(std::mem::replace(scope.core(), open())).filter(|_| forgets);
-            Ok(())
+            Ok::<_, Box<dyn std::error::Error>>(())
         });
-        assert!(ended.is_err_and(|error| !forgets || error == Error::NoSender));
+        assert!(
+            ended.is_err_and(|error| !forgets || error.downcast_ref() == Some(&Error::NoSender))
+        );
         swapped.iter_mut().for_each(|first| world.send(first, 0, Tag(0), &[1]).unwrap());
         assert_eq!(buffer, [0]);
     }
+}
+
+/// Some starts make a pass of the loop, in which a log subscriber may panic.
+fn a_panic_within_a_start_ends_that_request(over: Over) {
+    let config = Config::default().cores(3).pin(false).progress_thread(false);
+    let job = over.with_seats(config, |seats, _| {
+        let cores = seats.into_iter().map(Seat::open).collect::<Result<Vec<_>>>()?;
+        let [mut sender, receiver, mut third] = cores.try_into().unwrap();
+        let _ = third.isend(Rank(0), Tag(0), Buffer::default());
+        while sender.try_probe(Rank(2), Tag(0))?.is_none() {
+            third.poll();
+        }
+        // The sender logs this loss in its next pass.
+        third.fail();
+
+        let (world, mut bytes, mut started) = (sender.world(), vec![1_u8; 8], 0);
+        let logs = tracing_subscriber::fmt()
+            .with_writer(|| -> std::io::Sink { std::panic::resume_unwind(Box::new(())) });
+        let left = catch_unwind(AssertUnwindSafe(|| {
+            tracing::subscriber::with_default(logs.finish(), || {
+                sender.scope(|scope| {
+                    (0..1000).try_for_each(|_| {
+                        scope.issend(&world, 1, Tag(1), &bytes).map(|_| started += 1)
+                    })
+                })
+            })
+        }));
+        assert!(left.is_err() && started < 1000);
+        bytes.fill(2);
+        assert_eq!(sender.open_sends(), 0);
+        [sender, receiver].into_iter().for_each(Core::crash);
+        Ok(())
+    });
+    job.unwrap();
 }

@@ -18,6 +18,7 @@ over! { [shm, storm, udp, verbs]:
 over! { [shm]:
     a_synchronous_send_to_self_ends_with_its_message,
     bad_members_and_layouts_are_refused,
+    waiting_for_all_loses_no_error_and_goes_past_what_cannot_end,
     matching_through_the_api_agrees_with_a_search_of_plain_lists,
 }
 
@@ -330,6 +331,22 @@ fn a_wait_for_any_member_ends_when_none_is_left(over: Over) {
         }
     });
     job.unwrap();
+}
+
+fn waiting_for_all_loses_no_error_and_goes_past_what_cannot_end(over: Over) {
+    over.job(1, |core| {
+        let world = core.world();
+        let mut list = [0, 1, 2].map(|tag| world.irecv(core, 0, Tag(tag), vec![0]).unwrap());
+        world.send(core, 0, Tag(0), &[1, 2])?;
+        world.send(core, 0, Tag(2), &[3])?;
+        let mut in_time =
+            |core: &mut Core| core.with_timeout(Duration::ZERO, |core| core.wait_all(&mut list));
+        assert!(matches!(in_time(core), Err(Error::Truncated { .. })));
+        assert_eq!(in_time(core), Err(Error::TimedOut));
+        assert_eq!(core.wait_all(&mut list), Err(Error::NoSender));
+        assert_eq!(list.map(|it| it.into_vec()), [[1], [0], [3]]);
+        Ok(())
+    });
 }
 
 fn bad_members_and_layouts_are_refused(over: Over) {

@@ -52,8 +52,9 @@ pub(super) fn plan(
         (Kind::Alltoall, _) => alltoall(b, member, sides, offsets)?,
         (_, Irregular { grid: Some(grid), halo: Some(halo), .. }) => {
             neighbours::halo(b, member.everyone(), grid, halo, sides.output.span)?;
-            // The members' arrays differ, so this stands in the place of a count.
-            usize::from(halo.has_corners) * b.unit
+            // The members' arrays differ, so this stands in the place of a count. It fits the short form.
+            let widths = fingerprint(halo.widths.iter().map(|&width| width as u64)) as usize % 2048;
+            (2 * widths + usize::from(halo.has_corners)) * b.unit
         }
         (_, Irregular { grid: Some(grid), counts, .. }) => {
             let [sent, received] = sides.cut_both(2 * grid.shape.len(), offsets)?;
