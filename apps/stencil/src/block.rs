@@ -30,14 +30,15 @@ impl Block {
     /// Makes each cell of `old`, but those on its border, the mean of the four beside it. `old` starts
     /// at `corner` of a block. Returns the largest change.
     fn relax(&mut self, old: Strided<'_, f64, 2>, corner: [usize; 2]) -> f64 {
-        let ([rows @ (3..), columns @ (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
+        let ([rows @ (3..), (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
         let (mut above, mut line) = (&old[0], &old[1]);
         let first = (corner[0] + 1) * self.shape[1] + corner[1] + 1;
         for (new, row) in self.cells[first..].chunks_mut(self.shape[1]).zip(2..rows) {
-            let (new, below) = (&mut new[..columns - 2], &old[row]);
-            for at in 1..columns - 1 {
-                new[at - 1] = 0.25 * (above[at] + below[at] + line[at - 1] + line[at + 1]);
-                let change = (new[at - 1] - line[at]).abs();
+            let below = &old[row];
+            let vertical = above[1..].iter().zip(&below[1..]);
+            for ((new, (up, down)), line) in new.iter_mut().zip(vertical).zip(line.windows(3)) {
+                *new = 0.25 * (up + down + line[0] + line[2]);
+                let change = (*new - line[1]).abs();
                 largest = if change > largest { change } else { largest };
             }
             (above, line) = (line, below);
