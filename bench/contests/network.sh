@@ -41,6 +41,7 @@ part_udp() {
 in_guests() {
   local line who
   names=(spinwire "UCX ud_verbs")
+  [[ $6 != bandwidth ]] || names[1]="UCX rc_verbs"
   open_contest "$1" || return 0
   scripts/softroce --hosts "$4" --timeout $((120 + 60 * runs)) -- \
     "$(printf '%q ' bench/contests/guest "$spinwire" "$perftest" "$runs" "${@:4}")" >"$scratch/log" ||
@@ -68,6 +69,8 @@ part_verbs() {
   in_guests "Soft-RoCE latency, 8 B, two guests" ns '<= 1' 2 0 latency
   in_guests "Soft-RoCE latency, 8 B, two guests, 1% loss" ns '<= 0.7' 2 1 latency
   in_guests "Soft-RoCE rate, 8 B, batch, two guests" messages/s '>= 3' 2 0 rate
+  in_guests "Soft-RoCE bandwidth, 1 MiB, one guest" MB/s '>= 0.95' 1 0 bandwidth
+  in_guests "Soft-RoCE bandwidth, 1 MiB, two guests" MB/s '>= 0.95' 2 0 bandwidth
 
   local runs=1 within=(scripts/softroce --)
   enter "ping-pong" instructions verbs 1

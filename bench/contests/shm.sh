@@ -49,6 +49,18 @@ part_shm() {
   if contest "shm call, 8 B" ns; then show "call / round trip" "$(median 0) / 2 / $(median 1)" '<= 1.25'; fi
 }
 
+part_rma() {
+  local test
+  for test in put get atomic; do
+    enter_all shm $test 8 2000000
+    if contest "shm $test, 8 B" ns; then against_peers '<= 1'; fi
+  done
+  for test in put get; do
+    enter_all shm $test 1048576 2000
+    if contest "shm $test, 1 MiB" ns; then against_peers; fi
+  done
+}
+
 part_sizes() {
   local size who
   [[ ! $plot ]] || need gnuplot:gnuplot-nox:gnuplot

@@ -25,6 +25,12 @@ pub enum Test {
     Bandwidth,
     /// Echo calls.
     Rpc,
+    /// A put and its flush.
+    Put,
+    /// A blocking get.
+    Get,
+    /// A blocking fetch-and-add.
+    Atomic,
     /// A value to another core of the process, and back.
     Handoff,
     /// Ping-pong on the raw datagram endpoint.
@@ -103,7 +109,7 @@ impl Test {
         let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
         [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff, Test::Datagram]
             .into_iter()
-            .chain([Test::Incast, Test::Jitter, Test::Pairs])
+            .chain([Test::Put, Test::Get, Test::Atomic, Test::Incast, Test::Jitter, Test::Pairs])
             .chain(collectives)
     }
 
@@ -114,6 +120,9 @@ impl Test {
             Test::Rate => "rate",
             Test::Bandwidth => "bandwidth",
             Test::Rpc => "rpc",
+            Test::Put => "put",
+            Test::Get => "get",
+            Test::Atomic => "atomic",
             Test::Handoff => "handoff",
             Test::Datagram => "datagram",
             Test::Incast => "incast",
@@ -126,7 +135,9 @@ impl Test {
     /// The sizes that are measured unless others are asked for.
     pub fn default_sizes(self) -> Sizes {
         match self {
-            Test::Rate | Test::Rpc | Test::Handoff | Test::Datagram => Sizes { min: 8, max: 8 },
+            Test::Rate | Test::Rpc | Test::Atomic | Test::Handoff | Test::Datagram => {
+                Sizes { min: 8, max: 8 }
+            }
             Test::Incast | Test::Pairs => Sizes { min: 64 << 10, max: 64 << 10 },
             _ => Sizes { min: 1, max: 1 << 20 },
         }
@@ -142,7 +153,12 @@ impl Test {
         match self {
             Test::Latency | Test::Handoff | Test::Datagram => 2,
             Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => WINDOW as u64,
-            Test::Rpc | Test::Jitter | Test::Collective(_) => 1,
+            Test::Rpc
+            | Test::Put
+            | Test::Get
+            | Test::Atomic
+            | Test::Jitter
+            | Test::Collective(_) => 1,
         }
     }
 }
@@ -193,11 +209,11 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// A barrier has no size, a value that is handed off has one, and a sum has whole numbers.
+    /// A barrier has no size, a value that is handed off or added has one, and a sum has whole numbers.
     pub(crate) fn each_size(&self) -> Vec<usize> {
         let fit = |size: usize| match self.test {
             Test::Collective(Kind::Barrier) | Test::Jitter => 0,
-            Test::Handoff => size_of::<u64>(),
+            Test::Handoff | Test::Atomic => size_of::<u64>(),
             Test::Collective(kind) if kind.reduces() => size.saturating_add(7) & !7,
             _ => size,
         };

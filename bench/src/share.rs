@@ -10,7 +10,7 @@ use crate::measuring::pulse::{self, Log};
 use crate::measuring::system::{Machine, Noise};
 use crate::measuring::timing::Timing;
 use crate::plan::{Plan, Test};
-use crate::workloads::{collective, datagram, handoff, incast, jitter, pair, rpc};
+use crate::workloads::{collective, datagram, handoff, incast, jitter, one_sided, pair, rpc};
 use crate::{Error, tags};
 
 /// What one rank adds to the report. Its times are on rank 0's clock.
@@ -63,6 +63,9 @@ fn work(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
     let (timings, peer) = match plan.test {
         Test::Collective(kind) => (collective::take_part(core, plan, kind)?, None),
         Test::Rpc => (rpc::take_part(core, plan)?, pair::partner(core)),
+        Test::Put | Test::Get | Test::Atomic => {
+            (one_sided::take_part(core, plan)?, pair::partner(core))
+        }
         Test::Handoff => (handoff::take_part(core, plan)?, handoff::partner(core)),
         Test::Incast => (incast::take_part(core, plan)?, Some(incast::TARGET)),
         Test::Datagram => {

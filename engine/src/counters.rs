@@ -25,8 +25,8 @@ macro_rules! counters {
                 }
             }
 
-            /// Whether it says how things stand, and so also goes down. Except for the pinned bytes,
-            /// a level is that at the last [`Core::update_levels`](crate::Core::update_levels), or
+            /// Whether it says how things stand, and so also goes down. Except for the pinned bytes
+            /// and the RC queue pairs, a level is that at the last [`Core::update_levels`](crate::Core::update_levels), or
             /// the last look of a [`Monitor`](crate::monitor::Monitor).
             pub fn is_level(self) -> bool {
                 match self {
@@ -156,6 +156,22 @@ counters! {
     PoolBlocks = "pool_blocks" as level,
     /// The blocks of those pools that are in use.
     PoolBlocksUsed = "pool_blocks_used" as level,
+
+    /// Bytes that went by RDMA read or write. Both ends count those of a message, a collective or a
+    /// call, and the caller those of a put or a get.
+    RdmaBytes = "rdma_bytes",
+    /// Transfers that began by RDMA, and were finished over UD.
+    RdmaFallbacks = "rdma_fallbacks",
+    /// RC queue pairs that were connected.
+    RcConnections = "rc_connections",
+    /// Idle RC queue pairs that were closed to make room for another.
+    RcEvictions = "rc_evictions",
+    /// RC queue pairs that failed, or could not be made.
+    RcFailures = "rc_failures",
+    /// The RC queue pairs that this core has.
+    RcQueuePairs = "rc_queue_pairs" as level,
+    /// One-sided operations, or pieces of them, that this core's engine did for a peer.
+    AccessesServed = "accesses_served",
 }
 
 /// The words that come before the counters, which are the monitor's.

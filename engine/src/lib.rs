@@ -20,7 +20,8 @@
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
 //! has messages of bytes, [`Group`] typed messages and collectives, [`Scope`] both of those on
-//! borrowed memory without blocking, and [`Config`] the settings. The API has types and traits of
+//! borrowed memory without blocking, [`rma`] one-sided operations, and [`Config`] the settings.
+//! The API has types and traits of
 //! three other crates in it: `half` 2, `serde` 1 and `zerocopy` 0.8.
 
 // A map of the source. A layer uses only those below it, which `tests/layers.rs` checks. The loop
@@ -35,7 +36,7 @@ mod bootstrap;
 // The worker: the loop, waiting, idling and the progress thread.
 mod progress;
 
-// Tagged messages, collectives and calls. No layer from here down blocks.
+// Tagged messages, collectives, calls and one-sided operations. No layer from here down blocks.
 mod protocol;
 
 // What those share: one scheduler for each peer, credit, and one rendezvous.
@@ -67,7 +68,7 @@ mod tests;
 pub use api::{
     Barrier, Borrowed, Cartesian, Claim, Collective, Completion, Core, Data, DataMut, Diagnosis,
     Group, Halo, LinkState, Message, Operation, Payload, PayloadMut, Request, Scope, Scoped, Seat,
-    Strided, StridedMut, Waitable, datagram, handoff, join, join_by, lowlevel, rpc, run,
+    Strided, StridedMut, Waitable, datagram, handoff, join, join_by, lowlevel, rma, rpc, run,
 };
 pub use bootstrap::job::Exchange;
 pub use config::Config;

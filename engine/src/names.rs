@@ -279,3 +279,49 @@ impl From<Rank> for Name {
         Name(rank.0)
     }
 }
+
+/// What other cores may do to exposed memory. Join them with `|`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Rights(u8);
+
+impl Rights {
+    pub(crate) const NONE: Rights = Rights(0);
+    /// To get from it.
+    pub const READ: Rights = Rights(1);
+    /// To put into it.
+    pub const WRITE: Rights = Rights(2);
+    /// To use atomics and `accumulate` on it. Those both read and write.
+    pub const ATOMIC: Rights = Rights(4);
+    /// All three.
+    pub const ALL: Rights = Rights(7);
+
+    /// Whether it has every right of `other`.
+    #[inline(always)]
+    pub fn contains(self, other: Rights) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(crate) fn bits(self) -> u8 {
+        self.0
+    }
+
+    pub(crate) fn from_bits(bits: u8) -> Rights {
+        Rights(bits & Rights::ALL.0)
+    }
+}
+
+impl std::ops::BitOr for Rights {
+    type Output = Rights;
+
+    fn bitor(self, other: Rights) -> Rights {
+        Rights(self.0 | other.0)
+    }
+}
+
+impl fmt::Debug for Rights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [(Rights::READ, "READ"), (Rights::WRITE, "WRITE"), (Rights::ATOMIC, "ATOMIC")];
+        let names = all.into_iter().filter(|right| self.contains(right.0)).map(|right| right.1);
+        f.write_str(&Vec::from_iter(names).join(" | "))
+    }
+}

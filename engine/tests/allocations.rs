@@ -11,7 +11,8 @@ use spinwire::datagram::{Buffers, Endpoint, Options};
 use spinwire::handoff;
 use spinwire::rpc::{Bytes, Call, Procedure};
 use spinwire::{
-    Buffer, Config, Core, Error, Op, Rank, Request, Result, Source, Strided, StridedMut, Tag, Tags,
+    Buffer, Config, Core, Counter, Error, Op, Rank, Request, Result, Source, Strided, StridedMut,
+    Tag, Tags,
 };
 
 thread_local! {
@@ -77,12 +78,26 @@ fn round(
     core.flush()
 }
 
+/// Runs rounds until any RC connection that they ask for has been made, and has been used.
+fn warm_up(core: &mut Core, mut round: impl FnMut(&mut Core) -> Result<()>) -> Result<()> {
+    loop {
+        round(core)?;
+        let [pairs, bytes] =
+            [Counter::RcQueuePairs, Counter::RdmaBytes].map(|it| core.counters().get(it));
+        let mut is_connecting = [u8::from(pairs > 0 && bytes == 0)];
+        core.allreduce(&mut is_connecting, Op::Max)?;
+        if is_connecting == [0] {
+            return round(core);
+        }
+    }
+}
+
 fn steady_traffic_allocates_nothing(fabric: &str, rounds: usize) {
     let counts = spinwire::run(Config::default().cores(2).fabric(fabric), |core| {
         let sizes = SIZES.into_iter().flat_map(|size| [size, size]);
         let mut buffers = sizes.map(Buffer::zeroed).collect::<Result<Vec<_>>>()?;
         let mut requests = Vec::with_capacity(buffers.len());
-        round(core, &mut buffers, &mut requests, 0)?;
+        warm_up(core, |core| round(core, &mut buffers, &mut requests, 0))?;
         let before = ALLOCATIONS.get();
         assert!(before > 0, "the allocator does not count");
         // Ever deeper queues, so that nothing passes by having reached its size in the first round.
@@ -127,6 +142,34 @@ fn collectives_allocate_nothing(fabric: &str, rounds: usize) {
         core.barrier().map(|()| count)
     });
     assert_eq!(counts, Ok(vec![0; 3]));
+}
+
+/// Blocking and started puts, gets and atomics, on both kinds of region.
+fn accesses_allocate_nothing(fabric: &str, rounds: usize) {
+    let counts = spinwire::run(Config::default().cores(2).fabric(fabric), |core| {
+        let (world, other) = (core.world(), core.rank().0 as usize ^ 1);
+        let mut windows = [world.alloc_window(core, 3000)?, world.window(core, vec![0_u64; 3000])?];
+        let mut vector = vec![1; 3000];
+        let mut round = |core: &mut Core| {
+            windows.iter_mut().try_for_each(|window| {
+                let remote = window.at(other)?;
+                remote.put(core, 0, &vector[..1])?;
+                remote.accumulate(core, 1, Op::Sum, &vector[..200])?;
+                remote.flush(core)?;
+                let mut get = remote.iget(core, 0, std::mem::take(&mut vector));
+                remote.fetch_add(core, 1, 1)?;
+                get.wait(core)?;
+                vector = get.into_vec();
+                window.fence(core)
+            })
+        };
+        warm_up(core, &mut round)?;
+        let before = ALLOCATIONS.get();
+        (0..rounds).try_for_each(|_| round(core))?;
+        let count = ALLOCATIONS.get() - before;
+        core.barrier().map(|()| count)
+    });
+    assert_eq!(counts, Ok(vec![0, 0]));
 }
 
 /// Strided, scoped, persistent and claimed messages in a group, and exchanges with neighbours.
@@ -248,6 +291,7 @@ fn on_shm() {
     calls_allocate_nothing("shm", 200);
     collectives_allocate_nothing("shm", 100);
     typed_messages_allocate_nothing("shm", 100);
+    accesses_allocate_nothing("shm", 100);
     steady_traffic_allocates_nothing("shm", 200);
 }
 
@@ -257,6 +301,7 @@ fn on_udp() {
     calls_allocate_nothing("udp", 100);
     collectives_allocate_nothing("udp", 50);
     typed_messages_allocate_nothing("udp", 50);
+    accesses_allocate_nothing("udp", 50);
     steady_traffic_allocates_nothing("udp", 100);
 }
 
@@ -267,5 +312,6 @@ fn on_verbs() {
     calls_allocate_nothing("verbs", 45);
     collectives_allocate_nothing("verbs", 5);
     typed_messages_allocate_nothing("verbs", 5);
+    accesses_allocate_nothing("verbs", 5);
     steady_traffic_allocates_nothing("verbs", 40);
 }

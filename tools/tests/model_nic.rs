@@ -12,18 +12,23 @@ fn on_model(command: &str) -> String {
 
 #[test]
 #[ignore = "needs the model NIC"]
-fn messages_collectives_and_calls_are_validated() {
+fn messages_collectives_calls_and_one_sided_operations_are_validated() {
     for (bench, sizes) in [
         ("latency --size 1:256KiB --iters 20", 19),
         ("rate --size 8 --iters 100", 1),
         ("barrier --iters 100", 1),
-        ("allreduce --size 8:128KiB --iters 10", 15),
-        ("rpc --size 8:128KiB --iters 10", 15),
+        ("bandwidth --size 128KiB:1MiB --iters 2", 4),
+        ("allreduce --size 8:1MiB --iters 10", 18),
+        ("rpc --size 8:1MiB --iters 10", 18),
+        ("put --iters 5", 21),
+        ("get --iters 5", 21),
+        ("atomic --iters 100", 1),
     ] {
         let report = report(&on_model(&format!("$S bench {bench} --fabric verbs --validate")));
         assert!(report["fabric"] == "verbs" && report["validated"] == true, "{report}");
         assert_eq!(column(&report, "size").len(), sizes, "{report}");
         assert!(counter(&report, "datagrams_received") >= 100.0, "{report}");
+        assert_eq!(counter(&report, "rdma_bytes"), 0.0);
     }
 }
 

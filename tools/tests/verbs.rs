@@ -237,13 +237,17 @@ mod two_guests {
     #[test]
     #[ignore = "needs two Soft-RoCE guests"]
     fn every_size_is_validated_under_2_percent_loss() {
-        for (port, bench, sizes) in [
-            (7001, "latency --size 1:256KiB --iters 30", 19),
-            (7002, "bandwidth --size 1:16KiB --iters 2", 15),
-            (7004, "allreduce --size 8:128KiB --iters 5", 15),
-            (7006, "rate --size 8 --iters 400", 1),
-            (7007, "barrier --iters 400", 1),
-            (7008, "rpc --size 8:128KiB --iters 5", 15),
+        for (port, bench, sizes, is_long) in [
+            (7001, "latency --size 1:256KiB --iters 30", 19, false),
+            (7002, "bandwidth --size 1:16KiB --iters 2", 15, false),
+            (7012, "bandwidth --size 72KiB --iters 1 --warmup 1", 1, true),
+            (7004, "allreduce --size 8:512KiB --iters 5", 17, true),
+            (7006, "rate --size 8 --iters 400", 1, false),
+            (7007, "barrier --iters 400", 1, false),
+            (7008, "rpc --size 8:256KiB --iters 5", 16, true),
+            (7013, "put --size 1:256KiB --iters 4", 19, true),
+            (7014, "get --size 1:256KiB --iters 4", 19, true),
+            (7015, "atomic --iters 200", 1, false),
         ] {
             let line = format!(
                 "tc qdisc replace dev eth0 root netem loss 2% && \
@@ -254,7 +258,7 @@ mod two_guests {
                 println!("{bench}: {}", report["counters"]);
                 assert!(report["fabric"] == "verbs" && report["validated"] == true);
                 assert_eq!(column(&report, "size").len(), sizes);
-                assert!(counter(&report, "retransmits") > 0.0);
+                assert!(counter(&report, if is_long { "rdma_bytes" } else { "retransmits" }) > 0.0);
             } else {
                 let ended = run(&line);
                 assert_eq!(

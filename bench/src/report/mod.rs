@@ -168,7 +168,8 @@ impl Report {
         match self.kind {
             Test::Latency | Test::Handoff | Test::Datagram => "half a round trip",
             Test::Rpc if self.rate.is_some() => "a call, from when it was due",
-            Test::Rpc => "a round trip",
+            Test::Rpc | Test::Get | Test::Atomic => "a round trip",
+            Test::Put => "a put and its flush",
             Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => "a window of 64",
             Test::Jitter => "one reading of the clock to the next",
             Test::Collective(_) => "a call, and the mean is the slowest rank's",

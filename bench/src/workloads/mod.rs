@@ -7,6 +7,7 @@ pub mod datagram;
 pub mod handoff;
 pub mod incast;
 pub mod jitter;
+pub mod one_sided;
 pub mod pair;
 pub mod rpc;
 mod schedule;

@@ -110,6 +110,14 @@ enum spinwire_result
   SPINWIRE_ERR_IN_DOUBT = 26,
   // A message's length is no whole number of elements, so its sender has used another type.
   SPINWIRE_ERR_PARTIAL_ELEMENT = 27,
+  // The key is wrong or another core's, or its region has been revoked.
+  SPINWIRE_ERR_KEY = 28,
+  // A one-sided operation does not lie within its region.
+  SPINWIRE_ERR_OUT_OF_BOUNDS = 29,
+  // An atomic's address is no multiple of its size.
+  SPINWIRE_ERR_MISALIGNED = 30,
+  // The region was exposed without the right that the operation needs.
+  SPINWIRE_ERR_NOT_ALLOWED = 31,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -207,7 +215,7 @@ typedef struct spinwire_status {
   size_t count;
 } spinwire_status;
 
-// A send, receive, collective or call that has been started. It goes on while its thread does other
+// A send, receive, collective, call or one-sided operation that has been started. It goes on while its thread does other
 // things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
 // collective with an op from spinwire_op_new() goes on only within operations on its core.
 //
@@ -357,6 +365,26 @@ typedef int32_t (*spinwire_admit)(void *arg,
 // Takes back a buffer from a spinwire_admit, whose call has ended before its handler could run. It
 // may run on any thread, and must neither block nor use the library.
 typedef void (*spinwire_give_back)(void *arg, void *buffer);
+
+// What others may do to a region: one or more of the following, joined with `|`.
+typedef uint32_t spinwire_rights;
+
+// Memory that other cores may read and write with no call on this one's part, until
+// spinwire_region_revoke().
+typedef uint64_t spinwire_region;
+
+// What another core attaches with. Send it as bytes. It is a secret, and gives the region's rights.
+typedef struct spinwire_key {
+  // They mean nothing to the program.
+  uint8_t bytes[16];
+} spinwire_key;
+
+// A region as another core reaches it. Offsets in it count bytes.
+typedef uint64_t spinwire_remote;
+
+// A region with all rights on each member of a group, and every member's access to all of them. They
+// may differ in length. No lock or epoch has to be opened first.
+typedef uint64_t spinwire_window;
 
 // Takes a pointer that was sent and will never be received, on the thread of either end.
 typedef void (*spinwire_discard)(void *value);
@@ -516,6 +544,21 @@ typedef struct spinwire_located_f64 {
 
 // The same, with both lists of counts.
 #define SPINWIRE_NEIGHBOUR_ALLTOALLV 18
+
+// To get from it.
+#define SPINWIRE_MAY_READ 1
+
+// To put into it.
+#define SPINWIRE_MAY_WRITE 2
+
+// To use atomics and spinwire_accumulate() on it.
+#define SPINWIRE_MAY_UPDATE 4
+
+// As the op of an atomic or an accumulate: the operand replaces the element.
+#define SPINWIRE_REPLACE 108
+
+// As the op of an atomic: the element is only read, and there is no operand.
+#define SPINWIRE_NO_OP 109
 
 // Until the room is needed.
 #define SPINWIRE_PIN_CACHED 0
@@ -726,7 +769,8 @@ spinwire_result spinwire_fabric_to(spinwire_core *core,
                                    const char **name);
 
 // Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
-// it is not released, and goes on. A collective has no status, and a call only a length. An idle
+// it is not released, and goes on. A collective and a one-sided operation have no status, and a call
+// only a length. An idle
 // request gives SPINWIRE_OK.
 spinwire_result spinwire_wait(spinwire_core *core,
                               spinwire_request request,
@@ -736,7 +780,7 @@ spinwire_result spinwire_wait(spinwire_core *core,
 // polling once. It does not release the request.
 spinwire_result spinwire_test(spinwire_core *core, spinwire_request request);
 
-// Ends a send, a receive or a call now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how
+// Ends a request now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how
 // it had already ended. If a local peer has been stopped while it writes to the buffer, this waits
 // for it.
 //
@@ -1361,6 +1405,155 @@ spinwire_result spinwire_register_admitting(spinwire_core *core,
                                             spinwire_admit admit,
                                             spinwire_give_back give_back,
                                             void *arg);
+
+// Exposes the program's own memory, which stays valid until the region is revoked or the core has
+// closed. Local peers reach it through the kernel, so spinwire_region_alloc() is faster.
+spinwire_result spinwire_expose(spinwire_core *core,
+                                void *memory,
+                                size_t len,
+                                spinwire_rights rights,
+                                spinwire_region *region,
+                                spinwire_key *key);
+
+// Exposes `len` bytes of zeroes, aligned as malloc()'s are, which local peers reach by loads and stores.
+// Revoking frees them. A forked child must not touch them.
+spinwire_result spinwire_region_alloc(spinwire_core *core,
+                                      size_t len,
+                                      spinwire_rights rights,
+                                      void **memory,
+                                      spinwire_region *region,
+                                      spinwire_key *key);
+
+// Takes a region back, and releases it. From the return on, nobody else can reach its memory, and
+// their operations give SPINWIRE_ERR_KEY. It waits to hear from the peers that have attached.
+//
+// After an error the memory is still in use, and the region is not released. Call this again.
+spinwire_result spinwire_region_revoke(spinwire_core *core, spinwire_region region);
+
+// Attaches to the region that `rank` has exposed under this key. That takes a round trip, so keep the
+// result. The rank may be this core's own.
+spinwire_result spinwire_attach(spinwire_core *core,
+                                uint32_t rank,
+                                const spinwire_key *key,
+                                spinwire_remote *remote);
+
+// The same for a region of a service or a client.
+spinwire_result spinwire_attach_peer(spinwire_core *core,
+                                     spinwire_peer peer,
+                                     const spinwire_key *key,
+                                     spinwire_remote *remote);
+
+// Gives the number of bytes in the region.
+spinwire_result spinwire_remote_len(spinwire_core *core,
+                                    spinwire_remote remote,
+                                    size_t *len);
+
+// Releases a remote that is no window's. Its operations go on.
+spinwire_result spinwire_detach(spinwire_core *core, spinwire_remote remote);
+
+// A blocking collective that makes a window, with memory as from spinwire_region_alloc().
+spinwire_result spinwire_window_alloc(spinwire_core *core,
+                                      spinwire_group group,
+                                      size_t len,
+                                      void **memory,
+                                      spinwire_window *window);
+
+// The same with the program's own memory, as for spinwire_expose(). After an error, other members may
+// reach that until the core has closed.
+spinwire_result spinwire_window_new(spinwire_core *core,
+                                    spinwire_group group,
+                                    void *memory,
+                                    size_t len,
+                                    spinwire_window *window);
+
+// Gives the region of the member at `index`, which may be this one. It lasts as long as the window.
+spinwire_result spinwire_window_at(spinwire_core *core,
+                                   spinwire_window window,
+                                   uint32_t index,
+                                   spinwire_remote *remote);
+
+// A blocking collective. Once it returns, every member's earlier operations have been done. If it
+// fails, so does every later use of the window.
+spinwire_result spinwire_window_fence(spinwire_core *core, spinwire_window window);
+
+// A fence, and then spinwire_region_revoke() for this member's region. After an error the memory may
+// still be in use, and the window is not released. Call this again, which skips the fence.
+spinwire_result spinwire_window_free(spinwire_core *core,
+                                     spinwire_window window);
+
+// Writes `data` at `offset`, and ends when `data` may be used again. It is sure to be there only after
+// a flush. Puts and gets with no flush between them may be done in any order.
+//
+// This and the operations below block if `request` is NULL. One that is out of bounds, misaligned or
+// not allowed touches nothing. One that times out or is cancelled may have been done, or partly so.
+spinwire_result spinwire_put(spinwire_core *core,
+                             spinwire_remote remote,
+                             size_t offset,
+                             const void *data,
+                             size_t len,
+                             spinwire_request *request);
+
+// Fills `buffer` from `offset` on.
+spinwire_result spinwire_get(spinwire_core *core,
+                             spinwire_remote remote,
+                             size_t offset,
+                             void *buffer,
+                             size_t len,
+                             spinwire_request *request);
+
+// A blocking put, and then an empty message with this tag to the region's rank. Once that has been
+// received, this put and all earlier ones to that rank are there. For a window, the message is in the
+// group that it was made from.
+spinwire_result spinwire_put_notify(spinwire_core *core,
+                                    spinwire_remote remote,
+                                    size_t offset,
+                                    const void *data,
+                                    size_t len,
+                                    uint64_t tag);
+
+// Combines `count` elements from `offset` on with `data`, each atomically. It ends as a put does.
+//
+// This and the atomics take integers and floats of up to 64 bits, at addresses that are multiples of
+// their size. All of one size on one element are atomic against each other, whichever cores and
+// transports they come from. One core's stay in order.
+spinwire_result spinwire_accumulate(spinwire_core *core,
+                                    spinwire_remote remote,
+                                    size_t offset,
+                                    const void *data,
+                                    size_t count,
+                                    spinwire_type type,
+                                    spinwire_op op,
+                                    spinwire_request *request);
+
+// Combines one element with `operand`, and gives what it was. SPINWIRE_SUM makes that a fetch-and-add,
+// and SPINWIRE_REPLACE a swap. The operand is read at once, and a request writes `old` when it is
+// waited for.
+spinwire_result spinwire_fetch_op(spinwire_core *core,
+                                  spinwire_remote remote,
+                                  size_t offset,
+                                  const void *operand,
+                                  void *old,
+                                  spinwire_type type,
+                                  spinwire_op op,
+                                  spinwire_request *request);
+
+// Replaces one element with `operand` if it has the bits of `expected`, and gives what it was.
+spinwire_result spinwire_compare_swap(spinwire_core *core,
+                                      spinwire_remote remote,
+                                      size_t offset,
+                                      const void *expected,
+                                      const void *operand,
+                                      void *old,
+                                      spinwire_type type,
+                                      spinwire_request *request);
+
+// Waits until every one-sided operation of this core's on that region's core has been done there. It
+// reports the first failure among them that nothing else has.
+spinwire_result spinwire_remote_flush(spinwire_core *core,
+                                      spinwire_remote remote);
+
+// The same for every peer.
+spinwire_result spinwire_flush_remotes(spinwire_core *core);
 
 // Makes a ring for up to `capacity` pointers, between a core and an ordinary thread or two of
 // either. It takes no lock. `discard` may be NULL.

@@ -21,6 +21,7 @@ use crate::error::{Fault, Outcome, boundary};
 use crate::groups::Groups;
 use crate::handles::Handles;
 use crate::messages::SPINWIRE_ANY_RANK;
+use crate::regions::OneSided;
 use crate::requests::{Plain, Started};
 
 /// As a time-out: none.
@@ -59,6 +60,7 @@ pub(crate) struct Kept {
     /// Room for a list of indices or counts.
     pub indices: Vec<usize>,
     pub groups: Groups,
+    pub one_sided: OneSided,
     pub ops: Handles<CustomOp<u8>>,
     /// By address.
     pub buffers: HashMap<usize, Buffer>,
@@ -78,12 +80,18 @@ impl State {
             }
         }
         for started in kept.requests.take_all() {
-            if let Started::Message { mut message, list, .. } = started {
-                if cancels && message.is_receive() {
-                    let _ = message.cancel(&mut core);
+            match started {
+                Started::Message { mut message, list, .. } => {
+                    if cancels && message.is_receive() {
+                        let _ = message.cancel(&mut core);
+                    }
+                    // A send goes on, and reads its list until the core has closed.
+                    kept.spare_lists.push(list);
                 }
-                // A send goes on, and reads its list until the core has closed.
-                kept.spare_lists.push(list);
+                Started::Access(mut get) if cancels && get.is_get => {
+                    _ = get.access.cancel(&mut core)
+                }
+                _ => {}
             }
         }
         Ok(core.close_within(timeout.unwrap_or(Duration::MAX))?)
@@ -134,6 +142,7 @@ impl spinwire_core {
             spare_requests: Spare::default(),
             indices: Vec::new(),
             groups: Groups::new(core.world()),
+            one_sided: OneSided::new(),
             ops: Handles::new("the op is neither built in nor this core's"),
             buffers: HashMap::new(),
             replies: Default::default(),

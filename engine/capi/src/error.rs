@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use spinwire::rma::AccessFault;
 use spinwire::rpc::Failure;
 use spinwire::{Error, Rank};
 
@@ -72,6 +73,14 @@ pub enum spinwire_result {
     SPINWIRE_ERR_IN_DOUBT = 26,
     /// A message's length is no whole number of elements, so its sender has used another type.
     SPINWIRE_ERR_PARTIAL_ELEMENT = 27,
+    /// The key is wrong or another core's, or its region has been revoked.
+    SPINWIRE_ERR_KEY = 28,
+    /// A one-sided operation does not lie within its region.
+    SPINWIRE_ERR_OUT_OF_BOUNDS = 29,
+    /// An atomic's address is no multiple of its size.
+    SPINWIRE_ERR_MISALIGNED = 30,
+    /// The region was exposed without the right that the operation needs.
+    SPINWIRE_ERR_NOT_ALLOWED = 31,
 }
 
 /// Why an operation fails. It is put into words only when someone asks.
@@ -133,6 +142,13 @@ fn of_error(error: &Error) -> spinwire_result {
         Error::Mismatch { .. } => SPINWIRE_ERR_MISMATCH,
         Error::Revoked { .. } => SPINWIRE_ERR_REVOKED,
         Error::Call { failure, .. } => of_failure(*failure),
+        Error::Access { fault, .. } => match fault {
+            AccessFault::UnknownKey => SPINWIRE_ERR_KEY,
+            AccessFault::OutOfBounds => SPINWIRE_ERR_OUT_OF_BOUNDS,
+            AccessFault::Misaligned => SPINWIRE_ERR_MISALIGNED,
+            AccessFault::NotAllowed => SPINWIRE_ERR_NOT_ALLOWED,
+            _ => SPINWIRE_ERR_CLOSED,
+        },
         Error::OutOfMemory { .. } | Error::TooManyRequests { .. } => SPINWIRE_ERR_NO_MEMORY,
         Error::Setting { .. } => SPINWIRE_ERR_SETTING,
         Error::Setup { .. } => SPINWIRE_ERR_SETUP,

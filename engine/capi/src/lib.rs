@@ -45,6 +45,12 @@ mod serving;
 
 mod admitting;
 
+mod regions;
+
+mod windows;
+
+mod accesses;
+
 mod handoff;
 
 mod memory;

@@ -7,13 +7,14 @@ use spinwire::lowlevel::{self, BorrowedMessage, BorrowedOperation};
 use spinwire::rpc::{Answer, Pending};
 use spinwire::{Core, Error, Request, Waitable};
 
+use crate::accesses::StartedAccess;
 use crate::core::{Kept, enter, spinwire_core};
 use crate::data::List;
 use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT, SPINWIRE_ERR_TRUNCATED};
 use crate::error::{Fault, Outcome};
 use crate::messages::{Report, spinwire_status};
 
-/// A send, receive, collective or call that has been started. It goes on while its thread does other
+/// A send, receive, collective, call or one-sided operation that has been started. It goes on while its thread does other
 /// things, until spinwire_wait() or spinwire_cancel() releases it. Errors come from those. A
 /// collective with an op from spinwire_op_new() goes on only within operations on its core.
 ///
@@ -57,6 +58,7 @@ pub(crate) enum Started {
     Message { message: BorrowedMessage, list: List, is_prepared: bool },
     Collective { operation: BorrowedOperation, is_prepared: bool },
     Call { pending: Pending, reply: NonNull<[u8]> },
+    Access(StartedAccess),
 }
 
 impl Started {
@@ -86,6 +88,7 @@ impl Kept {
             Started::Message { message, .. } => message,
             Started::Collective { operation, .. } => operation,
             Started::Call { pending, .. } => pending,
+            Started::Access(started) => &started.access,
         })
     }
 
@@ -123,6 +126,12 @@ impl Kept {
             (Started::Collective { operation, .. }, By::Waiting) => match operation.wait(core) {
                 // It goes on, and still has its buffers.
                 Err(error) if lowlevel::is_running(core, operation) => return Err(error.into()),
+                ended => ended.map_err(Fault::from),
+            },
+            (Started::Access(started), _) => match started.end(core, by) {
+                Err(error) if lowlevel::is_running(core, &started.access) => {
+                    return Err(error.into());
+                }
                 ended => ended.map_err(Fault::from),
             },
             (Started::Collective { .. }, By::Cancelling) => {
@@ -175,7 +184,8 @@ impl Kept {
 }
 
 /// Waits for a request to end, releases it, and returns how it ended. After SPINWIRE_ERR_TIMED_OUT
-/// it is not released, and goes on. A collective has no status, and a call only a length. An idle
+/// it is not released, and goes on. A collective and a one-sided operation have no status, and a call
+/// only a length. An idle
 /// request gives SPINWIRE_OK.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_wait(
@@ -207,7 +217,7 @@ pub extern "C" fn spinwire_test(
     })
 }
 
-/// Ends a send, a receive or a call now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how
+/// Ends a request now, and releases it. Returns SPINWIRE_ERR_CANCELLED, or else how
 /// it had already ended. If a local peer has been stopped while it writes to the buffer, this waits
 /// for it.
 ///

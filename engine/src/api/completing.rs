@@ -15,8 +15,8 @@ use crate::progress::waiting::Wait;
 use crate::protocol::tagged::Awaits;
 
 /// Something that can be started: a [`Request`], a [`Message`](crate::Message), an
-/// [`Operation`](crate::Operation), a [`Scoped`](crate::Scoped) request, a [`Pending`] call, or an
-/// `Option` of one. To list different kinds together, use `&dyn Waitable` or `&mut dyn Waitable`.
+/// [`Operation`](crate::Operation), a [`Scoped`](crate::Scoped) request, a [`Pending`] call, a one-sided
+/// [`Access`](crate::rma::Access), or an `Option` of one. To list different kinds together, use `&dyn Waitable` or `&mut dyn Waitable`.
 ///
 /// Waits for a list pass over what is *idle*: `None`, and a message or an operation that has not been
 /// started since it was last waited for.

@@ -25,6 +25,8 @@ mod operation;
 mod planned;
 mod registering;
 mod request;
+#[allow(unsafe_code)]
+pub mod rma;
 pub mod rpc;
 #[allow(unsafe_code)]
 mod scope;

@@ -19,6 +19,7 @@ use super::group::Group;
 use super::halo::Halo;
 use super::nonblocking::FOREIGN;
 use super::planned::Planned;
+use super::rma::{Remote, running};
 use super::typed::{Borrowed, Claim, DataMut, Ends, GroupRequest, Strided};
 use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
@@ -27,6 +28,7 @@ use crate::names::{Member, Status, Tag, Tags};
 use crate::progress::request::Request;
 use crate::progress::waiting::Wait;
 use crate::protocol::collective::{Lengths, TaskId};
+use crate::protocol::rma::{Action, OperationId, Order};
 use crate::protocol::tagged::Style;
 use crate::reduction::Plain;
 use crate::wire::collective::Why;
@@ -79,6 +81,7 @@ pub(super) struct Entries {
 
 enum Entry {
     Message(GroupRequest),
+    Access(OperationId),
     /// With its plan, unless that is a halo's.
     Collective(TaskId, Option<Planned>),
 }
@@ -242,6 +245,45 @@ impl<'scope> Scope<'scope, '_> {
         Ok(interior)
     }
 
+    /// Starts a one-sided put. Its end says that `data` is free, and a flush that the elements are there.
+    pub fn put<T: Plain>(
+        &mut self,
+        remote: &Remote<T>,
+        index: usize,
+        data: &'scope [T],
+    ) -> Result<Scoped<'scope, &'scope [T]>> {
+        let order = remote.order(&self.cell, index, Action::Put)?;
+        // SAFETY: they are borrowed for `'scope`, and a put only reads them.
+        let named = unsafe { self.access(order, data.as_bytes().into()) }?;
+        Ok(self.handle(named, MaybeUninit::new(data)))
+    }
+
+    /// Starts a one-sided get.
+    pub fn get<T: Plain>(
+        &mut self,
+        remote: &Remote<T>,
+        index: usize,
+        into: &'scope mut [T],
+    ) -> Result<Scoped<'scope, &'scope mut [T]>> {
+        let (order, mut buffer) =
+            (remote.order(&self.cell, index, Action::Get)?, MaybeUninit::new(into));
+        // SAFETY: it holds a slice, which has the elements to itself for `'scope`.
+        let named = unsafe { self.access(order, buffer.assume_init_mut().as_mut_bytes().into()) }?;
+        Ok(self.handle(named, buffer))
+    }
+
+    /// # Safety
+    ///
+    /// The bytes are borrowed for `'scope`, and exclusively for a get.
+    unsafe fn access(&mut self, order: Order, bytes: NonNull<[u8]>) -> Result<(Node, Request)> {
+        self.make_room()?;
+        // SAFETY: the caller vouches for the bytes, and the entry ends the operation within `'scope`.
+        let id = self.cell.enter(|worker| unsafe {
+            running::start(worker, order, bytes, &mut Erased::default())
+        })?;
+        Ok((self.entries.push(Entry::Access(id)), Request::Access(id)))
+    }
+
     /// Whether [`Scope::wait`] would return at once. If not, this polls once and looks again.
     pub fn test<B>(&mut self, started: &Scoped<'scope, B>) -> bool {
         completing::test(self.core, started)
@@ -380,6 +422,12 @@ impl<'scope> Scope<'scope, '_> {
     fn conclude(&self, entry: Entry, wait: Option<Wait>) -> Result<Status> {
         let (task, _plan) = match entry {
             Entry::Message(request) => return request.end_borrowed(&self.cell, wait.as_ref()),
+            Entry::Access(id) => {
+                return self.cell.enter(|worker| {
+                    running::finish(worker, wait, id)?;
+                    Ok(Status::of_bytes(worker.engine.transport.table.job.own, Tag(0), 0))
+                });
+            }
             Entry::Collective(task, plan) => (task, plan),
         };
         let why = match wait {

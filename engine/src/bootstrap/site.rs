@@ -138,11 +138,15 @@ impl Site {
     ) -> Result<AddressOrReason> {
         let (counters, node) = (&opening.counters, self.node(&opening.place));
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
+        // Without registrations, there is nothing for RDMA to move.
+        let may_register = self.config.registration_limit.0 != Some(0);
+        let rc_queue_pairs = if may_register { self.config.rc_queue_pairs as usize } else { 0 };
         let parameters = OpenParameters {
             port: port.ok_or_else(|| self.survey.why_no_port()),
             devices: &self.settings.devices,
             steering: &self.settings.steering,
             max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
+            rc_queue_pairs,
             node,
             is_one_stack,
             wants_xdp: self.settings.fabrics.asks_for(FabricKind::Xdp.name()),
@@ -171,6 +175,7 @@ impl Site {
             .transpose()?;
         let mut network = Net::new(fabric, cache, incarnation, timeout, node, counters)
             .during("reserve memory for datagrams")?;
+        network.use_rdma(rc_queue_pairs, node).during("reserve memory for RDMA")?;
 
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =

@@ -17,6 +17,7 @@ use crate::progress::thread::{Borrower, Owner, ProgressThread, Signals, share};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{Collectives, Layout};
+use crate::protocol::rma::Rma;
 use crate::protocol::rpc::Calls;
 use crate::protocol::tagged::Messages;
 use crate::sys::clock::Clock;
@@ -112,6 +113,7 @@ fn engine(
         messages: Messages::new(counters),
         collectives: Collectives::new(world, rank.0 as usize, counters),
         calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, counters),
+        rma: Rma::new(counters),
     };
     let transfers = Transfers::new(site.limits, counters);
     Engine::new(transport, transfers, protocols, nanos(site.config.peer_timeout))

@@ -172,6 +172,7 @@ impl Config {
         within(JOIN_TIMEOUT, self.join_timeout, Duration::from_millis(1), MAX_TIMEOUT)?;
         within(MTU, self.mtu.0.unwrap_or(MIN_DATAGRAM), MIN_DATAGRAM, usize::MAX)?;
         within(CALL_MEMORY, self.call_memory.0.unwrap_or(0), 64 << 10, isize::MAX as usize / 2)?;
+        within(RC_QUEUE_PAIRS, self.rc_queue_pairs, 0, 1024)?;
         within(SERVICE_LEVEL, self.service_level, 0, steering::MAX_SERVICE_LEVEL)?;
         within(PARTITION_KEY, self.partition_key.unwrap_or(1), 1, u16::MAX)?;
         self.ports.check().map_err(|problem| Error::setting(PORTS, problem))?;

@@ -125,6 +125,9 @@ settings! {
     CALL_MEMORY call_memory(usize): Size = "256MiB";
     /// Whether long messages between local peers take one copy, in place of two through a ring.
     SINGLE_COPY single_copy(bool): bool = "true";
+    /// The most RC queue pairs that a core has for RDMA, up to 1024. With `0`, everything on verbs
+    /// goes over its UD queue pair.
+    RC_QUEUE_PAIRS rc_queue_pairs(u32): u32 = "32";
     /// The most of the program's memory that a core keeps registered with its RDMA device. Without
     /// it, that is 1 GiB, or less to fit `ulimit -l`. With `0`, everything is copied.
     REGISTRATION_LIMIT registration_limit(usize): Size = "";

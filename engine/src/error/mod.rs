@@ -1,10 +1,12 @@
 //! Everything that can go wrong, as one type.
 
+mod access;
 mod failure;
 
 use std::fmt::Display;
 use std::sync::Arc;
 
+pub use self::access::AccessFault;
 pub use self::failure::Failure;
 use crate::names::{Rank, Tag};
 
@@ -215,6 +217,18 @@ pub enum Error {
         may_have_run: bool,
         /// What became of the peer, if its connection has ended.
         cause: Option<Arc<str>>,
+    },
+
+    /// A one-sided operation has failed.
+    #[error("{operation} failed: {fault}{}", details.as_ref().map_or(String::new(), |it| format!(": {it}")))]
+    #[non_exhaustive]
+    Access {
+        /// Why.
+        fault: AccessFault,
+        /// What it was, and at whom.
+        operation: Arc<str>,
+        /// The numbers that do not fit, or what became of the peer.
+        details: Option<Arc<str>>,
     },
 
     /// No connection to a service was made.

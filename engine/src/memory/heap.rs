@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
@@ -81,6 +82,11 @@ impl Heap {
         self.contains(offset, len).then(|| self.mapping.bytes(offset, len))
     }
 
+    /// Where a range of the heap is mapped, for as long as this lives.
+    pub fn address(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        self.contains(offset, len).then(|| NonNull::new(self.mapping.address(offset, len)))?
+    }
+
     /// False if the range is not in the heap. Its owner has given it to be written.
     pub fn write(&self, offset: usize, from: &[u8]) -> bool {
         let is_inside = self.contains(offset, from.len());
@@ -125,12 +131,12 @@ impl OwnHeap {
         Ok(OwnHeap { heap, process: std::process::id(), free })
     }
 
-    /// The heap and the offset in it, if these bytes lie there. `process` is this one's id.
+    /// The heap and the offset in it, if this address lies there. `process` is this one's id.
     #[inline]
-    pub fn locate(bytes: &[u8], process: u32) -> Option<(BorrowedFd<'static>, usize)> {
+    pub fn locate(address: usize, process: u32) -> Option<(BorrowedFd<'static>, usize)> {
         let Heap { mapping, file, .. } =
             &*OWN.get()?.as_ref().ok().filter(|own| own.process == process)?.heap;
-        let offset = bytes.as_ptr().addr().wrapping_sub(mapping.address(0, 0).addr());
+        let offset = address.wrapping_sub(mapping.address(0, 0).addr());
         (offset < mapping.len()).then(|| (file.as_fd(), offset))
     }
 
@@ -145,7 +151,7 @@ impl OwnHeap {
         own.heap.mapping.prefer(extent.offset, room, node);
         let bytes =
             std::ptr::slice_from_raw_parts_mut(own.heap.mapping.address(extent.offset, len), len);
-        let bytes = std::ptr::NonNull::new(bytes).ok_or("it is mapped at zero")?;
+        let bytes = NonNull::new(bytes).ok_or("it is mapped at zero")?;
         Ok(Buffer::over(Region::owning(extent, |_| bytes)))
     }
 
@@ -205,7 +211,9 @@ mod tests {
         for _ in 0..1000 {
             let mut buffer = OwnHeap::alloc(random.usize(1..40_000), None).unwrap();
             assert!(buffer.iter().all(|&byte| byte == 0));
-            assert!(OwnHeap::locate(&buffer[buffer.len() - 1..], std::process::id()).is_some());
+            assert!(
+                OwnHeap::locate(buffer.as_ptr_range().end.addr() - 1, std::process::id()).is_some()
+            );
             buffer.fill(random.u8(1..));
             live.push(buffer);
             while live.len() > random.usize(5..30) {
@@ -213,7 +221,7 @@ mod tests {
                 assert!(old[0] != 0 && old.iter().all(|&byte| byte == old[0]));
             }
         }
-        assert!(OwnHeap::locate(&[0; 8], std::process::id()).is_none());
+        assert!(OwnHeap::locate([0; 8].as_ptr().addr(), std::process::id()).is_none());
         assert!(OwnHeap::alloc(usize::MAX, None).is_err());
     }
 }

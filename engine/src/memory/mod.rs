@@ -9,6 +9,8 @@ mod drop_queue;
 #[allow(unsafe_code)]
 mod erased;
 #[allow(unsafe_code)]
+mod exposed;
+#[allow(unsafe_code)]
 mod heap;
 #[allow(unsafe_code)]
 mod pieces;
@@ -32,6 +34,7 @@ pub(crate) use chains::Chains;
 pub(crate) use copy::{copy, write_frame};
 pub(crate) use drop_queue::DropQueue;
 pub(crate) use erased::Erased;
+pub(crate) use exposed::{Exposed, copy_racing};
 pub(crate) use heap::{Heap, OwnHeap};
 pub(crate) use pieces::Cursor;
 pub use pieces::Memory;

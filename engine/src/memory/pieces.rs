@@ -1,10 +1,12 @@
 //! The memory that a request sends from or receives into: a list of pieces, used front to back.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use super::place::StridedBytes;
-use super::{Buffer, Store, Stored, copy};
+use super::{Buffer, Region, Store, Stored, addresses, copy};
 
 /// A place in a list of pieces.
 #[derive(Clone, Copy, Default)]
@@ -173,6 +175,34 @@ impl Memory {
             Memory::Vector(bytes) => Some(bytes),
             _ => None,
         }
+    }
+
+    /// The addresses of the first `len` bytes, which a device may be given, if they are in one piece.
+    /// Those of a vector may lie in its spare capacity. A buffer that the engine owns has a region.
+    pub(crate) fn addresses(&mut self, len: usize) -> Option<(Range<usize>, Option<&Arc<Region>>)> {
+        let (start, region) = match self {
+            Memory::One(buffer) if len <= buffer.len() => {
+                (addresses(buffer).start, (!buffer.is_borrowed()).then(|| buffer.region()))
+            }
+            Memory::Vector(bytes) if len <= bytes.capacity() => {
+                (bytes.as_mut_ptr().expose_provenance(), None)
+            }
+            _ => return None,
+        };
+        Some((start..start + len, region))
+    }
+
+    /// Notes that a device has written the first `len` bytes of a receive.
+    ///
+    /// # Safety
+    ///
+    /// It has, at the [addresses](Memory::addresses) that it was given.
+    pub(crate) unsafe fn assume_written(&mut self, len: usize) -> Cursor {
+        if let Memory::Vector(bytes) = self {
+            // SAFETY: the caller vouches for that.
+            unsafe { bytes.set_len(len) };
+        }
+        Cursor::at(len)
     }
 
     /// The buffer, if it is one.

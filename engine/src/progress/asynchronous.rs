@@ -156,12 +156,13 @@ impl Worker {
     }
 
     /// One pass by the progress thread. If that finds nothing, it arms the transports if it `must_arm`
-    /// or something long is in flight.
+    /// or something long is in flight, or memory is exposed.
     #[cold]
     pub fn pass_for_core(&mut self, must_arm: bool) -> ThreadPass {
         let mut outcome = ThreadPass::Worked;
         if self.pass_on_thread() == 0 {
-            let is_urgent = self.needs_progress().contains(&true) && self.signals.has_timer();
+            let is_needed = self.needs_progress().contains(&true) || self.engine.rma.has_regions();
+            let is_urgent = is_needed && self.signals.has_timer();
             outcome = if (must_arm || is_urgent) && !self.engine.is_held_up() {
                 self.arm_for_thread(is_urgent)
             } else {

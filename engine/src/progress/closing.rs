@@ -21,9 +21,10 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     }
     // A local peer whose handshake has not been answered yet is owed a close too.
     worker.handle_events(None);
-    let (mut channel, Protocols { messages, collectives, calls }) = worker.engine.split();
+    let (mut channel, Protocols { messages, collectives, calls, rma }) = worker.engine.split();
     messages.close(&mut channel, reason);
     calls.close(&mut channel);
+    rma.close(&mut channel);
     if reason == CloseReason::Failed {
         messages.cancel_sends(&mut channel);
         // Anyone may be waiting for this core, whether there has been contact or not.
@@ -35,7 +36,11 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     wait_for(worker, linger(wait), Engine::is_idle);
 
     let mismatch = worker.engine.collectives.unreported(&worker.engine.transport.table);
-    let unfinished = worker.engine.unflushed().or_else(|| worker.engine.collectives.unfinished());
+    let unfinished = worker
+        .engine
+        .unflushed()
+        .or_else(|| worker.engine.collectives.unfinished())
+        .or_else(|| worker.engine.rma.unsent());
     let overdue = unfinished.map(|peer| Error::Undelivered {
         rank: worker.engine.transport.table.rank(peer),
         reason: "the time for closing ran out".into(),
@@ -45,6 +50,7 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
     let undelivered = worker.engine.take_undelivered().and(unhandled.map_or(Ok(()), Err));
     let (mut channel, protocols) = worker.engine.split();
     protocols.messages.cancel_sends(&mut channel);
+    protocols.rma.stop(&mut channel);
     if !protocols.collectives.is_finished() {
         // A scope may still wait for one.
         protocols.collectives.fail(&mut channel);

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use crate::memory::{NoMemory, Reserve, Reserved};
 use crate::names::{Peer, Rank};
 use crate::protocol::collective::Collectives;
+use crate::protocol::rma::Rma;
 use crate::protocol::rpc::{Calls, Handlers};
 use crate::protocol::tagged::{Messages, Senders};
 use crate::time::{Nanos, Time};
@@ -30,6 +31,7 @@ pub(crate) struct Protocols {
     pub messages: Messages,
     pub collectives: Collectives,
     pub calls: Calls,
+    pub rma: Rma,
 }
 
 pub(crate) struct Engine {
@@ -140,11 +142,12 @@ impl Engine {
         }
 
         // Move the transfers on, and then the protocols.
-        let (mut channel, Protocols { messages, collectives, calls }) = self.split();
+        let (mut channel, Protocols { messages, collectives, calls, rma }) = self.split();
         work += channel.advance();
         work += messages.advance(&mut channel, now);
         work += collectives.advance(&mut channel, now);
         work += calls.advance(&mut channel, now, handlers);
+        work += rma.advance(&mut channel);
         if !channel.peers.table.departures.is_empty() | channel.transfers.has_expelled() {
             work += self.on_departures();
         }
@@ -178,10 +181,11 @@ impl Engine {
             !transport.table.is_gone(peer)
         });
         let departures = std::mem::take(&mut transport.table.departures);
-        let (mut channel, Protocols { messages, collectives, calls }) = self.split();
+        let (mut channel, Protocols { messages, collectives, calls, rma }) = self.split();
         collectives.on_departures(&mut channel, &departures);
         calls.on_departures(&mut channel, &departures);
         channel.on_departures(&departures);
+        rma.on_departures(&mut channel, &departures);
         messages.on_departures(&mut channel, &departures, &|rank| collectives.groups_of(rank));
         departures.iter().for_each(|departure| self.transport.retire(departure.peer));
         departures.len()
@@ -210,7 +214,11 @@ impl Engine {
     fn check_on_peers(&mut self, now: Time) {
         self.next_check = now + self.check_every;
         let Engine { transport, protocols, probed, search, .. } = &mut *self;
-        let others = protocols.collectives.awaited().chain(protocols.calls.awaited());
+        let others = protocols
+            .collectives
+            .awaited()
+            .chain(protocols.calls.awaited())
+            .chain(protocols.rma.awaited());
         let (mut last_group, mut is_searching) = (None, false);
         for awaited in
             protocols.messages.awaited().chain(probed.drain(..)).chain(others.map(Senders::Only))
@@ -261,6 +269,7 @@ impl Engine {
             && self.transfers.is_drained(&self.transport)
             && self.collectives.is_finished()
             && self.calls.is_drained()
+            && self.rma.is_drained()
             && self.transport.is_idle()
     }
 
@@ -345,6 +354,7 @@ impl Protocols {
                             Urgency::Later,
                         )
                         .map(|()| Flow::More),
+                    Layer::Rma => self.rma.on_frame(&mut channel, peer, frame).map(|()| Flow::More),
                     Layer::Tagged | Layer::Collective => None,
                 }
             });
@@ -363,6 +373,7 @@ impl Protocols {
             Protocol::Tagged => self.messages.resume(channel, token),
             Protocol::Collective => self.collectives.resume(channel, token),
             Protocol::Rpc => self.calls.resume(channel, token),
+            Protocol::Rma => self.rma.resume(channel, token),
         }
     }
 }

@@ -5,8 +5,10 @@ use super::engine::Engine;
 use crate::error::{Error, Result};
 use crate::memory::Node;
 use crate::protocol::collective::{GroupId, TaskId};
+use crate::protocol::rma::{AttachmentId, OperationId};
 use crate::protocol::tagged::{Awaits, RequestId};
 use crate::transfer::{Completions, Owner, Protocol};
+use crate::wire::rma::RegionName;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
@@ -14,6 +16,8 @@ pub(crate) enum Request {
     Message(RequestId),
     Collective(TaskId),
     Call(u64),
+    /// A one-sided operation.
+    Access(OperationId),
 }
 
 impl From<Request> for Owner {
@@ -22,6 +26,7 @@ impl From<Request> for Owner {
             Request::Message(id) => id.owner(),
             Request::Collective(task) => task.owner(),
             Request::Call(token) => Owner { protocol: Protocol::Rpc, token },
+            Request::Access(OperationId(token)) => Owner { protocol: Protocol::Rma, token },
         }
     }
 }
@@ -32,6 +37,7 @@ impl From<Owner> for Request {
             Protocol::Tagged => Request::Message(RequestId::of(owner)),
             Protocol::Collective => Request::Collective(TaskId::of(owner)),
             Protocol::Rpc => Request::Call(owner.token),
+            Protocol::Rma => Request::Access(OperationId(owner.token)),
         }
     }
 }
@@ -41,6 +47,8 @@ impl From<Owner> for Request {
 pub(crate) enum Dropped {
     Request(Request),
     Group(GroupId),
+    Region(RegionName),
+    Attachment(AttachmentId),
 }
 
 impl Engine {
@@ -50,6 +58,7 @@ impl Engine {
             Request::Message(id) => self.messages.is_done(id),
             Request::Collective(task) => self.collectives.has_ended(task),
             Request::Call(id) => self.calls.has_ended(id),
+            Request::Access(id) => self.rma.has_ended(id),
         }
     }
 
@@ -70,6 +79,7 @@ impl Engine {
             }
             Request::Collective(task) => protocols.collectives.outcome(task, &mut channel),
             Request::Call(id) => self.calls.outcome(id),
+            Request::Access(id) => self.rma.outcome(id).map(drop),
         }
     }
 
@@ -79,6 +89,7 @@ impl Engine {
             Request::Message(id) => self.protocols.messages.completion(id),
             Request::Collective(task) => Some(self.protocols.collectives.completion(task)),
             Request::Call(id) => self.protocols.calls.completion(id),
+            Request::Access(id) => self.protocols.rma.completion(id),
         };
         Some((&mut self.transfers.completions, place?))
     }
@@ -104,7 +115,8 @@ impl Engine {
         Some(token)
     }
 
-    /// A send or a collective goes on, a receive or a call is cancelled, and a group is left.
+    /// A send, a collective or a one-sided operation goes on, a receive or a call is cancelled, a
+    /// group is left, and a region is revoked.
     /// Nothing is sent before the next progress, so this is harmless in a forked child.
     #[cold]
     pub fn release(&mut self, dropped: Dropped) {
@@ -115,6 +127,9 @@ impl Engine {
                 protocols.collectives.discard(task, &mut channel)
             }
             Dropped::Request(Request::Call(id)) => protocols.calls.abandon(&mut channel, id),
+            Dropped::Request(Request::Access(id)) => protocols.rma.release(&mut channel, id),
+            Dropped::Region(name) => protocols.rma.revoke(&mut channel, name),
+            Dropped::Attachment(id) => protocols.rma.detach(&mut channel, id),
             Dropped::Group(group) => {
                 protocols.collectives.release(group, &mut channel);
                 self.forget_released_groups();

@@ -217,7 +217,7 @@ impl Wait {
         protocols.collectives.alarm(task, &mut channel).or_else(|| self.overdue())
     }
 
-    /// Waits until a collective or a call has ended, or the wait is called off.
+    /// Waits until a collective, a call or a one-sided operation has ended, or the wait is called off.
     pub fn for_request(
         self,
         worker: &mut Worker,

@@ -44,14 +44,17 @@ impl Engine {
             Some(Wait { number: Some(number), call, ..on(Need::Collective, peer) })
         };
         let call = || Some(on(Need::Reply, Some(self.calls.callee()?)));
+        let access = || Some(on(Need::Access, Some(self.rma.awaited().next()?)));
         let known = blocked_on.and_then(|block| match block {
             Request::Message(id) => request(id),
             Request::Collective(task) => collective(task),
             Request::Call(_) => call(),
+            Request::Access(_) => access(),
         });
         known
             .or_else(|| collective(self.collectives.running().next()?))
             .or_else(call)
+            .or_else(access)
             .or_else(|| Some(on(Need::Message, self.probed.last()?.peer())))
             .or_else(|| request(self.messages.oldest()?))
             .or_else(|| Some(on(Need::Acknowledgement, Some(self.transport.undelivered()?))))

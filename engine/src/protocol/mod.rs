@@ -4,6 +4,8 @@
 //! none knows which transport carries it. None blocks or reads a clock.
 
 pub(crate) mod collective;
+#[allow(unsafe_code)]
+pub(crate) mod rma;
 pub(crate) mod rpc;
 pub(crate) mod tagged;
 

@@ -3,12 +3,16 @@
 //! Every built-in operation commutes bit for bit, and gives the same bits with any instruction set.
 
 mod arithmetic;
+#[allow(unsafe_code)]
+mod atomic;
 mod element;
 #[allow(unsafe_code)]
 mod kernel;
 mod operator;
 mod short;
 
+pub use atomic::{Atomic, Change};
+pub(crate) use atomic::{Update, bits_of, from_bits};
 pub use element::{Element, Located, Plain};
 pub(crate) use element::{Form, type_name};
 pub(crate) use kernel::Kernel;

@@ -205,10 +205,13 @@ mod tests {
         let (clock, last) = (Clock::new(), Mutex::new(Time(0)));
         let end = Instant::now() + 2 * (CALIBRATE_AFTER + RATE_SPAN);
         let read = || {
-            while clock.now() < clock.time_of(end) {
+            loop {
                 let mut last = last.lock().unwrap();
                 let now = clock.now();
                 assert!(std::mem::replace(&mut *last, now) <= now);
+                if now >= clock.time_of(end) {
+                    break;
+                }
             }
             assert!(Instant::now() >= end);
         };

@@ -22,6 +22,12 @@ const ZERO_COPY: usize = 32 << 10;
 /// The same for memory that must be registered for this send alone. The copy that this spares
 /// overlaps with the wire, and registering does not.
 const ZERO_COPY_UNCACHED: usize = 1 << 20;
+/// From here, RDMA moves memory whose registration is kept. A shorter message follows its RTS at
+/// once, and so needs no round trip.
+const RDMA: usize = OPTIMISTIC_MAX + 1;
+/// The same for memory that must be registered for this transfer alone. Below it, a receive, a put
+/// or a get goes through the staging area.
+pub(super) const RDMA_UNCACHED: usize = 256 << 10;
 /// So many optimistic sends to a peer may wait for their CTS. Beyond that the receiver lags, and has
 /// no room to keep their bytes.
 const MOST_OPTIMISTIC: u8 = 8;
@@ -44,28 +50,32 @@ pub(super) enum Method {
     /// Copied into frames.
     Copied,
     SingleCopy,
-    /// With `is_kept`, a new registration stays with the buffer.
-    ZeroCopy {
-        is_kept: bool,
-    },
+    ZeroCopy,
 }
 
-/// Also tells whether the frames follow the RTS as optimistic data, or wait for the CTS.
+pub(super) struct Choice {
+    pub method: Method,
+    /// The frames follow the RTS as optimistic data, and do not wait for the CTS.
+    pub is_optimistic: bool,
+    /// RDMA comes first, if there is a connection for it.
+    pub prefers_rdma: bool,
+}
+
 pub(super) fn choose(
     peers: &mut Peers,
     (peer, lane): (Peer, &Lane),
     (memory, len): (&Memory, usize),
     mode: Mode,
     grain: usize,
-) -> (Method, bool) {
+) -> Choice {
     let may_follow = (EAGER_MAX + 1..=OPTIMISTIC_MAX).contains(&len)
         && mode != Mode::OnRequest
         && lane.optimistic_sends < MOST_OPTIMISTIC;
 
     let Some(bytes) = memory.contiguous().filter(|_| len > EAGER_MAX) else {
-        return (Method::Copied, may_follow);
+        return Choice { method: Method::Copied, is_optimistic: may_follow, prefers_rdma: false };
     };
-    let Capabilities { single_copy, zero_copy } = peers.capabilities(peer, bytes);
+    let Capabilities { single_copy, zero_copy, rdma } = peers.capabilities(peer, bytes);
     let is_kept = matches!(memory, Memory::One(buffer) if !buffer.is_borrowed());
     let from = match single_copy {
         // Chunks are whole pages, and none may cut a value in two.
@@ -76,13 +86,19 @@ pub(super) fn choose(
         Reach::ByKernel => SINGLE_COPY_BY_KERNEL,
         Reach::Never => usize::MAX,
     };
-    let method = match zero_copy {
-        _ if len >= from => return (Method::SingleCopy, false),
-        Reach::Free if len >= ZERO_COPY => Method::ZeroCopy { is_kept },
-        Reach::ByKernel if len >= if is_kept { ZERO_COPY } else { ZERO_COPY_UNCACHED } => {
-            Method::ZeroCopy { is_kept }
-        }
-        _ => Method::Copied,
+    let is_worth = |reach, [cached, uncached]: [usize; 2]| match reach {
+        Reach::Never => false,
+        Reach::ByKernel if !is_kept => len >= uncached,
+        Reach::ByKernel | Reach::Free => len >= cached,
     };
-    (method, may_follow)
+    let method = match () {
+        () if len >= from => Method::SingleCopy,
+        () if is_worth(zero_copy, [ZERO_COPY, ZERO_COPY_UNCACHED]) => Method::ZeroCopy,
+        () => Method::Copied,
+    };
+    Choice {
+        method,
+        is_optimistic: may_follow && method != Method::SingleCopy,
+        prefers_rdma: is_worth(rdma, [RDMA, RDMA_UNCACHED]),
+    }
 }

@@ -10,6 +10,8 @@ mod credit;
 mod limits;
 mod method;
 mod optimistic;
+#[allow(unsafe_code)]
+mod rdma;
 mod receive;
 mod scheduler;
 #[allow(unsafe_code)]
@@ -21,12 +23,14 @@ use std::collections::VecDeque;
 pub(crate) use completions::Completions;
 pub(crate) use limits::{Limits, cost};
 pub(crate) use method::Mode;
+pub(crate) use rdma::{Access, AccessId, RegionKey};
 pub(crate) use receive::{Reduction, Sink};
 pub(crate) use scheduler::Start;
 pub(crate) use send::{SendStage, Source};
 
 use self::credit::Budget;
 use self::optimistic::UnexpectedData;
+use self::rdma::Accesses;
 use self::receive::{BOUNCE, Receives};
 use self::scheduler::Scheduler;
 use self::send::Sends;
@@ -46,10 +50,14 @@ pub(crate) enum Protocol {
     Tagged,
     Collective,
     Rpc,
+    Rma,
 }
 
+const PROTOCOLS: usize = 4;
+
 impl Protocol {
-    const ALL: [Protocol; 3] = [Protocol::Tagged, Protocol::Collective, Protocol::Rpc];
+    const ALL: [Protocol; PROTOCOLS] =
+        [Protocol::Tagged, Protocol::Collective, Protocol::Rpc, Protocol::Rma];
 }
 
 /// Whose transfer or request it is. The token is the protocol's to choose.
@@ -100,20 +108,23 @@ pub(crate) struct Transfers {
     budgets: [Budget; 2],
     sends: Sends,
     receives: Receives,
+    accesses: Accesses,
+    /// The transport's RDMA may come to have something to report.
+    uses_rdma: bool,
     unexpected_data: UnexpectedData,
     /// The transfers that are long, and stand still unless this core makes progress.
     pub long: usize,
     /// Counts the long receives so far.
     pub long_receives: u32,
     /// By protocol.
-    ended: [VecDeque<Ended>; 3],
+    ended: [VecDeque<Ended>; PROTOCOLS],
     /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
     pub store: Store,
     pub completions: Completions,
     /// Peers that the worker is to part from.
     pub expelled: Vec<(Peer, Expulsion)>,
     /// By protocol, the sends and receives that there is room for.
-    reserved: [usize; 3],
+    reserved: [usize; PROTOCOLS],
     pub limits: Limits,
     counters: Counters,
 }
@@ -130,6 +141,8 @@ impl Transfers {
             budgets: [Budget::new(&limits), Budget::new(&limits)],
             sends: Sends::default(),
             receives: Receives::default(),
+            accesses: Accesses::default(),
+            uses_rdma: false,
             unexpected_data: UnexpectedData::default(),
             long: 0,
             long_receives: 0,
@@ -137,7 +150,7 @@ impl Transfers {
             store: Store::default(),
             completions: Completions::default(),
             expelled: Vec::new(),
-            reserved: [limits.reserve, Transfers::FIRST, Transfers::FIRST],
+            reserved: [limits.reserve, Transfers::FIRST, Transfers::FIRST, Transfers::FIRST / 4],
             limits,
             counters: counters.clone(),
         }
@@ -165,7 +178,7 @@ impl Transfers {
     }
 
     #[cold]
-    fn reserve_for(&mut self, reserved: [usize; 3]) -> Reserved {
+    fn reserve_for(&mut self, reserved: [usize; PROTOCOLS]) -> Reserved {
         let all = reserved.iter().sum();
         self.scheduler.reserve(all)?;
         self.sends.reserve(all)?;
@@ -344,6 +357,12 @@ impl Channel<'_> {
             Body::Get { send, receive, len, target } => {
                 self.on_cts(peer, (send, receive), (Some(0), len), Some(target))?
             }
+            Body::Reading { send, receive } => self.on_reading(peer, (send, receive))?,
+            Body::Exposed { send, receive, len, target } => {
+                self.on_exposed(peer, (send, receive), len, target)?
+            }
+            Body::Written { receive, len } => self.on_written(peer, receive, len),
+            Body::Connection(epoch, notice) => self.on_notice(peer, epoch, notice)?,
             Body::Fin { send } => self.on_fin(peer, send),
             Body::Reject { send, why } => self.on_reject(peer, send, why),
             Body::Abort { receive } => self.on_abort(peer, receive),
@@ -357,15 +376,19 @@ impl Channel<'_> {
         Some(if ends(self.transfers) > before { Flow::Enough } else { Flow::More })
     }
 
-    /// Copies from local peers, and takes memory back from devices. Returns how much there was to do.
+    /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much there was to do.
     #[inline(always)]
     pub fn advance(&mut self) -> usize {
-        if self.transfers.is_still() { 0 } else { self.advance_gets() + self.advance_revocations() }
+        if self.transfers.is_still() & !self.transfers.uses_rdma {
+            return 0;
+        }
+        self.advance_gets() + self.advance_revocations() + self.advance_rdma()
     }
 
     /// Ends the transfers with peers that have gone, and drops the frames that wait for them.
     #[cold]
     pub fn on_departures(&mut self, departures: &[Departure]) {
+        self.disconnect_departed(departures);
         self.end_sends_to_departed();
         self.end_receives_from_departed();
         for &Departure { peer, .. } in departures {

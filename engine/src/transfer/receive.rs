@@ -1,10 +1,11 @@
 //! The receiving end of a rendezvous.
 //!
-//! Whatever goes wrong with a single copy, the bytes are asked for again in frames.
+//! Whatever goes wrong with a single copy or with RDMA, the bytes are asked for again in frames.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::rdma::RdmaReceive;
 use super::table::Table;
 use super::{Channel, Interruption, LONG, Owner, Transfers};
 use crate::counters::Counter;
@@ -43,13 +44,14 @@ impl Sink {
     }
 }
 
-struct Receive {
-    sink: Sink,
-    rts: Rts,
-    cursor: Cursor,
+pub(super) struct Receive {
+    pub sink: Sink,
+    pub rts: Rts,
+    pub cursor: Cursor,
     /// The bytes at the front that have been taken in.
-    received: usize,
-    len: usize,
+    pub received: usize,
+    pub len: usize,
+    pub rdma: Option<RdmaReceive>,
     /// It stays until the sender is sure not to be writing, also after the copy is over.
     get: Option<Get>,
     is_getting: bool,
@@ -59,14 +61,14 @@ struct Receive {
 }
 
 impl Receive {
-    fn cts(&self, receive: TransferId, takes_optimistic: bool) -> Body<'static> {
+    pub fn cts(&self, receive: TransferId, takes_optimistic: bool) -> Body<'static> {
         let start = (!takes_optimistic).then_some(self.received as u64);
         Body::Cts { send: self.rts.send, receive, len: self.len as u64, start }
     }
 
     /// Copies or reduces the next bytes. `None` if they cut a value in two.
     #[inline(always)]
-    fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
+    pub fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
         let range = self.received..self.received + bytes.len();
         match &mut self.sink {
             Sink {
@@ -125,7 +127,7 @@ impl Receive {
 
 #[derive(Default)]
 pub(super) struct Receives {
-    table: Table<Receive>,
+    pub table: Table<Receive>,
     /// Those that have or had a get. New ones start only after their senders have heard of them.
     getting: VecDeque<TransferId>,
     new: usize,
@@ -180,6 +182,7 @@ impl Channel<'_> {
             cursor,
             received: 0,
             len,
+            rdma: None,
             get: None,
             is_getting: false,
             chunks: 0,
@@ -191,6 +194,9 @@ impl Channel<'_> {
                 self.transfers.receives.getting.push_back(id);
                 self.transfers.receives.new += 1;
                 Body::Get { send: rts.send, receive: id, len: len as u64, target }
+            }
+            None if rts.rdma.is_some() => {
+                self.begin_rdma(peer, id, &mut receive).unwrap_or_else(|| receive.cts(id, false))
             }
             None => {
                 self.transfers
@@ -246,6 +252,10 @@ impl Channel<'_> {
         else {
             return Some(());
         };
+        if receive.rdma.is_some() {
+            self.stop_exposing(id)?;
+            return self.on_data(peer, id, offset, bytes);
+        }
         let is_next = offset == receive.received as u32 && !receive.is_getting;
         (is_next && bytes.len() <= receive.len - receive.received)
             .then(|| receive.take_in(bytes))??;
@@ -256,8 +266,12 @@ impl Channel<'_> {
     }
 
     pub(super) fn on_abort(&mut self, peer: Peer, id: TransferId) {
-        if self.transfers.receives.table.named_by(peer, id).is_some() {
-            self.end_receive(id, Err(Interruption::Aborted));
+        let Some(receive) = self.transfers.receives.table.named_by(peer, id) else { return };
+        let (send, is_by_rdma) = (receive.rts.send, receive.rdma.is_some());
+        self.end_receive(id, Err(Interruption::Aborted));
+        if is_by_rdma {
+            // A sender that is being read cannot tell by itself whether that came too late.
+            self.reject(peer, send, Rejection::Withdrawn);
         }
     }
 
@@ -271,7 +285,8 @@ impl Channel<'_> {
         self.end_receive(id, Err(Interruption::Cancelled));
     }
 
-    fn end_receive(&mut self, id: TransferId, result: Result<(), Interruption>) {
+    pub(super) fn end_receive(&mut self, id: TransferId, result: Result<(), Interruption>) {
+        self.stop_rdma_receive(id, result.is_ok());
         let Some((peer, receive)) = self.transfers.receives.table.get_mut(id) else { return };
         let is_news = receive.result.is_none();
         (receive.result, receive.is_getting) = (receive.result.or(Some(result)), false);

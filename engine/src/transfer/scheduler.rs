@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 
 use super::credit::Account;
-use super::{Channel, Expulsion, Protocol, Transfers};
+use super::{Channel, Expulsion, PROTOCOLS, Protocol, Transfers};
 use crate::memory::{Cursor, Node, Nodes, Queue, Reserve, Reserved, Stored};
 use crate::names::{Peer, PerPeer};
 use crate::transport::{Peers, Urgency};
@@ -58,8 +58,8 @@ pub(super) struct Lane {
     /// Short messages that have been copied aside whole.
     replies: Queue,
     /// By protocol: the tokens of short messages, and the transfers that have had their CTS.
-    short: [Queue; 3],
-    bulk: [Queue; 3],
+    short: [Queue; PROTOCOLS],
+    bulk: [Queue; PROTOCOLS],
     /// Tagged sends that have had no CTS yet.
     pub unmatched: u32,
     /// Bulk frames so far, in either direction.

@@ -1,11 +1,12 @@
 //! The sending end of a rendezvous.
 
-use super::method::{Method, Mode, choose};
+use super::method::{Choice, Method, Mode, choose};
+use super::rdma::RdmaSend;
 use super::scheduler::Piece;
 use super::table::{Table, index};
 use super::{Channel, Ended, Interruption, LONG, Owner, Protocol, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Buffer, Cursor, Memory, Node, Reserve, Reserved, Store};
+use crate::memory::{Cursor, Memory, Node, Reserve, Reserved, Store};
 use crate::names::Peer;
 use crate::transport::{Peers, Route, ZeroCopy};
 use crate::wire::frame::{EAGER_MAX, Head};
@@ -34,30 +35,31 @@ pub(crate) enum SendStage {
 }
 
 /// Who else may be reading a send's memory.
-enum Exposure {
+pub(super) enum Exposure {
     None,
     Slot(SlotHandle, RemoteAddress),
     Net(ZeroCopy),
     Revoking(ZeroCopy),
+    Rdma(RdmaSend),
 }
 
-struct Send {
-    owner: Owner,
-    memory: Memory,
+pub(super) struct Send {
+    pub owner: Owner,
+    pub memory: Memory,
     /// For memory that is not in one piece.
     cursor: Cursor,
     /// Once there has been a CTS, `len` is what the receiver takes.
-    sent: usize,
-    len: usize,
+    pub sent: usize,
+    pub len: usize,
     grain: usize,
-    receive: TransferId,
-    stage: SendStage,
-    wants_fin: bool,
+    pub receive: TransferId,
+    pub stage: SendStage,
+    pub wants_fin: bool,
     is_optimistic: bool,
     /// It is counted in [`Transfers::long`].
     is_long: bool,
     method: Method,
-    exposure: Exposure,
+    pub exposure: Exposure,
     /// Its place in its lane's queue of bulk.
     node: Option<Node>,
 }
@@ -65,16 +67,10 @@ struct Send {
 impl Send {
     /// Lets the network read the bytes, if that is the method.
     fn expose(&mut self, peers: &mut Peers, peer: Peer, id: TransferId) {
-        let (Method::ZeroCopy { is_kept }, len @ 1..) = (self.method, self.len) else { return };
-        let mut expose =
-            |buffer: &mut _| peers.expose_to_net((peer, index(id) as u32), buffer, len, is_kept);
-        let exposed = match &mut self.memory {
-            Memory::One(buffer) => expose(buffer),
-            // SAFETY: the buffer is only looked at, and goes before the vector can.
-            Memory::Vector(bytes) => expose(&mut unsafe { Buffer::borrowed(bytes[..].into()) }),
-            _ => None,
-        };
-        self.exposure = exposed.map_or(Exposure::None, Exposure::Net);
+        if self.method == Method::ZeroCopy && self.len - self.sent > EAGER_MAX {
+            let exposed = peers.expose_to_net((peer, index(id) as u32), &mut self.memory, self.len);
+            self.exposure = exposed.map_or(Exposure::None, Exposure::Net);
+        }
     }
 
     /// Packs the next piece before `end`, and returns its length if there was room for it. `head` makes
@@ -108,7 +104,7 @@ impl Send {
 
 #[derive(Default)]
 pub(super) struct Sends {
-    table: Table<Send>,
+    pub table: Table<Send>,
     /// Those whose memory a device has yet to let go of.
     revoking: Vec<TransferId>,
 }
@@ -137,10 +133,12 @@ impl Transfers {
         matches!(exposure, Some(Exposure::Net(_) | Exposure::Revoking(_)))
     }
 
-    /// Whether every byte has followed the RTS, so that only the receiver can say if it was received.
+    /// Whether every byte has followed the RTS or can be read, so that only the receiver can say if
+    /// it was received.
     pub fn is_undecided(&self, id: TransferId) -> bool {
-        self.sends.table.get(id).is_some_and(|(_, send)| {
-            send.stage == SendStage::RtsSent && send.sent == send.len && send.sent > 0
+        self.sends.table.get(id).is_some_and(|(_, send)| match &send.exposure {
+            Exposure::Rdma(rdma) => rdma.is_wholly_readable(),
+            _ => send.stage == SendStage::RtsSent && send.sent == send.len && send.sent > 0,
         })
     }
 
@@ -192,14 +190,22 @@ impl Channel<'_> {
         let Source { owner, memory, len, mode, grain } = source;
         let (id, lane) =
             (self.transfers.sends.table.next_id(), self.transfers.scheduler.lanes.entry(peer));
-        let (method, is_optimistic) = choose(self.peers, (peer, lane), (memory, len), mode, grain);
+        let Choice { method, is_optimistic, prefers_rdma } =
+            choose(self.peers, (peer, lane), (memory, len), mode, grain);
+        let rdma = prefers_rdma.then(|| self.offer_rdma(peer, (memory, len), mode)).flatten();
         let bytes = memory.contiguous().filter(|_| method == Method::SingleCopy);
         let slot = bytes.and_then(|bytes| self.peers.expose(peer, bytes));
-        let wants_fin = slot.is_some() || matches!(mode, Mode::Received | Mode::Timed);
-        if !send_rts(self.peers, Rts { send: id, len, slot, wants_fin, is_optimistic }) {
+        let needs_no_help =
+            slot.is_some() || rdma.as_ref().is_some_and(RdmaSend::is_wholly_readable);
+        let wants_fin = needs_no_help || matches!(mode, Mode::Received | Mode::Timed);
+        let offer = rdma.as_ref().map(|rdma| rdma.offer);
+        if !send_rts(self.peers, Rts { send: id, len, slot, wants_fin, is_optimistic, rdma: offer })
+        {
             slot.map(|slot| self.peers.revoke(slot));
+            rdma.into_iter().for_each(|rdma| self.end_rdma_send(peer, rdma, true));
             return None;
         }
+        let lane = &mut self.transfers.scheduler.lanes[peer];
         lane.unmatched += u32::from(owner.protocol == Protocol::Tagged);
         lane.optimistic_sends += u8::from(is_optimistic);
         self.transfers
@@ -218,8 +224,10 @@ impl Channel<'_> {
             is_optimistic,
             is_long: false,
             method,
-            exposure: slot
-                .map_or(Exposure::None, |slot| Exposure::Slot(slot, RemoteAddress::default())),
+            exposure: match slot {
+                Some(slot) => Exposure::Slot(slot, RemoteAddress::default()),
+                None => rdma.map_or(Exposure::None, Exposure::Rdma),
+            },
             node: None,
         };
         if is_optimistic {
@@ -236,7 +244,7 @@ impl Channel<'_> {
             {
             }
         }
-        send.is_long = slot.is_none() && (len > LONG || (len > EAGER_MAX && send.sent < len));
+        send.is_long = !needs_no_help && (len > LONG || (len > EAGER_MAX && send.sent < len));
         self.transfers.long += usize::from(send.is_long);
         Some(self.transfers.sends.table.insert(peer, send))
     }
@@ -250,9 +258,11 @@ impl Channel<'_> {
         (start, len): (Option<u64>, u64),
         target: Option<RemoteAddress>,
     ) -> Option<()> {
+        let was_rdma = self.stop_rdma_for_cts(peer, id, start.unwrap_or(0));
         let Transfers { sends, scheduler, .. } = self.transfers;
-        let waits = |send: &&mut Send| {
-            send.stage == SendStage::RtsSent || matches!(send.exposure, Exposure::Slot(..))
+        let waits = |send: &&mut Send| match send.stage {
+            SendStage::Sending => was_rdma || matches!(send.exposure, Exposure::Slot(..)),
+            stage => stage == SendStage::RtsSent,
         };
         let Some(send) = sends.table.named_by(peer, id).filter(waits) else {
             // It has crossed a withdrawal.
@@ -267,7 +277,7 @@ impl Channel<'_> {
                 self.peers.revoke(slot);
                 send.exposure = Exposure::None;
             }
-            (_, None) if start.is_none_or(|start| start == 0) => {}
+            (_, None) if was_rdma || start.is_none_or(|start| start == 0) => {}
             _ => return None,
         }
         if start.is_some() {
@@ -293,7 +303,7 @@ impl Channel<'_> {
         Some(())
     }
 
-    fn on_matched(&mut self, peer: Peer, protocol: Protocol, is_optimistic: bool) {
+    pub(super) fn on_matched(&mut self, peer: Peer, protocol: Protocol, is_optimistic: bool) {
         let lane = &mut self.transfers.scheduler.lanes[peer];
         lane.optimistic_sends -= u8::from(is_optimistic);
         if protocol == Protocol::Tagged {
@@ -355,21 +365,29 @@ impl Channel<'_> {
     pub(super) fn on_fin(&mut self, peer: Peer, id: TransferId) {
         let may_be_whole = |send: &&mut Send| {
             send.stage == SendStage::Sent
-                || (send.stage == SendStage::Sending && matches!(send.exposure, Exposure::Slot(..)))
+                || (send.stage == SendStage::Sending
+                    && matches!(send.exposure, Exposure::Slot(..) | Exposure::Rdma(_)))
         };
-        if self.transfers.sends.table.named_by(peer, id).filter(may_be_whole).is_some() {
+        if let Some(&mut Send { len, .. }) =
+            self.transfers.sends.table.named_by(peer, id).filter(may_be_whole)
+        {
+            let was_rdma = self.stop_rdma_send(id, true);
+            self.transfers.counters.add(Counter::RdmaBytes, if was_rdma { len as u64 } else { 0 });
             self.end_send(id, Ok(()));
         }
     }
 
     pub(super) fn on_reject(&mut self, peer: Peer, id: TransferId, why: Rejection) {
-        let interruption =
-            match (self.transfers.sends.table.named_by(peer, id).map(|send| send.stage), why) {
-                (None, _) => return,
-                (_, Rejection::Closing) => Interruption::Gone,
-                (Some(SendStage::RtsSent), Rejection::Withdrawn) => Interruption::Cancelled,
-                _ => Interruption::Aborted,
-            };
+        let Some(send) = self.transfers.sends.table.named_by(peer, id) else { return };
+        let interruption = match why {
+            Rejection::Closing => Interruption::Gone,
+            Rejection::Withdrawn if send.stage == SendStage::RtsSent => Interruption::Cancelled,
+            _ if matches!(&send.exposure, Exposure::Rdma(rdma) if rdma.is_cancelled) => {
+                Interruption::Cancelled
+            }
+            _ => Interruption::Aborted,
+        };
+        self.stop_rdma_send(id, true);
         self.end_send(id, Err(interruption));
     }
 
@@ -381,6 +399,7 @@ impl Channel<'_> {
             return;
         };
         match stage {
+            _ if self.cancel_readable(id) => return,
             _ if stage == SendStage::Sent || self.transfers.is_undecided(id) => {
                 self.release(id);
                 return;
@@ -396,7 +415,14 @@ impl Channel<'_> {
         self.end_send(id, Err(Interruption::Cancelled));
     }
 
-    fn end_send(&mut self, id: TransferId, result: Result<(), Interruption>) {
+    /// The same for one whose receiver has said that it will not take it.
+    pub fn abandon_refused_send(&mut self, id: TransferId) {
+        self.stop_rdma_send(id, true);
+        self.abandon_send(id);
+    }
+
+    pub(super) fn end_send(&mut self, id: TransferId, result: Result<(), Interruption>) {
+        self.stop_rdma_send(id, false);
         let Transfers { sends, scheduler, .. } = self.transfers;
         let is_running =
             |(_, send): &(Peer, &mut Send)| !matches!(send.stage, SendStage::Ending(_));
@@ -424,7 +450,7 @@ impl Channel<'_> {
                     revoking.push(id);
                 }
             }
-            waiting @ Exposure::Revoking(_) => send.exposure = waiting,
+            waiting @ (Exposure::Revoking(_) | Exposure::Rdma(_)) => send.exposure = waiting,
             Exposure::None | Exposure::Slot(..) => {}
         }
         matches!(send.exposure, Exposure::None)

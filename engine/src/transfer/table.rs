@@ -44,6 +44,11 @@ impl<T> Table<T> {
         (*known == id).then_some((*peer, transfer))
     }
 
+    /// The id of the transfer that has this [`index`] now.
+    pub fn id_at(&self, index: usize) -> Option<TransferId> {
+        self.slots.get(index).map(|slot| slot.0)
+    }
+
     /// For an id that came from `peer`, who can name only its own.
     pub fn named_by(&mut self, peer: Peer, id: TransferId) -> Option<&mut T> {
         self.get_mut(id).filter(|found| found.0 == peer).map(|found| found.1)

@@ -1,9 +1,12 @@
 //! Moving many bytes without copying them into frames: between local peers by one copy that both
-//! ends share, and on a network by letting the device read them where they lie.
+//! ends share, and on a network by RDMA, or by letting the device read them where they lie.
 
-use super::shm::Get;
+use std::sync::Arc;
+
+use super::net::Rdma;
+use super::shm::{Get, PeerMemory};
 use super::{Peers, Route, ZeroCopy};
-use crate::memory::Buffer;
+use crate::memory::Memory;
 use crate::names::Peer;
 use crate::wire::frame::Head;
 use crate::wire::transfer::{RemoteAddress, SlotHandle};
@@ -24,11 +27,14 @@ pub(crate) enum Reach {
 pub(crate) struct Capabilities {
     pub single_copy: Reach,
     pub zero_copy: Reach,
+    /// Whether there is a connection for it is another matter.
+    pub rdma: Reach,
 }
 
 impl Peers {
     pub fn capabilities(&mut self, peer: Peer, bytes: &[u8]) -> Capabilities {
-        let none = Capabilities { single_copy: Reach::Never, zero_copy: Reach::Never };
+        let none =
+            Capabilities { single_copy: Reach::Never, zero_copy: Reach::Never, rdma: Reach::Never };
         let free_if = |is_free| if is_free { Reach::Free } else { Reach::ByKernel };
         match (self.table.route(peer), &self.shm) {
             // A single copy shows the peer the whole heap, which is not for a service's clients.
@@ -36,9 +42,10 @@ impl Peers {
                 Capabilities { single_copy: free_if(shm.is_mapped(bytes)), ..none }
             }
             (Route::Shm, _) => none,
-            _ => self.net(peer).map_or(none, |net| Capabilities {
-                zero_copy: free_if(net.properties.sends_from_any_memory || net.knows(bytes)),
-                ..none
+            _ => self.net(peer).map_or(none, |net| {
+                let zero_copy = free_if(net.properties.sends_from_any_memory || net.knows(bytes));
+                let rdma = if net.has_rdma() { zero_copy } else { Reach::Never };
+                Capabilities { zero_copy, rdma, ..none }
             }),
         }
     }
@@ -80,20 +87,51 @@ impl Peers {
             .map_or_else(RemoteAddress::default, |shm| shm.expose_target(peer, get, room))
     }
 
+    // One-sided access between local peers.
+
+    /// Where a local peer finds the memory at this address, if it may reach that by itself.
+    pub fn address_for(&mut self, peer: Peer, address: usize) -> Option<RemoteAddress> {
+        self.table.member(peer).filter(|_| self.table.route(peer) == Route::Shm)?;
+        let shm = self.shm.as_mut().filter(|shm| shm.copies_once)?;
+        let mut place = shm.address_for(peer, address);
+        if !crate::sys::pins_survive_forks() {
+            place.address = 0;
+        }
+        (place != RemoteAddress::default()).then_some(place)
+    }
+
+    /// The means to reach such an address of a local peer's.
+    pub fn memory_of(&self, peer: Peer) -> Option<Arc<PeerMemory>> {
+        self.table.member(peer)?;
+        self.shm.as_ref()?.peer_memory(peer).cloned()
+    }
+
+    // RDMA.
+
+    /// The RC queue pairs of the one network that has any.
+    pub fn rdma(&mut self) -> Option<Rdma<'_>> {
+        let Peers { table, nets, clock, .. } = self;
+        nets.iter_mut().find_map(|net| net.rdma(table, clock))
+    }
+
+    /// Whether `peer` is on that network.
+    pub fn has_rdma_to(&mut self, peer: Peer) -> bool {
+        self.net(peer).is_some_and(|net| net.has_rdma())
+    }
+
     // A zero-copy send.
 
-    /// Lets the network to `peer` read the first `len` bytes of a buffer, if it can. No other send
-    /// in flight has the same `owner`. With `is_kept`, a new registration stays for later sends.
+    /// Lets the network to `peer` read the first `len` bytes of memory in one piece, if it can. No other
+    /// send in flight has the same `owner`.
     pub fn expose_to_net(
         &mut self,
         (peer, owner): (Peer, u32),
-        buffer: &mut Buffer,
+        memory: &mut Memory,
         len: usize,
-        is_kept: bool,
     ) -> Option<ZeroCopy> {
         let fabric = self.table.route(peer).fabric()?;
         let at = self.nets.iter().position(|net| net.properties.kind == fabric)?;
-        self.nets[at].expose((at, owner), buffer, len, is_kept)
+        self.nets[at].expose((at, owner), memory, len)
     }
 
     /// Packs a frame whose body is `bytes`, which are no longer than a [piece](Peers::piece).

@@ -28,10 +28,11 @@ pub(crate) use address::{AddressOrReason, AddressVector, TransportAddress, Worke
 pub(crate) use bulk::{Capabilities, Reach};
 pub(crate) use clock::Clock;
 pub(crate) use job::Job;
-pub(crate) use net::{LinkLevels, Net, ZeroCopy};
+pub(crate) use net::driver::{Direction, Work};
+pub(crate) use net::{LinkLevels, Net, Rdma, RdmaEvent, Staged, ZeroCopy};
 pub(crate) use poll::Flow;
 pub(crate) use send::Urgency;
-pub(crate) use shm::{Get, GetStep, Shm};
+pub(crate) use shm::{Get, GetStep, PeerMemory, Shm};
 pub(crate) use table::{Contact, Departure, PeerTable, Role, Route};
 
 use self::send::Packing;
@@ -291,7 +292,7 @@ impl Transport {
     /// Whether something has to be tried again that no descriptor will signal.
     pub fn is_held_up(&self) -> bool {
         self.shm.as_ref().is_some_and(Shm::has_pending_events)
-            || self.nets.iter().any(|net| net.has_due() || net.driver().is_held_up())
+            || self.nets.iter().any(|net| net.is_held_up())
     }
 
     /// No timer runs out before this.

@@ -94,6 +94,8 @@ pub(crate) struct Departure {
     pub peer: Peer,
     /// It was a member of the job, and crashed, failed or fell silent.
     pub is_loss: bool,
+    /// It is a local peer that this core has hung up on, which may not have noticed that yet.
+    pub may_be_running: bool,
 }
 
 struct Entry {
@@ -189,6 +191,11 @@ impl PeerTable {
         self.name(peer).0 < self.job.addresses.size()
     }
 
+    /// Whether the peer is a client of this core's, and so is trusted with none of its memory.
+    pub fn is_client(&self, peer: Peer) -> bool {
+        matches!(self.entries[peer].contact.role, Role::External { token: Some(_), .. })
+    }
+
     /// The rank of a member.
     #[inline(always)]
     pub fn rank(&self, member: Peer) -> Rank {
@@ -275,7 +282,11 @@ impl PeerTable {
         }
         let (is_loss, is_member) = (matches!(how, Departed::Lost(_)), self.member(peer).is_some());
         (self.entries[peer].route, self.entries[peer].departed) = (Route::Gone, Some(how));
-        self.departures.push(Departure { peer, is_loss: is_loss && is_member });
+        self.departures.push(Departure {
+            peer,
+            is_loss: is_loss && is_member,
+            may_be_running: false,
+        });
         self.job.departed += u32::from(is_member);
         if is_member && !delivered {
             self.note_undelivered(peer);

@@ -216,7 +216,7 @@ impl Envelope {
         self.encode(COLLECTIVE, bytes)
     }
 
-    pub fn rts<'a>(&self, rts: Rts, room: &'a mut [[u8; 8]; 3]) -> Outgoing<'a> {
+    pub fn rts<'a>(&self, rts: Rts, room: &'a mut [[u8; 8]; 5]) -> Outgoing<'a> {
         *room = rts.to_words().map(u64::to_le_bytes);
         self.encode(COLLECTIVE | IS_RTS, room.as_flattened())
     }
@@ -311,6 +311,7 @@ mod tests {
                 slot: None,
                 wants_fin: false,
                 is_optimistic: false,
+                rdma: None,
             };
             let record = envelope.rts(rts, &mut Default::default()).to_vec();
             assert_eq!(parse(&record), opening(Opening::Rts(rts)));

@@ -6,20 +6,22 @@
 //! ```
 //!
 //! The kind says which layer reads the rest: [`transfer`](super::transfer),
-//! [`tagged`](super::tagged), [`collective`](super::collective) or [`rpc`](super::rpc).
+//! [`tagged`](super::tagged), [`collective`](super::collective), [`rma`](super::rma) or
+//! [`rpc`](super::rpc).
 
 pub(crate) const HEAD: usize = 16;
 /// The longest message that travels in one frame, the same on every transport so that a program
 /// which does not deadlock on one does not on another.
 pub(crate) const EAGER_MAX: usize = 8192;
 /// The most that a protocol puts in a body ahead of such a message.
-pub(crate) const MAX_PREFIX: usize = 32;
+pub(crate) const MAX_PREFIX: usize = 48;
 /// The longest frame that is spread over datagrams.
 pub(crate) const MAX_FRAME: usize = HEAD + MAX_PREFIX + EAGER_MAX;
 
 /// The first kind of each layer after that of transfers.
 pub(super) const TAGGED: u8 = 16;
 pub(super) const COLLECTIVE: u8 = 32;
+pub(super) const RMA: u8 = 48;
 pub(super) const RPC: u8 = 64;
 
 /// In the kind of a tagged message: its body starts with a group's id; with immediate data.
@@ -32,6 +34,7 @@ pub(crate) enum Layer {
     Transfer,
     Tagged,
     Collective,
+    Rma,
     Rpc,
 }
 
@@ -71,7 +74,8 @@ impl Head {
         match self.kind() {
             ..TAGGED => Layer::Transfer,
             TAGGED..COLLECTIVE => Layer::Tagged,
-            COLLECTIVE..RPC => Layer::Collective,
+            COLLECTIVE..RMA => Layer::Collective,
+            RMA..RPC => Layer::Rma,
             RPC.. => Layer::Rpc,
         }
     }
@@ -165,7 +169,7 @@ pub(super) fn words<const N: usize>(body: &[u8]) -> Option<([u64; N], &[u8])> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::{collective, rpc, tagged, transfer};
+    use crate::wire::{collective, rma, rpc, tagged, transfer};
 
     #[test]
     fn the_layout_is_the_documented_one() {
@@ -181,6 +185,7 @@ mod tests {
                     Layer::Transfer => transfer::Body::parse(frame).is_some(),
                     Layer::Tagged => tagged::Body::parse(frame).is_some(),
                     Layer::Collective => collective::Body::parse(frame).is_some(),
+                    Layer::Rma => rma::Body::parse(frame).is_some(),
                     Layer::Rpc => rpc::Body::parse(frame).is_some(),
                 };
                 if !parses {
@@ -190,9 +195,9 @@ mod tests {
             }
             record.is_empty()
         };
-        let kinds = (1..=8).chain(16..=26).chain(32..=40).chain(64..=69);
-        let frame = |kind| Outgoing::new(kind, 1, 2, &[0; 4], &[0; 24]).to_vec().repeat(2);
-        let rpc_rts = |kind| Outgoing::new(kind, 1, 2, &[0, 0, 9, 0], &[0; 9]).to_vec();
+        let kinds = (1..=14).chain(16..=26).chain(32..=40).chain(48..=59).chain(64..=69);
+        let frame = |kind| Outgoing::new(kind, 1, 2, &[0; 6], &[0; 24]).to_vec().repeat(2);
+        let rpc_rts = |kind| Outgoing::new(kind, 1, 2, &[0, 0, 9, 0, 0, 0], &[0; 9]).to_vec();
         let samples = kinds.map(|kind| if kind == 65 { rpc_rts(kind) } else { frame(kind) });
         crate::tests::fuzz::fuzz(&Vec::from_iter(samples), 5.0, is_sound);
     }

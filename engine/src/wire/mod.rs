@@ -6,6 +6,7 @@ pub(crate) mod datagram;
 pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod key;
+pub(crate) mod rma;
 pub(crate) mod rpc;
 pub(crate) mod tagged;
 pub(crate) mod transfer;

@@ -46,14 +46,7 @@ impl<'a> Body<'a> {
                 Outgoing::new(REQUEST, is_one_way.into(), id, &[procedure], bytes)
             }
             Body::RequestRts { procedure, is_one_way, rts, first } => {
-                let [send, len, slot] = rts.to_words();
-                Outgoing::new(
-                    REQUEST_RTS,
-                    is_one_way.into(),
-                    id,
-                    &[procedure, send, len, slot],
-                    first,
-                )
+                Outgoing::new(REQUEST_RTS, is_one_way.into(), id, &rts.behind(procedure), first)
             }
             Body::Cancel => Outgoing::new(CANCEL, 0, id, &[], &[]),
             Body::Reply(bytes) => Outgoing::new(REPLY, 0, id, &[], bytes),
@@ -91,7 +84,7 @@ impl<'a> Body<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::transfer::TransferId;
+    use crate::wire::transfer::{Epoch, RdmaOffer, RdmaProtocol, TransferId};
 
     #[test]
     fn every_frame_reads_back() {
@@ -102,6 +95,12 @@ mod tests {
             slot: None,
             wants_fin: false,
             is_optimistic: false,
+            rdma: Some(RdmaOffer {
+                protocol: RdmaProtocol::ReadAllButLast,
+                epoch: Epoch(7),
+                address: 8 << 40,
+                key: u32::MAX,
+            }),
         };
         for body in [
             Body::Request { procedure, is_one_way: true, bytes },

@@ -87,17 +87,11 @@ impl<'a> Body<'a> {
                 }
             },
             Body::Rts(label @ Label { context, tag }, data, rts) => {
-                let [send, len, slot] = rts.to_words();
-                match label.extension(data) {
-                    None => Outgoing::new(RTS, context as u32, tag, &[send, len, slot], &[]),
-                    Some((flag, word)) => Outgoing::new(
-                        RTS | flag,
-                        context as u32,
-                        tag,
-                        &[word, send, len, slot],
-                        &[],
-                    ),
-                }
+                let (flag, words) = match label.extension(data) {
+                    None => (0, &rts.behind(0)[1..]),
+                    Some((flag, word)) => (flag, &rts.behind(word)[..]),
+                };
+                Outgoing::new(RTS | flag, context as u32, tag, words, &[])
             }
             Body::Withdraw(send) => plain(WITHDRAW, send.0),
             Body::Stalled { limit } => plain(STALLED, limit),
@@ -162,19 +156,26 @@ mod tests {
             Body::Rts(
                 in_group,
                 None,
-                Rts { send, len: 0, slot, wants_fin: true, is_optimistic: false },
+                Rts { send, len: 0, slot, wants_fin: true, is_optimistic: false, rdma: None },
             ),
             Body::Eager(label, None, &[9, 8]),
             Body::Eager(label, Some(0), &[]),
             Body::Rts(
                 label,
                 None,
-                Rts { send, len: 5 << 30, slot, wants_fin: true, is_optimistic: true },
+                Rts { send, len: 5 << 30, slot, wants_fin: true, is_optimistic: true, rdma: None },
             ),
             Body::Rts(
                 label,
                 Some(u64::MAX),
-                Rts { send, len: 9, slot: None, wants_fin: false, is_optimistic: false },
+                Rts {
+                    send,
+                    len: 9,
+                    slot: None,
+                    wants_fin: false,
+                    is_optimistic: false,
+                    rdma: None,
+                },
             ),
             Body::Withdraw(send),
             Body::Stalled { limit: 9 },

@@ -6,6 +6,9 @@
 //!   Data ... ─────▶
 //!       ◀────────── FIN  if the RTS asked for one
 //! ```
+//!
+//! An RTS may offer RDMA. The receiver then answers `Reading` or `Exposed` in place of the CTS.
+//! Whatever RDMA does not move still goes in `Data` frames.
 
 use std::num::NonZeroU32;
 
@@ -19,6 +22,12 @@ const FIN: u8 = 5;
 const REJECT: u8 = 6;
 const ABORT: u8 = 7;
 const CREDIT: u8 = 8;
+const READING: u8 = 9;
+const EXPOSED: u8 = 10;
+const WRITTEN: u8 = 11;
+const CONNECT: u8 = 12;
+const READY: u8 = 13;
+const DISCONNECT: u8 = 14;
 
 /// The longest message whose bytes follow its RTS.
 pub(crate) const OPTIMISTIC_MAX: usize = 64 << 10;
@@ -40,6 +49,58 @@ pub(crate) struct RemoteAddress {
     pub in_heap: u64,
 }
 
+/// Where bytes lie for a peer's RDMA device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct RdmaAddress {
+    pub address: u64,
+    pub key: u32,
+}
+
+impl RdmaAddress {
+    /// The address so many bytes further on. The peer's device checks it.
+    pub fn plus(self, bytes: usize) -> RdmaAddress {
+        RdmaAddress { address: self.address.wrapping_add(bytes as u64), ..self }
+    }
+}
+
+/// Counts the RC connections that two cores have had. Both agree on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Epoch(pub u32);
+
+/// What a driver needs to connect to an RC queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QueuePairAddress(pub [u64; 2]);
+
+/// A step in the life of an RC connection. Each end sends `Connect` and `Ready` once, and either may
+/// send `Disconnect`, which also refuses a `Connect`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    Connect(QueuePairAddress),
+    Ready,
+    Disconnect,
+}
+
+/// Who moves the bytes by RDMA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RdmaProtocol {
+    /// The receiver, which then needs no other word from the sender.
+    Read,
+    /// The receiver, which asks for the last byte with a CTS. So the sender can still give up.
+    ReadAllButLast,
+    /// The sender, into memory that the receiver exposes.
+    Write,
+}
+
+/// An RTS's offer of RDMA. It holds only for as long as its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RdmaOffer {
+    pub protocol: RdmaProtocol,
+    pub epoch: Epoch,
+    /// The two parts of the source's [`RdmaAddress`], if it is to be read.
+    pub address: u64,
+    pub key: u32,
+}
+
 /// A request to send: bytes wait at their sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Rts {
@@ -50,22 +111,41 @@ pub(crate) struct Rts {
     pub wants_fin: bool,
     /// Optimistic data may follow it.
     pub is_optimistic: bool,
+    pub rdma: Option<RdmaOffer>,
 }
 
 impl Rts {
-    pub(super) fn to_words(self) -> [u64; 3] {
+    pub(super) fn to_words(self) -> [u64; 5] {
         let slot = self.slot.map_or(0, |slot| slot.0.get());
-        let flags = u64::from(self.wants_fin) | u64::from(self.is_optimistic) << 1;
-        [self.send.0, self.len as u64, u64::from(slot) | flags << 32]
+        let (protocol, address, key) = self.rdma.map_or((0, 0, 0), |offer| {
+            (offer.protocol as u64 + 1, offer.address, join(offer.key, offer.epoch.0))
+        });
+        let flags = u64::from(self.wants_fin) | u64::from(self.is_optimistic) << 1 | protocol << 2;
+        [self.send.0, self.len as u64, u64::from(slot) | flags << 32, address, key]
+    }
+
+    /// Its words, after one of the protocol's.
+    pub(super) fn behind(self, first: u64) -> [u64; 6] {
+        let words = self.to_words();
+        std::array::from_fn(|at| at.checked_sub(1).map_or(first, |at| words[at]))
     }
 
     /// Splits one from the front of a body.
     pub(super) fn parse(body: &[u8]) -> Option<(Rts, &[u8])> {
-        let ([send, len, last], rest) = words(body)?;
-        let (send, slot) = (TransferId(send), NonZeroU32::new(last as u32).map(SlotHandle));
-        let [wants_fin, is_optimistic] = [32, 33].map(|bit| last >> bit & 1 != 0);
-        Some((Rts { send, len: len.try_into().ok()?, slot, wants_fin, is_optimistic }, rest))
+        use RdmaProtocol::*;
+        let ([send, len, flags, address, key], rest) = words(body)?;
+        let (send, slot) = (TransferId(send), NonZeroU32::new(flags as u32).map(SlotHandle));
+        let [wants_fin, is_optimistic] = [32, 33].map(|bit| flags >> bit & 1 != 0);
+        let (epoch, key) = (Epoch((key >> 32) as u32), key as u32);
+        let rdma = [None, Some(Read), Some(ReadAllButLast), Some(Write)]
+            [(flags >> 34) as usize & 3]
+            .map(|protocol| RdmaOffer { protocol, epoch, address, key });
+        Some((Rts { send, len: len.try_into().ok()?, slot, wants_fin, is_optimistic, rdma }, rest))
     }
+}
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
 }
 
 /// Why a receiver does not take a transfer, or the rest of it.
@@ -106,6 +186,24 @@ pub(crate) enum Body<'a> {
         len: u64,
         target: RemoteAddress,
     },
+    /// The receiver reads the bytes by RDMA. It says so again as it gets further. A CTS may still follow.
+    Reading {
+        send: TransferId,
+        receive: TransferId,
+    },
+    /// Write the first `len` bytes to `target` by RDMA, or else send them all.
+    Exposed {
+        send: TransferId,
+        receive: TransferId,
+        len: u64,
+        target: RdmaAddress,
+    },
+    /// So many of them have been written.
+    Written {
+        receive: TransferId,
+        len: u64,
+    },
+    Connection(Epoch, Notice),
     Fin {
         send: TransferId,
     },
@@ -153,6 +251,16 @@ impl<'a> Body<'a> {
             Body::Get { send, receive, len, target: RemoteAddress { address, in_heap } } => {
                 Outgoing::new(GET, 0, send.0, &[receive.0, len, address, in_heap], &[])
             }
+            Body::Reading { send, receive } => Outgoing::new(READING, 0, send.0, &[receive.0], &[]),
+            Body::Exposed { send, receive, len, target: RdmaAddress { address, key } } => {
+                Outgoing::new(EXPOSED, key, send.0, &[receive.0, len, address], &[])
+            }
+            Body::Written { receive, len } => Outgoing::new(WRITTEN, 0, receive.0, &[len], &[]),
+            Body::Connection(Epoch(epoch), notice) => match notice {
+                Notice::Connect(address) => Outgoing::new(CONNECT, epoch, 0, &address.0, &[]),
+                Notice::Ready => Outgoing::new(READY, epoch, 0, &[], &[]),
+                Notice::Disconnect => Outgoing::new(DISCONNECT, epoch, 0, &[], &[]),
+            },
             Body::Fin { send } => Outgoing::new(FIN, 0, send.0, &[], &[]),
             Body::Reject { send, why } => Outgoing::new(REJECT, why as u32, send.0, &[], &[]),
             Body::Abort { receive } => Outgoing::new(ABORT, 0, receive.0, &[], &[]),
@@ -185,6 +293,18 @@ impl<'a> Body<'a> {
                     target: RemoteAddress { address, in_heap },
                 }
             }
+            READING => Body::Reading { send: id, receive: TransferId(words::<1>(body)?.0[0]) },
+            EXPOSED => {
+                let [receive, len, address] = words(body)?.0;
+                let target = RdmaAddress { address, key: context };
+                Body::Exposed { send: id, receive: TransferId(receive), len, target }
+            }
+            WRITTEN => Body::Written { receive: id, len: words::<1>(body)?.0[0] },
+            CONNECT => {
+                Body::Connection(Epoch(context), Notice::Connect(QueuePairAddress(words(body)?.0)))
+            }
+            READY => Body::Connection(Epoch(context), Notice::Ready),
+            DISCONNECT => Body::Connection(Epoch(context), Notice::Disconnect),
             FIN => Body::Fin { send: id },
             REJECT => {
                 let all = [Rejection::Withdrawn, Rejection::GaveUp, Rejection::Closing];
@@ -210,6 +330,12 @@ mod tests {
             Body::Cts { send, receive, len: 5 << 30, start: None },
             Body::Cts { send, receive, len: 5 << 30, start: Some(1 << 32) },
             Body::Get { send, receive, len: 1, target: RemoteAddress { address: 2, in_heap: 3 } },
+            Body::Reading { send, receive },
+            Body::Exposed { send, receive, len: 1, target: RdmaAddress { address: 2, key: 3 } },
+            Body::Written { receive, len: 5 << 30 },
+            Body::Connection(Epoch(4), Notice::Connect(QueuePairAddress([5, 6]))),
+            Body::Connection(Epoch(4), Notice::Ready),
+            Body::Connection(Epoch(u32::MAX), Notice::Disconnect),
             Body::Fin { send },
             Body::Reject { send, why: Rejection::Closing },
             Body::Abort { receive },

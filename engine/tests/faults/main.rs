@@ -2,6 +2,7 @@
 //!
 //! `CAMPAIGN=full` runs each test at its full size, and `SOAK_SECONDS=N` sets the soak's length.
 
+mod atomics;
 mod deaths;
 mod endings;
 mod job;

@@ -26,6 +26,9 @@ fn test_parser() -> impl TypedValueParser<Value = Test> {
             .help("Windows of 64 non-blocking messages, 8 bytes each by default"),
         name @ "bandwidth" => PossibleValue::new(name).help("The same over a range of sizes"),
         name @ "rpc" => PossibleValue::new(name).help("Echo calls; times are the round trip"),
+        name @ "put" => PossibleValue::new(name).help("A one-sided put and its flush"),
+        name @ "get" => PossibleValue::new(name).help("A one-sided get"),
+        name @ "atomic" => PossibleValue::new(name).help("A one-sided fetch-and-add of 8 bytes"),
         name @ "handoff" => PossibleValue::new(name)
             .alias("hand-off")
             .help("A value to another core of the process and back; times are half of that"),

@@ -7,6 +7,7 @@
 //! | A matched probe in those | [`peek`], [`claim`], [`irecv_claimed`] |
 //! | Memory that the engine does not own | [`borrow`], [`Untyped`], [`BorrowedMessage`], [`BorrowedOperation`] |
 //! | Types and operations that are known only at run time | [`Type`], [`custom_op`] |
+//! | One-sided operations on either of those | [`expose`], [`window`], [`access`], [`start_access`] |
 //! | One completion queue for everything | [`Core::set_token`], [`Core::next_token`] |
 //!
 //! It follows the engine closely, and may change in any release. Depend on an exact version.
@@ -37,6 +38,8 @@ mod messages;
 mod peers;
 #[allow(unsafe_code)]
 mod prepared;
+#[allow(unsafe_code)]
+mod rma;
 
 pub use calls::{Standing, call, call_error, peer_from_bits, peer_to_bits};
 pub use collectives::{Type, barrier, custom_op, labelled_group, refuse};
@@ -45,6 +48,7 @@ pub use messages::{
 };
 pub use peers::{add_peer, address, open};
 pub use prepared::{BorrowedMessage, BorrowedOperation, claim_as, is_running, probe_as, test};
+pub use rma::{RemoteOperation, access, expose, start_access, window};
 
 pub use super::batch::{begin_batch, end_batch};
 use super::core::Core;
@@ -52,6 +56,7 @@ pub use super::typed::Untyped;
 use crate::config::Config;
 use crate::counters::Counter;
 use crate::error::Result;
+pub use crate::reduction::Change;
 
 /// Changes the setting that has this name in a file, or as a variable.
 pub fn set(config: &mut Config, name: &str, value: &str) -> Result<()> {

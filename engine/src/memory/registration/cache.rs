@@ -3,6 +3,9 @@
 //! An entry stands for a region, and counts only while that lives. So nothing here watches the
 //! allocator, and yet no registration can go stale. An entry outlasts its eviction, so that a slice
 //! of the region is still known for what it is.
+//!
+//! Peers can read a region from its first send by RDMA on. Any other remote right is only ever given
+//! with a registration of exactly the bytes of one operation, which ends with its lease.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -14,6 +17,8 @@ use slab::Slab;
 use super::{Member, Pin, Registrar};
 use crate::counters::{Counter, Counters};
 use crate::memory::{OwnHeap, Pinning, Region, WeakRegion};
+use crate::names::Rights;
+use crate::sys::mapping::Mapping;
 
 /// Regions seldom overlap, so one that holds an address is among the last few that start before it.
 const NEAREST: usize = 8;
@@ -30,6 +35,7 @@ pub(crate) struct Policy {
 pub(crate) struct Lease {
     entry: usize,
     pub key: u32,
+    pub remote_key: u32,
 }
 
 struct Entry {
@@ -37,6 +43,7 @@ struct Entry {
     /// `None` for memory that is borrowed for one operation.
     region: Option<WeakRegion>,
     pin: Option<Box<dyn Pin>>,
+    rights: Rights,
     leases: u32,
     used_at: u64,
 }
@@ -102,8 +109,9 @@ impl Cache {
     }
 
     /// Whether a device would still see these bytes after a fork.
-    pub fn may_pin(&self, bytes: &[u8]) -> bool {
-        crate::sys::registrations_survive_forks() || OwnHeap::locate(bytes, self.process).is_some()
+    pub fn may_pin(&self, bytes: &Range<usize>) -> bool {
+        crate::sys::registrations_survive_forks()
+            || OwnHeap::locate(bytes.start, self.process).is_some()
     }
 
     /// Whether these addresses lie in a region that is known here.
@@ -127,14 +135,45 @@ impl Cache {
     }
 
     fn add(&mut self, bytes: Range<usize>, region: Option<WeakRegion>) -> usize {
-        self.entries.insert(Entry { bytes, region, pin: None, leases: 0, used_at: 0 })
+        let rights = Rights::NONE;
+        self.entries.insert(Entry { bytes, region, pin: None, rights, leases: 0, used_at: 0 })
+    }
+
+    /// A registration that is kept if the bytes are known here or lie in `region`, and otherwise one
+    /// for this operation. Peers can read it if it `is_readable`. `None` means: copy them.
+    pub fn acquire_any(
+        &mut self,
+        bytes: Range<usize>,
+        region: Option<&Arc<Region>>,
+        is_readable: bool,
+    ) -> Option<Lease> {
+        self.may_pin(&bytes).then_some(())?;
+        let rights = if is_readable { Rights::READ } else { Rights::NONE };
+        match self.entry_for(&bytes, region).filter(|&at| self.allow(at, rights)) {
+            Some(at) => self.pin_and_lease(at),
+            None => self.acquire_exact(bytes, rights, false),
+        }
     }
 
     /// A registration for bytes that are known here, or lie in `region`. `None` means: copy them.
     pub fn acquire(&mut self, bytes: &Range<usize>, region: Option<&Arc<Region>>) -> Option<Lease> {
-        let found = self.find(bytes);
-        let pinned = found.filter(|&at| self.entries[at].pin.is_some());
-        let at = pinned.or(found).or_else(|| region.map(|region| self.learn(region)))?;
+        self.entry_for(bytes, region).and_then(|at| self.pin_and_lease(at))
+    }
+
+    fn entry_for(&mut self, bytes: &Range<usize>, region: Option<&Arc<Region>>) -> Option<usize> {
+        self.find(bytes).or_else(|| region.map(|region| self.learn(region)))
+    }
+
+    /// Gives an entry these rights from its next registration on. False if it lacks them and is in use.
+    fn allow(&mut self, at: usize, rights: Rights) -> bool {
+        if !self.entries[at].rights.contains(rights) && self.entries[at].leases == 0 {
+            self.unpin(at);
+            self.entries[at].rights = rights;
+        }
+        self.entries[at].rights.contains(rights)
+    }
+
+    fn pin_and_lease(&mut self, at: usize) -> Option<Lease> {
         if self.entries[at].pin.is_some() {
             self.counters.bump(Counter::RegistrationHits);
         } else {
@@ -155,10 +194,33 @@ impl Cache {
         self.entries[at].pin.is_some()
     }
 
-    /// A registration for one operation, if there is room for it as things are.
-    pub fn acquire_borrowed(&mut self, bytes: Range<usize>) -> Option<Lease> {
+    /// A registration of a mapping of the engine's own, which no forked child gets.
+    pub fn acquire_mapping(&mut self, mapping: &Mapping) -> Option<Lease> {
+        mapping.keep_from_children().ok()?;
+        let start = mapping.address(0, 0).expose_provenance();
+        self.acquire_unchecked(start..start + mapping.len(), Rights::NONE, true)
+    }
+
+    /// A registration of exactly these bytes, which ends with its lease. Unless it `may_evict`, there
+    /// must be room for it as things are.
+    pub fn acquire_exact(
+        &mut self,
+        bytes: Range<usize>,
+        rights: Rights,
+        may_evict: bool,
+    ) -> Option<Lease> {
+        self.may_pin(&bytes).then(|| self.acquire_unchecked(bytes, rights, may_evict))?
+    }
+
+    fn acquire_unchecked(
+        &mut self,
+        bytes: Range<usize>,
+        rights: Rights,
+        may_evict: bool,
+    ) -> Option<Lease> {
         let at = self.add(bytes, None);
-        self.pin(at, false);
+        self.entries[at].rights = rights;
+        self.pin(at, may_evict);
         self.lease(at).or_else(|| {
             self.entries.remove(at);
             None
@@ -167,9 +229,9 @@ impl Cache {
 
     fn lease(&mut self, at: usize) -> Option<Lease> {
         let entry = &mut self.entries[at];
-        let key = entry.pin.as_ref()?.key();
+        let [key, remote_key] = entry.pin.as_ref()?.keys();
         entry.leases += 1;
-        Some(Lease { entry: at, key })
+        Some(Lease { entry: at, key, remote_key })
     }
 
     pub fn release(&mut self, Lease { entry: at, .. }: Lease) {
@@ -218,7 +280,7 @@ impl Cache {
             return Err(total - most);
         }
         self.pool.as_ref().map_or(Ok(()), |pool| pool.reserve(total))?;
-        let pin = self.registrar.register(pages.clone());
+        let pin = self.registrar.register(self.entries[at].bytes.clone(), self.entries[at].rights);
         self.set_pinned(if pin.is_ok() { total } else { self.pinned });
         self.entries[at].pin = Some(pin.map_err(|error| {
             tracing::debug!("cannot register {} bytes: {error}", pages.len());

@@ -12,18 +12,20 @@ use std::ops::Range;
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::error::{During, Result};
+use crate::names::Rights;
 use crate::sys;
 pub(crate) use cache::{Cache, Lease, Policy};
 pub(crate) use pool::Member;
 
 /// A registration, which ends when this is dropped.
 pub(crate) trait Pin: Send {
-    fn key(&self) -> u32;
+    /// What this core's device knows it by, and what a peer's does.
+    fn keys(&self) -> [u32; 2];
 }
 
 pub(crate) trait Registrar: Send {
-    /// Lets the device read the whole pages at these addresses.
-    fn register(&self, pages: Range<usize>) -> io::Result<Box<dyn Pin>>;
+    /// Lets the device use these addresses, and gives connected peers `rights` to exactly those.
+    fn register(&self, bytes: Range<usize>, rights: Rights) -> io::Result<Box<dyn Pin>>;
 }
 
 /// A cache as the settings ask for it.

@@ -19,20 +19,20 @@ struct Fake(Arc<Mutex<Device>>);
 struct FakePin(Fake, u32);
 
 impl Registrar for Fake {
-    fn register(&self, pages: Range<usize>) -> io::Result<Box<dyn Pin>> {
+    fn register(&self, bytes: Range<usize>, _: Rights) -> io::Result<Box<dyn Pin>> {
         let mut device = self.0.lock().unwrap();
         if device.refusals > 0 {
             device.refusals -= 1;
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        device.live.push(Some(pages));
+        device.live.push(Some(pages(&bytes)));
         Ok(Box::new(FakePin(self.clone(), device.live.len() as u32 - 1)))
     }
 }
 
 impl Pin for FakePin {
-    fn key(&self) -> u32 {
-        self.1
+    fn keys(&self) -> [u32; 2] {
+        [self.1; 2]
     }
 }
 

@@ -17,11 +17,12 @@ pub(crate) enum Need {
     Collective,
     Reply,
     Acknowledgement,
+    Access,
 }
 
-const NEEDS: [Need; 8] = {
+const NEEDS: [Need; 9] = {
     use Need::*;
-    [Nothing, Message, Match, Transfer, Room, Collective, Reply, Acknowledgement]
+    [Nothing, Message, Match, Transfer, Room, Collective, Reply, Acknowledgement, Access]
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,6 +80,7 @@ impl fmt::Display for Wait {
             }
             Need::Reply => write!(f, "a reply from {peer}"),
             Need::Acknowledgement => write!(f, "{peer} to acknowledge what was sent"),
+            Need::Access => write!(f, "{peer} in a one-sided operation"),
         }
     }
 }

@@ -41,9 +41,14 @@ pub(crate) enum Kind {
     Dup,
     /// A barrier, with the grid in its signature.
     Cartesian,
+    /// A barrier, with the bytes in an element in its signature.
+    Window,
+    /// The barriers of a window. No other may pass for the second, which lets members have slices.
+    Fence,
+    WithLocal,
 }
 
-const KINDS: [(Kind, &str); 18] = [
+const KINDS: [(Kind, &str); 21] = [
     (Kind::Barrier, "barrier"),
     (Kind::Broadcast, "broadcast"),
     (Kind::Reduce, "reduce"),
@@ -62,6 +67,9 @@ const KINDS: [(Kind, &str); 18] = [
     (Kind::Neighbours, "neighbour_alltoall"),
     (Kind::Dup, "dup"),
     (Kind::Cartesian, "cartesian"),
+    (Kind::Window, "window"),
+    (Kind::Fence, "fence"),
+    (Kind::WithLocal, "with_local"),
 ];
 
 /// A collective, without its buffers.
@@ -199,7 +207,8 @@ impl CollectiveArgs {
         let Some((kind, name)) = self.kind() else { return "an unknown collective".into() };
         let element = type_name(Form { scalar, width: self.width as usize });
         let mut arguments = vec![match (kind, varies != 0) {
-            (Barrier | Split | Close | Dup, _) => return name.into(),
+            (Barrier | Split | Close | Dup | Fence | WithLocal, _) => return name.into(),
+            (Window, _) => return format!("a window with elements of {root} bytes"),
             (Cartesian, _) => return format!("{name}(a grid with checksum {root:08x})"),
             (Halo, _) => {
                 let corners = if count % 2 == 1 { "_with_corners" } else { "" };

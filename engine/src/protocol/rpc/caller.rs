@@ -464,6 +464,9 @@ impl Caller {
                 CallerStage::Sending(_) | CallerStage::Unsent | CallerStage::Sent,
             ) => {
                 let (failure, has_run) = Failure::decode(kind, code);
+                if let CallerStage::Sending(send) = call.stage {
+                    channel.abandon_refused_send(send);
+                }
                 self.withdraw_call(lanes, channel, id);
                 self.end(&mut channel.transfers.completions, id, Err(failure.error(has_run, None)));
             }

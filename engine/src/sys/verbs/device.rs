@@ -110,19 +110,30 @@ impl Device {
         unsafe { BorrowedFd::borrow_raw((*self.context.as_ptr()).async_fd) }
     }
 
-    /// The type and description of an asynchronous event. It is acknowledged here, since
-    /// destroying a queue pair waits for that.
-    pub fn next_event(&self) -> Option<(ffi::ibv_event_type, String)> {
+    /// An asynchronous event. It is acknowledged here, since destroying a queue pair waits for that.
+    pub fn next_event(&self) -> Option<DeviceEvent> {
+        use ffi::{IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR};
         let mut event = ffi::ibv_async_event::default();
-        // SAFETY: the context is open and `event` is live. An event that was got is acknowledged
-        // once, and its description is a static C string.
+        // SAFETY: the context is open and `event` is live. Those three kinds name a queue pair, which
+        // stays until the event is acknowledged. That is done once. A description is a static C string.
         unsafe {
             checked(ffi::ibv_get_async_event(self.context.as_ptr(), &mut event)).ok()?;
+            let kind = event.event_type;
+            let failed_queue_pair =
+                matches!(kind, IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR)
+                    .then(|| (*event.element.qp).qp_num);
             ffi::ibv_ack_async_event(&mut event);
-            let text = CStr::from_ptr(ffi::ibv_event_type_str(event.event_type));
-            Some((event.event_type, text.to_string_lossy().into_owned()))
+            let text = CStr::from_ptr(ffi::ibv_event_type_str(kind)).to_string_lossy().into_owned();
+            Some(DeviceEvent { kind, text, failed_queue_pair })
         }
     }
+}
+
+pub(crate) struct DeviceEvent {
+    pub kind: ffi::ibv_event_type,
+    pub text: String,
+    /// The number of the queue pair that has failed, if that is the news.
+    pub failed_queue_pair: Option<u32>,
 }
 
 impl Drop for Device {

@@ -6,9 +6,11 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use ffi::ibv_access_flags as Access;
 use ibverbs_sys as ffi;
 
 use super::{Device, made};
+use crate::names::Rights;
 use crate::sys::mapping::Mapping;
 
 pub(crate) struct Domain {
@@ -36,12 +38,13 @@ impl Drop for Domain {
     }
 }
 
-const WRITABLE: i32 = ffi::ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 as i32;
-
-/// Pins pages for the device. No remote access is ever granted.
+/// Pins pages for the device.
 pub(crate) struct Registration {
     mr: NonNull<ffi::ibv_mr>,
     pub key: u32,
+    pub remote_key: u32,
+    /// A forked child shares the device's context, and must not end what is its parent's.
+    process: u32,
     _domain: Arc<Domain>,
 }
 
@@ -49,19 +52,27 @@ pub(crate) struct Registration {
 unsafe impl Send for Registration {}
 
 impl Registration {
+    /// One that no peer can reach.
     pub fn new(domain: &Arc<Domain>, memory: &Mapping) -> io::Result<Registration> {
         memory.keep_from_children()?;
-        Registration::at(domain, memory.address(0, memory.len()), memory.len(), WRITABLE)
+        let start = memory.address(0, memory.len());
+        Registration::at(domain, start, memory.len(), Access::IBV_ACCESS_LOCAL_WRITE)
     }
 
     /// Pages that may be written are pinned as such, since the first write to one that is only
-    /// pinned to be read may give the program a copy.
-    pub fn to_read(domain: &Arc<Domain>, pages: Range<usize>) -> io::Result<Registration> {
-        let start = std::ptr::with_exposed_provenance_mut(pages.start);
-        match Registration::at(domain, start, pages.len(), WRITABLE) {
-            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
-                Registration::at(domain, start, pages.len(), 0)
-            }
+    /// pinned to be read may give the program a copy. Remote atomics are never allowed.
+    pub fn of(
+        domain: &Arc<Domain>,
+        bytes: Range<usize>,
+        rights: Rights,
+    ) -> io::Result<Registration> {
+        let flag = |right, flag| if rights.contains(right) { flag } else { Access(0) };
+        let remote = flag(Rights::READ, Access::IBV_ACCESS_REMOTE_READ)
+            | flag(Rights::WRITE, Access::IBV_ACCESS_REMOTE_WRITE);
+        let start = std::ptr::with_exposed_provenance_mut(bytes.start);
+        let with = |access| Registration::at(domain, start, bytes.len(), access);
+        match with(remote | Access::IBV_ACCESS_LOCAL_WRITE) {
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => with(remote),
             other => other,
         }
     }
@@ -70,19 +81,29 @@ impl Registration {
         domain: &Arc<Domain>,
         start: *mut u8,
         len: usize,
-        access: i32,
+        access: Access,
     ) -> io::Result<Registration> {
+        let pd = domain.pd.as_ptr();
         // SAFETY: the domain is live, and the kernel checks the range. Registering touches no byte.
-        let mr = made(unsafe { ffi::ibv_reg_mr(domain.pd.as_ptr(), start.cast(), len, access) })?;
+        let mr = made(unsafe { ffi::ibv_reg_mr(pd, start.cast(), len, access.0 as i32) })?;
         // SAFETY: the region has just been made.
-        Ok(Registration { mr, key: unsafe { mr.as_ref() }.lkey, _domain: domain.clone() })
+        let &ffi::ibv_mr { lkey: key, rkey: remote_key, .. } = unsafe { mr.as_ref() };
+        Ok(Registration {
+            mr,
+            key,
+            remote_key,
+            process: std::process::id(),
+            _domain: domain.clone(),
+        })
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: the region is live, and is freed once.
-        unsafe { ffi::ibv_dereg_mr(self.mr.as_ptr()) };
+        if self.process == std::process::id() {
+            // SAFETY: the region is live, and is freed once.
+            unsafe { ffi::ibv_dereg_mr(self.mr.as_ptr()) };
+        }
     }
 }
 
@@ -137,8 +158,8 @@ struct ExtendedContext {
 
 type DeallocTd = unsafe extern "C" fn(*mut ffi::ibv_td) -> i32;
 
-/// The promise that only one thread at a time uses a queue pair. Without it, mlx5 takes a lock
-/// for every post.
+/// The promise that only one thread at a time posts to a core's queue pairs. Without it, mlx5 takes
+/// a lock for every post.
 pub(super) struct ThreadDomain {
     /// Stands in for the protection domain when the queue pair is made.
     pub parent: NonNull<ffi::ibv_pd>,
@@ -182,7 +203,7 @@ impl ThreadDomain {
 
 impl Drop for ThreadDomain {
     fn drop(&mut self) {
-        // SAFETY: both are live, and the queue pair that owns this value has been destroyed.
+        // SAFETY: both are live, and the queue pairs that were made from them have been destroyed.
         unsafe {
             ffi::ibv_dealloc_pd(self.parent.as_ptr());
             (self.dealloc_td)(self.td.as_ptr());

@@ -3,6 +3,8 @@
 //! Every object holds on to the one it was made from, so they are freed in an order that the
 //! library accepts whichever is dropped first.
 
+mod completion_queue;
+mod connected;
 mod device;
 mod domain;
 mod fork;
@@ -11,7 +13,9 @@ mod queue_pair;
 use std::io;
 use std::ptr::NonNull;
 
-pub(crate) use device::Device;
+pub(crate) use completion_queue::CompletionQueue;
+pub(crate) use connected::{ConnectedQueuePair, Connection};
+pub(crate) use device::{Device, DeviceEvent};
 pub(crate) use domain::{AddressHandle, Domain, Registration};
 pub(super) use fork::copies_on_fork;
 pub(crate) use queue_pair::{Capacity, QueuePair};

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,55 +9,12 @@ use ffi::ibv_qp_attr_mask as Mask;
 use ffi::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use ibverbs_sys as ffi;
 
-use super::domain::ThreadDomain;
+use super::completion_queue::CompletionQueue;
 use super::{Domain, checked, made};
 
 /// Devices refuse an inline size that they lack, and do not say what they have.
 const INLINE_SIZES: [u32; 5] = [220, 128, 64, 32, 0];
 const INTEL: u32 = 0x8086;
-
-/// Where an armed completion queue reports its next completion.
-struct Channel {
-    channel: NonNull<ffi::ibv_comp_channel>,
-    domain: Arc<Domain>,
-}
-
-impl Channel {
-    fn new(domain: &Arc<Domain>) -> io::Result<Channel> {
-        crate::sys::stdio::reserve();
-        // SAFETY: the context is open.
-        let channel =
-            made(unsafe { ffi::ibv_create_comp_channel(domain.device.context.as_ptr()) })?;
-        let channel = Channel { channel, domain: domain.clone() };
-        rustix::io::ioctl_fionbio(channel.descriptor(), true)?;
-        Ok(channel)
-    }
-
-    fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel is live, and keeps the descriptor open until it is destroyed.
-        unsafe { BorrowedFd::borrow_raw(self.channel.as_ref().fd) }
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        // SAFETY: the channel is live, and the queue that used it has been destroyed.
-        unsafe { ffi::ibv_destroy_comp_channel(self.channel.as_ptr()) };
-    }
-}
-
-struct CompletionQueue {
-    cq: NonNull<ffi::ibv_cq>,
-    channel: Channel,
-}
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        // SAFETY: the queue is live, the queue pair that used it has been destroyed, and every
-        // event that was taken from its channel has been acknowledged.
-        unsafe { ffi::ibv_destroy_cq(self.cq.as_ptr()) };
-    }
-}
 
 /// What one queue holds.
 #[derive(Clone, Copy)]
@@ -68,7 +24,7 @@ pub(crate) struct Capacity {
     pub pieces: usize,
 }
 
-type Post<R> = unsafe extern "C" fn(*mut ffi::ibv_qp, *mut R, *mut *mut R) -> i32;
+pub(super) type Post<R> = unsafe extern "C" fn(*mut ffi::ibv_qp, *mut R, *mut *mut R) -> i32;
 
 pub(crate) struct QueuePair {
     // The provider's functions, which the context has behind three more pointers.
@@ -76,8 +32,8 @@ pub(crate) struct QueuePair {
     post_recv: Post<ffi::ibv_recv_wr>,
     poll_cq: unsafe extern "C" fn(*mut ffi::ibv_cq, i32, *mut ffi::ibv_wc) -> i32,
     qp: NonNull<ffi::ibv_qp>,
-    completions: CompletionQueue,
-    _thread_domain: Option<ThreadDomain>,
+    cq: NonNull<ffi::ibv_cq>,
+    pub completions: Arc<CompletionQueue>,
     pub number: u32,
     /// The longest send that is copied into the work request.
     pub max_inline: usize,
@@ -90,8 +46,13 @@ pub(crate) struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    pub fn new(domain: &Arc<Domain>, sends: Capacity, receives: Capacity) -> io::Result<QueuePair> {
-        let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
+    /// Its completion queue has room for so many `others` from RC queue pairs.
+    pub fn new(
+        domain: &Arc<Domain>,
+        [sends, receives]: [Capacity; 2],
+        others: usize,
+    ) -> io::Result<QueuePair> {
+        let context = domain.device.context.as_ptr();
         // SAFETY: the context is open, and its table never changes.
         let ffi::ibv_context_ops {
             post_send: Some(post_send),
@@ -103,21 +64,15 @@ impl QueuePair {
             return Err(io::ErrorKind::Unsupported.into());
         };
         // An overrun is fatal, so there is room for every work request to complete at once.
-        let entries = (sends.requests + receives.requests) as i32;
-        let channel = Channel::new(domain)?;
-        // SAFETY: the context and the channel are live, and the queue needs no user pointer.
-        let cq = made(unsafe {
-            ffi::ibv_create_cq(context, entries, none, channel.channel.as_ptr(), 0)
-        })?;
-        let completions = CompletionQueue { cq, channel };
+        let completions =
+            CompletionQueue::new(domain, sends.requests + receives.requests + others)?;
+        let (cq, pd) = (completions.cq, completions.domain_for_queue_pairs());
         let limits = domain.device.limits()?;
         if sends.pieces.max(receives.pieces) as i32 > limits.max_sge {
             let most = limits.max_sge;
             return Err(io::Error::other(format!("the device gathers only {most} pieces")));
         }
         let gathers_inline = limits.vendor_id != INTEL;
-        let thread_domain = ThreadDomain::new(domain);
-        let pd = thread_domain.as_ref().map_or(domain.pd, |within| within.parent);
         let mut refusal = io::Error::other("no inline size was tried");
         for max_inline_data in INLINE_SIZES {
             let mut attributes = ffi::ibv_qp_init_attr {
@@ -139,14 +94,13 @@ impl QueuePair {
                     // SAFETY: the queue pair has just been made.
                     let number = unsafe { (*qp.as_ptr()).qp_num };
                     let max_inline = attributes.cap.max_inline_data as usize;
-                    let _thread_domain = thread_domain;
                     return Ok(QueuePair {
                         post_send,
                         post_recv,
                         poll_cq,
                         qp,
+                        cq,
                         completions,
-                        _thread_domain,
                         number,
                         max_inline,
                         gathers_inline,
@@ -228,37 +182,10 @@ impl QueuePair {
     #[inline]
     pub fn poll(&mut self, into: &mut [ffi::ibv_wc]) -> io::Result<usize> {
         // SAFETY: the queue is live, and there is room for as many completions as are asked for.
-        let count = unsafe {
-            (self.poll_cq)(self.completions.cq.as_ptr(), into.len() as i32, into.as_mut_ptr())
-        };
+        let count =
+            unsafe { (self.poll_cq)(self.cq.as_ptr(), into.len() as i32, into.as_mut_ptr()) };
         let count = usize::try_from(count).ok().filter(|&count| count <= into.len());
         Ok(count.ok_or(io::ErrorKind::InvalidData)?)
-    }
-
-    /// Readable once something has completed after [`QueuePair::arm`].
-    pub fn arrivals(&self) -> BorrowedFd<'_> {
-        self.completions.channel.descriptor()
-    }
-
-    /// What has completed before this is not reported, so a poll must follow.
-    pub fn arm(&mut self) -> io::Result<()> {
-        let context = self.completions.channel.domain.device.context.as_ptr();
-        // SAFETY: the context is open while `self` lives.
-        let notify = unsafe { (*context).ops.req_notify_cq }.ok_or(io::ErrorKind::Unsupported)?;
-        let (mut cq, mut user) = (self.completions.cq.as_ptr(), std::ptr::null_mut());
-        // SAFETY: the channel and its one queue are live, the channel does not block, and each
-        // event that is taken is acknowledged once.
-        unsafe {
-            while ffi::ibv_get_cq_event(
-                self.completions.channel.channel.as_ptr(),
-                &mut cq,
-                &mut user,
-            ) == 0
-            {
-                ffi::ibv_ack_cq_events(cq, 1);
-            }
-            checked(notify(self.completions.cq.as_ptr(), 0))
-        }
     }
 
     pub fn describe_status(status: ffi::ibv_wc_status::Type) -> String {

@@ -205,7 +205,7 @@ fn to_a_checker(
             }
         }
     };
-    over.try_job(config.cores(2), program).unwrap();
+    over.try_job(config.cores(2).rc_queue_pairs(0), program).unwrap();
 }
 
 fn long_sends_are_read_where_they_lie(over: Over) {
@@ -275,7 +275,7 @@ fn a_new_buffer_at_an_old_address_sends_its_own_bytes(over: Over) {
 }
 
 fn one_registration_serves_many_peers_and_every_slice(over: Over) {
-    over.job(3, |core| {
+    let job = over.try_job(Config::default().cores(3).rc_queue_pairs(0), |core, _| {
         let bytes = pattern(1, LARGE);
         if !is_first(core) {
             assert!(*core.recv_alloc(Rank(0), Tag(0))?.1 == bytes);
@@ -290,6 +290,7 @@ fn one_registration_serves_many_peers_and_every_slice(over: Over) {
         assert_eq!(registrations(core), [1, 3]);
         Ok(())
     });
+    job.unwrap();
 }
 
 fn the_limit_holds_and_what_does_not_fit_is_copied(over: Over) {

@@ -37,6 +37,7 @@ struct Sky {
 pub struct Mischief {
     drops: AtomicU32,
     inject_failure: AtomicBool,
+    inject_rc_failure: AtomicBool,
     sky: Mutex<Option<Sky>>,
 }
 
@@ -61,6 +62,12 @@ impl Mischief {
     #[cfg(feature = "verbs")]
     pub fn inject_failure(&self) {
         self.inject_failure.store(true, SeqCst);
+    }
+
+    /// The same for every RC queue pair.
+    #[cfg(feature = "verbs")]
+    pub fn inject_rc_failure(&self) {
+        self.inject_rc_failure.store(true, SeqCst);
     }
 }
 
@@ -101,6 +108,9 @@ impl FaultInjector for Arc<Mischief> {
         self.sky.lock().unwrap().iter_mut().for_each(|sky| sky.in_this_poll = 0);
         if self.inject_failure.swap(false, SeqCst) {
             fabric.inject_failure();
+        }
+        if self.inject_rc_failure.swap(false, SeqCst) {
+            fabric.rc_queue_pairs().unwrap().inject_failure();
         }
     }
 }

@@ -6,6 +6,8 @@ mod collectives;
 mod floods;
 mod link;
 mod matching;
+mod one_sided;
+mod rdma;
 mod revocation;
 mod sharing;
 mod storms;
@@ -23,6 +25,7 @@ use crate::names::{Rank, Source, Status, Tag, Tags};
 use crate::progress::engine::{Engine, Protocols};
 use crate::progress::request::{Dropped, Request};
 use crate::protocol::collective::{Collectives, Layout};
+use crate::protocol::rma::Rma;
 use crate::protocol::rpc::Calls;
 use crate::protocol::tagged::{Messages, RequestId, Style};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
@@ -61,6 +64,23 @@ enum Sent {
     Started(RequestId),
 }
 
+/// What each rank's device offers besides datagrams.
+#[derive(Clone, Copy)]
+struct Device {
+    registration_limit: usize,
+    rc_queue_pairs: usize,
+}
+
+impl Device {
+    fn without_rc(seed: u64) -> Device {
+        Device { registration_limit: (seed as usize % 4) << 18, rc_queue_pairs: 0 }
+    }
+
+    fn with_rc(rc_queue_pairs: usize) -> Device {
+        Device { registration_limit: 256 << 20, rc_queue_pairs }
+    }
+}
+
 struct World {
     switch: Switch,
     nodes: Vec<Node>,
@@ -74,13 +94,28 @@ impl World {
         World::on_hosts(seed, faults, (mtus, &Vec::from_iter(0..mtus.len())), limits, blocks)
     }
 
+    fn with_devices(seed: u64, faults: Faults, ranks: usize, device: Device) -> World {
+        let hosts = (&vec![4096; ranks][..], &Vec::from_iter(0..ranks)[..]);
+        World::build(seed, faults, hosts, (Limits::for_peers(ranks as u32), 512), device)
+    }
+
     /// Ranks on one host still reach each other through the network.
     fn on_hosts(
         seed: u64,
         faults: Faults,
-        (mtus, hosts): (&[usize], &[usize]),
+        hosts: (&[usize], &[usize]),
         limits: Limits,
         blocks: usize,
+    ) -> World {
+        World::build(seed, faults, hosts, (limits, blocks), Device::without_rc(seed))
+    }
+
+    fn build(
+        seed: u64,
+        faults: Faults,
+        (mtus, hosts): (&[usize], &[usize]),
+        (limits, blocks): (Limits, usize),
+        device: Device,
     ) -> World {
         let switch = Switch::new(seed, faults, None);
         let worker = |port: u32| {
@@ -102,10 +137,12 @@ impl World {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
             let driver = switch.plug(mtu, blocks, &counters);
-            let policy = Policy { limit: (seed as usize % 4) << 18, keeps_idle: true };
+            let policy = Policy { limit: device.registration_limit, keeps_idle: true };
             let cache =
-                driver.registrar().map(|device| Cache::new(device, policy, None, &counters));
-            let net = Net::new(driver, cache, incarnation, PEER_TIMEOUT, None, &counters).unwrap();
+                driver.registrar().map(|domain| Cache::new(domain, policy, None, &counters));
+            let mut net =
+                Net::new(driver, cache, incarnation, PEER_TIMEOUT, None, &counters).unwrap();
+            net.use_rdma(device.rc_queue_pairs, None).unwrap();
             let table = PeerTable::new(Job::new(Rank(rank), addresses.clone()), counters.clone());
             let transport =
                 Transport::new(table, None, vec![net], Clock::Simulated(switch.clone()));
@@ -113,6 +150,7 @@ impl World {
                 messages: Messages::new(&counters),
                 collectives: Collectives::new(everyone.clone(), rank as usize, &counters),
                 calls: Calls::new(64 << 20, Waker::noop().clone(), &counters),
+                rma: Rma::new(&counters),
             };
             let engine =
                 Engine::new(transport, Transfers::new(limits, &counters), protocols, PEER_TIMEOUT)
@@ -288,7 +326,7 @@ impl World {
                 && world.nodes.iter().all(|node| node.engine.transport.is_closed())
         });
         self.idle_for(100 * MILLISECOND);
-        assert_eq!(self.count(Counter::PeersLost), 0);
+        assert_eq!((self.count(Counter::PeersLost), self.switch.wire().cards.violations), (0, 0));
         for node in &mut self.nodes {
             assert_eq!(node.engine.transport.nets()[0].blocks_in_use()[0], 0);
             assert_eq!(node.engine.messages.awaited().count(), 0);

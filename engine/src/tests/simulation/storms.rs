@@ -9,12 +9,25 @@ use crate::tests::pattern;
 use crate::wire::frame::EAGER_MAX;
 
 /// Half of the worlds have limits so small that credit, unmatched RTS and blocks keep running out.
+/// Half have RC queue pairs, of which some have too few, or too little memory to register.
 fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
     let mtus: Vec<_> = (0..random.usize(2..5)).map(|_| 256 << random.u8(..5)).collect();
     let usual = Limits { reserve: 16, ..Limits::for_peers(mtus.len() as u32) };
     let tight = Limits { shared: 32 << 10, first_window: 12 << 10, unmatched_rts: 3, ..usual };
     let (limits, blocks) = if random.bool() { (usual, 512) } else { (tight, 64) };
-    World::new(seed, Faults::random(random), &mtus, limits, blocks)
+    let device = match seed / 4 % 6 {
+        0 => Device { rc_queue_pairs: 4, ..Device::without_rc(seed) },
+        pool @ (1 | 2) => Device::with_rc(pool as usize * 2 - 1),
+        _ => Device::without_rc(seed),
+    };
+    let hosts = (&mtus[..], &Vec::from_iter(0..mtus.len())[..]);
+    let mut world = World::build(seed, Faults::random(random), hosts, (limits, blocks), device);
+    if device.rc_queue_pairs > 0 {
+        (1..mtus.len()).for_each(|other| world.connect(0, other));
+        world.idle_for(20 * MILLISECOND);
+        world.switch.wire().faults.rdma_failure = random.f64() * 0.3;
+    }
+    world
 }
 
 fn random_len(random: &mut fastrand::Rng) -> usize {
@@ -51,12 +64,14 @@ fn every_message_arrives_once_intact_and_in_order() {
         SendStalls,
         BytesGathered,
         RegistrationFailures,
+        RdmaBytes,
+        RdmaFallbacks,
     ];
     let seen = expected.map(|_| Cell::new(0));
     for_each_seed(120, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut world = stormy_world(seed, random);
-        let ranks = world.nodes.len();
+        let (ranks, earlier) = (world.nodes.len(), world.count(MessagesReceived));
         let takes_any: Vec<_> = (0..ranks).map(|_| random.bool()).collect();
         // By receiver and then sender: the number and length of each message still to come.
         let mut due = vec![vec![VecDeque::new(); ranks]; ranks];
@@ -105,7 +120,7 @@ fn every_message_arrives_once_intact_and_in_order() {
             assert_eq!(node.engine.transport.nets()[0].blocks_in_use(), [0, 0]);
         }
         world.close();
-        assert_eq!(world.count(MessagesReceived), 300);
+        assert_eq!(world.count(MessagesReceived) - earlier, 300);
         world.nodes.iter_mut().for_each(|node| node.engine.take_undelivered().unwrap());
         seen.iter()
             .zip(expected)
@@ -121,8 +136,9 @@ fn cancelling_at_any_moment_loses_no_message_in_silence() {
     for_each_seed(120, |seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let mut world = stormy_world(seed, random);
+        let long = if seed / 4 % 6 < 3 { 70_000 } else { 40_000 };
         let lens: Vec<_> =
-            (0..100).map(|_| if random.bool() { random_len(random) } else { 40_000 }).collect();
+            (0..100).map(|_| if random.bool() { random_len(random) } else { long }).collect();
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
         let (mut sent, mut received) = (vec![None; lens.len()], Vec::new());
         for (number, &len) in lens.iter().enumerate() {

@@ -7,6 +7,8 @@ mod connections;
 pub(crate) mod driver;
 mod link;
 #[allow(unsafe_code)]
+mod rdma;
+#[allow(unsafe_code)]
 mod receive;
 #[allow(unsafe_code)]
 mod zero_copy;
@@ -15,6 +17,7 @@ use std::io;
 use std::sync::Once;
 use std::time::Duration;
 
+pub(crate) use rdma::{Rdma, RdmaEvent, Staged};
 pub(super) use receive::Record;
 pub(crate) use zero_copy::ZeroCopy;
 
@@ -42,6 +45,8 @@ pub(crate) struct Net {
     driver: Box<dyn Driver>,
     /// After the driver, so that nothing is being sent when its registrations end.
     cache: Option<Cache>,
+    /// After the cache, so that no device has its staging area when that is unmapped.
+    rdma: Option<Box<rdma::State>>,
     pub properties: Properties,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
@@ -88,6 +93,7 @@ impl Net {
             index_mask: random(&secret, b"index") & LinkId::INDEX_MASK,
             driver,
             cache,
+            rdma: None,
             properties,
             is_fallback: false,
             connections: Connections::default(),
@@ -212,6 +218,13 @@ impl Net {
     #[inline(always)]
     pub(super) fn has_due(&self) -> bool {
         !self.connections.due.is_empty()
+    }
+
+    /// Whether something has to be done that no descriptor will signal.
+    pub(super) fn is_held_up(&self) -> bool {
+        self.has_due()
+            || self.driver.is_held_up()
+            || self.rdma.as_ref().is_some_and(|rdma| rdma.has_events())
     }
 
     /// Whether a timer had run out when the time was last read.

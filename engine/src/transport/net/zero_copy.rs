@@ -4,7 +4,7 @@ use super::Net;
 use super::connection::Connection;
 use crate::counters::Counter;
 use crate::memory::registration::Lease;
-use crate::memory::{Buffer, ZeroCopyPart, addresses};
+use crate::memory::{Memory, ZeroCopyPart, addresses};
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::frame::Head;
@@ -30,26 +30,19 @@ impl Net {
         self.cache.as_ref().is_some_and(|cache| cache.knows(&addresses(bytes)))
     }
 
-    /// Lets the driver read the first `len` bytes of a buffer, if it can. With `is_kept`, the buffer
-    /// stays registered for later sends.
+    /// Lets the driver read the first `len` bytes of a send's memory, if it can.
     pub(in crate::transport) fn expose(
         &mut self,
         (net, owner): (usize, u32),
-        buffer: &mut Buffer,
+        memory: &mut Memory,
         len: usize,
-        is_kept: bool,
     ) -> Option<ZeroCopy> {
-        let lease = match &mut self.cache {
-            _ if self.properties.sends_from_any_memory => None,
-            Some(cache) if cache.may_pin(buffer) => {
-                let bytes = addresses(&buffer[..len]);
-                Some(match cache.knows(&bytes) {
-                    true => cache.acquire(&bytes, None),
-                    false if is_kept => cache.acquire(&bytes, Some(buffer.region())),
-                    false => cache.acquire_borrowed(bytes),
-                }?)
+        let lease = match self.properties.sends_from_any_memory {
+            true => None,
+            false => {
+                let (cache, (bytes, region)) = self.cache.as_mut().zip(memory.addresses(len))?;
+                Some(cache.acquire_any(bytes, region, false)?)
             }
-            _ => return None,
         };
         Some(ZeroCopy { net, owner, lease, revoked_at: None, has_discarded: false })
     }

@@ -13,6 +13,7 @@ mod single_copy;
 mod slot;
 mod staging;
 
+pub(crate) use peer_memory::PeerMemory;
 pub(crate) use peers::Shm;
 pub(super) use segment::STAGING_LEN;
 pub(super) use send_rings::SendRings;

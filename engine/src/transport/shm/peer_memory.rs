@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -77,6 +78,11 @@ impl PeerMemory {
     /// The bytes where they lie, if they are in its heap.
     pub fn bytes(&self, source: RemoteAddress, at: usize, len: usize) -> Option<&[u8]> {
         self.mapped(source, at).and_then(|(heap, offset)| heap.bytes(offset, len))
+    }
+
+    /// Where so many bytes are mapped, if they are in its heap. That holds for as long as this lives.
+    pub fn address(&self, place: RemoteAddress, len: usize) -> Option<NonNull<u8>> {
+        self.mapped(place, 0).and_then(|(heap, offset)| heap.address(offset, len))
     }
 
     pub fn write(&self, target: RemoteAddress, at: usize, from: &[u8]) -> bool {

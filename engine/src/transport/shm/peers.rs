@@ -21,7 +21,7 @@ use super::segment::{Doorbell, Segment};
 use super::send_rings::SendRings;
 use super::single_copy::Slots;
 use crate::counters::{Counter, Counters};
-use crate::memory::{OwnHeap, addresses};
+use crate::memory::OwnHeap;
 use crate::names::{FabricKind, Peer, PerPeer};
 use crate::sys::alarm::EventFd;
 use crate::sys::unix::Packet;
@@ -165,19 +165,19 @@ impl Shm {
         Ok(())
     }
 
-    pub(super) fn peer_memory(&self, peer: Peer) -> Option<&Arc<PeerMemory>> {
+    pub fn peer_memory(&self, peer: Peer) -> Option<&Arc<PeerMemory>> {
         self.locals.get(peer)?.peer_memory.as_ref().filter(|_| self.copies_once)
     }
 
-    /// Where `peer` finds these bytes. If that is in the heap, it is sent the heap, once.
-    pub fn address_for(&mut self, peer: Peer, bytes: &[u8]) -> RemoteAddress {
-        let found = OwnHeap::locate(bytes, self.own_id);
+    /// Where `peer` finds the bytes at this address. If that is in the heap, it is sent the heap, once.
+    pub fn address_for(&mut self, peer: Peer, address: usize) -> RemoteAddress {
+        let found = OwnHeap::locate(address, self.own_id);
         if let Some((heap, _)) = found {
             let control_fd = &mut self.locals.entry(peer).heap_control_fd;
             control_fd.take_if(|control_fd| self.control.send(*control_fd, HEAP, &[heap]).is_ok());
         }
         RemoteAddress {
-            address: addresses(bytes).start as u64,
+            address: address as u64,
             in_heap: found.map_or(0, |(_, offset)| offset as u64 + 1),
         }
     }
@@ -360,6 +360,9 @@ impl Shm {
         self.unsent_rings.retain(|unsent| unsent.peer != peer);
         self.control.hang_up_on(peer);
         table.depart(peer, how, self.send_rings.remove(peer));
+        if let Some(departure) = table.departures.last_mut().filter(|last| last.peer == peer) {
+            departure.may_be_running = disconnecting.problem.is_some();
+        }
     }
 
     /// Sends a close message to one peer, and reads nothing more from it.

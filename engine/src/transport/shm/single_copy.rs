@@ -8,7 +8,7 @@ use super::peers::Shm;
 use super::segment::Doorbell;
 use super::slot::{Cut, SLOTS, Step};
 use crate::counters::Counter;
-use crate::memory::OwnHeap;
+use crate::memory::{OwnHeap, addresses};
 use crate::names::Peer;
 use crate::wire::transfer::{RemoteAddress, SlotHandle};
 
@@ -37,14 +37,15 @@ impl Drop for Slots {
 impl Shm {
     /// Whether these bytes lie in the heap that local peers map.
     pub(in crate::transport) fn is_mapped(&self, bytes: &[u8]) -> bool {
-        OwnHeap::locate(bytes, self.own_id).is_some()
+        OwnHeap::locate(bytes.as_ptr().addr(), self.own_id).is_some()
     }
 
     pub(in crate::transport) fn expose(&mut self, peer: Peer, bytes: &[u8]) -> Option<SlotHandle> {
         if self.slots.free.capacity() == 0 {
             self.slots.free.extend((0..SLOTS).map(SlotHandle::first));
         }
-        let (slot, source) = (self.slots.free.pop_front()?, self.address_for(peer, bytes));
+        let (slot, source) =
+            (self.slots.free.pop_front()?, self.address_for(peer, addresses(bytes).start));
         self.slots.doorbell.slot(slot).open(source);
         Some(slot)
     }
@@ -97,7 +98,7 @@ impl Shm {
         get: &mut Get,
         room: &[u8],
     ) -> RemoteAddress {
-        let mut target = self.address_for(peer, room);
+        let mut target = self.address_for(peer, addresses(room).start);
         if !crate::sys::pins_survive_forks() {
             target.address = 0;
         }

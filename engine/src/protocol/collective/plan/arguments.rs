@@ -38,7 +38,16 @@ pub(super) fn plan(
             doubling::barrier(b, member.everyone());
             0
         }
-        (Kind::Barrier | Kind::Subgroup | Kind::Dup | Kind::Cartesian, _) => {
+        (
+            Kind::Barrier
+            | Kind::Subgroup
+            | Kind::Dup
+            | Kind::Cartesian
+            | Kind::Window
+            | Kind::Fence
+            | Kind::WithLocal,
+            _,
+        ) => {
             hierarchy::barrier(b, member);
             0
         }

@@ -159,6 +159,10 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.registrar()
     }
 
+    fn rc_queue_pairs(&mut self) -> Option<&mut dyn super::RcQueuePairs> {
+        self.inner.rc_queue_pairs()
+    }
+
     fn discard_sends(&mut self) {
         self.inner.discard_sends();
     }

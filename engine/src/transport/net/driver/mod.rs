@@ -5,6 +5,8 @@
 #[allow(unsafe_code)]
 mod batch;
 #[allow(unsafe_code)]
+mod connected;
+#[allow(unsafe_code)]
 mod faulty;
 pub(crate) mod raw;
 #[cfg(test)]
@@ -28,6 +30,7 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 pub(crate) use batch::{Batch, Polling};
+pub(crate) use connected::{Direction, QueuePairEvent, QueuePairId, RC_DEPTH, RcQueuePairs, Work};
 #[cfg(test)]
 pub(crate) use faulty::FaultInjector;
 pub(crate) use faulty::{Chance, Faulty};
@@ -116,6 +119,11 @@ pub(crate) trait Driver: Send {
 
     /// There is one if bodies may end in registered bytes of the program's, for a zero-copy send.
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
+        None
+    }
+
+    /// There are some if the device has RDMA reads and writes. A poll takes in their completions.
+    fn rc_queue_pairs(&mut self) -> Option<&mut dyn RcQueuePairs> {
         None
     }
 
@@ -210,6 +218,8 @@ pub(crate) struct OpenParameters<'a> {
     pub devices: &'a Selection,
     pub steering: &'a Steering,
     pub max_datagram: usize,
+    /// The most RC queue pairs that the core is to have.
+    pub rc_queue_pairs: usize,
     /// The core's NUMA node.
     pub node: Option<u32>,
     /// Whether every rank is in this network namespace, so that loopback is enough.

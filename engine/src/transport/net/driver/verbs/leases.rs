@@ -73,7 +73,7 @@ impl Leases {
     fn look_up(&mut self, holder: Holder, buffers: &mut [Buffer]) -> Result<(), Fault> {
         self.release_recent();
         for buffer in buffers {
-            let (bytes, may_pin) = (addresses(buffer), self.cache.may_pin(buffer));
+            let (bytes, may_pin) = (addresses(buffer), self.cache.may_pin(&addresses(buffer)));
             let held = if bytes.is_empty() {
                 None
             } else if may_pin && let Some(lease) = self.cache.acquire(&bytes, Some(buffer.region()))

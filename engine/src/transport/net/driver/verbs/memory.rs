@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::memory::Pool;
 use crate::memory::registration::{Pin, Registrar};
+use crate::names::Rights;
 use crate::sys::lock_limit;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, Registration};
@@ -64,14 +65,14 @@ impl Memory {
 }
 
 impl Registrar for Arc<Domain> {
-    fn register(&self, pages: Range<usize>) -> std::io::Result<Box<dyn Pin>> {
-        Ok(Box::new(Registration::to_read(self, pages)?))
+    fn register(&self, bytes: Range<usize>, rights: Rights) -> std::io::Result<Box<dyn Pin>> {
+        Ok(Box::new(Registration::of(self, bytes, rights)?))
     }
 }
 
 impl Pin for Registration {
-    fn key(&self) -> u32 {
-        self.key
+    fn keys(&self) -> [u32; 2] {
+        [self.key, self.remote_key]
     }
 }
 

@@ -1,8 +1,10 @@
 //! InfiniBand and RoCE: one UD queue pair, one completion queue and a pre-posted receive ring.
 //!
-//! This is the engine's driver. It shares [`Queues`] with the raw endpoint's.
+//! This is the engine's driver. It shares [`Queues`] with the raw endpoint's, and adds RC queue pairs
+//! for RDMA on the same completion queue.
 
 mod address;
+mod connected;
 mod leases;
 mod memory;
 mod paths;
@@ -17,14 +19,15 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 use ibverbs_sys as ffi;
 
-use super::{BATCH, Batch, Driver, MAX_HEADER, OpenParameters, Path, Properties};
+use super::{BATCH, Batch, Driver, MAX_HEADER, OpenParameters, Path, Properties, RcQueuePairs};
 use crate::counters::Counter;
 use crate::memory::registration::Registrar;
 use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
-use crate::sys::verbs::Capacity;
+use crate::sys::verbs::{Capacity, DeviceEvent};
 use crate::wire::datagram::FIRST_WINDOW;
 use address::Gid;
+use connected::Connected;
 pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
 pub(crate) use ports::survey;
@@ -41,6 +44,7 @@ const BUSY_REFILL: usize = 16;
 
 struct Verbs {
     // The queues come first, so that the device lets go of the memory before it is unmapped.
+    connected: Connected,
     queues: Queues,
     memory: Memory,
     sends: SendSlots,
@@ -64,6 +68,7 @@ pub(super) fn open(
         Ok((memory, [Capacity { requests: SEND_SLOTS, pieces: 2 }, receives]))
     })?;
     let mut verbs = Verbs {
+        connected: Connected::new(&queues, parameters),
         sends: SendSlots::new(SEND_SLOTS),
         receives: ReceiveSlots::new(memory.depth),
         queues,
@@ -98,7 +103,8 @@ impl Verbs {
     /// Whatever was in the queues is lost, and the links send it again.
     #[cold]
     fn recover(&mut self) {
-        let Verbs { queues, memory, sends, receives, inline_refs, .. } = self;
+        let Verbs { connected, queues, memory, sends, receives, inline_refs, .. } = self;
+        connected.fail_where(|_| true, "its completion queue was emptied");
         inline_refs.drain(..).for_each(|block_ref| memory.pool.release_ref(block_ref));
         queues.recover(|queues| {
             sends.reset(&mut memory.pool);
@@ -131,7 +137,7 @@ impl Verbs {
     /// Hands out a poll's datagrams, and frees its sends.
     #[inline(never)]
     fn complete(&mut self, count: usize, batch: &mut Batch) {
-        let Verbs { queues, memory, sends, receives, .. } = self;
+        let Verbs { connected, queues, memory, sends, receives, .. } = self;
         // The core is falling behind, so senders may come to fill their windows.
         if count == BATCH {
             receives.grow(usize::MAX);
@@ -150,7 +156,10 @@ impl Verbs {
                     is_whole
                 }
                 Some(Completed::Send(number)) => sends.complete(number, &mut memory.pool),
-                None => continue,
+                None => {
+                    connected.on_completion(&queues.completions[at]);
+                    continue;
+                }
             };
             if !is_expected {
                 queues.counters.bump(Counter::BadCompletions);
@@ -201,6 +210,10 @@ impl Driver for Verbs {
 
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
         Some(Box::new(self.queues.domain.clone()))
+    }
+
+    fn rc_queue_pairs(&mut self) -> Option<&mut dyn RcQueuePairs> {
+        self.connected.is_possible().then_some(self)
     }
 
     fn discard_sends(&mut self) {
@@ -296,29 +309,35 @@ impl Driver for Verbs {
     }
 
     fn arrivals(&self) -> ArrayVec<BorrowedFd<'_>, 2> {
-        ArrayVec::from_iter([self.queues.queue_pair.arrivals()])
+        ArrayVec::from_iter([self.queues.queue_pair.completions.arrivals()])
     }
 
     fn arm(&mut self) -> bool {
         match self.queues.failure {
             // A reset that has failed is not worth spinning for.
             Some(_) => self.queues.reset_failed_at.is_some(),
-            None => self.queues.queue_pair.arm().is_ok(),
+            None => self.queues.queue_pair.completions.arm().is_ok(),
         }
     }
 
     fn is_held_up(&self) -> bool {
         // A failure may come after `arm`, and the reset is a poll's work.
-        self.queues.failure.is_some() && self.queues.reset_failed_at.is_none()
+        (self.queues.failure.is_some() && self.queues.reset_failed_at.is_none())
+            || self.connected.is_held_up()
     }
 
     fn handle_events(&mut self) {
-        while let Some((kind, text)) = self.queues.domain.device.next_event() {
+        while let Some(DeviceEvent { kind, text, failed_queue_pair }) =
+            self.queues.domain.device.next_event()
+        {
             let port = &self.queues.paths.own;
             match kind {
-                ffi::IBV_EVENT_QP_FATAL
-                | ffi::IBV_EVENT_QP_REQ_ERR
-                | ffi::IBV_EVENT_QP_ACCESS_ERR => self.queues.fail("the device reports", text),
+                _ if failed_queue_pair == Some(self.queues.queue_pair.number) => {
+                    self.queues.fail("the device reports", text)
+                }
+                _ if failed_queue_pair.is_some() => {
+                    self.connected.fail_where(|number| Some(number) == failed_queue_pair, &text)
+                }
                 ffi::IBV_EVENT_CQ_ERR | ffi::IBV_EVENT_DEVICE_FATAL => {
                     tracing::warn!("{port}: {text}");
                     self.fatal_event = Some(text);

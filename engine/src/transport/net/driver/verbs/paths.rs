@@ -134,6 +134,12 @@ impl Paths {
         Some(*target)
     }
 
+    /// The route that a path has taken, and all that it could have.
+    pub fn routes(&self, path: Path) -> Option<(Route, &[Route])> {
+        let destination = &self.destinations[self.paths.get(path.0 as usize)?.0];
+        Some((destination.resolved.as_ref()?.0, &destination.routes))
+    }
+
     pub fn describe(&self, path: Path) -> String {
         let destination = &self.destinations[self.paths[path.0 as usize].0];
         let route =

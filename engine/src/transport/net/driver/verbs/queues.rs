@@ -19,12 +19,15 @@ use super::ports;
 use crate::counters::{Counter, Counters};
 use crate::sys::verbs::{Capacity, Domain, QueuePair};
 use crate::transport::net::driver::raw::MAX_PARTS;
-use crate::transport::net::driver::{BATCH, OpenParameters};
+use crate::transport::net::driver::{BATCH, OpenParameters, RC_DEPTH};
 
 /// The most in a work request: a raw receive's buffers, between its GRH and its overflow.
 pub(super) const MAX_PIECES: usize = MAX_PARTS + 2;
 /// A device that has gone, or cannot reset a queue pair, must not be asked again at every poll.
 const RESET_EVERY: Duration = Duration::from_millis(250);
+
+/// In the id of a work request of an RC queue pair, whose completion comes to the same queue.
+pub(super) const CONNECTED: u64 = 1 << 63;
 
 /// Bytes for a work request, with their registration's key. An inline send needs no key.
 #[inline(always)]
@@ -128,7 +131,7 @@ impl Epoch {
     const SEND: u64 = 1 << 32;
 
     fn next(self) -> Epoch {
-        Epoch(self.0.wrapping_add(2 * Epoch::SEND))
+        Epoch((self.0 + 2 * Epoch::SEND) & !CONNECTED)
     }
 
     #[inline(always)]
@@ -164,7 +167,7 @@ pub(super) struct Queues {
     receives: Chain<ffi::ibv_recv_wr>,
     pub completions: Box<[ffi::ibv_wc; BATCH]>,
     epoch: Epoch,
-    partition_index: u16,
+    pub partition_index: u16,
     q_key: u32,
     /// Why the queue pair needs a reset.
     pub failure: Option<io::Error>,
@@ -195,7 +198,8 @@ impl Queues {
         let (memory, [sends, receives]) =
             prepare(&domain, mtu).map_err(failed("register memory"))?;
         let mut queue_pair =
-            QueuePair::new(&domain, sends, receives).map_err(failed("make a queue pair"))?;
+            QueuePair::new(&domain, [sends, receives], parameters.rc_queue_pairs * RC_DEPTH)
+                .map_err(failed("make a queue pair"))?;
         tracing::info!(
             "queue pair {} on {}: {} receives, {} bytes inline",
             queue_pair.number,
@@ -366,7 +370,7 @@ impl Queues {
     #[cold]
     fn reject(&mut self, at: usize) {
         match self.completions[at].error() {
-            _ if self.failure.is_some() => {}
+            _ if self.failure.is_some() || self.completions[at].wr_id() & CONNECTED != 0 => {}
             Some((status, _)) if self.epoch.has(self.completions[at].wr_id()) => {
                 self.fail("a work request failed", QueuePair::describe_status(status));
             }

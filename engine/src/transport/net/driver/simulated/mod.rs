@@ -3,14 +3,16 @@
 //! Like a device, it may read a datagram's body long after it was staged, so a block that is
 //! reused too early delivers the wrong bytes.
 
+mod rdma;
+
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use super::{BATCH, Batch, Driver, MAX_HEADER, Path, Properties};
+use super::{BATCH, Batch, Driver, MAX_HEADER, Path, Properties, RcQueuePairs};
 use crate::counters::{Counter, Counters};
-use crate::memory::registration::{Pin, Registrar};
+use crate::memory::registration::Registrar;
 use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::time::{MICROSECOND, Nanos, Time, nanos};
@@ -34,6 +36,8 @@ pub(crate) struct Faults {
     pub receive_ring: usize,
     /// Links start at this size, and must try out longer ones.
     pub safe_datagram: usize,
+    /// The chance that an RDMA work request, or a step in connecting, fails its queue pair.
+    pub rdma_failure: f64,
 }
 
 impl Faults {
@@ -48,6 +52,7 @@ impl Faults {
         send_queue: 256,
         receive_ring: 512,
         safe_datagram: usize::MAX,
+        rdma_failure: 0.0,
     };
 
     pub fn random(random: &mut fastrand::Rng) -> Faults {
@@ -65,6 +70,7 @@ impl Faults {
             send_queue: 1 << random.u8(1..9),
             receive_ring: 1 << random.u8(2..10),
             safe_datagram: if random.bool() { 548 } else { usize::MAX },
+            rdma_failure: loss / 4.0,
         }
     }
 }
@@ -89,6 +95,7 @@ pub(crate) struct Wire {
     busy_until: Vec<[Time; 2]>,
     carried: u64,
     burst_until: Time,
+    pub cards: rdma::Cards,
 }
 
 impl Wire {
@@ -137,7 +144,7 @@ impl Wire {
     /// When a poll of `port` will next find something.
     pub fn next_event(&self, port: usize) -> Time {
         let arrival = self.inboxes[port].peek().map_or(Time::NEVER, |first| first.0.0);
-        arrival.min(self.next_reads[port])
+        arrival.min(self.next_reads[port]).min(self.cards.next_event(port as u32))
     }
 }
 
@@ -157,11 +164,12 @@ impl Switch {
             busy_until: Vec::new(),
             carried: 0,
             burst_until: Time::default(),
+            cards: rdma::Cards::default(),
         })))
     }
 
     pub fn wire(&self) -> MutexGuard<'_, Wire> {
-        self.0.lock().unwrap()
+        self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     /// Ports are numbered in the order they are plugged in.
@@ -221,21 +229,6 @@ impl Port {
     }
 }
 
-/// Registers any memory.
-struct Anything;
-
-impl Registrar for Anything {
-    fn register(&self, _: std::ops::Range<usize>) -> std::io::Result<Box<dyn Pin>> {
-        Ok(Box::new(Anything))
-    }
-}
-
-impl Pin for Anything {
-    fn key(&self) -> u32 {
-        0
-    }
-}
-
 impl Driver for Port {
     fn properties(&self) -> Properties {
         Properties {
@@ -266,7 +259,11 @@ impl Driver for Port {
     }
 
     fn registrar(&self) -> Option<Box<dyn Registrar>> {
-        Some(Box::new(Anything))
+        Some(Box::new(rdma::Domain { switch: self.switch.clone(), port: self.number }))
+    }
+
+    fn rc_queue_pairs(&mut self) -> Option<&mut dyn RcQueuePairs> {
+        Some(self)
     }
 
     fn pool(&mut self) -> &mut Pool {

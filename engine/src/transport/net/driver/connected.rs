@@ -1,0 +1,66 @@
+//! What a driver with RC queue pairs does for the pool that manages them.
+
+use super::Path;
+use crate::wire::transfer::{QueuePairAddress, RdmaAddress};
+
+/// The most work requests that one RC queue pair has outstanding.
+pub(crate) const RC_DEPTH: usize = 16;
+
+/// A place in the pool, and which of the queue pairs that have had it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QueuePairId {
+    pub slot: u16,
+    pub serial: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Read,
+    Write,
+}
+
+/// An RDMA read or write of at least one byte.
+#[derive(Clone, Copy)]
+pub(crate) struct Work {
+    pub direction: Direction,
+    pub local: RdmaAddress,
+    pub remote: RdmaAddress,
+    pub len: usize,
+}
+
+#[derive(Debug)]
+#[cfg_attr(not(any(test, feature = "verbs")), allow(dead_code, reason = "it is for verbs"))]
+pub(crate) enum QueuePairEvent {
+    Created(QueuePairAddress),
+    Connected,
+    /// Its oldest work request has succeeded.
+    Completed,
+    Failed(String),
+}
+
+/// Making and connecting a queue pair take milliseconds, so each of those ends with an event.
+pub(crate) trait RcQueuePairs {
+    /// The slot is free. Unless the queue pair `allows_access`, its peer can use no key.
+    fn create(&mut self, id: QueuePairId, path: Path, allows_access: bool);
+
+    /// Follows [`QueuePairEvent::Created`].
+    fn connect(&mut self, id: QueuePairId, theirs: QueuePairAddress);
+
+    /// Frees the slot, in any state. From the return on, the device touches no memory for that queue
+    /// pair or for its peer. Events about it may still come.
+    fn destroy(&mut self, id: QueuePairId);
+
+    /// The queue pair is connected, and has room.
+    ///
+    /// # Safety
+    ///
+    /// The local bytes stay valid and registered until the work has completed, or the queue pair has
+    /// been destroyed or dropped. Nothing else uses those that a read writes.
+    unsafe fn post(&mut self, id: QueuePairId, work: Work);
+
+    fn next_event(&mut self) -> Option<(QueuePairId, QueuePairEvent)>;
+
+    /// Makes every connected queue pair fail.
+    #[cfg(test)]
+    fn inject_failure(&mut self);
+}
