@@ -50,6 +50,7 @@ check latency "${two[@]}" bench latency --fabric "$fabric" --size 0:4M --validat
 check bandwidth "${two[@]}" bench bandwidth --fabric "$fabric" --size 1k:1M --validate --html bandwidth.html
 check registered "${two[@]}" bench bandwidth --fabric "$fabric" --size 1M --buffers engine --validate
 check calls "${two[@]}" bench rpc --fabric "$fabric" --rate 10k --duration 5s --validate --html calls.html
+for test in put get atomic; do check "$test" "${two[@]}" bench "$test" --fabric "$fabric" --validate; done
 check datagram "${two[@]}" bench datagram --fabric "$fabric" --size 8:512 --validate
 check incast "${each[@]}" bench incast --fabric "$fabric" --duration 2s --validate
 for test in allreduce broadcast alltoall; do

@@ -26,7 +26,8 @@ macro_rules! counters {
             }
 
             /// Whether it says how things stand, and so also goes down. Except for the pinned bytes
-            /// and the RC queue pairs, a level is that at the last [`Core::update_levels`](crate::Core::update_levels), or
+            /// and the RC queue pairs, a level is that at the last
+            /// [`Core::update_levels`](crate::Core::update_levels), or
             /// the last look of a [`Monitor`](crate::monitor::Monitor).
             pub fn is_level(self) -> bool {
                 match self {

@@ -221,8 +221,9 @@ pub extern "C" fn spinwire_test(
 /// it had already ended. If a local peer has been stopped while it writes to the buffer, this waits
 /// for it.
 ///
-/// The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
-/// whether it was too late. With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
+/// The bytes of a send of 8 to 64 KiB leave before it is matched, and a longer one may be read by RDMA.
+/// So this first hears from its peer whether it was too late.
+/// With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
 ///
 /// A collective cannot be cancelled: revoke its group, and wait.
 #[unsafe(no_mangle)]

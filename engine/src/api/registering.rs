@@ -45,15 +45,15 @@ impl Core {
         Ok(buffer)
     }
 
-    /// Registers memory that no [`Buffer`] owns, so that this core's long sends from slices of it
-    /// need no copy on verbs. It is never needed, and where it cannot be done they are copied.
+    /// Registers memory that no [`Buffer`] owns, so that this core's long sends from slices of it,
+    /// and long receives into them, need no copy on verbs. It is never needed, and where it cannot be done they are copied.
     /// Returns whether a device has it now. If not, a send tries again.
     ///
     /// # Safety
     ///
     /// Until [`Core::invalidate_memory`], or the end of the core, these addresses must keep their
     /// pages: they must not be freed, unmapped, remapped or discarded with `madvise`. Otherwise a
-    /// later send from them may carry what the old pages hold. They may be written as usual.
+    /// later send from them may carry what the old pages hold, and a receive may land there. They may be written as usual.
     #[allow(unsafe_code)]
     pub unsafe fn register_memory(&mut self, bytes: &[u8], pinning: Pinning) -> bool {
         let region = Region::of(bytes);
