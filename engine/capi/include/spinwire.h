@@ -784,8 +784,9 @@ spinwire_result spinwire_test(spinwire_core *core, spinwire_request request);
 // it had already ended. If a local peer has been stopped while it writes to the buffer, this waits
 // for it.
 //
-// The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
-// whether it was too late. With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
+// The bytes of a send of 8 to 64 KiB leave before it is matched, and a longer one may be read by RDMA.
+// So this first hears from its peer whether it was too late.
+// With no answer for a second, it returns SPINWIRE_ERR_IN_DOUBT.
 //
 // A collective cannot be cancelled: revoke its group, and wait.
 spinwire_result spinwire_cancel(spinwire_core *core,

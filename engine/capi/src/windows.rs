@@ -30,7 +30,7 @@ const FREEING: Fault = SPINWIRE_ERR_STALE.because("the window is being freed");
 impl HeldWindow {
     #[inline(always)]
     pub fn window(&self) -> Outcome<&Window<u8>> {
-        self.window.as_ref().ok_or_else(|| FREEING)
+        self.window.as_ref().ok_or(FREEING)
     }
 }
 

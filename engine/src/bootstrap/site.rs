@@ -14,7 +14,9 @@ use crate::sys::{self, cpu::Pinned};
 use crate::time::nanos;
 use crate::topology::CorePlacement;
 use crate::transfer::Limits;
-use crate::transport::net::driver::{Chance, Faulty, OpenParameters, Opened, udp};
+use crate::transport::net::driver::{
+    Chance, Faulty, OpenParameters, Opened, rc_queue_pairs_within, udp,
+};
 use crate::transport::{AddressOrReason, Net, Shm, TransportAddress, WorkerAddress};
 
 pub(crate) type Opener<'a> = &'a dyn Fn(FabricKind, &OpenParameters<'_>) -> Opened;
@@ -140,7 +142,9 @@ impl Site {
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
         // Without registrations, there is nothing for RDMA to move.
         let may_register = self.config.registration_limit.0 != Some(0);
-        let rc_queue_pairs = if may_register { self.config.rc_queue_pairs as usize } else { 0 };
+        let wanted = if may_register { self.config.rc_queue_pairs as usize } else { 0 };
+        let cores = self.config.cores as usize;
+        let rc_queue_pairs = rc_queue_pairs_within(sys::limits::hard_lock_limit(), cores, wanted);
         let parameters = OpenParameters {
             port: port.ok_or_else(|| self.survey.why_no_port()),
             devices: &self.settings.devices,
@@ -150,7 +154,7 @@ impl Site {
             node,
             is_one_stack,
             wants_xdp: self.settings.fabrics.asks_for(FabricKind::Xdp.name()),
-            cores: self.config.cores as usize,
+            cores,
             job_id: self.job_id,
             cpus: &self.mask,
             counters,

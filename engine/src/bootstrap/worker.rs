@@ -13,7 +13,7 @@ use crate::names::Rank;
 use crate::progress::engine::{Engine, Protocols};
 use crate::progress::monitor::Window;
 use crate::progress::sleeping::WaitSet;
-use crate::progress::thread::{Borrower, Owner, ProgressThread, Signals, share};
+use crate::progress::thread::{ProgressThread, Signals, share};
 use crate::progress::waiting::Idling;
 use crate::progress::worker::Worker;
 use crate::protocol::collective::{Collectives, Layout};
@@ -50,7 +50,7 @@ pub(super) fn start_worker(
     let peer_timeout = site.config.peer_timeout;
     let engine = engine(transport, site, (world.clone(), rank), waker, &counters)
         .during(format_args!("reserve memory for rank {rank}"))?;
-    let (mut owner, borrower) = share_worker(engine, clock, &wait_set, &signals, &counters);
+    let (mut owner, borrower) = share(worker(engine, clock, &wait_set, &signals, &counters));
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
     window.open(rank, addresses.size(), cpu);
     if !signals.has_timer() {
@@ -120,12 +120,12 @@ fn engine(
 }
 
 #[inline(never)]
-fn share_worker(
+fn worker(
     engine: Box<Engine>,
     clock: Clock,
     wait_set: &Option<Arc<WaitSet>>,
     signals: &Arc<Signals>,
     counters: &Counters,
-) -> (Owner<Worker>, Borrower<Worker>) {
-    share(Worker::new(*engine, clock, wait_set.clone(), signals.clone(), counters.clone()))
+) -> Box<Worker> {
+    Box::new(Worker::new(*engine, clock, wait_set.clone(), signals.clone(), counters.clone()))
 }

@@ -137,7 +137,10 @@ impl Engine {
                 )
             });
         }
+        // An idle RC queue pair may have failed.
+        transfers.uses_rdma |= has_events;
         if now >= self.next_check {
+            transfers.uses_rdma = true;
             self.check_on_peers(now);
         }
 

@@ -81,6 +81,7 @@ macro_rules! atomics {
             ///
             /// `place` is aligned and may be written, and no reference to it exists.
             #[inline(always)]
+            #[allow(clippy::useless_transmute, reason = "it is for every type")]
             pub unsafe fn apply(self, place: *mut u8, operand: u64, expected: u64) -> u64 {
                 match self.scalar {
                     $(

@@ -110,7 +110,7 @@ pub(crate) struct Transfers {
     receives: Receives,
     accesses: Accesses,
     /// The transport's RDMA may come to have something to report.
-    uses_rdma: bool,
+    pub uses_rdma: bool,
     unexpected_data: UnexpectedData,
     /// The transfers that are long, and stand still unless this core makes progress.
     pub long: usize,
@@ -376,7 +376,8 @@ impl Channel<'_> {
         Some(if ends(self.transfers) > before { Flow::Enough } else { Flow::More })
     }
 
-    /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much there was to do.
+    /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much
+    /// there was to do.
     #[inline(always)]
     pub fn advance(&mut self) -> usize {
         if self.transfers.is_still() & !self.transfers.uses_rdma {

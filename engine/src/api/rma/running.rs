@@ -75,8 +75,8 @@ pub(in crate::api) unsafe fn start(
     owner: &mut Erased,
 ) -> Result<OperationId> {
     // SAFETY: the caller vouches for that.
-    let mut bytes =
-        Bytes { buffer: unsafe { Buffer::borrowed(bytes) }, owner: std::mem::take(owner) };
+    let buffer = unsafe { Buffer::borrowed(bytes) };
+    let mut bytes = Bytes { buffer, owner: std::mem::take(owner) };
     let (mut channel, protocols) = worker.engine.split();
     let started = protocols.rma.start(&mut channel, order, &mut bytes);
     *owner = bytes.owner;

@@ -155,7 +155,22 @@ impl Cache {
         }
     }
 
+    /// [`Cache::acquire_any`] for bytes that this core's device is to write.
+    pub fn acquire_writable(
+        &mut self,
+        bytes: Range<usize>,
+        region: Option<&Arc<Region>>,
+    ) -> Option<Lease> {
+        let lease = self.acquire_any(bytes, region, false)?;
+        if self.entries[lease.entry].pin.as_ref().is_some_and(|pin| pin.is_writable()) {
+            return Some(lease);
+        }
+        self.release(lease);
+        None
+    }
+
     /// A registration for bytes that are known here, or lie in `region`. `None` means: copy them.
+    #[cfg(any(test, feature = "verbs"))]
     pub fn acquire(&mut self, bytes: &Range<usize>, region: Option<&Arc<Region>>) -> Option<Lease> {
         self.entry_for(bytes, region).and_then(|at| self.pin_and_lease(at))
     }

@@ -21,6 +21,12 @@ pub(crate) use pool::Member;
 pub(crate) trait Pin: Send {
     /// What this core's device knows it by, and what a peer's does.
     fn keys(&self) -> [u32; 2];
+
+    /// Whether the device may write to it. The kernel refuses that for a mapped file, even one that the
+    /// program may write.
+    fn is_writable(&self) -> bool {
+        true
+    }
 }
 
 pub(crate) trait Registrar: Send {

@@ -271,3 +271,27 @@ fn a_member_that_is_killed_at_any_moment_holds_no_budget() {
         member.hold(0);
     }
 }
+
+#[test]
+fn pages_that_a_device_may_only_read_are_never_given_it_to_write() {
+    struct ReadOnly;
+    impl Registrar for ReadOnly {
+        fn register(&self, _: Range<usize>, _: Rights) -> io::Result<Box<dyn Pin>> {
+            Ok(Box::new(ReadOnly))
+        }
+    }
+    impl Pin for ReadOnly {
+        fn keys(&self) -> [u32; 2] {
+            [0; 2]
+        }
+
+        fn is_writable(&self) -> bool {
+            false
+        }
+    }
+    let (policy, counters) = (Policy { limit: 1 << 20, keeps_idle: true }, Counters::new());
+    let mut cache = Cache::new(Box::new(ReadOnly), policy, None, &counters);
+    assert!(cache.acquire_writable(4096..8192, None).is_none());
+    assert_eq!(counters.get(Counter::PinnedBytes), 0);
+    assert!(cache.acquire_any(4096..8192, None, true).is_some());
+}

@@ -72,10 +72,12 @@ pub(crate) struct Owner<T>(Arc<Shared<T>>);
 pub(crate) struct Borrower<T>(Arc<Shared<T>>);
 pub(crate) struct Entered<'a, T>(&'a Shared<T>);
 
-pub(crate) fn share<T>(value: T) -> (Owner<T>, Borrower<T>) {
+#[inline(never)]
+#[allow(clippy::boxed_local, reason = "the caller's frame has no room for it")]
+pub(crate) fn share<T>(value: Box<T>) -> (Owner<T>, Borrower<T>) {
     let shared = Arc::new(Shared {
         handover: Handover::default(),
-        value: UnsafeCell::new(value),
+        value: UnsafeCell::new(*value),
         process: std::process::id(),
     });
     (Owner(shared.clone()), Borrower(shared))

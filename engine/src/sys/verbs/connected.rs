@@ -43,13 +43,8 @@ pub(crate) struct ConnectedQueuePair {
 unsafe impl Send for ConnectedQueuePair {}
 
 impl ConnectedQueuePair {
-    /// One with room for `depth` work requests. Unless it `allows_access`, its peer can use no key.
-    pub fn new(
-        completions: &Arc<CompletionQueue>,
-        (port_num, pkey_index): (u8, u16),
-        depth: usize,
-        allows_access: bool,
-    ) -> io::Result<ConnectedQueuePair> {
+    /// One with room for `depth` work requests.
+    pub fn new(completions: &Arc<CompletionQueue>, depth: usize) -> io::Result<ConnectedQueuePair> {
         let (cq, pd) = (completions.cq.as_ptr(), completions.domain_for_queue_pairs());
         // SAFETY: the context is open, and its table never changes.
         let post_send = unsafe { completions.domain.device.context.as_ref() }.ops.post_send;
@@ -70,14 +65,22 @@ impl ConnectedQueuePair {
         };
         // SAFETY: the domain, the completion queue and the attributes are live.
         let qp = made(unsafe { ffi::ibv_create_qp(pd.as_ptr(), &mut attributes) })?;
-        let mut made = ConnectedQueuePair {
+        Ok(ConnectedQueuePair {
             qp,
             post_send,
             // SAFETY: the queue pair has just been made.
             number: unsafe { qp.as_ref() }.qp_num,
             process: std::process::id(),
             _completions: completions.clone(),
-        };
+        })
+    }
+
+    /// Gives it a port and a partition. Unless it `allows_access`, its peer can use no key.
+    pub fn initialise(
+        &mut self,
+        (port_num, pkey_index): (u8, u16),
+        allows_access: bool,
+    ) -> io::Result<()> {
         let remote = Access::IBV_ACCESS_REMOTE_READ | Access::IBV_ACCESS_REMOTE_WRITE;
         let init = ffi::ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
@@ -87,7 +90,7 @@ impl ConnectedQueuePair {
             ..Default::default()
         };
         let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        made.modify(init, mask).map(|()| made)
+        self.modify(init, mask)
     }
 
     fn modify(&mut self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {

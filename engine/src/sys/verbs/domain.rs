@@ -43,6 +43,7 @@ pub(crate) struct Registration {
     mr: NonNull<ffi::ibv_mr>,
     pub key: u32,
     pub remote_key: u32,
+    pub is_writable: bool,
     /// A forked child shares the device's context, and must not end what is its parent's.
     process: u32,
     _domain: Arc<Domain>,
@@ -72,7 +73,12 @@ impl Registration {
         let start = std::ptr::with_exposed_provenance_mut(bytes.start);
         let with = |access| Registration::at(domain, start, bytes.len(), access);
         match with(remote | Access::IBV_ACCESS_LOCAL_WRITE) {
-            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => with(remote),
+            Err(error)
+                if error.raw_os_error() == Some(libc::EFAULT)
+                    && !rights.contains(Rights::WRITE) =>
+            {
+                with(remote)
+            }
             other => other,
         }
     }
@@ -92,6 +98,7 @@ impl Registration {
             mr,
             key,
             remote_key,
+            is_writable: access.0 & Access::IBV_ACCESS_LOCAL_WRITE.0 != 0,
             process: std::process::id(),
             _domain: domain.clone(),
         })

@@ -42,7 +42,8 @@ impl World {
 
 impl Scene {
     fn new(seed: u64, random: &mut fastrand::Rng) -> Scene {
-        let device = if seed % 4 == 0 { Device::without_rc(seed) } else { Device::with_rc(2) };
+        let device =
+            if seed.is_multiple_of(4) { Device::without_rc(seed) } else { Device::with_rc(2) };
         let mut world = World::with_devices(seed, Faults::random(random), CALLERS + 1, device);
         let words = vec![0_u64; 1 + CALLERS * PART / 8];
         let memory = Arc::new(Exposed::of_vector(Erased::new(words)));

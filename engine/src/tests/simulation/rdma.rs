@@ -70,10 +70,10 @@ fn ends_that_connect_at_once_make_one_connection() {
             let first = started(world.send(0, 1, 0, pattern(0, 70_000)));
             world.idle_for(random.u64(..20 * faults.latency) * (seed % 2));
             let sends = [first, started(world.send(1, 0, 0, pattern(1, 70_000)))];
-            for at in 0..2 {
+            for (at, send) in sends.into_iter().enumerate() {
                 let receive = world.receive(1 - at, None, None);
                 assert!(world.finish(1 - at, receive).1 == pattern(at as u64, 70_000));
-                world.finish(at, sends[at]).0.unwrap();
+                world.finish(at, send).0.unwrap();
             }
             world.idle_for(400 * MILLISECOND);
             assert!(round == 0 || world.count(Counter::RdmaBytes) - before == 4 * 70_000);

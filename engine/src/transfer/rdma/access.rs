@@ -53,13 +53,20 @@ fn is_staged(rdma: &Rdma<'_>, bytes: &[u8]) -> bool {
         && (bytes.len() <= EAGER_MAX || !rdma.cache.knows(&addresses(bytes)))
 }
 
-fn prepare(rdma: &mut Rdma<'_>, bytes: &[u8]) -> Option<(Local, RdmaAddress)> {
+fn prepare(
+    rdma: &mut Rdma<'_>,
+    bytes: &[u8],
+    direction: Direction,
+) -> Option<(Local, RdmaAddress)> {
     if is_staged(rdma, bytes) {
         let staged = rdma.stage(bytes.len())?;
         let local = staged.address;
         return Some((Local::Staged(staged), local));
     }
-    let lease = rdma.cache.acquire_any(addresses(bytes), None, false)?;
+    let lease = match direction {
+        Direction::Read => rdma.cache.acquire_writable(addresses(bytes), None),
+        Direction::Write => rdma.cache.acquire_any(addresses(bytes), None, false),
+    }?;
     let local = RdmaAddress { address: addresses(bytes).start as u64, key: lease.key };
     Some((Local::Registered(lease), local))
 }
@@ -84,7 +91,7 @@ impl Channel<'_> {
         self.with_rdma(|rdma, transfers| {
             let running = &mut transfers.accesses.0;
             rdma.connect(peer).and(running.reserve_total(running.len() + 1).ok())?;
-            let (local, address) = prepare(rdma, memory)?;
+            let (local, address) = prepare(rdma, memory, direction)?;
             let work = Work { direction, local: address, remote, len: memory.len() };
             let copy = match (&local, direction) {
                 (Local::Staged(staged), Direction::Write) => Some(rdma.staged(staged, 0, work.len)),

@@ -61,7 +61,7 @@ impl Receive {
         let (len, is_plain) = (self.readable(), self.is_plain());
         let (bytes, region) = self.sink.memory.addresses(self.len).filter(|_| is_plain)?;
         (region.is_some() || self.len >= RDMA_UNCACHED || rdma.cache.knows(&bytes)).then_some(())?;
-        let (address, lease) = (bytes.start as u64, rdma.cache.acquire_any(bytes, region, false)?);
+        let (address, lease) = (bytes.start as u64, rdma.cache.acquire_writable(bytes, region)?);
         let (direction, local) = (Direction::Read, RdmaAddress { address, key: lease.key });
         // SAFETY: the receive keeps its memory and its lease, and writes nothing there, until
         // `stop_rdma_receive` has cancelled this.

@@ -6,6 +6,20 @@ use crate::wire::transfer::{QueuePairAddress, RdmaAddress};
 /// The most work requests that one RC queue pair has outstanding.
 pub(crate) const RC_DEPTH: usize = 16;
 
+/// What mlx5 locks for one, with its share of the completion queue.
+const LOCKED_BYTES: usize = 10 << 10;
+
+/// How many of the `wanted` queue pairs a core may have, if so many cores share the process's limit on
+/// locked memory. They take at most an eighth of that.
+pub(crate) fn rc_queue_pairs_within(limit: Option<usize>, cores: usize, wanted: usize) -> usize {
+    limit.map_or(wanted, |limit| wanted.min(limit / cores / 8 / LOCKED_BYTES))
+}
+
+#[cfg(feature = "verbs")]
+pub(super) fn locked_bytes(queue_pairs: usize) -> usize {
+    queue_pairs * LOCKED_BYTES
+}
+
 /// A place in the pool, and which of the queue pairs that have had it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct QueuePairId {
@@ -59,6 +73,11 @@ pub(crate) trait RcQueuePairs {
     unsafe fn post(&mut self, id: QueuePairId, work: Work);
 
     fn next_event(&mut self) -> Option<(QueuePairId, QueuePairEvent)>;
+
+    /// Whether an event is ready or will come, other than a completion.
+    fn is_busy(&self) -> bool {
+        false
+    }
 
     /// Makes every connected queue pair fail.
     #[cfg(test)]

@@ -30,7 +30,9 @@ use std::sync::Arc;
 use arrayvec::ArrayVec;
 
 pub(crate) use batch::{Batch, Polling};
-pub(crate) use connected::{Direction, QueuePairEvent, QueuePairId, RC_DEPTH, RcQueuePairs, Work};
+pub(crate) use connected::{
+    Direction, QueuePairEvent, QueuePairId, RC_DEPTH, RcQueuePairs, Work, rc_queue_pairs_within,
+};
 #[cfg(test)]
 pub(crate) use faulty::FaultInjector;
 pub(crate) use faulty::{Chance, Faulty};

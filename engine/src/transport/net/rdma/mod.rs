@@ -109,6 +109,7 @@ impl Rdma<'_> {
     /// Whether [`Rdma::next_event`] will come to have something to do.
     pub fn is_busy(&self) -> bool {
         self.state.operations.len() > 0
+            || self.queue_pairs.is_busy()
             || self.state.pool.iter().flatten().any(Connection::awaits_driver)
     }
 

@@ -58,8 +58,12 @@ struct Entry {
     is_created: bool,
 }
 
-type Step = Box<dyn FnOnce() -> io::Result<ConnectedQueuePair> + Send>;
-type Outcome = (QueuePairId, io::Result<ConnectedQueuePair>);
+/// A queue pair comes back even from a step that has failed. Destroying it cleans the completion
+/// queue, which under `MLX5_SINGLE_THREADED` only the core's thread may touch.
+type Done = io::Result<(ConnectedQueuePair, io::Result<()>)>;
+type Step = Box<dyn FnOnce() -> Done + Send>;
+type Order = (QueuePairId, Step);
+type Outcome = (QueuePairId, Done);
 
 pub(super) struct Connected {
     entries: Vec<Option<Entry>>,
@@ -67,7 +71,7 @@ pub(super) struct Connected {
     /// The reads that the device can have outstanding on one queue pair, and can serve on one.
     reads: [u8; 2],
     /// It is started with the first queue pair, and ends by itself once this is dropped.
-    thread: Option<(Sender<(QueuePairId, Step)>, Receiver<Outcome>)>,
+    thread: Option<(Sender<Order>, Receiver<Outcome>)>,
     steps: usize,
     cpus: Arc<[u32]>,
 }
@@ -129,7 +133,7 @@ impl Connected {
     #[cold]
     fn run(&mut self, id: QueuePairId, step: Step) {
         if self.thread.is_none() {
-            let ((steps, given), (report, outcomes)) = (channel::<(_, Step)>(), channel());
+            let ((steps, given), (report, outcomes)) = (channel::<Order>(), channel());
             let work =
                 move || _ = given.iter().try_for_each(|(id, step)| report.send((id, step())));
             match spawn_quiet("spinwire-rc", self.cpus.clone(), work) {
@@ -148,6 +152,7 @@ impl Connected {
     fn collect(&mut self) {
         while let Some(Ok((id, outcome))) = self.thread.as_ref().map(|thread| thread.1.try_recv()) {
             self.steps -= 1;
+            let outcome = outcome.and_then(|(queue_pair, step)| step.map(|()| queue_pair));
             match (self.entry(id), outcome) {
                 (None, _) => {}
                 (_, Err(error)) => self.fail(id, error),
@@ -181,7 +186,11 @@ impl RcQueuePairs for Verbs {
             Some(Entry { id, path, terms, queue_pair: None, is_created: false });
         let completions = queues.queue_pair.completions.clone();
         let port = (queues.paths.own.port, queues.partition_index);
-        let create = move || ConnectedQueuePair::new(&completions, port, RC_DEPTH, allows_access);
+        let create = move || {
+            let mut queue_pair = ConnectedQueuePair::new(&completions, RC_DEPTH)?;
+            let step = queue_pair.initialise(port, allows_access);
+            Ok((queue_pair, step))
+        };
         connected.run(id, Box::new(create));
     }
 
@@ -206,7 +215,11 @@ impl RcQueuePairs for Verbs {
             sequence: [own.sequence.get(), theirs.sequence.get() & NUMBER],
             reads: [most_reads.min(theirs.reads.max(1)), own.reads],
         };
-        connected.run(id, Box::new(move || queue_pair.connect(&connection).map(|()| queue_pair)));
+        let connect = move || {
+            let step = queue_pair.connect(&connection);
+            Ok((queue_pair, step))
+        };
+        connected.run(id, Box::new(connect));
     }
 
     fn destroy(&mut self, id: QueuePairId) {
@@ -238,6 +251,10 @@ impl RcQueuePairs for Verbs {
             self.connected.collect();
         }
         self.connected.events.pop_front()
+    }
+
+    fn is_busy(&self) -> bool {
+        self.connected.is_held_up()
     }
 
     #[cfg(test)]

@@ -9,7 +9,7 @@ use crate::names::Rights;
 use crate::sys::lock_limit;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, Registration};
-use crate::transport::net::driver::MAX_HEADER;
+use crate::transport::net::driver::{MAX_HEADER, OpenParameters, connected};
 
 /// Every UD receive begins with room for a global route header, whether there is one or not.
 pub(super) const GRH: usize = 40;
@@ -36,14 +36,15 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    /// `cores` share the process's limit.
     pub fn new(
         domain: &Arc<Domain>,
         mtu: usize,
-        cores: usize,
-        node: Option<u32>,
+        parameters: &OpenParameters<'_>,
     ) -> std::io::Result<Memory> {
-        let depth = depth_within(lock_limit().map(|limit| limit / cores), mtu);
+        let &OpenParameters { cores, node, rc_queue_pairs, .. } = parameters;
+        let share =
+            |limit: usize| (limit / cores).saturating_sub(connected::locked_bytes(rc_queue_pairs));
+        let depth = depth_within(lock_limit().map(share), mtu);
         let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
         let pool = Pool::new(depth, mtu, node)?;
         let slots_registration = Registration::new(domain, &slots)?;
@@ -73,6 +74,10 @@ impl Registrar for Arc<Domain> {
 impl Pin for Registration {
     fn keys(&self) -> [u32; 2] {
         [self.key, self.remote_key]
+    }
+
+    fn is_writable(&self) -> bool {
+        self.is_writable
     }
 }
 

@@ -63,7 +63,7 @@ pub(super) fn open(
     parameters: &OpenParameters<'_>,
 ) -> Result<Box<dyn Driver>, String> {
     let (queues, memory) = Queues::open(port, parameters, |domain, mtu| {
-        let memory = Memory::new(domain, mtu, parameters.cores, parameters.node)?;
+        let memory = Memory::new(domain, mtu, parameters)?;
         let receives = Capacity { requests: memory.depth, pieces: 1 };
         Ok((memory, [Capacity { requests: SEND_SLOTS, pieces: 2 }, receives]))
     })?;
