@@ -157,7 +157,7 @@ fn change(op: spinwire_op) -> Outcome<Change> {
 ///
 /// This and the atomics take integers and floats of up to 64 bits, at addresses that are multiples of
 /// their size. All of one size on one element are atomic against each other, whichever cores and
-/// transports they come from. One core's stay in order.
+/// transports they come from. Those through one remote stay in order.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_accumulate(
     core: Option<&spinwire_core>,

@@ -101,7 +101,7 @@ fn keep(
 }
 
 /// Exposes the program's own memory, which stays valid until the region is revoked or the core has
-/// closed. Local peers reach it through the kernel, so spinwire_region_alloc() is faster.
+/// closed without an error. Local peers reach it through the kernel, so spinwire_region_alloc() is faster.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_expose(
     core: Option<&spinwire_core>,

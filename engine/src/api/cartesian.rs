@@ -22,7 +22,7 @@ use crate::reduction::Plain;
 ///     let grid = core.world().cartesian(core, &[0, 0], &[false, true])?;
 ///     assert_eq!(grid.shape(), [2, 2]);
 ///     // The first axis is not periodic, so the top row has nobody above it.
-///     let ([above, below], mut heard) = (grid.neighbours(0), [9]);
+///     let ([above, below], mut heard) = (grid.neighbours(0), [9_usize]);
 ///     grid.sendrecv(core, (below, Tag(0), &[grid.index()]), (above, Tag(0), &mut heard))?;
 ///     assert_eq!(heard[0], [9, 9, 0, 1][grid.index()]);
 ///     Ok::<_, spinwire::Error>(())

@@ -40,7 +40,7 @@ pub(crate) fn close(worker: &mut Worker, wait: Wait, reason: CloseReason) -> Res
         .engine
         .unflushed()
         .or_else(|| worker.engine.collectives.unfinished())
-        .or_else(|| worker.engine.rma.unsent());
+        .or_else(|| worker.engine.rma.unfinished());
     let overdue = unfinished.map(|peer| Error::Undelivered {
         rank: worker.engine.transport.table.rank(peer),
         reason: "the time for closing ran out".into(),

@@ -28,6 +28,7 @@ const WRITTEN: u8 = 11;
 const CONNECT: u8 = 12;
 const READY: u8 = 13;
 const DISCONNECT: u8 = 14;
+const EVICT: u8 = 15;
 
 /// The longest message whose bytes follow its RTS.
 pub(crate) const OPTIMISTIC_MAX: usize = 64 << 10;
@@ -78,6 +79,8 @@ pub(crate) enum Notice {
     Connect(QueuePairAddress),
     Ready,
     Disconnect,
+    /// The sender needs the room, and asks for a `Disconnect` if the connection is idle.
+    Evict,
 }
 
 /// Who moves the bytes by RDMA.
@@ -260,6 +263,7 @@ impl<'a> Body<'a> {
                 Notice::Connect(address) => Outgoing::new(CONNECT, epoch, 0, &address.0, &[]),
                 Notice::Ready => Outgoing::new(READY, epoch, 0, &[], &[]),
                 Notice::Disconnect => Outgoing::new(DISCONNECT, epoch, 0, &[], &[]),
+                Notice::Evict => Outgoing::new(EVICT, epoch, 0, &[], &[]),
             },
             Body::Fin { send } => Outgoing::new(FIN, 0, send.0, &[], &[]),
             Body::Reject { send, why } => Outgoing::new(REJECT, why as u32, send.0, &[], &[]),
@@ -305,6 +309,7 @@ impl<'a> Body<'a> {
             }
             READY => Body::Connection(Epoch(context), Notice::Ready),
             DISCONNECT => Body::Connection(Epoch(context), Notice::Disconnect),
+            EVICT => Body::Connection(Epoch(context), Notice::Evict),
             FIN => Body::Fin { send: id },
             REJECT => {
                 let all = [Rejection::Withdrawn, Rejection::GaveUp, Rejection::Closing];
@@ -335,6 +340,7 @@ mod tests {
             Body::Written { receive, len: 5 << 30 },
             Body::Connection(Epoch(4), Notice::Connect(QueuePairAddress([5, 6]))),
             Body::Connection(Epoch(4), Notice::Ready),
+            Body::Connection(Epoch(4), Notice::Evict),
             Body::Connection(Epoch(u32::MAX), Notice::Disconnect),
             Body::Fin { send },
             Body::Reject { send, why: Rejection::Closing },

@@ -101,6 +101,21 @@ impl<T: Plain> Remote<T> {
         Ok(Remote(Attached { id, bytes: shape.len, member, worker_cell }, PhantomData))
     }
 
+    /// Flushes the cores of these regions, all at once.
+    pub(super) fn flush_each(core: &Core, remotes: &[Self]) -> Result<()> {
+        core.enter(|worker| {
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.rma.begin_flush_all(&mut channel);
+            let (mut left, mut first) = (remotes, Ok(()));
+            until(worker, core.waiting(), |rma, channel| {
+                while let [next, rest @ ..] = left {
+                    (first, left) = (first.clone().and(rma.flush(channel, next.0.id)?), rest);
+                }
+                Some(first.clone())
+            })
+        })
+    }
+
     /// Asks for the regions all at once, and waits for the answers.
     pub(super) fn confirm<'a>(
         core: &Core,

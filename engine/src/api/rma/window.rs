@@ -91,7 +91,8 @@ impl<T: Plain> Window<T> {
     fn synchronise(&mut self, core: &mut Core, kind: Kind) -> Result<()> {
         self.check().and(self.group.id_at(core))?;
         self.is_broken = true;
-        core.flush_remotes().inspect_err(|error| self.group.refuse(core.worker_cell(), error))?;
+        let flushed = Remote::flush_each(core, &self.remotes);
+        flushed.inspect_err(|error| self.group.refuse(core.worker_cell(), error))?;
         self.meet(core, kind)
     }
 
@@ -105,8 +106,8 @@ impl<T: Plain> Window<T> {
         })
     }
 
-    /// A collective. Once it returns, every member's earlier operations have been done. It includes
-    /// [`Core::flush_remotes`]. If it fails, so does every later use of the window.
+    /// A collective. Once it returns, every member's earlier operations have been done. It includes a
+    /// [flush](Remote::flush) of each member. If it fails, so does every later use of the window.
     #[doc(alias = "MPI_Win_fence")]
     pub fn fence(&mut self, core: &mut Core) -> Result<()> {
         self.synchronise(core, Kind::Fence).map(|()| self.is_broken = false)

@@ -84,6 +84,11 @@ impl Attachment {
         self.mapped = start.filter(|start| start.addr().get() as u8 == self.shape.skew).map(Mapped);
     }
 
+    /// Whether its service or client has gone, whose number may be another's by now.
+    pub fn is_disconnected(&self) -> bool {
+        matches!(self.failure, Some(Error::Access { fault: AccessFault::Disconnected, .. }))
+    }
+
     pub fn end(&mut self, failure: Error) {
         self.mapped = None;
         self.failure.get_or_insert(failure);

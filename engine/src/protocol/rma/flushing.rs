@@ -22,6 +22,8 @@ pub(super) struct Lane {
     /// A put or an accumulate has no flush behind it yet, and the program is waiting for one.
     pub is_unflushed: bool,
     pub wants_flush: bool,
+    /// Flushes that have yet to be answered.
+    pub flushes_due: u32,
     /// The first failure that only a flush can report.
     pub failure: Option<Error>,
     is_listed: bool,
@@ -57,8 +59,8 @@ pub(super) struct Lanes {
     pub all: PerPeer<Lane>,
     /// Those that have been used since the last flush of all.
     listed: Vec<Peer>,
-    /// The first failure among those that have left the list.
-    failure: Option<Error>,
+    /// The first failure among those that have left the list, and of operations that had no lane.
+    pub failure: Option<Error>,
 }
 
 impl Lanes {
@@ -78,13 +80,14 @@ impl Lanes {
             .filter(|&peer| self.all[peer].answers_due > 0 || !self.all[peer].has_sent_all())
     }
 
-    /// Its operations have ended.
+    /// Its operations have ended. Puts and accumulates did so before anyone knew their fate.
     pub fn on_departure(&mut self, table: &PeerTable, peer: Peer) {
         let Some(lane) = self.all.get_mut(peer) else { return };
-        if !lane.is_quiet() {
+        if lane.is_unflushed || lane.flushes_due > 0 {
             lane.failure.get_or_insert_with(|| departure(table, peer));
         }
-        (lane.answers_due, lane.is_unflushed, lane.wants_flush) = (0, false, false);
+        (lane.answers_due, lane.flushes_due) = (0, 0);
+        (lane.is_unflushed, lane.wants_flush) = (false, false);
         if table.member(peer).is_none() {
             // Another will get its number.
             self.failure = self.failure.take().or(lane.failure.take());
@@ -114,10 +117,8 @@ impl Rma {
         AttachmentId(at): AttachmentId,
     ) -> Option<Result<()>> {
         let attachment = &self.attachments[at];
-        if let Some(error @ Error::Access { fault: crate::error::AccessFault::Disconnected, .. }) =
-            &attachment.failure
-        {
-            return Some(Err(error.clone()));
+        if attachment.is_disconnected() {
+            return attachment.failure.clone().map(Err);
         }
         let Some(peer) = attachment.peer() else { return Some(Ok(())) };
         let lane = self.lanes.all.entry(peer);

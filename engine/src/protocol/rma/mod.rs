@@ -252,6 +252,13 @@ impl Rma {
             let table = &channel.peers.table;
             table.is_gone(peer).then(|| departure(table, peer))
         });
+        let table = &channel.peers.table;
+        let is_vacated = |&peer: &Peer| table.is_gone(peer) && table.member(peer).is_none();
+        for (_, attachment) in self.attachments.iter_mut().filter(|it| !it.1.is_disconnected()) {
+            if let Some(peer) = attachment.peer().filter(is_vacated) {
+                attachment.failure = Some(departure(table, peer));
+            }
+        }
         departures.iter().for_each(|gone| self.lanes.on_departure(&channel.peers.table, gone.peer));
     }
 
@@ -290,12 +297,13 @@ impl Rma {
 
     /// Whether every operation has left, and no local peer can reach this core's memory.
     pub fn is_drained(&self) -> bool {
-        self.unsent().is_none() && !self.regions.has_local_holder()
+        self.unfinished().is_none()
     }
 
-    /// A peer for which an operation has yet to leave.
-    pub fn unsent(&self) -> Option<Peer> {
-        self.lanes.listed().find(|&peer| !self.has_sent_all(peer))
+    /// A peer for which an operation has yet to leave, or which can still reach this core's memory.
+    pub fn unfinished(&self) -> Option<Peer> {
+        let unsent = self.lanes.listed().find(|&peer| !self.has_sent_all(peer));
+        unsent.or_else(|| self.regions.local_holders().next())
     }
 
     /// Comes before peers are told of the close, after which they count this core as no holder.

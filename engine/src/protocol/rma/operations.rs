@@ -63,6 +63,8 @@ struct Operation {
     outcome: Result<u64>,
     /// The program will collect it. Otherwise a failure is left for a flush.
     is_held: bool,
+    /// False if its peer was never reached, or has given up its number.
+    has_lane: bool,
     completion: Option<Node>,
 }
 
@@ -98,6 +100,7 @@ impl Operations {
             stage: Stage::Sent,
             outcome: Ok(0),
             is_held: true,
+            has_lane: true,
             completion: None,
         })
     }
@@ -125,10 +128,13 @@ impl Rma {
         self.operations.table.reserve_total(total)?;
         self.operations.queued.reserve_total(total)?;
         channel.transfers.reserve(Protocol::Rma, total + channel.peers.table.len() as usize)?;
-        let (peer, name) =
-            (self.ask(channel, order.attachment), self.attachments[order.attachment.0].name);
-        let at = peer.clone().unwrap_or(Peer::OWN);
-        let id = self.operations.add(order, (at, name), std::mem::take(bytes)).id;
+        let peer = self.ask(channel, order.attachment);
+        let attachment = &self.attachments[order.attachment.0];
+        let lane = attachment.peer().filter(|_| !attachment.is_disconnected());
+        let about = (lane.unwrap_or(Peer::OWN), attachment.name);
+        let operation = self.operations.add(order, about, std::mem::take(bytes));
+        operation.has_lane = lane.is_some();
+        let id = operation.id;
         if let Some(outcome) = peer.and_then(|peer| self.route(channel, peer, id)).transpose() {
             self.end(channel, id, outcome);
         }
@@ -235,7 +241,7 @@ impl Rma {
             ) =>
             {
                 (lane.wants_flush, lane.is_unflushed) = (false, false);
-                lane.answers_due += 1;
+                (lane.answers_due, lane.flushes_due) = (lane.answers_due + 1, lane.flushes_due + 1);
                 Start::Sent(0)
             }
             None => Start::NoRoom,
@@ -297,6 +303,7 @@ impl Rma {
         lane.answers_due = lane.answers_due.checked_sub(1)?;
         channel.unblock(peer, Protocol::Rma);
         let refused = |what, fault| refusal(&channel.peers.table, peer, what, fault, None);
+        lane.flushes_due = lane.flushes_due.checked_sub((id.0 == FLUSH).into())?;
         if let (FLUSH, Err(fault)) = (id.0, answer) {
             lane.failure.get_or_insert_with(|| refused("an earlier put or accumulate", fault));
         }
@@ -369,8 +376,8 @@ impl Rma {
             }
             Stage::Rdma(access) => {
                 operation.bytes.buffer = channel.cancel_access(access);
-                // Its packets may still land, until the peer has heard that the connection is closed.
-                self.lanes.all[peer].is_unflushed = true;
+                // A put may still land, until the peer has heard that the connection is closed.
+                self.lanes.all[peer].is_unflushed |= matches!(order.action, Action::Put);
                 self.on_rdma_ended(channel, peer, order.attachment);
             }
             Stage::Sent | Stage::Ended => {}
@@ -383,10 +390,13 @@ impl Rma {
         (operation.stage, operation.outcome) = (Stage::Ended, outcome);
         channel.transfers.completions.complete(operation.completion);
         if !operation.is_held {
-            let Operation { peer, outcome, .. } =
+            let Operation { peer, outcome, has_lane, .. } =
                 self.operations.table.remove(id.0 as u32 as usize);
             if let Err(error) = outcome {
-                self.lanes.open(peer).failure.get_or_insert(error);
+                let lanes = &mut self.lanes;
+                let first =
+                    if has_lane { &mut lanes.open(peer).failure } else { &mut lanes.failure };
+                first.get_or_insert(error);
             }
         }
     }

@@ -31,8 +31,9 @@ struct Region {
 }
 
 impl Region {
-    fn has_local_holder(&self) -> bool {
-        self.holders.values().any(|place| matches!(place, Place::Local(_)))
+    fn local_holders(&self) -> impl Iterator<Item = Peer> {
+        let local = self.holders.iter().filter(|(_, place)| matches!(place, Place::Local(_)));
+        local.map(|(holder, _)| Peer(holder.0))
     }
 }
 
@@ -48,7 +49,7 @@ pub(super) struct Regions {
 impl Drop for Regions {
     /// Memory that a local peer may still be using is never freed.
     fn drop(&mut self) {
-        let held = self.table.drain().filter(Region::has_local_holder);
+        let held = self.table.drain().filter(|region| region.local_holders().next().is_some());
         held.for_each(|region| std::mem::forget(region.memory));
     }
 }
@@ -87,8 +88,8 @@ impl Regions {
         self.table.iter().map(name).collect()
     }
 
-    pub fn has_local_holder(&self) -> bool {
-        self.table.iter().any(|(_, region)| region.has_local_holder())
+    pub fn local_holders(&self) -> impl Iterator<Item = Peer> {
+        self.table.iter().flat_map(|(_, region)| region.local_holders())
     }
 
     /// The holders of regions that have been revoked.

@@ -278,6 +278,12 @@ fn a_target_that_dies_fails_what_is_outstanding(over: Over) {
             });
             assert!(matches!(ended, Err(Error::PeerLost { rank: Rank(1), .. })), "{ended:?}");
             assert!(matches!(remote.fetch_add(&mut core, 0, 1), Err(Error::PeerLost { .. })));
+            // Both have been reported, and must not fail the survivors' next window.
+            core.flush_remotes()?;
+            drop(remote.iput(&mut core, 0, vec![1]));
+            let alone = core.world().shrink(&mut core)?;
+            alone.alloc_window::<u8>(&mut core, 1)?.fence(&mut core)?;
+            assert!(matches!(remote.flush(&mut core), Err(Error::PeerLost { .. })));
             // It waits for no word from the dead.
             region.revoke(&mut core).map(drop)
         })

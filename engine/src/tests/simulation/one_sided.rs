@@ -44,7 +44,10 @@ impl Scene {
     fn new(seed: u64, random: &mut fastrand::Rng) -> Scene {
         let device =
             if seed.is_multiple_of(4) { Device::without_rc(seed) } else { Device::with_rc(2) };
-        let mut world = World::with_devices(seed, Faults::random(random), CALLERS + 1, device);
+        Scene::of(World::with_devices(seed, Faults::random(random), CALLERS + 1, device))
+    }
+
+    fn of(mut world: World) -> Scene {
         let words = vec![0_u64; 1 + CALLERS * PART / 8];
         let memory = Arc::new(Exposed::of_vector(Erased::new(words)));
         let (name, shape) = world.rma(0, |rma, _| rma.expose(memory.clone(), Rights::ALL)).unwrap();
@@ -185,4 +188,23 @@ fn a_region_that_is_revoked_under_traffic_never_changes_again() {
         assert!(scene.contents() == frozen && Arc::strong_count(&scene.memory) == 1);
         scene.world.close();
     });
+}
+
+#[test]
+fn a_target_evicts_a_callers_connection_only_when_that_is_idle() {
+    let mut scene = Scene::of(World::with_devices(0, Faults::NONE, 3, Device::with_rc(1)));
+    for is_busy in [true, false] {
+        for _ in 0..40 {
+            if is_busy {
+                let put = scene.start(0, 8, Action::Put, vec![1; 100]);
+                scene.finish(put).0.and_then(|_| scene.flush(0)).unwrap();
+            }
+            scene.world.idle_for(100 * MILLISECOND);
+            if scene.world.at(1, Counter::RdmaBytes) > 0 {
+                scene.world.connect(0, 2);
+            }
+        }
+        assert_eq!(scene.world.count(Counter::RcEvictions), u64::from(!is_busy));
+        assert_eq!(scene.world.at(2, Counter::RdmaBytes) > 0, !is_busy);
+    }
 }

@@ -13,7 +13,7 @@ fn started(sent: Sent) -> RequestId {
 }
 
 impl World {
-    fn at(&self, node: usize, counter: Counter) -> u64 {
+    pub(super) fn at(&self, node: usize, counter: Counter) -> u64 {
         self.nodes[node].counters.get(counter)
     }
 

@@ -167,6 +167,7 @@ impl Channel<'_> {
         if key.is_none() {
             *key = self.peers.rdma()?.cache.acquire_exact(bytes, rights, true).map(RegionKey);
         }
+        self.peers.rdma()?.note_key(peer);
         key.as_ref().map(|key| RdmaAddress { address, key: key.0.remote_key })
     }
 

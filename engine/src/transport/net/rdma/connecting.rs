@@ -73,6 +73,8 @@ pub(super) struct History {
     closed_at: Option<Time>,
     /// Connections in a row that have moved nothing.
     pub unused: u8,
+    /// It has been given a region's key, and so may be using its connection unseen.
+    has_key: bool,
 }
 
 impl Rdma<'_> {
@@ -86,7 +88,7 @@ impl Rdma<'_> {
 
     /// The epoch of the open connection to `peer`. If there is none, this starts to make one.
     pub fn connect(&mut self, peer: Peer) -> Option<Epoch> {
-        let &mut History { epoch, slot, closed_at, unused } = self.state.peers.entry(peer);
+        let &mut History { epoch, slot, closed_at, unused, .. } = self.state.peers.entry(peer);
         let pause = FIRST_PAUSE << unused.saturating_sub(1).min(DOUBLINGS);
         if slot.is_none()
             && closed_at.is_none_or(|at| self.clock.now().since(at) >= pause)
@@ -134,6 +136,11 @@ impl Rdma<'_> {
             let oldest = idle.min_by_key(|connection| connection.used_at)?;
             let (peer, slot) = (oldest.peer, oldest.id.slot);
             (self.clock.now().since(oldest.used_at) >= LEAST_IDLE).then_some(())?;
+            if self.state.peers[peer].has_key {
+                self.connection(peer)?.used_at = self.clock.now();
+                self.notify(peer, Notice::Evict);
+                return None;
+            }
             self.counters.bump(Counter::RcEvictions);
             self.disconnect(peer);
             Some(slot.into())
@@ -180,6 +187,16 @@ impl Rdma<'_> {
             _ if epoch != own => return Some(()),
             (Notice::Disconnect, _) => {
                 self.close(peer);
+                return Some(());
+            }
+            (Notice::Evict, _) => {
+                let now = self.clock.now();
+                let is_unused =
+                    |it: &mut Connection| it.is_idle() && now.since(it.used_at) >= LEAST_IDLE;
+                if self.connection(peer).is_some_and(is_unused) {
+                    self.counters.bump(Counter::RcEvictions);
+                    self.disconnect(peer);
+                }
                 return Some(());
             }
             (Notice::Connect(theirs), None) => {
@@ -229,6 +246,11 @@ impl Rdma<'_> {
     pub fn forget(&mut self, peer: Peer) {
         self.close(peer);
         self.state.peers[peer] = History::default();
+    }
+
+    /// From now on, only `peer` can tell whether its connection is idle.
+    pub fn note_key(&mut self, peer: Peer) {
+        self.state.peers.entry(peer).has_key = true;
     }
 
     /// Keeps the open connection to `peer` from making room, while a transfer's key is with that peer.
