@@ -173,6 +173,15 @@ counters! {
     RcQueuePairs = "rc_queue_pairs" as level,
     /// One-sided operations, or pieces of them, that this core's engine did for a peer.
     AccessesServed = "accesses_served",
+    /// Calls that this core did not start because their deadline had passed.
+    CallsExpired = "calls_expired",
+    /// Bytes that this core has sent in messages, collectives and calls, with their frames' headers.
+    BytesSent = "bytes_sent",
+    /// Bytes that this core has received in messages, collectives and calls, with their frames'
+    /// headers.
+    BytesReceived = "bytes_received",
+    /// Of the rejected datagrams, the sealed ones that had arrived before.
+    Replays = "replays",
 }
 
 /// The words that come before the counters, which are the monitor's.

@@ -20,7 +20,8 @@
 //!
 //! [`run`] gives each core a thread; [`Core::open`] and [`join`] use the program's own. [`Core`]
 //! has messages of bytes, [`Group`] typed messages and collectives, [`Scope`] both of those on
-//! borrowed memory without blocking, [`rma`] one-sided operations, and [`Config`] the settings.
+//! borrowed memory without blocking, [`rma`] one-sided operations, [`rpc`] calls and services,
+//! [`asynchronous`] futures, and [`Config`] the settings.
 //! The API has types and traits of
 //! three other crates in it: `half` 2, `serde` 1 and `zerocopy` 0.8.
 
@@ -68,7 +69,8 @@ mod tests;
 pub use api::{
     Barrier, Borrowed, Cartesian, Claim, Collective, Completion, Core, Data, DataMut, Diagnosis,
     Group, Halo, LinkState, Message, Operation, Payload, PayloadMut, Request, Scope, Scoped, Seat,
-    Strided, StridedMut, Waitable, datagram, handoff, join, join_by, lowlevel, rma, rpc, run,
+    Strided, StridedMut, Waitable, asynchronous, datagram, handoff, join, join_by, lowlevel, rma,
+    rpc, run,
 };
 pub use bootstrap::job::Exchange;
 pub use config::Config;

@@ -3,39 +3,39 @@
 use std::io::{BufRead, Write};
 use std::time::Duration;
 
-use spinwire::rpc::PeerId;
-use spinwire::{Buffer, Config, Core};
+use spinwire::rpc::{self, Invocation};
+use spinwire::{Buffer, Config};
 
 use crate::Error;
-use crate::protocol::{Method, NO_SUCH_KEY, request};
+use crate::protocol::{Method, NO_SUCH_KEY, request, shard_number};
 
-pub struct Client {
-    core: Core,
-    service: PeerId,
-    timeout: Duration,
-}
+pub struct Client(rpc::Client);
 
 impl Client {
-    pub fn connect(config: Config, address: &str, timeout: Duration) -> Result<Client, Error> {
+    pub fn new(config: Config, address: &str, timeout: Duration) -> Result<Client, Error> {
         let key = config.secret().to_owned();
-        let mut core = Core::open(config.cores(1).pin(false))?;
-        let service = core.with_timeout(timeout, |core| core.connect(address, &key))?;
-        Ok(Client { core, service, timeout })
+        // A person would rather hear at once that nothing listens.
+        Ok(Client(
+            rpc::Client::new(config, address, &key)?.timeout(timeout).retry_time(Duration::ZERO),
+        ))
     }
 
     /// `None` if there is no such key.
-    pub fn call(&mut self, method: Method, request: Vec<u8>) -> Result<Option<Buffer>, Error> {
-        let answer = self.core.with_timeout(self.timeout, |core| {
-            core.start_call(self.service, method.procedure(), request.into()).wait(core)
-        });
-        match answer.into_result() {
+    pub fn call(&self, method: Method, request: Vec<u8>) -> Result<Option<Buffer>, Error> {
+        let number = shard_number(&request);
+        match self
+            .0
+            .invoke(Invocation::new(method.procedure(), request).shard_by(number))
+            .wait()
+            .into_result()
+        {
             Err(spinwire::Error::Call { failure: NO_SUCH_KEY, .. }) => Ok(None),
             other => Ok(Some(other?)),
         }
     }
 
     /// Takes a command from each line of the input, and prints a line for each.
-    pub fn shell(&mut self) -> Result<(), Error> {
+    pub fn shell(&self) -> Result<(), Error> {
         for line in std::io::stdin().lock().split(b'\n') {
             let line = line?;
             let (command, rest) =

@@ -1,10 +1,8 @@
 //! A key-value service that is sharded across cores, and its client.
 //!
-//! A client talks to whichever core it was given. That core forwards a request to the one that
-//! owns its key by hand-off, and sends the reply when the outcome comes back.
+//! A client calls the core that owns its key, so the cores share nothing and take no lock.
 
 mod client;
-mod mesh;
 mod protocol;
 mod service;
 mod shard;
@@ -27,7 +25,7 @@ use protocol::{Method, request};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// The longest that a client waits for the connection, and for each reply
+    /// The longest that a client waits for each reply, connecting included
     #[arg(long, global = true, value_name = "TIME", default_value = "60s", value_parser = humantime::parse_duration)]
     timeout: Duration,
 }
@@ -67,7 +65,7 @@ enum Command {
     Get(Place),
     /// Remove a key
     Delete(Place),
-    /// Read `put KEY VALUE`, `get KEY` and `delete KEY` from standard input, on one connection
+    /// Read `put KEY VALUE`, `get KEY` and `delete KEY` from standard input, a line each
     Shell {
         /// Where the service listens
         #[arg(value_name = "HOST:PORT")]
@@ -86,7 +84,7 @@ fn run(Arguments { command, timeout }: Arguments) -> Result<(), Error> {
             return service::run(config.cores(cores), &address, verbose);
         }
         Command::Serve { address, verbose, .. } => return service::run(config, &address, verbose),
-        Command::Shell { address } => return Client::connect(config, &address, timeout)?.shell(),
+        Command::Shell { address } => return Client::new(config, &address, timeout)?.shell(),
         Command::Put { place, value } => (Method::Put, place, value),
         Command::Get(place) => (Method::Get, place, None),
         Command::Delete(place) => (Method::Delete, place, None),
@@ -97,7 +95,7 @@ fn run(Arguments { command, timeout }: Arguments) -> Result<(), Error> {
         None if method == Method::Put => drop(std::io::stdin().read_to_end(&mut request)?),
         None => {}
     }
-    let reply = Client::connect(config, &place.address, timeout)?.call(method, request)?;
+    let reply = Client::new(config, &place.address, timeout)?.call(method, request)?;
     let mut stdout = std::io::stdout();
     stdout.write_all(&reply.ok_or_else(|| format!("there is no key {:?}", place.key))?)?;
     Ok(stdout.flush()?)

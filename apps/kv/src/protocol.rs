@@ -3,7 +3,7 @@
 //! A request is the key's length in one byte, the key, and for a put the value. The reply to a get
 //! is the value, and the others are empty.
 
-use spinwire::rpc::{Failure, Procedure};
+use spinwire::rpc::{Failure, Procedure, Shard};
 
 /// "kv" in ASCII.
 const CLASS: u32 = 0x6b76;
@@ -11,6 +11,7 @@ const VERSION: u16 = 1;
 
 pub const NO_SUCH_KEY: Failure = Failure::Code(1);
 pub const MALFORMED: Failure = Failure::Code(2);
+pub const OTHER_SHARD: Failure = Failure::Code(3);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Method {
@@ -37,4 +38,9 @@ pub fn request(key: &[u8]) -> Result<Vec<u8>, String> {
 pub fn split(request: &[u8]) -> Option<(&[u8], &[u8])> {
     let (&len, rest) = request.split_first()?;
     rest.split_at_checked(len.into())
+}
+
+/// What a request's shard is chosen by.
+pub fn shard_number(request: &[u8]) -> u64 {
+    Shard::hash(split(request).unwrap_or_default().0)
 }

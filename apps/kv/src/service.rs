@@ -1,4 +1,4 @@
-//! The service: each core takes a share of the clients, and owns a share of the keys.
+//! The service: each core is a shard, and owns a share of the keys.
 
 use std::cell::RefCell;
 use std::io::Write;
@@ -6,17 +6,16 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use spinwire::rpc::{Bytes, Call, Listener, PeerEvent};
-use spinwire::{Config, Core, Counter, Seat};
+use spinwire::rpc::{Bytes, Call, Listener, PeerEvent, Shard};
+use spinwire::{Config, Core, Counter};
 
 use crate::Error;
-use crate::mesh::{Ends, Job, mesh};
 use crate::protocol::Method;
-use crate::shard::{Shard, owner};
+use crate::shard::Store;
 
 /// How long clients have to take their replies, once the service has been told to stop.
 const GRACE: Duration = Duration::from_secs(10);
@@ -40,64 +39,25 @@ pub fn run(config: Config, address: &str, is_verbose: bool) -> Result<(), Error>
     let (listener, stop) = (Listener::bind(address, config.secret())?, Arc::new(Stop::default()));
     let (mut signals, told) = (Signals::new([SIGINT, SIGTERM])?, stop.clone());
     std::thread::spawn(move || signals.forever().for_each(|_| told.give()));
-    let seats = spinwire::join(config)?;
-    let cores = mesh(seats.len())?;
-    writeln!(std::io::stdout(), "serving at {} (cores: {})", listener.address(), cores.len())?;
-    std::thread::scope(|scope| {
-        let (listener, stop) = (&listener, &*stop);
-        let start = |(seat, ends): (Seat, Ends)| {
-            // Without one core, some keys are out of reach.
-            scope.spawn(move || {
-                serve(seat, ends, listener, stop, is_verbose).inspect_err(|_| stop.give())
-            })
-        };
-        let threads: Vec<_> = seats.into_iter().zip(cores).map(start).collect();
-        threads.into_iter().try_for_each(|thread| thread.join().map_err(|_| "a core panicked")?)
+    // Without one core, some keys are out of reach.
+    spinwire::run(config, |core| {
+        serve(core, &listener, &stop, is_verbose).inspect_err(|_| stop.give())
     })
+    .map(drop)
 }
 
-/// What a core's loop shares with its handlers.
-struct State {
-    shard: Shard,
-    ends: Ends,
-}
-
-impl State {
-    fn take(&mut self, method: Method, request: Bytes<'_>, call: Call<'_>) {
-        let (owner, (call, mut context)) = (owner(&request, self.ends.routes.len()), call.defer());
-        let request = request.into_buffer();
-        match &mut self.ends.routes[owner] {
-            Some(route) => route.forward(Job { method, request, call }, &mut context),
-            None => self.shard.apply(method, request).send(call, &mut context),
-        }
-    }
-
-    fn tend_rings(&mut self, core: &mut Core) {
-        let State { shard, ends: Ends { routes, inlets } } = self;
-        inlets.retain_mut(|inlet| inlet.work(shard));
-        core.with_context(|context| {
-            routes.iter_mut().flatten().for_each(|route| route.answer(context))
-        });
-    }
-}
-
-fn serve(
-    seat: Seat,
-    mut ends: Ends,
-    listener: &Listener,
-    stop: &Stop,
-    is_verbose: bool,
-) -> Result<(), Error> {
-    let mut core = seat.open()?;
-    let rank = core.rank();
-    ends.set_waker(&core.waker());
+fn serve(core: &mut Core, listener: &Listener, stop: &Stop, is_verbose: bool) -> Result<(), Error> {
+    let (rank, shard) = (core.rank(), Shard { index: core.rank().0, count: core.size() });
     stop.wakers.lock().unwrap_or_else(PoisonError::into_inner).push(core.waker());
-    let state = Rc::new(RefCell::new(State { shard: Shard::default(), ends }));
+    let store = Rc::new(RefCell::new(Store::new(shard)));
     for method in Method::ALL {
-        let state = state.clone();
-        let handler =
-            move |request: Bytes, call: Call| state.borrow_mut().take(method, request, call);
-        core.register(method.procedure(), handler)?;
+        let store = store.clone();
+        core.register(method.procedure(), move |request: Bytes, call: Call| {
+            match store.borrow_mut().apply(method, request) {
+                Ok(value) => call.reply_shared(value),
+                Err(failure) => call.refuse(failure),
+            }
+        })?;
     }
     if is_verbose {
         core.on_peer(move |event, _| {
@@ -109,25 +69,23 @@ fn serve(
             };
         });
     }
-    core.serve(listener)?;
+    core.serve_shard(listener, shard)?;
+    if shard.index == 0 {
+        writeln!(std::io::stdout(), "serving at {} (cores: {})", listener.address(), shard.count)?;
+    }
 
-    let work_until = |core: &mut Core, is_done: &dyn Fn(&Core) -> bool| loop {
-        state.borrow_mut().tend_rings(core);
-        if is_done(core) {
-            return Ok(());
-        }
+    while !stop.is_given.load(SeqCst) {
         core.idle()?;
-    };
-    work_until(&mut core, &|_| stop.is_given.load(SeqCst))?;
+    }
     core.drain();
-    let deadline = Instant::now() + GRACE;
-    let drained = core.with_deadline(deadline, |core| work_until(core, &Core::is_drained));
-    // The others may still need this shard. Each closes its routes when it no longer does.
-    state.borrow_mut().ends.routes.clear();
-    work_until(&mut core, &|_| state.borrow().ends.inlets.is_empty())?;
-    let (keys, calls) = (state.borrow().shard.len(), core.counters().get(Counter::CallsServed));
+    let drained = core.with_timeout(GRACE, |core| {
+        while !core.is_drained() {
+            core.idle()?;
+        }
+        Ok(())
+    });
+    let (keys, calls) = (store.borrow().len(), core.counters().get(Counter::CallsServed));
     let _ = writeln!(std::io::stdout(), "core {rank}: {calls} calls served, {keys} keys held");
-    core.close_within(deadline.saturating_duration_since(Instant::now()))?;
     drained.map_err(|_: spinwire::Error| {
         "some calls had not ended when the time for draining ran out".into()
     })

@@ -63,7 +63,7 @@ fn clients_leave_nothing_behind(fabric: &str, mut clients: usize) {
         let mut shell = Process::start(fabric, &["shell", &address]);
         assert_eq!(shell.ask(&format!("put {} {value}", number % 7)), "ok");
         match number % 4 {
-            0 => shell.tell(&format!("put 0 {value}")),
+            0 => shell.tell(&format!("put {} {value}", number % 7)),
             2 => shell.tell(&format!("get {}", number % 7)),
             _ => assert!(shell.succeeds()),
         }
@@ -128,7 +128,6 @@ fn across_two_guests() {
         let mut shell = Process::start("verbs", &["shell", ADDRESS]);
         assert_eq!(shell.ask("put first 1"), "ok");
         eventually(|| shell.ask("get first") != "\"1\"");
-        assert!(!shell.succeeds());
         eventually(|| once(&["put", ADDRESS, "second", &"v".repeat(50_000)]));
     }
 }

@@ -16,7 +16,6 @@ fn client(fabric: &str, arguments: &[&str], input: &[u8]) -> Output {
 
 fn values_of_any_length_come_back_through_any_core(fabric: &str, longest: usize) {
     let (_service, address) = Process::service(fabric, "127.0.0.1:0", "3");
-    // This one keeps the first core busy, so that the others go to another.
     let mut first = Process::start(fabric, &["shell", &address]);
     assert_eq!(first.ask("get none"), "no such key");
     let mut random = fastrand::Rng::with_seed(1);
@@ -50,7 +49,7 @@ fn on_verbs() {
 }
 
 #[test]
-fn one_core_forwards_to_all_shards_and_a_signal_drains_them() {
+fn a_client_calls_each_keys_own_shard_and_a_signal_drains_them() {
     let (mut service, address) = Process::service("shm", "127.0.0.1:0", "3");
     let mut shell = Process::start("shm", &["shell", &address]);
     (0..90).for_each(|key| assert_eq!(shell.ask(&format!("put {key} v {key}")), "ok"));
@@ -60,11 +59,8 @@ fn one_core_forwards_to_all_shards_and_a_signal_drains_them() {
     assert!(shell.ask(&format!("get {}", "k".repeat(256))).contains("at most 255 bytes"));
     service.signal(Signal::TERM);
     let number = |line: &str, at| line.split(' ').nth(at).unwrap().parse::<u32>().unwrap();
-    let mut shards =
-        [(); 3].map(|()| service.line()).map(|line| (number(&line, 2), number(&line, 5)));
-    shards.sort();
-    assert_eq!(shards.map(|(calls, _)| calls), [0, 0, 180]);
-    assert!(shards.iter().all(|&(_, keys)| keys > 10), "{shards:?}");
+    let shards = [(); 3].map(|()| service.line()).map(|line| (number(&line, 2), number(&line, 5)));
+    assert!(shards.iter().all(|&(calls, keys)| keys > 10 && calls == 2 * keys), "{shards:?}");
     assert_eq!(shards.iter().map(|(_, keys)| keys).sum::<u32>(), 90);
     assert!(service.succeeds() && shell.succeeds());
 }

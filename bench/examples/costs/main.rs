@@ -4,13 +4,14 @@ mod crowd;
 mod footprint;
 mod lockstep;
 mod queues;
+mod service;
 
 use std::process::ExitCode;
 
 use spinwire::{Config, Core, Error};
 
 const USAGE: &str = "usage: costs meet | crowd POSTED | resident | peers | posted N | queued N | \
-                     flood N | lockstep WINDOW ROUNDS";
+                     flood N | lockstep WINDOW ROUNDS | bulk WAY | beside WAY CONNECTIONS | calls";
 
 fn main() -> ExitCode {
     let words = Vec::from_iter(std::env::args().skip(1));
@@ -24,6 +25,9 @@ fn main() -> ExitCode {
         (Some("queued"), &[count]) => queues::queued(config, count),
         (Some("flood"), &[count]) => queues::flood(config, count),
         (Some("lockstep"), &[window, rounds]) => lockstep::run(config, window, rounds),
+        (Some("bulk"), &[way]) => service::bulk(config, way),
+        (Some("beside"), &[way, connections]) => service::beside(config, way, connections),
+        (Some("calls"), []) => service::calls(config),
         _ => {
             eprintln!("{USAGE}");
             std::process::exit(2)

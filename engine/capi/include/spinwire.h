@@ -331,9 +331,8 @@ typedef uint64_t spinwire_incoming;
 // returns. By then the call is answered or deferred; otherwise its caller gets
 // SPINWIRE_ERR_HANDLER, unless it is one-way.
 //
-// Handlers, and the callbacks for replies and peers, run on the core's thread, within
-// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call(), _notify(),
-// _wait_all(), _test_some(), _next_token(), probes with SPINWIRE_NO_WAIT, and waits for calls.
+// Handlers, and all other callbacks, run on the core's thread whenever the core polls or waits: in
+// spinwire_idle(), a receive or a collective alike. spinwire_hold_handlers() keeps them from that.
 typedef void (*spinwire_handler)(void *arg,
                                  spinwire_core *core,
                                  spinwire_incoming call,
@@ -365,6 +364,13 @@ typedef int32_t (*spinwire_admit)(void *arg,
 // Takes back a buffer from a spinwire_admit, whose call has ended before its handler could run. It
 // may run on any thread, and must neither block nor use the library.
 typedef void (*spinwire_give_back)(void *arg, void *buffer);
+
+// Takes the end of a part of a call's bulk. The buffer is the program's again, and the call is still to
+// be answered.
+typedef void (*spinwire_on_part)(void *arg,
+                                 spinwire_core *core,
+                                 spinwire_incoming call,
+                                 spinwire_result result);
 
 // What others may do to a region: one or more of the following, joined with `|`.
 typedef uint32_t spinwire_rights;
@@ -1284,6 +1290,15 @@ spinwire_result spinwire_connect(spinwire_core *core,
                                  const char *key,
                                  spinwire_peer *peer);
 
+// Like spinwire_connect(), to the shard that owns `number`, such as the hash of a key. That is the one
+// with the index `number % *count`. A service without shards has a count of 1.
+spinwire_result spinwire_connect_shard(spinwire_core *core,
+                                       const char *address,
+                                       const char *key,
+                                       uint64_t number,
+                                       spinwire_peer *peer,
+                                       uint32_t *count);
+
 // Ends the connection to a service or a client, and with it the calls either way.
 spinwire_result spinwire_disconnect(spinwire_core *core, spinwire_peer peer);
 
@@ -1293,7 +1308,7 @@ spinwire_result spinwire_peer_of(spinwire_core *core,
                                  spinwire_peer *peer);
 
 // Calls a procedure, which runs at most once, and waits for its reply. That lasts until the core's
-// next spinwire_call() has returned. Callbacks run meanwhile.
+// next spinwire_call() has returned.
 spinwire_result spinwire_call(spinwire_core *core,
                               spinwire_peer peer,
                               spinwire_procedure procedure,
@@ -1301,6 +1316,18 @@ spinwire_result spinwire_call(spinwire_core *core,
                               size_t len,
                               const void **reply,
                               size_t *reply_len);
+
+// Like spinwire_call(), for a request in pieces and a reply that lands in the program's memory. Nothing
+// long is copied aside. The reply's pieces overlap no others. One that they cannot hold gives
+// SPINWIRE_ERR_TOO_LARGE.
+spinwire_result spinwire_call_vectored(spinwire_core *core,
+                                       spinwire_peer peer,
+                                       spinwire_procedure procedure,
+                                       const spinwire_piece *request,
+                                       size_t request_count,
+                                       const spinwire_piece *reply,
+                                       size_t reply_count,
+                                       size_t *reply_len);
 
 // Copies `data` and starts a call as a request, which can be waited for together with messages and
 // collectives. The core's time-out as it is now holds for the call.
@@ -1358,6 +1385,20 @@ void spinwire_listener_free(spinwire_listener *listener);
 spinwire_result spinwire_serve(spinwire_core *core,
                                const spinwire_listener *listener);
 
+// Like spinwire_serve(), as shard `index` of `count`, which spinwire_connect_shard() chooses among.
+// Clients are kept waiting until every shard serves.
+spinwire_result spinwire_serve_shard(spinwire_core *core,
+                                     const spinwire_listener *listener,
+                                     uint32_t index,
+                                     uint32_t count);
+
+// Keeps handlers and all other callbacks from running, until spinwire_release_handlers(). Requests wait
+// meanwhile. Holds may be nested.
+spinwire_result spinwire_hold_handlers(spinwire_core *core);
+
+// Ends one spinwire_hold_handlers().
+spinwire_result spinwire_release_handlers(spinwire_core *core);
+
 // Has `handler` serve a procedure on this core, in place of any earlier one. With NULL, none does.
 spinwire_result spinwire_register(spinwire_core *core,
                                   spinwire_procedure procedure,
@@ -1388,6 +1429,12 @@ spinwire_result spinwire_refuse(spinwire_core *core, spinwire_incoming call);
 // SPINWIRE_ERR_CANCELLED. Also in a callback.
 spinwire_result spinwire_check_wanted(spinwire_core *core, spinwire_incoming call);
 
+// Gives the nanoseconds until a call's caller gives up, or SPINWIRE_FOREVER if that has no deadline.
+// A call that is past its deadline is never started. Also in a callback.
+spinwire_result spinwire_time_left(spinwire_core *core,
+                                   spinwire_incoming call,
+                                   uint64_t *nanoseconds);
+
 // Has `on_event` told of each peer that joins or leaves from now on, in place of any earlier one.
 // With NULL, nobody is.
 spinwire_result spinwire_watch_peers(spinwire_core *core,
@@ -1407,8 +1454,49 @@ spinwire_result spinwire_register_admitting(spinwire_core *core,
                                             spinwire_give_back give_back,
                                             void *arg);
 
+// Like spinwire_call(), and offers the handler `bulk_len` bytes at `bulk`: to write if `is_writable`, and
+// otherwise to read. They may be any number, and move only when the handler asks for them.
+spinwire_result spinwire_call_with_bulk(spinwire_core *core,
+                                        spinwire_peer peer,
+                                        spinwire_procedure procedure,
+                                        const void *request,
+                                        size_t len,
+                                        void *bulk,
+                                        size_t bulk_len,
+                                        bool is_writable,
+                                        const void **reply,
+                                        size_t *reply_len);
+
+// Describes the memory that a call's caller has offered. With none, the length is 0. Also in a callback.
+spinwire_result spinwire_bulk_of(spinwire_core *core,
+                                 spinwire_incoming call,
+                                 size_t *len,
+                                 bool *is_writable);
+
+// Starts to read `len` bytes of a call's bulk, from byte `offset` on, and defers the call. Also in a
+// callback.
+//
+// Unless this fails, `on_part` runs exactly once: where a handler could, or else in spinwire_close().
+// Until then `into` is the library's, and the call can be neither answered nor given another part.
+spinwire_result spinwire_bulk_read(spinwire_core *core,
+                                   spinwire_incoming call,
+                                   size_t offset,
+                                   void *into,
+                                   size_t len,
+                                   spinwire_on_part on_part,
+                                   void *arg);
+
+// Like spinwire_bulk_read(), to write the bulk.
+spinwire_result spinwire_bulk_write(spinwire_core *core,
+                                    spinwire_incoming call,
+                                    size_t offset,
+                                    const void *from,
+                                    size_t len,
+                                    spinwire_on_part on_part,
+                                    void *arg);
+
 // Exposes the program's own memory, which stays valid until the region is revoked or the core has
-// closed. Local peers reach it through the kernel, so spinwire_region_alloc() is faster.
+// closed without an error. Local peers reach it through the kernel, so spinwire_region_alloc() is faster.
 spinwire_result spinwire_expose(spinwire_core *core,
                                 void *memory,
                                 size_t len,
@@ -1516,7 +1604,7 @@ spinwire_result spinwire_put_notify(spinwire_core *core,
 //
 // This and the atomics take integers and floats of up to 64 bits, at addresses that are multiples of
 // their size. All of one size on one element are atomic against each other, whichever cores and
-// transports they come from. One core's stay in order.
+// transports they come from. Those through one remote stay in order.
 spinwire_result spinwire_accumulate(spinwire_core *core,
                                     spinwire_remote remote,
                                     size_t offset,

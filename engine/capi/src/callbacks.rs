@@ -7,6 +7,7 @@ use spinwire::lowlevel::Standing;
 use spinwire::rpc::Context;
 
 use crate::arguments::needed;
+use crate::bulk::Part;
 use crate::calling::{Outgoing, Spare};
 use crate::core::spinwire_core;
 use crate::error::{Outcome, boundary, spinwire_result};
@@ -23,6 +24,7 @@ pub(crate) struct Callbacks {
 pub(crate) struct Calls {
     pub incoming: Handles<Incoming>,
     pub outgoing: Handles<Outgoing>,
+    pub parts: Handles<Part>,
     pub spare: Spare,
     /// What the engine runs when an outgoing call has ended.
     pub deliverer: Option<Standing>,
@@ -33,6 +35,7 @@ impl Callbacks {
         let calls = Calls {
             incoming: Handles::new("the call has been answered, or did not come to this core"),
             outgoing: Handles::new("the call has ended, or is not this core's"),
+            parts: Handles::new("the part has ended"),
             spare: Spare::default(),
             deliverer: None,
         };
@@ -51,6 +54,8 @@ impl Callbacks {
     pub fn finish(&self, core: &spinwire_core) {
         let left = self.calls.borrow_mut().outgoing.take_all();
         left.into_iter().for_each(|outgoing| outgoing.abandon(core));
+        let left = self.calls.borrow_mut().parts.take_all();
+        left.into_iter().for_each(|part| part.abandon(core));
     }
 }
 

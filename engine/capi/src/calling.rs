@@ -108,6 +108,28 @@ pub unsafe extern "C" fn spinwire_connect(
     })
 }
 
+/// Like spinwire_connect(), to the shard that owns `number`, such as the hash of a key. That is the one
+/// with the index `number % *count`. A service without shards has a count of 1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_connect_shard(
+    core: Option<&spinwire_core>,
+    address: *const c_char,
+    key: *const c_char,
+    number: u64,
+    peer: Option<&mut MaybeUninit<spinwire_peer>>,
+    count: Option<&mut MaybeUninit<u32>>,
+) -> spinwire_result {
+    let (peer, count) = (out(peer, "peer"), out(count, "count"));
+    enter(core, |core, _| {
+        // SAFETY: both are C strings.
+        let (address, key) = unsafe { (text(address, "address")?, text(key, "key")?) };
+        let (peer, count) = (peer?, count?);
+        let (id, shard) = core.connect_shard(address, key, number)?;
+        (*peer, *count) = (peer_to_bits(id), shard.count);
+        Ok(())
+    })
+}
+
 /// Ends the connection to a service or a client, and with it the calls either way.
 #[unsafe(no_mangle)]
 pub extern "C" fn spinwire_disconnect(
@@ -135,7 +157,7 @@ pub extern "C" fn spinwire_peer_of(
 }
 
 /// Calls a procedure, which runs at most once, and waits for its reply. That lasts until the core's
-/// next spinwire_call() has returned. Callbacks run meanwhile.
+/// next spinwire_call() has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn spinwire_call(
     core: Option<&spinwire_core>,
@@ -154,6 +176,58 @@ pub unsafe extern "C" fn spinwire_call(
         replies.swap(0, 1);
         core.call(peer_from_bits(peer), procedure_of(procedure), request, &mut replies[0])?;
         (*reply, *reply_len) = (replies[0].as_ptr().cast(), replies[0].len());
+        Ok(())
+    })
+}
+
+/// One of the pieces that a request is gathered from, or that a reply is scattered over.
+#[repr(C)]
+pub struct spinwire_piece {
+    /// Its first byte. Those of a request are only read.
+    pub start: *mut c_void,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+/// Like spinwire_call(), for a request in pieces and a reply that lands in the program's memory. Nothing
+/// long is copied aside. The reply's pieces overlap no others. One that they cannot hold gives
+/// SPINWIRE_ERR_TOO_LARGE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn spinwire_call_vectored(
+    core: Option<&spinwire_core>,
+    peer: spinwire_peer,
+    procedure: spinwire_procedure,
+    request: *const spinwire_piece,
+    request_count: usize,
+    reply: *const spinwire_piece,
+    reply_count: usize,
+    reply_len: Option<&mut MaybeUninit<usize>>,
+) -> spinwire_result {
+    let reply_len = out(reply_len, "reply_len");
+    enter(core, |core, Kept { pieces, .. }| {
+        // SAFETY: both lists are the caller's for the length of the call.
+        let lists = unsafe {
+            [array(request, request_count, "request")?, array(reply, reply_count, "reply")?]
+        };
+        let reply_len = reply_len?;
+        pieces.clear();
+        pieces
+            .try_reserve(request_count + reply_count)
+            .map_err(|_| lowlevel::call_error(Failure::Overloaded, false))?;
+        for piece in lists.into_iter().flatten() {
+            pieces.push(span(piece.start.cast(), piece.len, "a piece's start")?);
+        }
+        let (request, reply) = pieces.split_at_mut(request_count);
+        // SAFETY: references have the layout of pointers. The pieces are the caller's for the length of
+        // the call, and those that are written overlap no others.
+        let (request, reply) = unsafe {
+            (
+                &*(std::ptr::from_ref(request) as *const [&[u8]]),
+                &mut *(std::ptr::from_mut(reply) as *mut [&mut [u8]]),
+            )
+        };
+        *reply_len =
+            core.call_vectored(peer_from_bits(peer), procedure_of(procedure), request, reply)?;
         Ok(())
     })
 }

@@ -66,6 +66,8 @@ pub(crate) struct Kept {
     pub buffers: HashMap<usize, Buffer>,
     /// They alternate, so that one call's reply can be the next one's request.
     pub replies: [Vec<u8>; 2],
+    /// Room for the pieces of a call.
+    pub pieces: Vec<std::ptr::NonNull<[u8]>>,
     process: u32,
 }
 
@@ -146,6 +148,7 @@ impl spinwire_core {
             ops: Handles::new("the op is neither built in nor this core's"),
             buffers: HashMap::new(),
             replies: Default::default(),
+            pieces: Vec::new(),
             process: std::process::id(),
         };
         spinwire_core {

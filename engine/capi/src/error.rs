@@ -168,6 +168,7 @@ fn of_failure(failure: Failure) -> spinwire_result {
         Failure::TimedOut => SPINWIRE_ERR_TIMED_OUT,
         Failure::Cancelled => SPINWIRE_ERR_CANCELLED,
         Failure::Disconnected => SPINWIRE_ERR_CLOSED,
+        Failure::OutOfBounds => SPINWIRE_ERR_OUT_OF_BOUNDS,
         _ => SPINWIRE_ERR_HANDLER,
     }
 }

@@ -45,6 +45,8 @@ mod serving;
 
 mod admitting;
 
+mod bulk;
+
 mod regions;
 
 mod windows;

@@ -2,19 +2,20 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
+use std::time::Instant;
 
 use spinwire::Buffer;
-use spinwire::lowlevel::peer_to_bits;
-use spinwire::rpc::{Bytes, Call, Deferred, Failure, Handler, Head, Listener, PeerEvent};
+use spinwire::lowlevel::{self, peer_to_bits};
+use spinwire::rpc::{Bytes, Call, Deferred, Failure, Handler, Head, Listener, PeerEvent, Shard};
 
 use self::spinwire_event::*;
 use crate::admitting::{Admission, Lent};
 use crate::arguments::{array, c_text, handle, needed, out, text};
-use crate::callbacks::{Link, enter_context};
+use crate::callbacks::{Calls, Link, enter_context};
 use crate::calling::{procedure_of, spinwire_peer, spinwire_procedure};
-use crate::core::{enter, spinwire_core};
-use crate::error::spinwire_result::{self, SPINWIRE_ERR_CANCELLED};
-use crate::error::{Fault, boundary};
+use crate::core::{SPINWIRE_FOREVER, enter, spinwire_core};
+use crate::error::spinwire_result::{self, SPINWIRE_ERR_ARGUMENT, SPINWIRE_ERR_CANCELLED};
+use crate::error::{Fault, Outcome, boundary};
 
 /// An address at which clients find a service. Any thread may use it.
 pub struct spinwire_listener {
@@ -30,9 +31,8 @@ pub type spinwire_incoming = u64;
 /// returns. By then the call is answered or deferred; otherwise its caller gets
 /// SPINWIRE_ERR_HANDLER, unless it is one-way.
 ///
-/// Handlers, and the callbacks for replies and peers, run on the core's thread, within
-/// spinwire_poll(), _idle(), _test(), _try_probe(), _flush(), _connect(), _call(), _notify(),
-/// _wait_all(), _test_some(), _next_token(), probes with SPINWIRE_NO_WAIT, and waits for calls.
+/// Handlers, and all other callbacks, run on the core's thread whenever the core polls or waits: in
+/// spinwire_idle(), a receive or a collective alike. spinwire_hold_handlers() keeps them from that.
 pub type spinwire_handler = Option<
     extern "C" fn(
         arg: *mut c_void,
@@ -67,8 +67,24 @@ pub type spinwire_on_event = Option<
 >;
 
 pub(crate) struct Incoming {
-    answer: Deferred,
-    is_deferred: bool,
+    /// The engine has it while a part of its bulk moves.
+    pub answer: Option<Deferred>,
+    pub is_deferred: bool,
+}
+
+pub(crate) const MOVING: Fault =
+    SPINWIRE_ERR_ARGUMENT.because("a part of the call's bulk is moving; wait for its callback");
+
+impl Calls {
+    /// A call that may be answered now.
+    pub fn deferred(&self, call: spinwire_incoming) -> Outcome<&Deferred> {
+        self.incoming.get(call)?.answer.as_ref().ok_or(MOVING)
+    }
+
+    fn take_deferred(&mut self, call: spinwire_incoming) -> Outcome<Deferred> {
+        self.deferred(call)?;
+        self.incoming.take(call)?.answer.ok_or(MOVING)
+    }
 }
 
 /// Listens at "HOST:PORT", where port 0 takes a free one. Clients need the same `key`, which may be
@@ -112,6 +128,37 @@ pub extern "C" fn spinwire_serve(
     listener: Option<&spinwire_listener>,
 ) -> spinwire_result {
     enter(core, |core, _| Ok(core.serve(&needed(listener, "listener")?.listener)?))
+}
+
+/// Like spinwire_serve(), as shard `index` of `count`, which spinwire_connect_shard() chooses among.
+/// Clients are kept waiting until every shard serves.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_serve_shard(
+    core: Option<&spinwire_core>,
+    listener: Option<&spinwire_listener>,
+    index: u32,
+    count: u32,
+) -> spinwire_result {
+    enter(core, |core, _| {
+        Ok(core.serve_shard(&needed(listener, "listener")?.listener, Shard { index, count })?)
+    })
+}
+
+/// Keeps handlers and all other callbacks from running, until spinwire_release_handlers(). Requests wait
+/// meanwhile. Holds may be nested.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_hold_handlers(core: Option<&spinwire_core>) -> spinwire_result {
+    enter(core, |core, _| {
+        lowlevel::hold_handlers(core);
+        Ok(())
+    })
+}
+
+/// Ends one spinwire_hold_handlers().
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_release_handlers(core: Option<&spinwire_core>) -> spinwire_result {
+    let not_held = SPINWIRE_ERR_ARGUMENT.because("the handlers are not being held");
+    enter(core, |core, _| lowlevel::release_handlers(core).then_some(()).ok_or(not_held))
 }
 
 /// Has `handler` serve a procedure on this core, in place of any earlier one. With NULL, none does.
@@ -176,12 +223,15 @@ impl Handler for Service {
 fn lend(core: &spinwire_core, call: Call<'_>, handler: impl FnOnce(spinwire_incoming)) {
     let (is_one_way, (answer, mut context)) = (call.is_one_way(), call.defer());
     let calls = &core.callbacks.calls;
-    let added = calls.borrow_mut().incoming.add(|_| Ok(Incoming { answer, is_deferred: false }));
+    let added = calls
+        .borrow_mut()
+        .incoming
+        .add(|_| Ok(Incoming { answer: Some(answer), is_deferred: false }));
     let Ok(handle) = added else { return };
     core.callbacks.run(&mut context, || handler(handle));
     let incoming = &mut calls.borrow_mut().incoming;
     if incoming.get(handle).is_ok_and(|call| !call.is_deferred)
-        && let Ok(Incoming { answer, .. }) = incoming.take(handle)
+        && let Ok(Incoming { answer: Some(answer), .. }) = incoming.take(handle)
     {
         if is_one_way {
             context.reply(answer, &[])
@@ -215,7 +265,7 @@ pub unsafe extern "C" fn spinwire_reply(
     enter_context(core, |_, context, calls| {
         // SAFETY: it is the caller's buffer for the length of the call.
         let reply = unsafe { array(reply.cast(), len, "reply") }?;
-        calls.incoming.take(call).map(|call| context.reply(call.answer, reply))
+        calls.take_deferred(call).map(|call| context.reply(call, reply))
     })
 }
 
@@ -227,7 +277,7 @@ pub extern "C" fn spinwire_fail(
     code: u64,
 ) -> spinwire_result {
     enter_context(core, |_, context, calls| {
-        calls.incoming.take(call).map(|call| context.fail(call.answer, Failure::Code(code)))
+        calls.take_deferred(call).map(|call| context.fail(call, Failure::Code(code)))
     })
 }
 
@@ -239,7 +289,7 @@ pub extern "C" fn spinwire_refuse(
     call: spinwire_incoming,
 ) -> spinwire_result {
     enter_context(core, |_, context, calls| {
-        calls.incoming.take(call).map(|call| context.refuse(call.answer, Failure::Overloaded))
+        calls.take_deferred(call).map(|call| context.refuse(call, Failure::Overloaded))
     })
 }
 
@@ -251,10 +301,29 @@ pub extern "C" fn spinwire_check_wanted(
     call: spinwire_incoming,
 ) -> spinwire_result {
     enter_context(core, |_, context, calls| {
-        let is_wanted = context.is_wanted(&calls.incoming.get(call)?.answer);
+        let is_wanted =
+            calls.incoming.get(call)?.answer.as_ref().is_none_or(|it| context.is_wanted(it));
         is_wanted
             .then_some(())
             .ok_or(SPINWIRE_ERR_CANCELLED.because("its caller has given up or gone"))
+    })
+}
+
+/// Gives the nanoseconds until a call's caller gives up, or SPINWIRE_FOREVER if that has no deadline.
+/// A call that is past its deadline is never started. Also in a callback.
+#[unsafe(no_mangle)]
+pub extern "C" fn spinwire_time_left(
+    core: Option<&spinwire_core>,
+    call: spinwire_incoming,
+    nanoseconds: Option<&mut MaybeUninit<u64>>,
+) -> spinwire_result {
+    let nanoseconds = out(nanoseconds, "nanoseconds");
+    enter_context(core, |_, context, calls| {
+        let call = calls.deferred(call)?;
+        let left = |at: Instant| at.saturating_duration_since(Instant::now()).as_nanos() as u64;
+        let otherwise = if context.is_wanted(call) { SPINWIRE_FOREVER } else { 0 };
+        *nanoseconds? = context.deadline(call).map_or(otherwise, left);
+        Ok(())
     })
 }
 

@@ -8,8 +8,7 @@ use crate::names::{Rank, Source, Status};
 use crate::progress::engine::Engine;
 use crate::progress::messages::Labels;
 use crate::progress::waiting::Wait;
-use crate::progress::worker::Worker;
-use crate::protocol::rpc::Handlers;
+use crate::progress::worker::{Pass, Worker};
 use crate::protocol::tagged::{Awaits, SendOptions, Style};
 use crate::transport::{Route, Urgency};
 use crate::wire::tagged::Label;
@@ -81,7 +80,7 @@ pub(super) fn try_receive(
     (source, labels): (Source, Labels),
     buffer: &mut [u8],
 ) -> Option<Status> {
-    worker.before_fast_wait().then_some(())?;
+    wait.before_fast_path(worker).then_some(())?;
     let pattern = worker.engine.known_pattern(source, labels)?;
     let (Engine { transport, transfers, protocols, .. }, mut keep_polling) =
         (&mut worker.engine, wait.spin_budget(&worker.idler));
@@ -138,7 +137,7 @@ pub(super) fn find<T>(
         wait.hopeless(engine, Awaits::Message(pattern.senders()))
             .or_else(|| wait.called_off(engine))
     };
-    let found = wait.until(worker, None, |engine| engine.find(&pattern), review);
+    let found = wait.until(worker, |engine| engine.find(&pattern), review);
     let taken = found.and_then(|found| take(&mut worker.engine, found?));
     worker.settle();
     taken
@@ -154,11 +153,10 @@ pub(super) fn try_find<T>(
     engine.find(&pattern).map(|found| take(engine, found?)).transpose()
 }
 
-pub(super) fn flush(worker: &mut Worker, wait: Wait, handlers: &mut Handlers) -> Result<()> {
-    worker.progress(Some(handlers));
+pub(super) fn flush(worker: &mut Worker, wait: Wait) -> Result<()> {
+    wait.progress(worker, Pass::Single);
     let flushed = |engine: &mut Engine| engine.is_flushed().then_some(());
-    wait.with_periodic_polls()
-        .until(worker, Some(handlers), flushed, |engine| wait.called_off(engine))?;
+    wait.with_periodic_polls().until(worker, flushed, |engine| wait.called_off(engine))?;
     worker.engine.take_undelivered()
 }
 

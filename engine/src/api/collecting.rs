@@ -40,7 +40,7 @@ pub(super) fn run_task(
     input: &[u8],
     output: &mut [u8],
 ) -> Result<()> {
-    let may_wait = worker.before_fast_wait();
+    let may_wait = wait.before_fast_path(worker);
     let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
     if !protocols.collectives.try_run(
         (transport, transfers),
@@ -72,13 +72,13 @@ fn finish(
     worker.engine.collectives.lend(task, slices);
     conclude(worker, task, Why::Deadline, |worker| {
         launch(worker);
-        wait.for_request(worker, Request::Collective(task), None)
+        wait.for_request(worker, Request::Collective(task))
     })
 }
 
 /// Waits until a task that has been launched has ended, or the wait is called off.
 pub(super) fn wait_for(worker: &mut Worker, wait: Wait, task: TaskId) -> Result<()> {
-    if worker.before_fast_wait() {
+    if wait.before_fast_path(worker) {
         let Engine { transport, transfers, protocols, .. } = &mut worker.engine;
         protocols.collectives.run_fast_path(
             (transport, transfers),
@@ -86,7 +86,7 @@ pub(super) fn wait_for(worker: &mut Worker, wait: Wait, task: TaskId) -> Result<
             wait.spin_budget(&worker.idler),
         );
     }
-    wait.for_request(worker, Request::Collective(task), None)
+    wait.for_request(worker, Request::Collective(task))
 }
 
 /// Ends a task and collects it. If it is still running after `wait`, it fails for the reason given.

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use super::calling::Pending;
 use super::core::Core;
 use super::nonblocking::FOREIGN;
 use super::request::Request;
+use super::rpc::Pending;
 use super::worker_cell::WorkerCell;
 use crate::error::{Error, Result};
 use crate::memory::Reserve;
@@ -120,8 +120,7 @@ fn hopeless(
 }
 
 impl Core {
-    /// [`Core::wait_any`] for sends, receives, collectives and calls together. Handlers run meanwhile
-    /// if there is a call among them.
+    /// [`Core::wait_any`] for sends, receives, collectives and calls together.
     ///
     /// Each pass of the loop looks at the whole list. For many, use [`Core::next_token`].
     ///
@@ -140,35 +139,30 @@ impl Core {
         list: impl IntoIterator<Item = W, IntoIter: Clone>,
     ) -> Result<usize> {
         let (list, at) = (list.into_iter(), At(self.worker_cell()));
-        let mut names = list.clone().filter_map(|started| started.named(at).0).peekable();
-        names.peek().ok_or(Error::invalid("there are no requests to wait for"))?;
-        let serves = names.any(|name| matches!(name, Ok(request::Request::Call(_))));
-        self.until_any(list, serves)
+        let first = list.clone().find_map(|started| started.named(at).0);
+        first.ok_or(Error::invalid("there are no requests to wait for")).map(drop)?;
+        self.until_any(list)
     }
 
     /// Not all of the list is idle.
-    fn until_any(
-        &mut self,
-        list: impl Iterator<Item: Waitable> + Clone,
-        serves: bool,
-    ) -> Result<usize> {
-        let cell = self.worker_cell().clone();
-        self.enter_serving(|worker, wait, handlers| {
+    fn until_any(&mut self, list: impl Iterator<Item: Waitable> + Clone) -> Result<usize> {
+        let (cell, wait) = (self.worker_cell(), self.waiting());
+        self.enter(|worker| {
             let ready = |engine: &mut Engine| {
-                list.clone().position(|it| awaits(engine, &cell, &it) == Some(Awaits::Nothing))
+                list.clone().position(|it| awaits(engine, cell, &it) == Some(Awaits::Nothing))
             };
             let review = |engine: &mut Engine| {
-                let awaited = list.clone().filter_map(|it| awaits(engine, &cell, &it));
+                let awaited = list.clone().filter_map(|it| awaits(engine, cell, &it));
                 hopeless(engine, wait, awaited).or_else(|| wait.called_off(engine))
             };
-            let found = wait.until(worker, serves.then_some(handlers), ready, review);
+            let found = wait.until(worker, ready, review);
             worker.settle();
             found
         })
     }
 
     /// Waits until every send, receive, collective and call in the list has ended, and returns the
-    /// first of their errors. Handlers run meanwhile. It takes time in proportion to the list.
+    /// first of their errors. It takes time in proportion to the list.
     ///
     /// A [`Message`](crate::Message) or an [`Operation`](crate::Operation) then has its vectors back.
     /// For any of them, its own `wait` returns at once with its result. If a deadline passes first,
@@ -194,7 +188,7 @@ impl Core {
         let mut first = Ok(());
         for started in list {
             if started.named(At(self.worker_cell())).0.is_some() {
-                let waited = self.until_any(std::iter::once(&*started), true).map(drop);
+                let waited = self.until_any(std::iter::once(&*started)).map(drop);
                 if let Err(Error::TimedOut | Error::Revoked { .. } | Error::Mismatch { .. }) =
                     waited
                 {
@@ -262,20 +256,38 @@ impl Core {
     /// # Ok::<(), spinwire::Error>(())
     /// ```
     pub fn set_token(&mut self, started: &(impl Waitable + ?Sized), token: u64) -> Result<()> {
-        let request = started
-            .named(At(self.worker_cell()))
-            .0
-            .ok_or(Error::invalid("it has not been started"))??;
+        let request = self.request_of(started)?;
         self.enter(|worker| worker.engine.set_token(request, token))
+    }
+
+    /// The token of something, which gets this one if it has none.
+    pub(super) fn token_or(
+        &mut self,
+        started: &(impl Waitable + ?Sized),
+        token: u64,
+    ) -> Result<u64> {
+        let request = self.request_of(started)?;
+        self.enter(|worker| match worker.engine.token(request) {
+            Some(token) => Ok(token),
+            None => worker.engine.set_token(request, token).map(|()| token),
+        })
+    }
+
+    fn request_of(
+        &self,
+        started: &(impl Waitable + ?Sized),
+    ) -> Result<crate::progress::request::Request> {
+        started.named(At(self.worker_cell())).0.ok_or(Error::invalid("it has not been started"))?
     }
 
     /// Waits for a token in the completion queue, and takes it. Tokens come in the order in which
     /// their requests ended, at a cost that does not grow with what is pending. Waiting for that
     /// request then returns at once, with its result.
     ///
-    /// Handlers run meanwhile. It fails if no request has a token, or none that has can ever end.
+    /// It fails if no request has a token, or none that has can ever end.
     pub fn next_token(&mut self) -> Result<u64> {
-        self.enter_serving(|worker, wait, handlers| {
+        let wait = self.waiting();
+        self.enter(|worker| {
             let review = |engine: &mut Engine| {
                 if engine.transfers.completions.is_empty() {
                     return Some(Error::invalid("no request has a token"));
@@ -287,7 +299,7 @@ impl Core {
             // The next pass takes out the tokens of requests that handlers have dropped.
             let dropped = worker.dropped.clone();
             let ready = |engine: &mut Engine| (!dropped.has_any()).then(|| engine.next_token())?;
-            let token = wait.until(worker, Some(handlers), ready, review);
+            let token = wait.until(worker, ready, review);
             worker.settle();
             token
         })

@@ -1,5 +1,6 @@
 //! The type that programs use. Each operation enters the worker and hands over to a sibling module.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -57,8 +58,10 @@ pub struct Core {
     // After the engine, so that it finds nothing left to release.
     world: Group,
     identity: Identity,
-    wait: Wait,
-    handlers: Handlers,
+    deadline: Option<Instant>,
+    handlers: RefCell<Handlers>,
+    /// The scopes in which the program holds its handlers off.
+    pub(super) holds: u32,
     /// One for each listener that it serves.
     acceptors: Vec<Arc<Acceptor>>,
     /// The memory that the program has vouched for.
@@ -95,9 +98,10 @@ impl Core {
                 &worker_cell,
             ),
             worker_cell,
-            wait: Wait { idling: identity.idling, deadline: None },
+            deadline: None,
             identity,
-            handlers: Handlers::default(),
+            handlers: RefCell::default(),
+            holds: 0,
             acceptors: Vec::new(),
             vouched_for: Vec::new(),
             spare_entries: Vec::new(),
@@ -110,13 +114,15 @@ impl Core {
         self.worker_cell.enter(call)
     }
 
-    /// Like [`Core::enter`], for a call that may run the program's handlers.
+    /// Like [`Core::enter`], with the program's handlers, whether those are held off or not.
     #[inline(always)]
-    pub(super) fn enter_serving<T>(
-        &mut self,
-        call: impl FnOnce(&mut Worker, Wait, &mut Handlers) -> T,
-    ) -> T {
-        call(&mut self.worker_cell.borrow_mut().enter(), self.wait, &mut self.handlers)
+    pub(super) fn enter_serving<T>(&self, call: impl FnOnce(&mut Worker, &mut Handlers) -> T) -> T {
+        self.enter(|worker| call(worker, &mut self.handlers.borrow_mut()))
+    }
+
+    /// The CPUs that threads which work for this core may use.
+    pub(super) fn cpus(&self) -> Arc<[u32]> {
+        self.identity.site.mask.clone()
     }
 
     pub(super) fn acceptors(&mut self) -> &mut Vec<Arc<Acceptor>> {
@@ -157,8 +163,9 @@ impl Core {
     }
 
     #[inline]
-    pub(super) fn waiting(&self) -> Wait {
-        self.wait
+    pub(super) fn waiting(&self) -> Wait<'_> {
+        let handlers = (self.holds == 0).then_some(&self.handlers);
+        Wait { idling: self.identity.idling, deadline: self.deadline, handlers }
     }
 
     /// This core's number. A process's cores have consecutive ranks.
@@ -211,7 +218,7 @@ impl Core {
     /// Like [`Core::send`], for one message that is gathered from `parts`.
     #[inline(never)]
     pub fn send_vectored(&mut self, to: Rank, tag: Tag, parts: &[&[u8]]) -> Result<()> {
-        self.enter(|worker| blocking::send_parts(worker, self.wait, (to, tag.into()), parts))
+        self.enter(|worker| blocking::send_parts(worker, self.waiting(), (to, tag.into()), parts))
     }
 
     /// Waits for the oldest message that fits `from` and `tags`, and writes it to `buffer`.
@@ -236,7 +243,7 @@ impl Core {
         let tags = Tags::Masked { tag: Tag(tag), ignore };
         match self.enter(
             #[inline(always)]
-            |worker| blocking::try_receive(worker, self.wait, (from, tags.into()), buffer),
+            |worker| blocking::try_receive(worker, self.waiting(), (from, tags.into()), buffer),
         ) {
             Some(status) => Ok(status),
             None => self.recv_any((from, tags), &mut [buffer]),
@@ -260,7 +267,9 @@ impl Core {
         (from, tags): (Source, Tags),
         parts: &mut [&mut [u8]],
     ) -> Result<Status> {
-        self.enter(|worker| blocking::receive_parts(worker, self.wait, (from, tags.into()), parts))
+        self.enter(|worker| {
+            blocking::receive_parts(worker, self.waiting(), (from, tags.into()), parts)
+        })
     }
 
     /// Like [`Core::recv`], into a buffer that is allocated at the message's length.
@@ -290,7 +299,9 @@ impl Core {
     pub fn probe(&mut self, from: impl Into<Source>, tags: impl Into<Tags>) -> Result<Status> {
         let wanted = (from.into(), tags.into().into());
         self.enter(|worker| {
-            blocking::find(worker, self.wait, wanted, |engine, found| Ok(engine.status_of(found)))
+            blocking::find(worker, self.waiting(), wanted, |engine, found| {
+                Ok(engine.status_of(found))
+            })
         })
     }
 
@@ -418,7 +429,7 @@ impl Core {
     /// a while and keep it, use [`Core::wait_any`].
     #[inline(always)]
     pub fn wait<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        nonblocking::end(&self.worker_cell, Some(&self.wait), request)
+        nonblocking::end(&self.worker_cell, || Some(self.waiting()), request)
     }
 
     /// Waits until one of the requests has ended, and returns the lowest such index. All stay as
@@ -446,19 +457,19 @@ impl Core {
     /// The bytes of a send of 8 to 64 KiB leave before it is matched, so this first hears from its peer
     /// whether it was too late. With no answer for a second, it ends with [`Error::InDoubt`].
     pub fn cancel<B: Payload>(&mut self, request: Request<B>) -> Completion<B> {
-        nonblocking::end(&self.worker_cell, None, request)
+        nonblocking::end(&self.worker_cell, || None, request)
     }
 
     /// Waits until every message sent so far has reached its peer, and has been received there if
     /// it went by rendezvous. Reports, once, sends that returned and then could not be delivered.
-    /// It does the same for one-way calls, and runs handlers meanwhile.
+    /// It does the same for one-way calls.
     pub fn flush(&mut self) -> Result<()> {
-        self.enter_serving(blocking::flush)
+        self.enter(|worker| blocking::flush(worker, self.waiting()))
     }
 
     /// Times a round trip to `rank`, whose program need do nothing for it.
     pub fn ping(&mut self, rank: Rank) -> Result<Duration> {
-        self.enter(|worker| blocking::ping(worker, self.wait, rank))
+        self.enter(|worker| blocking::ping(worker, self.waiting(), rank))
     }
 
     /// Runs `body`, in which blocking operations fail with [`Error::TimedOut`] rather than wait
@@ -472,11 +483,11 @@ impl Core {
         struct Restore<'a>(&'a mut Core, Option<Instant>);
         impl Drop for Restore<'_> {
             fn drop(&mut self) {
-                self.0.wait.deadline = self.1;
+                self.0.deadline = self.1;
             }
         }
-        let outer = self.wait.deadline;
-        self.wait.deadline = Some(outer.map_or(deadline, |outer| outer.min(deadline)));
+        let outer = self.deadline;
+        self.deadline = Some(outer.map_or(deadline, |outer| outer.min(deadline)));
         body(Restore(self, outer).0)
     }
 
@@ -538,7 +549,8 @@ impl Core {
             return Ok(());
         }
         self.acceptors.clear();
-        let wait = Wait { deadline: Instant::now().checked_add(timeout), ..self.wait };
+        let deadline = Instant::now().checked_add(timeout);
+        let wait = Wait { deadline, handlers: None, ..self.waiting() };
         let closed = self.enter(|worker| closing::close(worker, wait, reason));
         Window::of(self.counters()).close();
         if self.identity.site.config.registration_summary {

@@ -77,7 +77,7 @@ pub(super) fn shrink(core: &mut Core, parent: &Group) -> Result<Group> {
         let (mut channel, protocols) = worker.engine.split();
         let id = protocols.collectives.shrink(parent_id, parent.layout(), &mut channel);
         let decided = |engine: &mut Engine| engine.collectives.take_decision(parent_id);
-        let decision = wait.until(worker, None, decided, |_| wait.overdue());
+        let decision = wait.until(worker, decided, |_| wait.overdue());
         worker.settle();
         (id, decision)
     });

@@ -15,7 +15,7 @@ impl Core {
     /// Makes one pass of the loop, and tells whether there was anything to do. If there was not
     /// and the core shares its CPU, it may yield.
     pub fn poll(&mut self) -> bool {
-        self.enter_serving(|worker, wait, handlers| wait.poll(worker, handlers, false))
+        self.enter(|worker| self.waiting().poll(worker, false))
     }
 
     /// Waits, by spinning, yielding or sleeping, until something has happened since this last
@@ -27,11 +27,10 @@ impl Core {
     #[inline]
     pub fn idle(&mut self) -> Result<()> {
         if self.waiting().idling == Idling::Sleep {
-            return self
-                .enter_serving(|worker, wait, handlers| wait.for_activity(worker, Some(handlers)));
+            return self.enter(|worker| self.waiting().for_activity(worker));
         }
-        if !self.try_serve() {
-            self.enter_serving(|worker, wait, handlers| wait.poll(worker, handlers, true));
+        if self.holds > 0 || !self.try_serve() {
+            self.enter(|worker| self.waiting().poll(worker, true));
         }
         self.waiting().overdue().map_or(Ok(()), Err)
     }
@@ -42,7 +41,8 @@ impl Core {
         /// Looks at a ring for some hundreds of nanoseconds, so that the program's loop is not held
         /// up for long.
         const FAST_PATH_POLLS: u32 = 512;
-        self.enter_serving(|worker, wait, handlers| {
+        let wait = self.waiting();
+        self.enter_serving(|worker, handlers| {
             let (Engine { transport, transfers, protocols, .. }, mut spent) =
                 (&mut worker.engine, 0);
             let keep_polling = |cost| {
@@ -116,7 +116,8 @@ impl Core {
     pub fn arm(&mut self) -> Result<bool> {
         let wait_set = self.needed_wait_set()?;
         Ok(self.enter(|worker| {
-            let has_activity = worker.has_activity || worker.engine.calls.has_backlog();
+            let has_activity =
+                worker.has_activity || (self.holds == 0 && worker.engine.calls.has_backlog());
             let is_armed = !has_activity && wait_set.arm(worker, None, None);
             worker.has_activity = false;
             is_armed

@@ -1,10 +1,10 @@
 //! The public types. Each operation checks its arguments, starts a request, and perhaps waits for
 //! it.
 
+pub mod asynchronous;
 mod batch;
 #[allow(unsafe_code)]
 mod blocking;
-mod calling;
 mod cartesian;
 #[allow(unsafe_code)]
 mod collecting;
@@ -31,14 +31,12 @@ pub mod rpc;
 #[allow(unsafe_code)]
 mod scope;
 pub(crate) mod seat;
-mod serving;
 pub(crate) mod threads;
 #[allow(unsafe_code)]
 mod typed;
 mod worker_cell;
 
 pub use self::core::Core;
-pub use calling::{Answer, Pending};
 pub use cartesian::Cartesian;
 pub use collective::{Barrier, Collective};
 pub use completing::Waitable;

@@ -160,9 +160,9 @@ fn matching(worker: &mut Worker, begin: impl FnOnce(&mut Channel<'_>, &mut Messa
 
 /// Ends a request: after waiting for it, or with no `wait` by cancelling it.
 #[inline(always)]
-pub(super) fn end<B: Payload>(
+pub(super) fn end<'a, B: Payload>(
     worker_cell: &Rc<WorkerCell>,
-    wait: Option<&Wait>,
+    wait: impl FnOnce() -> Option<Wait<'a>>,
     request: Request<B>,
 ) -> Completion<B> {
     let id = request.0.into_id(worker_cell);
@@ -173,7 +173,7 @@ pub(super) fn end<B: Payload>(
         .and_then(|id| Some((id, worker.engine.messages.success(id)?)));
     let (id, result) = match success {
         Some((id, envelope)) => (id, Ok(worker.engine.describe(envelope))),
-        None => match end_slowly(worker, wait, id) {
+        None => match end_slowly(worker, wait(), id) {
             (id, Ok(Status { rank, tag, len, .. })) => (id, Ok(Status::of_bytes(rank, tag, len))),
             (id, Err(error)) => (id, Err(error)),
         },
@@ -187,7 +187,7 @@ pub(super) fn end<B: Payload>(
 #[inline(never)]
 fn end_slowly(
     worker: &mut Worker,
-    wait: Option<&Wait>,
+    wait: Option<Wait>,
     id: Option<RequestId>,
 ) -> (RequestId, Result<Status>) {
     let (result, memory) = match (id, wait) {

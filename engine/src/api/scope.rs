@@ -420,6 +420,9 @@ impl<'scope> Scope<'scope, '_> {
 
     /// With no `wait`, it is cancelled. When this returns or unwinds, nothing uses its memory.
     fn conclude(&self, entry: Entry, wait: Option<Wait>) -> Result<Status> {
+        // The handlers of a core that was swapped in are not this worker's.
+        let is_own = Rc::ptr_eq(self.core.worker_cell(), &self.cell);
+        let wait = wait.map(|wait| Wait { handlers: wait.handlers.filter(|_| is_own), ..wait });
         let (task, _plan) = match entry {
             Entry::Message(request) => return request.end_borrowed(&self.cell, wait.as_ref()),
             Entry::Access(id) => {

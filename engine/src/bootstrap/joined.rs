@@ -68,7 +68,8 @@ impl Identity {
             }
             self.address.transport_addresses[kind as usize] =
                 self.site.open_network(kind, &mut opening, &driver::open, false)?;
-            if let Some(network) = opening.nets.pop() {
+            if let Some(mut network) = opening.nets.pop() {
+                network.listen_externally().during("listen beyond this host")?;
                 let watched = network
                     .driver()
                     .events()

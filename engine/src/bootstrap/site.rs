@@ -4,7 +4,7 @@
 use std::sync::{Arc, Once};
 
 use super::survey::Survey;
-use crate::config::{Config, FABRIC, FAULTS, Idle, Parsed};
+use crate::config::{Config, Encrypt, FABRIC, FAULTS, Idle, Parsed};
 use crate::counters::Counters;
 use crate::error::{During, Error, Result};
 use crate::memory::registration::cache_for;
@@ -140,8 +140,9 @@ impl Site {
     ) -> Result<AddressOrReason> {
         let (counters, node) = (&opening.counters, self.node(&opening.place));
         let port = opening.place.port.as_ref().map(|port| (port.device.as_str(), port.number));
-        // Without registrations, there is nothing for RDMA to move.
-        let may_register = self.config.registration_limit.0 != Some(0);
+        // Without registrations, there is nothing for RDMA to move. And what it moves is not sealed.
+        let is_sealed = self.settings.encrypt == Encrypt::Always;
+        let may_register = self.config.registration_limit.0 != Some(0) && !is_sealed;
         let wanted = if may_register { self.config.rc_queue_pairs as usize } else { 0 };
         let cores = self.config.cores as usize;
         let rc_queue_pairs = rc_queue_pairs_within(sys::limits::hard_lock_limit(), cores, wanted);
@@ -175,12 +176,14 @@ impl Site {
             (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
         let cache = fabric
             .registrar()
+            .filter(|_| !is_sealed)
             .map(|device| cache_for(&self.config, device, counters))
             .transpose()?;
         let mut network = Net::new(fabric, cache, incarnation, timeout, node, counters)
             .during("reserve memory for datagrams")?;
         network.use_rdma(rc_queue_pairs, node).during("reserve memory for RDMA")?;
 
+        network.encrypt = self.settings.encrypt;
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =
             kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();

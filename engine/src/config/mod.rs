@@ -67,8 +67,28 @@ impl Idle {
     }
 }
 
+/// Which connections a core wants to be sealed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Encrypt {
+    Auto,
+    Always,
+    Never,
+}
+
+impl Encrypt {
+    fn parse(text: &str) -> Result<Encrypt> {
+        let unknown = || value::unknown("choice", text, ["auto", "true", "false"]);
+        match <bool as value::Value>::read(text.trim()) {
+            Ok(is_on) => Ok(if is_on { Encrypt::Always } else { Encrypt::Never }),
+            Err(_) if text.trim().eq_ignore_ascii_case("auto") => Ok(Encrypt::Auto),
+            Err(_) => Err(Error::setting(ENCRYPT, unknown())),
+        }
+    }
+}
+
 /// What the settings that are kept as text say.
 pub(crate) struct Parsed {
+    pub encrypt: Encrypt,
     pub idle: Idle,
     pub fabrics: Selection,
     pub devices: Selection,
@@ -186,6 +206,7 @@ impl Config {
             return Err(Error::setting(LOG, value::unknown("level", &self.log, LOG_LEVELS)));
         }
         Ok(Parsed {
+            encrypt: Encrypt::parse(&self.encrypt)?,
             idle: Idle::parse(&self.idle)?,
             fabrics: self.fabric_selection()?,
             devices: Selection::parse(DEVICE, &self.device)?,

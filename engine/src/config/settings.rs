@@ -95,6 +95,9 @@ settings! {
     /// The job's secret, any text. A job that is formed by hand needs it unless the root is on
     /// loopback and all its processes are one user's.
     KEY key(impl Into<String>): Secret = "";
+    /// Whether datagrams are encrypted and authenticated. With `auto`, those of services on UDP and XDP
+    /// are. `true` adds jobs and verbs, which then uses no RDMA. One end's wish is enough.
+    ENCRYPT encrypt(impl Into<String>): String = "auto";
     /// The number of cores in this process.
     CORES cores(u32): u32 = "1";
     /// Whether a core pins its thread to a CPU. In the C library it does not, unless this is set.
@@ -120,8 +123,8 @@ settings! {
     PEER_TIMEOUT peer_timeout(Duration): Duration = "10s";
     /// How long to wait for the job's other processes.
     JOIN_TIMEOUT join_timeout(Duration): Duration = "60s";
-    /// The most that a core holds of long requests and replies, and the longest that it takes.
-    /// At least `64KiB`.
+    /// The most that a core holds of long requests, and the longest that it takes. Its long replies
+    /// have about as much again. At least `64KiB`.
     CALL_MEMORY call_memory(usize): Size = "256MiB";
     /// Whether long messages between local peers take one copy, in place of two through a ring.
     SINGLE_COPY single_copy(bool): bool = "true";

@@ -16,7 +16,7 @@ pub enum Failure {
     /// The request or the reply is longer than its receiver ever takes.
     #[error("it is too large for its receiver; see SPINWIRE_CALL_MEMORY")]
     TooLarge,
-    /// The receiver has no room for now.
+    /// The receiver is at a limit, or its handler has said that it has no room.
     #[error("the receiver has no room for it now")]
     Overloaded,
     /// The service takes no more calls, since it is about to close.
@@ -43,6 +43,12 @@ pub enum Failure {
     /// The connection has ended. A service that is there again needs a new one.
     #[error("the connection has ended")]
     Disconnected,
+    /// A typed request or reply could not be read as its type.
+    #[error("the request or the reply is not of the type that its receiver expects")]
+    Malformed,
+    /// A handler asked for bytes that its call's bulk does not have, or may not be used for.
+    #[error("the call has no bulk with those bytes, or not for that direction")]
+    OutOfBounds,
     /// A peer of a later release gave a reason that this one does not know.
     #[error("the peer gave a reason that this release does not know")]
     Other,

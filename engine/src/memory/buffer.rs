@@ -10,8 +10,8 @@ use std::sync::Arc;
 use super::region::{Pinning, Region};
 use crate::error::{Error, Result};
 
-/// The capacity of a buffer that is no vector.
-const ADOPTED: usize = usize::MAX;
+/// In the capacity of a buffer that is no vector, beside its first length. No vector has so much.
+const ADOPTED: usize = isize::MIN as usize;
 
 /// Bytes that a non-blocking operation takes, and hands back when its request ends.
 ///
@@ -27,7 +27,7 @@ const ADOPTED: usize = usize::MAX;
 pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
-    /// Unless this is `ADOPTED`, the three are a vector that the buffer owns.
+    /// Unless this has `ADOPTED`, the three are a vector that the buffer owns.
     capacity: usize,
     /// It has the owner of adopted bytes. A vector gets one when it is first registered.
     region: ManuallyDrop<Option<Arc<Region>>>,
@@ -85,16 +85,16 @@ impl Buffer {
     /// nothing else reads them either.
     #[inline]
     pub(crate) unsafe fn borrowed(bytes: NonNull<[u8]>) -> Buffer {
-        Buffer::of(bytes, ADOPTED, None)
+        Buffer::of(bytes, ADOPTED | bytes.len(), None)
     }
 
     #[inline]
     pub(crate) fn is_borrowed(&self) -> bool {
-        self.capacity == ADOPTED && self.region.is_none()
+        self.capacity >= ADOPTED && self.region.is_none()
     }
 
     pub(super) fn over((region, bytes): (Arc<Region>, NonNull<[u8]>)) -> Buffer {
-        Buffer::of(bytes, ADOPTED, Some(region))
+        Buffer::of(bytes, ADOPTED | bytes.len(), Some(region))
     }
 
     /// `len` bytes at `start`, within a `whole` that `owner` keeps.
@@ -109,10 +109,15 @@ impl Buffer {
         len: usize,
     ) -> Buffer {
         let mut buffer = Buffer::over(Region::owning(owner, |_| whole));
-        buffer.len = len;
+        (buffer.len, buffer.capacity) = (len, ADOPTED | len);
         // SAFETY: the caller vouches for that place.
         unsafe { buffer.move_to(whole, start) };
         buffer
+    }
+
+    /// The most that [`Buffer::resize`] can make of one that is no vector.
+    pub(crate) fn first_len(&self) -> usize {
+        self.capacity & !ADOPTED
     }
 
     /// Makes a buffer that came from [`Buffer::within`] stand for other bytes of its whole.
@@ -121,7 +126,7 @@ impl Buffer {
     ///
     /// As there.
     pub(crate) unsafe fn move_to(&mut self, whole: NonNull<[u8]>, start: usize) {
-        assert!(start + self.len <= whole.len());
+        assert!(start + self.first_len() <= whole.len());
         // SAFETY: that is within the whole.
         self.start = unsafe { whole.cast::<u8>().add(start) };
     }
@@ -147,7 +152,7 @@ impl Buffer {
 
     #[inline]
     pub(crate) fn try_into_vec(mut self) -> Result<Vec<u8>, Buffer> {
-        if self.capacity == ADOPTED {
+        if self.capacity >= ADOPTED {
             return Err(self);
         }
         *self.region = None;
@@ -159,6 +164,21 @@ impl Buffer {
     /// Shortens it to `len` bytes, unless it has no more. It keeps its memory.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
+    }
+
+    /// Gives it a new length, as after a reply has shortened it. A vector grows with zeroes. Any other
+    /// buffer gets its own bytes back, and fails beyond its first length.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        if len <= self.len || self.capacity.checked_sub(ADOPTED).is_some_and(|first| len <= first) {
+            self.len = len;
+            return Ok(());
+        }
+        let fixed =
+            Error::invalid("a buffer that is no vector cannot grow beyond its first length");
+        let mut bytes = self.take().try_into_vec().map_err(|own| *self = own).or(Err(fixed))?;
+        let grown = bytes.try_reserve_exact(len - bytes.len()).map(|()| bytes.resize(len, 0));
+        *self = bytes.into();
+        grown.or(Err(Error::OutOfMemory { bytes: len }))
     }
 
     /// Says how long it stays registered.
@@ -232,7 +252,7 @@ impl Drop for Buffer {
 #[inline(never)]
 unsafe fn free(start: NonNull<u8>, capacity: usize, region: Option<Arc<Region>>) {
     drop(region);
-    if capacity != ADOPTED {
+    if capacity < ADOPTED {
         // SAFETY: they are then those of a vector, which nothing else owns.
         drop(unsafe { Vec::from_raw_parts(start.as_ptr(), 0, capacity) });
     }

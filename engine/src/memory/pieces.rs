@@ -62,6 +62,16 @@ fn total_len(parts: &[impl AsRef<[u8]>]) -> Option<usize> {
     parts.iter().try_fold(0_usize, |sum, part| sum.checked_add(part.as_ref().len()))
 }
 
+/// Grows a vector for `len` more bytes, all of which are about to be written.
+#[inline(never)]
+fn make_room(bytes: &mut Vec<u8>, len: usize) -> bool {
+    let has_room = bytes.try_reserve_exact(len).is_ok();
+    if has_room {
+        crate::sys::mapping::prefer_huge_pages(bytes.spare_capacity_mut());
+    }
+    has_room
+}
+
 /// A list of slices that an operation has borrowed.
 pub struct Slices {
     pub(super) list: NonNull<[NonNull<[u8]>]>,
@@ -241,7 +251,7 @@ impl Memory {
     #[inline]
     pub(crate) fn prepare(&mut self, len: usize) -> bool {
         match self {
-            Memory::Vector(bytes) => bytes.try_reserve_exact(len).is_ok(),
+            Memory::Vector(bytes) => bytes.capacity() - bytes.len() >= len || make_room(bytes, len),
             _ => true,
         }
     }
@@ -274,6 +284,11 @@ impl Memory {
     #[cold]
     fn make_buffer(&mut self) {
         *self = Memory::One(std::mem::take(self).into_vector().into());
+    }
+
+    /// A buffer, as a vector if it was made from one.
+    pub(crate) fn of(buffer: Buffer) -> Memory {
+        buffer.try_into_vec().map_or_else(Memory::One, Memory::Vector)
     }
 
     /// Empty unless it is a vector.

@@ -66,6 +66,8 @@ pub(crate) struct Pool {
     zero_copy_parts: Vec<Option<ZeroCopyPart>>,
     /// A stack, so that the block used next is the one most likely to be cached.
     free: Vec<u32>,
+    /// So many of those count as taken. They are for the copies that sealed datagrams leave from.
+    kept: usize,
 }
 
 impl Pool {
@@ -77,6 +79,7 @@ impl Pool {
             usage: vec![Usage::default(); blocks].into(),
             zero_copy_parts: Vec::with_capacity(blocks),
             free: (0..blocks as u32).rev().collect(),
+            kept: 0,
         })
     }
 
@@ -96,14 +99,23 @@ impl Pool {
 
     #[inline]
     pub fn available(&self) -> usize {
-        self.free.len()
+        self.free.len().saturating_sub(self.kept)
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.capacity() - self.free.len()
+    }
+
+    /// Keeps links from holding every block, since none of them could then seal a datagram.
+    pub fn keep_some(&mut self) {
+        self.kept = self.capacity().div_ceil(8);
     }
 
     /// The last quarter goes only to links that hold none, so that peers which have stopped
     /// answering do not starve the others.
     #[inline(always)]
     pub fn can_give(&self, blocks: usize, holds_none: bool) -> bool {
-        self.available() >= blocks + if holds_none { 0 } else { self.capacity() / 4 }
+        self.free.len() >= self.kept + blocks + if holds_none { 0 } else { self.capacity() / 4 }
     }
 
     /// An empty block.
@@ -125,6 +137,28 @@ impl Pool {
         self.usage[index as usize] = Usage { len: len as u32, holders: 1, ..Usage::default() };
         let bytes = self.memory.bytes_mut(index as usize * self.stride, HEADER + len);
         bytes.split_first_chunk_mut().map(|(header, body)| (Block(index), header, body))
+    }
+
+    /// A block with a copy of `body`, and of its zero-copy part, and then `more` bytes. Those are
+    /// returned together, after the place for a header.
+    pub fn take_copy(
+        &mut self,
+        body: &Block,
+        more: usize,
+    ) -> Option<(Block, &mut [u8; HEADER], &mut [u8])> {
+        let (own, len) = (self.len(body), self.total_len(body));
+        let (copy, ..) = self.take_with_header(len + more)?;
+        let [from, to] = [body, &copy].map(|block| block.0 as usize * self.stride + HEADER);
+        let (source, target) = (self.memory.address(from, own), self.memory.address(to, len));
+        let rest = self.zero_copy_bytes(body);
+        // SAFETY: both lie in the mapping, and nothing else has the new block. A zero-copy part is
+        // outside the pool.
+        unsafe {
+            target.copy_from_nonoverlapping(source, own);
+            target.add(own).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+        }
+        let bytes = self.memory.bytes_mut(to - HEADER, HEADER + len + more);
+        bytes.split_first_chunk_mut().map(|(header, body)| (copy, header, body))
     }
 
     /// The datagram in a block from [`Pool::take_with_header`].

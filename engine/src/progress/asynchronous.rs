@@ -16,6 +16,9 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 const DELAY: Nanos = 170 * MICROSECOND;
 /// The timer is put off once it has less than this to run. A pass can take nearly as long.
 const MARGIN: Nanos = 80 * MICROSECOND;
+/// A core that has put the timer off so many times in a row from its idle loop is most likely staying there.
+/// It then sets it for so many times as long, which spares a service's bulk a tenth of its time.
+const IDLE_LOOP: u8 = 8;
 /// A receive with room for a long message may well get a short one. It sets the timer only so many
 /// times after the last long message.
 const UNCERTAIN_TIMERS: u8 = 8;
@@ -31,6 +34,7 @@ pub(crate) struct Asynchronous {
     is_set: bool,
     due: Time,
     uncertain_timers: u8,
+    idle_timers: u8,
     long_receives: u32,
     /// The thread has armed the transports, and the core has not made a pass since.
     is_armed: bool,
@@ -49,7 +53,7 @@ impl Worker {
     pub fn expect_long_message(&mut self) {
         self.asynchronous.expects_message = true;
         if !self.asynchronous.is_set {
-            self.set_timer();
+            self.set_timer(false);
         }
     }
 
@@ -61,6 +65,12 @@ impl Worker {
     /// Comes last in any operation that may have started or ended something long.
     #[inline(always)]
     pub fn before_return(&mut self) {
+        self.before_return_from(false);
+    }
+
+    /// The same, for what may be a pass of the program's idle loop.
+    #[inline(always)]
+    pub fn before_return_from(&mut self, is_idle_loop: bool) {
         let Asynchronous { expects_message, expects_collective, is_set, .. } = self.asynchronous;
         if expects_message
             | expects_collective
@@ -68,7 +78,7 @@ impl Worker {
             | (self.engine.transfers.long > 0)
             | self.engine.transport.is_holding_back()
         {
-            self.set_timer();
+            self.set_timer(is_idle_loop);
         }
     }
 
@@ -84,7 +94,7 @@ impl Worker {
     }
 
     #[inline(never)]
-    fn set_timer(&mut self) {
+    fn set_timer(&mut self, is_idle_loop: bool) {
         let ([is_sure, may_be], long_receives) =
             (self.needs_progress(), self.engine.transfers.long_receives);
         if std::mem::replace(&mut self.asynchronous.long_receives, long_receives) != long_receives {
@@ -96,10 +106,16 @@ impl Worker {
             return self.stop_timer();
         }
         self.read_clock();
-        if !self.asynchronous.is_set || self.now + MARGIN >= self.asynchronous.due {
-            self.asynchronous.uncertain_timers += u8::from(!is_sure);
-            (self.asynchronous.is_set, self.asynchronous.due) = (true, self.now + DELAY);
-            self.signals.set_timer(Duration::from_nanos(DELAY), true);
+        let Asynchronous { is_set, due, idle_timers, uncertain_timers, .. } =
+            &mut self.asynchronous;
+        let is_too_late = !is_idle_loop && std::mem::take(idle_timers) >= IDLE_LOOP;
+        if !*is_set || is_too_late || self.now + MARGIN >= *due {
+            *uncertain_timers += u8::from(!is_sure);
+            *idle_timers = if is_idle_loop { idle_timers.saturating_add(1) } else { 0 };
+            let delay =
+                if *idle_timers >= IDLE_LOOP { Nanos::from(IDLE_LOOP) * DELAY } else { DELAY };
+            (*is_set, *due) = (true, self.now + delay);
+            self.signals.set_timer(Duration::from_nanos(delay), true);
         }
     }
 

@@ -84,11 +84,14 @@ pub(crate) fn close_forgotten(worker: &mut Worker) {
     let rank = worker.engine.transport.table.job.own;
     tracing::warn!("rank {rank} has failed: its thread ended without dropping the core");
     worker.hook = None;
-    let _ =
-        close(worker, linger(Wait { idling: Idling::Yield, deadline: None }), CloseReason::Failed);
+    let _ = close(
+        worker,
+        linger(Wait { idling: Idling::Yield, deadline: None, handlers: None }),
+        CloseReason::Failed,
+    );
 }
 
-fn linger(wait: Wait) -> Wait {
+fn linger(wait: Wait<'_>) -> Wait<'_> {
     Wait { deadline: Some(Instant::now() + LINGER), ..wait }
 }
 
@@ -96,5 +99,5 @@ fn linger(wait: Wait) -> Wait {
 fn wait_for(worker: &mut Worker, wait: Wait, test: impl Fn(&Engine) -> bool) {
     worker.progress(None);
     let ready = |engine: &mut Engine| test(engine).then_some(());
-    let _ = wait.with_periodic_polls().until(worker, None, ready, |_| wait.overdue());
+    let _ = wait.with_periodic_polls().until(worker, ready, |_| wait.overdue());
 }

@@ -137,6 +137,9 @@ impl Engine {
                 )
             });
         }
+        if !transfers.is_sent() {
+            transfers.note_poll(work > 0);
+        }
         // An idle RC queue pair may have failed.
         transfers.uses_rdma |= has_events;
         if now >= self.next_check {
@@ -162,6 +165,9 @@ impl Engine {
         work += self.schedule();
         self.transport.flush_at(Some(now));
         self.transport.free_retired();
+        if work == 0 {
+            self.calls.idle_at = now;
+        }
         work
     }
 

@@ -21,7 +21,7 @@ use crate::sys::thread::Switches;
 use crate::topology::{CorePlacement, Quota};
 
 /// A core that may sleep first stays awake for this long, since waking takes about as long.
-pub(super) const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
+pub(crate) const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
 /// The same under a quota that the job's own cores cannot use up.
 const SPIN_UNDER_LOOSE_QUOTA: Duration = Duration::from_millis(1);
 /// A spinning core reads the clock once in so many empty passes.

@@ -3,7 +3,7 @@
 mod asynchronous;
 pub(crate) mod closing;
 pub(crate) mod engine;
-mod idling;
+pub(crate) mod idling;
 pub(crate) mod messages;
 pub mod monitor;
 pub(crate) mod request;

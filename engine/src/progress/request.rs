@@ -106,6 +106,11 @@ impl Engine {
         Ok(())
     }
 
+    pub fn token(&mut self, request: Request) -> Option<u64> {
+        let (completions, place) = self.completion(request)?;
+        place.map(|node| completions.token(node))
+    }
+
     /// Takes the first token from the completion queue.
     #[inline]
     pub fn next_token(&mut self) -> Option<u64> {

@@ -1,5 +1,6 @@
 //! How a blocking operation waits: idling, deadlines, and noticing a wait that can never end.
 
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use super::engine::Engine;
@@ -36,35 +37,47 @@ const LONGEST_IDLE: Duration = Duration::from_millis(1);
 const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Wait {
+pub(crate) struct Wait<'a> {
     pub idling: Idling,
     pub deadline: Option<Instant>,
+    /// Those of the worker's own core, unless the program is holding them off.
+    pub handlers: Option<&'a RefCell<Handlers>>,
 }
 
-impl Wait {
+impl<'a> Wait<'a> {
+    /// One pass of the loop, with the handlers.
+    #[inline(always)]
+    pub fn progress(self, worker: &mut Worker, pass: Pass) -> usize {
+        worker.progress_with(self.handlers.map(RefCell::borrow_mut).as_deref_mut(), pass)
+    }
+
+    /// Comes before a wait on the fast path, and tells whether that may be taken.
+    #[inline(always)]
+    pub fn before_fast_path(self, worker: &mut Worker) -> bool {
+        if worker.is_progress_overdue() {
+            self.progress(worker, Pass::Repeated);
+        }
+        !worker.engine.transfers.has_expelled()
+    }
+
     /// Runs the loop until `ready` gives a value or, more rarely asked, `review` gives an error.
     #[inline]
     pub fn until<T>(
         self,
         worker: &mut Worker,
-        handlers: Option<&mut Handlers>,
         mut ready: impl FnMut(&mut Engine) -> Option<T>,
         review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
-        self.watching(worker, handlers, |worker| ready(&mut worker.engine), review)
+        self.watching(worker, |worker| ready(&mut worker.engine), review)
     }
 
     /// Runs the loop until a pass has had work, unless one has since this last returned.
-    pub fn for_activity(
-        self,
-        worker: &mut Worker,
-        mut handlers: Option<&mut Handlers>,
-    ) -> Result<()> {
+    pub fn for_activity(self, worker: &mut Worker) -> Result<()> {
         // News that came in other calls may be a request that has not been handled yet.
-        worker.progress(handlers.as_deref_mut());
+        self.progress(worker, Pass::Single);
         let has_activity =
             |worker: &mut Worker| std::mem::take(&mut worker.has_activity).then_some(());
-        self.watching(worker, handlers, has_activity, |engine| self.called_off(engine))?;
+        self.watching(worker, has_activity, |engine| self.called_off(engine))?;
         self.overdue().map_or(Ok(()), Err)
     }
 
@@ -72,7 +85,6 @@ impl Wait {
     fn watching<T>(
         self,
         worker: &mut Worker,
-        mut handlers: Option<&mut Handlers>,
         mut ready: impl FnMut(&mut Worker) -> Option<T>,
         mut review: impl FnMut(&mut Engine) -> Option<Error>,
     ) -> Result<T> {
@@ -82,6 +94,7 @@ impl Wait {
             return Ok(value);
         }
         worker.idler.on_work();
+        let mut handlers = self.handlers.map(RefCell::borrow_mut);
         loop {
             let spins = self.is_spinning(&worker.idler);
             // The hook may have taken any time.
@@ -155,8 +168,10 @@ impl Wait {
     /// One pass for the program's own loop, which tells whether there was anything to do. Only if it
     /// `may_sleep` can it sleep, and only for a moment.
     #[inline]
-    pub fn poll(self, worker: &mut Worker, handlers: &mut Handlers, may_sleep: bool) -> bool {
-        if worker.progress(Some(handlers)) > 0 {
+    pub fn poll(self, worker: &mut Worker, may_sleep: bool) -> bool {
+        let work = worker.pass(self.handlers.map(RefCell::borrow_mut).as_deref_mut(), Pass::Single);
+        worker.before_return_from(may_sleep);
+        if work > 0 {
             worker.idler.on_work();
             return true;
         }
@@ -167,7 +182,8 @@ impl Wait {
                 if worker.idler.on_empty_pass(idling, &worker.counters) {
                     let latest = Instant::now() + LONGEST_IDLE;
                     let deadline = Some(self.deadline.map_or(latest, |own| own.min(latest)));
-                    Wait { deadline, ..self }.sleep(worker, Some(handlers));
+                    let mut handlers = self.handlers.map(RefCell::borrow_mut);
+                    Wait { deadline, ..self }.sleep(worker, handlers.as_deref_mut());
                 }
             }
             Idling::Spin | Idling::Sleep | Idling::Nap => {}
@@ -195,7 +211,7 @@ impl Wait {
     }
 
     /// For a wait whose end may come without any event, such as a local peer's reading.
-    pub fn with_periodic_polls(self) -> Wait {
+    pub fn with_periodic_polls(self) -> Wait<'a> {
         match self.idling {
             Idling::Sleep | Idling::AutoUnder(_) => Wait { idling: Idling::Nap, ..self },
             _ => self,
@@ -218,21 +234,16 @@ impl Wait {
     }
 
     /// Waits until a collective, a call or a one-sided operation has ended, or the wait is called off.
-    pub fn for_request(
-        self,
-        worker: &mut Worker,
-        request: Request,
-        handlers: Option<&mut Handlers>,
-    ) -> Result<()> {
+    pub fn for_request(self, worker: &mut Worker, request: Request) -> Result<()> {
         worker.blocked_on = Some(request);
         let task = if let Request::Collective(task) = request { Some(task) } else { None };
         let has_ended = |engine: &mut Engine| engine.has_ended(request).then_some(());
-        self.until(worker, handlers, has_ended, |engine| self.called_off_for(engine, task))
+        self.until(worker, has_ended, |engine| self.called_off_for(engine, task))
     }
 
     /// Says, after each look on the fast path that found nothing, whether to look again.
     #[inline(always)]
-    pub fn spin_budget(self, idler: &Idler) -> impl FnMut(u32) -> bool + use<> {
+    pub fn spin_budget(self, idler: &Idler) -> impl FnMut(u32) -> bool + use<'a> {
         // While `auto` yields, the loop does that, since it sees when the sharing ends.
         let (mut spent, mut yields) = (if idler.is_yielding() { FAST_PATH_POLLS } else { 0 }, 0);
         move |cost| match self.idling {
@@ -281,8 +292,7 @@ impl Wait {
             true => Some(None),
             false => early(engine).map(Some),
         };
-        let waited =
-            self.until(guard.worker, None, ready, |engine| self.review(engine, id, &mut late));
+        let waited = self.until(guard.worker, ready, |engine| self.review(engine, id, &mut late));
         let worker = &mut *guard.worker;
         let ended = match waited {
             Ok(Some(status)) => (status, Memory::Empty),

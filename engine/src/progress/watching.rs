@@ -1,11 +1,13 @@
 //! Telling a monitor what a core is waiting for.
 
+use std::time::Duration;
+
 use super::engine::Engine;
 use super::request::Request;
 use super::worker::Worker;
 use crate::counters::{Counter, Counters};
 use crate::names::Peer;
-use crate::progress::monitor::{Need, Wait, Window};
+use crate::progress::monitor::{Need, OpenCall, Wait, Window};
 use crate::protocol::tagged::Awaits;
 
 impl Worker {
@@ -14,7 +16,15 @@ impl Worker {
         let window = Window::of(&self.counters);
         if let Some(question) = window.question() {
             self.engine.store_levels(&self.counters);
-            window.answer(question, is_away, self.engine.wait(self.blocked_on).unwrap_or_default());
+            let now = self.engine.transport.now();
+            let oldest = self.engine.calls.oldest(now);
+            let call = oldest.map(|(peer, procedure, age)| OpenCall {
+                peer: self.engine.transport.table.title(peer),
+                procedure,
+                age: Duration::from_nanos(age),
+            });
+            let wait = self.engine.wait(self.blocked_on, oldest.map(|call| call.0));
+            window.answer(question, is_away, wait.unwrap_or_default(), call.as_ref());
         }
     }
 }
@@ -22,7 +32,7 @@ impl Worker {
 impl Engine {
     /// A receive may have been posted long before it is needed, so it comes last, unless it is
     /// known to be waited for.
-    fn wait(&self, blocked_on: Option<Request>) -> Option<Wait> {
+    fn wait(&self, blocked_on: Option<Request>, callee: Option<Peer>) -> Option<Wait> {
         let on = |need, peer: Option<Peer>| Wait {
             need,
             peer: peer.map(|peer| self.transport.table.name(peer)),
@@ -43,7 +53,7 @@ impl Engine {
             let (number, call, peer) = self.collectives.subject(task)?;
             Some(Wait { number: Some(number), call, ..on(Need::Collective, peer) })
         };
-        let call = || Some(on(Need::Reply, Some(self.calls.callee()?)));
+        let call = || Some(on(Need::Reply, Some(callee?)));
         let access = || Some(on(Need::Access, Some(self.rma.awaited().next()?)));
         let known = blocked_on.and_then(|block| match block {
             Request::Message(id) => request(id),

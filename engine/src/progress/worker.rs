@@ -142,7 +142,13 @@ impl Worker {
         self.fast_operations = 0;
         // A receive that was dropped must not take a message.
         self.release_dropped();
-        self.engine.progress(self.now, extras, handlers)
+        let has_handlers = handlers.is_some();
+        let work = self.engine.progress(self.now, extras, handlers);
+        // Waits that all end on the fast path must not leave a request unanswered.
+        if !has_handlers && self.engine.calls.has_backlog() {
+            self.end_fast_path();
+        }
+        work
     }
 
     #[inline(always)]
@@ -197,15 +203,12 @@ impl Worker {
         }
     }
 
-    /// Comes before a wait on the fast path, and tells whether that may be taken. Nothing may be
+    /// Counts a wait on the fast path, and tells whether the loop must run first. Nothing may be
     /// neglected for long. A send is the better moment for the loop, so it gets the first chance.
     #[inline(always)]
-    pub fn before_fast_wait(&mut self) -> bool {
+    pub fn is_progress_overdue(&mut self) -> bool {
         self.fast_operations += 1;
-        if self.fast_operations > PROGRESS_EVERY + 1 {
-            self.progress_with(None, Pass::Repeated);
-        }
-        !self.engine.transfers.has_expelled()
+        self.fast_operations > PROGRESS_EVERY + 1
     }
 
     /// Sends what an operation has packed or queued, without the delay of a poll. In a batch scope,

@@ -248,3 +248,16 @@ impl Drop for Mapping {
         let _ = unsafe { rustix::mm::munmap(self.base.as_ptr().cast(), self.mapped) };
     }
 }
+
+/// Asks for huge pages in new memory that is about to be filled. Faulting in small ones can take many times
+/// as long as the copy.
+pub(crate) fn prefer_huge_pages(room: &mut [std::mem::MaybeUninit<u8>]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = room.as_mut_ptr().align_offset(HUGE_PAGE).min(room.len());
+    let len = (room.len() - start) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        let first = room[start..].as_mut_ptr().cast();
+        // SAFETY: the range is borrowed, and this advice changes none of its contents.
+        _ = unsafe { rustix::mm::madvise(first, len, rustix::mm::Advice::LinuxHugepage) };
+    }
+}

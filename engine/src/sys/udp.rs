@@ -1,5 +1,6 @@
 //! A non-blocking UDP socket that sends and receives in batches, with segmentation offload.
 
+use std::cell::Cell;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
@@ -45,6 +46,8 @@ pub(crate) struct Socket {
     /// It takes IPv6, and IPv4 in mapped form.
     pub is_dual: bool,
     pub can_segment: bool,
+    /// Whether its error queue may have something. `None` if it keeps none.
+    has_errors: Cell<Option<bool>>,
 }
 
 impl Socket {
@@ -61,7 +64,7 @@ impl Socket {
     /// For a program's own datagrams, which are to come one at a time.
     pub fn plain(place: SocketAddr, traffic_class: u8) -> io::Result<Socket> {
         let socket = Socket::open(place, traffic_class)?;
-        socket.set_option(libc::UDP_GRO, 0);
+        socket.set_option(libc::SOL_UDP, libc::UDP_GRO, 0);
         Ok(socket)
     }
 
@@ -120,19 +123,64 @@ impl Socket {
         sockopt::set_socket_reuseaddr(&socket, replaces)?;
         rustix::net::bind(&socket, &address)?;
         sockopt::set_socket_reuseaddr(&socket, false)?;
-        let mut socket = Socket { socket: socket.into(), is_dual, can_segment: false };
+        let mut socket =
+            Socket { socket: socket.into(), is_dual, can_segment: false, has_errors: None.into() };
         // Kernels before 5.0 lack one or both, and then work without.
-        socket.can_segment = socket.set_option(libc::UDP_SEGMENT, 0);
-        socket.set_option(libc::UDP_GRO, 1);
+        socket.can_segment = socket.set_option(libc::SOL_UDP, libc::UDP_SEGMENT, 0);
+        socket.set_option(libc::SOL_UDP, libc::UDP_GRO, 1);
         Ok(socket)
     }
 
-    fn set_option(&self, name: c_int, value: c_int) -> bool {
+    fn set_option(&self, level: c_int, name: c_int, value: c_int) -> bool {
         let (socket, len) = (self.socket.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
         // SAFETY: the pointer is to a live integer of the length that is given.
-        unsafe {
-            libc::setsockopt(socket, libc::SOL_UDP, name, (&raw const value).cast(), len) == 0
+        unsafe { libc::setsockopt(socket, level, name, (&raw const value).cast(), len) == 0 }
+    }
+
+    /// Has the kernel keep what ICMP says about datagrams that were sent, for [`Socket::next_error`].
+    pub fn report_errors(&self) {
+        self.set_option(libc::SOL_IP, libc::IP_RECVERR, 1);
+        self.set_option(libc::SOL_IPV6, libc::IPV6_RECVERR, 1);
+        self.has_errors.set(Some(true));
+    }
+
+    #[inline]
+    pub fn has_errors(&self) -> bool {
+        self.has_errors.get() == Some(true)
+    }
+
+    /// Notes that a system call has failed, and tells whether that may have been an earlier datagram's
+    /// error. The next call after one fails with it.
+    #[inline]
+    fn on_error(&self, error: &io::Error) -> bool {
+        let may_be_queued =
+            self.has_errors.get().is_some() && error.kind() != io::ErrorKind::WouldBlock;
+        if may_be_queued {
+            self.has_errors.set(Some(true));
         }
+        may_be_queued
+    }
+
+    #[inline(always)]
+    fn retrying<T>(&self, mut send: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        send().or_else(|error| if self.on_error(&error) { send() } else { Err(error) })
+    }
+
+    /// The next error, or 0 if that came without enough of its datagram to fill `start`.
+    pub fn next_error(&self, start: &mut [u8]) -> Option<c_int> {
+        // SAFETY: these are C structs of integers and pointers, for which zero is valid.
+        let (mut control, mut message): (Control<libc::sock_extended_err>, libc::msghdr) =
+            unsafe { std::mem::zeroed() };
+        let mut piece = libc::iovec { iov_base: start.as_mut_ptr().cast(), iov_len: start.len() };
+        (message.msg_iov, message.msg_iovlen) = (&raw mut piece, 1);
+        (message.msg_control, message.msg_controllen) =
+            ((&raw mut control).cast(), size_of_val(&control) as _);
+        // SAFETY: the message points to live memory of the lengths that it gives.
+        let len =
+            unsafe { libc::recvmsg(self.socket.as_raw_fd(), &mut message, libc::MSG_ERRQUEUE) };
+        self.has_errors.set(Some(len >= 0));
+        let is_whole = usize::try_from(len).ok()? >= start.len();
+        Some(if is_whole { control.value.ee_errno as c_int } else { 0 })
     }
 
     pub fn port(&self) -> io::Result<u16> {
@@ -155,12 +203,14 @@ impl Socket {
     pub fn send_one(&self, parts: &[IoSlice<'_>], to: SocketAddr) -> io::Result<()> {
         let (mut whole, to, flags) =
             (ArrayVec::<u8, JOINED>::new(), self.target(to), SendFlags::empty());
-        if parts.iter().all(|part| whole.try_extend_from_slice(part).is_ok()) {
-            rustix::net::sendto(&self.socket, &whole, flags, &to)?;
-        } else {
-            rustix::net::sendmsg_addr(&self.socket, &to, parts, &mut Default::default(), flags)?;
-        }
-        Ok(())
+        let is_joined = parts.iter().all(|part| whole.try_extend_from_slice(part).is_ok());
+        let send = || match is_joined {
+            true => rustix::net::sendto(&self.socket, &whole, flags, &to),
+            false => {
+                rustix::net::sendmsg_addr(&self.socket, &to, parts, &mut Default::default(), flags)
+            }
+        };
+        self.retrying(|| Ok(send()?)).map(drop)
     }
 
     /// Sends from 1 to [`MAX_MESSAGES`] with one system call, and returns how many have left. An
@@ -178,7 +228,7 @@ impl Socket {
         }
         match listed[..] {
             [Outgoing { to, segment: None, .. }] => self.send_one(&parts, to).map(|()| 1),
-            _ => self.send_many(&listed, &parts),
+            _ => self.retrying(|| self.send_many(&listed, &parts)),
         }
     }
 
@@ -216,7 +266,12 @@ impl Socket {
         let sent = unsafe {
             libc::sendmmsg(self.socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0)
         };
-        usize::try_from(sent).map(|sent| sent.max(1)).map_err(|_| io::Error::last_os_error())
+        let sent = usize::try_from(sent).map_err(|_| io::Error::last_os_error())?;
+        // The kernel drops the error of any but the first message.
+        if sent < headers.len() {
+            self.has_errors.set(self.has_errors.get().and(Some(true)));
+        }
+        Ok(sent.max(1))
     }
 
     /// Passes on the datagrams of one message, or with `many` of a batch. Returns how many.
@@ -258,9 +313,12 @@ impl Socket {
                 // The C library's wrapper would also make this a point of thread cancellation.
                 let len = libc::syscall(libc::SYS_recvmsg, socket, &raw mut headers[0].msg_hdr, 0);
                 headers[0].msg_len = len as _;
-                (len >= 0).into()
+                if len >= 0 { 1 } else { -1 }
             }
         };
+        if received < 0 && self.has_errors.get().is_some() {
+            self.on_error(&io::Error::last_os_error());
+        }
         let mut datagrams = 0;
         for (slot, header) in headers.iter().enumerate().take(received.max(0) as usize) {
             let (_, control, name) = &slots[slot];

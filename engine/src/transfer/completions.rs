@@ -65,6 +65,10 @@ impl Completions {
         self.entries.iter(&self.pending).map(|entry| entry.request)
     }
 
+    pub fn token(&self, node: Node) -> u64 {
+        self.entries[node].token
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.len() == 0
     }

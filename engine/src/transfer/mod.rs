@@ -10,6 +10,7 @@ mod credit;
 mod limits;
 mod method;
 mod optimistic;
+mod pacing;
 #[allow(unsafe_code)]
 mod rdma;
 mod receive;
@@ -30,6 +31,7 @@ pub(crate) use send::{SendStage, Source};
 
 use self::credit::Budget;
 use self::optimistic::UnexpectedData;
+use self::pacing::Pacing;
 use self::rdma::Accesses;
 use self::receive::{BOUNCE, Receives};
 use self::scheduler::Scheduler;
@@ -112,6 +114,7 @@ pub(crate) struct Transfers {
     /// The transport's RDMA may come to have something to report.
     pub uses_rdma: bool,
     unexpected_data: UnexpectedData,
+    pacing: Pacing,
     /// The transfers that are long, and stand still unless this core makes progress.
     pub long: usize,
     /// Counts the long receives so far.
@@ -144,6 +147,7 @@ impl Transfers {
             accesses: Accesses::default(),
             uses_rdma: false,
             unexpected_data: UnexpectedData::default(),
+            pacing: Pacing::default(),
             long: 0,
             long_receives: 0,
             ended: Default::default(),
@@ -346,8 +350,17 @@ impl Channel<'_> {
     pub fn on_frame(&mut self, peer: Peer, frame: Frame<'_>) -> Option<Flow> {
         let ends = |transfers: &Transfers| transfers.ended.iter().map(VecDeque::len).sum::<usize>();
         let before = ends(self.transfers);
+        let mut flow = Flow::More;
         match Body::parse(frame)? {
-            Body::Data { receive, offset, bytes } => self.on_data(peer, receive, offset, bytes)?,
+            Body::Data { receive, offset, bytes } => {
+                let protocol =
+                    self.transfers.receives.table.get(receive).map(|it| it.1.sink.owner.protocol);
+                self.on_data(peer, receive, offset, bytes)?;
+                if protocol == Some(Protocol::Rpc) {
+                    flow = self.after_piece(peer, bytes.len());
+                }
+            }
+            Body::Pace => self.on_pace(peer),
             Body::Optimistic { send, offset, bytes } => {
                 self.on_optimistic(peer, send, offset, bytes)?
             }
@@ -373,7 +386,7 @@ impl Channel<'_> {
             }
         }
         // More may follow, for which the program or a collective is about to get ready.
-        Some(if ends(self.transfers) > before { Flow::Enough } else { Flow::More })
+        Some(if ends(self.transfers) > before { Flow::Enough } else { flow })
     }
 
     /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much

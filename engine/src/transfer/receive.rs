@@ -51,6 +51,8 @@ pub(super) struct Receive {
     /// The bytes at the front that have been taken in.
     pub received: usize,
     pub len: usize,
+    /// Those that have come in frames, which the transport has counted.
+    framed: usize,
     pub rdma: Option<RdmaReceive>,
     /// It stays until the sender is sure not to be writing, also after the copy is over.
     get: Option<Get>,
@@ -181,6 +183,7 @@ impl Channel<'_> {
             rts,
             cursor,
             received: 0,
+            framed: 0,
             len,
             rdma: None,
             get: None,
@@ -259,6 +262,7 @@ impl Channel<'_> {
         let is_next = offset == receive.received as u32 && !receive.is_getting;
         (is_next && bytes.len() <= receive.len - receive.received)
             .then(|| receive.take_in(bytes))??;
+        receive.framed += bytes.len();
         if receive.received == receive.len {
             self.end_receive(id, Ok(()));
         }
@@ -304,8 +308,10 @@ impl Channel<'_> {
         receive.get.take_if(|get| get.leave() || self.peers.table.is_gone(peer));
         let has_left = receive.get.is_none();
         if let Some(result) = receive.result.filter(|_| has_left) {
-            let Receive { sink: Sink { owner, memory, .. }, len, .. } =
+            let Receive { sink: Sink { owner, memory, .. }, len, framed, .. } =
                 self.transfers.receives.table.remove(id);
+            let unframed = result.map_or(0, |()| len.saturating_sub(framed));
+            self.transfers.counters.add(Counter::BytesReceived, unframed as u64);
             self.transfers.long -= usize::from(len > LONG);
             self.transfers.end(owner, result, memory);
         }

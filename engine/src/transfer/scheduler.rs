@@ -9,6 +9,7 @@
 use std::collections::VecDeque;
 
 use super::credit::Account;
+use super::pacing::Paced;
 use super::{Channel, Expulsion, PROTOCOLS, Protocol, Transfers};
 use crate::memory::{Cursor, Node, Nodes, Queue, Reserve, Reserved, Stored};
 use crate::names::{Peer, PerPeer};
@@ -68,6 +69,9 @@ pub(super) struct Lane {
     pub optimistic: Option<(TransferId, Option<TransferId>)>,
     /// Sends with optimistic data that have had no CTS yet.
     pub optimistic_sends: u8,
+    /// What the peer has asked to be paced, and what this core has asked of it.
+    pub asked: Paced,
+    pub told: Paced,
 }
 
 impl Lane {
@@ -132,6 +136,15 @@ impl Scheduler {
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.active.is_empty()
+    }
+
+    /// Whether the lanes that have something to send have nothing but that protocol's bulk.
+    pub fn has_only_bulk_of(&self, protocol: Protocol) -> bool {
+        self.active.iter().map(|&peer| &self.lanes[peer]).all(|lane| {
+            let is_empty =
+                |other: Protocol| other == protocol || lane.bulk[other as usize].is_empty();
+            lane.control.is_empty() && !lane.has_short() && Protocol::ALL.into_iter().all(is_empty)
+        })
     }
 
     fn wake(&mut self, peer: Peer) {
@@ -359,11 +372,17 @@ impl Channel<'_> {
     }
 
     fn serve_bulk(&mut self, peer: Peer) -> usize {
-        let mut frames = 0;
+        let has_calls =
+            !self.transfers.scheduler.lanes[peer].bulk[Protocol::Rpc as usize].is_empty();
+        let (mut frames, mut paced) = (0, has_calls.then(|| self.paced_burst(peer)).flatten());
         while frames < BURST && self.transfers.scheduler.lanes[peer].has_bulk() {
             let Scheduler { lanes, tokens, .. } = &self.transfers.scheduler;
             let first = tokens.front(&lanes[peer].bulk[usize::from(lanes[peer].next_bulk)]);
             let send = first.map(|(_, &send)| TransferId(send));
+            let is_call = send.is_some() && lanes[peer].next_bulk == Protocol::Rpc as u8;
+            if is_call && paced == Some(0) {
+                break;
+            }
             let (len, cost) = match send.map(|send| self.send_piece(send)) {
                 Some(Piece::NoRoom) => break,
                 Some(Piece::Sent(len)) => (len as u32, 1),
@@ -371,6 +390,14 @@ impl Channel<'_> {
                 None => (0, 0),
             };
             frames += cost;
+            if let Some(left) = paced.as_mut().filter(|_| is_call) {
+                // The burst ends before a piece that would not fit.
+                *left = left
+                    .checked_sub(len as usize)
+                    .filter(|&left| left >= len as usize)
+                    .unwrap_or(0);
+                self.on_paced(peer, len as usize);
+            }
             let lane = &mut self.transfers.scheduler.lanes[peer];
             (lane.served, lane.overtaken) = (lane.served + len, lane.overtaken.saturating_sub(len));
             lane.moved = lane.moved.wrapping_add(cost as u32);

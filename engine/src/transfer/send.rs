@@ -4,7 +4,7 @@ use super::method::{Choice, Method, Mode, choose};
 use super::rdma::RdmaSend;
 use super::scheduler::Piece;
 use super::table::{Table, index};
-use super::{Channel, Ended, Interruption, LONG, Owner, Protocol, Transfers};
+use super::{Channel, Interruption, LONG, Owner, Protocol, Transfers};
 use crate::counters::Counter;
 use crate::memory::{Cursor, Memory, Node, Reserve, Reserved, Store};
 use crate::names::Peer;
@@ -51,6 +51,8 @@ pub(super) struct Send {
     /// Once there has been a CTS, `len` is what the receiver takes.
     pub sent: usize,
     pub len: usize,
+    /// Those that have gone in frames, which the transport has counted.
+    framed: usize,
     grain: usize,
     pub receive: TransferId,
     pub stage: SendStage,
@@ -98,7 +100,9 @@ impl Send {
             }
             _ => peers.pack_with(peer, head, |out| self.memory.read(&mut self.cursor, store, out)),
         };
-        is_packed.then(|| self.sent += len).map(|()| len)
+        is_packed
+            .then(|| (self.sent, self.framed) = (self.sent + len, self.framed + len))
+            .map(|()| len)
     }
 }
 
@@ -142,17 +146,13 @@ impl Transfers {
         })
     }
 
-    /// Gives a send that waits for a device to another owner. Returns how it has ended, and a copy of its
-    /// bytes if that is wanted and there is memory for it.
-    pub fn pass_on(&mut self, id: TransferId, owner: Owner, wants_copy: bool) -> Option<Ended> {
-        let (_, send) = self.sends.table.get_mut(id)?;
-        let SendStage::Ending(result) = send.stage else { return None };
-        let (bytes, mut copy) = (send.memory.contiguous().unwrap_or_default(), Vec::new());
-        if wants_copy && copy.try_reserve_exact(bytes.len()).is_ok() {
-            copy.extend_from_slice(bytes);
-        }
-        let token = std::mem::replace(&mut send.owner, owner).token;
-        Some(Ended { token, result, memory: Memory::Vector(copy) })
+    /// Whether the receiver may get all of a send that is abandoned now. One in a slot is told by that.
+    pub fn may_be_received(&self, id: TransferId) -> bool {
+        self.is_undecided(id)
+            || self.sends.table.get(id).is_some_and(|(_, send)| {
+                let is_rdma = matches!(send.exposure, Exposure::Rdma(_));
+                send.stage == SendStage::Sent || (is_rdma && send.stage == SendStage::Sending)
+            })
     }
 
     /// The memory of a send that nothing outside the engine reads, to be replaced. Before its CTS,
@@ -216,6 +216,7 @@ impl Channel<'_> {
             memory: std::mem::take(memory),
             cursor: Cursor::default(),
             sent: 0,
+            framed: 0,
             len,
             grain,
             receive: TransferId(0),
@@ -458,7 +459,10 @@ impl Channel<'_> {
 
     fn hand_back(&mut self, id: TransferId) {
         if let Some(SendStage::Ending(result)) = self.transfers.send_stage(id) {
-            let Send { owner, memory, is_long, .. } = self.transfers.sends.table.remove(id);
+            let Send { owner, memory, is_long, len, framed, .. } =
+                self.transfers.sends.table.remove(id);
+            let unframed = result.map_or(0, |()| len.saturating_sub(framed));
+            self.transfers.counters.add(Counter::BytesSent, unframed as u64);
             self.transfers.long -= usize::from(is_long);
             self.transfers.end(owner, result, memory);
         }

@@ -35,7 +35,7 @@ impl Address {
 
 pub(crate) struct Added {
     own: Address,
-    key: Arc<Key>,
+    pub(super) key: Arc<Key>,
     id: u64,
     /// Each with its id, from rank 1 on.
     contacts: Vec<(Contact, u64)>,
@@ -112,7 +112,8 @@ impl Added {
     /// Seals a handshake to `rank`. A hello says how to answer it, if that fits in `room` bytes.
     pub fn seal(&self, rank: Rank, handshake: Handshake, room: usize) -> Option<Vec<u8>> {
         let (contact, to) = self.entry(rank)?;
-        let handshake = Handshake { from: Name::BY_ADDRESS, to: Name::BY_ADDRESS, ..handshake };
+        let mut handshake = Handshake { from: Name::BY_ADDRESS, to: Name::BY_ADDRESS, ..handshake };
+        handshake.sealing.has_peers_secret = !Arc::ptr_eq(&contact.key, &self.key);
         let key = if handshake.is_hello { &contact.key } else { &self.key };
         let seal = |reply_address| {
             handshake.seal_with(&Introduction { from: self.id, to: *to, reply_address }, key)

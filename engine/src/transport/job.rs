@@ -18,7 +18,7 @@ pub(crate) struct Job {
     /// One more than each rank's peer number, so that ranks never contacted stay untouched zeroes.
     peers: Vec<u32>,
     contacted: u32,
-    pub(super) departed: u32,
+    pub departed: u32,
 }
 
 impl Job {

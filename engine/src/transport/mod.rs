@@ -129,6 +129,13 @@ impl Peers {
         self.nets.iter().find_map(|net| net.levels(peer))
     }
 
+    /// Has a service or a client on a network asked whether it is there, unless it owes an answer already.
+    pub fn probe(&mut self, peer: Peer) {
+        if self.table.member(peer).is_none() {
+            self.net(peer).into_iter().for_each(|net| net.probe(peer));
+        }
+    }
+
     /// Whether a peer on a network has yet to answer the handshake.
     pub fn is_connecting(&self, peer: Peer) -> bool {
         matches!(self.table.route(peer), Route::Net(_)) && self.link_levels(peer).is_none()

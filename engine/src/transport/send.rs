@@ -153,6 +153,15 @@ impl Peers {
         }
     }
 
+    /// The bulk that may go to `peer` now, if a short frame is to get there soon after. `None` for a card, which
+    /// needs no help with that.
+    pub fn paced_burst(&mut self, peer: Peer) -> Option<usize> {
+        match (self.table.route(peer), &mut self.shm) {
+            (Route::Shm, Some(shm)) => shm.send_rings.paced_burst(peer),
+            _ => self.net(peer)?.paced_burst(peer),
+        }
+    }
+
     /// Sends everything that is packed.
     #[inline]
     pub fn flush(&mut self) {

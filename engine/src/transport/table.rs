@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::names::{FabricKind, Name, Peer, PerPeer, Rank};
 use crate::wire::CloseReason;
 use crate::wire::datagram::MIN_DATAGRAM;
-use crate::wire::handshake::{Handshake, Refusal};
+use crate::wire::handshake::{Handshake, Refusal, Sealing};
 use crate::wire::key::Key;
 
 /// What any path carries on UDP.
@@ -241,6 +241,21 @@ impl PeerTable {
         added
             .and_then(|(added, rank)| added.seal(rank, handshake, room))
             .unwrap_or_else(|| handshake.seal(key))
+    }
+
+    /// The secrets from which come the keys for sealing datagrams to `peer`, and for opening its own.
+    pub(super) fn secrets(&self, peer: Peer, theirs: Sealing) -> [&Key; 2] {
+        let shared = &*self.entries[peer].contact.key;
+        let added = self.job.added.as_ref().filter(|_| theirs.has_peers_secret);
+        [shared, added.map_or(shared, |added| &added.key)]
+    }
+
+    /// How people know a peer: "rank 3", or "the service at node1:7000".
+    pub fn title(&self, peer: Peer) -> String {
+        match &self.entries[peer].contact.role {
+            Role::Member => format!("rank {}", self.rank(peer)),
+            Role::External { title, .. } => title.to_string(),
+        }
     }
 
     /// Reads a handshake, and adds its sender if that is new. `None` if it is from nobody who is

@@ -8,6 +8,8 @@
 //! `address` is the [`LinkId`] that the addressee chose, XORed with the packet number and the
 //! body's length. The addressee recovers the number, and takes the datagram only if that is near
 //! the last. So one field shows a datagram to be forged, stale, cut short or padded.
+//!
+//! On a sealed link the body is encrypted, and is followed by a tag that covers the header too.
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -22,6 +24,8 @@ pub(crate) const ACK: u8 = 64;
 pub(crate) const MTU_PROBE: u8 = 3;
 /// Not sequenced. A probe of `seq` bytes has arrived.
 pub(crate) const MTU_ACK: u8 = 4;
+/// The rest of the header is that of a data datagram for which there was no link.
+pub(crate) const RESET: u8 = 5;
 
 /// The sender is waiting for the acknowledgement: do not delay it.
 pub(crate) const ACK_NOW: u8 = 1;
@@ -43,6 +47,7 @@ pub(crate) const WINDOW: usize = 256;
 pub(crate) const FIRST_WINDOW: usize = 16;
 /// The smallest MTU of InfiniBand.
 pub(crate) const MIN_DATAGRAM: usize = 256;
+pub(crate) const TAG: usize = 16;
 pub(crate) const HEADER: usize = size_of::<Header>();
 
 /// Bit `i`, counted from the low bit of byte 0, says that datagram `ack + i` has arrived.

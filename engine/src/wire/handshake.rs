@@ -1,8 +1,8 @@
 //! The handshake, on every fabric.
 //!
 //! ```text
-//! 0      1        2         4      8    12         20             24     56
-//! | kind | fabric | version | from | to | link id  | max datagram | HMAC |
+//! 0      1        2         4      8    12         20             22      24     56
+//! | kind | fabric | version | from | to | link id  | max datagram | flags | HMAC |
 //! ```
 //!
 //! The first 12 bytes and the trailing HMAC keep their places in every version, so that a
@@ -34,7 +34,8 @@ struct Prefix {
 #[repr(C)]
 struct Parameters {
     link_id: U64,
-    max_datagram: U32,
+    max_datagram: U16,
+    flags: U16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +49,16 @@ pub(crate) struct Handshake {
     pub link_id: u64,
     /// The longest datagram that the sender's port carries. Zero on shared memory.
     pub max_datagram: u32,
+    pub sealing: Sealing,
+}
+
+/// What one end says about sealing the link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sealing {
+    /// The link is sealed if either end says so.
+    pub is_wanted: bool,
+    /// Between cores outside any job: it seals with the addressee's secret, and not with its own.
+    pub has_peers_secret: bool,
 }
 
 /// The ids of a handshake's two ends, where those have no names for each other.
@@ -119,8 +130,12 @@ impl Handshake {
             from: self.from.0.into(),
             to: self.to.0.into(),
         };
-        let parameters =
-            Parameters { link_id: self.link_id.into(), max_datagram: self.max_datagram.into() };
+        let Sealing { is_wanted, has_peers_secret } = self.sealing;
+        let parameters = Parameters {
+            link_id: self.link_id.into(),
+            max_datagram: u16::try_from(self.max_datagram).unwrap_or(u16::MAX).into(),
+            flags: (u16::from(is_wanted) | u16::from(has_peers_secret) << 1).into(),
+        };
         key.seal(&[prefix.as_bytes(), parameters.as_bytes(), &encode(introduction)].concat())
     }
 
@@ -136,8 +151,11 @@ impl Handshake {
             return Err(Refusal::Version { from, version: prefix.version.get() });
         }
         let (parameters, _) = Parameters::ref_from_prefix(rest).map_err(|_| Refusal::Foreign)?;
-        let (link_id, max_datagram) = (parameters.link_id.get(), parameters.max_datagram.get());
-        Ok(Handshake { is_hello: prefix.kind == HELLO, fabric, from, to, link_id, max_datagram })
+        let (link_id, max_datagram) =
+            (parameters.link_id.get(), parameters.max_datagram.get().into());
+        let [is_wanted, has_peers_secret] = [1, 2].map(|flag| parameters.flags.get() & flag != 0);
+        let (is_hello, sealing) = (prefix.kind == HELLO, Sealing { is_wanted, has_peers_secret });
+        Ok(Handshake { is_hello, fabric, from, to, link_id, max_datagram, sealing })
     }
 }
 
@@ -152,6 +170,7 @@ mod tests {
         to: Name(4),
         link_id: 0x0807_0605_0403_0201,
         max_datagram: 1024,
+        sealing: Sealing { is_wanted: true, has_peers_secret: false },
     };
 
     fn open(sealed: &[u8]) -> Result<Handshake, Refusal> {
@@ -161,7 +180,7 @@ mod tests {
     #[test]
     fn the_layout_is_the_documented_one() {
         let sealed = SAMPLE.seal(&Key::new(b"job"));
-        let expected = [1, 2, 3, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 0, 0];
+        let expected = [1, 2, 3, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 1, 0];
         assert_eq!((&sealed[..24], sealed.len()), (&expected[..], 56));
         assert_eq!(open(&sealed), Ok(SAMPLE));
     }
@@ -190,8 +209,7 @@ mod tests {
     #[test]
     fn fuzz_handshakes_with_and_without_the_key() {
         let (key, fabric, to) = (Key::new(b"fuzz"), FabricKind::Udp, Name(0));
-        let hello =
-            Handshake { is_hello: true, fabric, from: Name(1), to, link_id: 1, max_datagram: 1024 };
+        let hello = Handshake { fabric, from: Name(1), to, ..SAMPLE };
         let sealed = hello.seal(&key);
         crate::tests::fuzz::fuzz(&[key.open(&sealed).unwrap()], 0.2, |bytes| {
             assert!(Handshake::open(bytes, &key, fabric, to).is_err());

@@ -28,7 +28,7 @@ const WRITTEN: u8 = 11;
 const CONNECT: u8 = 12;
 const READY: u8 = 13;
 const DISCONNECT: u8 = 14;
-const EVICT: u8 = 15;
+const PACE: u8 = 15;
 
 /// The longest message whose bytes follow its RTS.
 pub(crate) const OPTIMISTIC_MAX: usize = 64 << 10;
@@ -207,6 +207,8 @@ pub(crate) enum Body<'a> {
         len: u64,
     },
     Connection(Epoch, Notice),
+    /// The sender has short calls, and asks that the next bulk of calls keeps its queue short.
+    Pace,
     Fin {
         send: TransferId,
     },
@@ -263,8 +265,9 @@ impl<'a> Body<'a> {
                 Notice::Connect(address) => Outgoing::new(CONNECT, epoch, 0, &address.0, &[]),
                 Notice::Ready => Outgoing::new(READY, epoch, 0, &[], &[]),
                 Notice::Disconnect => Outgoing::new(DISCONNECT, epoch, 0, &[], &[]),
-                Notice::Evict => Outgoing::new(EVICT, epoch, 0, &[], &[]),
+                Notice::Evict => Outgoing::new(DISCONNECT, epoch, 1, &[], &[]),
             },
+            Body::Pace => Outgoing::new(PACE, 0, 0, &[], &[]),
             Body::Fin { send } => Outgoing::new(FIN, 0, send.0, &[], &[]),
             Body::Reject { send, why } => Outgoing::new(REJECT, why as u32, send.0, &[], &[]),
             Body::Abort { receive } => Outgoing::new(ABORT, 0, receive.0, &[], &[]),
@@ -308,8 +311,9 @@ impl<'a> Body<'a> {
                 Body::Connection(Epoch(context), Notice::Connect(QueuePairAddress(words(body)?.0)))
             }
             READY => Body::Connection(Epoch(context), Notice::Ready),
+            DISCONNECT if head.word() == 1 => Body::Connection(Epoch(context), Notice::Evict),
             DISCONNECT => Body::Connection(Epoch(context), Notice::Disconnect),
-            EVICT => Body::Connection(Epoch(context), Notice::Evict),
+            PACE => Body::Pace,
             FIN => Body::Fin { send: id },
             REJECT => {
                 let all = [Rejection::Withdrawn, Rejection::GaveUp, Rejection::Closing];
@@ -341,6 +345,7 @@ mod tests {
             Body::Connection(Epoch(4), Notice::Connect(QueuePairAddress([5, 6]))),
             Body::Connection(Epoch(4), Notice::Ready),
             Body::Connection(Epoch(4), Notice::Evict),
+            Body::Pace,
             Body::Connection(Epoch(u32::MAX), Notice::Disconnect),
             Body::Fin { send },
             Body::Reject { send, why: Rejection::Closing },

@@ -5,13 +5,16 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
-use spinwire::monitor::{Snapshot, State};
+use spinwire::monitor::{OpenCall, Snapshot, State};
 use spinwire_bench::text::{Table, count, or_dash, plain, time};
 
 /// A core that waits, and for which none of these has moved, is stalled.
 const PROGRESS: [&str; 5] =
     ["messages_sent", "messages_received", "collectives", "calls_made", "calls_served"];
-const RATES: [&str; 3] = ["datagrams_sent", "datagrams_received", "retransmits"];
+const RATES: [&str; 5] =
+    ["bytes_sent", "bytes_received", "datagrams_sent", "datagrams_received", "retransmits"];
+/// A call that has been open for so long is remarked on, even if its core is busy with others.
+const LONG_CALL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize)]
 pub struct View {
@@ -25,8 +28,34 @@ pub struct View {
     awaited_rank: Option<u32>,
     /// For as long as it has been watched.
     stalled_s: Option<f64>,
+    oldest_call: Option<OldestCall>,
     per_second: BTreeMap<&'static str, f64>,
     counters: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+struct OldestCall {
+    peer: String,
+    class: u32,
+    version: u16,
+    method: u16,
+    /// At least.
+    age_s: f64,
+    #[serde(skip)]
+    words: String,
+}
+
+impl OldestCall {
+    fn new(call: &OpenCall) -> OldestCall {
+        OldestCall {
+            peer: call.peer.clone(),
+            class: call.procedure.class(),
+            version: call.procedure.version(),
+            method: call.procedure.method(),
+            age_s: call.age.as_secs_f64(),
+            words: call.to_string(),
+        }
+    }
 }
 
 impl View {
@@ -61,6 +90,7 @@ impl View {
                 .filter(|_| state == "stalled")
                 .map(|it| it.stalled_s.unwrap_or(0.0) + elapsed.as_secs_f64()),
             waits_for,
+            oldest_call: core.oldest_call.as_ref().map(OldestCall::new),
             per_second,
             counters: core.counters().map(|(name, value)| (name.into(), value)).collect(),
         }
@@ -101,7 +131,19 @@ impl View {
             or_dash((whole > 0).then(|| format!("{:.0}%", 100.0 * part as f64 / whole as f64)))
         };
         let hits = self.get("registration_hits");
+        let bytes = |name| {
+            let unit = |rate: f64| {
+                if rate < 1e6 {
+                    format!("{:.1} kB", rate / 1e3)
+                } else {
+                    format!("{:.0} MB", rate / 1e6)
+                }
+            };
+            or_dash(self.per_second.get(name).copied().map(unit))
+        };
         let cells = [
+            bytes("bytes_sent"),
+            bytes("bytes_received"),
             self.rate(&["retransmits"]),
             trip("round_trip_ns"),
             trip("longest_round_trip_ns"),
@@ -135,20 +177,26 @@ impl View {
                 "{who} has waited {seconds:.1} s or more for\n  {}",
                 self.waits_for.as_ref()?
             )),
-            _ => None,
+            _ => {
+                let call =
+                    self.oldest_call.as_ref().filter(|it| it.age_s >= LONG_CALL.as_secs_f64())?;
+                Some(format!("{who} has waited {:.1} s or more for\n  {}", call.age_s, call.words))
+            }
         }
     }
 }
 
-/// It suits 80 columns. The stalls come first, since a screen may not hold it all.
+/// It suits 90 columns. The stalls come first, since a screen may not hold it all.
 pub fn as_text(cores: &[View]) -> String {
     let table = |titles: &[&'static str], row: fn(&View) -> Vec<String>| {
         Table::new(&[&["pid", "rank"], titles].concat(), cores.iter().map(row))
     };
     let traffic =
         table(&["<program", "<state", "sent/s", "recv/s", "coll/s", "calls/s"], View::traffic);
-    let network =
-        table(&["resent/s", "RTT", "max RTT", "pool", "pinned", "cache hits"], View::network);
+    let network = table(
+        &["out/s", "in/s", "resent/s", "RTT", "max RTT", "pool", "pinned", "cache hits"],
+        View::network,
+    );
     let queues = table(
         &["peers", "sends", "receives", "unexpected", "calls", "unanswered", "unacked"],
         View::queues,
@@ -156,5 +204,5 @@ pub fn as_text(cores: &[View]) -> String {
     let mut text = String::new();
     cores.iter().filter_map(View::remark).for_each(|remark| _ = writeln!(text, "{remark}"));
     let gap = if text.is_empty() { "" } else { "\n" };
-    format!("{text}{gap}Traffic\n{traffic}\nNetwork and memory\n{network}\nQueues\n{queues}")
+    format!("{text}{gap}Traffic\n{traffic}\nBytes, network and memory\n{network}\nQueues\n{queues}")
 }

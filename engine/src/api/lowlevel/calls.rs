@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::api::core::Core;
 use crate::error::Error;
 use crate::memory::Buffer;
 pub use crate::protocol::rpc::Standing;
@@ -16,6 +17,16 @@ pub fn call(
     (then, number): (Standing, u64),
 ) -> rpc::Started {
     context.start(target, request, timeout, Callback::Standing(then, number))
+}
+
+/// Begins what [`Core::without_handlers`] does for a scope.
+pub fn hold_handlers(core: &mut Core) {
+    core.holds = core.holds.saturating_add(1);
+}
+
+/// Ends that. False if they are not being held.
+pub fn release_handlers(core: &mut Core) -> bool {
+    core.holds.checked_sub(1).map(|holds| core.holds = holds).is_some()
 }
 
 /// The error of a call that has failed outside the engine.

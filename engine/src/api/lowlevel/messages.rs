@@ -75,7 +75,8 @@ impl fmt::Debug for Claim {
 ///
 /// The bytes stay until its request has been waited for or cancelled or, for a send, until the core
 /// has gone. Nothing else writes them meanwhile, or reads those of a receive. The buffer goes to a
-/// function that starts a send or a receive, and is otherwise only dropped.
+/// function that starts a send or a receive, or a part of a call's bulk, which has it until its callback
+/// runs. It is otherwise only dropped.
 #[inline]
 pub unsafe fn borrow(bytes: NonNull<[u8]>) -> Buffer {
     // SAFETY: the engine never hands such a request back while the bytes are exposed.

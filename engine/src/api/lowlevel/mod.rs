@@ -41,7 +41,9 @@ mod prepared;
 #[allow(unsafe_code)]
 mod rma;
 
-pub use calls::{Standing, call, call_error, peer_from_bits, peer_to_bits};
+pub use calls::{
+    Standing, call, call_error, hold_handlers, peer_from_bits, peer_to_bits, release_handlers,
+};
 pub use collectives::{Type, barrier, custom_op, labelled_group, refuse};
 pub use messages::{
     Claim, Filter, Found, Header, borrow, claim, data, irecv, irecv_claimed, isend, peek,

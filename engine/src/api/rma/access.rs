@@ -75,7 +75,7 @@ impl<T: Plain> Access<T> {
     /// Waits for its end, and returns its [data](Access::data). If a deadline passes first, it goes on.
     pub fn wait(&mut self, core: &mut Core) -> Result<&[T]> {
         if let Some(request) = self.running.named(At(core.worker_cell())).0.transpose()? {
-            core.enter(|worker| core.waiting().for_request(worker, request, None))?;
+            core.enter(|worker| core.waiting().for_request(worker, request))?;
         }
         self.cancel(core)
     }

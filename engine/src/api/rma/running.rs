@@ -93,7 +93,7 @@ pub(in crate::api) fn finish(
     id: OperationId,
 ) -> Result<u64> {
     let guard = GiveUp(worker, id);
-    let waited = wait.and_then(|wait| wait.for_request(guard.0, Request::Access(id), None).err());
+    let waited = wait.and_then(|wait| wait.for_request(guard.0, Request::Access(id)).err());
     let (outcome, _) = collect(guard.0, id, waited.unwrap_or(Error::Cancelled));
     guard.0.settle();
     outcome
@@ -116,8 +116,8 @@ pub(super) fn until<T>(
     };
     let outcome = ready(&mut worker.engine);
     worker.push_out();
-    let outcome = outcome
-        .map_or_else(|| wait.until(worker, None, ready, |engine| wait.called_off(engine)), Ok);
+    let outcome =
+        outcome.map_or_else(|| wait.until(worker, ready, |engine| wait.called_off(engine)), Ok);
     worker.settle();
     outcome?
 }

@@ -197,7 +197,7 @@ impl GroupRequest {
     /// returns or unwinds, nothing uses memory that it has borrowed.
     #[inline(never)]
     pub fn end(self, cell: &Rc<WorkerCell>, wait: Option<&Wait>) -> (Result<Status>, Memory) {
-        let Completion { result, buffer } = nonblocking::end(cell, wait, self.request);
+        let Completion { result, buffer } = nonblocking::end(cell, || wait.copied(), self.request);
         (result.and_then(|status| self.group.typed(status, self.width)), buffer)
     }
 

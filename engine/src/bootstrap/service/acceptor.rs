@@ -12,17 +12,16 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::{CurrentAddress, MAX_WORKER_ADDRESS, link_key, parse};
+use super::{CurrentAddress, Introduction, KeyShare, MAX_WORKER_ADDRESS, Shard, Welcome, parse};
 use crate::bootstrap::job::Credentials;
 use crate::bootstrap::job::listening::Listening;
 use crate::bootstrap::job::session::{MAX_OPENING, Nonce, Session, opening, read_opening};
 use crate::bootstrap::job::socket::{Stream, wait};
 use crate::config::{Config, Ports, RootAddress};
-use crate::error::{During, Result};
+use crate::error::{During, Error, Result};
 use crate::names::Name;
 use crate::sys::alarm::EventFd;
 use crate::transport::{Contact, Role, WorkerAddress, fresh_name};
-use crate::wire::key::Key;
 
 /// All that pending clients can hold before they have shown the key: so many places, for so long.
 const MAX_PENDING: usize = 256;
@@ -34,10 +33,13 @@ pub(crate) struct Acceptor {
     pub queue: Sender<Contact>,
     /// Each of its clients has a clone.
     pub clients: Arc<()>,
+    pub shard: Option<Shard>,
 }
 
 struct Shared {
     acceptors: Mutex<Vec<Weak<Acceptor>>>,
+    /// Whether a core serves or has served, and with shards whether all of them have.
+    is_open: AtomicBool,
     eventfd: EventFd,
     is_closed: AtomicBool,
 }
@@ -87,6 +89,7 @@ impl Listener {
         let eventfd = EventFd::new().during("listen")?;
         let shared = Arc::new(Shared {
             acceptors: Mutex::default(),
+            is_open: AtomicBool::new(false),
             eventfd,
             is_closed: AtomicBool::new(false),
         });
@@ -105,9 +108,25 @@ impl Listener {
         &self.address
     }
 
-    pub(crate) fn add(&self, acceptor: &Arc<Acceptor>) {
-        self.shared.acceptors().push(Arc::downgrade(acceptor));
+    pub(crate) fn add(&self, acceptor: &Arc<Acceptor>) -> Result<()> {
+        let mut acceptors = self.shared.acceptors();
+        acceptors.retain(|known| known.strong_count() > 0);
+        let fits = |other: Option<Shard>| match (acceptor.shard, other) {
+            (Some(own), Some(other)) => own.count == other.count && own.index != other.index,
+            (own, other) => own == other,
+        };
+        if acceptor.shard.is_some_and(|shard| shard.index >= shard.count) {
+            return Err(Error::invalid("a shard's index must be below its count"));
+        } else if !acceptors.iter().filter_map(Weak::upgrade).all(|other| fits(other.shard)) {
+            let reason =
+                "a listener's cores must serve different shards of one count, or else none";
+            return Err(Error::invalid(reason));
+        }
+        acceptors.push(Arc::downgrade(acceptor));
+        let is_whole = acceptor.shard.is_none_or(|shard| acceptors.len() == shard.count as usize);
+        self.shared.is_open.fetch_or(is_whole, SeqCst);
         self.shared.eventfd.ring();
+        Ok(())
     }
 }
 
@@ -132,8 +151,8 @@ impl fmt::Debug for Listener {
 /// What a pending client is to send next.
 enum Expect {
     Opening(Nonce),
-    Proof(Session, Key),
-    WorkerAddress(Session, Key, Assignment),
+    Proof(Session),
+    WorkerAddress(Session, Assignment),
 }
 
 /// The core that a client was sent to.
@@ -142,6 +161,7 @@ struct Assignment {
     /// As the client was told it.
     address: Box<WorkerAddress>,
     token: Arc<()>,
+    share: Box<KeyShare>,
 }
 
 struct PendingClient {
@@ -161,7 +181,7 @@ struct AcceptorThread {
 impl AcceptorThread {
     fn run(mut self) {
         while !self.shared.is_closed.load(SeqCst) {
-            let is_open = !self.shared.acceptors().is_empty();
+            let is_open = self.shared.is_open.load(SeqCst);
             let deadline = self
                 .pending
                 .front()
@@ -237,15 +257,15 @@ impl PendingClient {
                 Some(Expect::Opening(own)) => {
                     let theirs = read_opening(&message).map_err(io::Error::other)?;
                     let session = Session::new(&secret.key, &own, &theirs);
-                    self.expect = Some(Expect::Proof(session, link_key(secret, &own, &theirs)));
+                    self.expect = Some(Expect::Proof(session));
                     continue;
                 }
                 Some(Expect::Proof(..)) if secret.check_user(&self.stream).is_err() => {
                     (Vec::new(), None)
                 }
-                Some(Expect::Proof(session, key)) => assign_core(&message, (session, key), shared),
-                Some(Expect::WorkerAddress(session, key, assignment)) => {
-                    let answer = enqueue_client(&message, (session, key), assignment);
+                Some(Expect::Proof(session)) => assign_core(&message, session, shared)?,
+                Some(Expect::WorkerAddress(session, assignment)) => {
+                    let answer = enqueue_client(&message, (session, secret), assignment);
                     (answer.ok_or(io::ErrorKind::InvalidData)?, None)
                 }
                 None => break,
@@ -257,38 +277,43 @@ impl PendingClient {
     }
 }
 
-/// Gives one who has the key the worker address of the core with the fewest clients.
+/// Welcomes one who has the key to the shard that it asks for, or else to the core with the fewest
+/// clients.
 fn assign_core(
     message: &[u8],
-    (mut session, key): (Session, Key),
+    mut session: Session,
     shared: &Shared,
-) -> (Vec<u8>, Option<Expect>) {
-    if session.open::<()>(message).is_none() {
-        return (Vec::new(), None);
-    }
+) -> io::Result<(Vec<u8>, Option<Expect>)> {
+    let Some(number) = session.open::<Option<u64>>(message) else { return Ok((Vec::new(), None)) };
     let acceptor = shared
         .acceptors()
         .iter()
         .filter_map(Weak::upgrade)
+        .filter(|acceptor| acceptor.shard.zip(number).is_none_or(|(shard, it)| shard.owns(it)))
         .min_by_key(|acceptor| Arc::strong_count(&acceptor.clients));
-    let assignment = acceptor.map(|acceptor| Assignment {
-        address: acceptor.address.get().into(),
+    let Some(acceptor) = acceptor else {
+        return Ok((session.seal(&Err::<Welcome, _>("it is draining or has closed")), None));
+    };
+    let ((share, public_key), shard) = (KeyShare::new()?, acceptor.shard.unwrap_or(Shard::WHOLE));
+    let welcome = Welcome { address: acceptor.address.get(), shard, public_key };
+    let answer = session.seal(&Ok::<_, &str>(&welcome));
+    let assignment = Assignment {
+        address: welcome.address.into(),
         token: acceptor.clients.clone(),
         acceptor: Arc::downgrade(&acceptor),
-    });
-    let address = assignment.as_ref().map(|assignment| &assignment.address);
-    let answer = session.seal(&address.ok_or("it is draining or has closed"));
-    (answer, assignment.map(|assignment| Expect::WorkerAddress(session, key, assignment)))
+        share: share.into(),
+    };
+    Ok((answer, Some(Expect::WorkerAddress(session, assignment))))
 }
 
 /// Tells the core of its client, and only then the client of its name.
 fn enqueue_client(
     message: &[u8],
-    (mut session, key): (Session, Key),
-    Assignment { acceptor, address, token }: Assignment,
+    (mut session, secret): (Session, &Credentials),
+    Assignment { acceptor, address, token, share }: Assignment,
 ) -> Option<Vec<u8>> {
-    let ((peer_address, alias), acceptor): ((WorkerAddress, u32), _) =
-        (session.open(message)?, acceptor.upgrade()?);
+    let Introduction { address: peer_address, name: alias, public_key } = session.open(message)?;
+    let (acceptor, key) = (acceptor.upgrade()?, share.agree(&public_key, secret).ok()?);
     let (name, fabric) = (fresh_name(), address.choose(&peer_address)?);
     let title = format!("a client on {}", peer_address.host.escape_debug()).into();
     acceptor

@@ -24,6 +24,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub use prometheus::prometheus;
+pub use wait::OpenCall;
 pub(crate) use wait::{Need, Wait};
 use window::Page;
 pub(crate) use window::Window;
@@ -65,6 +66,8 @@ pub struct Snapshot {
     pub cpu: Option<u32>,
     /// Where its thread is.
     pub state: State,
+    /// The call of its own that has been open longest.
+    pub oldest_call: Option<OpenCall>,
     wait: Option<Wait>,
     values: Vec<Value>,
 }
@@ -80,10 +83,13 @@ impl Snapshot {
         self.values.iter().map(|value| (&*value.name, value.value))
     }
 
-    /// What it has started and not finished, in words, such as "a reply from rank 3". Of several
+    /// What it has started and not finished, in words, such as "a message from rank 3". Of several
     /// things, it is the one that it most likely blocks on.
     pub fn waits_for(&self) -> Option<String> {
-        self.wait.as_ref().map(Wait::to_string)
+        self.wait.as_ref().map(|wait| match &self.oldest_call {
+            Some(call) if wait.need == Need::Reply => call.to_string(),
+            _ => wait.to_string(),
+        })
     }
 
     /// The rank that [`Snapshot::waits_for`] names.

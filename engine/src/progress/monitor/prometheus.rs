@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use super::Snapshot;
+use super::{OpenCall, Snapshot};
 use crate::counters::Counter;
 
 /// Every counter of these cores, labelled with `pid` and `rank`. A count is named
 /// `spinwire_NAME_total`, and a level `spinwire_NAME`, with times in seconds.
+///
+/// A core with an open call has `spinwire_oldest_call_seconds`, whose labels say whom that is to and
+/// for what.
 ///
 /// If a process has one rank in several jobs, the label `job_index` tells the later ones apart.
 pub fn prometheus(cores: &[Snapshot]) -> String {
@@ -18,6 +21,19 @@ pub fn prometheus(cores: &[Snapshot]) -> String {
             seen.entry((core.process, core.rank)).and_modify(|n| *n += 1).or_insert(0_u32);
         if *repeats > 0 {
             let _ = write!(labels, ",job_index=\"{repeats}\"");
+        }
+        if let Some(OpenCall { peer, procedure, age }) = &core.oldest_call {
+            let name = "spinwire_oldest_call_seconds";
+            let meaning = "For how long at least the core's oldest open call has waited.";
+            let head = || format!("# HELP {name} {meaning}\n# TYPE {name} gauge\n");
+            let peer = peer.replace('\\', r"\\").replace('"', r#"\""#);
+            let (class, version, method) =
+                (procedure.class(), procedure.version(), procedure.method());
+            let _ = writeln!(
+                families.entry(name.into()).or_insert_with(head),
+                r#"{name}{{{labels},peer="{peer}",class="{class}",version="{version}",method="{method}"}} {}"#,
+                seconds(crate::time::nanos(*age))
+            );
         }
         for value in &core.values {
             let (stem, number) = match value.name.strip_suffix("_ns") {

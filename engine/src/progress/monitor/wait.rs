@@ -1,8 +1,12 @@
 //! What a core is waiting for, as plain numbers and as words.
 
 use std::fmt;
+use std::time::Duration;
+
+use zerocopy::IntoBytes;
 
 use crate::names::{Name, Rank};
+use crate::protocol::rpc::Procedure;
 use crate::wire::collective::CollectiveArgs;
 
 /// Its place in this list is its number in the page.
@@ -82,6 +86,49 @@ impl fmt::Display for Wait {
             Need::Acknowledgement => write!(f, "{peer} to acknowledge what was sent"),
             Need::Access => write!(f, "{peer} in a one-sided operation"),
         }
+    }
+}
+
+/// A call of a core's that has not been answered.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OpenCall {
+    /// Whom it is to, such as "the service at node1:7000" or "rank 3".
+    pub peer: String,
+    /// What is called.
+    pub procedure: Procedure,
+    /// It has been open for at least so long. It may be older by an eighth of the peer time-out.
+    pub age: Duration,
+}
+
+impl OpenCall {
+    /// After the procedure and the age, the peer has what is left. It is cut to fit.
+    pub(super) const WORDS: usize = 18;
+
+    pub(super) fn encode(call: Option<&OpenCall>) -> [u64; OpenCall::WORDS] {
+        let mut words = [0; OpenCall::WORDS];
+        if let Some(OpenCall { peer, procedure, age }) = call {
+            (words[0], words[1]) = (procedure.0, crate::time::nanos(*age));
+            words[2..]
+                .as_mut_bytes()
+                .iter_mut()
+                .zip(peer.bytes())
+                .for_each(|(to, byte)| *to = byte);
+        }
+        words
+    }
+
+    pub(super) fn decode([procedure, age, text @ ..]: &[u64; OpenCall::WORDS]) -> Option<OpenCall> {
+        let text =
+            text.as_bytes().split(|&byte| byte == 0).next().filter(|text| !text.is_empty())?;
+        let peer = String::from_utf8_lossy(text).replace(char::is_control, "?");
+        Some(OpenCall { peer, procedure: Procedure(*procedure), age: Duration::from_nanos(*age) })
+    }
+}
+
+impl fmt::Display for OpenCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a reply from {}, to {:?}", self.peer, self.procedure)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //!   word 0: magic    1: counters    2: asked    3: answered    4: state    5: pid    6 to 12: the wait
+//!   words 13 to 30: the oldest open call
 //!   word 31: the number of the core's descriptor, or 0 from a release that does not say
 //!   word 32 on: the counters
 //!   then text: "rank size cpu", and a line for each counter with its name and "count" or "level"
@@ -19,7 +20,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::wait::Wait;
+use super::wait::{OpenCall, Wait};
 use super::{Snapshot, State, Value};
 use crate::counters::{Counter, Counters, FRONT, WORDS};
 use crate::names::Rank;
@@ -35,7 +36,9 @@ const ANSWERED: usize = 3;
 const STATE: usize = 4;
 const OWNER: usize = 5;
 const WAIT: usize = 6;
+const CALL: usize = 13;
 const DESCRIPTOR: usize = FRONT - 1;
+const _: () = assert!(CALL + OpenCall::WORDS <= DESCRIPTOR);
 
 /// The core's side.
 #[derive(Clone)]
@@ -80,11 +83,11 @@ impl Window {
         Some(self.0[ASKED].load(Acquire)).filter(|&asked| asked != self.0[ANSWERED].load(Relaxed))
     }
 
-    pub fn answer(&self, question: u64, is_away: bool, wait: Wait) {
+    pub fn answer(&self, question: u64, is_away: bool, wait: Wait, call: Option<&OpenCall>) {
         self.0[STATE].store(is_away.into(), Relaxed);
         self.0[WAIT..]
             .iter()
-            .zip(wait.encode())
+            .zip(wait.encode().into_iter().chain(OpenCall::encode(call)))
             .for_each(|(word, value)| word.store(value, Relaxed));
         self.0[ANSWERED].store(question, Release);
     }
@@ -165,6 +168,7 @@ impl Page {
                 (true, _) => State::Away,
             },
             wait: Wait::decode(*words[WAIT..].first_chunk()?).filter(|_| has_answered),
+            oldest_call: OpenCall::decode(words[CALL..].first_chunk()?).filter(|_| has_answered),
             values: lines.zip(counts).map(value).collect::<Option<_>>()?,
         })
     }

@@ -7,34 +7,33 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::lanes::{Lanes, Token};
+use super::memory::CallMemory;
 use super::names::{PeerId, Procedure};
 use crate::counters::{Counter, Counters};
 use crate::error::{Error, Failure, Result};
-use crate::memory::{Memory, NoMemory, Node, Reserve, Reserved};
+use crate::memory::{Cursor, Memory, NoMemory, Node, Reserve, Reserved};
 use crate::names::Peer;
 use crate::protocol::MAX_REQUESTS;
 use crate::time::Time;
 use crate::transfer::{
-    Channel, Completions, Ended, Interruption, Mode, Protocol, SendStage, Sink, Source, Start,
+    Channel, Ended, Interruption, Mode, Protocol, SendStage, Sink, Source, Start,
 };
 use crate::transport::{Peers, Urgency};
 use crate::wire::frame::EAGER_MAX;
-use crate::wire::rpc::Body;
+use crate::wire::rpc::{Body, BulkUse, FIRST, Terms, Timing};
 use crate::wire::transfer::{Rejection, Rts, TransferId};
 
 /// How many calls may be with one peer at once. Others wait here, which bounds what it must hold.
 pub(super) const WINDOW: u32 = 128;
-/// The bytes of a long request that its handler sees first.
-const HEAD_LEN: usize = 256;
 /// Beyond the calls that there is memory for, so many that are refused keep their requests.
 const FOR_REFUSED: usize = 64;
 /// The id of a call for which there was not even a slot.
 const UNSTARTED: u64 = u64::MAX;
+/// In the id of a part. Those are outside the window, since the calls that fill it may wait for them.
+const PART: u64 = 1 << 31;
 
-/// While a call is `Sending` or `Receiving`, the transfer layer has its bytes. They are a vector
-/// that no peer writes, so a cancelled transfer hands them back at once unless a device reads them.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum CallerStage {
+pub(super) enum CallerStage {
     Queued(Node),
     Sending(TransferId),
     /// The peer does not have all of the request, and will not get it.
@@ -42,6 +41,8 @@ enum CallerStage {
     /// The peer has all of it, so it may run.
     Sent,
     Receiving(TransferId),
+    /// It has its outcome, and a device has yet to let go of its memory.
+    Ending,
     Ended,
 }
 
@@ -56,6 +57,7 @@ pub(crate) enum CompletionTarget {
     Nobody,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct CallOptions {
     pub peer: PeerId,
     pub procedure: Procedure,
@@ -63,19 +65,43 @@ pub(crate) struct CallOptions {
     pub target: CompletionTarget,
 }
 
-struct Call {
-    id: u64,
-    options: CallOptions,
-    stage: CallerStage,
-    /// The request, and then the reply.
-    bytes: Vec<u8>,
+impl CallOptions {
+    #[inline(always)]
+    pub(super) fn terms(&self, bulk: BulkUse, peers: &Peers) -> Terms {
+        let timing = (self.deadline != Time::NEVER).then(|| {
+            let now = peers.now();
+            Timing { sent_at: now.0, timeout: self.deadline.since(now) }
+        });
+        let is_one_way = self.target == CompletionTarget::Flush;
+        Terms { procedure: self.procedure.0, is_one_way, timing, bulk }
+    }
+}
+
+pub(super) struct Call {
+    pub id: u64,
+    pub options: CallOptions,
+    pub stage: CallerStage,
+    pub memory: CallMemory,
+    bulk: BulkUse,
+    /// The transfers that have some of its memory.
+    pub transfers: u32,
+    /// The last transfer of a part of its bulk, with the id of the callee's request if that is a write.
+    pub part: Option<(TransferId, Option<u64>)>,
     outcome: Result<()>,
     /// Its place in the completion queue.
     completion: Option<Node>,
+    /// When it was first seen to be open. The clock is not read for its start.
+    seen_at: Time,
+}
+
+impl Call {
+    fn is_running(&self) -> bool {
+        !matches!(self.stage, CallerStage::Ending | CallerStage::Ended)
+    }
 }
 
 pub(super) struct Caller {
-    calls: Slab<Call>,
+    pub calls: Slab<Call>,
     /// The high half of the next id.
     generation: u32,
     /// With ids. Those of calls that have ended are skipped.
@@ -92,7 +118,7 @@ pub(super) struct Caller {
 }
 
 fn slot(id: u64) -> usize {
-    id as u32 as usize
+    (id % PART) as usize
 }
 
 impl Caller {
@@ -124,14 +150,12 @@ impl Caller {
         id
     }
 
-    /// A call that has not ended.
-    fn running(&mut self, id: u64) -> Option<&mut Call> {
-        self.calls
-            .get_mut(slot(id))
-            .filter(|call| call.id == id && call.stage != CallerStage::Ended)
+    /// A call that has no outcome yet.
+    pub fn running(&mut self, id: u64) -> Option<&mut Call> {
+        self.calls.get_mut(slot(id)).filter(|call| call.id == id && call.is_running())
     }
 
-    fn insert(&mut self, id: u64, options: CallOptions, bytes: Vec<u8>, stage: CallerStage) {
+    fn insert(&mut self, id: u64, options: CallOptions, memory: CallMemory) -> &mut Call {
         if options.deadline != Time::NEVER {
             if self.deadlines.len() > 2 * self.calls.len() + 16 {
                 self.deadlines.retain(|&Reverse((_, id))| {
@@ -141,16 +165,28 @@ impl Caller {
             self.deadlines.push(Reverse((options.deadline, id)));
         }
         self.one_way += usize::from(options.target == CompletionTarget::Flush);
-        self.calls.insert(Call { id, options, stage, bytes, outcome: Ok(()), completion: None });
+        self.calls.vacant_entry().insert(Call {
+            id,
+            options,
+            stage: CallerStage::Unsent,
+            memory,
+            bulk: BulkUse::None,
+            transfers: 0,
+            part: None,
+            outcome: Ok(()),
+            completion: None,
+            seen_at: Time::NEVER,
+        })
     }
 
     /// Adds a call under the last fresh id, whose request has gone to its peer already.
-    pub fn add_sent(&mut self, lanes: &mut Lanes, id: u64, options: CallOptions, bytes: Vec<u8>) {
+    pub fn add_sent(&mut self, lanes: &mut Lanes, id: u64, options: CallOptions, reply: Vec<u8>) {
         lanes.lanes[options.peer.peer()].in_flight += 1;
-        self.insert(id, options, bytes, CallerStage::Sent);
+        let memory = CallMemory { reply: Memory::Vector(reply), ..CallMemory::default() };
+        self.insert(id, options, memory).stage = CallerStage::Sent;
     }
 
-    /// Makes room for one more call, and for its transfer. The server has the other half of those.
+    /// Makes room for one more call and its transfers, beside as many of the server's.
     #[inline]
     fn make_room(&mut self, channel: &mut Channel<'_>, deadline: Time) -> Reserved {
         self.calls.reserve_total(self.calls.len() + FOR_REFUSED)?;
@@ -168,10 +204,9 @@ impl Caller {
     /// Starts a call, and returns its id.
     pub fn start(
         &mut self,
-        lanes: &mut Lanes,
-        channel: &mut Channel<'_>,
-        mut options: CallOptions,
-        bytes: Vec<u8>,
+        (lanes, channel): (&mut Lanes, &mut Channel<'_>),
+        (mut options, bulk): (CallOptions, BulkUse),
+        memory: CallMemory,
         urgency: Urgency,
     ) -> u64 {
         let room = self.make_room(channel, options.deadline);
@@ -183,24 +218,23 @@ impl Caller {
             }
             options.deadline = Time::NEVER;
         }
-        let (id, peer, len) = (self.fresh_id(), options.peer, bytes.len().min(EAGER_MAX));
-        self.insert(id, options, bytes, CallerStage::Unsent);
-        let is_next = |lane: &mut super::lanes::Lane| lane.in_flight < WINDOW;
-        match lanes.find(peer).map(is_next) {
-            Err(cause) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
-            Ok(_) if room.is_err() => {
-                self.end(&mut channel.transfers.completions, id, room.map_err(Error::from))
+        let is_part = matches!(bulk, BulkUse::Part { .. });
+        let id = self.fresh_id() | if is_part { PART } else { 0 };
+        let (peer, len) = (options.peer, memory.request.len());
+        self.insert(id, options, memory).bulk = bulk;
+        match (lanes.find(peer).map(|lane| lane.in_flight < WINDOW), len) {
+            (Err(cause), _) => self.fail(lanes, channel, id, Failure::Disconnected, cause),
+            (_, None) => self.fail(lanes, channel, id, Failure::TooLarge, None),
+            _ if room.is_err() => self.end(channel, id, room.map_err(Error::from)),
+            _ if self.calls.len() > MAX_REQUESTS => {
+                self.end(channel, id, Err(Error::TooManyRequests { limit: MAX_REQUESTS }))
             }
-            Ok(_) if self.calls.len() > MAX_REQUESTS => self.end(
-                &mut channel.transfers.completions,
-                id,
-                Err(Error::TooManyRequests { limit: MAX_REQUESTS }),
-            ),
-            Ok(true)
-                if channel.lets_pass(peer.peer(), Protocol::Rpc, len)
+            _ if is_part => _ = self.send(lanes, channel, slot(id), urgency),
+            (Ok(true), Some(len))
+                if channel.lets_pass(peer.peer(), Protocol::Rpc, len.min(EAGER_MAX))
                     && self.send(lanes, channel, slot(id), urgency) => {}
-            Ok(_) => {
-                let token = Token::Caller(slot(id)).owner().token;
+            _ => {
+                let token = Token::Request(slot(id)).owner().token;
                 self.calls[slot(id)].stage =
                     CallerStage::Queued(channel.enqueue(peer.peer(), Protocol::Rpc, token));
                 lanes.lanes[peer.peer()].waiting += 1;
@@ -209,7 +243,19 @@ impl Caller {
         id
     }
 
-    /// Sends a request or its RTS. False if there is no room for it.
+    /// Adds a call that has failed before it could start, so that its callback is run like any other.
+    pub fn add_failed(
+        &mut self,
+        channel: &mut Channel<'_>,
+        (options, memory): (CallOptions, CallMemory),
+        failure: Failure,
+    ) {
+        let id = self.fresh_id();
+        self.insert(id, options, memory);
+        self.end(channel, id, Err(failure.error(false, None)));
+    }
+
+    /// Sends a request or its RTS. False if there is no room for it, for which a part is copied aside.
     fn send(
         &mut self,
         lanes: &mut Lanes,
@@ -217,46 +263,49 @@ impl Caller {
         slot: usize,
         urgency: Urgency,
     ) -> bool {
-        let Call { id, options, stage, bytes, .. } = &mut self.calls[slot];
-        let (peer, procedure, is_one_way) =
-            (options.peer.peer(), options.procedure.0, options.target == CompletionTarget::Flush);
-        if let Some(&first) = bytes.first_chunk::<HEAD_LEN>().filter(|_| bytes.len() > EAGER_MAX) {
-            let (len, mut memory) = (bytes.len(), Memory::Vector(std::mem::take(bytes)));
-            let source = Source {
-                owner: Token::Caller(slot).owner(),
-                memory: &mut memory,
-                len,
-                mode: Mode::OnRequest,
-                grain: 1,
+        let Call {
+            id, options, stage, memory: CallMemory { request, .. }, bulk, transfers, ..
+        } = &mut self.calls[slot];
+        let (peer, terms) = (options.peer.peer(), options.terms(*bulk, channel.peers));
+        let (len, is_part) = (request.len().unwrap_or_default(), *id & PART != 0);
+        if len > EAGER_MAX {
+            let mut first = [0; FIRST];
+            request.read(&mut Cursor::default(), &channel.transfers.store, &mut first);
+            let owner = Token::Request(slot).owner();
+            let source = Source { owner, memory: request, len, mode: Mode::OnRequest, grain: 1 };
+            let mut of_part = None;
+            let send_rts = |peers: &mut Peers, rts| match is_part {
+                true => of_part.replace(rts).is_none(),
+                false => terms
+                    .with_rts(*id, (rts, &first), |frame| peers.send_frame(peer, frame, urgency)),
             };
-            let send_rts = |peers: &mut Peers, rts| {
-                peers.send_frame(
-                    peer,
-                    &Body::RequestRts { procedure, is_one_way, rts, first: &first }.encode(*id),
-                    urgency,
-                )
-            };
-            let Some(send) = channel.start_rendezvous(peer, source, send_rts) else {
-                *bytes = memory.into_vector();
-                return false;
-            };
-            *stage = CallerStage::Sending(send);
-        } else if channel.peers.send_frame(
-            peer,
-            &Body::Request { procedure, is_one_way, bytes }.encode(*id),
-            urgency,
-        ) {
-            *stage = CallerStage::Sent;
+            let Some(send) = channel.start_rendezvous(peer, source, send_rts) else { return false };
+            if let Some(rts) = of_part {
+                terms.with_rts(*id, (rts, &first), |frame| channel.reply(peer, frame, urgency));
+            }
+            (*stage, *transfers) = (CallerStage::Sending(send), 1);
         } else {
-            return false;
+            let bytes = request.contiguous().unwrap_or_else(|| {
+                let joined = &mut lanes.joined[..len];
+                request.read(&mut Cursor::default(), &channel.transfers.store, joined);
+                joined
+            });
+            let frame = Body::Request(terms, None, bytes).encode(*id);
+            if is_part {
+                channel.reply(peer, &frame, urgency);
+            } else if !channel.peers.send_frame(peer, &frame, urgency) {
+                return false;
+            }
+            *stage = CallerStage::Sent;
         }
-        lanes.lanes[peer].in_flight += 1;
+        *lanes.lanes[peer].sent(is_part) += 1;
         true
     }
 
     /// Starts a queued call whose turn has come.
     pub fn resume(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, slot: usize) -> Start {
-        let (peer, len) = (self.calls[slot].options.peer.peer(), self.calls[slot].bytes.len());
+        let call = &self.calls[slot];
+        let (peer, len) = (call.options.peer.peer(), call.memory.request.len().unwrap_or_default());
         if lanes.lanes[peer].in_flight >= WINDOW {
             return Start::Blocked;
         } else if !self.send(lanes, channel, slot, Urgency::Later) {
@@ -266,52 +315,67 @@ impl Caller {
         Start::Sent(len.min(EAGER_MAX))
     }
 
-    /// Takes back the bytes of a call whose transfer has ended.
-    pub fn on_transfer_ended(
-        &mut self,
-        channel: &mut Channel<'_>,
-        slot: usize,
-        Ended { result, memory, .. }: Ended,
-    ) {
+    /// Takes back the memory of a request whose transfer has ended.
+    pub fn on_request_ended(&mut self, channel: &mut Channel<'_>, slot: usize, ended: Ended) {
         let call = &mut self.calls[slot];
-        let id = call.id;
-        call.bytes = memory.into_vector();
-        match (call.stage, result) {
-            (CallerStage::Sending(_), Ok(())) => call.stage = CallerStage::Sent,
-            (CallerStage::Sending(_), Err(_)) => call.stage = CallerStage::Unsent,
-            (_, Ok(())) => self.end(&mut channel.transfers.completions, id, Ok(())),
-            (_, Err(Interruption::Aborted)) => self.end(
-                &mut channel.transfers.completions,
-                id,
-                Err(Failure::Aborted.error(true, None)),
-            ),
-            // Whoever has cancelled it, or sees the peer go, says why.
-            (_, Err(_)) => call.stage = CallerStage::Sent,
+        call.memory.request = ended.memory;
+        if let CallerStage::Sending(_) = call.stage {
+            call.stage = if ended.result.is_ok() { CallerStage::Sent } else { CallerStage::Unsent };
         }
+        self.on_transfer_ended(channel, slot);
+    }
+
+    /// The same for a reply.
+    pub fn on_reply_ended(&mut self, channel: &mut Channel<'_>, slot: usize, ended: Ended) {
+        let call = &mut self.calls[slot];
+        call.memory.reply = ended.memory;
+        if let (CallerStage::Receiving(_), id) = (call.stage, call.id) {
+            call.stage = CallerStage::Sent;
+            match ended.result {
+                Ok(()) => self.end(channel, id, Ok(())),
+                Err(Interruption::Aborted) => {
+                    self.end(channel, id, Err(Failure::Aborted.error(true, None)))
+                }
+                // Whoever has cancelled it, or sees the peer go, says why.
+                Err(_) => {}
+            }
+        }
+        self.on_transfer_ended(channel, slot);
+    }
+
+    /// Comes last for each of a call's transfers.
+    pub fn on_transfer_ended(&mut self, channel: &mut Channel<'_>, slot: usize) {
+        self.calls[slot].transfers -= 1;
+        self.try_complete(channel, slot);
     }
 
     /// Takes a call out of its queue or its transfer. That may show that it has ended.
-    fn withdraw_call(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
+    fn withdraw(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>, id: u64) {
         let Some(call) = self.running(id) else { return };
         match call.stage {
             CallerStage::Queued(node) => {
                 call.stage = CallerStage::Unsent;
                 lanes.lanes[call.options.peer.peer()].waiting -= 1;
-                return channel.dequeue(call.options.peer.peer(), Protocol::Rpc, node);
+                channel.dequeue(call.options.peer.peer(), Protocol::Rpc, node);
             }
             CallerStage::Sending(send) => {
+                if channel.transfers.may_be_received(send) {
+                    call.stage = CallerStage::Sent;
+                }
                 channel.abandon_send(send);
-                if let Some(ended) = channel.transfers.pass_on(send, Token::Nobody.owner(), true) {
-                    return self.on_transfer_ended(channel, slot(id), ended);
+                call.note_if_sent(channel);
+                if let Some(ended) = channel.transfers.take_ended(Token::Request(slot(id)).owner())
+                {
+                    self.on_request_ended(channel, slot(id), ended);
                 }
             }
             CallerStage::Receiving(receive) => {
-                channel.cancel_receive(receive, Some(Rejection::GaveUp))
+                channel.cancel_receive(receive, Some(Rejection::GaveUp));
+                if let Some(ended) = channel.transfers.take_ended(Token::Reply(slot(id)).owner()) {
+                    self.on_reply_ended(channel, slot(id), ended);
+                }
             }
-            CallerStage::Unsent | CallerStage::Sent | CallerStage::Ended => return,
-        }
-        if let Some(ended) = channel.transfers.take_ended(Token::Caller(slot(id)).owner()) {
-            self.on_transfer_ended(channel, slot(id), ended);
+            _ => {}
         }
     }
 
@@ -324,20 +388,36 @@ impl Caller {
         failure: Failure,
         cause: Option<Arc<str>>,
     ) {
-        self.withdraw_call(lanes, channel, id);
-        let may_have_run = self.running(id).is_some_and(|call| call.stage == CallerStage::Sent);
-        self.end(&mut channel.transfers.completions, id, Err(failure.error(may_have_run, cause)));
+        self.withdraw(lanes, channel, id);
+        let has_left =
+            |call: &mut Call| matches!(call.stage, CallerStage::Sent | CallerStage::Receiving(_));
+        let may_have_run = self.running(id).is_some_and(has_left);
+        self.end(channel, id, Err(failure.error(may_have_run, cause)));
     }
 
-    fn end(&mut self, completions: &mut Completions, id: u64, outcome: Result<()>) {
+    /// Gives a call its outcome. It ends once it has all its memory back.
+    fn end(&mut self, channel: &mut Channel<'_>, id: u64, outcome: Result<()>) {
         let Some(call) = self.running(id) else { return };
-        (call.stage, call.outcome) = (CallerStage::Ended, outcome);
-        match call.options.target {
-            CompletionTarget::Handle => completions.complete(call.completion),
-            CompletionTarget::Callback(_) => self.ended.push_back(id),
-            CompletionTarget::Nobody => drop(self.collect(id)),
-            CompletionTarget::Flush => {
-                let (_, outcome, bytes) = self.collect(id);
+        (call.stage, call.outcome) = (CallerStage::Ending, outcome);
+        call.stop_part(channel);
+        self.try_complete(channel, slot(id));
+    }
+
+    fn try_complete(&mut self, channel: &mut Channel<'_>, slot: usize) {
+        let call = &mut self.calls[slot];
+        if (call.stage, call.transfers) != (CallerStage::Ending, 0) {
+            return;
+        }
+        call.stage = CallerStage::Ended;
+        match (call.options.target, call.id) {
+            (CompletionTarget::Handle, _) => {
+                channel.transfers.completions.complete(call.completion)
+            }
+            (CompletionTarget::Callback(_), id) => self.ended.push_back(id),
+            (CompletionTarget::Nobody, id) => drop(self.collect(id)),
+            (CompletionTarget::Flush, id) => {
+                let (_, outcome, mut memory) = self.collect(id);
+                let bytes = memory.take_buffer(false).into_vec();
                 self.one_way -= 1;
                 self.one_way_failure = self.one_way_failure.take().or(outcome.err());
                 self.spare.extend((bytes.capacity() <= 2 * EAGER_MAX).then_some(bytes));
@@ -354,14 +434,14 @@ impl Caller {
     }
 
     /// Takes a call that has ended.
-    pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, Vec<u8>) {
+    pub fn collect(&mut self, id: u64) -> (CompletionTarget, Result<()>, CallMemory) {
         match self.calls.try_remove(slot(id)) {
-            Some(Call { options, outcome, bytes, .. }) => (options.target, outcome, bytes),
-            None => (CompletionTarget::Handle, Err(NoMemory(0).into()), Vec::new()),
+            Some(Call { options, outcome, memory, .. }) => (options.target, outcome, memory),
+            None => (CompletionTarget::Handle, Err(NoMemory(0).into()), CallMemory::default()),
         }
     }
 
-    /// Ends a call now, if it has not ended. The peer's answer to that frees its place.
+    /// Gives a call its outcome now, if it has none. The peer's answer to that frees its place.
     pub fn give_up(
         &mut self,
         lanes: &mut Lanes,
@@ -417,14 +497,29 @@ impl Caller {
         }
     }
 
-    /// The calls that have not ended, with their peers.
+    /// The calls that have no outcome yet, with their peers.
     pub fn open(&self) -> impl Iterator<Item = (u64, Peer)> {
-        let open = self
-            .calls
-            .iter()
-            .take(self.calls.len())
-            .filter(|(_, call)| call.stage != CallerStage::Ended);
+        let open = self.calls.iter().take(self.calls.len()).filter(|(_, call)| call.is_running());
         open.map(|(_, call)| (call.id, call.options.peer.peer()))
+    }
+
+    /// For a call that has no outcome yet, the send of its request if that goes on.
+    pub fn send_of(&self, id: u64) -> Option<Option<TransferId>> {
+        let call = self.calls.get(slot(id)).filter(|call| call.id == id && call.is_running())?;
+        Some(if let CallerStage::Sending(send) = call.stage { Some(send) } else { None })
+    }
+
+    /// The call that has been open longest, and since when at least. Parts are left out.
+    pub fn oldest(&mut self, now: Time) -> Option<(CallOptions, Time)> {
+        let (len, generation) = (self.calls.len(), self.generation);
+        let open = self.calls.iter_mut().take(len).map(|(_, call)| call);
+        let own =
+            open.filter(|call| call.is_running() && !matches!(call.bulk, BulkUse::Part { .. }));
+        let seen = own.map(|call| {
+            call.seen_at = call.seen_at.min(now);
+            (generation.wrapping_sub((call.id >> 32) as u32), call.options, call.seen_at)
+        });
+        seen.max_by_key(|seen| seen.0).map(|(_, options, seen_at)| (options, seen_at))
     }
 
     /// Takes the frame that ends a call at its peer. `None` if that is impossible. One for a call
@@ -436,8 +531,9 @@ impl Caller {
         (peer, id): (PeerId, u64),
         answer: Body<'_>,
     ) -> Option<()> {
-        let lane = &mut lanes.lanes[peer.peer()];
-        lane.in_flight = lane.in_flight.checked_sub(1)?;
+        let (lane, longest) = (&mut lanes.lanes[peer.peer()], self.longest_reply);
+        let sent = lane.sent(id & PART != 0);
+        *sent = sent.checked_sub(1)?;
         channel.unblock(peer.peer(), Protocol::Rpc);
         let Some(call) = self.running(id).filter(|call| call.options.peer == peer) else {
             if let Body::ReplyRts(rts) = answer {
@@ -446,29 +542,28 @@ impl Caller {
             self.counters.bump(Counter::LateReplies);
             return Some(());
         };
-        // The device may not have been seen to finish with a request that has arrived.
-        if let CallerStage::Sending(send) = call.stage
-            && channel.transfers.send_stage(send) == Some(SendStage::Ending(Ok(())))
-        {
-            channel.transfers.pass_on(send, Token::Nobody.owner(), false);
-            call.stage = CallerStage::Sent;
-        }
+        call.note_if_sent(channel);
         match (answer, call.stage) {
             (Body::Reply(bytes), CallerStage::Sent) => {
-                bytes.clone_into(&mut call.bytes);
-                self.end(&mut channel.transfers.completions, id, Ok(()));
+                if call.bulk == BulkUse::None && call.memory.request.len() <= Some(EAGER_MAX) {
+                    channel.transfers.note_short_call();
+                }
+                let placed = call.memory.place_reply(bytes.len(), longest);
+                if placed.is_ok() {
+                    call.memory.reply.write(&mut Cursor::default(), bytes);
+                }
+                self.end(channel, id, placed);
             }
             (Body::ReplyRts(rts), CallerStage::Sent) => self.accept(channel, id, rts),
             (
                 Body::Failure { kind, code },
                 CallerStage::Sending(_) | CallerStage::Unsent | CallerStage::Sent,
             ) => {
-                let (failure, has_run) = Failure::decode(kind, code);
                 if let CallerStage::Sending(send) = call.stage {
                     channel.abandon_refused_send(send);
                 }
-                self.withdraw_call(lanes, channel, id);
-                self.end(&mut channel.transfers.completions, id, Err(failure.error(has_run, None)));
+                self.withdraw(lanes, channel, id);
+                self.end(channel, id, Err(Failure::decode(kind, code)));
             }
             _ => return None,
         }
@@ -476,24 +571,26 @@ impl Caller {
     }
 
     fn accept(&mut self, channel: &mut Channel<'_>, id: u64, rts: Rts) {
-        let (call, longest, len) = (&mut self.calls[slot(id)], self.longest_reply, rts.len);
+        let call = &mut self.calls[slot(id)];
         let peer = call.options.peer.peer();
-        call.bytes.clear();
-        let error = if len > longest {
-            let cause =
-                format!("the reply has {len} bytes, and SPINWIRE_CALL_MEMORY here is {longest}");
-            Failure::TooLarge.error(true, Some(cause.into()))
-        } else if call.bytes.try_reserve_exact(len).is_err() {
-            Failure::Overloaded.error(true, None)
-        } else {
-            let sink = Sink::streamed(
-                Token::Caller(slot(id)).owner(),
-                Memory::Vector(std::mem::take(&mut call.bytes)),
-                None,
-            );
-            return call.stage = CallerStage::Receiving(channel.accept(peer, rts, sink));
-        };
-        channel.reject(peer, rts.send, Rejection::GaveUp);
-        self.end(&mut channel.transfers.completions, id, Err(error));
+        if let Err(error) = call.memory.place_reply(rts.len, self.longest_reply) {
+            channel.reject(peer, rts.send, Rejection::GaveUp);
+            return self.end(channel, id, Err(error));
+        }
+        let memory = std::mem::take(&mut call.memory.reply);
+        let sink = Sink::streamed(Token::Reply(slot(id)).owner(), memory, None);
+        call.transfers += 1;
+        call.stage = CallerStage::Receiving(channel.accept(peer, rts, sink));
+    }
+}
+
+impl Call {
+    /// A device may not have been seen to finish with a request that has left whole.
+    fn note_if_sent(&mut self, channel: &Channel<'_>) {
+        if let CallerStage::Sending(send) = self.stage
+            && channel.transfers.send_stage(send) == Some(SendStage::Ending(Ok(())))
+        {
+            self.stage = CallerStage::Sent;
+        }
     }
 }

@@ -7,12 +7,14 @@ use slab::Slab;
 
 use super::Calls;
 use super::Failure;
+use super::admission::Need;
 use super::caller::CompletionTarget;
 use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Request};
 use super::names::{PeerEvent, Procedure};
-use super::server::{CallId, Served, ServerStage, answer};
+use super::server::{Asked, CallId, ServerStage, answer};
 use crate::counters::Counter;
 use crate::memory::Memory;
+use crate::time::Time;
 use crate::transfer::Channel;
 use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
@@ -74,11 +76,11 @@ impl Handlers {
         &mut self,
         (calls, mut channel, urgency): (&mut Calls, Channel<'_>, Urgency),
         (call, is_open): (CallId, bool),
-        (procedure, is_one_way): (Procedure, bool),
+        asked: Asked,
         request: Request<'_>,
     ) {
         let mut is_settled = false;
-        let outcome = find(&mut self.table, procedure).map(|handler| {
+        let outcome = find(&mut self.table, asked.procedure).map(|handler| {
             calls.server.counters.bump(Counter::CallsServed);
             let context = Context {
                 calls: &mut *calls,
@@ -86,12 +88,11 @@ impl Handlers {
                 channel: channel.reborrow(),
                 urgency,
             };
-            let call =
-                Call { context, call, procedure, is_one_way, is_open, is_settled: &mut is_settled };
+            let call = Call { context, call, asked, is_open, is_settled: &mut is_settled };
             guarded(|| handler.handle(Bytes(request), call))
         });
         if !(is_settled && outcome == Ok(Ok(()))) {
-            conclude(calls, channel, call, (is_settled, is_one_way), outcome);
+            conclude(calls, channel, call, (is_settled, asked.is_one_way), outcome);
         }
     }
 
@@ -109,20 +110,24 @@ impl Handlers {
             let _ = guarded(|| self.listener.as_mut().map(|listener| listener(event, context)));
             count += 1;
         }
-        while let Some(call) = calls.server.backlog.pop_front() {
+        while let Some(call) = calls.server.next_in_backlog() {
+            match self.need_of(calls, call) {
+                Some(need) => calls.server.enqueue(call, need),
+                None => self.take_up(calls, channel, call),
+            }
+            count += 1;
+        }
+        while let Some(call) = calls.server.next_admitted() {
             self.take_up(calls, channel, call);
             count += 1;
         }
         // One that fails at once and starts another must not keep the core here.
         for _ in 0..calls.caller.ended.len() {
             let ended = calls.caller.ended.pop_front().map(|id| calls.caller.collect(id));
-            if let Some((CompletionTarget::Callback(number), outcome, bytes)) = ended {
+            if let Some((CompletionTarget::Callback(number), outcome, memory)) = ended {
                 let callback = self.callbacks.remove(number);
                 let _ = guarded(|| {
-                    callback.run(
-                        outcome.map(|()| bytes.into()),
-                        &mut self.context(calls, channel.reborrow()),
-                    )
+                    callback.run(outcome, memory, &mut self.context(calls, channel.reborrow()))
                 });
                 count += 1;
             }
@@ -130,20 +135,32 @@ impl Handlers {
         count
     }
 
+    /// What a call has to wait its turn for. One that will be refused waits for nothing.
+    fn need_of(&mut self, calls: &mut Calls, call: CallId) -> Option<Need> {
+        let (served, peer) = (calls.server.open.get(&call)?, call.peer.peer());
+        let procedure = served.asked.procedure;
+        find(&mut self.table, procedure).ok()?;
+        match served.stage {
+            ServerStage::RtsReceived(rts) => Some(Need::Receive(rts.len)),
+            _ => (!calls.server.admission.lets_start(peer, procedure))
+                .then_some(Need::Start(procedure)),
+        }
+    }
+
     fn take_up(&mut self, calls: &mut Calls, channel: &mut Channel<'_>, call: CallId) {
-        // A caller that uses an id again after cancelling has it in the backlog twice.
-        let waits = |served: &&mut Served| {
-            matches!(served.stage, ServerStage::RtsReceived(_) | ServerStage::Ready)
-        };
-        let Some(served) = calls.server.open.get_mut(&call).filter(waits) else { return };
-        let options = (served.procedure, served.is_one_way);
+        let Some(served) = calls.server.open.get_mut(&call) else { return };
+        let asked = served.asked;
+        if asked.deadline != Time::NEVER && channel.peers.now() >= asked.deadline {
+            calls.server.counters.bump(Counter::CallsExpired);
+            return calls.server.fail(&mut calls.lanes, channel, call, Failure::TimedOut);
+        }
         let (mut bytes, given) = match std::mem::take(&mut served.memory) {
             Memory::One(buffer) => (Vec::new(), Some(buffer)),
             other => (other.into_vector(), None),
         };
         if let ServerStage::RtsReceived(rts) = served.stage {
             let head = Head { bytes: &bytes, len: rts.len, peer: call.peer, call };
-            match self.admit(calls, options.0, &head) {
+            match self.admit(calls, asked.procedure, &head) {
                 Ok(memory) => calls.server.accept(channel, call, rts, memory),
                 Err(failure) => calls.server.fail(&mut calls.lanes, channel, call, failure),
             }
@@ -154,7 +171,7 @@ impl Handlers {
                 None if bytes.len() > EAGER_MAX => Request::Long(&mut bytes),
                 None => Request::Short(&bytes),
             };
-            self.run((calls, channel.reborrow(), Urgency::Later), (call, true), options, request);
+            self.run((calls, channel.reborrow(), Urgency::Later), (call, true), asked, request);
         }
         calls.server.spare.put(bytes);
     }
@@ -172,8 +189,8 @@ impl Handlers {
                 let mut room =
                     if room.capacity() > 0 { room } else { calls.server.spare.long(head.len) };
                 room.clear();
-                room.try_reserve_exact(head.len).map_err(|_| Failure::Overloaded)?;
-                Ok(Memory::Vector(room))
+                let mut room = Memory::Vector(room);
+                room.prepare(head.len).then_some(room).ok_or(Failure::Overloaded)
             }
             Err(room) if room.len() < head.len => Err(Failure::TooLarge),
             Err(mut room) => {

@@ -4,22 +4,24 @@ use std::fmt;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
 use super::Calls;
 use super::Failure;
 use super::caller::{CallOptions, CompletionTarget};
+use super::memory::CallMemory;
 use super::names::{PeerId, Procedure};
-use super::server::{CallId, Reply, ServerStage};
+use super::server::{Asked, Bulk, CallId, Reply, ServerStage};
+use crate::counters::Counter;
 use crate::error::Result;
-use crate::memory::{Buffer, DropQueue, SharedBuffer};
+use crate::memory::{Buffer, DropQueue, Memory, SharedBuffer};
 use crate::time::{Time, nanos};
 use crate::transfer::Channel;
 use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
-use crate::wire::rpc::Body;
+use crate::wire::rpc::{Body, BulkUse};
 
 /// Serves one procedure. Any `FnMut(Bytes, Call)` is one.
 ///
@@ -107,7 +109,7 @@ pub struct Started {
 
 /// Takes the ends of many calls, each with a number.
 pub type Standing = Rc<dyn Fn(u64, Result<Buffer>, &mut Context<'_>)>;
-type Once = Box<dyn FnOnce(Result<Buffer>, &mut Context<'_>)>;
+type Once = Box<dyn FnOnce(Result<()>, CallMemory, &mut Context<'_>)>;
 
 pub(crate) enum Callback {
     Once(Once),
@@ -115,10 +117,17 @@ pub(crate) enum Callback {
 }
 
 impl Callback {
-    pub(super) fn run(self, reply: Result<Buffer>, context: &mut Context<'_>) {
+    pub(super) fn run(
+        self,
+        outcome: Result<()>,
+        mut memory: CallMemory,
+        context: &mut Context<'_>,
+    ) {
         match self {
-            Callback::Once(callback) => callback(reply, context),
-            Callback::Standing(callback, number) => callback(number, reply, context),
+            Callback::Once(callback) => callback(outcome, memory, context),
+            Callback::Standing(callback, number) => {
+                callback(number, outcome.map(|()| memory.take_buffer(true)), context)
+            }
         }
     }
 }
@@ -151,7 +160,9 @@ impl Context<'_> {
 
     /// Like [`Context::reply_buffer`], for bytes that the service keeps.
     pub fn reply_shared(&mut self, deferred: Deferred, bytes: SharedBuffer) {
-        self.reply_buffer(deferred, bytes.unwrap_to_read());
+        if let Some(call) = deferred.into_id(self.calls) {
+            self.answer(call, Reply::Shared(bytes.unwrap_to_read()));
+        }
     }
 
     /// Fails a deferred call.
@@ -180,6 +191,87 @@ impl Context<'_> {
         self.calls.server.is_running(deferred.call)
     }
 
+    /// [`Call::deadline`] for a deferred call. `None` too if it is no longer wanted.
+    pub fn deadline(&self, deferred: &Deferred) -> Option<Instant> {
+        self.instant_of(self.calls.server.open.get(&deferred.call)?.asked.deadline)
+    }
+
+    /// [`Call::bulk`] for a deferred call. `None` too if it is no longer wanted.
+    pub fn bulk(&self, deferred: &Deferred) -> Option<Bulk> {
+        self.calls.server.open.get(&deferred.call)?.asked.bulk
+    }
+
+    /// Notes that a deferred call is only queued, until [`Context::begin`].
+    pub(crate) fn note_queued(&mut self, deferred: &Deferred) {
+        self.calls.server.expect_reply(deferred.call, true);
+    }
+
+    /// Gives a queued call back to be started, unless it has ended or is past its deadline.
+    pub(crate) fn begin(&mut self, deferred: Deferred) -> Option<Deferred> {
+        let (Calls { server, lanes, .. }, call) = (&mut *self.calls, deferred.call);
+        server.expect_reply(call, false);
+        let asked = server.open.get(&call).map(|served| served.asked);
+        if asked
+            .is_some_and(|it| it.deadline != Time::NEVER && self.channel.peers.now() >= it.deadline)
+        {
+            server.counters.bump(Counter::CallsExpired);
+            server.close(&mut self.channel, call);
+            server.refuse(lanes, &mut self.channel, call, Failure::TimedOut, false);
+        }
+        server.is_running(call).then_some(deferred)
+    }
+
+    fn instant_of(&self, deadline: Time) -> Option<Instant> {
+        let left = (deadline != Time::NEVER).then(|| deadline.since(self.channel.peers.now()))?;
+        Instant::now().checked_add(Duration::from_nanos(left))
+    }
+
+    /// Reads a part of a call's bulk into `memory`, or writes it from there. `then` gets both back.
+    pub(crate) fn move_part(
+        &mut self,
+        deferred: Deferred,
+        (offset, is_write): (usize, bool),
+        memory: Memory,
+        then: impl FnOnce(Deferred, Result<()>, Memory, &mut Context<'_>) + 'static,
+    ) {
+        let (call, len) = (deferred.call, memory.len().unwrap_or(usize::MAX));
+        let memory = match is_write {
+            true => CallMemory { request: memory, ..CallMemory::default() },
+            false => CallMemory { reply: memory, ..CallMemory::default() },
+        };
+        let then = move |outcome: Result<()>, memory: CallMemory, context: &mut Context<'_>| {
+            context.calls.server.open.get_mut(&call).and_then(|served| served.part.take());
+            let is_whole = is_write || memory.reply_len == len;
+            let outcome =
+                outcome.and(is_whole.then_some(()).ok_or(Failure::OutOfBounds.error(true, None)));
+            then(deferred, outcome, if is_write { memory.request } else { memory.reply }, context)
+        };
+        let target =
+            CompletionTarget::Callback(self.callbacks.insert(Callback::Once(Box::new(then))));
+        let options = CallOptions {
+            peer: call.peer,
+            procedure: Procedure(call.id),
+            deadline: Time::NEVER,
+            target,
+        };
+        let part = BulkUse::Part { offset: offset as u64, len: len as u64, is_write };
+        let Calls { caller, lanes, server, .. } = self.calls;
+        let fits = |bulk: Bulk| {
+            bulk.is_writable == is_write
+                && offset.checked_add(len).is_some_and(|end| end <= bulk.len)
+        };
+        match server.open.get_mut(&call) {
+            Some(served) if served.asked.bulk.is_some_and(fits) => {
+                let channel = (lanes, &mut self.channel);
+                served.part = Some(caller.start(channel, (options, part), memory, self.urgency));
+            }
+            Some(_) => {
+                caller.add_failed(&mut self.channel, (options, memory), Failure::OutOfBounds)
+            }
+            None => caller.add_failed(&mut self.channel, (options, memory), Failure::Cancelled),
+        }
+    }
+
     /// Gives up on a long request whose handler has not been started.
     pub fn abort(&mut self, call: CallId) {
         let stage = self.calls.server.open.get(&call).map(|served| served.stage);
@@ -194,7 +286,7 @@ impl Context<'_> {
     }
 
     /// Starts a call. `then` runs once it has ended, wherever a handler could, and gets the reply
-    /// in the request's buffer, or in a copy if that was not made from a vector.
+    /// in the request's buffer, or in a new one if it does not fit there.
     pub fn call(
         &mut self,
         peer: PeerId,
@@ -203,6 +295,9 @@ impl Context<'_> {
         timeout: Option<Duration>,
         then: impl FnOnce(Result<Buffer>, &mut Context<'_>) + 'static,
     ) -> Started {
+        let then = |outcome: Result<()>, mut memory: CallMemory, context: &mut Context<'_>| {
+            then(outcome.map(|()| memory.take_buffer(true)), context)
+        };
         self.start((peer, procedure), request, timeout, Callback::Once(Box::new(then)))
     }
 
@@ -221,7 +316,7 @@ impl Context<'_> {
             id: self.calls.start(
                 &mut self.channel,
                 CallOptions { peer, procedure, deadline, target },
-                request.into_vec(),
+                CallMemory::in_place(Memory::of(request)),
                 self.urgency,
             ),
         }
@@ -254,8 +349,7 @@ impl Context<'_> {
 pub struct Call<'a> {
     pub(super) context: Context<'a>,
     pub(super) call: CallId,
-    pub(super) procedure: Procedure,
-    pub(super) is_one_way: bool,
+    pub(super) asked: Asked,
     /// Whether the server has a record of it, which one that is answered at once does not need.
     pub(super) is_open: bool,
     pub(super) is_settled: &'a mut bool,
@@ -274,7 +368,18 @@ impl<'a> Call<'a> {
 
     /// Whether its caller wants no reply. Any is dropped.
     pub fn is_one_way(&self) -> bool {
-        self.is_one_way
+        self.asked.is_one_way
+    }
+
+    /// When its caller gives up, if that has a deadline. It is never earlier than the caller's own, and
+    /// later by about the time that a request travels. A call that is past it is not started.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.context.instant_of(self.asked.deadline)
+    }
+
+    /// The memory that its caller has offered, if any.
+    pub fn bulk(&self) -> Option<Bulk> {
+        self.asked.bulk
     }
 
     /// Answers it.
@@ -285,13 +390,19 @@ impl<'a> Call<'a> {
         }
         *self.is_settled = true;
         let (Context { mut channel, urgency, .. }, bytes) =
-            (self.context, if self.is_one_way { &[] } else { bytes });
+            (self.context, if self.asked.is_one_way { &[] } else { bytes });
         channel.reply(self.call.peer.peer(), &Body::Reply(bytes).encode(self.call.id), urgency);
+        channel.transfers.note_short_call();
     }
 
     /// Like [`Call::reply`], and does not copy a long reply.
     pub fn reply_buffer(mut self, buffer: Buffer) {
         self.answer(Reply::Owned(buffer));
+    }
+
+    /// Like [`Call::reply_buffer`], for bytes that the service keeps.
+    pub fn reply_shared(mut self, bytes: SharedBuffer) {
+        self.answer(Reply::Shared(bytes.unwrap_to_read()));
     }
 
     /// Fails it, most often with a [`Failure::Code`].
@@ -351,12 +462,7 @@ impl<'a> Call<'a> {
     fn open(&mut self) {
         *self.is_settled = true;
         if !self.is_open {
-            self.context.calls.server.keep(
-                self.call,
-                (self.procedure, self.is_one_way),
-                ServerStage::Running,
-                &[],
-            );
+            self.context.calls.server.keep(self.call, self.asked, ServerStage::Running, &[]);
         }
     }
 }

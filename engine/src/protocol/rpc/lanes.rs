@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::deadlines::PeerClock;
 use super::names::{PeerEvent, PeerId};
 use crate::names::{Peer, PerPeer};
 use crate::transfer::{Owner, Protocol};
+use crate::wire::frame::EAGER_MAX;
 
 #[derive(Default)]
 pub(super) struct Lane {
@@ -18,16 +20,31 @@ pub(super) struct Lane {
     /// This core's calls that the peer has had and has not ended, and those that have not been sent.
     pub in_flight: u32,
     pub waiting: u32,
+    /// The parts that it has had and has not ended.
+    parts: u32,
+    pub clock: PeerClock,
 }
 
-#[derive(Default)]
+impl Lane {
+    #[inline(always)]
+    pub fn sent(&mut self, is_part: bool) -> &mut u32 {
+        if is_part { &mut self.parts } else { &mut self.in_flight }
+    }
+}
+
 pub(super) struct Lanes {
     pub lanes: PerPeer<Lane>,
+    /// Where the pieces of a short request are joined.
+    pub joined: Box<[u8]>,
     /// `None` unless the program listens for them.
     pub events: Option<VecDeque<PeerEvent>>,
 }
 
 impl Lanes {
+    pub fn new() -> Lanes {
+        Lanes { lanes: PerPeer::default(), joined: vec![0; EAGER_MAX].into(), events: None }
+    }
+
     /// The id of the peer that is there now, for which this opens the lane if need be.
     #[inline(always)]
     pub fn open(&mut self, peer: Peer) -> PeerId {
@@ -64,31 +81,38 @@ impl Lanes {
     }
 }
 
-/// What the transfer layer's tokens stand for: a call of this core's by its slot, or a transfer of
-/// the server's by its transfer key.
+/// What the transfer layer's tokens stand for.
 #[derive(Clone, Copy)]
 pub(super) enum Token {
-    Caller(usize),
+    /// These have the slot of a call of this core's.
+    Request(usize),
+    Reply(usize),
+    BulkRead(usize),
+    BulkWritten(usize),
+    /// With the server's transfer key.
     Server(usize),
-    /// The send of a call that has ended, while a device still reads it.
-    Nobody,
 }
 
 impl Token {
     pub fn of(token: u64) -> Token {
-        match (token >> 1) as usize {
-            _ if token == u64::MAX => Token::Nobody,
-            slot if token & 1 == 0 => Token::Caller(slot),
-            transfer_key => Token::Server(transfer_key),
+        let index = (token >> 3) as usize;
+        match token & 7 {
+            0 => Token::Request(index),
+            1 => Token::Reply(index),
+            2 => Token::BulkRead(index),
+            3 => Token::BulkWritten(index),
+            _ => Token::Server(index),
         }
     }
 
     pub fn owner(self) -> Owner {
-        let token = match self {
-            Token::Caller(slot) => (slot as u64) << 1,
-            Token::Server(transfer_key) => (transfer_key as u64) << 1 | 1,
-            Token::Nobody => u64::MAX,
+        let (kind, index) = match self {
+            Token::Request(slot) => (0, slot),
+            Token::Reply(slot) => (1, slot),
+            Token::BulkRead(slot) => (2, slot),
+            Token::BulkWritten(slot) => (3, slot),
+            Token::Server(transfer_key) => (4, transfer_key),
         };
-        Owner { protocol: Protocol::Rpc, token }
+        Owner { protocol: Protocol::Rpc, token: (index as u64) << 3 | kind }
     }
 }

@@ -3,10 +3,15 @@
 //! A request that arrives while the program's handlers are at hand runs where it lies. Any other
 //! waits in the server's backlog.
 
+mod admission;
+#[allow(unsafe_code)]
+mod bulk;
 mod caller;
+mod deadlines;
 mod dispatch;
 mod handler;
 mod lanes;
+mod memory;
 mod names;
 mod server;
 mod spare;
@@ -18,26 +23,32 @@ pub(crate) use caller::{CallOptions, CompletionTarget};
 pub(crate) use dispatch::Handlers;
 pub(crate) use handler::Callback;
 pub use handler::{Bytes, Call, Context, Deferred, Handler, Head, Standing, Started};
+pub(crate) use memory::{CallMemory, Offered};
 pub use names::{PeerEvent, PeerId, Procedure};
-pub use server::CallId;
+pub use server::{Bulk, CallId};
 
+use self::bulk::Part;
 use self::caller::{Caller, WINDOW};
 use self::handler::Request;
 use self::lanes::{Lanes, Token};
-use self::server::{Reply, Server, ServerStage, answer};
+use self::server::{Asked, Reply, Server, ServerStage, answer};
 use crate::counters::Counters;
 pub use crate::error::Failure;
 use crate::error::Result;
 use crate::memory::{DropQueue, Node, copy};
 use crate::names::Peer;
-use crate::time::Time;
+use crate::time::{MILLISECOND, Nanos, Time};
 use crate::transfer::{Channel, Protocol, Start, Transfers};
-use crate::transport::{Departure, Peers, Transport, Urgency};
+use crate::transport::{Departure, Peers, Route, Transport, Urgency};
 use crate::wire::frame::{EAGER_MAX, Frame};
-use crate::wire::rpc::Body;
+use crate::wire::rpc::{Body, BulkUse, Terms};
 
 /// More frames than this wait only for a peer that ignores its window.
 const MOST_QUEUED: usize = 4 * WINDOW as usize * EAGER_MAX;
+/// A service on a network is probed so long after a call to it, and then ever more rarely. That shows a
+/// restart while the call only waits for its reply.
+const FIRST_PROBE: Nanos = 25 * MILLISECOND;
+const LAST_PROBE: Nanos = 800 * MILLISECOND;
 
 pub(crate) struct Calls {
     lanes: Lanes,
@@ -45,6 +56,10 @@ pub(crate) struct Calls {
     server: Server,
     /// Deferred calls that were dropped without an answer.
     unanswered: Arc<DropQueue<CallId>>,
+    /// When the loop last found nothing to do.
+    pub idle_at: Time,
+    /// The next probe of the services that calls wait for, and the pause that it ends.
+    probe: (Time, Nanos),
 }
 
 /// How far [`Calls::try_call`] got.
@@ -58,10 +73,12 @@ impl Calls {
     /// `memory` bounds what is held for other cores' calls, and `waker` wakes this one.
     pub fn new(memory: usize, waker: Waker, counters: &Counters) -> Calls {
         Calls {
-            lanes: Lanes::default(),
+            lanes: Lanes::new(),
             caller: Caller::new(memory, counters),
             server: Server::new(memory, counters),
             unanswered: DropQueue::new(waker),
+            idle_at: Time::default(),
+            probe: (Time::NEVER, LAST_PROBE),
         }
     }
 
@@ -77,57 +94,65 @@ impl Calls {
     ) -> Option<()> {
         let (id, body) = Body::parse(frame)?;
         let call = CallId { peer: self.lanes.open(peer), id };
-        match (body, handlers) {
-            (Body::Request { procedure, is_one_way, bytes }, Some(handlers))
-                if procedure != Procedure::PING.0
-                    && !self.is_behind()
-                    && self.server.has_room()
-                    && !self.server.open.contains_key(&call)
-                    && self.server.refusal(channel.transfers, 0).is_none() =>
-            {
-                let options = (Procedure(procedure), is_one_way);
-                handlers.run(
-                    (self, channel.reborrow(), urgency),
-                    (call, false),
-                    options,
-                    Request::Short(bytes),
-                );
-                Some(())
-            }
-            _ => self.on_other(channel.reborrow(), call, frame),
+        if let (Body::Request(terms, None, bytes), Some(handlers)) = (body, handlers)
+            && terms.procedure != Procedure::PING.0
+            && !matches!(terms.bulk, BulkUse::Part { .. })
+            && !self.is_behind()
+            && self.server.takes_at_once(channel.transfers, call)
+            && let (asked, false) = self.read_terms(channel.peers, peer, terms)
+        {
+            let request = Request::Short(bytes);
+            handlers.run((self, channel.reborrow(), urgency), (call, false), asked, request);
+            return Some(());
         }
+        self.on_other(channel.reborrow(), call, frame)
+    }
+
+    /// What a request asks for, and whether its deadline has passed.
+    #[inline(always)]
+    fn read_terms(&mut self, peers: &Peers, peer: Peer, terms: Terms) -> (Asked, bool) {
+        let (deadline, is_expired) = terms.timing.map_or((Time::NEVER, false), |timing| {
+            let now = peers.now();
+            let deadline = self.lanes.lanes[peer].clock.deadline(timing, self.idle_at, now);
+            (deadline, now >= deadline)
+        });
+        let bulk = match terms.bulk {
+            BulkUse::Offer { len, is_writable } => {
+                Some(Bulk { len: len.try_into().unwrap_or(usize::MAX), is_writable })
+            }
+            _ => None,
+        };
+        let (procedure, is_one_way) = (Procedure(terms.procedure), terms.is_one_way);
+        (Asked { procedure, is_one_way, deadline, bulk }, is_expired)
     }
 
     #[inline(never)]
     fn on_other(&mut self, mut channel: Channel<'_>, call: CallId, frame: Frame<'_>) -> Option<()> {
-        let (channel, body) = (&mut channel, Body::parse(frame)?.1);
+        let (channel, body, peer) = (&mut channel, Body::parse(frame)?.1, call.peer.peer());
         self.end_transfers(channel);
-        let Calls { lanes, caller, server, .. } = self;
-        let (options, stage, len, bytes) = match body {
-            Body::Request { procedure, is_one_way, bytes } => {
-                ((procedure, is_one_way), ServerStage::Ready, 0, bytes)
-            }
-            Body::RequestRts { procedure, is_one_way, rts, first } => {
-                ((procedure, is_one_way), ServerStage::RtsReceived(rts), rts.len, first)
-            }
+        let (terms, rts, bytes) = match body {
+            Body::Request(terms, rts, bytes) => (terms, rts, bytes),
             Body::Cancel => {
-                server.fail(lanes, channel, call, Failure::Cancelled);
+                self.server.fail(&mut self.lanes, channel, call, Failure::Cancelled);
                 return Some(());
             }
-            _ => return caller.on_answer(lanes, channel, (call.peer, call.id), body),
+            _ => {
+                return self.caller.on_answer(&mut self.lanes, channel, (call.peer, call.id), body);
+            }
         };
-        if server.open.contains_key(&call)
-            || channel.transfers.queued_bytes_for(call.peer.peer()) > MOST_QUEUED
+        if self.server.open.contains_key(&call)
+            || channel.transfers.queued_bytes_for(peer) > MOST_QUEUED
         {
             return None;
         }
-        let room = server.make_room(channel.transfers).err().map(|_| Failure::Overloaded);
-        match server.refusal(channel.transfers, len).or(room) {
-            _ if options.0 == Procedure::PING.0 && stage == ServerStage::Ready => {
-                answer(lanes, channel, call, Body::Reply(&[]), Urgency::Later)
-            }
-            Some(failure) => server.refuse(lanes, channel, call, failure, false),
-            None => server.keep(call, (Procedure(options.0), options.1), stage, bytes),
+        let (asked, _) = self.read_terms(channel.peers, peer, terms);
+        if let BulkUse::Part { offset, len, is_write } = terms.bulk {
+            let part = Part { own: call, of: terms.procedure, offset, len, is_write, bytes, rts };
+            return self.caller.on_part(&mut self.lanes, channel, part);
+        } else if asked.procedure == Procedure::PING && rts.is_none() {
+            answer(&mut self.lanes, channel, call, Body::Reply(&[]), Urgency::Later);
+        } else {
+            self.server.take((&mut self.lanes, channel), (call, asked), rts, bytes);
         }
         Some(())
     }
@@ -136,14 +161,15 @@ impl Calls {
     #[inline(always)]
     fn is_behind(&self) -> bool {
         !self.server.backlog.is_empty()
+            || self.server.admission.is_due
             || self.lanes.events.as_ref().is_some_and(|events| !events.is_empty())
     }
 
     /// Starts a queued call whose turn has come.
     pub fn resume(&mut self, channel: &mut Channel<'_>, token: u64) -> Start {
         match Token::of(token) {
-            Token::Caller(slot) => self.caller.resume(&mut self.lanes, channel, slot),
-            Token::Server(_) | Token::Nobody => Start::Sent(0),
+            Token::Request(slot) => self.caller.resume(&mut self.lanes, channel, slot),
+            _ => Start::Sent(0),
         }
     }
 
@@ -158,7 +184,8 @@ impl Calls {
     ) -> usize {
         let is_due = channel.transfers.has_ended(Protocol::Rpc)
             || self.unanswered.has_any()
-            || now >= self.caller.next_deadline();
+            || !self.server.needless_parts.is_empty()
+            || now >= self.next_timer();
         let work = if is_due { self.tidy(channel, now) } else { 0 };
         work + handlers
             .filter(|_| self.has_backlog())
@@ -169,8 +196,12 @@ impl Calls {
         let mut count = 0;
         while let Some(ended) = channel.transfers.next_ended(Protocol::Rpc) {
             match Token::of(ended.token) {
-                Token::Caller(slot) => self.caller.on_transfer_ended(channel, slot, ended),
-                Token::Nobody => {}
+                Token::Request(slot) => self.caller.on_request_ended(channel, slot, ended),
+                Token::Reply(slot) => self.caller.on_reply_ended(channel, slot, ended),
+                Token::BulkRead(slot) => self.caller.on_transfer_ended(channel, slot),
+                Token::BulkWritten(slot) => {
+                    self.caller.on_part_written(&mut self.lanes, channel, slot, ended)
+                }
                 Token::Server(transfer_key) => {
                     self.server.on_transfer_ended(&mut self.lanes, channel, transfer_key, ended)
                 }
@@ -186,7 +217,7 @@ impl Calls {
         let unanswered =
             if self.unanswered.has_any() { self.unanswered.take() } else { Vec::new() };
         for &call in &unanswered {
-            match self.server.open.get(&call).is_some_and(|served| served.is_one_way) {
+            match self.server.open.get(&call).is_some_and(|served| served.asked.is_one_way) {
                 true => self.server.reply(
                     &mut self.lanes,
                     channel,
@@ -197,7 +228,32 @@ impl Calls {
                 false => self.server.fail(&mut self.lanes, channel, call, Failure::Unanswered),
             }
         }
+        while let Some(part) = self.server.needless_parts.pop() {
+            self.caller.give_up(&mut self.lanes, channel, part, Failure::Cancelled);
+        }
+        if now >= self.probe.0 {
+            self.probe(channel.peers, now);
+        }
         ended + unanswered.len() + self.caller.expire(&mut self.lanes, channel, now)
+    }
+
+    /// Follows a call that may have to wait.
+    #[inline]
+    fn start_probing(&mut self, peers: &Peers, peer: Peer) {
+        let is_service = || {
+            peer.0 < peers.table.len()
+                && matches!(peers.table.route(peer), Route::Net(_))
+                && peers.table.member(peer).is_none()
+        };
+        if self.probe.1 > FIRST_PROBE && is_service() {
+            self.probe = (peers.now() + FIRST_PROBE, FIRST_PROBE);
+        }
+    }
+
+    fn probe(&mut self, peers: &mut Peers, now: Time) {
+        let waiting = self.caller.open().map(|(_, peer)| peers.probe(peer)).count();
+        let (pause, is_last) = (2 * self.probe.1, waiting == 0 || self.probe.1 >= LAST_PROBE);
+        self.probe = (if is_last { Time::NEVER } else { now + pause }, pause);
     }
 
     /// Ends the calls to and from peers that have gone.
@@ -212,8 +268,9 @@ impl Calls {
         }
     }
 
+    #[inline(always)]
     pub fn next_timer(&self) -> Time {
-        self.caller.next_deadline()
+        self.caller.next_deadline().min(self.probe.0)
     }
 
     /// The peers that a call of this core's waits for, or whose calls it holds.
@@ -229,9 +286,10 @@ impl Calls {
         [self.caller.open().count(), self.server.open.len()]
     }
 
-    /// The peer of a call that has not ended.
-    pub fn callee(&self) -> Option<Peer> {
-        self.caller.open().next().map(|(_, peer)| peer)
+    /// The call of this core's that has been open longest, and for how long at least.
+    pub fn oldest(&mut self, now: Time) -> Option<(Peer, Procedure, Nanos)> {
+        let (options, seen_at) = self.caller.oldest(now)?;
+        Some((options.peer.peer(), options.procedure, now.since(seen_at)))
     }
 
     /// The id of a peer that has been contacted.
@@ -258,10 +316,15 @@ impl Calls {
         &mut self,
         channel: &mut Channel<'_>,
         options: CallOptions,
-        request: Vec<u8>,
+        memory: CallMemory,
         urgency: Urgency,
     ) -> u64 {
-        self.caller.start(&mut self.lanes, channel, options, request, urgency)
+        let bulk = memory.bulk.as_ref().map_or(BulkUse::None, |Offered { buffer, is_writable }| {
+            BulkUse::Offer { len: buffer.len() as u64, is_writable: *is_writable }
+        });
+        let id = self.caller.start((&mut self.lanes, channel), (options, bulk), memory, urgency);
+        self.start_probing(channel.peers, options.peer.peer());
+        id
     }
 
     /// The fast path: makes a short call without a record of it, if nothing is in the way. If the
@@ -272,11 +335,10 @@ impl Calls {
         (transport, transfers): (&mut Transport, &mut Transfers),
         options: CallOptions,
         (request, reply): (&[u8], &mut Vec<u8>),
-        keep_polling: impl FnMut(u32) -> bool,
+        mut keep_polling: impl FnMut(u32) -> bool,
     ) -> FastCall {
         let (peer, id) = (options.peer.peer(), self.caller.next_id());
-        let body =
-            Body::Request { procedure: options.procedure.0, is_one_way: false, bytes: request };
+        let body = Body::Request(options.terms(BulkUse::None, transport), None, request);
         let is_sent = request.len() <= EAGER_MAX
             && self.lanes.find(options.peer).is_ok_and(|lane| lane.in_flight < WINDOW)
             && Channel { transfers, peers: transport }.lets_pass(
@@ -289,9 +351,11 @@ impl Calls {
             return FastCall::NotStarted;
         }
         self.caller.fresh_id();
+        // Bulk must not stand still meanwhile.
+        let may_spin = transfers.is_sent();
         let replied = transport.poll_one(
             Some(peer),
-            keep_polling,
+            |cost| may_spin && keep_polling(cost),
             #[inline(always)]
             |_, from, record| {
                 match Body::parse(Frame::lone(record)?)
@@ -306,9 +370,12 @@ impl Calls {
             },
         );
         if replied.is_some() {
+            transfers.note_short_call();
             return FastCall::Done;
         }
         self.caller.add_sent(&mut self.lanes, id, options, std::mem::take(reply));
+        transfers.expect_reply();
+        self.start_probing(transport, peer);
         FastCall::Started(id)
     }
 
@@ -327,20 +394,19 @@ impl Calls {
         self.caller.outcome(id)
     }
 
-    /// Takes a call's outcome and bytes. One that has not ended is given up first, for `failure`.
-    pub fn collect(
-        &mut self,
-        channel: &mut Channel<'_>,
-        id: u64,
-        failure: Failure,
-    ) -> (Result<()>, Vec<u8>) {
+    /// Gives a call its outcome now, unless it has one. It has ended once no device has its memory.
+    pub fn give_up(&mut self, channel: &mut Channel<'_>, id: u64, failure: Failure) {
+        self.caller.give_up(&mut self.lanes, channel, id, failure);
+    }
+
+    /// Takes the outcome and the memory of a call that has ended.
+    pub fn collect(&mut self, channel: &mut Channel<'_>, id: u64) -> (Result<()>, CallMemory) {
         self.caller
             .completion(id)
             .into_iter()
             .for_each(|it| channel.transfers.completions.remove(it));
-        self.caller.give_up(&mut self.lanes, channel, id, failure);
-        let (_, outcome, bytes) = self.caller.collect(id);
-        (outcome, bytes)
+        let (_, outcome, memory) = self.caller.collect(id);
+        (outcome, memory)
     }
 
     pub fn abandon(&mut self, channel: &mut Channel<'_>, id: u64) {
@@ -383,7 +449,7 @@ impl Calls {
             #[inline(always)]
             |peers, peer, record| {
                 let frame = Frame::lone(record).filter(|frame| {
-                    matches!(Body::parse(*frame), Some((_, Body::Request { .. })))
+                    matches!(Body::parse(*frame), Some((_, Body::Request(_, None, _))))
                 })?;
                 self.on_frame(
                     &mut Channel { transfers, peers },
@@ -419,7 +485,8 @@ impl Calls {
 
     /// To be called eight times in each peer time-out.
     pub fn check(&mut self, channel: &mut Channel<'_>) {
-        self.server.check(&mut self.lanes, channel);
+        self.server.check(&self.caller, &mut self.lanes, channel);
+        self.caller.oldest(channel.peers.now());
     }
 
     /// Fails the calls that only the program could get any further. Replies go on.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, Failure};
 use crate::names::Peer;
+use crate::wire::rpc::Body;
 
 /// A peer that a core can call: a rank of its job, a service or a client.
 ///
@@ -59,7 +60,7 @@ impl fmt::Debug for Procedure {
 }
 
 /// A failure's place in this list is its number on the wire.
-const FAILURES: [Failure; 14] = [
+const FAILURES: [Failure; 16] = [
     Failure::Code(0),
     Failure::UnknownClass,
     Failure::UnknownVersion,
@@ -74,25 +75,38 @@ const FAILURES: [Failure; 14] = [
     Failure::Cancelled,
     Failure::Disconnected,
     Failure::Other,
+    Failure::Malformed,
+    Failure::OutOfBounds,
 ];
 /// Added to that number if the handler was started.
 const HAS_RUN: u32 = 1 << 31;
+/// The code of an `Overloaded` that comes from the engine's limit, and not from a handler.
+const AT_LIMIT: u64 = 1;
 
 impl Failure {
-    pub(super) fn encode(self, has_run: bool) -> (u32, u64) {
-        let kind = FAILURES.iter().position(|&known| known == self).unwrap_or(0) as u32;
-        (
-            kind | (HAS_RUN * u32::from(has_run)),
-            if let Failure::Code(code) = self { code } else { 0 },
-        )
+    pub(super) fn answer(self, has_run: bool) -> Body<'static> {
+        self.with_code(has_run, if let Failure::Code(code) = self { code } else { 0 })
     }
 
-    pub(super) fn decode(kind: u32, code: u64) -> (Failure, bool) {
-        let failure = match *FAILURES.get((kind & !HAS_RUN) as usize).unwrap_or(&Failure::Other) {
-            Failure::Code(_) => Failure::Code(code),
-            failure => failure,
+    /// The answer of an engine that is at its limit.
+    pub(super) fn at_limit() -> Body<'static> {
+        Failure::Overloaded.with_code(false, AT_LIMIT)
+    }
+
+    fn with_code(self, has_run: bool, code: u64) -> Body<'static> {
+        let kind = FAILURES.iter().position(|&known| known == self).unwrap_or(0) as u32;
+        Body::Failure { kind: kind | (HAS_RUN * u32::from(has_run)), code }
+    }
+
+    pub(super) fn decode(kind: u32, code: u64) -> Error {
+        let at_limit = "the receiver has no room for it; raise SPINWIRE_CALL_MEMORY there";
+        let known = *FAILURES.get((kind & !HAS_RUN) as usize).unwrap_or(&Failure::Other);
+        let (failure, cause) = match known {
+            Failure::Code(_) => (Failure::Code(code), None),
+            Failure::Overloaded if code == AT_LIMIT => (known, Some(at_limit.into())),
+            _ => (known, None),
         };
-        (failure, kind & HAS_RUN != 0)
+        failure.error(kind & HAS_RUN != 0, cause)
     }
 
     /// What a handler's own call came to says nothing of its caller's deadline or connection.

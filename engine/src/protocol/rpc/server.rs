@@ -4,12 +4,16 @@ use std::collections::{HashMap, VecDeque};
 
 use slab::Slab;
 
+use super::admission::{Admission, Held, Need};
+use super::caller::Caller;
 use super::lanes::{Lanes, Token};
 use super::names::{PeerId, Procedure};
 use super::spare::Spare;
 use crate::counters::{Counter, Counters};
 use crate::error::Failure;
-use crate::memory::{Buffer, Memory, NoMemory, Reserve, Reserved, room_for};
+use crate::memory::{Buffer, Memory, NoMemory, Node, Reserve, Reserved, room_for};
+use crate::names::PerPeer;
+use crate::time::Time;
 use crate::transfer::{Channel, Ended, Mode, Protocol, Sink, Source, Transfers};
 use crate::transport::Urgency;
 use crate::wire::frame::EAGER_MAX;
@@ -21,9 +25,6 @@ const OVERHEAD: usize = 1024;
 /// Checks after which a transfer whose peer has not moved is given up: a whole peer time-out.
 const MAX_STALLED_CHECKS: u32 = 9;
 
-const SHORT: usize = 0;
-const LONG: usize = 1;
-
 /// Names a call that this core serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct CallId {
@@ -33,11 +34,11 @@ pub struct CallId {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum ServerStage {
-    /// In the backlog, with its first bytes, for its handler to see those.
+    /// In the backlog or waiting for room, with its first bytes for its handler to see.
     RtsReceived(Rts),
     /// With the transfer's key.
     Receiving(TransferId, usize),
-    /// In the backlog, to be run.
+    /// In the backlog or waiting for room, to be run.
     Ready,
     /// Its handler has been started.
     Running,
@@ -45,14 +46,39 @@ pub(super) enum ServerStage {
     Replying(TransferId, usize),
 }
 
-pub(super) struct Served {
+/// Memory of the caller's that a handler may read, or else write. See
+/// [`Context::read_bulk`](super::Context::read_bulk).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Bulk {
+    /// Its length in bytes.
+    pub len: usize,
+    /// Whether it is there to be written. If not, it is there to be read.
+    pub is_writable: bool,
+}
+
+/// What a request has asked for.
+#[derive(Clone, Copy)]
+pub(super) struct Asked {
     pub procedure: Procedure,
     pub is_one_way: bool,
+    /// On this core's clock.
+    pub deadline: Time,
+    pub bulk: Option<Bulk>,
+}
+
+pub(super) struct Served {
+    pub asked: Asked,
     pub stage: ServerStage,
-    /// The request or its first bytes, while it is in the backlog.
+    /// The request or its first bytes, until its handler has it.
     pub memory: Memory,
-    /// Its share of the memory for short calls, and of that for long ones.
-    held: [usize; 2],
+    /// Its place among the calls that wait for room.
+    waiting: Option<Node>,
+    /// This core's call that moves a part of its bulk.
+    pub part: Option<u64>,
+    /// Its share of the memory for open calls, and of that for long requests and replies.
+    short: usize,
+    held: Held,
     /// Checks since a transfer with its peer last moved, and how far those had got.
     stalled_checks: u32,
     moved: u64,
@@ -67,8 +93,13 @@ pub(super) struct Server {
     pub is_draining: bool,
     /// The open calls that there is memory for.
     reserved: usize,
-    held: [usize; 2],
+    /// What the open calls count for, and how many each peer has.
+    short: usize,
+    open_of: PerPeer<u32>,
     memory: usize,
+    pub admission: Admission,
+    /// Parts whose calls have ended, and which are to be given up.
+    pub needless_parts: Vec<u64>,
     pub spare: Spare,
     pub counters: Counters,
 }
@@ -76,8 +107,9 @@ pub(super) struct Server {
 /// The bytes of a reply. A long one that is owned is sent without a copy.
 pub(super) enum Reply<'a> {
     Borrowed(&'a [u8]),
-    /// It is only read.
     Owned(Buffer),
+    /// It is only read, and the program keeps it, so it takes none of the memory for calls.
+    Shared(Buffer),
 }
 
 impl Server {
@@ -92,7 +124,10 @@ impl Server {
             transfer_keys,
             is_draining: false,
             reserved: Server::STEP,
-            held: [0; 2],
+            short: 0,
+            open_of: PerPeer::default(),
+            admission: Admission::new(memory),
+            needless_parts: Vec::new(),
             memory,
             spare,
             counters: counters.clone(),
@@ -111,6 +146,7 @@ impl Server {
             let total = self.reserved + Server::STEP;
             transfers.reserve(Protocol::Rpc, 2 * total)?;
             self.transfer_keys.reserve_total(total)?;
+            self.admission.reserve(total)?;
             self.open.try_reserve(Server::STEP).map_err(|_| NoMemory(0))?;
             room_for(Server::STEP * EAGER_MAX)?;
             self.reserved = total;
@@ -118,72 +154,140 @@ impl Server {
         Ok(())
     }
 
-    /// Why a request cannot be taken, if it cannot. `len` is that of a long one, and otherwise 0.
-    /// Short calls have room of their own, so that no long ones can shut them out.
-    #[inline]
-    pub fn refusal(&self, transfers: &Transfers, len: usize) -> Option<Failure> {
+    /// Whether the open calls take less than their quarter of the memory.
+    #[inline(always)]
+    fn is_within_limit(&self, transfers: &Transfers) -> bool {
         // A cancelled call leaves its id in the backlog.
-        let short =
-            self.held[SHORT] + transfers.queued_bytes() + self.backlog.len() * size_of::<CallId>();
-        match len {
-            _ if self.is_draining => Some(Failure::Draining),
-            _ if len > self.memory => Some(Failure::TooLarge),
-            _ if short > self.memory / 4 => Some(Failure::Overloaded),
-            _ => (len > 0 && self.held[LONG] > self.memory - len).then_some(Failure::Overloaded),
+        self.short + transfers.queued_bytes() + self.backlog.len() * size_of::<CallId>()
+            <= self.memory / 4
+    }
+
+    /// Whether a short request may run where it lies, if nothing waits ahead of it.
+    #[inline(always)]
+    pub fn takes_at_once(&self, transfers: &Transfers, call: CallId) -> bool {
+        self.has_room()
+            && !self.is_draining
+            && self.admission.is_open()
+            && !self.open.contains_key(&call)
+            && self.is_within_limit(transfers)
+    }
+
+    /// Opens a call whose request or RTS has come, unless it has to be refused. Beyond the limit, that
+    /// is only one whose caller has another call here, so nobody is shut out by others.
+    pub fn take(
+        &mut self,
+        (lanes, channel): (&mut Lanes, &mut Channel<'_>),
+        (call, asked): (CallId, Asked),
+        rts: Option<Rts>,
+        bytes: &[u8],
+    ) {
+        let peer = call.peer.peer();
+        let is_alone = *self.open_of.entry(peer) == 0
+            && channel.transfers.queued_bytes_for(peer) == 0
+            && self.backlog.len() <= 2 * self.reserved;
+        let failure = match rts {
+            _ if self.is_draining => Failure::Draining,
+            Some(rts) if rts.len > self.memory => Failure::TooLarge,
+            _ if !(is_alone || self.is_within_limit(channel.transfers)) => {
+                return self.refuse_at_limit(lanes, channel, call);
+            }
+            _ if self.make_room(channel.transfers).is_err() => Failure::Overloaded,
+            _ => {
+                return self.keep(
+                    call,
+                    asked,
+                    rts.map_or(ServerStage::Ready, ServerStage::RtsReceived),
+                    bytes,
+                );
+            }
+        };
+        self.refuse(lanes, channel, call, failure, false);
+    }
+
+    /// Has a call wait for its turn.
+    pub fn enqueue(&mut self, call: CallId, need: Need) {
+        if let Some(served) = self.open.get_mut(&call) {
+            served.waiting = Some(self.admission.enqueue(call, need));
         }
+    }
+
+    /// A call that has waited, and has room now.
+    pub fn next_admitted(&mut self) -> Option<CallId> {
+        let call = self.admission.is_due.then(|| self.admission.next())??;
+        self.admission.dequeue(self.open.get_mut(&call)?.waiting.take()?);
+        Some(call)
+    }
+
+    /// The next call of the backlog that is there for its handler or for a turn.
+    pub fn next_in_backlog(&mut self) -> Option<CallId> {
+        // A caller that uses an id again after cancelling has it in the backlog twice.
+        let waits = |served: &Served| {
+            matches!(served.stage, ServerStage::RtsReceived(_) | ServerStage::Ready)
+                && served.waiting.is_none()
+        };
+        std::iter::from_fn(|| self.backlog.pop_front())
+            .find(|call| self.open.get(call).is_some_and(waits))
     }
 
     /// Gives up the transfers whose callers have stopped, which would hold their memory for as long
     /// as such a caller is stopped.
-    pub fn check(&mut self, lanes: &mut Lanes, channel: &mut Channel<'_>) {
+    pub fn check(&mut self, caller: &Caller, lanes: &mut Lanes, channel: &mut Channel<'_>) {
         let mut stuck = Vec::new();
         for (&call, served) in &mut self.open {
-            let moved = channel.transfers.progress_mark(channel.peers, call.peer.peer(), None);
-            let is_still =
-                matches!(served.stage, ServerStage::Receiving(..) | ServerStage::Replying(..))
-                    && moved == served.moved;
+            let transfer = match served.stage {
+                ServerStage::Receiving(..) => Some(None),
+                ServerStage::Replying(send, _) => Some(Some(send)),
+                _ => served.part.and_then(|part| caller.send_of(part)),
+            };
+            let moved = channel.transfers.progress_mark(
+                channel.peers,
+                call.peer.peer(),
+                transfer.flatten(),
+            );
+            let is_still = transfer.is_some() && moved == served.moved;
             (served.stalled_checks, served.moved) =
                 (if is_still { served.stalled_checks + 1 } else { 0 }, moved);
             stuck.extend((served.stalled_checks >= MAX_STALLED_CHECKS).then_some(call));
         }
         stuck.into_iter().for_each(|call| self.fail(lanes, channel, call, Failure::Aborted));
+        for call in self.admission.check(MAX_STALLED_CHECKS) {
+            self.close(channel, call);
+            self.refuse_at_limit(lanes, channel, call);
+        }
     }
 
     /// Opens a call that is not open, with a copy of `bytes`.
-    pub fn keep(
-        &mut self,
-        call: CallId,
-        (procedure, is_one_way): (Procedure, bool),
-        stage: ServerStage,
-        bytes: &[u8],
-    ) {
+    pub fn keep(&mut self, call: CallId, asked: Asked, stage: ServerStage, bytes: &[u8]) {
         let mut copy = if bytes.is_empty() { Vec::new() } else { self.spare.short() };
         copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
-        let held = [
-            OVERHEAD + copy.capacity(),
-            if let ServerStage::RtsReceived(rts) = stage { rts.len } else { 0 },
-        ];
-        self.held = [self.held[SHORT] + held[SHORT], self.held[LONG] + held[LONG]];
-        self.open.insert(
-            call,
-            Served {
-                procedure,
-                is_one_way,
-                stage,
-                memory: Memory::Vector(copy),
-                held,
-                stalled_checks: 0,
-                moved: 0,
-            },
-        );
+        let short = OVERHEAD + copy.capacity();
+        self.short += short;
+        *self.open_of.entry(call.peer.peer()) += 1;
+        let served = Served {
+            asked,
+            stage,
+            memory: Memory::Vector(copy),
+            waiting: None,
+            part: None,
+            short,
+            held: Held::default(),
+            stalled_checks: 0,
+            moved: 0,
+        };
+        self.open.insert(call, served);
         self.backlog.extend((stage != ServerStage::Running).then_some(call));
     }
 
     /// Returns the stage that the call was in, if it was open.
     pub fn close(&mut self, channel: &mut Channel<'_>, call: CallId) -> Option<ServerStage> {
-        let Served { stage, memory, held, .. } = self.open.remove(&call)?;
-        self.held = [self.held[SHORT] - held[SHORT], self.held[LONG] - held[LONG]];
+        let Served { stage, memory, waiting, part, short, mut held, .. } =
+            self.open.remove(&call)?;
+        self.short -= short;
+        self.open_of[call.peer.peer()] -= 1;
+        self.admission.hold(call.peer.peer(), &mut held, Held::default());
+        waiting.into_iter().for_each(|node| self.admission.dequeue(node));
+        self.needless_parts.extend(part);
         self.spare.put(memory.into_vector());
         if let ServerStage::Receiving(_, transfer_key) | ServerStage::Replying(_, transfer_key) =
             stage
@@ -214,8 +318,13 @@ impl Server {
         has_run: bool,
     ) {
         self.counters.add(Counter::CallsRefused, (!has_run).into());
-        let (kind, code) = failure.encode(has_run);
-        answer(lanes, channel, call, Body::Failure { kind, code }, Urgency::Later);
+        answer(lanes, channel, call, failure.answer(has_run), Urgency::Later);
+    }
+
+    #[cold]
+    fn refuse_at_limit(&self, lanes: &mut Lanes, channel: &mut Channel<'_>, call: CallId) {
+        self.counters.bump(Counter::CallsRefused);
+        answer(lanes, channel, call, Failure::at_limit(), Urgency::Later);
     }
 
     /// Ends a call, if it is open.
@@ -234,10 +343,21 @@ impl Server {
         }
     }
 
+    /// Counts the reply of a call whose handler has only queued it, or stops that.
+    pub fn expect_reply(&mut self, call: CallId, is_queued: bool) {
+        if let Some(served) = self.open.get_mut(&call) {
+            let reply = self.admission.expected_reply(served.asked.procedure, is_queued);
+            let held = Held { reply, ..served.held };
+            self.admission.hold(call.peer.peer(), &mut served.held, held);
+        }
+    }
+
     /// Asks for the bytes of a long request, for which there is this memory.
     pub fn accept(&mut self, channel: &mut Channel<'_>, call: CallId, rts: Rts, memory: Memory) {
         let Some(served) = self.open.get_mut(&call) else { return };
         let transfer_key = self.transfer_keys.insert(Some(call));
+        let held = Held { request: rts.len, arriving: rts.len, reply: 0 };
+        self.admission.hold(call.peer.peer(), &mut served.held, held);
         let sink = Sink::streamed(Token::Server(transfer_key).owner(), memory, None);
         served.stage =
             ServerStage::Receiving(channel.accept(call.peer.peer(), rts, sink), transfer_key);
@@ -258,6 +378,8 @@ impl Server {
         served.memory = memory;
         match (served.stage, result) {
             (ServerStage::Receiving(..), Ok(())) => {
+                let held = Held { arriving: 0, ..served.held };
+                self.admission.hold(call.peer.peer(), &mut served.held, held);
                 served.stage = ServerStage::Ready;
                 self.backlog.push_back(call);
             }
@@ -280,10 +402,13 @@ impl Server {
             return;
         };
         let bytes = match &reply {
-            _ if served.is_one_way => &[][..],
+            _ if served.asked.is_one_way => &[][..],
             Reply::Borrowed(bytes) => bytes,
-            Reply::Owned(buffer) => buffer,
+            Reply::Owned(buffer) | Reply::Shared(buffer) => buffer,
         };
+        if bytes.len() <= EAGER_MAX && served.held.request == 0 && served.asked.bulk.is_none() {
+            channel.transfers.note_short_call();
+        }
         if bytes.len() <= EAGER_MAX || channel.peers.table.is_gone(call.peer.peer()) {
             answer(
                 lanes,
@@ -295,12 +420,11 @@ impl Server {
             self.close(channel, call);
             return;
         }
-        let (len, others) = (bytes.len(), self.held[LONG] - served.held[LONG]);
-        if others > 0 && others + len > self.memory {
-            return self.fail(lanes, channel, call, Failure::Overloaded);
-        }
+        let len = bytes.len();
+        let held =
+            Held { reply: if let Reply::Shared(_) = reply { 0 } else { len }, ..Held::default() };
         let mut memory = match reply {
-            Reply::Owned(buffer) => buffer.try_into_vec().map_or_else(Memory::One, Memory::Vector),
+            Reply::Owned(buffer) | Reply::Shared(buffer) => Memory::of(buffer),
             Reply::Borrowed(bytes) => {
                 let mut copy = self.spare.long(len);
                 if copy.try_reserve_exact(len).is_err() {
@@ -322,8 +446,11 @@ impl Server {
         let send = channel
             .start_rendezvous(call.peer.peer(), source, |_, made| rts.replace(made).is_none());
         if let Some((send, rts)) = send.zip(rts) {
-            (served.stage, served.held[LONG], self.held[LONG]) =
-                (ServerStage::Replying(send, transfer_key), len, others + len);
+            served.stage = ServerStage::Replying(send, transfer_key);
+            self.admission.hold(call.peer.peer(), &mut served.held, held);
+            if held.reply > 0 {
+                self.admission.note_long_reply(served.asked.procedure, len);
+            }
             answer(lanes, channel, call, Body::ReplyRts(rts), urgency);
         }
     }
@@ -332,7 +459,7 @@ impl Server {
     pub fn on_departures(&mut self, channel: &mut Channel<'_>) {
         let is_void = |(call, served): &(&CallId, &Served)| {
             channel.peers.table.is_gone(call.peer.peer())
-                && !(served.is_one_way && served.stage == ServerStage::Ready)
+                && !(served.asked.is_one_way && served.stage == ServerStage::Ready)
         };
         let void = Vec::from_iter(self.open.iter().filter(is_void).map(|(&call, _)| call));
         void.into_iter().for_each(|call| _ = self.close(channel, call));

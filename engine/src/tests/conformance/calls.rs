@@ -13,20 +13,19 @@ over! { [shm, storm, udp, verbs]:
     replies_find_their_callers_in_any_order,
     what_is_not_served_is_refused_with_its_reason,
     a_call_that_is_given_up_runs_at_most_once,
+    a_long_call_that_is_said_not_to_have_run_has_not,
     a_handler_sees_the_head_of_a_long_request_and_may_refuse_or_abort_it,
     one_way_calls_arrive_in_order_and_a_failure_shows_at_flush,
     a_handler_makes_calls_and_two_cores_call_each_other,
     a_worker_answers_through_hand_off,
-    an_overloaded_service_refuses_and_recovers,
     a_long_request_lands_in_adopted_memory_and_is_answered_from_there,
-    deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls,
     a_handler_refuses_cancels_and_drops_calls,
 }
 over! { [shm]: one_call_too_many_is_refused_and_the_others_go_on }
 
 pub(super) const ECHO: Procedure = Procedure::new(7, 1, 0);
-const WORK: Procedure = Procedure::new(7, 1, 1);
-const COUNT: Procedure = Procedure::new(7, 1, 2);
+pub(super) const WORK: Procedure = Procedure::new(7, 1, 1);
+pub(super) const COUNT: Procedure = Procedure::new(7, 1, 2);
 
 pub(super) fn echo(request: Bytes, call: Call) {
     call.reply(&request);
@@ -51,10 +50,10 @@ pub(super) fn ask(
     core.call(peer, procedure, request, &mut reply).map(|()| reply)
 }
 
-type Chore = Box<dyn FnMut(&mut Core)>;
+pub(super) type Chore = Box<dyn FnMut(&mut Core)>;
 
 /// The server echoes, sets up what it likes, and does its chore until the client is done.
-fn pair(
+pub(super) fn pair(
     (over, config): (Over, Config),
     server: impl Fn(&mut Core) -> Result<Chore> + Send + Sync + 'static,
     client: impl Fn(&mut Core, PeerId) -> Result<()> + Send + Sync + 'static,
@@ -75,11 +74,11 @@ fn pair(
     over.try_job(config.cores(2), program).unwrap();
 }
 
-fn plain(over: Over) -> (Over, Config) {
+pub(super) fn plain(over: Over) -> (Over, Config) {
     (over, Config::default())
 }
 
-fn no_chore() -> Result<Chore> {
+pub(super) fn no_chore() -> Result<Chore> {
     Ok(Box::new(|_| {}))
 }
 
@@ -200,6 +199,31 @@ fn a_call_that_is_given_up_runs_at_most_once(over: Over) {
         assert!((3..=130).contains(&counts[0]) && counts[1] == 1, "{counts:?}");
         assert_eq!(*calls.remove(0).wait(core).into_result()?, *b"late");
         assert_eq!(core.counters().get(Counter::LateReplies), 129);
+        Ok(())
+    });
+}
+
+fn a_long_call_that_is_said_not_to_have_run_has_not(over: Over) {
+    let server = |core: &mut Core| {
+        let mut run = Vec::new();
+        let note = move |request: Bytes, call: Call| {
+            run.extend(request.first());
+            call.reply(&run);
+        };
+        core.register(WORK, note).and_then(|()| no_chore())
+    };
+    pair(plain(over), server, |core, peer| {
+        let mut unrun = Vec::new();
+        for polls in 0..40 {
+            let call = core.start_call(peer, WORK, Buffer::from(vec![polls; LARGE]));
+            (0..u32::from(polls).pow(2)).for_each(|_| _ = core.poll());
+            let result = call.cancel(core).result;
+            unrun.extend(
+                matches!(result, Err(Error::Call { may_have_run: false, .. })).then_some(polls),
+            );
+        }
+        let run = ask(core, peer, WORK, &[])?;
+        assert!(!unrun.iter().any(|polls| run.contains(polls)), "{unrun:?} {run:?}");
         Ok(())
     });
 }
@@ -336,58 +360,6 @@ fn a_worker_answers_through_hand_off(over: Over) {
             assert_eq!(ask(core, peer, WORK, &[byte])?, [byte + 1]);
         }
         assert_eq!(failure(ask(core, peer, WORK, &[3])), (Failure::Unanswered, true));
-        Ok(())
-    });
-}
-
-fn an_overloaded_service_refuses_and_recovers(over: Over) {
-    let program = |core: &mut Core, _: &Mischief| {
-        if !is_first(core) {
-            // Its handlers do not run meanwhile.
-            core.register(ECHO, echo)?;
-            core.recv(Rank(0), Tag(0), &mut [])?;
-            let end = core.irecv_alloc(Rank(0), Tag(0));
-            while !core.test(&end) {}
-            return Ok(());
-        }
-        let peer = core.peer(Rank(1))?;
-        let mut calls: Vec<_> =
-            (0..100).map(|_| core.start_call(peer, ECHO, vec![1; 8000].into())).collect();
-        for call in calls.split_off(8) {
-            assert_eq!(failure(call.wait(core).result), (Failure::Overloaded, false));
-        }
-        core.send(Rank(1), Tag(0), &[])?;
-        assert!(
-            calls.into_iter().map(|call| call.wait(core).result).filter(Result::is_ok).count() >= 5
-        );
-        ask(core, peer, ECHO, &[0; 60_000])?;
-        core.send(Rank(1), Tag(0), &[])
-    };
-    over.try_job(Config::default().cores(2).call_memory(256 << 10), program).unwrap();
-}
-
-fn deferred_replies_keep_to_the_memory_and_leave_room_for_short_calls(over: Over) {
-    let server = |core: &mut Core| {
-        let mut held = Vec::new();
-        let handler = move |_: Bytes, call: Call| {
-            let (deferred, mut context) = call.defer();
-            held.push(deferred);
-            if held.len() == 10 {
-                held.drain(..).for_each(|call| context.reply(call, &[1; LARGE]));
-            }
-        };
-        core.register(WORK, handler).and_then(|()| no_chore())
-    };
-    pair((over, Config::default().call_memory(3 * LARGE)), server, |core, peer| {
-        let calls: Vec<_> =
-            (0..10).map(|_| core.start_call(peer, WORK, Buffer::default())).collect();
-        ask(core, peer, ECHO, &[1])?;
-        for (at, call) in calls.into_iter().enumerate() {
-            match call.wait(core).into_result() {
-                Ok(reply) => assert!(at < 3 && reply.len() == LARGE),
-                refused => assert!(at >= 3 && failure(refused) == (Failure::Overloaded, true)),
-            }
-        }
         Ok(())
     });
 }

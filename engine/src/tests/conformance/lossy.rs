@@ -16,11 +16,18 @@ pub struct Weather {
     pub ring: u32,
     /// Whether each comes behind a truncated copy, a padded one, noise and a replay.
     pub has_forgeries: bool,
+    /// Whether each comes behind a copy with a bit changed, and the one before it again.
+    pub has_alterations: bool,
 }
 
 impl Weather {
-    pub const FAIR: Weather =
-        Weather { loss: (0.0, 1), disorder: 0.0, ring: u32::MAX, has_forgeries: false };
+    pub const FAIR: Weather = Weather {
+        loss: (0.0, 1),
+        disorder: 0.0,
+        ring: u32::MAX,
+        has_forgeries: false,
+        has_alterations: false,
+    };
     pub const CUT: Weather = Weather { ring: 0, ..Weather::FAIR };
 }
 
@@ -87,10 +94,17 @@ impl FaultInjector for Arc<Mischief> {
 
     fn forge(&mut self, datagram: &[u8], mut deliver: impl FnMut(&[u8])) {
         let mut sky = self.sky.lock().unwrap();
-        let Some(Sky { random, seen, .. }) = sky.as_mut().filter(|sky| sky.weather.has_forgeries)
-        else {
+        let Some(Sky { random, seen, weather, .. }) = sky.as_mut() else { return };
+        if weather.has_alterations {
+            let mut altered = datagram.to_vec();
+            altered[random.usize(..datagram.len())] ^= 1 << random.u8(..8);
+            deliver(&altered);
+            seen.last().into_iter().for_each(|last| deliver(last));
+            seen.push(datagram.into());
+        }
+        if !weather.has_forgeries {
             return;
-        };
+        }
         deliver(&datagram[..random.usize(..datagram.len())]);
         deliver(&[datagram, &[0; 16]].concat());
         deliver(&crate::tests::pattern(random.u64(..), random.usize(..200)));

@@ -4,8 +4,12 @@
 //! in a Soft-RoCE guest. Each `udp` test also runs on AF_XDP, within `scripts/veth`.
 
 mod abandonment;
+mod admission;
 mod alone;
+mod asynchronous;
+mod bulk;
 mod calls;
+mod clients;
 mod collectives;
 mod completions;
 mod failures;
@@ -21,7 +25,9 @@ mod optimistic;
 mod progress;
 mod rdma;
 mod scopes;
+mod sealing;
 mod services;
+mod serving;
 mod sharing;
 mod sleeping;
 mod standalone;

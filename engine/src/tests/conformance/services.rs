@@ -22,7 +22,7 @@ const WHO: Procedure = Procedure::new(7, 1, 2);
 const DRAIN: u8 = 1;
 const CRASH: u8 = 2;
 
-fn open(over: Over) -> Core {
+pub(super) fn open(over: Over) -> Core {
     let config = Config::default().fabric(over.fabric().name()).idle("sleep").pin(false);
     Core::open(config.peer_timeout(Duration::from_secs(3))).unwrap()
 }
@@ -84,7 +84,7 @@ impl Service {
     }
 }
 
-fn bind(address: &str) -> Arc<Listener> {
+pub(super) fn bind(address: &str) -> Arc<Listener> {
     Arc::new(Listener::bind(address, "key").unwrap())
 }
 

@@ -283,6 +283,7 @@ fn a_peer_of_another_version_is_a_clear_error() {
     world.nodes[1].away_until = Time::NEVER;
     let (key, fabric) = (Key::new(b"simulated"), FabricKind::Verbs);
     let hello = Handshake {
+        sealing: Default::default(),
         is_hello: true,
         fabric,
         from: Rank(1).into(),

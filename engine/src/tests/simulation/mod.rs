@@ -143,6 +143,9 @@ impl World {
             let mut net =
                 Net::new(driver, cache, incarnation, PEER_TIMEOUT, None, &counters).unwrap();
             net.use_rdma(device.rc_queue_pairs, None).unwrap();
+            if seed % 7 == 3 && device.rc_queue_pairs == 0 {
+                net.encrypt = crate::config::Encrypt::Always;
+            }
             let table = PeerTable::new(Job::new(Rank(rank), addresses.clone()), counters.clone());
             let transport =
                 Transport::new(table, None, vec![net], Clock::Simulated(switch.clone()));

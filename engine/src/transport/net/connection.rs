@@ -5,11 +5,12 @@ use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::transport::bursts::Burst;
 use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
-use crate::transport::net::link::{Link, RetryLimit, Silent};
+use crate::transport::net::link::{Link, RetryLimit, Seal, Silent};
 use crate::transport::table::PeerTable;
 use crate::wire::CloseReason;
 use crate::wire::datagram::{HEADER, LinkId, MIN_DATAGRAM};
-use crate::wire::handshake::Handshake;
+use crate::wire::handshake::{Handshake, Sealing};
+use crate::wire::key::Key;
 
 /// The wait for the answer to a first hello.
 const FIRST_RETRY: Nanos = MILLISECOND;
@@ -50,10 +51,11 @@ pub(super) struct Connection {
     pub is_awaited: bool,
     pub burst: Burst,
     owes_hello_ack: bool,
+    wants_sealing: bool,
 }
 
 impl Connection {
-    pub fn new(path: Path, link_id: LinkId) -> Connection {
+    pub fn new(path: Path, link_id: LinkId, wants_sealing: bool) -> Connection {
         Connection {
             path,
             link_id,
@@ -65,6 +67,7 @@ impl Connection {
             is_awaited: false,
             burst: Burst::default(),
             owes_hello_ack: false,
+            wants_sealing,
         }
     }
 
@@ -83,15 +86,18 @@ impl Connection {
 
     /// Either kind of handshake opens the link, so two cores may connect to each other at once. The
     /// sizes are the fabric's safe and longest datagram.
-    pub fn on_handshake(&mut self, handshake: &Handshake, [safe, most]: [usize; 2]) {
+    pub fn on_handshake(
+        &mut self,
+        handshake: &Handshake,
+        [safe, most]: [usize; 2],
+        secrets: [&Key; 2],
+    ) {
         if let Phase::Connecting(_) = self.phase {
             let agreed = most.min(handshake.max_datagram as usize).max(MIN_DATAGRAM);
-            self.phase = Phase::Open(Link::new(
-                self.link_id,
-                LinkId(handshake.link_id),
-                safe.min(agreed),
-                agreed,
-            ));
+            let ids @ [own, peer] = [self.link_id, LinkId(handshake.link_id)];
+            let is_sealed = self.wants_sealing || handshake.sealing.is_wanted;
+            let seal = is_sealed.then(|| Seal::new(secrets, own, peer));
+            self.phase = Phase::Open(Link::new(ids, [safe.min(agreed), agreed], seal));
         }
         self.owes_hello_ack |= handshake.is_hello;
     }
@@ -137,6 +143,7 @@ impl Connection {
         counters: &Counters,
     ) -> bool {
         let (path, link_id) = (self.path, self.link_id.0);
+        let sealing = Sealing { is_wanted: self.wants_sealing, ..Sealing::default() };
         let mut send_handshake = |is_hello| {
             let max_datagram = driver.properties().max_datagram as u32;
             let handshake = |from, to| Handshake {
@@ -146,6 +153,7 @@ impl Connection {
                 to,
                 link_id,
                 max_datagram,
+                sealing,
             };
             let sealed = table.seal_handshake(peer, handshake);
             stage_handshake(driver, path, &sealed)
@@ -188,7 +196,11 @@ impl Connection {
                     silence,
                     ..Connecting::default()
                 };
-                if silence < retry_limit.timeout { Ok(()) } else { Err(Silent) }
+                if silence < retry_limit.timeout {
+                    Ok(())
+                } else {
+                    Err(Silent { was_reset: false })
+                }
             }
             Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
                 link.on_timer(now, retry_limit, counters)

@@ -10,6 +10,7 @@ mod link;
 mod rdma;
 #[allow(unsafe_code)]
 mod receive;
+mod reset;
 #[allow(unsafe_code)]
 mod zero_copy;
 
@@ -24,17 +25,19 @@ pub(crate) use zero_copy::ZeroCopy;
 use self::connection::{Connection, Phase};
 use self::connections::Connections;
 use self::driver::{Driver, Properties};
-use self::link::{Link, RetryLimit};
+use self::link::{Link, RetryLimit, Silent};
 use self::receive::Inbox;
+use self::reset::Resets;
 use super::clock::Clock;
 use super::table::{Departed, PeerTable};
-use crate::counters::Counters;
+use crate::config::Encrypt;
+use crate::counters::{Counter, Counters};
 use crate::memory::registration::Cache;
 use crate::names::{FabricKind, Peer};
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::CloseReason;
 use crate::wire::datagram::LinkId;
-use crate::wire::frame::{Head, Outgoing};
+use crate::wire::frame::{HEAD, Head, Outgoing};
 use crate::wire::key::Key;
 
 /// An empty poll of a socket costs more than a whole message on shared memory. So one that has been
@@ -50,6 +53,11 @@ pub(crate) struct Net {
     pub properties: Properties,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
+    pub encrypt: Encrypt,
+    /// Some link is sealed, or has been.
+    has_sealed: bool,
+    /// There are none unless the core has peers outside its job, or may have.
+    resets: Option<Resets>,
     connections: Connections,
     inbox: Inbox,
     /// The last time that was read. It may be long ago.
@@ -74,6 +82,7 @@ pub(crate) struct LinkLevels {
     pub sizes: [usize; 2],
     pub is_probing: bool,
     pub unacknowledged: usize,
+    pub is_sealed: bool,
 }
 
 impl Net {
@@ -96,6 +105,9 @@ impl Net {
             rdma: None,
             properties,
             is_fallback: false,
+            encrypt: Encrypt::Never,
+            has_sealed: false,
+            resets: None,
             connections: Connections::default(),
             now: Time::default(),
             next_timer: Time::NEVER,
@@ -112,6 +124,7 @@ impl Net {
 
     /// See [`Driver::listen_externally`].
     pub fn listen_externally(&mut self) -> io::Result<bool> {
+        self.resets.get_or_insert_default();
         self.driver.listen_externally()
     }
 
@@ -139,7 +152,13 @@ impl Net {
                 let high =
                     random(&self.secret, &table.name(peer).0.to_le_bytes()) & !LinkId::INDEX_MASK;
                 let link_id = LinkId(high | (u64::from(peer.0) ^ self.index_mask));
-                self.connections.add(peer, Connection::new(path, link_id));
+                let wants_sealing = match self.encrypt {
+                    Encrypt::Auto => {
+                        self.properties.kind == FabricKind::Udp && table.member(peer).is_none()
+                    }
+                    chosen => chosen == Encrypt::Always,
+                };
+                self.connections.add(peer, Connection::new(path, link_id, wants_sealing));
             }
             Err(reason) => table.depart(peer, Departed::Unreachable(reason.into()), true),
         }
@@ -161,6 +180,7 @@ impl Net {
         else {
             return false;
         };
+        self.counters.add(Counter::BytesSent, frame.len() as u64);
         let last_read = self.now;
         let read = || {
             self.now = clock.now();
@@ -190,23 +210,37 @@ impl Net {
     #[inline]
     pub(super) fn push(&mut self, peer: Peer, head: Head, fill: impl FnMut(&mut [u8])) -> bool {
         let link = self.connections.touch(peer).and_then(Connection::open_link);
-        link.is_some_and(|link| link.push(self.driver.pool(), head, fill))
+        let is_packed = link.is_some_and(|link| link.push(self.driver.pool(), head, fill));
+        self.count_sent(is_packed, head)
+    }
+
+    #[inline(always)]
+    fn count_sent(&self, is_packed: bool, head: Head) -> bool {
+        self.counters
+            .add(Counter::BytesSent, if is_packed { (HEAD + head.body_len()) as u64 } else { 0 });
+        is_packed
     }
 
     /// [`Net::push`] for a frame that joins others in a datagram. False if there is no such one.
     #[inline(always)]
     pub(super) fn append(&mut self, peer: Peer, frame: &Outgoing<'_>) -> bool {
         let link = self.connections.touch(peer).and_then(Connection::open_link);
-        link.is_some_and(
+        let is_packed = link.is_some_and(
             #[inline(always)]
             |link| link.append(self.driver.pool(), frame),
-        )
+        );
+        self.count_sent(is_packed, frame.head)
     }
 
     /// The payload that a bulk frame may carry now, which may be none.
     pub(super) fn piece(&mut self, peer: Peer) -> usize {
         let link = self.connections.get(peer).and_then(Connection::open_link);
         link.map_or(0, |link| link.piece(self.driver.pool()))
+    }
+
+    pub(super) fn paced_burst(&mut self, peer: Peer) -> Option<usize> {
+        let link = self.connections.get(peer)?.open_link()?;
+        self.properties.sends_by_the_kernel.then(|| link.paced_burst())
     }
 
     /// The number of datagrams for `peer` that are packed and have never left.
@@ -301,11 +335,15 @@ impl Net {
             let Some(connection) = self.connections.touch(peer) else { continue };
             connection.is_timed = false;
             if now >= deadline
-                && connection.on_timer(now, self.retry_limit, &self.counters).is_err()
+                && let Err(Silent { was_reset }) =
+                    connection.on_timer(now, self.retry_limit, &self.counters)
             {
                 let timeout = Duration::from_nanos(self.retry_limit.timeout);
                 let ends = self.driver.describe(connection.path);
-                let reason = format!("no answer for {timeout:?} ({ends})").into();
+                let reason = match was_reset {
+                    true => format!("its process has ended or restarted ({ends})").into(),
+                    false => format!("no answer for {timeout:?} ({ends})").into(),
+                };
                 let how = if connection.has_received {
                     Departed::Lost(reason)
                 } else {
@@ -363,6 +401,15 @@ impl Net {
         }
     }
 
+    /// Makes sure that something awaits `peer`'s answer.
+    pub(super) fn probe(&mut self, peer: Peer) {
+        self.connections
+            .touch(peer)
+            .and_then(Connection::open_link)
+            .into_iter()
+            .for_each(Link::ask);
+    }
+
     /// Probes the awaited peers, except those that were heard since they were last checked on.
     pub(super) fn check_on_awaited(&mut self, everyone: bool) {
         if everyone {
@@ -401,13 +448,19 @@ impl Net {
         };
         let (sizes, is_probing) = link.sizes();
         let (round_trip, unacknowledged) = (link.round_trip(), link.unacknowledged());
-        Some(LinkLevels { round_trip, sizes, is_probing, unacknowledged })
+        Some(LinkLevels {
+            round_trip,
+            sizes,
+            is_probing,
+            unacknowledged,
+            is_sealed: link.is_sealed(),
+        })
     }
 
     /// The blocks that datagrams are sent from: how many are in use, and how many there are.
     pub(super) fn blocks(&mut self) -> [usize; 2] {
         let pool = self.driver.pool();
-        [pool.capacity() - pool.available(), pool.capacity()]
+        [pool.in_use(), pool.capacity()]
     }
 
     /// Whether every open link has had every frame acknowledged.
@@ -457,7 +510,7 @@ impl Net {
 
     #[cfg(test)]
     pub fn blocks_in_use(&mut self) -> [usize; 2] {
-        [self.blocks()[0], self.inbox.reorder.capacity() - self.inbox.reorder.available()]
+        [self.blocks()[0], self.inbox.reorder.in_use()]
     }
 }
 

@@ -7,10 +7,12 @@ use std::io;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
+use zerocopy::FromBytes;
+
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::driver::{BATCH, Batch, Polling};
-use super::link::{MAX_RECORD, PollTime};
+use super::link::{MAX_RECORD, PollTime, Unopened};
 use super::{Net, QUIET};
 use crate::counters::Counter;
 use crate::memory::Pool;
@@ -19,7 +21,7 @@ use crate::names::Peer;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::clock::Clock;
 use crate::transport::table::{Departed, PeerTable, Route};
-use crate::wire::datagram::{AckDelay, Header, LinkId, Seq};
+use crate::wire::datagram::{AckDelay, Header, LinkId, RESET, Seq};
 use crate::wire::handshake::{Handshake, Refusal};
 use crate::wire::version_mismatch;
 
@@ -47,6 +49,8 @@ pub(super) struct Inbox {
     reordering: Option<Peer>,
     /// The last record that did not lie in one datagram of the batch.
     assembled: Vec<u8>,
+    /// The last sealed datagram, decrypted.
+    opened: Vec<u8>,
     /// Keeps datagrams that arrive out of order, so that the receive ring is never held up.
     pub reorder: Pool,
     /// The last datagram taken, if its link has yet to see its acknowledgement and its arrival.
@@ -64,7 +68,7 @@ pub(super) struct Inbox {
     pub must_discard: bool,
 }
 
-// SAFETY: a record points into the driver or into `assembled`, which move with the inbox.
+// SAFETY: a record points into the driver or into these vectors, which move with the inbox.
 unsafe impl Send for Inbox {}
 
 impl Inbox {
@@ -75,6 +79,7 @@ impl Inbox {
             unread: None,
             reordering: None,
             assembled: Vec::with_capacity(MAX_RECORD),
+            opened: Vec::with_capacity(max_datagram),
             reorder: Pool::new(blocks, max_datagram, node)?,
             unsettled: None,
             is_urgent: false,
@@ -177,7 +182,12 @@ impl Net {
             let received = self.inbox.batch.pop()?;
             // SAFETY: the driver is polled, or discards its sends, only once the network is
             // drained. A record says for how long it may be used.
-            let datagram = unsafe { received.bytes() };
+            let mut datagram = unsafe { received.bytes() };
+            if self.has_sealed {
+                let Some(opened) = self.unseal(datagram, table) else { continue };
+                // SAFETY: it is that datagram, or stays until the next is taken.
+                datagram = unsafe { opened.as_ref() };
+            }
             if let Some(record) = self
                 .take_expected(datagram, clock)
                 .or_else(|| self.take_any(datagram, table, clock))
@@ -185,6 +195,30 @@ impl Net {
                 return Some(record);
             }
         }
+    }
+
+    /// A datagram as it was before it was sealed, if it was. `None` if it has been dropped.
+    #[inline(never)]
+    fn unseal(&mut self, datagram: &[u8], table: &PeerTable) -> Option<NonNull<[u8]>> {
+        let header = self.header_of(datagram);
+        let sealed =
+            header.filter(|(header, _)| header.flags != RESET && !Handshake::is_one(datagram));
+        let link = sealed.and_then(|(_, peer)| self.connections.get(peer)?.link());
+        let Some(link) = link.filter(|link| link.is_sealed()) else { return Some(datagram.into()) };
+        match link.open(datagram, &mut self.inbox.opened) {
+            Ok(()) => return Some(self.inbox.opened.as_slice().into()),
+            Err(Unopened::Replayed) => [Counter::Rejected, Counter::Replays]
+                .into_iter()
+                .for_each(|it| self.counters.bump(it)),
+            Err(Unopened::Altered) => self.counters.bump(Counter::Rejected),
+            Err(Unopened::Foreign) => self.on_stray(header, self.inbox.batch.last_origin(), table),
+        }
+        None
+    }
+
+    /// Whatever stands in a header's place, with the peer that it would be from.
+    fn header_of<'a>(&self, datagram: &'a [u8]) -> Option<(&'a Header, Peer)> {
+        Header::ref_from_prefix(datagram).ok().map(|(header, _)| (header, self.addressee(header)))
     }
 
     /// Makes a record that has not been taken the next again.
@@ -231,6 +265,7 @@ impl Net {
         self.inbox.is_urgent = header.ack_delay != AckDelay::UNKNOWN;
         self.inbox.has_backlog = link.has_backlog(self.now);
         self.inbox.unsettled = Some((peer, *header, self.inbox.arrival));
+        self.counters.add(Counter::BytesReceived, body.len() as u64);
         Some(Record { peer, bytes: body.into() })
     }
 
@@ -342,7 +377,7 @@ impl Net {
             ))
         });
         let Some((peer, header, body, number)) = found else {
-            self.counters.bump(Counter::Rejected);
+            self.on_stray(self.header_of(datagram), origin, table);
             return None;
         };
         tracing::trace!(from = table.name(peer).0, ?header, len = body.len());
@@ -358,11 +393,12 @@ impl Net {
         link.on_datagram((header, body), number, at, pools, &self.counters).then_some(())?;
         let is_whole = link.receiver.accept(header.flags, body, assembled);
         self.inbox.reordering = Some(peer);
-        self.assembled(peer, table).filter(|_| is_whole)
+        is_whole.then(|| self.assembled(peer, table))?
     }
 
     fn assembled(&self, peer: Peer, table: &PeerTable) -> Option<Record> {
         let bytes = self.inbox.assembled.as_slice().into();
+        self.counters.add(Counter::BytesReceived, self.inbox.assembled.len() as u64);
         (table.route(peer) != Route::Gone).then_some(Record { peer, bytes })
     }
 
@@ -396,7 +432,11 @@ impl Net {
                     self.start_connect(peer, table);
                 }
                 let Some(connection) = self.connections.touch(peer) else { return };
-                connection.on_handshake(&handshake, sizes);
+                connection.on_handshake(&handshake, sizes, table.secrets(peer, handshake.sealing));
+                if connection.link().is_some_and(|link| link.is_sealed()) {
+                    self.has_sealed = true;
+                    self.driver.pool().keep_some();
+                }
                 if let Some(origin) = origin {
                     self.driver.on_received(connection.path, origin, !handshake.is_hello);
                 }

@@ -67,7 +67,7 @@ impl Net {
         let is_packed =
             link.is_some_and(|link| link.push_zero_copy(self.driver.pool(), head, zero_copy));
         self.counters.add(Counter::BytesGathered, if is_packed { bytes.len() as u64 } else { 0 });
-        is_packed
+        self.count_sent(is_packed, head)
     }
 
     /// Copies what has not been acknowledged into the link's own blocks. False for as long as the

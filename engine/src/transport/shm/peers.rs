@@ -155,8 +155,9 @@ impl Shm {
             local.watched = local.watched || self.control.watch_process(control_fd, None)?;
         }
         let (is_hello, fabric) = (!self.locals[unsent.peer].attached, FabricKind::Shm);
+        let (link_id, max_datagram, sealing) = Default::default();
         let handshake =
-            |from, to| Handshake { is_hello, fabric, from, to, link_id: 0, max_datagram: 0 };
+            |from, to| Handshake { is_hello, fabric, from, to, link_id, max_datagram, sealing };
         let rings = &self.receive_rings;
         let mut files = vec![unsent.ring.as_fd(), rings.doorbell_file(), rings.eventfd()];
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));

@@ -203,6 +203,7 @@ impl ReceiveRings {
     #[inline(always)]
     pub(super) fn release(&mut self, ring: usize, record: Record) {
         self.polled[ring].release(record);
+        self.counters.add(Counter::BytesReceived, record.len as u64);
     }
 
     /// Copies out the frames that the writer of an empty ring has staged.
@@ -212,7 +213,9 @@ impl ReceiveRings {
         copy: &mut [u8; STAGING_LEN],
     ) -> Option<(Peer, usize)> {
         let ReceiveRing { peer, reader, .. } = &mut self.polled[ring];
-        Some((*peer, reader.take_staged(copy)?))
+        let len = reader.take_staged(copy)?;
+        self.counters.add(Counter::BytesReceived, len as u64);
+        Some((*peer, len))
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 
 use super::cells::{Cell, Cells, OwnCells};
-use super::ring::Writer;
+use super::ring::{LINE, Writer};
 use super::segment::{Doorbell, MIN_RING, STAGING_LEN, Segment};
 use super::staging::Staged;
 use crate::counters::{Counter, Counters};
@@ -234,7 +234,10 @@ impl SendRings {
             Urgency::Later => false,
         };
         if head.body_len() >= IN_CELL && ring.cells.as_ref().is_some_and(|cells| cells.has_any()) {
-            let Some(unused) = ring.push_in_cell(head, fill) else { return true };
+            let Some(unused) = ring.push_in_cell(head, fill) else {
+                self.counters.add(Counter::BytesSent, (HEAD + head.body_len()) as u64);
+                return true;
+            };
             fill = unused;
         }
         let Some(frame) = ring.append(HEAD + head.body_len(), !at_once) else {
@@ -254,6 +257,7 @@ impl SendRings {
         } else if !std::mem::replace(&mut ring.unflushed, true) {
             self.unflushed.push(peer);
         }
+        self.counters.add(Counter::BytesSent, (HEAD + head.body_len()) as u64);
         true
     }
 
@@ -273,8 +277,16 @@ impl SendRings {
             copy(rest, body);
             ring.staged = at + len;
             ring.mark_message();
+            self.counters.add(Counter::BytesSent, len as u64);
         }
         fits
+    }
+
+    /// A piece, if the reader has nearly caught up.
+    pub fn paced_burst(&self, peer: Peer) -> Option<usize> {
+        let writer = &self.rings.get(peer)?.as_ref()?.writer;
+        let unread = (writer.position() - writer.look_at_reader()) as usize * LINE;
+        Some(if unread < 2 * PIECE { PIECE } else { 0 })
     }
 
     /// Lets the readers see every frame.

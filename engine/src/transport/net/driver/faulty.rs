@@ -187,6 +187,10 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.on_received(path, origin, proves);
     }
 
+    fn answer_stranger(&mut self, origin: SocketAddr, datagram: &[u8]) {
+        self.inner.answer_stranger(origin, datagram);
+    }
+
     fn describe(&self, path: Path) -> String {
         self.inner.describe(path)
     }

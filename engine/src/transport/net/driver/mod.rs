@@ -93,7 +93,7 @@ pub(crate) trait Driver: Send {
     fn reach(&self) -> Vec<String>;
 
     /// Lets other hosts reach a driver that was opened for this one alone. True if that has changed
-    /// its address and descriptors.
+    /// its address and descriptors. From then on, a closed port shows as a reset among the datagrams.
     fn listen_externally(&mut self) -> std::io::Result<bool> {
         Ok(false)
     }
@@ -106,6 +106,9 @@ pub(crate) trait Driver: Send {
     /// Notes that the path's peer was heard from `origin`, and whether that `proves` that it hears
     /// us that way too.
     fn on_received(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
+
+    /// Sends a datagram to where one came from that is no peer's.
+    fn answer_stranger(&mut self, _origin: SocketAddr, _datagram: &[u8]) {}
 
     /// Starts to find a path to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;

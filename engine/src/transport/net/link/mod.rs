@@ -9,10 +9,11 @@ mod queue;
 mod receiver;
 mod ring;
 mod rtt;
+mod seal;
 mod sender;
 mod workspace;
 
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool, ZeroCopyPart, write_frame};
@@ -20,11 +21,12 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, Path};
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE,
+    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE, Seq, TAG,
 };
 use crate::wire::frame::{Head, Outgoing};
 use mtu::MtuSearch;
 use receiver::Receiver;
+pub(crate) use seal::{Seal, Unopened};
 use sender::Sender;
 pub(crate) use workspace::{MAX_RECORD, Workspace};
 
@@ -61,8 +63,10 @@ impl RetryLimit {
     }
 }
 
-/// The peer has not answered for the whole time-out.
-pub(crate) struct Silent;
+/// The peer has not answered for the whole time-out, or for a moment after a reset.
+pub(crate) struct Silent {
+    pub was_reset: bool,
+}
 
 pub(crate) struct Link {
     sender: Sender,
@@ -70,14 +74,69 @@ pub(crate) struct Link {
     mtu: MtuSearch,
     own_id: LinkId,
     peer_id: LinkId,
+    seal: Option<Box<Seal>>,
+}
+
+/// [`Driver::stage`] for the datagram with this packet number, which is sealed if the link is.
+#[inline]
+fn stage(
+    seal: &mut Option<Box<Seal>>,
+    (driver, path): (&mut dyn Driver, Path),
+    (number, header): (u64, &[u8]),
+    body: Option<&Block>,
+) -> bool {
+    match seal {
+        None => driver.stage(path, header, body),
+        Some(seal) => seal.stage((driver, path), number, header, body),
+    }
 }
 
 impl Link {
     /// Datagrams start at `safe` bytes, and grow towards `ceiling` as far as the path allows.
-    pub fn new(own_id: LinkId, peer_id: LinkId, safe: usize, ceiling: usize) -> Link {
-        let (sender, mtu) =
-            (Sender::new(safe - HEADER, peer_id.first_seq()), MtuSearch::new(safe, ceiling));
-        Link { sender, receiver: Receiver::new(own_id.first_seq()), mtu, own_id, peer_id }
+    pub fn new(
+        [own_id, peer_id]: [LinkId; 2],
+        [safe, ceiling]: [usize; 2],
+        seal: Option<Box<Seal>>,
+    ) -> Link {
+        let (sender, receiver) =
+            (Sender::new(0, peer_id.first_seq()), Receiver::new(own_id.first_seq()));
+        let mut link =
+            Link { sender, receiver, mtu: MtuSearch::new(safe, ceiling), own_id, peer_id, seal };
+        link.sender.queue.max_body = safe - link.overhead();
+        link
+    }
+
+    /// What a datagram has besides its body.
+    fn overhead(&self) -> usize {
+        HEADER + if self.is_sealed() { TAG } else { 0 }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.seal.is_some()
+    }
+
+    /// Leaves a sealed datagram in `opened` as it was before it was sealed.
+    pub fn open(&mut self, datagram: &[u8], opened: &mut Vec<u8>) -> Result<(), Unopened> {
+        let read = || {
+            let (header, body) = Header::ref_from_prefix(datagram).ok()?;
+            self.own_id.packet_number(header, body.len().checked_sub(TAG)?, self.receiver.greatest)
+        };
+        let (number, seal) = read().zip(self.seal.as_mut()).ok_or(Unopened::Foreign)?;
+        datagram.clone_into(opened);
+        seal.open(number, opened).map(|()| opened.truncate(datagram.len() - TAG))
+    }
+
+    /// Takes a reset, and tells whether it names a datagram that is on its way on this link. Nobody
+    /// who has not seen that datagram can make one, and the peer's next acknowledgement undoes it.
+    pub fn on_reset(&mut self, reset: &Header, pool: &Pool) -> bool {
+        let is_named = |(numbers, len): ([u64; 2], usize)| {
+            numbers.iter().any(|&number| self.peer_id.address(number, len) == reset.address)
+        };
+        let is_own = self.sender.transmissions_of(Seq(reset.seq.get()), pool).is_some_and(is_named);
+        if is_own {
+            self.sender.on_reset();
+        }
+        is_own
     }
 
     /// Sends a frame in a datagram of its own, if nothing is in the way. The caller then gives the
@@ -95,7 +154,11 @@ impl Link {
         header.flags |= DATA | next.flags;
         (header.seq, header.address) =
             (next.seq.0.into(), self.peer_id.address(next.number, frame.len()));
-        driver.send_frame(path, zerocopy::transmute!(header), frame, queue.datagrams.is_empty())
+        let (header, holds_none) = (zerocopy::transmute!(header), queue.datagrams.is_empty());
+        match &mut self.seal {
+            None => driver.send_frame(path, header, frame, holds_none),
+            Some(seal) => seal.send_frame((driver, path), (next.number, header), frame, holds_none),
+        }
     }
 
     /// `now` is the last time that was read, and `clock` is asked only if that will not do. Returns
@@ -160,6 +223,11 @@ impl Link {
         self.sender.queue.piece(pool, self.sender.window_is_open())
     }
 
+    /// A GSO batch, unless as much is unacknowledged as it takes to keep the path busy.
+    pub fn paced_burst(&mut self) -> usize {
+        self.sender.paced_burst()
+    }
+
     /// Makes sure that something awaits an answer, so that a dead peer is found out.
     pub fn ask(&mut self) {
         if self.is_idle() {
@@ -203,10 +271,10 @@ impl Link {
         let size = header.seq.get().into();
         match header.flags {
             _ if header.ack != self.own_id.first_seq().0 => {}
-            MTU_PROBE => self.mtu.owed = self.mtu.owed.max(HEADER + body_len),
+            MTU_PROBE => self.mtu.owed = self.mtu.owed.max(self.overhead() + body_len),
             _ if self.mtu.on_answer(size) => {
                 tracing::debug!("a path carries datagrams of {size} bytes");
-                self.sender.queue.max_body = size - HEADER;
+                self.sender.queue.max_body = size - self.overhead();
             }
             _ => {}
         }
@@ -216,30 +284,28 @@ impl Link {
     /// lost.
     #[cold]
     fn try_sizes(&mut self, now: Time, driver: &mut dyn Driver, path: Path) {
-        let mut header = |flags, size: usize| Header {
-            flags,
-            address: self.peer_id.address(
-                self.sender.take_number(),
-                if flags == MTU_PROBE { size - HEADER } else { 0 },
-            ),
-            seq: (size as u16).into(),
-            ack: self.peer_id.first_seq().0.into(),
-            ..Header::new_zeroed()
+        let overhead = self.overhead();
+        let mut send = |driver: &mut dyn Driver, flags, size: usize, padding: Option<&Block>| {
+            let number = self.sender.take_number();
+            let header = Header {
+                flags,
+                address: self.peer_id.address(number, padding.map_or(0, |_| size - overhead)),
+                seq: (size as u16).into(),
+                ack: self.peer_id.first_seq().0.into(),
+                ..Header::new_zeroed()
+            };
+            stage(&mut self.seal, (driver, path), (number, header.as_bytes()), padding);
         };
         if self.mtu.owed > 0 {
-            driver.stage(
-                path,
-                header(MTU_ACK, std::mem::take(&mut self.mtu.owed)).as_bytes(),
-                None,
-            );
+            send(driver, MTU_ACK, std::mem::take(&mut self.mtu.owed), None);
         }
         if let Some(size) = self.mtu.due(now, || driver.path_limit(path))
             && let Some(padding) = driver.pool().take()
         {
-            driver.pool().extend(&padding, size - HEADER).fill(0);
+            driver.pool().extend(&padding, size - overhead).fill(0);
             // It goes alone, since a virtual link lets a GSO batch through whatever its MTU.
             driver.ring_doorbell();
-            driver.stage(path, header(MTU_PROBE, size).as_bytes(), Some(&padding));
+            send(driver, MTU_PROBE, size, Some(&padding));
             driver.ring_doorbell();
             driver.pool().release(padding);
         }
@@ -267,7 +333,8 @@ impl Link {
             let (flags, address) =
                 (DATA | datagram.flags | header.flags, self.peer_id.address(datagram.number, len));
             let header = Header { flags, seq: datagram.seq.0.into(), address, ..header };
-            let staged = driver.stage(path, header.as_bytes(), datagram.body);
+            let numbered = (datagram.number, header.as_bytes());
+            let staged = stage(&mut self.seal, (driver, path), numbered, datagram.body);
             carried_ack |= staged && !header.has(GAPS);
             staged
         });
@@ -277,11 +344,11 @@ impl Link {
         if !carried_ack && now >= self.receiver.ack_at() {
             let mut ack = [0; HEADER + size_of::<Bitmap>()];
             let len = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
-            let (flags, address) =
-                (ACK | header.flags, self.peer_id.address(self.sender.take_number(), len));
+            let number = self.sender.take_number();
+            let (flags, address) = (ACK | header.flags, self.peer_id.address(number, len));
             ack[..HEADER].copy_from_slice(Header { flags, address, ..header }.as_bytes());
             ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
-            if !driver.stage(path, &ack[..HEADER + len], None) {
+            if !stage(&mut self.seal, (driver, path), (number, &ack[..HEADER + len]), None) {
                 return false;
             }
             counters.bump(Counter::AcksSent);
@@ -362,5 +429,56 @@ impl Link {
         self.sender.clear(pool);
         self.receiver.clear(reorder);
         self.mtu.stop();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_reset_of_an_unacknowledged_datagram_counts_and_an_acknowledgement_undoes_it() {
+        let (limit, counters) = (RetryLimit { timeout: 10_000 * MILLISECOND }, Counters::new());
+        let mut pool = Pool::new(8, 1024, None).unwrap();
+        let mut link =
+            Link::new([LinkId(0x1234_5678_9abc), LinkId(0xfedc_ba98_7654)], [1024; 2], None);
+        // Sends a datagram, and returns its reset.
+        let ask = |link: &mut Link, now| {
+            let (mut reset, id) = (Header::new_zeroed(), link.peer_id);
+            link.ask();
+            link.sender.transmit(now, limit, &counters, &mut |datagram| {
+                (reset.seq, reset.address) =
+                    (datagram.seq.0.into(), id.address(datagram.number, 0));
+                true
+            });
+            reset
+        };
+        let lost_at = |link: &mut Link| loop {
+            let now = link.sender.deadline();
+            if let Err(Silent { was_reset }) = link.on_timer(now, limit, &counters) {
+                return (now.0 / MILLISECOND, was_reset);
+            }
+        };
+        link.ensure_workspace(&mut Vec::new());
+        let reset = ask(&mut link, Time(0));
+        for bit in 0..64 {
+            let address = (reset.address.get() ^ 1 << bit).into();
+            assert!(!link.on_reset(&Header { address, ..reset }, &pool));
+        }
+        assert!(!link.on_reset(&Header { seq: reset.seq + 1, ..reset }, &pool));
+        assert!(link.on_reset(&reset, &pool));
+        let (ack, at) = (
+            Header { ack: reset.seq + 1, ..reset },
+            PollTime { now: Time(0), arrival: Time::NEVER },
+        );
+        link.on_ack(&ack, (at, || Time(0)), &mut pool, limit);
+        assert!(!link.on_reset(&reset, &pool));
+
+        let next = ask(&mut link, Time(0));
+        assert!(matches!(lost_at(&mut link), (10_000.., false)));
+        link.clear(&mut pool, &mut Pool::new(1, 1, None).unwrap());
+        let reset = ask(&mut link, Time(0));
+        assert!(reset.seq != next.seq && link.on_reset(&reset, &pool));
+        assert!(matches!(lost_at(&mut link), (30..100, true)));
     }
 }

@@ -197,7 +197,7 @@ impl Queue {
     pub fn restore(&mut self, pool: &mut Pool, most: usize) {
         for (at, datagram) in self.datagrams.iter_mut().take(most).enumerate() {
             if let Some(bytes) = &datagram.spilled
-                && (at == 0 || pool.available() > pool.capacity() / 4)
+                && pool.can_give(1, at == 0)
                 && let Some(block) = pool.take()
             {
                 pool.extend(&block, bytes.len()).copy_from_slice(bytes);

@@ -52,6 +52,11 @@ impl Rtt {
         self.shortest.map(|_| self.smoothed)
     }
 
+    /// Zero before the first sample.
+    pub fn shortest(&self) -> Nanos {
+        self.shortest.unwrap_or(0)
+    }
+
     /// How long an acknowledgement may take before a probe goes out.
     pub fn probe_timeout(&self) -> Nanos {
         self.smoothed + (4 * self.variation).max(GRANULARITY) + ACK_DELAY + self.probe_margin

@@ -19,6 +19,14 @@ use crate::wire::datagram::{
 const REORDERING: u64 = 3;
 /// So many datagrams in flight are a stream, and no longer requests and their answers.
 const STREAM: usize = 8;
+/// The payload that one GSO batch holds at any datagram size.
+const PACED_BURST: usize = 63_000;
+/// Paced bulk may have so much unacknowledged, or what a core can send through the kernel in a round trip.
+const PACED_AHEAD: usize = 200_000;
+const BYTES_PER_NANOSECOND: u64 = 4;
+/// After a reset, a peer has so long to show that it is there all the same. That is twice what the
+/// progress thread of one that computes may take.
+const AFTER_RESET: Nanos = 30 * MILLISECOND;
 
 /// A datagram that is ready for its header.
 pub(super) struct Outgoing<'a> {
@@ -44,9 +52,13 @@ pub(super) struct Sender {
     loss_at: Time,
     probe_at: Time,
     probe_due: bool,
+    /// The last datagram that is packed asks to be acknowledged at once.
+    is_paced: bool,
     /// Probes since the last progress, and the time that they were given to be answered.
     probes: u32,
     silence: Nanos,
+    /// The silence at which the peer counts as lost, if there has been a reset during it.
+    lost_at: Option<Nanos>,
 }
 
 impl Sender {
@@ -64,8 +76,10 @@ impl Sender {
             loss_at: Time::NEVER,
             probe_at: Time::NEVER,
             probe_due: false,
+            is_paced: false,
             probes: 0,
             silence: 0,
+            lost_at: None,
         }
     }
 
@@ -77,6 +91,15 @@ impl Sender {
         self.flying + self.lost + self.unsent() < self.congestion.window()
     }
 
+    pub fn paced_burst(&mut self) -> usize {
+        let most =
+            PACED_AHEAD.max(self.rtt.shortest().saturating_mul(BYTES_PER_NANOSECOND) as usize);
+        let ahead = self.queue.datagrams.len() * self.queue.max_body;
+        let has_room = ahead < most && self.unsent() * self.queue.max_body < PACED_BURST / 2;
+        self.is_paced |= has_room && ahead + PACED_BURST >= most;
+        if has_room { PACED_BURST } else { 0 }
+    }
+
     /// Whether the peer has not answered for longer than a busy one would.
     pub fn is_silent(&self) -> bool {
         self.silence >= 30 * MILLISECOND
@@ -84,6 +107,22 @@ impl Sender {
 
     pub fn deadline(&self) -> Time {
         self.loss_at.min(self.probe_at)
+    }
+
+    /// The first and the last packet number of a datagram that has left and is unacknowledged, and
+    /// its body's length.
+    pub fn transmissions_of(&self, seq: Seq, pool: &Pool) -> Option<([u64; 2], usize)> {
+        let datagram =
+            self.queue.datagrams.get(seq.after(self.front).filter(|&at| at < self.sent)?)?;
+        let len = match (&datagram.body, &datagram.spilled) {
+            (Some(block), _) => pool.total_len(block),
+            (None, spilled) => spilled.as_ref().map_or(0, |bytes| bytes.len()),
+        };
+        Some(([datagram.first.number, datagram.last.number], len))
+    }
+
+    pub fn on_reset(&mut self) {
+        self.lost_at.get_or_insert(self.silence + AFTER_RESET);
     }
 
     /// Uses up a packet number, for a datagram that is not sequenced.
@@ -188,20 +227,21 @@ impl Sender {
         counters: &Counters,
         emit: &mut impl FnMut(Outgoing<'_>) -> bool,
     ) -> bool {
+        let is_last_paced = self.is_paced && index + 1 == self.queue.datagrams.len();
         let datagram = &mut self.queue.datagrams[index];
         if datagram.spilled.is_some() {
             return false;
         }
         let is_repair = datagram.stage != DatagramStage::Unsent;
         let fills_window = self.flying + 1 >= self.congestion.window();
-        let urgent = is_repair || fills_window || datagram.flags & CLOSE != 0;
+        let urgent = is_repair || fills_window || is_last_paced || datagram.flags & CLOSE != 0;
         let number = self.newest_number + 1;
         let flags = datagram.flags | if urgent { ACK_NOW } else { 0 };
         let (seq, body) = (self.front.plus(index), datagram.body.as_ref());
         if !emit(Outgoing { seq, number, flags, body }) {
             return false;
         }
-        self.newest_number = number;
+        (self.newest_number, self.is_paced) = (number, self.is_paced && !is_last_paced);
         datagram.last = Transmission { number, at: now };
         if is_repair {
             counters.bump(Counter::Retransmits);
@@ -247,6 +287,7 @@ impl Sender {
         // A datagram that was acknowledged selectively is news again when it leaves the queue.
         if acked > 0 || self.flying + self.lost < awaited {
             (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
+            self.lost_at = None;
         }
         if self.probes < probes {
             // The probe was needless if the original arrived as well, or is what is answered.
@@ -339,8 +380,8 @@ impl Sender {
             // Counting what the probes were given, not what the clock says, makes it harmless for
             // a job to be stopped and continued.
             self.silence += self.probe_interval(retry_limit);
-            if self.silence >= retry_limit.timeout {
-                return Err(Silent);
+            if self.silence >= self.lost_at.unwrap_or(Nanos::MAX).min(retry_limit.timeout) {
+                return Err(Silent { was_reset: self.lost_at.is_some() });
             }
             self.probes += 1;
             self.probe_due = true;

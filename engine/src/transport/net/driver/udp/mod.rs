@@ -19,7 +19,7 @@ use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, loopback, try_interfaces};
 use crate::sys::udp::{EVERYWHERE, Inbox, MAX_MESSAGES, Outgoing, Socket};
-use crate::wire::datagram::HEADER;
+use crate::wire::datagram::{DATA, HEADER, RESET};
 use crate::wire::frame::HEAD;
 use paths::{Address, Route};
 
@@ -56,6 +56,8 @@ struct Udp {
     socket: Socket,
     xdp: Option<Xdp>,
     inbox: Inbox,
+    /// What the last poll has made of reports that a port is closed.
+    resets: Vec<[u8; HEADER]>,
     pool: Pool,
     own: Address,
     /// It is on loopback alone, and gives out no addresses.
@@ -108,6 +110,7 @@ pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
             devices: parameters.devices.clone(),
             socket,
             inbox: Inbox::new(parameters.node)?,
+            resets: Vec::with_capacity(MAX_MESSAGES),
             pool: Pool::new(BLOCKS, max_datagram, parameters.node)?,
             interfaces: interfaces.clone(),
             routes: Slab::new(),
@@ -181,6 +184,26 @@ impl Udp {
         }
     }
 
+    /// Turns each report that a data datagram has met a closed port into a reset.
+    #[cold]
+    fn poll_errors(&mut self, batch: &mut Batch) -> usize {
+        self.resets.clear();
+        let mut header = [0; HEADER];
+        for _ in 0..self.resets.capacity() {
+            match self.socket.next_error(&mut header) {
+                Some(libc::ECONNREFUSED) if header[0] >= DATA => {
+                    header[0] = RESET;
+                    self.resets.push(header);
+                }
+                Some(_) => {}
+                None => break,
+            }
+        }
+        // SAFETY: they stay as they are until the next poll.
+        self.resets.iter().for_each(|reset| unsafe { batch.push(reset, None) });
+        self.resets.len()
+    }
+
     /// What cannot be sent is lost, and its link sends it again.
     #[cold]
     fn on_send_error(&mut self, route: usize, datagrams: usize, error: io::Error) {
@@ -201,13 +224,19 @@ impl Driver for Udp {
         if let Ok(interfaces) = try_interfaces() {
             self.interfaces = interfaces;
         }
-        if !self.is_local {
-            return Ok(false);
+        let was_local = self.is_local;
+        if was_local {
+            self.socket.widen()?;
+            self.is_local = false;
+            self.own.set_ips(&self.interfaces, &self.devices, self.socket.is_dual);
         }
-        self.socket.widen()?;
-        self.is_local = false;
-        self.own.set_ips(&self.interfaces, &self.devices, self.socket.is_dual);
-        Ok(true)
+        self.socket.report_errors();
+        Ok(was_local)
+    }
+
+    fn answer_stranger(&mut self, origin: SocketAddr, datagram: &[u8]) {
+        // It will ask again.
+        let _ = self.socket.send_one(&[IoSlice::new(datagram)], origin);
     }
 
     fn address_source(&self) -> Option<AddressSource> {
@@ -351,9 +380,10 @@ impl Driver for Udp {
             self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
             count
         };
-        past + match &mut self.xdp {
+        let through = match &mut self.xdp {
             Some(xdp) => xdp.sparingly(through),
             None => through(),
-        }
+        };
+        past + through + if self.socket.has_errors() { self.poll_errors(batch) } else { 0 }
     }
 }

@@ -172,7 +172,7 @@ impl Frames {
                 .for_each(|counter| xdp.counters.bump(counter));
             let front = HEADERS - requests.prefix;
             let (_, Request { buffers, .. }) = requests.receives.oldest()?;
-            let fits = |_: &usize| start % frame_len + front + buffers[0].len() <= frame_len;
+            let fits = |_: &usize| start % frame_len + front + buffers[0].first_len() <= frame_len;
             let old = start_of(buffers, memory).filter(fits).map(|old| old / frame_len);
             if let Some(old) = old {
                 taken.swap(old, start / frame_len);

@@ -3,6 +3,10 @@
 //! A call runs at most once. It is never sent again, since the link beneath repairs loss, and its
 //! failure says whether it may have run.
 //!
+//! A [`Core`](crate::Core) calls and serves on its own thread. A [`Client`] is shared by threads and
+//! tasks, and reconnects by itself. [`Method`] gives a procedure types, and
+//! [`asynchronous`](crate::asynchronous) has futures and async handlers.
+//!
 //! ```
 //! use spinwire::rpc::{Bytes, Call, Listener, Procedure};
 //! use spinwire::{Config, Core};
@@ -27,9 +31,23 @@
 //! # Ok::<(), spinwire::Error>(())
 //! ```
 
-pub use crate::api::{Answer, Pending};
-pub use crate::bootstrap::service::Listener;
+mod bulk;
+#[allow(unsafe_code)]
+mod calling;
+mod client;
+pub(super) mod connecting;
+pub(super) mod invocation;
+mod reconnecting;
+mod serving;
+pub(super) mod typed;
+
+pub use calling::{BulkSlice, Pending};
+pub use client::{Client, ClientCall};
+pub use invocation::{Answer, Invocation};
+pub use typed::Method;
+
+pub use crate::bootstrap::service::{Listener, Shard};
 pub use crate::protocol::rpc::{
-    Bytes, Call, CallId, Context, Deferred, Failure, Handler, Head, PeerEvent, PeerId, Procedure,
-    Started,
+    Bulk, Bytes, Call, CallId, Context, Deferred, Failure, Handler, Head, PeerEvent, PeerId,
+    Procedure, Started,
 };
