@@ -81,3 +81,48 @@ fn a_mistake_in_the_cards_is_named() {
         assert!(ended.status == Some(2) && ended.stderr.contains(cause), "{}", ended.stderr);
     }
 }
+
+/// The datagrams that each card has sent in a benchmark on such cards.
+fn sent_by_card(cards: &str, bench: &str) -> Vec<u64> {
+    let command = format!("$S bench {bench} --fabric verbs --size 8 --iters 1000 --validate");
+    let ended = run(&format!("MODEL_NIC_CARDS='{cards}' {}", on_model(&command)));
+    assert_eq!(ended.status, Some(0), "{cards}: {}", ended.stderr);
+    let counts = ended.stderr.rsplit_once("sent by card:").unwrap().1;
+    counts.split_whitespace().map(|count| count.parse().unwrap()).collect()
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn ranks_spread_only_over_equal_cards_on_one_fabric() {
+    for (cards, used) in [
+        ("gbit=25;gbit=200", &[1][..]),
+        ("gbit=25;net=1", &[1]),
+        ("net=0;net=1", &[0]),
+        ("net=0,sm=1;net=1,sm=1", &[0]),
+        ("net=0,sm=1;net=1,sm=1;net=1,sm=1", &[1, 2]),
+        (";", &[0, 1]),
+        ("pkeys=0x7fff:0x8012", &[0]),
+    ] {
+        let sent = sent_by_card(cards, "latency");
+        assert_eq!(Vec::from_iter((0..8).filter(|&card| sent[card] >= 1000)), used, "{cards}");
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn the_raw_endpoint_fits_a_card_that_gathers_few_pieces() {
+    assert!(sent_by_card("sge=6", "datagram")[0] >= 2000);
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn limited_members_are_told_why_they_cannot_talk() {
+    let on = |command| run(&format!("MODEL_NIC_CARDS=pkeys=0x7fff {}", on_model(command)));
+    let ended = on("$S bench barrier --fabric verbs");
+    assert!(
+        ended.stderr.contains("limited members") && ended.stderr.contains("0x7fff"),
+        "{}",
+        ended.stderr
+    );
+    assert!(on("$S doctor").stdout.contains("partition key 0x7fff"));
+}

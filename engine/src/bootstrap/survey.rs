@@ -26,8 +26,10 @@ impl Survey {
             Err(reason) => (Vec::new(), Some(reason)),
         };
         let cpus = sys::cpu::allowed().during("read this thread's CPU mask")?;
-        Ok(Survey { machine: Machine::discover(!ports.is_empty()), cpus, ports, no_verbs }
-            .under(settings))
+        let machine = Machine::discover(!ports.is_empty());
+        let mut survey = Survey { machine, cpus, ports, no_verbs }.under(settings);
+        driver::tell_apart(&mut survey.ports, &settings.steering);
+        Ok(survey)
     }
 
     /// Takes all of the machine's CPUs as allowed, and its ports as active.
@@ -97,6 +99,7 @@ impl Survey {
             device: info.device.clone(),
             number: info.port,
             nodes: self.machine.nodes_of(&info.device),
+            megabits: info.megabits,
             subnets: info.subnets.clone(),
             problem: info.problem.clone(),
         };

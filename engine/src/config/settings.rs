@@ -147,9 +147,14 @@ settings! {
     SERVICE_LEVEL service_level(u8): u8 = "0";
     /// A file of service levels for particular destinations.
     SERVICE_LEVEL_FILE service_level_file(impl Into<PathBuf>): PathBuf = "";
-    /// The traffic class on RoCE and UDP, from 0 to 255: four times the DSCP.
-    TRAFFIC_CLASS traffic_class(u8): u8 = "0";
-    /// The InfiniBand partition key, such as `0x8001`. Without it, the port's first is used.
+    /// The traffic class on RoCE and UDP, from 0 to 255: four times the DSCP. Without it, RoCE takes
+    /// its port's own setting, and otherwise it is 0.
+    TRAFFIC_CLASS traffic_class(u8): Option<u8> = "";
+    /// Whether an RDMA device may reorder its accesses to memory, which is faster on some hosts. Memory
+    /// that peers write is never affected.
+    RELAXED_ORDERING relaxed_ordering(bool): bool = "true";
+    /// The InfiniBand partition key, such as `0x8001`. Without it, the first of which the port is a full
+    /// member is used.
     PARTITION_KEY partition_key(u16): Option<u16> = "";
     /// The GID to send from, as an address or an index. Without it, one is chosen for each peer.
     GID gid(impl Into<String>): String = "";

@@ -28,7 +28,8 @@ pub(crate) enum GidChoice {
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "it is checked all the same"))]
 pub(crate) struct Steering {
     pub ports: Ports,
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
+    pub is_relaxed: bool,
     pub partition_key: Option<u16>,
     pub gid: Option<GidChoice>,
     service_level: u8,
@@ -52,6 +53,7 @@ impl Steering {
         Ok(Steering {
             ports: config.ports.clone(),
             traffic_class: config.traffic_class,
+            is_relaxed: config.relaxed_ordering,
             partition_key: config.partition_key,
             gid,
             service_level: config.service_level,

@@ -66,6 +66,7 @@ values! {
     u32: u32 => Self::from, |text| number(text), |&n| Some(n.into()), |n| n.to_string();
     Option<u32>: u32 => Some, |text| unless_empty(text, number), |n| n.map(u64::from), |n| or_empty(n);
     u8: u8 => Self::from, |text| narrow(text), |&n| Some(n.into()), |n| n.to_string();
+    Option<u8>: u8 => Some, |text| unless_empty(text, narrow), |n| n.map(u64::from), |n| or_empty(n);
     Option<u16>: u16 => Some, |text| unless_empty(text, narrow), |n| n.map(u64::from), |n| or_empty(n);
     PathBuf: PathBuf => Self::from, |text| Ok(text.into()), |_| None, |path| path.display().to_string();
     Size: usize => |bytes| Size(Some(bytes)), |text| unless_empty(text, size).map(Size),

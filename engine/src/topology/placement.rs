@@ -23,6 +23,7 @@ pub(crate) struct Port {
     pub number: u8,
     /// The NUMA nodes next to it. None if that is not known.
     pub nodes: Vec<u32>,
+    pub megabits: u32,
     pub subnets: Vec<String>,
     /// Why it cannot be used, as words to follow its name.
     pub problem: Option<String>,
@@ -59,11 +60,15 @@ pub(crate) struct Demand {
 }
 
 impl Demand {
-    /// The usable ports, and of those only the ones on `subnet` if there are any.
+    fn usable(&self) -> impl Iterator<Item = &Port> + Clone {
+        self.ports.iter().filter(|port| port.problem.is_none())
+    }
+
+    /// The fastest usable ports on `subnet`, or of all if none is on it.
     fn candidates(&self, subnet: Option<&str>) -> Vec<&Port> {
-        let usable = self.ports.iter().filter(|port| port.problem.is_none());
-        let shared: Vec<_> = usable.clone().filter(|port| is_on(port, subnet)).collect();
-        if shared.is_empty() { usable.collect() } else { shared }
+        let rank = |port: &Port| (is_on(port, subnet), port.megabits);
+        let best = self.usable().map(rank).max();
+        self.usable().filter(|port| Some(rank(port)) == best).collect()
     }
 }
 
@@ -107,28 +112,29 @@ pub(crate) struct CorePlacement {
     pub reason: String,
 }
 
-/// The subnet on which the most hosts have a usable port, and of those the one with the most ports
-/// near the processes. A core has one port and must reach every other, so a job keeps to one
-/// subnet. `None` if no two hosts share any, as on a routed network.
+/// The subnet on which the most hosts have a usable port. Of those it is the one whose slowest host is
+/// fastest, and then the one with the most ports near the processes. A core has one port and must reach
+/// every other, so a job keeps to one subnet. `None` if no two hosts share any, as on a routed network.
 pub(crate) fn shared_subnet<'a>(
     processes: impl IntoIterator<Item = (&'a str, &'a Demand)>,
 ) -> Option<String> {
     let (mut hosts, mut members) =
-        (BTreeSet::new(), BTreeMap::<&str, (BTreeSet<&str>, usize, usize)>::new());
+        (BTreeSet::new(), BTreeMap::<&str, (BTreeMap<&str, u32>, usize, usize)>::new());
     for (host, demand) in processes {
         hosts.insert(host);
-        for port in demand.candidates(None) {
+        for port in demand.usable() {
             for subnet in &port.subnets {
-                let (hosts, near, ports) = members.entry(subnet).or_default();
-                hosts.insert(host);
+                let (rates, near, ports) = members.entry(subnet).or_default();
+                let rate = rates.entry(host).or_default();
+                *rate = port.megabits.max(*rate);
                 *near += usize::from(port.nodes.iter().any(|node| demand.nodes.contains(node)));
                 *ports += 1;
             }
         }
     }
-    let (subnet, (on_it, ..)) = members
-        .iter()
-        .min_by_key(|(_, (hosts, near, ports))| Reverse((hosts.len(), *near, *ports)))?;
+    let (subnet, (on_it, ..)) = members.iter().min_by_key(|(_, (rates, near, ports))| {
+        Reverse((rates.len(), rates.values().min().copied(), *near, *ports))
+    })?;
     (on_it.len() > 1 || hosts.len() == 1).then(|| subnet.to_string())
 }
 
@@ -259,7 +265,11 @@ fn explain_port(
     if equals > 1 {
         reason += &format!(", and the least used of {equals} equals");
     }
-    if let Some(subnet) = subnet.filter(|_| candidates.len() < process.candidates(None).len()) {
+    let is_alike = |other: &Port| is_on(other, subnet) == is_on(port, subnet);
+    if process.usable().any(|other| is_alike(other) && other.megabits < port.megabits) {
+        reason += "; slower ports are passed over";
+    }
+    if let Some(subnet) = subnet.filter(|_| !process.usable().all(is_alike)) {
         reason += &format!("; ports outside the job's subnet, {subnet}, are passed over");
     }
     reason
@@ -281,6 +291,7 @@ mod tests {
             device: device.into(),
             number: 1,
             nodes: nodes.into(),
+            megabits: 25_000,
             subnets: vec![subnet.into()],
             problem: None,
         }
@@ -412,6 +423,18 @@ mod tests {
             shared_subnet([("here", &confined), ("there", &confined)]).as_deref(),
             Some("B")
         );
+    }
+
+    #[test]
+    fn a_faster_port_beats_a_nearer_one_on_any_subnet() {
+        for subnet in ["A", "B"] {
+            let fast = Port { megabits: 200_000, ..port("fast", &[1], subnet) };
+            let process =
+                Demand { nodes: [0].into(), ..demand(0..2, 2, &[port("slow", &[0], "A"), fast]) };
+            let shared = shared_subnet([("here", &process), ("there", &process)]);
+            assert_eq!(plan(&machine(2), &[&process], shared.as_deref()), "0fast 1fast");
+            assert_eq!(plan(&machine(2), &[&process], None), "0fast 1fast");
+        }
     }
 
     #[test]

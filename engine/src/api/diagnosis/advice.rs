@@ -49,6 +49,9 @@ pub(super) fn problems(diagnosis: &Diagnosis, kernel_ports: &[String]) -> Vec<Pr
 fn port(port: &PortInfo) -> Option<Problem> {
     let fault = port.problem.as_deref().filter(|fault| !fault.starts_with("is left out"))?;
     let remedy = match (port.state, port.link_layer) {
+        _ if fault.contains("EFA") || fault.contains("iWARP") => {
+            "nothing is needed, since UDP is used instead"
+        }
         ("unknown", _) => "check that you may read and write /dev/infiniband/uverbs*",
         ("initializing", _) => "start a subnet manager (opensm) on its network",
         ("down", "Ethernet") => {

@@ -77,6 +77,7 @@ fn port_rows(port: &PortInfo) -> Vec<Vec<String>> {
     let facts = [port.state, port.link_layer].map(String::from).into_iter().chain(mtu).chain(lid);
     let facts: Vec<_> = facts
         .chain(port.rate.clone())
+        .chain(port.partition_key.map(|key| format!("partition key {key:#06x}")))
         .chain(port.firmware.iter().map(|version| format!("firmware {version}")))
         .chain(port.interfaces.clone())
         .chain(port.subnets.clone())

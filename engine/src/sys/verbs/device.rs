@@ -20,8 +20,10 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 impl Device {
-    /// Every device's name, with what came of opening it.
-    pub fn open_all() -> io::Result<Vec<(String, io::Result<Device>)>> {
+    /// The name of each device that is wanted, with what came of opening it.
+    pub fn open_where(
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> io::Result<Vec<(String, io::Result<Device>)>> {
         crate::sys::stdio::reserve();
         let mut count = 0;
         // SAFETY: `count` is a live integer.
@@ -32,8 +34,8 @@ impl Device {
             Err(error) => return Err(error),
         };
         // SAFETY: the list holds `count` devices, which are valid until it is freed.
-        let devices =
-            (0..count as usize).map(|at| unsafe { Device::open(*list.add(at)) }).collect();
+        let open = |at| unsafe { Device::open(*list.add(at), &is_wanted) };
+        let devices = (0..count as usize).filter_map(open).collect();
         // SAFETY: the list is freed once, and devices that were opened stay valid.
         unsafe { ffi::ibv_free_device_list(list) };
         Ok(devices)
@@ -41,10 +43,13 @@ impl Device {
 
     /// # Safety
     /// `device` comes from a list that has not been freed.
-    unsafe fn open(device: *mut ffi::ibv_device) -> (String, io::Result<Device>) {
+    unsafe fn open(
+        device: *mut ffi::ibv_device,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Option<(String, io::Result<Device>)> {
         // SAFETY: the device is valid, and its name is a C string inside it.
         let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
-        let name = name.to_string_lossy().into_owned();
+        let name = Some(name.to_string_lossy().into_owned()).filter(|name| is_wanted(name))?;
         // SAFETY: the device is valid.
         let open = |()| made(unsafe { ffi::ibv_open_device(device) });
         let opened = super::fork::protect().and_then(open).and_then(|context| {
@@ -52,7 +57,7 @@ impl Device {
             rustix::io::ioctl_fionbio(device.events(), true)?;
             Ok(device)
         });
-        (name, opened)
+        Some((name, opened))
     }
 
     /// Whether it speaks InfiniBand's transport, as RoCE does too. The others lack its UD.

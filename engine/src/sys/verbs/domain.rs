@@ -16,6 +16,8 @@ use crate::sys::mapping::Mapping;
 pub(crate) struct Domain {
     pub(super) pd: NonNull<ffi::ibv_pd>,
     pub device: Device,
+    /// Whether the device may reorder its accesses to memory that no peer writes.
+    is_relaxed: bool,
 }
 
 // SAFETY: libibverbs allows a protection domain to be used from any thread, and several at once.
@@ -24,10 +26,10 @@ unsafe impl Send for Domain {}
 unsafe impl Sync for Domain {}
 
 impl Domain {
-    pub fn new(device: Device) -> io::Result<Arc<Domain>> {
+    pub fn new(device: Device, is_relaxed: bool) -> io::Result<Arc<Domain>> {
         // SAFETY: the context is open.
         let pd = made(unsafe { ffi::ibv_alloc_pd(device.context.as_ptr()) })?;
-        Ok(Arc::new(Domain { pd, device }))
+        Ok(Arc::new(Domain { pd, device, is_relaxed }))
     }
 }
 
@@ -89,9 +91,14 @@ impl Registration {
         len: usize,
         access: Access,
     ) -> io::Result<Registration> {
-        let pd = domain.pd.as_ptr();
-        // SAFETY: the domain is live, and the kernel checks the range. Registering touches no byte.
-        let mr = made(unsafe { ffi::ibv_reg_mr(pd, start.cast(), len, access.0 as i32) })?;
+        // A completion stays behind all earlier writes. But a peer's put has none here, and the program may
+        // be watching its memory for it.
+        let is_relaxed = domain.is_relaxed && access.0 & Access::IBV_ACCESS_REMOTE_WRITE.0 == 0;
+        let flags = access.0 | if is_relaxed { Access::IBV_ACCESS_RELAXED_ORDERING.0 } else { 0 };
+        let (pd, address) = (domain.pd.as_ptr(), start.addr() as u64);
+        // SAFETY: the domain is live, and the kernel checks the range. Registering touches no byte. This
+        // form of the call drops a flag that the kernel or the device lacks.
+        let mr = made(unsafe { ffi::ibv_reg_mr_iova2(pd, start.cast(), len, address, flags) })?;
         // SAFETY: the region has just been made.
         let &ffi::ibv_mr { lkey: key, rkey: remote_key, .. } = unsafe { mr.as_ref() };
         Ok(Registration {

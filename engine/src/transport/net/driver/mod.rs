@@ -265,6 +265,10 @@ pub(crate) struct PortInfo {
     pub mtu: u32,
     /// As the kernel words it, such as `100 Gb/sec (4X EDR)`.
     pub rate: Option<String>,
+    /// The same in Mb/s, from the port's attributes, or 0 if they do not say.
+    pub megabits: u32,
+    /// The one that is used, on InfiniBand.
+    pub partition_key: Option<u16>,
     pub firmware: Option<String>,
     pub lid: Option<u16>,
     pub gids: Vec<String>,
@@ -287,7 +291,10 @@ impl PortInfo {
 }
 
 #[cfg(feature = "verbs")]
-pub(crate) use verbs::{locked_bytes_for, survey as rdma_ports};
+pub(crate) use verbs::{locked_bytes_for, survey as rdma_ports, tell_apart};
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn tell_apart(_: &mut [PortInfo], _: &Steering) {}
 
 #[cfg(not(feature = "verbs"))]
 pub(crate) fn rdma_ports(_: &Steering) -> Result<Vec<PortInfo>, String> {

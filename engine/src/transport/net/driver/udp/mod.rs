@@ -91,7 +91,8 @@ pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
         && interfaces.iter().any(|i| i.address.is_loopback());
     let build = || -> io::Result<Udp> {
         let ip = if is_local { loopback(&interfaces) } else { EVERYWHERE };
-        let bind = |port| Socket::open((ip, port).into(), parameters.steering.traffic_class);
+        let bind =
+            |port| Socket::open((ip, port).into(), parameters.steering.traffic_class.unwrap_or(0));
         let socket = parameters.steering.ports.bind(0, bind)?;
         let mut own = Address {
             stack: crate::sys::network_stack(),

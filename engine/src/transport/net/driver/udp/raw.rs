@@ -52,7 +52,8 @@ pub(crate) fn open(
         place.set_port(port);
         place
     };
-    let bind_port = |port| Socket::plain(on_port(port), parameters.steering.traffic_class);
+    let bind_port =
+        |port| Socket::plain(on_port(port), parameters.steering.traffic_class.unwrap_or(0));
     let socket = parameters.steering.ports.bind(place.port(), bind_port).map_err(failed)?;
     let port = socket.port().map_err(failed)?;
     let usable =

@@ -11,6 +11,9 @@ use crate::config::{End, Steering};
 
 /// Zero would stop RoCE v2 at the first router. This is Linux's default for IP.
 const HOP_LIMIT: u8 = 64;
+/// The bit of a partition key that says full membership.
+pub(super) const FULL_MEMBER: u16 = 0x8000;
+pub(super) const DEFAULT_PARTITION: u16 = 0xffff;
 
 /// What a GID is good for, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,15 +50,6 @@ impl Gid {
         Some(Gid { bytes, kind, index: index.try_into().ok()? })
     }
 
-    /// Equal for two GIDs that may be able to reach each other.
-    pub fn reach(&self) -> String {
-        let prefix = Ipv6Addr::from_bits(u128::from_be_bytes(self.bytes) >> 64 << 64);
-        match self.kind {
-            GidKind::Infiniband => format!("InfiniBand {prefix}/64"),
-            kind => kind.to_string(),
-        }
-    }
-
     fn common_prefix(&self, other: &Gid) -> u32 {
         (u128::from_be_bytes(self.bytes) ^ u128::from_be_bytes(other.bytes)).leading_zeros()
     }
@@ -88,6 +82,10 @@ pub(super) struct PortAddress {
     pub lid: Option<u16>,
     /// Some virtual InfiniBand ports are reached only with a global route header.
     pub needs_grh: bool,
+    pub partition_key: u16,
+    /// What the port itself is set to send with.
+    #[serde(skip)]
+    pub traffic_class: u8,
     pub gids: Vec<Gid>,
 }
 
@@ -138,6 +136,16 @@ impl Route {
 }
 
 impl PortAddress {
+    /// Equal for two ports that may be able to reach each other by such GIDs.
+    pub fn reach(&self, gid: &Gid) -> String {
+        let prefix = Ipv6Addr::from_bits(u128::from_be_bytes(gid.bytes) >> 64 << 64);
+        match (gid.kind, self.partition_key | FULL_MEMBER) {
+            (GidKind::Infiniband, DEFAULT_PARTITION) => format!("InfiniBand {prefix}/64"),
+            (GidKind::Infiniband, key) => format!("InfiniBand {prefix}/64 in partition {key:#06x}"),
+            (kind, _) => kind.to_string(),
+        }
+    }
+
     /// The routes to `other`, best first: by kind of GID, and then by how much of the two addresses
     /// is the same, which puts a shared subnet ahead.
     pub fn routes_to(
@@ -148,11 +156,15 @@ impl PortAddress {
         let refuse = |cause: &str| Err(format!("{cause} (from {self} to {other})"));
         if self.lid.is_some() != other.lid.is_some() {
             return refuse("one port is InfiniBand and the other Ethernet");
+        } else if (self.partition_key ^ other.partition_key) & !FULL_MEMBER != 0 {
+            return refuse("the ports are in different partitions");
+        } else if (self.partition_key | other.partition_key) & FULL_MEMBER == 0 {
+            return refuse("both ports are limited members of their partition, which cannot talk");
         }
         let lid = other.lid.unwrap_or(0);
         let is_global = self.lid.is_none() || self.needs_grh || other.needs_grh;
         let service_level = steering.service_level(&self.ends(), &other.ends());
-        let traffic_class = steering.traffic_class;
+        let traffic_class = steering.traffic_class.unwrap_or(self.traffic_class);
         let pairs = self.gids.iter().flat_map(|from| other.gids.iter().map(move |to| (from, to)));
         let mut routes: Vec<_> = pairs
             .filter(|(from, to)| from.kind == to.kind)
@@ -193,7 +205,9 @@ impl PortAddress {
     pub fn describe_with(&self, gid: Option<&Gid>) -> String {
         let lid = self.lid.map(|lid| format!(", LID {lid}")).unwrap_or_default();
         let gid = gid.map(|gid| format!(", GID {gid}")).unwrap_or_default();
-        format!("{}:{}{lid}{gid}, MTU {}", self.device, self.port, self.mtu)
+        let key = Some(self.partition_key).filter(|&key| key != DEFAULT_PARTITION);
+        let key = key.map(|key| format!(", partition key {key:#06x}")).unwrap_or_default();
+        format!("{}:{}{lid}{gid}{key}, MTU {}", self.device, self.port, self.mtu)
     }
 }
 
@@ -215,7 +229,16 @@ mod tests {
             Gid::classify(text.parse::<Ipv6Addr>().unwrap().octets(), kind, index)
         };
         let gids = table.iter().filter_map(gid).collect();
-        PortAddress { device: "mlx5_0".into(), port: 2, mtu: 4096, lid, needs_grh: false, gids }
+        PortAddress {
+            device: "mlx5_0".into(),
+            port: 2,
+            mtu: 4096,
+            lid,
+            needs_grh: false,
+            partition_key: DEFAULT_PARTITION,
+            traffic_class: 0,
+            gids,
+        }
     }
 
     impl PortAddress {
@@ -237,6 +260,30 @@ mod tests {
                 .attributes()
         };
         assert_eq!((to(9).sl, to(10).sl, to(9).grh.traffic_class), (5, 2, 104));
+    }
+
+    #[test]
+    fn the_ports_own_traffic_class_is_the_default() {
+        let here = PortAddress { traffic_class: 106, ..port(None, &[(0, V2, "2001:db8::1")]) };
+        let class = |config: crate::Config| {
+            here.routes_to(&here, &config.parse().unwrap().steering).unwrap()[0].traffic_class
+        };
+        assert_eq!(
+            [crate::Config::default(), crate::Config::default().traffic_class(0)].map(class),
+            [106, 0]
+        );
+    }
+
+    #[test]
+    fn one_end_must_be_a_full_member_of_the_same_partition() {
+        let member =
+            |partition_key| PortAddress { partition_key, ..port(Some(7), &[(0, IB, "fe80::1")]) };
+        assert!(member(0x12).routes(&member(0x8012)).is_ok());
+        let why = |keys: [u16; 2]| member(keys[0]).routes(&member(keys[1])).unwrap_err();
+        assert!(why([0x12, 0x12]).starts_with("both ports are limited members"));
+        assert!(why([0x8012, 0xffff]).contains(
+            "different partitions (from mlx5_0:2, LID 7, GID fe80::1, partition key 0x8012"
+        ));
     }
 
     fn destination(attributes: &ffi::ibv_ah_attr) -> String {

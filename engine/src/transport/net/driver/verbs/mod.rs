@@ -4,6 +4,7 @@
 //! for RDMA on the same completion queue.
 
 mod address;
+mod cabling;
 mod connected;
 mod leases;
 mod memory;
@@ -26,7 +27,7 @@ use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::{Capacity, DeviceEvent};
 use crate::wire::datagram::FIRST_WINDOW;
-use address::Gid;
+pub(crate) use cabling::tell_apart;
 use connected::Connected;
 pub(crate) use memory::locked_bytes_for;
 use memory::{GRH, Memory, SEND_SLOTS};
@@ -186,7 +187,8 @@ impl Driver for Verbs {
     }
 
     fn reach(&self) -> Vec<String> {
-        Vec::from_iter(self.queues.paths.own.gids.iter().map(Gid::reach).collect::<BTreeSet<_>>())
+        let own = &self.queues.paths.own;
+        Vec::from_iter(own.gids.iter().map(|gid| own.reach(gid)).collect::<BTreeSet<_>>())
     }
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {

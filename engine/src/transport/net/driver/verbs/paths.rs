@@ -1,6 +1,6 @@
 //! The paths to peers, and the cache of their address handles.
 //!
-//! Making a handle can block for seconds, so a thread of its own does it. Cores behind one port
+//! Making a handle can block for seconds, so other threads do it. Cores behind one port
 //! share a handle, and handles are kept until the core closes.
 
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use slab::Slab;
 
-use super::address::{Address, PortAddress, Route};
+use super::address::{Address, GidKind, PortAddress, Route};
 use crate::config::Steering;
 use crate::sys::thread::spawn_quiet;
 use crate::sys::verbs::{AddressHandle, Domain};
@@ -53,7 +53,7 @@ pub(super) struct Paths {
 }
 
 impl Paths {
-    /// The thread ends by itself once this is dropped. Nothing waits for it, since it may be
+    /// The threads end by themselves once this is dropped. Nothing waits for them, since they may be
     /// blocked.
     pub fn new(
         own: PortAddress,
@@ -62,10 +62,14 @@ impl Paths {
         cpus: Arc<[u32]>,
     ) -> io::Result<Paths> {
         let ((questions, asked), (answer, answers)) = (channel::<(usize, Vec<Route>)>(), channel());
-        spawn_quiet("spinwire-paths", cpus, move || {
+        spawn_quiet("spinwire-paths", cpus.clone(), move || {
             for (destination, routes) in asked {
-                if answer.send((destination, resolve(&domain, &routes))).is_err() {
-                    break;
+                // On RoCE a dead host takes seconds, for which no other must wait.
+                let may_block = routes.iter().any(|route| route.from.kind != GidKind::Infiniband);
+                let (domain, answer) = (domain.clone(), answer.clone());
+                let work = move || drop(answer.send((destination, resolve(&domain, &routes))));
+                if !may_block || spawn_quiet("spinwire-path", cpus.clone(), work.clone()).is_err() {
+                    work();
                 }
             }
         })?;

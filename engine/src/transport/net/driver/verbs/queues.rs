@@ -194,7 +194,8 @@ impl Queues {
         let failed = |action| {
             move |error| format!("{name}:{number}: {}", explain(action, &error, mtu, cores))
         };
-        let domain = Domain::new(device).map_err(failed("make a protection domain"))?;
+        let domain =
+            Domain::new(device, steering.is_relaxed).map_err(failed("make a protection domain"))?;
         let (memory, [sends, receives]) =
             prepare(&domain, mtu).map_err(failed("register memory"))?;
         let mut queue_pair =

@@ -157,7 +157,7 @@ impl Xdp {
                 templates: Templates::new(
                     link.clone(),
                     bound,
-                    parameters.steering.traffic_class,
+                    parameters.steering.traffic_class.unwrap_or(0),
                     parameters.cpus.clone(),
                 )?,
                 is_virtual: link.kind == "veth",
