@@ -136,6 +136,23 @@ fn neither_a_one_way_link_nor_many_shared_addresses_hide_the_good_link() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn a_route_that_narrows_in_mid_run_loses_nothing() {
+    for encrypt in [false, true] {
+        let ended = run(&format!(
+            "host a r b; wire a r e1 9000 10.1.0.1/24 10.1.0.9/24; wire r b e2 9000 10.3.0.9/24 10.3.0.1/24
+             ip -n a route add default via 10.1.0.9; ip -n b route add default via 10.3.0.9
+             ip netns exec r sh -c 'echo 1 >/proc/sys/net/ipv4/ip_forward'
+             {{ until (($(ip netns exec r cat /sys/class/net/e1/statistics/rx_bytes) > 5000000)); do sleep 0.01; done
+               ip -n r route replace 10.1.0.0/24 dev e1 mtu lock 1500; ip -n r route replace 10.3.0.0/24 dev e2 mtu lock 1500; }} &
+             BENCH='latency --size 1MiB --duration 1s'; SPINWIRE_ENCRYPT={encrypt} SPINWIRE_LOG=info job a b"
+        ));
+        let has_narrowed = ended.stderr.contains("has stopped carrying long datagrams");
+        assert!(ended.status == Some(0) && has_narrowed, "{}", ended.stderr);
+    }
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn a_narrow_hop_that_reports_nothing_is_measured() {
     let ended = run("host a r s b; wire a r e1 9000 10.1.0.1/24 10.1.0.9/24
          wire r s e2 1400 10.2.0.1/24 10.2.0.2/24; wire s b e3 9000 10.3.0.9/24 10.3.0.1/24

@@ -26,6 +26,8 @@ pub(crate) const MTU_PROBE: u8 = 3;
 pub(crate) const MTU_ACK: u8 = 4;
 /// The rest of the header is that of a data datagram for which there was no link.
 pub(crate) const RESET: u8 = 5;
+/// The bytes from `seq` on of a data datagram of `ack` bytes, under that one's packet number.
+pub(crate) const FRAGMENT: u8 = 6;
 
 /// The sender is waiting for the acknowledgement: do not delay it.
 pub(crate) const ACK_NOW: u8 = 1;
@@ -47,6 +49,8 @@ pub(crate) const WINDOW: usize = 256;
 pub(crate) const FIRST_WINDOW: usize = 16;
 /// The smallest MTU of InfiniBand.
 pub(crate) const MIN_DATAGRAM: usize = 256;
+/// What every IPv4 host must take in one piece, less the headers.
+pub(crate) const SAFE_DATAGRAM: usize = 548;
 pub(crate) const TAG: usize = 16;
 pub(crate) const HEADER: usize = size_of::<Header>();
 

@@ -179,6 +179,31 @@ fn datagrams_grow_to_what_the_path_carries_and_no_further() {
 }
 
 #[test]
+fn datagrams_shrink_with_their_path_and_grow_back() {
+    // As on UDP and as on verbs, and with and without sealing.
+    for (seed, safe_datagram) in (0..16).zip([548, usize::MAX, usize::MAX].into_iter().cycle()) {
+        let faults = Faults { safe_datagram, ..Faults::NONE };
+        let mut world = World::new(seed, faults, &[4096; 2], Limits::for_peers(2), 512);
+        let datagrams = |world: &mut World| {
+            world.idle_for(1000 * MILLISECOND);
+            let before = world.nodes[0].counters.get(Counter::DatagramsSent);
+            world.transfer(0, 1, 400_000);
+            world.nodes[0].counters.get(Counter::DatagramsSent) - before
+        };
+        world.transfer(0, 1, 100_000);
+        let (wide, start) = (datagrams(&mut world), world.now());
+        world.drop_if(|_, _, datagram| datagram.len() > 1372);
+        world.transfer(0, 1, 400_000);
+        assert!(world.now().since(start) < 200 * MILLISECOND);
+        assert!((299..310).contains(&datagrams(&mut world)));
+        world.drop_if(|_, _, _| false);
+        world.idle_for(31_000 * MILLISECOND);
+        world.transfer(0, 1, 100_000);
+        assert!(datagrams(&mut world) <= wide + 2);
+    }
+}
+
+#[test]
 fn a_silent_peer_is_lost_by_name_while_the_others_go_on() {
     let mut world = World::warm(3);
     world.nodes[1].away_until = Time::NEVER;

@@ -9,7 +9,8 @@ use crate::tests::pattern;
 use crate::wire::frame::EAGER_MAX;
 
 /// Half of the worlds have limits so small that credit, unmatched RTS and blocks keep running out.
-/// Half have RC queue pairs, of which some have too few, or too little memory to register.
+/// Half have RC queue pairs, of which some have too few, or too little memory to register. In a fifth,
+/// the paths narrow midway.
 fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
     let mtus: Vec<_> = (0..random.usize(2..5)).map(|_| 256 << random.u8(..5)).collect();
     let usual = Limits { reserve: 16, ..Limits::for_peers(mtus.len() as u32) };
@@ -26,6 +27,13 @@ fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
         (1..mtus.len()).for_each(|other| world.connect(0, other));
         world.idle_for(20 * MILLISECOND);
         world.switch.wire().faults.rdma_failure = random.f64() * 0.3;
+    }
+    if seed % 5 == 4 {
+        let (mut before, size) = (random.u32(..500), random.usize(548..2000));
+        world.drop_if(move |_, _, datagram| {
+            before = before.saturating_sub(1);
+            before == 0 && datagram.len() > size
+        });
     }
     world
 }

@@ -21,7 +21,7 @@ use crate::names::Peer;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::clock::Clock;
 use crate::transport::table::{Departed, PeerTable, Route};
-use crate::wire::datagram::{AckDelay, Header, LinkId, RESET, Seq};
+use crate::wire::datagram::{AckDelay, FRAGMENT, Header, LinkId, RESET, Seq};
 use crate::wire::handshake::{Handshake, Refusal};
 use crate::wire::version_mismatch;
 
@@ -201,8 +201,9 @@ impl Net {
     #[inline(never)]
     fn unseal(&mut self, datagram: &[u8], table: &PeerTable) -> Option<NonNull<[u8]>> {
         let header = self.header_of(datagram);
-        let sealed =
-            header.filter(|(header, _)| header.flags != RESET && !Handshake::is_one(datagram));
+        let sealed = header.filter(|(header, _)| {
+            ![RESET, FRAGMENT].contains(&header.flags) && !Handshake::is_one(datagram)
+        });
         let link = sealed.and_then(|(_, peer)| self.connections.get(peer)?.link());
         let Some(link) = link.filter(|link| link.is_sealed()) else { return Some(datagram.into()) };
         match link.open(datagram, &mut self.inbox.opened) {
@@ -362,6 +363,8 @@ impl Net {
         if Handshake::is_one(datagram) {
             self.on_handshake(datagram, origin, table);
             return None;
+        } else if datagram.first() == Some(&FRAGMENT) {
+            return self.take_fragment(datagram, table, clock);
         }
         if self.inbox.arrival == Time::NEVER {
             self.now = clock.now();
@@ -394,6 +397,21 @@ impl Net {
         let is_whole = link.receiver.accept(header.flags, body, assembled);
         self.inbox.reordering = Some(peer);
         is_whole.then(|| self.assembled(peer, table))?
+    }
+
+    #[cold]
+    fn take_fragment(
+        &mut self,
+        fragment: &[u8],
+        table: &mut PeerTable,
+        clock: &Clock,
+    ) -> Option<Record> {
+        let (_, peer) = self.header_of(fragment)?;
+        let whole =
+            self.connections.get(peer)?.link()?.join(fragment, self.properties.max_datagram)?;
+        let opened = self.unseal(&whole, table)?;
+        // SAFETY: it is that datagram, or stays until the next is taken. The record is a copy.
+        self.take_any(unsafe { opened.as_ref() }, table, clock)
     }
 
     fn assembled(&self, peer: Peer, table: &PeerTable) -> Option<Record> {

@@ -4,6 +4,7 @@
 //! [`Link::transmit`] after anything has happened, and comes back at [`Link::deadline`].
 
 mod congestion;
+mod fragments;
 mod mtu;
 mod queue;
 mod receiver;
@@ -21,9 +22,11 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, Path};
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE, Seq, TAG,
+    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE,
+    SAFE_DATAGRAM, Seq, TAG,
 };
 use crate::wire::frame::{Head, Outgoing};
+use fragments::Fragments;
 use mtu::MtuSearch;
 use receiver::Receiver;
 pub(crate) use seal::{Seal, Unopened};
@@ -75,6 +78,8 @@ pub(crate) struct Link {
     own_id: LinkId,
     peer_id: LinkId,
     seal: Option<Box<Seal>>,
+    /// There are none unless the path has narrowed.
+    fragments: Option<Box<Fragments>>,
 }
 
 /// [`Driver::stage`] for the datagram with this packet number, which is sealed if the link is.
@@ -100,8 +105,15 @@ impl Link {
     ) -> Link {
         let (sender, receiver) =
             (Sender::new(0, peer_id.first_seq()), Receiver::new(own_id.first_seq()));
-        let mut link =
-            Link { sender, receiver, mtu: MtuSearch::new(safe, ceiling), own_id, peer_id, seal };
+        let mut link = Link {
+            sender,
+            receiver,
+            mtu: MtuSearch::new(safe, ceiling),
+            own_id,
+            peer_id,
+            seal,
+            fragments: None,
+        };
         link.sender.queue.max_body = safe - link.overhead();
         link
     }
@@ -252,7 +264,7 @@ impl Link {
         counters: &Counters,
     ) -> bool {
         if header.flags < ACK {
-            self.on_mtu_datagram(header, body.len());
+            self.on_mtu_datagram(header, body.len(), pool);
             return false;
         }
         let is_data = header.has(DATA);
@@ -267,11 +279,17 @@ impl Link {
     }
 
     #[cold]
-    fn on_mtu_datagram(&mut self, header: &Header, body_len: usize) {
+    fn on_mtu_datagram(&mut self, header: &Header, body_len: usize, pool: &Pool) {
         let size = header.seq.get().into();
         match header.flags {
             _ if header.ack != self.own_id.first_seq().0 => {}
             MTU_PROBE => self.mtu.owed = self.mtu.owed.max(self.overhead() + body_len),
+            _ if size == self.overhead()
+                && self.stuck(pool).is_some_and(|stuck| self.mtu.on_short_answer(stuck)) =>
+            {
+                tracing::info!("a path has stopped carrying long datagrams");
+                self.sender.queue.max_body = SAFE_DATAGRAM - self.overhead();
+            }
             _ if self.mtu.on_answer(size) => {
                 tracing::debug!("a path carries datagrams of {size} bytes");
                 self.sender.queue.max_body = size - self.overhead();
@@ -280,24 +298,46 @@ impl Link {
         }
     }
 
-    /// Answers the peer's MTU probe, and makes our own. One that the fabric refuses is as good as
-    /// lost.
+    /// A datagram that may be vanishing because it is too long, or its fragments are.
+    fn stuck(&self, pool: &Pool) -> Option<Seq> {
+        let (seq, _) = self.sender.stuck()?;
+        let body = self.sender.transmissions_of(seq, pool)?.1.min(self.sender.queue.max_body);
+        (body + self.overhead() > SAFE_DATAGRAM).then_some(seq)
+    }
+
+    /// Takes a fragment, and returns its datagram once that is whole.
+    pub fn join(&mut self, datagram: &[u8], longest: usize) -> Option<Vec<u8>> {
+        let (header, body) = Header::ref_from_prefix(datagram).ok()?;
+        let number = self.packet_number(header, body)?;
+        self.fragments.get_or_insert_default().join((header, body), number, longest)
+    }
+
+    /// Stages an MTU probe, or the answer to one. One that the fabric refuses is as good as lost.
+    #[cold]
+    fn send_sized(
+        &mut self,
+        way: (&mut dyn Driver, Path),
+        flags: u8,
+        size: usize,
+        padding: Option<&Block>,
+    ) {
+        let number = self.sender.take_number();
+        let header = Header {
+            flags,
+            address: self.peer_id.address(number, padding.map_or(0, |_| size - self.overhead())),
+            seq: (size as u16).into(),
+            ack: self.peer_id.first_seq().0.into(),
+            ..Header::new_zeroed()
+        };
+        stage(&mut self.seal, way, (number, header.as_bytes()), padding);
+    }
+
+    /// Answers the peer's MTU probe, and makes our own.
     #[cold]
     fn try_sizes(&mut self, now: Time, driver: &mut dyn Driver, path: Path) {
-        let overhead = self.overhead();
-        let mut send = |driver: &mut dyn Driver, flags, size: usize, padding: Option<&Block>| {
-            let number = self.sender.take_number();
-            let header = Header {
-                flags,
-                address: self.peer_id.address(number, padding.map_or(0, |_| size - overhead)),
-                seq: (size as u16).into(),
-                ack: self.peer_id.first_seq().0.into(),
-                ..Header::new_zeroed()
-            };
-            stage(&mut self.seal, (driver, path), (number, header.as_bytes()), padding);
-        };
-        if self.mtu.owed > 0 {
-            send(driver, MTU_ACK, std::mem::take(&mut self.mtu.owed), None);
+        let (overhead, owed) = (self.overhead(), std::mem::take(&mut self.mtu.owed));
+        if owed > 0 {
+            self.send_sized((driver, path), MTU_ACK, owed, None);
         }
         if let Some(size) = self.mtu.due(now, || driver.path_limit(path))
             && let Some(padding) = driver.pool().take()
@@ -305,7 +345,7 @@ impl Link {
             driver.pool().extend(&padding, size - overhead).fill(0);
             // It goes alone, since a virtual link lets a GSO batch through whatever its MTU.
             driver.ring_doorbell();
-            send(driver, MTU_PROBE, size, Some(&padding));
+            self.send_sized((driver, path), MTU_PROBE, size, Some(&padding));
             driver.ring_doorbell();
             driver.pool().release(padding);
         }
@@ -327,17 +367,40 @@ impl Link {
         if was_spilled {
             self.sender.queue.restore(driver.pool(), if is_silent { 1 } else { usize::MAX });
         }
-        let mut carried_ack = false;
+        let (max_body, stuck) = (self.sender.queue.max_body, self.sender.stuck());
+        let (size, mut carried_ack) = (max_body + self.overhead(), false);
+        let flush = |it: &mut Option<Box<Fragments>>, driver: &mut dyn Driver, to| {
+            it.as_mut().is_none_or(|it| it.flush((driver, path), to, size))
+        };
+        let mut is_cut = flush(&mut self.fragments, driver, self.peer_id);
         let complete = self.sender.transmit(now, retry_limit, counters, &mut |datagram| {
             let len = datagram.body.map_or(0, |block| driver.pool().total_len(block));
             let (flags, address) =
                 (DATA | datagram.flags | header.flags, self.peer_id.address(datagram.number, len));
             let header = Header { flags, seq: datagram.seq.0.into(), address, ..header };
+            if let Some(block) = datagram.body.filter(|_| len > max_body) {
+                if !is_cut {
+                    return false;
+                }
+                let (whole, pool) =
+                    (self.fragments.get_or_insert_default().start(datagram.number), driver.pool());
+                for bytes in [header.as_bytes(), pool.bytes(block), pool.zero_copy_bytes(block)] {
+                    whole.extend_from_slice(bytes);
+                }
+                self.seal.iter_mut().for_each(|seal| seal.seal_whole(datagram.number, whole));
+                is_cut = flush(&mut self.fragments, driver, self.peer_id);
+                return true;
+            }
             let numbered = (datagram.number, header.as_bytes());
             let staged = stage(&mut self.seal, (driver, path), numbered, datagram.body);
             carried_ack |= staged && !header.has(GAPS);
             staged
         });
+        if self.sender.stuck() != stuck && self.stuck(driver.pool()).is_some() {
+            // It goes alone, or it would share the fate of a GSO batch.
+            driver.ring_doorbell();
+            self.send_sized((driver, path), MTU_PROBE, self.overhead(), None);
+        }
         if is_silent && (was_spilled || 2 * driver.pool().available() < driver.pool().capacity()) {
             self.sender.queue.spill(driver.pool());
         }
@@ -357,7 +420,7 @@ impl Link {
         if carried_ack {
             self.receiver.on_ack_sent();
         }
-        complete
+        complete && is_cut
     }
 
     /// Whether [`Link::transmit`] has something to do that no timer stands for.
@@ -429,6 +492,7 @@ impl Link {
         self.sender.clear(pool);
         self.receiver.clear(reorder);
         self.mtu.stop();
+        self.fragments = None;
     }
 }
 

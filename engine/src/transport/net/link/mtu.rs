@@ -3,14 +3,22 @@
 //! A link starts at a size that any path takes, and moves up only to one that a padded datagram has
 //! been seen to cross. It tries the ceiling first, then plain Ethernet, and then halves the gap.
 //! These MTU probes are outside the link's order and window, so losing one costs nothing.
+//!
+//! A path that narrows shows by a long datagram that vanishes again and again, while short probes are
+//! answered. The link then falls back to the size that any path takes, and searches anew.
 
 use crate::time::{MILLISECOND, Nanos, Time};
+use crate::wire::datagram::{SAFE_DATAGRAM, Seq};
 
 /// A UDP payload in a 1500-byte frame, over IPv4 and over IPv6.
 const ETHERNET: [usize; 2] = [1472, 1452];
 /// The waits double, and together outlast a tick of a busy peer's progress thread.
 const FIRST_WAIT: Nanos = 2 * MILLISECOND;
 const ATTEMPTS: u32 = 4;
+/// So many short probes must be answered while one datagram stays unacknowledged.
+const ANSWERS: u8 = 3;
+/// A path that has narrowed is searched again so often, for as long as the link is in use.
+const RAISE_EVERY: Nanos = 30_000 * MILLISECOND;
 
 pub(super) struct MtuSearch {
     /// The longest that is known to cross.
@@ -18,6 +26,11 @@ pub(super) struct MtuSearch {
     /// The longest that may still do so.
     upper_bound: usize,
     ceiling: usize,
+    /// The most that both ends take, whatever the first hop does.
+    agreed: usize,
+    raise_at: Time,
+    /// The datagram for which short probes have been answered, and how many.
+    suspect: (Seq, u8),
     /// The size being probed, and how often it has been sent.
     probe: Option<(usize, u32)>,
     has_started: bool,
@@ -32,6 +45,9 @@ impl MtuSearch {
             carried: safe,
             upper_bound: ceiling,
             ceiling,
+            agreed: ceiling,
+            raise_at: Time::NEVER,
+            suspect: (Seq(0), 0),
             probe: None,
             has_started: false,
             deadline: Time::NEVER,
@@ -41,14 +57,17 @@ impl MtuSearch {
 
     #[inline]
     pub fn is_quiet(&self, now: Time) -> bool {
-        self.has_started && now < self.deadline && self.owed == 0
+        self.has_started && now < self.deadline.min(self.raise_at) && self.owed == 0
     }
 
     /// The size to try now, if one is due. `first_hop` is asked until the path is settled.
     #[inline]
     pub fn due(&mut self, now: Time, first_hop: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        if now >= self.raise_at {
+            (self.has_started, self.probe, self.raise_at) = (false, None, now + RAISE_EVERY);
+        }
         if !self.has_started {
-            self.ceiling = self.ceiling.min(first_hop()?);
+            self.ceiling = self.agreed.min(first_hop()?);
             (self.upper_bound, self.has_started) = (self.ceiling, true);
         } else if now < self.deadline {
             return None;
@@ -58,7 +77,7 @@ impl MtuSearch {
         }
         let Some((size, attempts)) = self.probe.or_else(|| self.next_size().map(|size| (size, 0)))
         else {
-            self.stop();
+            (self.probe, self.deadline) = (None, Time::NEVER);
             return None;
         };
         (self.probe, self.deadline) = (Some((size, attempts + 1)), now + (FIRST_WAIT << attempts));
@@ -83,8 +102,22 @@ impl MtuSearch {
             self.upper_bound =
                 if size > self.upper_bound { self.ceiling } else { self.upper_bound };
             (self.carried, self.probe, self.deadline) = (size, None, Time::default());
+            if size == self.agreed {
+                self.raise_at = Time::NEVER;
+            }
         }
         is_news
+    }
+
+    /// Takes the answer to a short probe, which has come while `stuck` is still unacknowledged. True if
+    /// the size falls back.
+    pub fn on_short_answer(&mut self, stuck: Seq) -> bool {
+        self.suspect = (stuck, if self.suspect.0 == stuck { self.suspect.1 + 1 } else { 1 });
+        let has_narrowed = self.suspect.1 >= ANSWERS;
+        if has_narrowed {
+            (self.carried, self.raise_at, self.suspect.1) = (SAFE_DATAGRAM, Time::default(), 0);
+        }
+        has_narrowed
     }
 
     /// What is carried and the ceiling, and whether the search goes on.
@@ -94,6 +127,7 @@ impl MtuSearch {
 
     pub fn stop(&mut self) {
         (self.probe, self.deadline, self.has_started) = (None, Time::NEVER, true);
+        self.raise_at = Time::NEVER;
     }
 }
 

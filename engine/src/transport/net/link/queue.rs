@@ -41,7 +41,7 @@ pub(super) struct Datagram {
 
 pub(super) struct Queue {
     pub datagrams: Ring<Datagram>,
-    /// The longest body that the path is known to carry. It only grows.
+    /// The longest body that the path is known to carry. Those that are packed may be longer.
     pub max_body: usize,
     /// Whether the last datagram can take more frames.
     open: bool,

@@ -83,6 +83,15 @@ impl Seal {
         Some(())
     }
 
+    /// Seals a whole datagram where it lies.
+    pub(super) fn seal_whole(&mut self, number: u64, datagram: &mut Vec<u8>) {
+        datagram.extend([0; TAG]);
+        let (header, body) = datagram.split_at_mut(HEADER);
+        if self.seal(number, header, body).is_none() {
+            datagram.clear();
+        }
+    }
+
     /// A block with the sealed datagram, for [`Driver::send`].
     fn copy(&mut self, pool: &mut Pool, number: u64, header: &[u8], body: &Block) -> Option<Block> {
         let (copy, front, body) = pool.take_copy(body, TAG)?;

@@ -28,6 +28,9 @@ const BYTES_PER_NANOSECOND: u64 = 4;
 /// progress thread of one that computes may take.
 const AFTER_RESET: Nanos = 30 * MILLISECOND;
 
+/// A datagram that has been sent again so often may be too long for its path.
+const STUCK: u8 = 2;
+
 /// A datagram that is ready for its header.
 pub(super) struct Outgoing<'a> {
     pub seq: Seq,
@@ -59,6 +62,8 @@ pub(super) struct Sender {
     silence: Nanos,
     /// The silence at which the peer counts as lost, if there has been a reset during it.
     lost_at: Option<Nanos>,
+    /// The last datagram that was sent again while it was the first, and how often.
+    repairs: (Seq, u8),
 }
 
 impl Sender {
@@ -80,6 +85,7 @@ impl Sender {
             probes: 0,
             silence: 0,
             lost_at: None,
+            repairs: (first, 0),
         }
     }
 
@@ -119,6 +125,13 @@ impl Sender {
             (None, spilled) => spilled.as_ref().map_or(0, |bytes| bytes.len()),
         };
         Some(([datagram.first.number, datagram.last.number], len))
+    }
+
+    /// The first datagram, if it has been sent again several times, with the packet number of the last.
+    #[inline]
+    pub fn stuck(&self) -> Option<(Seq, u64)> {
+        (self.repairs.1 >= STUCK && self.repairs.0 == self.front).then_some(())?;
+        Some((self.front, self.queue.datagrams.get(0)?.last.number))
     }
 
     pub fn on_reset(&mut self) {
@@ -245,6 +258,10 @@ impl Sender {
         datagram.last = Transmission { number, at: now };
         if is_repair {
             counters.bump(Counter::Retransmits);
+            if index == 0 {
+                let earlier = if self.repairs.0 == seq { self.repairs.1 } else { 0 };
+                self.repairs = (seq, earlier.saturating_add(1));
+            }
         } else {
             datagram.first = datagram.last;
             self.sent += 1;

@@ -19,12 +19,10 @@ use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, loopback, try_interfaces};
 use crate::sys::udp::{EVERYWHERE, Inbox, MAX_MESSAGES, Outgoing, Socket};
-use crate::wire::datagram::{DATA, HEADER, RESET};
+use crate::wire::datagram::{DATA, HEADER, RESET, SAFE_DATAGRAM};
 use crate::wire::frame::HEAD;
 use paths::{Address, Route};
 
-/// What every IPv4 host must take in one piece, less the headers.
-const SAFE_DATAGRAM: usize = 548;
 /// What a 9000-byte jumbo frame holds.
 const MAX_DATAGRAM: usize = 8972;
 /// A GSO batch must fit in one IP packet before it is cut.
