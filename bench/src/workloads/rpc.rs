@@ -27,11 +27,15 @@ const OPEN_CALLS: usize = 128;
 const OPEN_BYTES: usize = 64 << 20;
 
 pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Error> {
-    let Some(partner) = pair::partner(core) else { return Ok(Vec::new()) };
+    let Some(partner) = pair::partner(core) else {
+        return Ok(core.barrier().map(|()| Vec::new())?);
+    };
     let (own, peer) = (core.rank(), core.peer(partner)?);
     if own > partner {
         return serve(core, peer).map(|()| Vec::new());
     }
+    // The partner has its handlers after this.
+    core.barrier()?;
     let streams = plan.validate.then(|| (Stream::new(own), Stream::new(own)));
     let mut caller = Caller { peer, streams };
     let each = |size| match plan.rate {
@@ -64,6 +68,7 @@ fn serve(core: &mut Core, caller: PeerId) -> Result<(), Error> {
             has_left.set(true);
         }
     });
+    core.barrier()?;
     while !is_over.get() {
         core.idle()?;
         pulse::beat();
