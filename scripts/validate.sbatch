@@ -41,6 +41,20 @@ check() {
   if "${@:2}" >"$1.txt" 2>&1 </dev/null; then say "passed  $1"; else say "FAILED  $1: see $1.txt" && failed=1; fi
 }
 
+# Takes a counter and a benchmark, which must pass and raise that counter.
+# shellcheck disable=SC2317 # `check` runs it.
+counts() {
+  local report
+  report=$("${@:2}" --format json) && echo "$report" || return 1
+  grep -q "\"$1\":[1-9]" <<<"$report" || { echo "$1 has stayed at 0" && return 1; }
+}
+
+# Four ranks on each node choose their own ports, and every rank must then reach every other.
+# shellcheck disable=SC2317 # `check` runs it.
+ports_meet() {
+  SPINWIRE_CORES=4 SPINWIRE_LOG=info "${each[@]}" bench alltoall --fabric verbs --size 8k --iters 100 --validate
+}
+
 check doctor "${each[@]}" doctor
 sed -n '/^Hosts that differ/,$p' doctor.txt | tee -a summary.txt
 check pairs "${each[@]}" bench pairs --fabric "$fabric" --validate --html pairs.html
@@ -49,6 +63,14 @@ check jitter "${each[@]}" bench jitter --html jitter.html
 check latency "${two[@]}" bench latency --fabric "$fabric" --size 0:4M --validate --html latency.html
 check bandwidth "${two[@]}" bench bandwidth --fabric "$fabric" --size 1k:1M --validate --html bandwidth.html
 check registered "${two[@]}" bench bandwidth --fabric "$fabric" --size 1M --buffers engine --validate
+if [[ $fabric == verbs ]]; then
+  check ports ports_meet
+  check rc counts rdma_bytes "${two[@]}" bench bandwidth --fabric verbs --size 1M:16M --validate
+  for test in put get; do
+    check "rc-$test" counts rdma_bytes "${two[@]}" bench "$test" --fabric verbs --size 1M --validate
+  done
+  check ud-only env SPINWIRE_RC_QUEUE_PAIRS=0 "${two[@]}" bench bandwidth --fabric verbs --size 1M --validate
+fi
 check calls "${two[@]}" bench rpc --fabric "$fabric" --rate 10k --duration 5s --validate --html calls.html
 for test in put get atomic; do check "$test" "${two[@]}" bench "$test" --fabric "$fabric" --validate; done
 check datagram "${two[@]}" bench datagram --fabric "$fabric" --size 8:512 --validate
