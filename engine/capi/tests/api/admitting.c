@@ -40,8 +40,10 @@ JOB(2, a_long_request_is_refused_or_lands_in_the_programs_buffer) {
     store.room = bytes;
     OK(spinwire_register_admitting(core, 1, handle, admit, give_back, &store));
     while (store.admitted < 5) OK(spinwire_poll(core));
-    // No handler runs in here, so the last call ends without one.
+    // So the last call ends without its handler.
+    OK(spinwire_hold_handlers(core));
     OK(spinwire_recv(core, 1, 0, NULL, 0, NULL));
+    OK(spinwire_release_handlers(core));
     while (store.given_back < 1) OK(spinwire_poll(core));
     ASSERT(store.handled == 2);
   } else {
