@@ -220,7 +220,11 @@ fn on_verbs_a_process_in_need_evicts_the_idle_registration_of_another() {
     assert_eq!(said.next().unwrap(), "true");
     in_pool(&name, |core, send| {
         assert_eq!((send(core), core.counters().get(Counter::RegistrationFailures)), (0, 1));
-        assert!((0..100).any(|_| send(core) > 0));
+        // The other's progress thread answers when it next wakes.
+        let start = std::time::Instant::now();
+        while send(core) == 0 {
+            assert!(start.elapsed().as_secs() < 30, "nothing was evicted");
+        }
     });
     other.0.stdin = None;
     assert_eq!(said.next().unwrap(), "[1, 0]");
