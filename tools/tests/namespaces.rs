@@ -153,6 +153,35 @@ fn a_route_that_narrows_in_mid_run_loses_nothing() {
 
 #[test]
 #[ignore = "needs namespaces"]
+fn a_full_send_buffer_is_no_loss() {
+    // Runs a command whose UDP sockets get the send buffer of most hosts. This one's may be larger.
+    const WITH_SMALL_BUFFER: &str = "
+import ctypes, os, socket, stat, subprocess, sys, time
+child = subprocess.Popen(sys.argv[1:])
+process, PIDFD_GETFD = os.pidfd_open(child.pid), 438
+while child.poll() is None:
+    for copy in [ctypes.CDLL(None).syscall(PIDFD_GETFD, process, fd, 0) for fd in range(64)]:
+        if copy >= 0 and stat.S_ISSOCK(os.fstat(copy).st_mode):
+            with socket.socket(fileno=copy) as own:
+                if own.type == socket.SOCK_DGRAM and own.family != socket.AF_UNIX:
+                    own.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 212992)
+        elif copy >= 0:
+            os.close(copy)
+    time.sleep(0.02)
+sys.exit(child.returncode)";
+    let report = report(&format!(
+        "host a b; wire a b eth0 9000 10.1.0.1/24 10.1.0.2/24
+         ip netns exec a tc qdisc add dev eth0 root tbf rate 1gbit burst 128k limit 64m
+         echo '{WITH_SMALL_BUFFER}' >/run/small.py; S=\"python3 /run/small.py $S\"
+         BENCH='bandwidth --size 1MiB --iters 1'; job a b"
+    ));
+    let [full, retransmits, probes] =
+        ["send_queue_full", "retransmits", "probes"].map(|name| counter(&report, name));
+    assert!(full > 0.0 && retransmits <= probes, "{report}");
+}
+
+#[test]
+#[ignore = "needs namespaces"]
 fn a_narrow_hop_that_reports_nothing_is_measured() {
     let ended = run("host a r s b; wire a r e1 9000 10.1.0.1/24 10.1.0.9/24
          wire r s e2 1400 10.2.0.1/24 10.2.0.2/24; wire s b e3 9000 10.3.0.9/24 10.3.0.1/24

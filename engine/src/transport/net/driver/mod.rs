@@ -113,7 +113,7 @@ pub(crate) trait Driver: Send {
     /// Starts to find a path to a peer, or says why there can be none.
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String>;
 
-    /// Frees a path. Nothing for it is staged.
+    /// Frees a path, which has had its doorbell.
     fn close_path(&mut self, _: Path) {}
 
     /// Both ends of a path, for someone who wants to know why it does not work.

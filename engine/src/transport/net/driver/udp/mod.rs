@@ -31,8 +31,8 @@ const BLOCKS: usize = 512;
 const _: () = assert!(HEADER + HEAD <= MAX_HEADER);
 
 struct Staged {
-    /// The path, and which of its candidates.
-    to: (usize, usize),
+    /// The path, and one of its candidates.
+    to: (usize, SocketAddr),
     /// Before zero-copy bytes, the block holds only a frame's head, which is in here too.
     header: ArrayVec<u8, MAX_HEADER>,
     body: Option<BlockRef>,
@@ -63,6 +63,7 @@ struct Udp {
     devices: Selection,
     interfaces: Vec<Interface>,
     routes: Slab<Route>,
+    /// After a doorbell, those for which the send buffer has had no room.
     staged: Vec<Staged>,
     max_datagram: usize,
     /// Polls in a row that found something. A lone datagram is quicker to fetch alone.
@@ -159,28 +160,38 @@ impl Udp {
         start..start + 1 + pairs.take_while(joins).count()
     }
 
-    /// Sends from `start` on with one system call, and returns where that has got to.
-    fn send_from(&mut self, start: usize) -> usize {
+    /// Sends from `start` on with one system call, and returns where that has got to. `None` if the send
+    /// buffer is full.
+    fn send_from(&mut self, start: usize) -> Option<usize> {
         let first = self.gso_batch(start);
         let mut ends = ArrayVec::<_, MAX_MESSAGES>::new();
         let after =
             |last: &Range<_>| (last.end < self.staged.len()).then(|| self.gso_batch(last.end));
         let messages = std::iter::successors(Some(first.clone()), after).map(|batch| {
             ends.push(batch.end);
-            let Staged { to: (route, candidate), len, .. } = self.staged[batch.start];
+            let Staged { to: (_, to), len, .. } = self.staged[batch.start];
             let segment = (batch.len() > 1).then_some(len as u16);
             let parts = self.staged[batch].iter().flat_map(|staged| staged.parts(&self.pool));
-            Outgoing { to: self.routes[route].candidates[candidate], parts, segment }
+            Outgoing { to, parts, segment }
         });
         let sent = self.socket.send(messages);
         self.counters.bump(Counter::Doorbells);
         match sent {
-            Ok(count) => ends[count - 1],
+            Ok(count) => Some(ends[count - 1]),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.counters.bump(Counter::SendQueueFull);
+                None
+            }
             Err(error) => {
                 self.on_send_error(self.staged[start].to.0, first.len(), error);
-                first.end
+                Some(first.end)
             }
         }
+    }
+
+    fn unstage(&mut self, count: usize) {
+        let bodies = self.staged.drain(..count).filter_map(|staged| staged.body);
+        bodies.for_each(|block_ref| self.pool.release_ref(block_ref));
     }
 
     /// Turns each report that a data datagram has met a closed port into a reset.
@@ -207,7 +218,7 @@ impl Udp {
     #[cold]
     fn on_send_error(&mut self, route: usize, datagrams: usize, error: io::Error) {
         match error.raw_os_error() {
-            Some(libc::EAGAIN | libc::ENOBUFS) => self.counters.bump(Counter::SendQueueFull),
+            Some(libc::ENOBUFS) => self.counters.bump(Counter::SendQueueFull),
             // The device cannot do the checksums that segmentation needs.
             Some(libc::EIO | libc::EINVAL) if datagrams > 1 => {
                 tracing::info!("sending UDP without segmentation offload: {error}");
@@ -285,6 +296,9 @@ impl Driver for Udp {
     }
 
     fn close_path(&mut self, path: Path) {
+        let held = self.staged.extract_if(.., |staged| staged.to.0 == path.0 as usize);
+        held.filter_map(|staged| staged.body)
+            .for_each(|block_ref| self.pool.release_ref(block_ref));
         self.routes.remove(path.0 as usize);
     }
 
@@ -317,33 +331,46 @@ impl Driver for Udp {
         for candidate in 0..self.routes[route].widen() {
             if self.staged.len() == MAX_MESSAGES {
                 self.ring_doorbell();
+                if self.staged.len() == MAX_MESSAGES {
+                    // One that has gone to any address has used up its packet number.
+                    return candidate > 0;
+                }
             }
             let body = body.map(|block| self.pool.add_ref(block));
-            self.staged.push(Staged { to: (route, candidate), header: front.clone(), body, len });
+            let to = (route, self.routes[route].candidates[candidate]);
+            self.staged.push(Staged { to, header: front.clone(), body, len });
             self.counters.bump(Counter::DatagramsSent);
         }
         true
     }
 
+    fn discard_sends(&mut self) {
+        self.unstage(self.staged.len());
+    }
+
     fn ring_doorbell(&mut self) {
         let mut next = 0;
-        while next < self.staged.len() {
-            next = self.send_from(next);
+        while next < self.staged.len()
+            && let Some(end) = self.send_from(next)
+        {
+            next = end;
         }
-        self.staged
-            .drain(..)
-            .filter_map(|staged| staged.body)
-            .for_each(|block_ref| self.pool.release_ref(block_ref));
+        self.unstage(next);
         self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
     }
 
     fn send(&mut self, path: Path, block: &Block) -> bool {
         let route = path.0 as usize;
-        let Some(to) = self.routes[route].settled().filter(|_| self.xdp.is_none()) else {
+        let Some(to) =
+            self.routes[route].settled().filter(|_| self.xdp.is_none() && self.staged.is_empty())
+        else {
             return self.stage_and_ring(path, block);
         };
         if let Err(error) = self.socket.send_one(&[IoSlice::new(self.pool.with_header(block))], to)
         {
+            if error.kind() == io::ErrorKind::WouldBlock {
+                return self.stage_and_ring(path, block);
+            }
             self.on_send_error(route, 1, error);
         }
         self.counters.bump(Counter::Doorbells);
@@ -361,10 +388,13 @@ impl Driver for Udp {
     }
 
     fn is_held_up(&self) -> bool {
-        self.xdp.as_ref().is_some_and(Xdp::is_held_up)
+        !self.staged.is_empty() || self.xdp.as_ref().is_some_and(Xdp::is_held_up)
     }
 
     fn poll(&mut self, batch: &mut Batch) -> usize {
+        if !self.staged.is_empty() {
+            self.ring_doorbell();
+        }
         let mut take = |datagram: &[u8], origin| {
             if datagram.len() > self.max_datagram {
                 return self.counters.bump(Counter::Rejected);
