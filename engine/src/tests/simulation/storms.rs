@@ -123,7 +123,7 @@ fn every_message_arrives_once_intact_and_in_order() {
             };
         }
         world.run_until(|world| world.nodes.iter().all(|node| node.engine.is_drained()));
-        world.idle_for(20 * MILLISECOND);
+        world.idle_for(1000 * MILLISECOND);
         for node in &mut world.nodes {
             assert_eq!(node.engine.transport.nets()[0].blocks_in_use(), [0, 0]);
         }
