@@ -12,10 +12,11 @@ use ibverbs_sys as ffi;
 use super::queue_pair::Post;
 use super::{CompletionQueue, checked, made};
 
-/// 4.096 µs × 2^14 is 67 ms. With the most retries, a queue pair fails after about half a second of
+/// 4.096 µs × 2^14 is 67 ms. With these retries, a queue pair fails after about half a second of
 /// silence, or up to four times that as the card chooses. UD then takes over.
 const ACK_TIMEOUT: u8 = 14;
-const RETRIES: u8 = 7;
+/// Soft-RoCE takes 7, the most, to mean for ever.
+const RETRIES: u8 = 6;
 /// It must be given, although no send is ever made that could find a receiver not ready.
 const RNR_TIMER: u8 = 12;
 
