@@ -64,7 +64,7 @@ fn survive(core: &mut Core, activity: &str) -> Result<()> {
         error,
         Error::PeerLost { rank: VICTIM, .. }
             | Error::Revoked { rank: VICTIM, is_lost: true, .. }
-            | Error::Call { may_have_run: true, .. }
+            | Error::Call { failure: spinwire::rpc::Failure::Disconnected, .. }
     );
     assert!(is_loss && error.to_string().contains("rank 2"), "{error}");
     let other = Rank(1 - core.rank().0);

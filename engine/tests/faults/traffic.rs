@@ -46,12 +46,7 @@ pub fn mix(core: &mut Core, job: u64, mut has_had_enough: impl FnMut() -> bool) 
         core.call(peer, ECHO, &request, &mut reply)?;
         assert!(reply == request);
         core.send(to, Tag(0), &[])?;
-        // Handlers do not run inside a blocking receive.
-        let has_its_reply = core.irecv_alloc(from, Tag(0));
-        while !core.test(&has_its_reply) {
-            core.idle()?;
-        }
-        core.wait(has_its_reply).result?;
+        core.recv_alloc(from, Tag(0))?;
         let mut sums = vec![sum.0 >> 8; 1 + sum.1 / 8];
         sums[0] = has_had_enough().into();
         core.allreduce(&mut sums, Op::Sum)?;
