@@ -73,7 +73,8 @@ JOB(1, a_region_gives_only_its_rights) {
 }
 
 JOB(3, a_window_is_filled_between_fences) {
-  uint32_t own[3], *cells = own;
+  // Valgrind does not see what the kernel writes for a peer.
+  uint32_t own[3] = {0}, *cells = own;
   spinwire_window window;
   spinwire_remote remote;
   if (rank == 0) OK(spinwire_window_new(core, SPINWIRE_WORLD, own, sizeof own, &window));
