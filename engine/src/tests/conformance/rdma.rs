@@ -120,10 +120,11 @@ fn a_queue_pair_that_fails_in_mid_transfer_loses_nothing(over: Over) {
             while moved(core) == before {
                 core.poll();
             }
+            let fallbacks = core.counters().get(Counter::RdmaFallbacks);
             mischief.inject_rc_failure();
             let pieces = core.wait(receive).into_result()?.1;
             assert!([&*pieces[0], &*pieces[1]].concat() == pattern(1, LEN));
-            assert_eq!(core.counters().get(Counter::RdmaFallbacks), 1);
+            assert_eq!(core.counters().get(Counter::RdmaFallbacks), fallbacks + 1);
         }
         connect(core)
     });

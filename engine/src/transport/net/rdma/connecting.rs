@@ -123,10 +123,15 @@ impl Rdma<'_> {
             outstanding: VecDeque::with_capacity(RC_DEPTH),
         });
         self.state.peers[peer].slot = Some(id.slot);
-        self.counters.bump(Counter::RcQueuePairs);
+        self.count_queue_pairs();
         // A key works on every queue pair of its protection domain.
         self.queue_pairs.create(id, path, !self.table.is_client(peer));
         true
+    }
+
+    /// It is not counted down, since a forked child that drops a request writes the same counter.
+    fn count_queue_pairs(&self) {
+        self.counters.set(Counter::RcQueuePairs, self.state.pool.iter().flatten().count() as u64);
     }
 
     /// A free slot, for which the least recently used idle connection is closed if need be.
@@ -237,7 +242,7 @@ impl Rdma<'_> {
         let closed = history.slot.take().and_then(|slot| self.state.pool[usize::from(slot)].take());
         if let Some(connection) = closed {
             self.queue_pairs.destroy(connection.id);
-            self.counters.set(Counter::RcQueuePairs, self.counters.get(Counter::RcQueuePairs) - 1);
+            self.count_queue_pairs();
             self.fail_operations(connection);
         }
     }
