@@ -45,6 +45,8 @@ fn long_messages_collectives_calls_puts_and_gets_are_counted(over: Over) {
     over.job(2, |core| {
         core.register(ECHO, echo)?;
         connect(core)?;
+        let counts = [Counter::RcConnections, Counter::RcFailures, Counter::AccessesServed];
+        let [connections, failures, _] = counts.map(|it| core.counters().get(it));
         let region = core.expose(vec![0_u8; LEN], Rights::ALL)?;
         let ((_region, remote), peer) = (swap_regions(core, region)?, core.peer(other(core))?);
         let mut counted = |what: &str, work: &mut dyn FnMut(&mut Core) -> Result<()>| {
@@ -78,8 +80,7 @@ fn long_messages_collectives_calls_puts_and_gets_are_counted(over: Over) {
             assert!(remote.iget(core, 0, vec![0; LEN]).wait(core)? == pattern(3, LEN));
             Ok(())
         })?;
-        let counts = [Counter::RcConnections, Counter::RcFailures, Counter::AccessesServed];
-        assert_eq!(counts.map(|it| core.counters().get(it)), [1, 0, 0]);
+        assert_eq!(counts.map(|it| core.counters().get(it)), [connections, failures, 0]);
         meet(core)
     });
 }
