@@ -198,16 +198,17 @@ impl RcQueuePairs for Verbs {
         let (Verbs { connected, queues, .. }, theirs) = (self, Terms::of(theirs));
         let most_reads = connected.reads[0];
         let Some(Entry { path, terms: own, queue_pair, .. }) = connected.entry(id) else { return };
-        let Some((mut queue_pair, (mut route, routes))) =
+        let Some((mut queue_pair, (route, routes))) =
             queue_pair.take().zip(queues.paths.routes(*path))
         else {
             return connected.fail(id, "there is no route to its peer");
         };
-        // Unlike datagrams, both directions must use the same two GIDs. One end's choice prevails.
-        if (theirs.sequence.get(), theirs.number.get()) < (own.sequence.get(), own.number.get()) {
-            let mirrored = routes.iter().find(|it| [it.to.index, it.from.index] == theirs.gids);
-            route = mirrored.copied().unwrap_or(route);
-        }
+        // Unlike datagrams, both directions must use the same two GIDs. What one end has announced prevails,
+        // even if its datagrams have taken another route since.
+        let yields =
+            (theirs.sequence.get(), theirs.number.get()) < (own.sequence.get(), own.number.get());
+        let gids = if yields { [theirs.gids[1], theirs.gids[0]] } else { own.gids };
+        let route = routes.iter().find(|it| [it.from.index, it.to.index] == gids).unwrap_or(&route);
         let connection = Connection {
             route: route.attributes(),
             mtu: own.mtu.min(theirs.mtu).max(1).into(),

@@ -138,10 +138,11 @@ impl Paths {
         Some(*target)
     }
 
-    /// The route that a path has taken, and all that it could have.
+    /// The route that a path has taken, or until then its best, and all that it could have.
     pub fn routes(&self, path: Path) -> Option<(Route, &[Route])> {
         let destination = &self.destinations[self.paths.get(path.0 as usize)?.0];
-        Some((destination.resolved.as_ref()?.0, &destination.routes))
+        let route = destination.resolved.as_ref().map(|(route, _)| route);
+        Some((*route.or(destination.routes.first())?, &destination.routes))
     }
 
     pub fn describe(&self, path: Path) -> String {
