@@ -173,6 +173,10 @@ counters! {
     RcQueuePairs = "rc_queue_pairs" as level,
     /// One-sided operations, or pieces of them, that this core's engine did for a peer.
     AccessesServed = "accesses_served",
+    /// Times that a link left a path that did not answer for a spare one.
+    Failovers = "failovers",
+    /// Times that a link went back to a better path.
+    Failbacks = "failbacks",
     /// Calls that this core did not start because their deadline had passed.
     CallsExpired = "calls_expired",
     /// Bytes that this core has sent in messages, collectives and calls, with their frames' headers.

@@ -126,3 +126,51 @@ fn limited_members_are_told_why_they_cannot_talk() {
     );
     assert!(on("$S doctor").stdout.contains("partition key 0x7fff"));
 }
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn collectives_go_on_when_a_card_dies() {
+    for (cards, fabrics, spare, idle) in [
+        ("dies=5000;", "verbs", "model1:1", "spin"),
+        ("dies=5000;", "verbs", "model1:1", "sleep"),
+        ("dies=5000", "verbs,udp", "UDP", "spin"),
+        ("dies=5000", "verbs,udp", "UDP", "sleep"),
+    ] {
+        let bench = format!(
+            "$S bench allreduce --size 8:256KiB --iters 400 --validate --fabric {fabrics} --format json"
+        );
+        let ended =
+            run(&format!("SPINWIRE_IDLE={idle} MODEL_NIC_CARDS='{cards}' {}", on_model(&bench)));
+        assert_eq!(ended.status, Some(0), "{cards}: {}", ended.stderr);
+        let warnings =
+            Vec::from_iter(ended.stderr.lines().filter(|line| line.contains("does not answer")));
+        assert!((1..=2).contains(&warnings.len()), "{}", ended.stderr);
+        assert!(
+            warnings.iter().all(|line| line.contains("model0:1") && line.contains(spare)),
+            "{warnings:?}"
+        );
+        let report = serde_json::from_str(&ended.stdout).unwrap();
+        assert!(
+            counter(&report, "failovers") >= 1.0 && column(&report, "size").len() == 16,
+            "{report}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs the model NIC"]
+fn ranks_that_cannot_meet_on_their_first_choice_do_on_another() {
+    let rank =
+        "MODEL_NIC_HOST=$SPINWIRE_RANK MODEL_NIC_CARDS=${CARDS[SPINWIRE_RANK]} exec \"$0\" \"$@\"";
+    for (cards, fabrics) in [
+        // The hosts are cabled crosswise.
+        (r#""net=0,sm=1;net=1,sm=1,gbit=100" "net=1,sm=1;net=0,sm=1,gbit=100""#, "verbs"),
+        ("pkeys=0x7fff pkeys=0x7fff", "verbs,udp"),
+    ] {
+        let bench =
+            format!("$S bench latency --fabric {fabrics} --size 1:64KiB --iters 20 --validate");
+        let report =
+            report(&on_model(&format!("$S run -n 2 -- bash -c 'CARDS=({cards}); {rank}' {bench}")));
+        assert!(report["validated"] == true && counter(&report, "failovers") >= 1.0, "{report}");
+    }
+}

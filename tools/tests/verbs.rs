@@ -290,6 +290,35 @@ mod two_guests {
 
     #[test]
     #[ignore = "needs two Soft-RoCE guests"]
+    fn collectives_move_to_udp_while_roce_is_cut_and_then_come_back() {
+        let logged =
+            |text| format!("until grep -q '{text}' $log || ! kill -0 $!; do sleep 0.1; done");
+        let sent = "$(</sys/class/net/eth0/statistics/tx_packets)";
+        let cut = format!(
+            "before={sent}; until (({sent} > before + 300)); do sleep 0.1; done
+             tc qdisc add dev eth0 clsact
+             tc filter add dev eth0 egress protocol ip u32 match ip dport 4791 0xffff action drop
+             {}; sleep 1; tc qdisc del dev eth0 clsact",
+            logged("moves to a spare")
+        );
+        let ended = run(&format!(
+            "log=$SCRATCH/cut.$HOST; SPINWIRE_LOG=info {JOB} SPINWIRE_ROOT=10.99.0.1:7016 \
+             $S bench allreduce --size 256KiB --duration 8s --validate 2>$log &
+             {}; wait $!; status=$?; cat $log >&2; exit $status",
+            if is_first_guest() { ":" } else { &cut }
+        ));
+        assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+        let last_move = ended.stderr.lines().rfind(|line| line.contains("the link"));
+        assert!(ended.stderr.contains("moves to a spare (UDP from"), "{}", ended.stderr);
+        assert!(
+            last_move.unwrap().contains("back on a better path (from rxe0:1"),
+            "{}",
+            ended.stderr
+        );
+    }
+
+    #[test]
+    #[ignore = "needs two Soft-RoCE guests"]
     fn killing_a_peer_is_reported_with_its_host_and_both_ends() {
         let bench = format!(
             "{JOB} SPINWIRE_ROOT=10.99.0.1:7003 SPINWIRE_PEER_TIMEOUT=3s $S bench latency --size 8 --duration 200s"
@@ -297,7 +326,7 @@ mod two_guests {
         if is_first_guest() {
             let ended = run(&bench);
             let expected = "spinwire: rank 1 on host2 is lost: no answer for 3s (from rxe0:1, \
-                            GID 10.99.0.1, MTU 1024 to rxe0:1, GID 10.99.0.2, MTU 1024)\n";
+                            GID 10.99.0.1, MTU 1024 to rxe0:1, GID 10.99.0.2, MTU 1024; no other path answers either)\n";
             assert_eq!((ended.status, ended.stderr.as_str()), (Some(1), expected));
         } else {
             let sent = "$(</sys/class/net/eth0/statistics/tx_packets)";

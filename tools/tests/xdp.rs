@@ -137,3 +137,22 @@ fn missing_privileges_are_named_by_the_error_and_by_doctor() {
     assert!(problems.contains(lacks) && problems.contains("setcap"), "{problems}");
     assert_eq!(report("", doctor).0["fabrics"][3]["usable"], true);
 }
+
+#[test]
+#[ignore = "needs root"]
+fn datagrams_on_another_queue_draw_one_warning_with_the_command_that_mends_it() {
+    // The kernel's UDP picks a queue by a hash, which is 0 for one port in 64.
+    let script = "BENCH='latency --size 8 --iters 3000'
+        for first in 7400 7500 7600; do SPINWIRE_PORTS=$first-$((first + 99)) job a:xdp b:udp >/dev/null; done";
+    let warnings = |queues| {
+        let ended = run(&format!("--queues {queues}"), script);
+        assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+        Vec::from_iter(
+            ended.stderr.lines().filter(|line| line.contains("ethtool")).map(String::from),
+        )
+    };
+    let many = warnings(64);
+    assert!((1..=3).contains(&many.len()) && warnings(1).is_empty(), "{many:?}");
+    let rules = "for q in $(seq 0 63); do ethtool -N eth0 flow-type udp4 dst-port $((7";
+    assert!(many.iter().all(|line| line.contains(rules)), "{many:?}");
+}

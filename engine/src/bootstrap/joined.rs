@@ -14,7 +14,7 @@ use crate::progress::worker::Worker;
 use crate::protocol::collective::Layout;
 use crate::topology::CorePlacement;
 use crate::transport::net::driver;
-use crate::transport::{AddressVector, TransportAddress, WorkerAddress};
+use crate::transport::{AddressVector, WorkerAddress};
 
 pub(crate) struct Joined {
     pub thread: ProgressThread,
@@ -47,11 +47,10 @@ impl Identity {
         let mut opening = Opening { rank, place, address, local: None, nets: Vec::new(), counters };
         for net in owner.enter().engine.transport.nets() {
             if net.listen_externally().during("listen beyond this host")? {
-                self.address.transport_addresses[net.properties.kind as usize] =
-                    Ok(TransportAddress::of(net.driver()));
+                self.address.transport_addresses[net.properties.kind as usize] = Ok(net.address());
                 self.wait_set
                     .iter()
-                    .try_for_each(|wait_set| wait_set.add(net.driver()))
+                    .try_for_each(|wait_set| wait_set.add(net))
                     .during("watch for events")?;
             }
         }
@@ -70,14 +69,10 @@ impl Identity {
                 self.site.open_network(kind, &mut opening, &driver::open, false)?;
             if let Some(mut network) = opening.nets.pop() {
                 network.listen_externally().during("listen beyond this host")?;
-                let watched = network
-                    .driver()
-                    .events()
-                    .into_iter()
-                    .try_for_each(|event| signals.watch(event));
+                let watched = network.events().try_for_each(|event| signals.watch(event));
                 watched
                     .and_then(|()| {
-                        self.wait_set.iter().try_for_each(|wait_set| wait_set.add(network.driver()))
+                        self.wait_set.iter().try_for_each(|wait_set| wait_set.add(&network))
                     })
                     .during("watch for events")?;
                 owner.enter().engine.transport.nets().push(network);

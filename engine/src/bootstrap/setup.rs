@@ -139,6 +139,7 @@ fn meet(
         settings,
         survey,
         local_peers,
+        remote_peers: size - local_peers.max(1),
         limits: Limits::for_peers(size as u32),
         needs_network: local_peers < size,
         is_one_stack: processes.iter().all(|process| process.stack == us.stack),

@@ -15,7 +15,7 @@ use crate::time::nanos;
 use crate::topology::CorePlacement;
 use crate::transfer::Limits;
 use crate::transport::net::driver::{
-    Chance, Faulty, OpenParameters, Opened, rc_queue_pairs_within, udp,
+    Chance, Driver, Faulty, OpenParameters, Opened, Role, rc_queue_pairs_within, udp,
 };
 use crate::transport::{AddressOrReason, Net, Shm, TransportAddress, WorkerAddress};
 
@@ -29,6 +29,8 @@ pub(crate) struct Site {
     pub mask: Arc<[u32]>,
     /// The cores that shared memory reaches, this process's included.
     pub local_peers: usize,
+    /// The cores that a network may come to reach.
+    pub remote_peers: usize,
     pub limits: Limits,
     pub needs_network: bool,
     /// Whether every process is in this network namespace.
@@ -124,10 +126,7 @@ impl Site {
         );
         opening.local.insert(local.during("set up shared memory")?).copies_once =
             self.config.single_copy;
-        Ok(Ok(TransportAddress {
-            reach: [sys::shm_domain()].into(),
-            bytes: socket.into_bytes().into(),
-        }))
+        Ok(Ok(TransportAddress::new(vec![sys::shm_domain()], socket.into_bytes())))
     }
 
     /// With `is_one_stack`, loopback is enough.
@@ -152,6 +151,10 @@ impl Site {
             steering: &self.settings.steering,
             max_datagram: self.config.mtu.0.unwrap_or(usize::MAX),
             rc_queue_pairs,
+            role: Role::Main {
+                peers: self.remote_peers,
+                has_spare_port: opening.place.spare_port.is_some(),
+            },
             node,
             is_one_stack,
             wants_xdp: self.settings.fabrics.asks_for(FabricKind::Xdp.name()),
@@ -160,18 +163,10 @@ impl Site {
             cpus: &self.mask,
             counters,
         };
-        let mut fabric = match opener(kind, &parameters).map_err(Error::setup)? {
-            Ok(fabric) => fabric,
+        let fabric = match opener(kind, &parameters).map_err(Error::setup)? {
+            Ok(fabric) => self.with_faults(fabric, opening),
             Err(reason) => return Ok(Err(reason.into())),
         };
-        if let Some(rates) = self.settings.faults {
-            static WARNED: Once = Once::new();
-            WARNED.call_once(|| {
-                tracing::warn!("{FAULTS} is set: injecting {:?}", self.config.faults)
-            });
-            fabric = Faulty::around(fabric, Chance::new(rates, opening.rank.0, counters));
-        }
-        let address = TransportAddress::of(&*fabric);
         let (incarnation, timeout) =
             (u64::from_le_bytes(sys::random()?), nanos(self.config.peer_timeout));
         let cache = fabric
@@ -187,7 +182,52 @@ impl Site {
         let wants_verbs = self.settings.fabrics.allows(&[FabricKind::Verbs.name()]);
         network.is_fallback =
             kind == FabricKind::Udp && wants_verbs && !sys::active_rdma_ports().is_empty();
+        if kind == FabricKind::Verbs {
+            self.open_spares(&mut network, opening, opener, parameters)
+                .during("watch spare ports")?;
+        }
+        let address = network.address();
         opening.nets.push(network);
         Ok(Ok(address))
+    }
+
+    /// Opens what a port's links can move to, as far as that works: another port, and UDP.
+    fn open_spares(
+        &self,
+        network: &mut Net,
+        opening: &Opening,
+        opener: Opener<'_>,
+        main: OpenParameters<'_>,
+    ) -> std::io::Result<()> {
+        let port =
+            opening.place.spare_port.as_ref().map(|port| (port.device.as_str(), port.number));
+        let allows_udp = self.settings.fabrics.allows(&[FabricKind::Udp.name()])
+            && udp::obstacle(&self.settings.devices).is_none();
+        let parameters = OpenParameters {
+            port: port.ok_or_else(String::new),
+            max_datagram: network.properties.max_datagram,
+            rc_queue_pairs: 0,
+            role: Role::Spare,
+            wants_xdp: false,
+            ..main
+        };
+        for kind in
+            port.map(|_| FabricKind::Verbs).into_iter().chain(allows_udp.then_some(FabricKind::Udp))
+        {
+            match opener(kind, &parameters).and_then(|opened| opened) {
+                Ok(driver) => network.add_spare(self.with_faults(driver, opening))?,
+                Err(reason) => {
+                    tracing::info!("rank {} has no spare on {kind}: {reason}", opening.rank)
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn with_faults(&self, driver: Box<dyn Driver>, opening: &Opening) -> Box<dyn Driver> {
+        let Some(rates) = self.settings.faults else { return driver };
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| tracing::warn!("{FAULTS} is set: injecting {:?}", self.config.faults));
+        Faulty::around(driver, Chance::new(rates, opening.rank.0, &opening.counters))
     }
 }

@@ -21,6 +21,10 @@ impl Ports {
         }
     }
 
+    pub fn range(&self) -> Option<RangeInclusive<u16>> {
+        self.0.clone()
+    }
+
     /// Each port of the range once, in an order that `seed` decides.
     pub fn starting_at(&self, seed: usize) -> Option<impl Iterator<Item = u16> + use<>> {
         let range = self.0.clone()?;
@@ -32,8 +36,18 @@ impl Ports {
     ///
     /// It starts at random, as the kernel does, so that a new socket seldom gets the datagrams that
     /// were meant for one that has just closed.
-    pub fn bind<T>(&self, port: u16, mut bind: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
-        let start = RandomState::new().hash_one(()) as usize;
+    pub fn bind<T>(&self, port: u16, bind: impl FnMut(u16) -> io::Result<T>) -> io::Result<T> {
+        self.bind_for(false, port, bind)
+    }
+
+    /// The same, but for AF_XDP it starts at the first, since each port goes with a queue.
+    pub fn bind_for<T>(
+        &self,
+        is_xdp: bool,
+        port: u16,
+        mut bind: impl FnMut(u16) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let start = if is_xdp { 0 } else { RandomState::new().hash_one(()) as usize };
         let Some(ports) = self.starting_at(start).filter(|_| port == 0) else {
             return bind(port);
         };

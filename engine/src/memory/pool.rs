@@ -12,6 +12,9 @@ use std::ptr::NonNull;
 use crate::sys::mapping::Mapping;
 use crate::wire::datagram::HEADER;
 
+/// Huge pages take up memory at once, and most of a larger pool is never used.
+const MOST_ON_HUGE_PAGES: usize = 8 << 20;
+
 /// Ownership of a block. It is not `Clone`, so a block cannot be freed twice.
 #[must_use]
 pub(crate) struct Block(u32);
@@ -62,7 +65,7 @@ pub(crate) struct Pool {
     block_size: usize,
     stride: usize,
     usage: Box<[Usage]>,
-    /// By block. It is empty until there has been a zero-copy part.
+    /// By block, up to the last that has had a zero-copy part.
     zero_copy_parts: Vec<Option<ZeroCopyPart>>,
     /// A stack, so that the block used next is the one most likely to be cached.
     free: Vec<u32>,
@@ -72,8 +75,13 @@ pub(crate) struct Pool {
 
 impl Pool {
     pub fn new(blocks: usize, block_size: usize, node: Option<u32>) -> io::Result<Pool> {
+        let len = blocks * Pool::stride(block_size);
         Ok(Pool {
-            memory: Mapping::private(blocks * Pool::stride(block_size), node)?,
+            memory: if len <= MOST_ON_HUGE_PAGES {
+                Mapping::private(len, node)
+            } else {
+                Mapping::lazy(len, node)
+            }?,
             stride: Pool::stride(block_size),
             block_size,
             usage: vec![Usage::default(); blocks].into(),
@@ -217,7 +225,8 @@ impl Pool {
     /// Ends a block that has room for these bytes, and takes no more.
     pub fn attach(&mut self, block: &Block, zero_copy: ZeroCopyPart) {
         assert!(self.len(block) + zero_copy.bytes.len() <= self.block_size);
-        self.zero_copy_parts.resize_with(self.usage.len(), || None);
+        let len = self.zero_copy_parts.len().max(block.0 as usize + 1);
+        self.zero_copy_parts.resize_with(len, || None);
         self.zero_copy_parts[block.0 as usize] = Some(zero_copy);
     }
 

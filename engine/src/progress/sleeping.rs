@@ -11,8 +11,7 @@ use super::worker::Worker;
 use crate::protocol::rpc::Handlers;
 use crate::sys::alarm::{Alarm, EventFd};
 use crate::sys::wakeup;
-use crate::transport::Transport;
-use crate::transport::net::driver::Driver;
+use crate::transport::{Net, Transport};
 
 /// The longest sleep while waiting for something that wakes nobody, such as room in a ring.
 pub(crate) const NAP: Duration = Duration::from_micros(200);
@@ -39,12 +38,8 @@ impl WaitSet {
     }
 
     /// Makes a fabric that was opened later wake the core too.
-    pub fn add(&self, driver: &dyn Driver) -> io::Result<()> {
-        driver
-            .events()
-            .into_iter()
-            .chain(driver.arrivals())
-            .try_for_each(|event| self.alarm.add(event))
+    pub fn add(&self, net: &Net) -> io::Result<()> {
+        net.events().chain(net.driver().arrivals()).try_for_each(|event| self.alarm.add(event))
     }
 
     /// Comes before the core closes its rings, whose eventfd it could not silence after that.

@@ -51,6 +51,11 @@ impl Mapping {
         {
             return Ok(mapping);
         }
+        Mapping::lazy(len, node)
+    }
+
+    /// The same, but always on ordinary pages.
+    pub fn lazy(len: usize, node: Option<u32>) -> io::Result<Mapping> {
         Mapping::anonymous(len, MapFlags::empty(), node)
     }
 

@@ -131,6 +131,11 @@ impl Socket {
         Ok(socket)
     }
 
+    /// The bytes that the kernel lets wait, as it counts them.
+    pub fn receive_buffer(&self) -> io::Result<usize> {
+        Ok(sockopt::socket_recv_buffer_size(&self.socket)?)
+    }
+
     fn set_option(&self, level: c_int, name: c_int, value: c_int) -> bool {
         let (socket, len) = (self.socket.as_raw_fd(), size_of::<c_int>() as libc::socklen_t);
         // SAFETY: the pointer is to a live integer of the length that is given.

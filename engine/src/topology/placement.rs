@@ -70,6 +70,23 @@ impl Demand {
         let best = self.usable().map(rank).max();
         self.usable().filter(|port| Some(rank(port)) == best).collect()
     }
+
+    /// The best usable port besides `port`. One on another device also survives that device's failure.
+    fn spare_for(
+        &self,
+        port: &Port,
+        subnet: Option<&str>,
+        distance: impl Fn(&Port) -> u64,
+    ) -> Option<&Port> {
+        self.usable().filter(|other| other.name() != port.name()).min_by_key(|other| {
+            (
+                !is_on(other, subnet),
+                other.device == port.device,
+                Reverse(other.megabits),
+                distance(other),
+            )
+        })
+    }
 }
 
 fn is_on(port: &Port, subnet: Option<&str>) -> bool {
@@ -109,6 +126,8 @@ pub(crate) struct CorePlacement {
     pub quota: Option<Quota>,
     pub node: Option<u32>,
     pub port: Option<Port>,
+    /// Where its links go if that fails.
+    pub spare_port: Option<Port>,
     pub reason: String,
 }
 
@@ -232,6 +251,11 @@ fn assign(
                     quota: None,
                     node: cpu.node,
                     port: port.cloned(),
+                    spare_port: port
+                        .and_then(|port| {
+                            process.spare_for(port, subnet, |it| it.distance(machine, cpu.node))
+                        })
+                        .cloned(),
                     reason: reason.into(),
                 });
             }

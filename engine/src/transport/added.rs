@@ -66,6 +66,11 @@ impl Added {
         self.entry(rank).map(|entry| entry.0.clone())
     }
 
+    /// Whether this core's id is below that of a rank's.
+    pub fn is_below(&self, rank: Rank) -> bool {
+        self.entry(rank).is_some_and(|&(_, id)| self.id < id)
+    }
+
     pub fn why_none(&self, theirs: &WorkerAddress) -> String {
         self.own.worker.why_none(theirs)
     }
@@ -150,7 +155,7 @@ impl Added {
         let introduce = || {
             let ReplyAddress { host, first_window, address } = reply_address?;
             let on = |kind| match kind == fabric {
-                true => Ok(TransportAddress { reach: [].into(), bytes: address.into() }),
+                true => Ok(TransportAddress::new(Vec::new(), address)),
                 false => Err("it made contact on another fabric".into()),
             };
             let (host, transport_addresses) =

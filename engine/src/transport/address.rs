@@ -20,11 +20,38 @@ pub(crate) struct TransportAddress {
     pub reach: Arc<[String]>,
     /// For the fabric to read.
     pub bytes: Box<[u8]>,
+    /// Where a link can go when this does not answer, from rail 1 on.
+    pub spares: Box<[SpareAddress]>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SpareAddress {
+    pub is_udp: bool,
+    pub max_datagram: u16,
+    pub reach: Arc<[String]>,
+    pub bytes: Box<[u8]>,
+}
+
+impl SpareAddress {
+    pub fn of(driver: &dyn Driver) -> SpareAddress {
+        let (properties, TransportAddress { reach, bytes, .. }) =
+            (driver.properties(), TransportAddress::of(driver));
+        let max_datagram = u16::try_from(properties.max_datagram).unwrap_or(u16::MAX);
+        SpareAddress { is_udp: properties.kind == FabricKind::Udp, max_datagram, reach, bytes }
+    }
+
+    pub fn kind(&self) -> FabricKind {
+        if self.is_udp { FabricKind::Udp } else { FabricKind::Verbs }
+    }
 }
 
 impl TransportAddress {
     pub fn of(fabric: &dyn Driver) -> TransportAddress {
-        TransportAddress { reach: fabric.reach().into(), bytes: fabric.address().into() }
+        TransportAddress::new(fabric.reach(), fabric.address())
+    }
+
+    pub fn new(reach: Vec<String>, bytes: impl Into<Box<[u8]>>) -> TransportAddress {
+        TransportAddress { reach: reach.into(), bytes: bytes.into(), spares: Box::default() }
     }
 
     fn places(&self) -> String {
@@ -108,7 +135,10 @@ impl AddressVector {
             share(&mut texts, host);
             for address_or_reason in transport_addresses {
                 match address_or_reason {
-                    Ok(address) => share(&mut reaches, &mut address.reach),
+                    Ok(TransportAddress { reach, spares, .. }) => {
+                        share(&mut reaches, reach);
+                        spares.iter_mut().for_each(|spare| share(&mut reaches, &mut spare.reach));
+                    }
                     Err(reason) => share(&mut texts, reason),
                 }
             }
@@ -171,7 +201,7 @@ mod tests {
     fn address_vector(workers: &[[&str; 3]]) -> AddressVector {
         let address_or_reason = |text: &str| match text.strip_prefix('!') {
             Some(reason) => Err(reason.into()),
-            None => Ok(TransportAddress { reach: [text.into()].into(), bytes: Box::default() }),
+            None => Ok(TransportAddress::new(vec![text.into()], [])),
         };
         let worker_address = |transport_addresses: &[&str; 3]| WorkerAddress {
             host: "host".into(),

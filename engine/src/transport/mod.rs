@@ -270,7 +270,7 @@ impl Transport {
 
     /// Descriptors that become readable when a poll should handle rare events.
     pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let nets = self.nets.iter().filter_map(|net| net.driver().events());
+        let nets = self.nets.iter().flat_map(Net::events);
         self.shm.as_ref().map(Shm::events).into_iter().chain(nets)
     }
 

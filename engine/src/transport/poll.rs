@@ -191,7 +191,7 @@ impl Peers {
         deliver: &mut impl FnMut(&mut Peers, Peer, &[u8]) -> Flow,
     ) -> usize {
         if has_events {
-            self.nets[at].handle_events();
+            self.nets[at].handle_events(now, &self.table);
         }
         let work = self.nets[at].poll(now, is_blocked);
         if work > 0 {

@@ -196,6 +196,15 @@ impl PeerTable {
         matches!(self.entries[peer].contact.role, Role::External { token: Some(_), .. })
     }
 
+    /// True at exactly one end of each pair.
+    pub(super) fn is_lower_end(&self, peer: Peer) -> bool {
+        let Contact { name, alias, .. } = &self.entries[peer].contact;
+        match self.job.added.as_ref().zip(name.rank()) {
+            Some((added, rank)) => added.is_below(rank),
+            None => alias < name,
+        }
+    }
+
     /// The rank of a member.
     #[inline(always)]
     pub fn rank(&self, member: Peer) -> Rank {

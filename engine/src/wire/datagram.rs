@@ -18,7 +18,8 @@ use crate::time::{MICROSECOND, Nanos};
 
 /// Sequenced, and followed by frames. It is combined with flags.
 pub(crate) const DATA: u8 = 128;
-/// Not sequenced. It is combined with flags, and followed by a [`Bitmap`] if they have [`GAPS`].
+/// Not sequenced, with a [`Grant`] in place of `seq`. It is combined with flags. If they have [`GAPS`], a
+/// bitmap follows: bit `i`, counted from the low bit of byte 0, says that datagram `ack + i` has arrived.
 pub(crate) const ACK: u8 = 64;
 /// Not sequenced, and padded to a length that the path may not carry. 1 and 2 are handshakes.
 pub(crate) const MTU_PROBE: u8 = 3;
@@ -42,8 +43,10 @@ pub(crate) const FAILED: u8 = 16;
 /// A datagram has arrived twice since the last acknowledgement.
 pub(crate) const REPEATED: u8 = 32;
 
-/// The most datagrams that may be unacknowledged on one link: as many as a [`Bitmap`] covers.
-pub(crate) const WINDOW: usize = 256;
+/// The most datagrams that may be unacknowledged on one link. Their bitmap fits a safe datagram.
+pub(crate) const WINDOW: usize = 4095;
+/// The most on a path whose round trip is short.
+pub(crate) const SHORT_WINDOW: usize = 256;
 /// As many as a new link may send. They hold the longest eager message at an MTU of 1024, with room
 /// to spare.
 pub(crate) const FIRST_WINDOW: usize = 16;
@@ -54,8 +57,32 @@ pub(crate) const SAFE_DATAGRAM: usize = 548;
 pub(crate) const TAG: usize = 16;
 pub(crate) const HEADER: usize = size_of::<Header>();
 
-/// Bit `i`, counted from the low bit of byte 0, says that datagram `ack + i` has arrived.
-pub(crate) type Bitmap = [u8; WINDOW / 8];
+pub(crate) const LONGEST_BITMAP: usize = WINDOW.div_ceil(8);
+
+/// The datagrams that a sender may have in flight: 12 bits for now, and above those the logarithm of what it
+/// may have after a pause.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grant(pub u16);
+
+impl Grant {
+    /// What holds until the first acknowledgement.
+    pub const FIRST: Grant = Grant((FIRST_WINDOW.ilog2() as u16) << 12 | FIRST_WINDOW as u16);
+    /// With one, each datagram would wait for a round trip.
+    const LEAST: usize = 2;
+
+    pub fn new(now: usize, after_pause: usize) -> Grant {
+        let after_pause = after_pause.clamp(FIRST_WINDOW, SHORT_WINDOW).ilog2() as u16;
+        Grant(after_pause << 12 | now.clamp(Grant::LEAST, WINDOW) as u16)
+    }
+
+    pub fn now(self) -> usize {
+        (usize::from(self.0) & WINDOW).max(Grant::LEAST)
+    }
+
+    pub fn after_pause(self) -> usize {
+        (1 << (self.0 >> 12)).max(FIRST_WINDOW)
+    }
+}
 
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable)]
 #[repr(C)]
@@ -79,7 +106,8 @@ impl Header {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
         let is_sound = match header.flags {
             DATA.. | MTU_PROBE | MTU_ACK => true,
-            ACK..DATA => body.len() == if header.has(GAPS) { size_of::<Bitmap>() } else { 0 },
+            ACK..DATA if header.has(GAPS) => (1..=LONGEST_BITMAP).contains(&body.len()),
+            ACK..DATA => body.is_empty(),
             _ => false,
         };
         is_sound.then_some((header, body))

@@ -50,6 +50,62 @@ pub(crate) struct Handshake {
     /// The longest datagram that the sender's port carries. Zero on shared memory.
     pub max_datagram: u32,
     pub sealing: Sealing,
+    /// There is one if it is about the path that it takes. The rails are as seen from this end.
+    pub on_path: Option<(Rails, PathMessage)>,
+}
+
+/// One of the drivers that a core has for a network: its own, or a spare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rail(u8);
+
+impl Rail {
+    pub const FIRST: Rail = Rail(0);
+    pub const ALL: [Rail; 3] = [Rail(0), Rail(1), Rail(2)];
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+
+    /// Its place among the spares, if it is one.
+    pub fn spare(self) -> Option<usize> {
+        self.index().checked_sub(1)
+    }
+}
+
+/// The two ends of a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rails {
+    pub own: Rail,
+    pub theirs: Rail,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PathMessage {
+    /// A hello, whose answer is to come back the same way with this token.
+    Probe(u8),
+    Answer(u8),
+    /// The sender has found that this path works, and uses it.
+    Choice,
+}
+
+/// Bits 2 and 3 of the flags say which message it is, if any. The sender's rail and the addressee's
+/// follow, with two bits each, and then the token.
+fn path_flags(on_path: Option<(Rails, PathMessage)>) -> u16 {
+    on_path.map_or(0, |(Rails { own, theirs }, message)| {
+        let (kind, token) = match message {
+            PathMessage::Probe(token) => (1, token),
+            PathMessage::Answer(token) => (2, token),
+            PathMessage::Choice => (3, 0),
+        };
+        u16::from_le_bytes([kind << 2 | own.0 << 4 | theirs.0 << 6, token])
+    })
+}
+
+fn on_path(flags: u16) -> Option<(Rails, PathMessage)> {
+    let [bits, token] = flags.to_le_bytes();
+    let messages = [PathMessage::Probe(token), PathMessage::Answer(token), PathMessage::Choice];
+    let message = messages[usize::from(bits >> 2 & 3).checked_sub(1)?];
+    Some((Rails { own: Rail(bits >> 6), theirs: Rail(bits >> 4 & 3) }, message))
 }
 
 /// What one end says about sealing the link.
@@ -134,7 +190,10 @@ impl Handshake {
         let parameters = Parameters {
             link_id: self.link_id.into(),
             max_datagram: u16::try_from(self.max_datagram).unwrap_or(u16::MAX).into(),
-            flags: (u16::from(is_wanted) | u16::from(has_peers_secret) << 1).into(),
+            flags: (u16::from(is_wanted)
+                | u16::from(has_peers_secret) << 1
+                | path_flags(self.on_path))
+            .into(),
         };
         key.seal(&[prefix.as_bytes(), parameters.as_bytes(), &encode(introduction)].concat())
     }
@@ -155,7 +214,8 @@ impl Handshake {
             (parameters.link_id.get(), parameters.max_datagram.get().into());
         let [is_wanted, has_peers_secret] = [1, 2].map(|flag| parameters.flags.get() & flag != 0);
         let (is_hello, sealing) = (prefix.kind == HELLO, Sealing { is_wanted, has_peers_secret });
-        Ok(Handshake { is_hello, fabric, from, to, link_id, max_datagram, sealing })
+        let on_path = on_path(parameters.flags.get());
+        Ok(Handshake { is_hello, fabric, from, to, link_id, max_datagram, sealing, on_path })
     }
 }
 
@@ -165,6 +225,7 @@ mod tests {
 
     const SAMPLE: Handshake = Handshake {
         is_hello: true,
+        on_path: None,
         fabric: FabricKind::Verbs,
         from: Name(3),
         to: Name(4),

@@ -263,6 +263,7 @@ fn open_driver(config: &Config, options: &Options, counters: &Counters) -> Resul
     let port = place.as_ref().and_then(|place| place.port.as_ref());
     let parameters = OpenParameters {
         rc_queue_pairs: 0,
+        role: driver::Role::PLAIN,
         port: port
             .map(|port| (port.device.as_str(), port.number))
             .ok_or_else(|| survey.why_no_port()),

@@ -22,7 +22,7 @@ impl CurrentAddress {
         for (fabric, source) in &self.sources {
             if let Some((reach, bytes)) = source() {
                 address.transport_addresses[*fabric as usize] =
-                    Ok(TransportAddress { reach: reach.into(), bytes: bytes.into() });
+                    Ok(TransportAddress::new(reach, bytes));
             }
         }
         address

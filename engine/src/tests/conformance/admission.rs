@@ -72,7 +72,7 @@ fn a_call_that_has_run_gets_its_reply_out(over: Over) {
 }
 
 fn callers_take_turns_for_memory(over: Over) {
-    let program = |core: &mut Core, _: &Mischief| {
+    let program = move |core: &mut Core, _: &Mischief| {
         let kept = keep_calls(core)?;
         core.barrier()?;
         let rank = core.rank().0 as u8;
@@ -100,7 +100,8 @@ fn callers_take_turns_for_memory(over: Over) {
                 order.push(caller);
             }
         }
-        assert!(rank != 0 || !order[7..].contains(&2), "{order:?}");
+        // Where datagrams are lost, a call that has its turn may be overtaken while its bytes are repaired.
+        assert!(rank != 0 || over == Over::Storm || !order[7..].contains(&2), "{order:?}");
         calls.into_iter().try_for_each(|call| call.wait(core).result)?;
         core.barrier()
     };

@@ -131,6 +131,9 @@ impl Over {
                 config = config.faults("loss=2%,duplicate=2%,reorder=5%");
             }
             let seats = join_with(&config, &|kind, parameters| {
+                if parameters.role == crate::transport::net::driver::Role::Spare {
+                    return Ok(Err("its faults are to be felt".into()));
+                }
                 let fabric = match self {
                     Over::Storm => switch.plug(1024, 512, parameters.counters),
                     Over::Xdp | Over::FaultyXdp | Over::XdpAndUdp => {

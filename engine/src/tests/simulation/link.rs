@@ -309,6 +309,7 @@ fn a_peer_of_another_version_is_a_clear_error() {
     let (key, fabric) = (Key::new(b"simulated"), FabricKind::Verbs);
     let hello = Handshake {
         sealing: Default::default(),
+        on_path: None,
         is_hello: true,
         fabric,
         from: Rank(1).into(),

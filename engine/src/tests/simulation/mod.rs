@@ -7,6 +7,7 @@ mod floods;
 mod link;
 mod matching;
 mod one_sided;
+mod paths;
 mod rdma;
 mod revocation;
 mod sharing;
@@ -32,7 +33,7 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transfer::{Limits, Transfers};
 use crate::transport::net::driver::simulated::{Faults, Switch};
 use crate::transport::{
-    AddressVector, Clock, Job, Net, PeerTable, Transport, TransportAddress, Urgency, WorkerAddress,
+    AddressVector, Clock, Job, Net, PeerTable, Transport, Urgency, WorkerAddress,
 };
 use crate::wire::CloseReason;
 use crate::wire::key::Key;
@@ -69,15 +70,21 @@ enum Sent {
 struct Device {
     registration_limit: usize,
     rc_queue_pairs: usize,
+    /// A second port, whose MTU is half that of the first.
+    has_spare: bool,
 }
 
 impl Device {
     fn without_rc(seed: u64) -> Device {
-        Device { registration_limit: (seed as usize % 4) << 18, rc_queue_pairs: 0 }
+        Device {
+            registration_limit: (seed as usize % 4) << 18,
+            rc_queue_pairs: 0,
+            has_spare: false,
+        }
     }
 
     fn with_rc(rc_queue_pairs: usize) -> Device {
-        Device { registration_limit: 256 << 20, rc_queue_pairs }
+        Device { registration_limit: 256 << 20, rc_queue_pairs, has_spare: false }
     }
 }
 
@@ -118,22 +125,7 @@ impl World {
         device: Device,
     ) -> World {
         let switch = Switch::new(seed, faults, None);
-        let worker = |port: u32| {
-            let address = TransportAddress {
-                reach: ["simulation".into()].into(),
-                bytes: port.to_le_bytes().into(),
-            };
-            WorkerAddress {
-                host: format!("host{}", hosts[port as usize]).into(),
-                is_oversubscribed: seed % 5 == 4,
-                first_window: limits.first_window as u32,
-                transport_addresses: [Err("none".into()), Ok(address), Err("none".into())],
-            }
-        };
-        let workers = (0..mtus.len() as u32).map(worker).collect();
-        let addresses = Arc::new(AddressVector::new(workers, Key::new(b"simulated")));
-        let everyone = Arc::new(Layout::of_job(&addresses));
-        let node = |(rank, &mtu): (u32, &usize)| {
+        let net = |(rank, &mtu): (u32, &usize)| {
             let counters = Counters::new();
             let incarnation = fastrand::Rng::with_seed(seed ^ u64::from(rank)).u64(..);
             let driver = switch.plug(mtu, blocks, &counters);
@@ -146,6 +138,25 @@ impl World {
             if seed % 7 == 3 && device.rc_queue_pairs == 0 {
                 net.encrypt = crate::config::Encrypt::Always;
             }
+            (net, counters)
+        };
+        let mut nets = Vec::from_iter((0..).zip(mtus).map(net));
+        for ((net, counters), mtu) in nets.iter_mut().zip(mtus).filter(|_| device.has_spare) {
+            net.add_spare(switch.plug(mtu / 2, 64, counters)).unwrap();
+        }
+        let worker = |port: u32| {
+            let address = nets[port as usize].0.address();
+            WorkerAddress {
+                host: format!("host{}", hosts[port as usize]).into(),
+                is_oversubscribed: seed % 5 == 4,
+                first_window: limits.first_window as u32,
+                transport_addresses: [Err("none".into()), Ok(address), Err("none".into())],
+            }
+        };
+        let workers = (0..mtus.len() as u32).map(worker).collect();
+        let addresses = Arc::new(AddressVector::new(workers, Key::new(b"simulated")));
+        let everyone = Arc::new(Layout::of_job(&addresses));
+        let node = |(rank, (net, counters)): (u32, (Net, Counters))| {
             let table = PeerTable::new(Job::new(Rank(rank), addresses.clone()), counters.clone());
             let transport =
                 Transport::new(table, None, vec![net], Clock::Simulated(switch.clone()));
@@ -160,7 +171,7 @@ impl World {
                     .unwrap();
             Node { engine, counters, away_until: Time(0) }
         };
-        let nodes = (0..).zip(mtus).map(node).collect();
+        let nodes = (0..).zip(nets).map(node).collect();
         World { switch, nodes, pass_time: MICROSECOND }
     }
 
@@ -199,8 +210,10 @@ impl World {
         }
         let mut wire = self.switch.wire();
         for (port, node) in self.nodes.iter().enumerate() {
-            next =
-                next.min(node.engine.next_timer().min(wire.next_event(port)).max(node.away_until));
+            let ports = (port..wire.ports()).step_by(self.nodes.len());
+            let event =
+                ports.map(|port| wire.next_event(port)).fold(node.engine.next_timer(), Time::min);
+            next = next.min(event.max(node.away_until));
         }
         wire.now = if work > 0 { now + self.pass_time } else { next.max(now + self.pass_time) };
     }

@@ -179,7 +179,7 @@ fn a_cancel_that_comes_after_the_whole_read_finds_the_send_received() {
 
 #[test]
 fn what_cannot_be_registered_goes_in_datagrams() {
-    let device = Device { registration_limit: 2 << 20, rc_queue_pairs: 32 };
+    let device = Device { registration_limit: 2 << 20, rc_queue_pairs: 32, has_spare: false };
     let mut world = World::with_devices(0, Faults::NONE, 2, device);
     world.connect(0, 1);
     world.transfer(0, 1, LONG);

@@ -1,15 +1,18 @@
 //! One peer on a network fabric: the handshake, and then its link.
 
 use crate::counters::Counters;
-use crate::names::Peer;
+use crate::names::{Name, Peer};
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::transport::bursts::Burst;
-use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
-use crate::transport::net::link::{Link, RetryLimit, Seal, Silent};
+use crate::transport::net::driver::{Driver, MAX_HEADER, Path, Properties};
+use crate::transport::net::link::{
+    CARD_RATE, KERNEL_RATE, Link, RetryLimit, SILENCE, Seal, Silent,
+};
+use crate::transport::net::paths::Paths;
 use crate::transport::table::PeerTable;
 use crate::wire::CloseReason;
 use crate::wire::datagram::{HEADER, LinkId, MIN_DATAGRAM};
-use crate::wire::handshake::{Handshake, Sealing};
+use crate::wire::handshake::{Handshake, Rail, Sealing};
 use crate::wire::key::Key;
 
 /// The wait for the answer to a first hello.
@@ -34,8 +37,27 @@ pub(super) enum Phase {
     Closed(Link),
 }
 
+/// What a connection transmits with.
+pub(super) struct Way<'a> {
+    pub now: Time,
+    pub peer: Peer,
+    pub table: &'a PeerTable,
+    /// The network's own.
+    pub driver: &'a mut dyn Driver,
+    pub retry_limit: RetryLimit,
+    pub counters: &'a Counters,
+}
+
 pub(super) struct Connection {
+    /// Between the two networks' own drivers. It may be [`Path::NONE`] if there are `paths`.
     pub path: Path,
+    /// There are none until that path is in doubt, or the peer probes another.
+    pub paths: Option<Box<Paths>>,
+    pub has_sought_paths: bool,
+    /// The link does not use `path`.
+    pub is_on_spare: bool,
+    /// The last period of the network's grants in which the peer streamed.
+    pub streamed_in: Option<u32>,
     /// What the peer's datagrams must carry.
     pub link_id: LinkId,
     pub phase: Phase,
@@ -58,6 +80,10 @@ impl Connection {
     pub fn new(path: Path, link_id: LinkId, wants_sealing: bool) -> Connection {
         Connection {
             path,
+            paths: None,
+            has_sought_paths: false,
+            is_on_spare: path == Path::NONE,
+            streamed_in: None,
             link_id,
             phase: Phase::Connecting(Connecting::default()),
             has_received: false,
@@ -84,22 +110,32 @@ impl Connection {
         }
     }
 
-    /// Either kind of handshake opens the link, so two cores may connect to each other at once. The
-    /// sizes are the fabric's safe and longest datagram.
-    pub fn on_handshake(
-        &mut self,
-        handshake: &Handshake,
-        [safe, most]: [usize; 2],
-        secrets: [&Key; 2],
-    ) {
+    /// Either kind of handshake opens the link, so two cores may connect to each other at once.
+    pub fn on_handshake(&mut self, handshake: &Handshake, own: &Properties, secrets: [&Key; 2]) {
         if let Phase::Connecting(_) = self.phase {
-            let agreed = most.min(handshake.max_datagram as usize).max(MIN_DATAGRAM);
+            let (safe, rate) =
+                (own.safe_datagram, if own.sends_by_the_kernel { KERNEL_RATE } else { CARD_RATE });
+            let agreed = own.max_datagram.min(handshake.max_datagram as usize).max(MIN_DATAGRAM);
             let ids @ [own, peer] = [self.link_id, LinkId(handshake.link_id)];
             let is_sealed = self.wants_sealing || handshake.sealing.is_wanted;
             let seal = is_sealed.then(|| Seal::new(secrets, own, peer));
-            self.phase = Phase::Open(Link::new(ids, [safe.min(agreed), agreed], seal));
+            self.phase = Phase::Open(Link::new(ids, [safe.min(agreed), agreed], rate, seal));
         }
-        self.owes_hello_ack |= handshake.is_hello;
+        self.owes_hello_ack |= handshake.is_hello && handshake.on_path.is_none();
+    }
+
+    /// The rail of this core's that the link sends by.
+    pub fn rail(&self) -> Rail {
+        self.paths.as_ref().map_or(Rail::FIRST, |paths| paths.current().rails.own)
+    }
+
+    /// Whether the peer has not answered for longer than a busy one would.
+    pub fn is_silent(&self) -> bool {
+        match &self.phase {
+            Phase::Connecting(connecting) => connecting.silence >= SILENCE,
+            Phase::Open(link) | Phase::Closing(link) => link.is_silent(),
+            Phase::Closed(_) => false,
+        }
     }
 
     /// Queues the close message, if the link is open and has none yet.
@@ -134,53 +170,76 @@ impl Connection {
     }
 
     /// Stages what is due. False if the fabric refused something, which must be offered again.
-    pub fn transmit(
-        &mut self,
-        now: Time,
-        (peer, table): (Peer, &PeerTable),
-        driver: &mut dyn Driver,
-        retry_limit: RetryLimit,
-        counters: &Counters,
-    ) -> bool {
-        let (path, link_id) = (self.path, self.link_id.0);
-        let sealing = Sealing { is_wanted: self.wants_sealing, ..Sealing::default() };
-        let mut send_handshake = |is_hello| {
-            let max_datagram = driver.properties().max_datagram as u32;
-            let handshake = |from, to| Handshake {
-                is_hello,
-                fabric: driver.properties().kind,
-                from,
-                to,
-                link_id,
-                max_datagram,
-                sealing,
-            };
-            let sealed = table.seal_handshake(peer, handshake);
-            stage_handshake(driver, path, &sealed)
-        };
-        match &mut self.phase {
-            Phase::Connecting(connecting) => {
-                let wait = retry_limit.back_off(FIRST_RETRY, connecting.attempts);
-                connecting.retry_at.get_or_insert(now + wait);
-                connecting.sent = connecting.sent || send_handshake(true);
-                connecting.sent
-            }
-            Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => {
-                self.owes_hello_ack = self.owes_hello_ack && !send_handshake(false);
-                link.transmit(now, (driver, path), retry_limit, counters) && !self.owes_hello_ack
-            }
+    #[inline]
+    pub fn transmit(&mut self, mut way: Way<'_>) -> bool {
+        let (is_sent, path) = (self.transmit_handshake(&mut way), self.path);
+        let Way { now, driver, retry_limit, counters, .. } = way;
+        self.link().is_none_or(|link| link.transmit(now, (driver, path), retry_limit, counters))
+            && is_sent
+    }
+
+    /// A hello, but for the names of its two ends.
+    pub fn terms(&self, way: &Way<'_>) -> Handshake {
+        let Properties { kind, max_datagram, .. } = way.driver.properties();
+        Handshake {
+            is_hello: true,
+            fabric: kind,
+            from: Name::BY_ADDRESS,
+            to: Name::BY_ADDRESS,
+            link_id: self.link_id.0,
+            max_datagram: max_datagram as u32,
+            sealing: Sealing { is_wanted: self.wants_sealing, ..Sealing::default() },
+            on_path: None,
         }
+    }
+
+    /// The part of [`Connection::transmit`] that opens the link.
+    #[inline]
+    pub fn transmit_handshake(&mut self, way: &mut Way<'_>) -> bool {
+        let is_hello = match &mut self.phase {
+            Phase::Connecting(connecting) => {
+                let wait = way.retry_limit.back_off(FIRST_RETRY, connecting.attempts);
+                connecting.retry_at.get_or_insert(way.now + wait);
+                if connecting.sent {
+                    return true;
+                }
+                true
+            }
+            _ if self.owes_hello_ack => false,
+            _ => return true,
+        };
+        let terms = self.terms(way);
+        let sealed = way.table.seal_handshake(way.peer, |from, to| Handshake {
+            is_hello,
+            from,
+            to,
+            ..terms
+        });
+        // With other paths, the first must not hold up the loop for as long as it is not ready.
+        let is_sent = self.path == Path::NONE
+            || stage_handshake(way.driver, self.path, &sealed)
+            || self.is_on_spare;
+        match &mut self.phase {
+            Phase::Connecting(connecting) => connecting.sent = is_sent,
+            _ => self.owes_hello_ack = !is_sent,
+        }
+        is_sent
     }
 
     #[inline]
     pub fn deadline(&self) -> Time {
+        self.paths.as_ref().map_or(Time::NEVER, |paths| paths.deadline()).min(self.own_deadline())
+    }
+
+    #[inline]
+    pub fn own_deadline(&self) -> Time {
         match &self.phase {
             Phase::Connecting(connecting) => connecting.retry_at.unwrap_or(Time::NEVER),
             Phase::Open(link) | Phase::Closing(link) | Phase::Closed(link) => link.deadline(),
         }
     }
 
-    /// To be called at [`Connection::deadline`], and followed by [`Connection::transmit`].
+    /// To be called at [`Connection::own_deadline`], and followed by [`Connection::transmit`].
     pub fn on_timer(
         &mut self,
         now: Time,
@@ -210,7 +269,7 @@ impl Connection {
 }
 
 /// One with an introduction is too long for a header, and goes on in a block.
-fn stage_handshake(driver: &mut dyn Driver, path: Path, sealed: &[u8]) -> bool {
+pub(super) fn stage_handshake(driver: &mut dyn Driver, path: Path, sealed: &[u8]) -> bool {
     if sealed.len() <= MAX_HEADER {
         return driver.stage(path, sealed, None);
     }

@@ -3,10 +3,13 @@
 use super::connection::Connection;
 use crate::names::{Peer, PerPeer};
 use crate::transport::net::link::Workspace;
+use crate::wire::datagram::{SHORT_WINDOW, WINDOW};
 
 /// So many links can be busy at once from the start. Workspaces for more are made on demand,
 /// and grow as they are used.
 const READY_WORKSPACES: usize = 64;
+/// So many of those hold the longest window. A pool has the blocks for no more.
+const LONG_WORKSPACES: usize = 2;
 
 #[derive(Default)]
 pub(super) struct Connections {
@@ -18,7 +21,7 @@ pub(super) struct Connections {
     /// Those to check on.
     pub awaited: Vec<Peer>,
     pub workspaces: Vec<Workspace>,
-    added: usize,
+    pub added: usize,
     made: usize,
 }
 
@@ -33,7 +36,8 @@ impl Connections {
         if self.made < self.added.min(READY_WORKSPACES) {
             self.made += 1;
             self.workspaces.reserve(self.made);
-            self.workspaces.push(Workspace::new());
+            let window = if self.made <= LONG_WORKSPACES { WINDOW } else { SHORT_WINDOW };
+            self.workspaces.insert(0, Workspace::new(window));
         }
         self.touch(peer);
     }

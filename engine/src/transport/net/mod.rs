@@ -5,16 +5,21 @@
 mod connection;
 mod connections;
 pub(crate) mod driver;
+mod failover;
+mod grants;
 mod link;
+mod paths;
 #[allow(unsafe_code)]
 mod rdma;
 #[allow(unsafe_code)]
 mod receive;
 mod reset;
+mod spares;
 #[allow(unsafe_code)]
 mod zero_copy;
 
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Once;
 use std::time::Duration;
 
@@ -22,12 +27,14 @@ pub(crate) use rdma::{Rdma, RdmaEvent, Staged};
 pub(super) use receive::Record;
 pub(crate) use zero_copy::ZeroCopy;
 
-use self::connection::{Connection, Phase};
+use self::connection::{Connection, Phase, Way};
 use self::connections::Connections;
-use self::driver::{Driver, Properties};
+use self::driver::{Driver, Path, Properties};
+use self::grants::Grants;
 use self::link::{Link, RetryLimit, Silent};
 use self::receive::Inbox;
 use self::reset::Resets;
+use self::spares::Spares;
 use super::clock::Clock;
 use super::table::{Departed, PeerTable};
 use crate::config::Encrypt;
@@ -38,6 +45,7 @@ use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::CloseReason;
 use crate::wire::datagram::LinkId;
 use crate::wire::frame::{HEAD, Head, Outgoing};
+use crate::wire::handshake::Rail;
 use crate::wire::key::Key;
 
 /// An empty poll of a socket costs more than a whole message on shared memory. So one that has been
@@ -50,6 +58,13 @@ pub(crate) struct Net {
     cache: Option<Cache>,
     /// After the cache, so that no device has its staging area when that is unmapped.
     rdma: Option<Box<rdma::State>>,
+    spares: Spares,
+    /// The rails whose ports are known not to work.
+    down: [bool; Rail::ALL.len()],
+    /// The links that have left their first path, and whether the user has heard of that.
+    moved: usize,
+    has_warned: bool,
+    grants: Grants,
     pub properties: Properties,
     /// It stands in for an RDMA port that is active, which the user should hear of.
     pub is_fallback: bool,
@@ -103,6 +118,11 @@ impl Net {
             driver,
             cache,
             rdma: None,
+            spares: Spares::default(),
+            down: Default::default(),
+            moved: 0,
+            has_warned: false,
+            grants: Grants::default(),
             properties,
             is_fallback: false,
             encrypt: Encrypt::Never,
@@ -120,6 +140,11 @@ impl Net {
 
     pub fn driver(&self) -> &dyn Driver {
         &*self.driver
+    }
+
+    /// Descriptors that become readable when [`Net::handle_events`] has work.
+    pub fn events(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.driver.events().into_iter().chain(self.spares.events())
     }
 
     /// See [`Driver::listen_externally`].
@@ -145,22 +170,29 @@ impl Net {
         }
         let address =
             table.address(peer).on(self.properties.kind).as_ref().map_err(ToString::to_string);
-        match address.and_then(|address| self.driver.open_path(&address.bytes)) {
-            Ok(path) => {
-                // External peers take each other's numbers, but never their names. And the random
-                // bits that one learns must tell it nothing of another's.
-                let high =
-                    random(&self.secret, &table.name(peer).0.to_le_bytes()) & !LinkId::INDEX_MASK;
-                let link_id = LinkId(high | (u64::from(peer.0) ^ self.index_mask));
-                let wants_sealing = match self.encrypt {
-                    Encrypt::Auto => {
-                        self.properties.kind == FabricKind::Udp && table.member(peer).is_none()
-                    }
-                    chosen => chosen == Encrypt::Always,
-                };
-                self.connections.add(peer, Connection::new(path, link_id, wants_sealing));
+        let (path, paths) = match address.and_then(|address| self.driver.open_path(&address.bytes))
+        {
+            Ok(path) => (path, None),
+            Err(reason) => match self.open_paths(peer, Err(reason.clone()), table) {
+                None => return table.depart(peer, Departed::Unreachable(reason.into()), true),
+                paths => (Path::NONE, paths),
+            },
+        };
+        // External peers take each other's numbers, but never their names. And the random bits that one
+        // learns must tell it nothing of another's.
+        let high = random(&self.secret, &table.name(peer).0.to_le_bytes()) & !LinkId::INDEX_MASK;
+        let link_id = LinkId(high | (u64::from(peer.0) ^ self.index_mask));
+        let wants_sealing = match self.encrypt {
+            Encrypt::Auto => {
+                self.properties.kind == FabricKind::Udp && table.member(peer).is_none()
             }
-            Err(reason) => table.depart(peer, Departed::Unreachable(reason.into()), true),
+            chosen => chosen == Encrypt::Always,
+        };
+        let mut connection = Connection::new(path, link_id, wants_sealing);
+        (connection.has_sought_paths, connection.paths) = (paths.is_some(), paths);
+        self.connections.add(peer, connection);
+        if path == Path::NONE || self.down[0] {
+            self.search(peer, false, table);
         }
     }
 
@@ -170,8 +202,14 @@ impl Net {
     pub(super) fn send_at_once(&mut self, peer: Peer, frame: &Outgoing<'_>, clock: &Clock) -> bool {
         let Connections { all, workspaces, timed, .. } = &mut self.connections;
         let Some(Some(connection)) = all.get_mut(peer) else { return false };
-        let Connection { phase: Phase::Open(link), path, is_due: false, is_timed, .. } =
-            &mut **connection
+        let Connection {
+            phase: Phase::Open(link),
+            path,
+            is_due: false,
+            is_on_spare: false,
+            is_timed,
+            ..
+        } = &mut **connection
         else {
             return false;
         };
@@ -258,6 +296,7 @@ impl Net {
     pub(super) fn is_held_up(&self) -> bool {
         self.has_due()
             || self.driver.is_held_up()
+            || self.spares.is_held_up()
             || self.rdma.as_ref().is_some_and(|rdma| rdma.has_events())
     }
 
@@ -272,16 +311,23 @@ impl Net {
         let mut is_held = false;
         self.now = self.now.max(now);
         self.settle_as_of_now();
-        let (Connections { all, due, timed, workspaces, .. }, now) =
+        let (Connections { all, due, timed, workspaces, added, .. }, now) =
             (&mut self.connections, self.now);
         due.retain(|&peer| {
             let Some(connection) = &mut all[peer] else { return false };
             if let Some(reason) = self.closing {
                 connection.close(reason);
             }
+            if connection.link().is_some_and(|link| link.needs_grant(now)) {
+                let driver = self.spares.driver(connection.rail(), &mut *self.driver);
+                self.grants.renew(connection, driver, *added, now);
+            }
             let (driver, counters) = (&mut *self.driver, &self.counters);
-            connection.is_due = connection.has_due(now)
-                && !connection.transmit(now, (peer, table), driver, self.retry_limit, counters);
+            let way = Way { now, peer, table, driver, retry_limit: self.retry_limit, counters };
+            connection.is_due = match connection.paths {
+                None => connection.has_due(now) && !connection.transmit(way),
+                Some(_) => !Net::transmit_on_paths(connection, way, &mut self.spares),
+            };
             is_held |= connection.link().is_none_or(|link| link.unsent() > 0);
             let deadline = connection.deadline();
             if deadline != Time::NEVER && !std::mem::replace(&mut connection.is_timed, true) {
@@ -334,22 +380,30 @@ impl Net {
             self.connections.timed.swap_remove(at);
             let Some(connection) = self.connections.touch(peer) else { continue };
             connection.is_timed = false;
-            if now >= deadline
-                && let Err(Silent { was_reset }) =
-                    connection.on_timer(now, self.retry_limit, &self.counters)
-            {
-                let timeout = Duration::from_nanos(self.retry_limit.timeout);
-                let ends = self.driver.describe(connection.path);
+            if now < connection.own_deadline() {
+                continue;
+            }
+            let (outcome, has_received) = (
+                connection.on_timer(now, self.retry_limit, &self.counters),
+                connection.has_received,
+            );
+            let is_open = connection.link().is_some();
+            if let Err(Silent { was_reset }) = outcome {
+                let (timeout, ends) =
+                    (Duration::from_nanos(self.retry_limit.timeout), self.describe_silence(peer));
                 let reason = match was_reset {
                     true => format!("its process has ended or restarted ({ends})").into(),
                     false => format!("no answer for {timeout:?} ({ends})").into(),
                 };
-                let how = if connection.has_received {
+                let how = if has_received {
                     Departed::Lost(reason)
                 } else {
                     Departed::Unreachable(reason)
                 };
                 self.abort_connection(peer, how, table);
+            } else if connection.is_silent() {
+                // A link that opens by a spare's answer is not silent, and still has no path.
+                self.search(peer, is_open, table);
             }
         }
     }
@@ -374,7 +428,7 @@ impl Net {
             link.clear(self.driver.pool(), &mut self.inbox.reorder);
             link.rest(&mut self.connections.workspaces);
         }
-        self.driver.close_path(connection.path);
+        self.close_paths(&connection);
     }
 
     /// Closes the connection to one peer.
@@ -498,14 +552,17 @@ impl Net {
     }
 
     /// Handles the driver's rare events.
-    pub(super) fn handle_events(&mut self) {
+    pub(super) fn handle_events(&mut self, now: Time, table: &PeerTable) {
+        self.now = self.now.max(now);
         self.driver.handle_events();
+        self.spares.handle_events();
+        self.check_rails(table);
     }
 
     /// Comes before the last poll ahead of a sleep, which is then not spared.
     pub(super) fn arm(&mut self) -> bool {
         self.inbox.is_armed = true;
-        self.driver.arm()
+        self.driver.arm() && self.spares.arm()
     }
 
     #[cfg(test)]

@@ -131,7 +131,10 @@ impl Net {
         inbox.batch.clear();
         inbox.batch.most = most;
         (inbox.arrival, inbox.polls) = (Time::NEVER, [inbox.polls[1], self.now]);
-        let completions = self.driver.poll(&mut inbox.batch);
+        let mut completions = self.driver.poll(&mut inbox.batch);
+        if self.spares.is_polled {
+            completions += self.spares.poll(&mut inbox.batch, completions);
+        }
         inbox.polling.note(completions);
         completions
     }
@@ -361,6 +364,7 @@ impl Net {
         self.settle(clock);
         let origin = self.inbox.batch.last_origin();
         if Handshake::is_one(datagram) {
+            self.now = clock.now();
             self.on_handshake(datagram, origin, table);
             return None;
         } else if datagram.first() == Some(&FRAGMENT) {
@@ -385,7 +389,8 @@ impl Net {
         };
         tracing::trace!(from = table.name(peer).0, ?header, len = body.len());
         let connection = self.connections.touch(peer)?;
-        if let Some(origin) = origin.filter(|_| !connection.has_received) {
+        if let Some(origin) = origin.filter(|_| !connection.has_received && self.spares.is_empty())
+        {
             self.driver.on_received(connection.path, origin, true);
         }
         (connection.has_received, connection.received_since_check) = (true, true);
@@ -443,19 +448,21 @@ impl Net {
 
     #[cold]
     fn on_handshake(&mut self, sealed: &[u8], origin: Option<SocketAddr>, table: &mut PeerTable) {
-        let sizes = [self.properties.safe_datagram, self.properties.max_datagram];
         match table.open_handshake(sealed, self.properties.kind) {
             Some((peer, Ok(handshake))) => {
                 if self.connections.get(peer).is_none() {
                     self.start_connect(peer, table);
                 }
                 let Some(connection) = self.connections.touch(peer) else { return };
-                connection.on_handshake(&handshake, sizes, table.secrets(peer, handshake.sealing));
+                let secrets = table.secrets(peer, handshake.sealing);
+                connection.on_handshake(&handshake, &self.properties, secrets);
                 if connection.link().is_some_and(|link| link.is_sealed()) {
                     self.has_sealed = true;
                     self.driver.pool().keep_some();
                 }
-                if let Some(origin) = origin {
+                if let Some(on_path) = handshake.on_path {
+                    self.on_path_message(peer, on_path, origin, table);
+                } else if let Some(origin) = origin.filter(|_| self.spares.is_empty()) {
                     self.driver.on_received(connection.path, origin, !handshake.is_hello);
                 }
             }

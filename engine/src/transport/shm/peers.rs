@@ -156,8 +156,16 @@ impl Shm {
         }
         let (is_hello, fabric) = (!self.locals[unsent.peer].attached, FabricKind::Shm);
         let (link_id, max_datagram, sealing) = Default::default();
-        let handshake =
-            |from, to| Handshake { is_hello, fabric, from, to, link_id, max_datagram, sealing };
+        let handshake = |from, to| Handshake {
+            is_hello,
+            fabric,
+            from,
+            to,
+            link_id,
+            max_datagram,
+            sealing,
+            on_path: None,
+        };
         let rings = &self.receive_rings;
         let mut files = vec![unsent.ring.as_fd(), rings.doorbell_file(), rings.eventfd()];
         files.extend(self.own_process.as_ref().map(AsFd::as_fd));

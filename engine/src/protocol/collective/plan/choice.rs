@@ -48,7 +48,7 @@ impl Tuning {
         ring_reduce_scatter: 128,
         many: 32,
         short_block: 256,
-        segment: 128 << 10,
+        segment: 64 << 10,
     };
 }
 
@@ -65,7 +65,7 @@ pub(super) fn suits_bundles(b: &Builder<'_>, team: Team<'_>, block: usize) -> bo
 
 /// Whether a chain is kept full for most of the time.
 fn suits_a_chain(b: &Builder<'_>, team: Team<'_>, len: usize) -> bool {
-    len / team.size >= b.tuning.segment
+    len / team.size >= 2 * b.tuning.segment
 }
 
 pub(super) fn broadcast(b: &mut Builder<'_>, team: Team<'_>, root: usize, data: Span) {

@@ -60,8 +60,9 @@ pub(crate) struct Batch {
 unsafe impl Send for Batch {}
 
 impl Batch {
-    /// The most datagrams in one poll: UDP's receive slots, each with a full GRO batch.
-    const CAPACITY: usize = 2048;
+    /// The most datagrams in one poll: UDP's receive slots, each with a full GRO batch, and a
+    /// batch from each of two RDMA ports.
+    const CAPACITY: usize = 2048 + 2 * BATCH;
 
     pub fn new() -> Batch {
         Batch { datagrams: Vec::with_capacity(Batch::CAPACITY), taken: 0, most: BATCH }

@@ -195,6 +195,14 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.describe(path)
     }
 
+    fn receive_capacity(&mut self, len: usize, wanted: usize) -> usize {
+        self.inner.receive_capacity(len, wanted)
+    }
+
+    fn is_down(&self) -> bool {
+        self.inner.is_down()
+    }
+
     fn pool(&mut self) -> &mut Pool {
         self.inner.pool()
     }

@@ -55,6 +55,11 @@ pub(crate) const MAX_HEADER: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Path(pub u32);
 
+impl Path {
+    /// No driver is ever given it.
+    pub const NONE: Path = Path(u32::MAX);
+}
+
 /// What a driver is and can do. None of it changes.
 #[derive(Clone, Copy)]
 pub(crate) struct Properties {
@@ -119,6 +124,15 @@ pub(crate) trait Driver: Send {
     /// Both ends of a path, for someone who wants to know why it does not work.
     fn describe(&self, path: Path) -> String;
 
+    /// How many datagrams of `len` bytes can wait for a poll. A ring that can grow first makes room for as
+    /// many as are `wanted`.
+    fn receive_capacity(&mut self, len: usize, wanted: usize) -> usize;
+
+    /// Whether its port is known not to work, as of the last [`Driver::handle_events`].
+    fn is_down(&self) -> bool {
+        false
+    }
+
     /// The memory that bodies are sent from.
     fn pool(&mut self) -> &mut Pool;
 
@@ -179,8 +193,8 @@ pub(crate) trait Driver: Send {
         is_staged
     }
 
-    /// Takes up to a batch of completions, and returns how many. The datagrams among them go into
-    /// `batch`, which is empty. Their memory is used again from the next poll on.
+    /// Takes up to a batch of completions, and returns how many. The datagrams among them are
+    /// added to `batch`. Their memory is used again from the next poll on.
     fn poll(&mut self, batch: &mut Batch) -> usize;
 
     /// A descriptor that becomes readable when [`Driver::handle_events`] has work.
@@ -214,6 +228,22 @@ pub(crate) trait Driver: Send {
     }
 }
 
+/// What a driver is opened for, which decides its memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It may come to have so many peers, and the core may open a spare RDMA port beside it.
+    Main {
+        peers: usize,
+        has_spare_port: bool,
+    },
+    Spare,
+}
+
+impl Role {
+    /// For a driver with no spare, and few peers.
+    pub const PLAIN: Role = Role::Main { peers: 1, has_spare_port: false };
+}
+
 /// What a core asks for when it opens a driver.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "some of it is for verbs"))]
@@ -225,6 +255,7 @@ pub(crate) struct OpenParameters<'a> {
     pub max_datagram: usize,
     /// The most RC queue pairs that the core is to have.
     pub rc_queue_pairs: usize,
+    pub role: Role,
     /// The core's NUMA node.
     pub node: Option<u32>,
     /// Whether every rank is in this network namespace, so that loopback is enough.

@@ -19,6 +19,7 @@ fn with_parameters<T>(counters: &Counters, open: impl FnOnce(&OpenParameters<'_>
     let port = ports.iter().find(|port| port.problem.is_none());
     open(&OpenParameters {
         rc_queue_pairs: 0,
+        role: Role::PLAIN,
         port: port.map(|port| (port.device.as_str(), port.port)).ok_or_else(|| "no port".into()),
         devices: &settings.devices,
         steering: &settings.steering,

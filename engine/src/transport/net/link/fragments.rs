@@ -5,6 +5,8 @@
 
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::Seal;
+use crate::memory::{Block, Pool};
 use crate::transport::net::driver::{Driver, Path};
 use crate::wire::datagram::{DATA, FRAGMENT, HEADER, Header, LinkId};
 
@@ -24,11 +26,19 @@ pub(super) struct Fragments {
 }
 
 impl Fragments {
-    /// The place for the next datagram, once the last has left.
-    pub fn start(&mut self, number: u64) -> &mut Vec<u8> {
+    /// Takes the next datagram to cut, once the last has left.
+    pub fn start(
+        &mut self,
+        (number, header): (u64, &Header),
+        (pool, body): (&Pool, &Block),
+        seal: Option<&mut Seal>,
+    ) {
         (self.number, self.sent) = (number, 0);
         self.outgoing.clear();
-        &mut self.outgoing
+        for bytes in [header.as_bytes(), pool.bytes(body), pool.zero_copy_bytes(body)] {
+            self.outgoing.extend_from_slice(bytes);
+        }
+        seal.into_iter().for_each(|seal| seal.seal_whole(number, &mut self.outgoing));
     }
 
     /// Stages what is left, in datagrams of at most `size` bytes. False if the fabric refused some.

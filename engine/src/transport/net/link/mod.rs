@@ -6,6 +6,7 @@
 mod congestion;
 mod fragments;
 mod mtu;
+mod probes;
 mod queue;
 mod receiver;
 mod ring;
@@ -14,16 +15,15 @@ mod seal;
 mod sender;
 mod workspace;
 
-use zerocopy::{FromBytes, FromZeros, IntoBytes};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool, ZeroCopyPart, write_frame};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
-use crate::transport::net::driver::{Driver, Path};
+use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK, Bitmap, CLOSE, DATA, FAILED, GAPS, HEADER, Header, LinkId, MTU_ACK, MTU_PROBE,
-    SAFE_DATAGRAM, Seq, TAG,
+    ACK, CLOSE, DATA, FAILED, GAPS, Grant, HEADER, Header, LinkId, Seq, TAG,
 };
 use crate::wire::frame::{Head, Outgoing};
 use fragments::Fragments;
@@ -35,6 +35,12 @@ pub(crate) use workspace::{MAX_RECORD, Workspace};
 
 /// How long an acknowledgement waits for data to ride on.
 const ACK_DELAY: Nanos = 50 * MICROSECOND;
+
+/// A peer that has not answered for so long is more than busy.
+pub(super) const SILENCE: Nanos = 30 * MILLISECOND;
+/// The bytes in a nanosecond that a core can send through the kernel, and through the fastest card.
+pub(super) const KERNEL_RATE: u64 = 4;
+pub(super) const CARD_RATE: u64 = 50;
 
 /// When a poll's datagrams are taken, and when they may have arrived.
 #[derive(Clone, Copy)]
@@ -75,6 +81,10 @@ pub(crate) struct Link {
     sender: Sender,
     pub receiver: Receiver,
     mtu: MtuSearch,
+    /// The longest datagram that both ends take, on any path.
+    longest: usize,
+    /// [`KERNEL_RATE`] or [`CARD_RATE`].
+    rate: u64,
     own_id: LinkId,
     peer_id: LinkId,
     seal: Option<Box<Seal>>,
@@ -101,6 +111,7 @@ impl Link {
     pub fn new(
         [own_id, peer_id]: [LinkId; 2],
         [safe, ceiling]: [usize; 2],
+        rate: u64,
         seal: Option<Box<Seal>>,
     ) -> Link {
         let (sender, receiver) =
@@ -109,6 +120,8 @@ impl Link {
             sender,
             receiver,
             mtu: MtuSearch::new(safe, ceiling),
+            longest: ceiling,
+            rate,
             own_id,
             peer_id,
             seal,
@@ -116,6 +129,14 @@ impl Link {
         };
         link.sender.queue.max_body = safe - link.overhead();
         link
+    }
+
+    /// Starts afresh on a path with these sizes. See [`Sender::on_new_path`].
+    pub fn on_new_path(&mut self, sizes: [usize; 2], has_failed: bool) {
+        let [safe, ceiling] = sizes.map(|size| size.min(self.longest));
+        (self.mtu, self.sender.queue.max_body) =
+            (MtuSearch::new(safe, ceiling), safe - self.overhead());
+        self.sender.on_new_path(has_failed);
     }
 
     /// What a datagram has besides its body.
@@ -270,39 +291,16 @@ impl Link {
         let is_data = header.has(DATA);
         let is_next =
             is_data && self.receiver.on_data((header, body), number, at, reorder, counters);
-        let bitmap = <&Bitmap>::try_from(body).ok().filter(|_| !is_data);
+        let bitmap = Some(body).filter(|_| !is_data && header.has(GAPS));
         // Only a datagram that also knows a sequence number may move the range of packet numbers.
-        if self.sender.on_ack(header, bitmap, at, pool) || is_next {
+        let is_current = self.sender.on_ack(header, bitmap, at, pool);
+        if is_current || is_next {
             self.receiver.greatest = self.receiver.greatest.max(number);
         }
-        is_next
-    }
-
-    #[cold]
-    fn on_mtu_datagram(&mut self, header: &Header, body_len: usize, pool: &Pool) {
-        let size = header.seq.get().into();
-        match header.flags {
-            _ if header.ack != self.own_id.first_seq().0 => {}
-            MTU_PROBE => self.mtu.owed = self.mtu.owed.max(self.overhead() + body_len),
-            _ if size == self.overhead()
-                && self.stuck(pool).is_some_and(|stuck| self.mtu.on_short_answer(stuck)) =>
-            {
-                tracing::info!("a path has stopped carrying long datagrams");
-                self.sender.queue.max_body = SAFE_DATAGRAM - self.overhead();
-            }
-            _ if self.mtu.on_answer(size) => {
-                tracing::debug!("a path carries datagrams of {size} bytes");
-                self.sender.queue.max_body = size - self.overhead();
-            }
-            _ => {}
+        if is_current && !is_data {
+            self.sender.on_grant(Grant(header.seq.get()), self.rate);
         }
-    }
-
-    /// A datagram that may be vanishing because it is too long, or its fragments are.
-    fn stuck(&self, pool: &Pool) -> Option<Seq> {
-        let (seq, _) = self.sender.stuck()?;
-        let body = self.sender.transmissions_of(seq, pool)?.1.min(self.sender.queue.max_body);
-        (body + self.overhead() > SAFE_DATAGRAM).then_some(seq)
+        is_next
     }
 
     /// Takes a fragment, and returns its datagram once that is whole.
@@ -310,45 +308,6 @@ impl Link {
         let (header, body) = Header::ref_from_prefix(datagram).ok()?;
         let number = self.packet_number(header, body)?;
         self.fragments.get_or_insert_default().join((header, body), number, longest)
-    }
-
-    /// Stages an MTU probe, or the answer to one. One that the fabric refuses is as good as lost.
-    #[cold]
-    fn send_sized(
-        &mut self,
-        way: (&mut dyn Driver, Path),
-        flags: u8,
-        size: usize,
-        padding: Option<&Block>,
-    ) {
-        let number = self.sender.take_number();
-        let header = Header {
-            flags,
-            address: self.peer_id.address(number, padding.map_or(0, |_| size - self.overhead())),
-            seq: (size as u16).into(),
-            ack: self.peer_id.first_seq().0.into(),
-            ..Header::new_zeroed()
-        };
-        stage(&mut self.seal, way, (number, header.as_bytes()), padding);
-    }
-
-    /// Answers the peer's MTU probe, and makes our own.
-    #[cold]
-    fn try_sizes(&mut self, now: Time, driver: &mut dyn Driver, path: Path) {
-        let (overhead, owed) = (self.overhead(), std::mem::take(&mut self.mtu.owed));
-        if owed > 0 {
-            self.send_sized((driver, path), MTU_ACK, owed, None);
-        }
-        if let Some(size) = self.mtu.due(now, || driver.path_limit(path))
-            && let Some(padding) = driver.pool().take()
-        {
-            driver.pool().extend(&padding, size - overhead).fill(0);
-            // It goes alone, since a virtual link lets a GSO batch through whatever its MTU.
-            driver.ring_doorbell();
-            self.send_sized((driver, path), MTU_PROBE, size, Some(&padding));
-            driver.ring_doorbell();
-            driver.pool().release(padding);
-        }
     }
 
     /// Stages what is due. False if the fabric refused something, which must be offered again.
@@ -367,7 +326,7 @@ impl Link {
         if was_spilled {
             self.sender.queue.restore(driver.pool(), if is_silent { 1 } else { usize::MAX });
         }
-        let (max_body, stuck) = (self.sender.queue.max_body, self.sender.stuck());
+        let max_body = self.sender.queue.max_body;
         let (size, mut carried_ack) = (max_body + self.overhead(), false);
         let flush = |it: &mut Option<Box<Fragments>>, driver: &mut dyn Driver, to| {
             it.as_mut().is_none_or(|it| it.flush((driver, path), to, size))
@@ -382,12 +341,9 @@ impl Link {
                 if !is_cut {
                     return false;
                 }
-                let (whole, pool) =
-                    (self.fragments.get_or_insert_default().start(datagram.number), driver.pool());
-                for bytes in [header.as_bytes(), pool.bytes(block), pool.zero_copy_bytes(block)] {
-                    whole.extend_from_slice(bytes);
-                }
-                self.seal.iter_mut().for_each(|seal| seal.seal_whole(datagram.number, whole));
+                let (fragments, seal) =
+                    (self.fragments.get_or_insert_default(), self.seal.as_deref_mut());
+                fragments.start((datagram.number, &header), (driver.pool(), block), seal);
                 is_cut = flush(&mut self.fragments, driver, self.peer_id);
                 return true;
             }
@@ -396,31 +352,45 @@ impl Link {
             carried_ack |= staged && !header.has(GAPS);
             staged
         });
-        if self.sender.stuck() != stuck && self.stuck(driver.pool()).is_some() {
-            // It goes alone, or it would share the fate of a GSO batch.
-            driver.ring_doorbell();
-            self.send_sized((driver, path), MTU_PROBE, self.overhead(), None);
+        if std::mem::take(&mut self.sender.was_stuck_again) {
+            self.try_short(driver, path);
         }
         if is_silent && (was_spilled || 2 * driver.pool().available() < driver.pool().capacity()) {
             self.sender.queue.spill(driver.pool());
         }
-        if !carried_ack && now >= self.receiver.ack_at() {
-            let mut ack = [0; HEADER + size_of::<Bitmap>()];
-            let len = if header.has(GAPS) { size_of::<Bitmap>() } else { 0 };
-            let number = self.sender.take_number();
-            let (flags, address) = (ACK | header.flags, self.peer_id.address(number, len));
-            ack[..HEADER].copy_from_slice(Header { flags, address, ..header }.as_bytes());
-            ack[HEADER..].copy_from_slice(&self.receiver.bitmap());
-            if !stage(&mut self.seal, (driver, path), (number, &ack[..HEADER + len]), None) {
+        if (!carried_ack && now >= self.receiver.ack_at())
+            || (carried_ack && self.receiver.owes_grant)
+        {
+            if !self.stage_ack(header, (driver, path)) {
                 return false;
             }
             counters.bump(Counter::AcksSent);
-            carried_ack = true;
+            (carried_ack, self.receiver.owes_grant) = (true, false);
         }
         if carried_ack {
             self.receiver.on_ack_sent();
         }
         complete && is_cut
+    }
+
+    /// Stages an acknowledgement that carries no data, and so has room for the grant and the bitmap.
+    fn stage_ack(&mut self, header: Header, (driver, path): (&mut dyn Driver, Path)) -> bool {
+        let (len, number) =
+            (self.receiver.bitmap_len().min(self.sender.queue.max_body), self.sender.take_number());
+        let (flags, address) = (ACK | header.flags, self.peer_id.address(number, len));
+        let header = Header { flags, address, seq: self.receiver.grant.0.into(), ..header };
+        if HEADER + len + TAG <= MAX_HEADER {
+            let mut ack = [0; MAX_HEADER];
+            ack[..HEADER].copy_from_slice(header.as_bytes());
+            self.receiver.write_bitmap(&mut ack[HEADER..][..len]);
+            return stage(&mut self.seal, (driver, path), (number, &ack[..HEADER + len]), None);
+        }
+        let Some(block) = driver.pool().take() else { return false };
+        self.receiver.write_bitmap(driver.pool().extend(&block, len));
+        let is_staged =
+            stage(&mut self.seal, (driver, path), (number, header.as_bytes()), Some(&block));
+        driver.pool().release(block);
+        is_staged
     }
 
     /// Whether [`Link::transmit`] has something to do that no timer stands for.
@@ -452,6 +422,22 @@ impl Link {
     /// The number of datagrams that are packed and have never left.
     pub fn unsent(&self) -> usize {
         self.sender.unsent()
+    }
+
+    /// Whether the peer has not answered for longer than a busy one would.
+    pub fn is_silent(&self) -> bool {
+        self.sender.is_silent()
+    }
+
+    /// Whether [`Link::transmit`] is about to acknowledge more than a request or an answer.
+    #[inline]
+    pub fn needs_grant(&self, now: Time) -> bool {
+        now >= self.receiver.ack_at() || (self.receiver.is_streaming() && self.sender.has_backlog())
+    }
+
+    /// The window that keeps the path busy, in either direction.
+    pub fn longest_window(&self) -> usize {
+        self.sender.longest_window()
     }
 
     pub fn unacknowledged(&self) -> usize {
@@ -498,14 +484,20 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::FromZeros;
+
     use super::*;
 
     #[test]
     fn only_the_reset_of_an_unacknowledged_datagram_counts_and_an_acknowledgement_undoes_it() {
         let (limit, counters) = (RetryLimit { timeout: 10_000 * MILLISECOND }, Counters::new());
         let mut pool = Pool::new(8, 1024, None).unwrap();
-        let mut link =
-            Link::new([LinkId(0x1234_5678_9abc), LinkId(0xfedc_ba98_7654)], [1024; 2], None);
+        let mut link = Link::new(
+            [LinkId(0x1234_5678_9abc), LinkId(0xfedc_ba98_7654)],
+            [1024; 2],
+            CARD_RATE,
+            None,
+        );
         // Sends a datagram, and returns its reset.
         let ask = |link: &mut Link, now| {
             let (mut reset, id) = (Header::new_zeroed(), link.peer_id);

@@ -3,7 +3,7 @@
 use super::ring::Ring;
 use crate::memory::{Block, Pool, ZeroCopyPart};
 use crate::time::Time;
-use crate::wire::datagram::{CONTINUES, WINDOW};
+use crate::wire::datagram::{CONTINUES, SHORT_WINDOW};
 use crate::wire::frame::{HEAD, Head};
 
 /// Places in the window that large messages leave to small ones.
@@ -43,6 +43,8 @@ pub(super) struct Queue {
     pub datagrams: Ring<Datagram>,
     /// The longest body that the path is known to carry. Those that are packed may be longer.
     pub max_body: usize,
+    /// The most datagrams that it may hold.
+    pub most: usize,
     /// Whether the last datagram can take more frames.
     open: bool,
     /// How many datagrams, from the front, it takes to deliver every eager message.
@@ -56,6 +58,7 @@ impl Queue {
         Queue {
             datagrams: Ring::default(),
             max_body,
+            most: SHORT_WINDOW,
             open: false,
             messages_end: 0,
             is_spilled: false,
@@ -90,7 +93,7 @@ impl Queue {
         if !self.has_room(
             pool,
             if len <= self.max_body { 1 } else { len.div_ceil(self.max_body) },
-            WINDOW,
+            self.most,
         ) {
             return false;
         }
@@ -114,7 +117,7 @@ impl Queue {
     /// Whether the window and the path take one more datagram, with a body of `len` bytes.
     #[inline(always)]
     pub fn fits(&self, len: usize) -> bool {
-        len <= self.max_body && self.datagrams.len() < WINDOW
+        len <= self.max_body && self.datagrams.len() < self.most
     }
 
     /// Keeps a datagram that has left. `is_message` says that it holds an eager message.
@@ -155,7 +158,7 @@ impl Queue {
     /// The payload that a frame of a large message may carry now. Such frames are packed only
     /// when they can leave at once, so a small message never queues behind many.
     pub fn piece(&self, pool: &Pool, window_is_open: bool) -> usize {
-        let has_room = window_is_open && self.has_room(pool, 1, WINDOW - RESERVED);
+        let has_room = window_is_open && self.has_room(pool, 1, self.most - RESERVED);
         if has_room { self.max_body - HEAD } else { 0 }
     }
 

@@ -8,8 +8,8 @@ use crate::memory::{Block, Pool};
 use crate::time::Time;
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK_NOW, AckDelay, Bitmap, CLOSE, CONTINUES, DATA, FAILED, GAPS, Header, PACKET_NUMBER_BASE,
-    REPEATED, Seq, WINDOW,
+    ACK_NOW, AckDelay, CLOSE, CONTINUES, DATA, FAILED, GAPS, Grant, Header, PACKET_NUMBER_BASE,
+    REPEATED, SHORT_WINDOW, Seq, WINDOW,
 };
 use crate::wire::frame::MAX_FRAME;
 
@@ -35,6 +35,9 @@ pub(crate) struct Receiver {
     unacked: u32,
     saw_duplicate: bool,
     ack_at: Time,
+    pub grant: Grant,
+    /// The next acknowledgement must not ride on data, which has no place for the grant.
+    pub owes_grant: bool,
     pub close_reason: Option<CloseReason>,
 }
 
@@ -50,6 +53,8 @@ impl Receiver {
             unacked: 0,
             saw_duplicate: false,
             ack_at: Time::NEVER,
+            grant: Grant::FIRST,
+            owes_grant: false,
             close_reason: None,
         }
     }
@@ -99,7 +104,9 @@ impl Receiver {
             Some(0) => {}
             Some(ahead) if self.early.get(ahead).is_none_or(Option::is_none) => {
                 // What is dropped here must not be echoed, or it would seem to have arrived.
-                let Some(block) = (ahead < WINDOW).then(|| reorder.take()).flatten() else {
+                // A forger has to guess as well as on a link with a short window.
+                let is_near = ahead < WINDOW.min(self.early.len() + SHORT_WINDOW);
+                let Some(block) = is_near.then(|| reorder.take()).flatten() else {
                     counters.bump(Counter::StashOverflows);
                     return false;
                 };
@@ -162,6 +169,23 @@ impl Receiver {
         self.unacked > 0
     }
 
+    /// Whether the peer sends without waiting for answers.
+    #[inline(always)]
+    pub fn is_streaming(&self) -> bool {
+        self.unacked > 1
+    }
+
+    pub fn is_at_full_rate(&self) -> bool {
+        self.unacked >= ACK_EVERY
+    }
+
+    /// A sender that `is_new` may not have had the last grant, or may have let it decay.
+    pub fn set_grant(&mut self, grant: Grant, is_new: bool) {
+        let [old, new] = [self.grant.now(), grant.now()];
+        self.owes_grant |= is_new || (self.is_streaming() && old.max(new) >= 2 * old.min(new));
+        self.grant = grant;
+    }
+
     /// When an acknowledgement must leave, with data or without.
     pub fn ack_at(&self) -> Time {
         self.ack_at
@@ -185,12 +209,16 @@ impl Receiver {
         }
     }
 
-    pub fn bitmap(&self) -> Bitmap {
-        let mut bitmap = Bitmap::default();
-        for (bit, early) in self.early.iter().enumerate() {
+    pub fn bitmap_len(&self) -> usize {
+        self.early.len().div_ceil(8)
+    }
+
+    /// Writes as much of the bitmap as there is room for.
+    pub fn write_bitmap(&self, bitmap: &mut [u8]) {
+        bitmap.fill(0);
+        for (bit, early) in self.early.iter().take(8 * bitmap.len()).enumerate() {
             bitmap[bit / 8] |= u8::from(early.is_some()) << (bit % 8);
         }
-        bitmap
     }
 
     #[inline(always)]

@@ -7,12 +7,12 @@
 use super::congestion::Congestion;
 use super::queue::{DatagramStage, Queue, Transmission};
 use super::rtt::Rtt;
-use super::{PollTime, RetryLimit, Silent};
+use super::{KERNEL_RATE, PollTime, RetryLimit, SILENCE, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::time::{MILLISECOND, Nanos, Time};
 use crate::wire::datagram::{
-    ACK_NOW, Bitmap, CLOSE, GAPS, Header, PACKET_NUMBER_BASE, REPEATED, Seq,
+    ACK_NOW, CLOSE, GAPS, Grant, Header, PACKET_NUMBER_BASE, REPEATED, SHORT_WINDOW, Seq, WINDOW,
 };
 
 /// RFC 9002's `kPacketThreshold`.
@@ -23,10 +23,12 @@ const STREAM: usize = 8;
 const PACED_BURST: usize = 63_000;
 /// Paced bulk may have so much unacknowledged, or what a core can send through the kernel in a round trip.
 const PACED_AHEAD: usize = 200_000;
-const BYTES_PER_NANOSECOND: u64 = 4;
 /// After a reset, a peer has so long to show that it is there all the same. That is twice what the
 /// progress thread of one that computes may take.
 const AFTER_RESET: Nanos = 30 * MILLISECOND;
+
+/// After a pause of so long, and a few round trips, the receiver no longer counts on this sender.
+const PAUSE: Nanos = 2 * MILLISECOND;
 
 /// A datagram that has been sent again so often may be too long for its path.
 const STUCK: u8 = 2;
@@ -64,6 +66,10 @@ pub(super) struct Sender {
     lost_at: Option<Nanos>,
     /// The last datagram that was sent again while it was the first, and how often.
     repairs: (Seq, u8),
+    /// That datagram has just been sent again, and is stuck.
+    pub was_stuck_again: bool,
+    /// When the timer was last started.
+    busy_at: Time,
 }
 
 impl Sender {
@@ -77,7 +83,7 @@ impl Sender {
             newest_number: PACKET_NUMBER_BASE,
             arrived_number: PACKET_NUMBER_BASE,
             rtt: Rtt::new(),
-            congestion: Congestion::new(),
+            congestion: Congestion::new(0),
             loss_at: Time::NEVER,
             probe_at: Time::NEVER,
             probe_due: false,
@@ -86,6 +92,8 @@ impl Sender {
             silence: 0,
             lost_at: None,
             repairs: (first, 0),
+            was_stuck_again: false,
+            busy_at: Time::default(),
         }
     }
 
@@ -98,8 +106,7 @@ impl Sender {
     }
 
     pub fn paced_burst(&mut self) -> usize {
-        let most =
-            PACED_AHEAD.max(self.rtt.shortest().saturating_mul(BYTES_PER_NANOSECOND) as usize);
+        let most = PACED_AHEAD.max(self.rtt.shortest().saturating_mul(KERNEL_RATE) as usize);
         let ahead = self.queue.datagrams.len() * self.queue.max_body;
         let has_room = ahead < most && self.unsent() * self.queue.max_body < PACED_BURST / 2;
         self.is_paced |= has_room && ahead + PACED_BURST >= most;
@@ -108,7 +115,7 @@ impl Sender {
 
     /// Whether the peer has not answered for longer than a busy one would.
     pub fn is_silent(&self) -> bool {
-        self.silence >= 30 * MILLISECOND
+        self.silence >= SILENCE
     }
 
     pub fn deadline(&self) -> Time {
@@ -127,11 +134,39 @@ impl Sender {
         Some(([datagram.first.number, datagram.last.number], len))
     }
 
-    /// The first datagram, if it has been sent again several times, with the packet number of the last.
-    #[inline]
-    pub fn stuck(&self) -> Option<(Seq, u64)> {
-        (self.repairs.1 >= STUCK && self.repairs.0 == self.front).then_some(())?;
-        Some((self.front, self.queue.datagrams.get(0)?.last.number))
+    /// The first datagram, if it has been sent again several times.
+    pub fn stuck(&self) -> Option<Seq> {
+        (self.repairs.1 >= STUCK && self.repairs.0 == self.front && self.sent > 0)
+            .then_some(self.front)
+    }
+
+    pub fn longest_window(&self) -> usize {
+        self.congestion.ceiling
+    }
+
+    /// Takes the receiver's grant. The window may grow to twice what the path holds at `rate`, in bytes for
+    /// each nanosecond.
+    pub fn on_grant(&mut self, grant: Grant, rate: u64) {
+        let holds = self.rtt.shortest().saturating_mul(2 * rate) / self.queue.max_body as u64;
+        let most = WINDOW.min(8 * self.queue.max_body);
+        self.congestion.on_grant(grant, (holds.min(most as u64) as usize).max(SHORT_WINDOW));
+        // Only bulk needs a long queue, and the window shows whether there is any.
+        self.queue.most =
+            (2 * self.congestion.window()).clamp(SHORT_WINDOW, self.congestion.ceiling);
+    }
+
+    /// Forgets what was learnt about the old path. If that `has_failed`, all that it had is lost.
+    pub fn on_new_path(&mut self, has_failed: bool) {
+        (self.rtt, self.congestion) = (Rtt::new(), Congestion::new(self.newest_number));
+        (self.probe_at, self.probes, self.silence) = (Time::NEVER, 0, 0);
+        (self.loss_at, self.repairs.1) = (Time::NEVER, 0);
+        for datagram in self.queue.datagrams.iter_mut() {
+            datagram.is_timed &= datagram.stage == DatagramStage::Unsent;
+            if has_failed && datagram.stage == DatagramStage::InFlight {
+                datagram.stage = DatagramStage::Lost;
+                (self.flying, self.lost) = (self.flying - 1, self.lost + 1);
+            }
+        }
     }
 
     pub fn on_reset(&mut self) {
@@ -154,7 +189,11 @@ impl Sender {
         if self.probe_at != Time::NEVER || self.queue.datagrams.is_empty() {
             return None;
         }
-        self.probe_at = now() + self.probe_interval(retry_limit);
+        let (now, interval) = (now(), self.probe_interval(retry_limit));
+        if now.since(std::mem::replace(&mut self.busy_at, now)) > PAUSE + 2 * interval {
+            self.congestion.on_pause();
+        }
+        self.probe_at = now + interval;
         Some(self.probe_at)
     }
 
@@ -261,6 +300,7 @@ impl Sender {
             if index == 0 {
                 let earlier = if self.repairs.0 == seq { self.repairs.1 } else { 0 };
                 self.repairs = (seq, earlier.saturating_add(1));
+                self.was_stuck_again = self.repairs.1 >= STUCK;
             }
         } else {
             datagram.first = datagram.last;
@@ -277,7 +317,7 @@ impl Sender {
     pub fn on_ack(
         &mut self,
         header: &Header,
-        bitmap: Option<&Bitmap>,
+        bitmap: Option<&[u8]>,
         at: PollTime,
         pool: &mut Pool,
     ) -> bool {
@@ -303,6 +343,9 @@ impl Sender {
         }
         // A datagram that was acknowledged selectively is news again when it leaves the queue.
         if acked > 0 || self.flying + self.lost < awaited {
+            if self.is_silent() {
+                self.congestion.on_outage_end(self.newest_number);
+            }
             (self.probe_at, self.probe_due, self.probes, self.silence) = (Time::NEVER, false, 0, 0);
             self.lost_at = None;
         }
@@ -327,10 +370,10 @@ impl Sender {
     }
 
     #[cold]
-    fn on_bitmap(&mut self, bitmap: &Bitmap, echo: (&Header, u64), at: PollTime, flying: usize) {
+    fn on_bitmap(&mut self, bitmap: &[u8], echo: (&Header, u64), at: PollTime, flying: usize) {
         // The first bit stands for the first gap, so it is never believed.
-        for index in 1..self.sent {
-            if bitmap.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1) {
+        for index in 1..self.sent.min(8 * bitmap.len()) {
+            if bitmap[index / 8] >> (index % 8) & 1 == 1 {
                 self.on_arrived(index, echo, at, flying);
             }
         }
@@ -421,7 +464,7 @@ impl Sender {
         let datagrams = std::mem::take(&mut self.queue.datagrams);
         *self = Sender {
             newest_number: self.newest_number,
-            ..Sender::new(0, self.front.plus(self.sent))
+            ..Sender::new(self.queue.max_body, self.front.plus(self.sent))
         };
         self.queue.datagrams = datagrams;
     }
@@ -438,9 +481,7 @@ mod tests {
         let (mut sender, mut pool) = (Sender::new(100, Seq(0)), Pool::new(2, 100, None).unwrap());
         let (now, retry_limit) = (Time(0), RetryLimit { timeout: 1000 * MILLISECOND });
         (0..2).for_each(|_| sender.on_sent_at_once(pool.take().unwrap(), true, now, true));
-        let mut second = Bitmap::default();
-        second[0] = 0b10;
-        for (ack, bitmap) in [(0, Some(&second)), (1, None), (2, None)] {
+        for (ack, bitmap) in [(0, Some(&[0b10][..])), (1, None), (2, None)] {
             let header = Header { ack: ack.into(), flags: GAPS, ..Header::new_zeroed() };
             assert!(sender.on_ack(&header, bitmap, PollTime { now, arrival: now }, &mut pool));
             sender.start_probe_timer(|| now, retry_limit);

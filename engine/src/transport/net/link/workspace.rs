@@ -8,7 +8,6 @@ use super::Link;
 use super::queue::Datagram;
 use super::receiver::Early;
 use super::ring::Ring;
-use crate::wire::datagram::WINDOW;
 use crate::wire::frame::MAX_FRAME;
 
 /// Room for the longest frame, or for a jumbo datagram.
@@ -21,11 +20,12 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    pub fn new() -> Workspace {
+    /// It grows if a link has more than `window` datagrams in hand.
+    pub fn new(window: usize) -> Workspace {
         Workspace {
             // A close message may follow a full window.
-            datagrams: Ring::with_capacity(WINDOW + 1),
-            early: VecDeque::with_capacity(WINDOW),
+            datagrams: Ring::with_capacity(window + 1),
+            early: VecDeque::with_capacity(window),
             partial: Vec::with_capacity(MAX_RECORD),
         }
     }

@@ -24,6 +24,8 @@ const LEAST_IDLE: Nanos = 500 * MILLISECOND;
 /// The pause after a connection has closed. It doubles with each that closes unused, so many times.
 const FIRST_PAUSE: Nanos = 100 * MILLISECOND;
 const DOUBLINGS: u8 = 7;
+/// A card completes the longest work request many times over in this.
+const STALL: Nanos = 10 * MILLISECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -89,6 +91,7 @@ impl Rdma<'_> {
     /// The epoch of the open connection to `peer`. If there is none, this starts to make one.
     pub fn connect(&mut self, peer: Peer) -> Option<Epoch> {
         let &mut History { epoch, slot, closed_at, unused, .. } = self.state.peers.entry(peer);
+        self.links.get(peer).filter(|link| !link.is_on_spare)?;
         let pause = FIRST_PAUSE << unused.saturating_sub(1).min(DOUBLINGS);
         if slot.is_none()
             && closed_at.is_none_or(|at| self.clock.now().since(at) >= pause)
@@ -108,7 +111,11 @@ impl Rdma<'_> {
     /// False if the pool has no room.
     #[cold]
     fn create(&mut self, peer: Peer, theirs: Option<QueuePairAddress>) -> bool {
-        let Some(path) = self.links.get(peer).map(|link| link.path) else { return false };
+        let Some(path) =
+            self.links.get(peer).filter(|link| !link.is_on_spare).map(|link| link.path)
+        else {
+            return false;
+        };
         let Some(slot) = self.make_room() else { return false };
         self.state.serial = self.state.serial.wrapping_add(1);
         let id = QueuePairId { slot: slot as u16, serial: self.state.serial };
@@ -225,6 +232,28 @@ impl Rdma<'_> {
             _ => return None,
         };
         self.connection(peer).map(|connection| connection.phase = next)
+    }
+
+    /// RC takes half a second or more to give up on a dead port. So the links of connections that have stalled
+    /// are made to find out, and once one has left its path, its connection is closed.
+    pub(super) fn check_on_stalled(&mut self) {
+        let now = self.clock.now();
+        if now.since(self.state.checked_at) < STALL {
+            return;
+        }
+        self.state.checked_at = now;
+        for slot in 0..self.state.pool.len() {
+            let is_stalled =
+                |it: &&Connection| !it.outstanding.is_empty() && now.since(it.used_at) >= STALL;
+            let Some(&Connection { peer, .. }) = self.state.pool[slot].as_ref().filter(is_stalled)
+            else {
+                continue;
+            };
+            match self.links.touch(peer) {
+                Some(link) if link.is_on_spare => self.disconnect(peer),
+                link => link.and_then(|it| it.open_link()).into_iter().for_each(|link| link.ask()),
+            }
+        }
     }
 
     /// Ends the epoch, and tells the peer.

@@ -23,6 +23,7 @@ use crate::counters::Counters;
 use crate::memory::registration::Cache;
 use crate::memory::{Nodes, Queue, Reserve};
 use crate::names::{Peer, PerPeer};
+use crate::time::Time;
 use crate::transport::clock::Clock;
 use crate::transport::table::PeerTable;
 use crate::wire::transfer::{Epoch, Notice};
@@ -41,6 +42,8 @@ pub(super) struct State {
     /// What is to be sent over the links.
     notices: VecDeque<(Peer, Epoch, Notice)>,
     staging: Staging,
+    /// When stalled connections were last looked for.
+    checked_at: Time,
 }
 
 impl State {
@@ -72,6 +75,7 @@ impl Net {
                 failed: Queue::default(),
                 notices: VecDeque::new(),
                 staging: Staging::new(node),
+                checked_at: Time::default(),
             };
             state.operations.reserve_total(FIRST_OPERATIONS).or(Err(io::ErrorKind::OutOfMemory))?;
             self.rdma = Some(Box::new(state));

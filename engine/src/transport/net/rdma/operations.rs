@@ -98,6 +98,9 @@ impl Rdma<'_> {
 
     /// Takes in what the driver has to report, up to the next news of an operation.
     pub fn next_event(&mut self) -> Option<RdmaEvent> {
+        if self.state.operations.len() > 0 {
+            self.check_on_stalled();
+        }
         loop {
             if let Some(Operation { token, .. }) = self.state.operations.pop(&mut self.state.failed)
             {

@@ -84,6 +84,10 @@ type Inbox = BinaryHeap<Reverse<(Time, u64, Vec<u8>)>>;
 pub(crate) struct Wire {
     pub faults: Faults,
     pub filter: Option<Filter>,
+    /// The ports that neither send nor receive, and say so when they are asked.
+    pub down: Vec<u32>,
+    /// The datagrams that have found a receive ring full.
+    pub overflows: u64,
     /// Virtual time, unless `origin` is set.
     pub now: Time,
     origin: Option<Instant>,
@@ -113,7 +117,8 @@ impl Wire {
         }
         let in_burst = self.now() < self.burst_until;
         let filtered = self.filter.as_mut().is_some_and(|drops| drops(from, to, &datagram));
-        if in_burst || filtered || self.happens(self.faults.loss) {
+        let is_down = self.down.contains(&from) || self.down.contains(&to);
+        if in_burst || filtered || is_down || self.happens(self.faults.loss) {
             return;
         }
         let ([least, rate], mut start) = (self.faults.pace, self.now());
@@ -141,6 +146,10 @@ impl Wire {
         self.inboxes[to as usize].push(Reverse((arrival, self.carried, datagram)));
     }
 
+    pub fn ports(&self) -> usize {
+        self.inboxes.len()
+    }
+
     /// When a poll of `port` will next find something.
     pub fn next_event(&self, port: usize) -> Time {
         let arrival = self.inboxes[port].peek().map_or(Time::NEVER, |first| first.0.0);
@@ -156,6 +165,8 @@ impl Switch {
         Switch(Arc::new(Mutex::new(Wire {
             faults,
             filter: None,
+            down: Vec::new(),
+            overflows: 0,
             now: Time::default(),
             origin,
             random: fastrand::Rng::with_seed(seed),
@@ -266,6 +277,14 @@ impl Driver for Port {
         Some(self)
     }
 
+    fn receive_capacity(&mut self, _: usize, _: usize) -> usize {
+        self.switch.wire().faults.receive_ring
+    }
+
+    fn is_down(&self) -> bool {
+        self.switch.wire().down.contains(&self.number)
+    }
+
     fn pool(&mut self) -> &mut Pool {
         &mut self.pool
     }
@@ -298,9 +317,11 @@ impl Driver for Port {
         self.read_what_is_due();
         let mut wire = self.switch.wire();
         let (now, room) = (wire.now(), wire.faults.receive_ring);
-        let inbox = &mut wire.inboxes[self.number as usize];
+        let Wire { inboxes, overflows, .. } = &mut *wire;
+        let inbox = &mut inboxes[self.number as usize];
         while inbox.peek().is_some_and(|first| first.0.0 <= now) {
             let Reverse((.., datagram)) = inbox.pop().unwrap();
+            *overflows += u64::from(self.ring.len() >= room);
             if self.ring.len() < room && datagram.len() <= self.mtu {
                 self.ring.push_back(datagram);
             }

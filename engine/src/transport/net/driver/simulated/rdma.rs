@@ -11,11 +11,14 @@ use slab::Slab;
 use super::{Port, Switch, Wire};
 use crate::memory::registration::{Pin, Registrar};
 use crate::names::Rights;
-use crate::time::Time;
+use crate::time::{MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{
     Direction, Path, QueuePairEvent, QueuePairId, RC_DEPTH, RcQueuePairs, Work,
 };
 use crate::wire::transfer::{QueuePairAddress, RdmaAddress};
+
+/// A port that is down holds work requests up for so long.
+const RETRIES: Nanos = 500 * MILLISECOND;
 
 /// A port, and a queue pair's serial there.
 type Name = (u32, u32);
@@ -134,7 +137,16 @@ impl RcQueuePairs for Port {
     fn next_event(&mut self) -> Option<(QueuePairId, QueuePairEvent)> {
         let mut wire = self.switch.wire();
         let now = wire.now();
-        let is_due = |(_, it): &(_, &QueuePair)| it.steps.front().is_some_and(|step| step.0 <= now);
+        let is_cut = |it: &QueuePair| {
+            it.peer.is_some_and(|(peer, _)| {
+                wire.down.contains(&peer) || wire.down.contains(&self.number)
+            })
+        };
+        let is_due = |(_, it): &(_, &QueuePair)| {
+            it.steps
+                .front()
+                .is_some_and(|step| step.0 + if is_cut(it) { RETRIES } else { 0 } <= now)
+        };
         let (&own, &QueuePair { id, has_failed, .. }) = wire.cards.of(self.number).find(is_due)?;
         let (_, step) = wire.cards.queue_pairs.get_mut(&own)?.steps.pop_front()?;
         let chance = wire.faults.rdma_failure;

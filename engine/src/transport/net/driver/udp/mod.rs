@@ -12,7 +12,9 @@ use arrayvec::ArrayVec;
 use slab::Slab;
 
 use super::xdp::{self, Xdp};
-use super::{AddressSource, Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties};
+use super::{
+    AddressSource, Batch, Driver, MAX_HEADER, OpenParameters, Opened, Path, Properties, Role,
+};
 use crate::config::{DEVICE, Selection};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, BlockRef, Pool};
@@ -27,7 +29,10 @@ use paths::{Address, Route};
 const MAX_DATAGRAM: usize = 8972;
 /// A GSO batch must fit in one IP packet before it is cut.
 const MAX_GSO_BYTES: usize = 65_000;
-const BLOCKS: usize = 512;
+/// For a window of 3 MB in plain Ethernet frames. Only those that come to be used take up memory.
+const BLOCKS: usize = 3072;
+/// What the kernel charges a socket for each datagram, besides up to twice its length.
+const OVERHEAD: usize = 512;
 const _: () = assert!(HEADER + HEAD <= MAX_HEADER);
 
 struct Staged {
@@ -52,6 +57,7 @@ impl Staged {
 
 struct Udp {
     socket: Socket,
+    receive_buffer: usize,
     xdp: Option<Xdp>,
     inbox: Inbox,
     /// What the last poll has made of reports that a port is closed.
@@ -92,7 +98,7 @@ pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
         let ip = if is_local { loopback(&interfaces) } else { EVERYWHERE };
         let bind =
             |port| Socket::open((ip, port).into(), parameters.steering.traffic_class.unwrap_or(0));
-        let socket = parameters.steering.ports.bind(0, bind)?;
+        let socket = parameters.steering.ports.bind_for(parameters.wants_xdp, 0, bind)?;
         let mut own = Address {
             stack: crate::sys::network_stack(),
             ips: Vec::new(),
@@ -103,15 +109,17 @@ pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
             own.set_ips(&interfaces, parameters.devices, socket.is_dual);
         }
         let max_datagram = MAX_DATAGRAM.min(parameters.max_datagram);
+        let blocks = if parameters.role == Role::Spare { 2 * MAX_MESSAGES } else { BLOCKS };
         Ok(Udp {
             own,
+            receive_buffer: socket.receive_buffer()?,
             xdp: None,
             is_local,
             devices: parameters.devices.clone(),
             socket,
             inbox: Inbox::new(parameters.node)?,
             resets: Vec::with_capacity(MAX_MESSAGES),
-            pool: Pool::new(BLOCKS, max_datagram, parameters.node)?,
+            pool: Pool::new(blocks, max_datagram, parameters.node)?,
             interfaces: interfaces.clone(),
             routes: Slab::new(),
             staged: Vec::with_capacity(MAX_MESSAGES),
@@ -148,16 +156,14 @@ impl Udp {
     /// all of one length but for a shorter last one.
     fn gso_batch(&self, start: usize) -> Range<usize> {
         let first = &self.staged[start];
-        let most = if self.socket.can_segment && self.routes[first.to.0].takes_gso {
-            MAX_GSO_BYTES / first.len
-        } else {
-            1
-        };
+        let most = if self.socket.can_segment { MAX_GSO_BYTES / first.len } else { 1 };
         let pairs = self.staged[start..].windows(2).take(most - 1);
         let joins = |pair: &&[Staged]| {
             pair[0].len == first.len && pair[1].len <= first.len && pair[1].to == first.to
         };
-        start..start + 1 + pairs.take_while(joins).count()
+        let joined = pairs.take_while(joins).count();
+        let is_safe = self.routes[first.to.0].takes_gso || joined * first.len >= xdp::LONGEST_FRAME;
+        start..start + 1 + if is_safe { joined } else { 0 }
     }
 
     /// Sends from `start` on with one system call, and returns where that has got to. `None` if the send
@@ -310,6 +316,10 @@ impl Driver for Udp {
         self.routes[path.0 as usize].describe()
     }
 
+    fn receive_capacity(&mut self, len: usize, _: usize) -> usize {
+        self.receive_buffer / (2 * len + OVERHEAD)
+    }
+
     fn pool(&mut self) -> &mut Pool {
         &mut self.pool
     }
@@ -349,6 +359,8 @@ impl Driver for Udp {
     }
 
     fn ring_doorbell(&mut self) {
+        // What it has was staged first.
+        self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
         let mut next = 0;
         while next < self.staged.len()
             && let Some(end) = self.send_from(next)
@@ -356,7 +368,6 @@ impl Driver for Udp {
             next = end;
         }
         self.unstage(next);
-        self.xdp.iter_mut().for_each(Xdp::ring_doorbell);
     }
 
     fn send(&mut self, path: Path, block: &Block) -> bool {
@@ -404,8 +415,17 @@ impl Driver for Udp {
             unsafe { batch.push(datagram, origin) };
         };
         let past = self.xdp.as_mut().map_or(0, |xdp| xdp.poll(&mut take));
+        let mut has_missed = false;
         let mut through = || {
-            let count = self.socket.receive(&mut self.inbox, self.busy_polls > 1, &mut take);
+            let count =
+                self.socket.receive(&mut self.inbox, self.busy_polls > 1, |datagram, origin| {
+                    // Bulk is meant to come this way.
+                    has_missed |= 2 * datagram.len() < self.max_datagram
+                        && origin
+                            .map(|it| it.ip().to_canonical())
+                            .is_some_and(|ip| ip.is_ipv4() && !ip.is_loopback());
+                    take(datagram, origin);
+                });
             self.busy_polls = if count > 0 { self.busy_polls.saturating_add(1) } else { 0 };
             count
         };
@@ -413,6 +433,7 @@ impl Driver for Udp {
             Some(xdp) => xdp.sparingly(through),
             None => through(),
         };
+        self.xdp.iter_mut().filter(|_| has_missed).for_each(Xdp::note_miss);
         past + through + if self.socket.has_errors() { self.poll_errors(batch) } else { 0 }
     }
 }

@@ -23,7 +23,7 @@ pub(super) struct Address {
     pub stack: String,
     pub ips: Vec<IpAddr>,
     pub port: u16,
-    /// A virtual link may hand a GSO batch to AF_XDP uncut, where it would pass for one datagram.
+    /// A virtual link may hand a GSO batch to AF_XDP uncut, where a short one would pass for one datagram.
     pub takes_gso: bool,
 }
 

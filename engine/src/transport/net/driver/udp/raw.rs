@@ -54,7 +54,11 @@ pub(crate) fn open(
     };
     let bind_port =
         |port| Socket::plain(on_port(port), parameters.steering.traffic_class.unwrap_or(0));
-    let socket = parameters.steering.ports.bind(place.port(), bind_port).map_err(failed)?;
+    let socket = parameters
+        .steering
+        .ports
+        .bind_for(parameters.wants_xdp, place.port(), bind_port)
+        .map_err(failed)?;
     let port = socket.port().map_err(failed)?;
     let usable =
         Vec::from_iter(all.iter().filter(|i| socket.is_dual || i.address.is_ipv4()).cloned());

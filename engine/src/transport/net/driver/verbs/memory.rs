@@ -9,7 +9,7 @@ use crate::names::Rights;
 use crate::sys::lock_limit;
 use crate::sys::mapping::Mapping;
 use crate::sys::verbs::{Domain, Registration};
-use crate::transport::net::driver::{MAX_HEADER, OpenParameters, connected};
+use crate::transport::net::driver::{MAX_HEADER, OpenParameters, Role, connected};
 
 /// Every UD receive begins with room for a global route header, whether there is one or not.
 pub(super) const GRH: usize = 40;
@@ -17,8 +17,13 @@ pub(super) const GRH: usize = 40;
 const LEAD: usize = 64;
 /// A power of two, so that the numbers of sends may wrap.
 pub(super) const SEND_SLOTS: usize = 256;
-/// The receive ring holds two full windows, if the limit allows. The pool has as many blocks.
-const MAX_DEPTH: usize = 512;
+/// The pool, and the receive ring of a core with few peers, hold so much if the limit allows. That keeps
+/// 400 Gb/s busy over a round trip of 30 µs.
+const WINDOW_BYTES: usize = 2 << 20;
+/// The ring of a core with more peers has so many slots for each, up to the two limits that follow.
+const SLOTS_PER_PEER: usize = 128;
+const MAX_DEPTH: usize = 4096;
+const MAX_RING_BYTES: usize = 8 << 20;
 /// Holds the longest eager message at the smallest MTU.
 const MIN_DEPTH: usize = 64;
 /// A generous guess at what the provider locks for the queues themselves.
@@ -41,12 +46,13 @@ impl Memory {
         mtu: usize,
         parameters: &OpenParameters<'_>,
     ) -> std::io::Result<Memory> {
-        let &OpenParameters { cores, node, rc_queue_pairs, .. } = parameters;
+        let &OpenParameters { cores, node, rc_queue_pairs, role, .. } = parameters;
         let share =
             |limit: usize| (limit / cores).saturating_sub(connected::locked_bytes(rc_queue_pairs));
-        let depth = depth_within(lock_limit().map(share), mtu);
+        let deepest = usize::try_from(domain.device.limits()?.max_qp_wr).unwrap_or(0);
+        let depth = depth_within(lock_limit().map(share), mtu, role, deepest)?;
         let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
-        let pool = Pool::new(depth, mtu, node)?;
+        let pool = Pool::new(blocks(depth, mtu), mtu, node)?;
         let slots_registration = Registration::new(domain, &slots)?;
         let pool_registration = Registration::new(domain, pool.memory())?;
         Ok(Memory { slots_registration, pool_registration, slots, pool, depth, mtu })
@@ -81,21 +87,52 @@ impl Pin for Registration {
     }
 }
 
-fn locked_bytes(depth: usize, mtu: usize) -> usize {
-    QUEUES + SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu + Pool::stride(mtu))
+fn usual_depth(mtu: usize) -> usize {
+    (WINDOW_BYTES / mtu).min(MAX_DEPTH)
 }
 
-fn depth_within(limit: Option<usize>, mtu: usize) -> usize {
-    let mut depth = MAX_DEPTH;
-    while depth > MIN_DEPTH && limit.is_some_and(|limit| locked_bytes(depth, mtu) > limit) {
+fn blocks(depth: usize, mtu: usize) -> usize {
+    depth.min(usual_depth(mtu))
+}
+
+fn locked_bytes(depth: usize, mtu: usize) -> usize {
+    QUEUES + SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu) + blocks(depth, mtu) * Pool::stride(mtu)
+}
+
+/// The slots of the receive ring, within a core's share of the `limit` and what the device allows.
+fn depth_within(
+    limit: Option<usize>,
+    mtu: usize,
+    role: Role,
+    deepest: usize,
+) -> std::io::Result<usize> {
+    // A spare is left out where it would take memory that another core needs for its own port.
+    let spare = locked_bytes(MIN_DEPTH, 4096);
+    let has_room_for_spare = limit.is_none_or(|limit| limit >= 2 * spare);
+    let (peers, limit) = match role {
+        Role::Spare if has_room_for_spare => return Ok(MIN_DEPTH),
+        Role::Spare => return Err(std::io::Error::from_raw_os_error(libc::ENOMEM)),
+        Role::Main { peers, has_spare_port: true } if has_room_for_spare => {
+            (peers, limit.map(|limit| limit - spare))
+        }
+        Role::Main { peers, .. } => (peers, limit),
+    };
+    let wanted = (peers * SLOTS_PER_PEER).next_power_of_two().min(MAX_RING_BYTES / mtu);
+    let mut depth = wanted.clamp(usual_depth(mtu), MAX_DEPTH);
+    let is_too_deep = |depth| {
+        // Beyond the usual depth, half of the limit is left for the program's own memory.
+        let share = if depth > usual_depth(mtu) { 2 } else { 1 };
+        depth > deepest || limit.is_some_and(|limit| locked_bytes(depth, mtu) > limit / share)
+    };
+    while depth > MIN_DEPTH && is_too_deep(depth) {
         depth /= 2;
     }
-    depth
+    Ok(depth)
 }
 
-/// The least that a core must lock, and what it locks when it may.
+/// The least that a core must lock, and what one with few peers locks when it may.
 pub(crate) fn locked_bytes_for(mtu: usize) -> [usize; 2] {
-    [MIN_DEPTH, MAX_DEPTH].map(|depth| locked_bytes(depth, mtu))
+    [MIN_DEPTH, usual_depth(mtu.max(1))].map(|depth| locked_bytes(depth, mtu.max(1)))
 }
 
 /// Says what failed and, if the limit on locked memory may be why, how to get enough.
@@ -117,11 +154,30 @@ mod tests {
     use super::*;
 
     #[test]
-    fn up_to_ten_cores_fit_the_usual_limit_of_8_mib() {
-        assert_eq!(depth_within(Some(8 << 20), 4096), MAX_DEPTH);
+    fn up_to_ten_cores_fit_the_usual_limit_of_8_mib_with_their_spares() {
         for cores in 1..=10 {
-            let depth = depth_within(Some((8 << 20) / cores), 4096);
-            assert!(cores * locked_bytes(depth, 4096) <= 8 << 20, "{cores} cores");
+            let depth = |role| depth_within(Some((8 << 20) / cores), 4096, role, usize::MAX);
+            let depths =
+                [depth(Role::Main { peers: 1000, has_spare_port: true }), depth(Role::Spare)];
+            assert_eq!(depths[1].is_ok(), cores <= 5);
+            let bytes: usize =
+                depths.into_iter().flatten().map(|depth| locked_bytes(depth, 4096)).sum();
+            assert!(cores * bytes <= 8 << 20, "{cores} cores");
         }
+    }
+
+    #[test]
+    fn the_ring_grows_with_the_job_as_far_as_the_device_allows() {
+        let depth = |(peers, mtu, deepest)| {
+            depth_within(None, mtu, Role::Main { peers, has_spare_port: false }, deepest).unwrap()
+        };
+        let cases = [
+            (1, 4096, 8192),
+            (1, 1024, 8192),
+            (8, 4096, 8192),
+            (999, 4096, 8192),
+            (999, 1024, 600),
+        ];
+        assert_eq!(cases.map(depth), [512, 2048, 1024, 2048, 512]);
     }
 }

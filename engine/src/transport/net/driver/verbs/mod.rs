@@ -38,10 +38,10 @@ use slots::{ReceiveSlots, SendSlots};
 /// A send that is not signalled holds its slot until a later one completes.
 const SIGNAL_EVERY: u32 = 32;
 const _: () = assert!(SIGNAL_EVERY as usize <= SEND_SLOTS / 2 && BATCH <= SEND_SLOTS);
-/// An empty poll posts the free receive slots once they are over this fraction of the ring.
-const IDLE_REFILL: usize = 64;
-/// Any poll does from this fraction on, although its datagrams have to wait for that.
-const BUSY_REFILL: usize = 16;
+/// An empty poll posts the free receive slots once they are more than this.
+const IDLE_REFILL: usize = 8;
+/// Any poll does from this many on, although its datagrams have to wait for that.
+const BUSY_REFILL: usize = 32;
 
 struct Verbs {
     // The queues come first, so that the device lets go of the memory before it is unmapped.
@@ -57,6 +57,8 @@ struct Verbs {
     needs_signal: bool,
     /// An event that no reset will mend.
     fatal_event: Option<String>,
+    /// The port has gone down, or its peers no longer have its address.
+    is_down: bool,
 }
 
 pub(super) fn open(
@@ -77,6 +79,7 @@ pub(super) fn open(
         inline_refs: ArrayVec::new(),
         needs_signal: false,
         fatal_event: None,
+        is_down: false,
     };
     refill(&mut verbs.queues, &mut verbs.receives, &verbs.memory);
     match &verbs.queues.failure {
@@ -139,10 +142,6 @@ impl Verbs {
     #[inline(never)]
     fn complete(&mut self, count: usize, batch: &mut Batch) {
         let Verbs { connected, queues, memory, sends, receives, .. } = self;
-        // The core is falling behind, so senders may come to fill their windows.
-        if count == BATCH {
-            receives.grow(usize::MAX);
-        }
         for at in 0..count {
             let is_expected = match queues.completed(at) {
                 Some(Completed::Receive(slot)) => {
@@ -203,6 +202,15 @@ impl Driver for Verbs {
     fn describe(&self, path: Path) -> String {
         let trouble = self.trouble().map(|trouble| format!("; {trouble}"));
         self.queues.paths.describe(path) + &trouble.unwrap_or_default()
+    }
+
+    fn receive_capacity(&mut self, _: usize, wanted: usize) -> usize {
+        self.receives.grow(wanted.saturating_sub(self.receives.len()));
+        self.receives.len()
+    }
+
+    fn is_down(&self) -> bool {
+        self.is_down || self.fatal_event.is_some() || self.queues.reset_failed_at.is_some()
     }
 
     #[inline(always)]
@@ -296,7 +304,8 @@ impl Driver for Verbs {
             return self.poll_failed();
         }
         let count = self.queues.poll(batch.most);
-        let refill_from = self.memory.depth / if count == 0 { IDLE_REFILL } else { BUSY_REFILL };
+        let refill_from = if count == 0 { IDLE_REFILL } else { BUSY_REFILL };
+        let refill_from = refill_from.min(self.memory.depth / 16);
         if self.receives.free() > refill_from {
             refill(&mut self.queues, &mut self.receives, &self.memory);
         }
@@ -344,8 +353,18 @@ impl Driver for Verbs {
                     tracing::warn!("{port}: {text}");
                     self.fatal_event = Some(text);
                 }
-                ffi::IBV_EVENT_PORT_ERR | ffi::IBV_EVENT_LID_CHANGE => {
-                    tracing::warn!("{port}: {text}")
+                // The event may be about another port of the device.
+                ffi::IBV_EVENT_PORT_ERR
+                | ffi::IBV_EVENT_PORT_ACTIVE
+                | ffi::IBV_EVENT_LID_CHANGE => {
+                    let is_down = !self.queues.domain.device.port(port.port).is_ok_and(|now| {
+                        now.state == ffi::ibv_port_state::IBV_PORT_ACTIVE
+                            && port.lid.is_none_or(|lid| lid == now.lid)
+                    });
+                    match std::mem::replace(&mut self.is_down, is_down) {
+                        false if is_down => tracing::warn!("{port}: {text}"),
+                        _ => tracing::info!("{port}: {text}"),
+                    }
                 }
                 _ => tracing::debug!("{port}: {text}"),
             }

@@ -27,6 +27,11 @@ impl ReceiveSlots {
         self.spare = self.spare.saturating_sub(more);
     }
 
+    /// The slots that are in the ring.
+    pub fn len(&self) -> usize {
+        self.is_posted.len() - self.spare
+    }
+
     /// The slots of the ring that wait to be posted.
     #[inline(always)]
     pub fn free(&self) -> usize {

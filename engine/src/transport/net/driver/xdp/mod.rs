@@ -8,6 +8,7 @@
 mod frames;
 mod packet;
 mod program;
+mod steering;
 mod templates;
 
 use std::io;
@@ -31,6 +32,7 @@ pub(super) use frames::Frames;
 use packet::IP;
 pub(super) use packet::{HEADERS, headers_of};
 use program::Program;
+use steering::{Steering, queue_for};
 use templates::Templates;
 
 /// The kernel's socket is asked so often, or at every poll for `EAGER` after it had something.
@@ -41,10 +43,18 @@ const STUCK: Nanos = 100 * MILLISECOND;
 /// Many cards reset their link when a program is attached or a socket is bound.
 const LINK_RESET: Duration = Duration::from_secs(15);
 
+/// The program leaves a longer packet to the kernel.
+pub(super) const LONGEST_FRAME: usize = 4096;
+/// So many long datagrams behind one doorbell are bulk.
+const BULK: u32 = 8;
+
 pub(super) struct Xdp {
     socket: Socket,
     _program: Arc<Program>,
     templates: Templates,
+    steering: Steering,
+    /// The long datagrams of this batch, and of the last that had any.
+    long: [u32; 2],
     is_virtual: bool,
     pub max_datagram: usize,
     clock: Clock,
@@ -117,13 +127,15 @@ impl Xdp {
         let (name, IpAddr::V4(address)) = (&interface.name, interface.address) else {
             return Ok(None);
         };
-        let port = bound.port();
+        let (port, ports) = (bound.port(), parameters.steering.ports.range());
         let open = || {
-            let frame_len = if HEADROOM + IP + link.mtu <= 2048 { 2048 } else { 4096 };
+            let frame_len = if HEADROOM + IP + link.mtu <= 2048 { 2048 } else { LONGEST_FRAME };
             let longest = link.mtu.min(frame_len - HEADROOM - IP);
             let (mut socket, program) =
                 (Socket::new(frame_len, spare_frames, parameters.node)?, Program::on(name)?);
-            let Some(queue) = take_queue(&mut socket, &link, program.is_native)? else {
+            let Some(queue) =
+                take_queue(&mut socket, &link, queue_for(port, &ports), program.is_native)?
+            else {
                 tracing::warn!(
                     "every queue of {name} is taken, so this core uses the kernel's UDP; see `ethtool -L`"
                 );
@@ -160,6 +172,8 @@ impl Xdp {
                     parameters.steering.traffic_class.unwrap_or(0),
                     parameters.cpus.clone(),
                 )?,
+                steering: Steering::new(name, link.queues, (port, queue), ports.clone()),
+                long: [0; 2],
                 is_virtual: link.kind == "veth",
                 max_datagram: longest + IP - HEADERS,
                 clock,
@@ -181,6 +195,12 @@ impl Xdp {
     pub fn stage(&mut self, path: Path, to: SocketAddrV4, parts: [&[u8]; 3]) -> Option<bool> {
         let template = self.templates.template(path, to, self.now).filter(|_| !self.is_stuck)?;
         let len = HEADERS + parts.iter().map(|part| part.len()).sum::<usize>();
+        // In copy mode each packet is a pass through the driver, where the kernel's UDP needs one for a
+        // whole GSO batch.
+        self.long[0] += u32::from(2 * len > self.max_datagram && !self.socket.is_zero_copy);
+        if self.long[0] >= BULK || (self.long[0] > 0 && self.long[1] >= BULK) {
+            return None;
+        }
         let is_staged = self.socket.stage(len, |packet| {
             let mut at = HEADERS;
             for part in parts {
@@ -219,6 +239,9 @@ impl Xdp {
 
     #[inline]
     pub fn ring_doorbell(&mut self) {
+        if self.long[0] > 0 {
+            self.long = [0, self.long[0]];
+        }
         if std::mem::take(&mut self.has_batch) {
             self.counters.bump(Counter::Doorbells);
             if self.socket.send() {
@@ -235,6 +258,7 @@ impl Xdp {
             self.socket.receive(BATCH, |packet| match packet::parse(packet, self.is_virtual) {
                 Some((datagram, from)) => {
                     self.counters.bump(Counter::XdpReceived);
+                    self.steering.count(false);
                     deliver(datagram, Some(from.into()));
                 }
                 None => self.counters.bump(Counter::Rejected),
@@ -258,6 +282,11 @@ impl Xdp {
         count
     }
 
+    /// Notes that a poll of the kernel's socket has found what should have come past it.
+    pub fn note_miss(&mut self) {
+        self.steering.count(true);
+    }
+
     pub fn arrivals(&self) -> BorrowedFd<'_> {
         self.socket.descriptor()
     }
@@ -273,10 +302,26 @@ impl Xdp {
 }
 
 /// The kernel frees a queue some time after its last socket has closed, so this waits for a while.
-fn take_queue(socket: &mut Socket, link: &Link, is_native: bool) -> io::Result<Option<u32>> {
+fn take_queue(
+    socket: &mut Socket,
+    link: &Link,
+    wanted: Option<u32>,
+    is_native: bool,
+) -> io::Result<Option<u32>> {
+    const ATTEMPTS: u32 = 100;
+    const PAUSE: Duration = Duration::from_millis(5);
     /// Then there are more cores than queues, and the others need not wait too.
     static WAS_IN_VAIN: AtomicBool = AtomicBool::new(false);
-    for _ in 0..if WAS_IN_VAIN.load(Relaxed) { 1 } else { 100 } {
+    if let Some(queue) = wanted.filter(|&queue| queue < link.queues) {
+        for _ in 0..ATTEMPTS {
+            match socket.bind(link.index, queue, is_native) {
+                Ok(()) => return Ok(Some(queue)),
+                Err(Errno::BUSY) => std::thread::sleep(PAUSE),
+                Err(_) => break,
+            }
+        }
+    }
+    for _ in 0..if WAS_IN_VAIN.load(Relaxed) { 1 } else { ATTEMPTS } {
         for queue in 0..link.queues {
             match socket.bind(link.index, queue, is_native) {
                 Ok(()) => return Ok(Some(queue)),
@@ -286,7 +331,7 @@ fn take_queue(socket: &mut Socket, link: &Link, is_native: bool) -> io::Result<O
                 Err(error) => return Err(error.into()),
             }
         }
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(PAUSE);
     }
     WAS_IN_VAIN.store(true, Relaxed);
     Ok(None)
