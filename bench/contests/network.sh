@@ -15,6 +15,59 @@ bench_with_loss() {
   bench "$@"
 }
 
+# far_apart MTU COMMAND: runs it beside the namespaces of scripts/veth, which a round trip of 2 ms joins.
+far_apart() {
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  scripts/veth -- "$scratch/delay 1000 & until ip link show far >/dev/null 2>&1; do sleep 0.1; done
+    mtu=$1"'; for end in a:near:1 b:far:2; do
+      IFS=: read -r space link host <<<"$end"
+      ip -n $space link set eth0 down
+      ip link set $link netns $space && ip -n $space link set $link mtu $mtu txqueuelen 10000 up
+      ip -n $space address add 10.2.0.$host/24 dev $link
+    done; '"$2"
+}
+
+spinwire_far_apart() {
+  local bench="$spinwire bench bandwidth --size 1MiB --duration 2s --fabric udp --format json"
+  far_apart "$1" "export SPINWIRE_SIZE=2 SPINWIRE_ROOT=10.2.0.1:7000 SPINWIRE_KEY=k SPINWIRE_IDLE=sleep
+    SPINWIRE_RANK=1 ip netns exec b $bench & SPINWIRE_RANK=0 ip netns exec a $bench" | figures_of bandwidth
+}
+
+tcp_far_apart() {
+  far_apart "$1" "ip netns exec b iperf3 -s -1 >/dev/null & sleep 0.3; ip netns exec a iperf3 -c 10.2.0.2 -t 2 -l 1M -f m" |
+    awk '/receiver/ { print $(NF - 2) / 8 }'
+}
+
+# Prints so many in a million of an incast's datagrams: those that were sent again.
+incast() {
+  "${within[@]}" "$spinwire" bench incast --ranks "$1" --fabric "$2" --duration 2s --format json 2>"$scratch/incast" |
+    jq '.counters | 1e6 * .retransmits / .datagrams_sent'
+}
+
+# The same for those that the model NIC dropped.
+incast_drops() {
+  local within=(env MODEL_NIC_CARDS=depth=512 scripts/model-nic)
+  incast 9 verbs >/dev/null
+  awk '/^model NIC/ { print 1e6 * $3 / $(NF - 7) }' "$scratch/incast"
+}
+
+part_congestion() {
+  local mtu
+  need iperf3:iperf3:iperf3 jq:jq:jq ip:iproute2:iproute
+  cc -O2 bench/peers/delay.c -o "$scratch/delay"
+  enter spinwire incast_drops
+  if contest "Incast, 9 ranks, model NIC" "drops in a million"; then show drops "$(median 0)" '<= 100'; fi
+  enter spinwire incast 64 udp
+  if contest "Incast, 64 ranks, UDP" "retransmits in a million"; then show retransmits "$(median 0)" '<= 10000'; fi
+  for mtu in 1500 9000; do
+    enter spinwire spinwire_far_apart $mtu
+    enter TCP tcp_far_apart $mtu
+    if contest "UDP bandwidth, round trip of 2 ms, MTU $mtu" MB/s; then
+      show "spinwire / TCP" "$(median 0) / $(median 1)" '>= 0.9'
+    fi
+  done
+}
+
 part_udp() {
   need ip:iproute2:iproute nft:nftables:nftables
   local within=(isolated 0)

@@ -39,14 +39,16 @@ impl Grants {
         let Some(link) = connection.link() else { return };
         let is_new = link.receiver.is_streaming() && self.count(&mut streamed_in, now);
         let senders = (self.senders[0] + self.senders[1]).max(1);
-        let wanted =
-            if link.receiver.is_at_full_rate() { 2 * senders * link.longest_window() } else { 0 };
-        let capacity = driver.receive_capacity(link.sizes().0[0], wanted);
-        // A quarter is left for those that do not stream, or start to. The window of a socket's only
-        // sender is left to congestion control, since on a long path most of it is on the wire.
+        let others = links.saturating_sub(senders);
+        let wanted = if others > 0 { 4 } else { 2 } * senders * link.longest_window();
+        let capacity = driver.receive_capacity(link.sizes().0[0], if link.receiver.is_at_full_rate() { wanted } else { 0 });
+        // A quarter of the ring may be waiting to be posted again. The others may start at any moment.
+        let after_pause = Grant::new(0, capacity / 2 / links).after_pause();
+        let shared = capacity * 3 / 4 - (others * after_pause).min(capacity / 2);
+        // A socket's only sender is left to congestion control: on a long path its window is on the wire.
         let is_alone = senders == 1 && driver.properties().kind == FabricKind::Udp;
-        let window = if is_alone { usize::MAX } else { capacity * 3 / 4 / senders };
-        link.receiver.set_grant(Grant::new(window, capacity / 2 / links), is_new);
+        let grant = Grant::new(if is_alone { usize::MAX } else { shared / senders }, after_pause);
+        link.receiver.set_grant(grant, is_new);
         connection.streamed_in = streamed_in;
     }
 

@@ -12,21 +12,19 @@ use zerocopy::FromBytes;
 use super::connection::{Connection, Phase};
 use super::connections::Connections;
 use super::driver::{BATCH, Batch, Polling};
-use super::link::{MAX_RECORD, PollTime, Unopened};
+use super::link::{ABSENCE, MAX_RECORD, PollTime, Unopened};
 use super::{Net, QUIET};
 use crate::counters::Counter;
 use crate::memory::Pool;
 use crate::memory::registration::Cache;
 use crate::names::Peer;
-use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
+use crate::time::{MICROSECOND, Nanos, Time};
 use crate::transport::clock::Clock;
 use crate::transport::table::{Departed, PeerTable, Route};
 use crate::wire::datagram::{AckDelay, FRAGMENT, Header, LinkId, RESET, Seq};
 use crate::wire::handshake::{Handshake, Refusal};
 use crate::wire::version_mismatch;
 
-/// A longer gap between two polls means that the core was away, or not running.
-const ABSENCE: Nanos = MILLISECOND;
 /// How often a quiet socket is polled.
 const QUIET_POLL_INTERVAL: Nanos = 5 * MICROSECOND;
 

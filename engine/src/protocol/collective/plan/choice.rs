@@ -65,7 +65,7 @@ pub(super) fn suits_bundles(b: &Builder<'_>, team: Team<'_>, block: usize) -> bo
 
 /// Whether a chain is kept full for most of the time.
 fn suits_a_chain(b: &Builder<'_>, team: Team<'_>, len: usize) -> bool {
-    len / team.size >= 2 * b.tuning.segment
+    len / team.size / 2 >= b.tuning.segment
 }
 
 pub(super) fn broadcast(b: &mut Builder<'_>, team: Team<'_>, root: usize, data: Span) {

@@ -36,6 +36,8 @@ pub(crate) use workspace::{MAX_RECORD, Workspace};
 /// How long an acknowledgement waits for data to ride on.
 const ACK_DELAY: Nanos = 50 * MICROSECOND;
 
+/// A longer gap between two polls means that the core was away, or not running.
+pub(super) const ABSENCE: Nanos = MILLISECOND;
 /// A peer that has not answered for so long is more than busy.
 pub(super) const SILENCE: Nanos = 30 * MILLISECOND;
 /// The bytes in a nanosecond that a core can send through the kernel, and through the fastest card.

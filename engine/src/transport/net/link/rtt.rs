@@ -18,6 +18,8 @@ pub(super) struct Rtt {
     latest: Nanos,
     /// The shortest round trip seen, with nothing taken off.
     shortest: Option<Nanos>,
+    /// The shortest of those whose ends were both seen as they happened.
+    path: Option<Nanos>,
     /// Added to the probe time-out where probes turn out to be needless. A peer's pauses are far
     /// longer and rarer than the variation allows for.
     probe_margin: Nanos,
@@ -30,12 +32,17 @@ impl Rtt {
             variation: INITIAL / 2,
             latest: INITIAL,
             shortest: None,
+            path: None,
             probe_margin: 0,
         }
     }
 
-    /// `waited` is the part of `elapsed` that the peer says it caused.
-    pub fn sample(&mut self, elapsed: Nanos, waited: Nanos) {
+    /// `waited` is the part of `elapsed` that the peer says it caused. Unless it `is_exact`, the trip
+    /// may have taken longer.
+    pub fn sample(&mut self, elapsed: Nanos, waited: Nanos, is_exact: bool) {
+        if is_exact {
+            self.path = Some(self.path.map_or(elapsed, |path| path.min(elapsed)));
+        }
         self.probe_margin -= self.probe_margin.div_ceil(PROBE_MARGIN_DECAY);
         let shortest = self.shortest.map_or(elapsed, |shortest| shortest.min(elapsed));
         // After an absence the peer overstates its share, so do not believe an impossible trip.
@@ -52,9 +59,9 @@ impl Rtt {
         self.shortest.map(|_| self.smoothed)
     }
 
-    /// Zero before the first sample.
+    /// What the path takes with no queue on it. Zero before the first sample.
     pub fn shortest(&self) -> Nanos {
-        self.shortest.unwrap_or(0)
+        self.path.unwrap_or(0)
     }
 
     /// How long an acknowledgement may take before a probe goes out.

@@ -7,7 +7,7 @@
 use super::congestion::Congestion;
 use super::queue::{DatagramStage, Queue, Transmission};
 use super::rtt::Rtt;
-use super::{KERNEL_RATE, PollTime, RetryLimit, SILENCE, Silent};
+use super::{ABSENCE, KERNEL_RATE, PollTime, RetryLimit, SILENCE, Silent};
 use crate::counters::{Counter, Counters};
 use crate::memory::{Block, Pool};
 use crate::time::{MILLISECOND, Nanos, Time};
@@ -400,7 +400,7 @@ impl Sender {
             && datagram.is_timed
             && let Some(waited) = header.ack_delay.get()
         {
-            self.rtt.sample(at.arrival.since(timed.at), waited);
+            self.rtt.sample(at.arrival.since(timed.at), waited, at.now.since(at.arrival) < ABSENCE);
         }
     }
 
