@@ -48,8 +48,12 @@ fn it_talks_to_itself_and_to_udp_in_native_and_generic_mode() {
     // A veth has no native mode for such long frames.
     for (mtu, mode) in [(1500, "native, copy mode"), (9000, "generic, copy mode")] {
         for (second, fabric, least) in [("xdp", "xdp", 0.9), ("udp", "udp,xdp", 0.4)] {
-            let (report, log) =
-                report(&format!("--mtu {mtu}"), &format!("SPINWIRE_LOG=info job a:xdp b:{second}"));
+            let (report, log) = report(
+                &format!("--mtu {mtu}"),
+                &format!(
+                    "job a:xdp b:{second} >/dev/null; BENCH=${{BENCH/256KiB/4KiB}}; SPINWIRE_LOG=info job a:xdp b:{second}"
+                ),
+            );
             assert!(report["fabric"] == fabric && log.contains(mode), "{report} {log}");
             assert!(shares(&report).iter().all(|&share| share > least), "{report}");
             assert!(counter(&report, "rejected") == 0.0, "{report}");
@@ -155,4 +159,12 @@ fn datagrams_on_another_queue_draw_one_warning_with_the_command_that_mends_it() 
     assert!((1..=3).contains(&many.len()) && warnings(1).is_empty(), "{many:?}");
     let rules = "for q in $(seq 0 63); do ethtool -N eth0 flow-type udp4 dst-port $((7";
     assert!(many.iter().all(|line| line.contains(rules)), "{many:?}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn in_copy_mode_bulk_goes_through_the_kernel() {
+    let (report, _) =
+        report("", "BENCH='bandwidth --size 1MiB --iters 2 --validate'; job a:xdp b:xdp");
+    assert!(report["validated"] == true && shares(&report)[0] < 0.5, "{}", report["counters"]);
 }

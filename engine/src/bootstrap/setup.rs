@@ -139,6 +139,7 @@ fn meet(
         settings,
         survey,
         local_peers,
+        neighbours: cores(processes.iter().filter(|process| process.stack == us.stack)),
         remote_peers: size - local_peers.max(1),
         limits: Limits::for_peers(size as u32),
         needs_network: local_peers < size,

@@ -31,6 +31,8 @@ pub(crate) struct Site {
     pub local_peers: usize,
     /// The cores that a network may come to reach.
     pub remote_peers: usize,
+    /// The job's cores in this network namespace, which share `SPINWIRE_PORTS`.
+    pub neighbours: usize,
     pub limits: Limits,
     pub needs_network: bool,
     /// Whether every process is in this network namespace.
@@ -202,7 +204,9 @@ impl Site {
         let port =
             opening.place.spare_port.as_ref().map(|port| (port.device.as_str(), port.number));
         let allows_udp = self.settings.fabrics.allows(&[FabricKind::Udp.name()])
-            && udp::obstacle(&self.settings.devices).is_none();
+            && udp::obstacle(&self.settings.devices).is_none()
+            // It must not take the port that another core needs for its own socket.
+            && self.settings.steering.ports.range().is_none_or(|ports| ports.len() >= 2 * self.neighbours);
         let parameters = OpenParameters {
             port: port.ok_or_else(String::new),
             max_datagram: network.properties.max_datagram,

@@ -36,6 +36,7 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
         settings,
         survey,
         local_peers: LOCAL_PEERS,
+        neighbours: 1,
         remote_peers: PEERS as usize,
         limits: Limits::for_peers(PEERS),
         needs_network: false,

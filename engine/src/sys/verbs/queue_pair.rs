@@ -151,6 +151,8 @@ impl QueuePair {
     pub fn drain(&mut self, scratch: &mut [ffi::ibv_wc]) -> io::Result<()> {
         self.fail()?;
         while self.poll(scratch)? > 0 {}
+        // Soft-RoCE may still be receiving a packet on another CPU, and a reset would then crash Linux 6.1.
+        std::thread::sleep(std::time::Duration::from_millis(2));
         self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, Mask(0))?;
         while self.poll(scratch)? > 0 {}
         Ok(())

@@ -41,7 +41,10 @@ impl Grants {
         let senders = (self.senders[0] + self.senders[1]).max(1);
         let others = links.saturating_sub(senders);
         let wanted = if others > 0 { 4 } else { 2 } * senders * link.longest_window();
-        let capacity = driver.receive_capacity(link.sizes().0[0], if link.receiver.is_at_full_rate() { wanted } else { 0 });
+        let capacity = driver.receive_capacity(
+            link.sizes().0[0],
+            if link.receiver.is_at_full_rate() { wanted } else { 0 },
+        );
         // A quarter of the ring may be waiting to be posted again. The others may start at any moment.
         let after_pause = Grant::new(0, capacity / 2 / links).after_pause();
         let shared = capacity * 3 / 4 - (others * after_pause).min(capacity / 2);

@@ -59,7 +59,8 @@ impl Congestion {
 
     /// An outage says nothing of congestion, so the window returns to where it was by slow start.
     pub fn on_outage_end(&mut self, newest_number: u64) {
-        (self.slow_start_until, self.recovery_end) = (self.slow_start_until.max(self.window), newest_number);
+        (self.slow_start_until, self.recovery_end) =
+            (self.slow_start_until.max(self.window), newest_number);
         self.set(self.window.min(FIRST_WINDOW), self.granted);
     }
 
@@ -74,7 +75,9 @@ impl Congestion {
             return;
         }
         self.acked_since_growth += 1;
-        if self.window < self.slow_start_until || self.acked_since_growth >= self.window.min(MOST_PER_STEP) {
+        if self.window < self.slow_start_until
+            || self.acked_since_growth >= self.window.min(MOST_PER_STEP)
+        {
             self.acked_since_growth = 0;
             self.set(self.window + 1, self.granted);
         }
