@@ -49,10 +49,13 @@ counts() {
   grep -q "\"$1\":[1-9]" <<<"$report" || { echo "$1 has stayed at 0" && return 1; }
 }
 
-# Four ranks on each node choose their own ports, and every rank must then reach every other.
+# Four ranks on each node choose their own ports, and every rank must then reach every other without a spare.
 # shellcheck disable=SC2317 # `check` runs it.
 ports_meet() {
-  SPINWIRE_CORES=4 SPINWIRE_LOG=info "${each[@]}" bench alltoall --fabric verbs --size 8k --iters 100 --validate
+  local log status=0
+  log=$(SPINWIRE_CORES=4 SPINWIRE_LOG=info "${each[@]}" bench alltoall --fabric verbs --size 8k --iters 100 --validate 2>&1) || status=1
+  echo "$log"
+  ((status == 0)) && [[ $log != *'moves to a spare'* ]]
 }
 
 check doctor "${each[@]}" doctor

@@ -132,7 +132,7 @@ fn limited_members_are_told_why_they_cannot_talk() {
 fn collectives_go_on_when_a_card_dies() {
     for (cards, fabrics, spare, idle) in [
         ("dies=5000;", "verbs", "model1:1", "spin"),
-        ("dies=5000;", "verbs", "model1:1", "sleep"),
+        ("dies=5000;", "verbs,udp", "model1:1", "sleep"),
         ("dies=5000", "verbs,udp", "UDP", "spin"),
         ("dies=5000", "verbs,udp", "UDP", "sleep"),
     ] {
@@ -169,8 +169,12 @@ fn ranks_that_cannot_meet_on_their_first_choice_do_on_another() {
     ] {
         let bench =
             format!("$S bench latency --fabric {fabrics} --size 1:64KiB --iters 20 --validate");
-        let report =
-            report(&on_model(&format!("$S run -n 2 -- bash -c 'CARDS=({cards}); {rank}' {bench}")));
-        assert!(report["validated"] == true && counter(&report, "failovers") >= 1.0, "{report}");
+        let ended =
+            run(&on_model(&format!("$S run -n 2 -- bash -c 'CARDS=({cards}); {rank}' {bench}")));
+        assert!(
+            ended.status == Some(0) && ended.stderr.contains("moves to a spare"),
+            "{}",
+            ended.stderr
+        );
     }
 }

@@ -297,7 +297,7 @@ mod two_guests {
         let cut = format!(
             "before={sent}; until (({sent} > before + 300)); do sleep 0.1; done
              tc qdisc add dev eth0 clsact
-             tc filter add dev eth0 egress protocol ip u32 match ip dport 4791 0xffff action drop
+             tc filter add dev eth0 ingress protocol ip u32 match ip dport 4791 0xffff action drop
              {}; sleep 1; tc qdisc del dev eth0 clsact",
             logged("moves to a spare")
         );

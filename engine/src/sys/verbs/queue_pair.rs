@@ -152,7 +152,11 @@ impl QueuePair {
         self.fail()?;
         while self.poll(scratch)? > 0 {}
         // Soft-RoCE may still be receiving a packet on another CPU, and a reset would then crash Linux 6.1.
-        std::thread::sleep(std::time::Duration::from_millis(2));
+        const SOFT_ROCE: u32 = 0xff_ffff;
+        if self.completions.domain.device.limits().is_ok_and(|limits| limits.vendor_id == SOFT_ROCE)
+        {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
         self.modify(ffi::ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, Mask(0))?;
         while self.poll(scratch)? > 0 {}
         Ok(())

@@ -216,3 +216,17 @@ fn the_window_grows_to_fill_a_long_path() {
     let bytes_per_nanosecond = len as f64 / world.transfer(0, 1, len) as f64;
     assert!(bytes_per_nanosecond > 25.0, "{bytes_per_nanosecond}");
 }
+
+#[test]
+fn a_peer_that_seldom_polls_is_reached_on_its_spare() {
+    let mut world = with_spares(0, Faults::NONE, 2, 0);
+    exchange(&mut world);
+    world.switch.wire().down.push(1);
+    let receive = world.receive(1, Some(0), None);
+    world.send(0, 1, 0, vec![7]);
+    for _ in 0..10 {
+        world.nodes[1].away_until = world.now() + 300 * MILLISECOND;
+        world.idle_for(300 * MILLISECOND + 20 * MICROSECOND);
+    }
+    assert!(world.is_done(1, receive));
+}

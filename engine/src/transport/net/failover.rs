@@ -39,7 +39,9 @@ impl Net {
         table: &PeerTable,
     ) -> Option<Box<Paths>> {
         let theirs = table.address(peer).on(self.properties.kind).as_ref().ok()?;
-        if self.spares.is_empty() && theirs.spares.is_empty() {
+        if self.properties.kind != FabricKind::Verbs
+            || (self.spares.is_empty() && theirs.spares.is_empty())
+        {
             return None;
         }
         // A service that would be encrypted on UDP must not come to use it in the clear.
@@ -77,14 +79,19 @@ impl Net {
             let longest = longest.min(own.max_datagram).max(MIN_DATAGRAM);
             let sizes = [own.safe_datagram.min(longest), longest];
             if let Some(first) = first.take() {
-                all.push(Candidate::new(rails, first, sizes));
+                all.push(Candidate::new(rails, first, sizes, false));
             } else if own.kind == kind
                 && (allows_udp || kind != FabricKind::Udp)
                 && !all.is_full()
                 && (reach.is_empty() || driver.reach().iter().any(|place| reach.contains(place)))
                 && let Ok(path) = driver.open_path(address)
             {
-                all.push(Candidate::new(rails, Ok(path), sizes));
+                all.push(Candidate::new(
+                    rails,
+                    Ok(path),
+                    sizes,
+                    kind == FabricKind::Udp && all.len() > 1,
+                ));
             }
         }
         (all.len() > 1).then(|| Box::new(Paths::new(all)))
@@ -105,7 +112,14 @@ impl Net {
     #[cold]
     pub(super) fn search(&mut self, peer: Peer, for_silence: bool, table: &PeerTable) {
         let now = self.now;
-        self.paths(peer, table).into_iter().for_each(|paths| paths.search(now, for_silence));
+        if self.paths(peer, table).is_some_and(|paths| paths.search(now, for_silence))
+            && let Some(paths) = self.connections.get(peer).and_then(|it| it.paths.as_ref())
+        {
+            for Candidate { rails, path, .. } in &paths.all {
+                path.iter()
+                    .for_each(|&path| self.spares.driver(rails.own, &mut *self.driver).doubt(path));
+            }
+        }
     }
 
     /// Takes in that a port of this core's may have gone down or come up.
@@ -147,15 +161,23 @@ impl Net {
             let is_hello = matches!(message, PathMessage::Probe(_));
             let handshake = Handshake { is_hello, on_path: Some((rails, message)), ..terms };
             let sealed = table.seal_handshake(peer, |from, to| Handshake { from, to, ..handshake });
-            spares.send_on(rails.own, way.driver, |driver| stage_handshake(driver, path, &sealed));
+            spares.send_on(Some(rails.own), way.driver, |driver| {
+                stage_handshake(driver, path, &sealed)
+            });
         });
         let (rail, path) = (paths.current().rails.own, paths.current().path.as_ref().ok().copied());
         let is_sent = connection.transmit_handshake(&mut way);
-        let Some((link, path)) = connection.link().zip(path) else { return is_sent };
+        let Some(link) = connection.link() else { return is_sent };
         let send = |driver: &mut dyn Driver| {
-            link.transmit(way.now, (driver, path), way.retry_limit, way.counters)
+            link.transmit(
+                way.now,
+                (driver, path.unwrap_or(Path::NONE)),
+                way.retry_limit,
+                way.counters,
+            )
         };
-        spares.send_on(rail, way.driver, send) && is_sent
+        // With no path its timers must run all the same.
+        spares.send_on(path.map(|_| rail), way.driver, send) && is_sent
     }
 
     /// Takes what a handshake says about its path.
@@ -173,8 +195,14 @@ impl Net {
         let path = paths.all[at].path.clone().ok()?;
         let moved = paths.on_message((at, message), (now, is_silent), |rail| down[rail.index()]);
         if let Some(origin) = origin {
-            let proves = !matches!(message, PathMessage::Probe(_));
-            self.spares.driver(rails.own, &mut *self.driver).on_received(path, origin, proves);
+            let (driver, is_probe) = (
+                self.spares.driver(rails.own, &mut *self.driver),
+                matches!(message, PathMessage::Probe(_)),
+            );
+            if is_probe {
+                driver.doubt(path);
+            }
+            driver.on_received(path, origin, !is_probe);
         }
         self.on_move(peer, moved?, table)
     }
@@ -187,6 +215,10 @@ impl Net {
         self.spares.count_move(old.rails.own, new.rails.own);
         // The driver has warned of that.
         let was_down = self.down[old.rails.own.index()];
+        if old.rails.own == Rail::FIRST && cause != Cause::BetterPath {
+            // A card that has stopped would keep the blocks that the link needs.
+            self.driver.doubt_sends();
+        }
         let is_back = paths.find(new.rails) < Some(from);
         let (own, title, sizes) = (table.job.own, table.title(peer), new.sizes);
         match (is_back, cause) {

@@ -7,7 +7,7 @@ use super::connection::Connection;
 use super::driver::Driver;
 use crate::names::FabricKind;
 use crate::time::{MILLISECOND, Nanos, Time};
-use crate::wire::datagram::Grant;
+use crate::wire::datagram::{Grant, SHORT_WINDOW};
 
 /// A sender counts for the period in which it streams, and for the next. A period lasts at least so long,
 /// and until its senders have had so many acknowledgements each: they may be short of CPUs.
@@ -48,9 +48,13 @@ impl Grants {
         // A quarter of the ring may be waiting to be posted again. The others may start at any moment.
         let after_pause = Grant::new(0, capacity / 2 / links).after_pause();
         let shared = capacity * 3 / 4 - (others * after_pause).min(capacity / 2);
-        // A socket's only sender is left to congestion control: on a long path its window is on the wire.
-        let is_alone = senders == 1 && driver.properties().kind == FabricKind::Udp;
-        let grant = Grant::new(if is_alone { usize::MAX } else { shared / senders }, after_pause);
+        // A socket's buffer does not grow with a long path, on which most of a window is on the wire.
+        let window = match driver.properties().kind {
+            FabricKind::Udp if senders == 1 => usize::MAX,
+            FabricKind::Udp => (shared + link.longest_window() - SHORT_WINDOW) / senders,
+            _ => shared / senders,
+        };
+        let grant = Grant::new(window, after_pause);
         link.receiver.set_grant(grant, is_new);
         connection.streamed_in = streamed_in;
     }

@@ -409,7 +409,7 @@ impl Net {
     }
 
     pub(super) fn next_timer(&self) -> Time {
-        self.next_timer
+        self.rdma.as_ref().map_or(Time::NEVER, |rdma| rdma.next_check()).min(self.next_timer)
     }
 
     /// Forgets a peer without a word. If it lives, it will find this core silent.

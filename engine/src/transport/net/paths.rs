@@ -18,6 +18,8 @@ const ROUND: Nanos = 10 * MILLISECOND;
 const LONGEST_ROUND: Nanos = 320 * MILLISECOND;
 /// The round trips, one after the other, that a path must make before a link moves to it.
 const ANSWERS: u8 = 3;
+/// UDP must make so many more beside a spare RDMA port, whose first probes are spent on address handles.
+const GRACE: u8 = 3;
 /// The rounds of a search that the link's silence does not keep going.
 const ROUNDS_WITHOUT_SILENCE: u8 = 8;
 
@@ -30,13 +32,19 @@ pub(super) struct Candidate {
     /// What the next answer must carry. Each answer changes it, so old ones do not count.
     token: u8,
     answers: u8,
+    is_last_resort: bool,
     /// The token of the peer's probe, until that is answered.
     owed: Option<u8>,
 }
 
 impl Candidate {
-    pub fn new(rails: Rails, path: Result<Path, String>, sizes: [usize; 2]) -> Candidate {
-        Candidate { rails, path, sizes, token: 0, answers: 0, owed: None }
+    pub fn new(
+        rails: Rails,
+        path: Result<Path, String>,
+        sizes: [usize; 2],
+        is_last_resort: bool,
+    ) -> Candidate {
+        Candidate { rails, path, sizes, token: 0, answers: 0, is_last_resort, owed: None }
     }
 }
 
@@ -95,13 +103,15 @@ impl Paths {
         self.next_round
     }
 
-    /// Starts to probe every path. A search `for_silence` ends with that.
-    pub fn search(&mut self, now: Time, for_silence: bool) {
-        if self.search.is_none() {
+    /// Starts to probe every path, unless it is doing so. A search `for_silence` ends with that.
+    pub fn search(&mut self, now: Time, for_silence: bool) -> bool {
+        let is_new = self.search.is_none();
+        if is_new {
             self.start_counting();
             self.next_round = now;
         }
         self.search = self.search.max(Some(if for_silence { 0 } else { ROUNDS_WITHOUT_SILENCE }));
+        is_new
     }
 
     /// Has the better paths probed at once, since one may have come back.
@@ -133,8 +143,8 @@ impl Paths {
                 .search
                 .and_then(|left| if is_silent { Some(left) } else { left.checked_sub(1) });
             probed = if self.search.is_some() { self.all.len() } else { self.current };
-            // A path is steady only if it answers without a long break.
-            if self.unanswered_rounds > 3 {
+            // A path is worth going back to only if it answers without a long break.
+            if self.search.is_none() && self.unanswered_rounds > 3 {
                 self.all.iter_mut().for_each(|candidate| candidate.answers = 0);
             }
             let wait = (ROUND << (self.unanswered_rounds / 2).min(8)).min(LONGEST_ROUND);
@@ -175,7 +185,8 @@ impl Paths {
                 let candidate = &mut self.all[at];
                 (candidate.token, candidate.answers) =
                     (token.wrapping_add(1), candidate.answers.saturating_add(1));
-                let is_steady = candidate.answers >= ANSWERS;
+                let is_steady =
+                    candidate.answers >= ANSWERS + GRACE * u8::from(candidate.is_last_resort);
                 (self.next_round, self.unanswered_rounds) = (self.next_round.min(now + ROUND), 0);
                 match () {
                     () if at == self.current => Cause::BetterPath,

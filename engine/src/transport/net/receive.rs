@@ -387,8 +387,7 @@ impl Net {
         };
         tracing::trace!(from = table.name(peer).0, ?header, len = body.len());
         let connection = self.connections.touch(peer)?;
-        if let Some(origin) = origin.filter(|_| !connection.has_received && self.spares.is_empty())
-        {
+        if let Some(origin) = origin.filter(|_| !connection.has_received) {
             self.driver.on_received(connection.path, origin, true);
         }
         (connection.has_received, connection.received_since_check) = (true, true);
@@ -460,7 +459,7 @@ impl Net {
                 }
                 if let Some(on_path) = handshake.on_path {
                     self.on_path_message(peer, on_path, origin, table);
-                } else if let Some(origin) = origin.filter(|_| self.spares.is_empty()) {
+                } else if let Some(origin) = origin {
                     self.driver.on_received(connection.path, origin, !handshake.is_hello);
                 }
             }

@@ -68,16 +68,17 @@ impl Spares {
         }
     }
 
-    /// Runs `send` with a driver that takes the blocks of `own`, and sends on `rail`.
+    /// Runs `send` with a driver that takes the blocks of `own`, and sends on `rail`. With none, all is lost.
     pub fn send_on<T>(
         &mut self,
-        rail: Rail,
+        rail: Option<Rail>,
         own: &mut dyn Driver,
         send: impl FnOnce(&mut dyn Driver) -> T,
     ) -> T {
+        let Some(rail) = rail else { return send(&mut Copying { own, spare: None }) };
         let Some(spare) = rail.spare().map(|spare| &mut self.all[spare]) else { return send(own) };
         (spare.is_polled, self.is_polled) = (true, true);
-        let outcome = send(&mut Copying { own, spare: &mut *spare.driver });
+        let outcome = send(&mut Copying { own, spare: Some(&mut *spare.driver) });
         spare.driver.ring_doorbell();
         outcome
     }
@@ -155,7 +156,7 @@ impl Spare {
 /// A link keeps its datagrams in the blocks of its network's own driver. A spare sends copies.
 struct Copying<'a> {
     own: &'a mut dyn Driver,
-    spare: &'a mut dyn Driver,
+    spare: Option<&'a mut dyn Driver>,
 }
 
 impl Driver for Copying<'_> {
@@ -164,7 +165,7 @@ impl Driver for Copying<'_> {
     }
 
     fn stage(&mut self, path: Path, header: &[u8], body: Option<&Block>) -> bool {
-        let Copying { own, spare } = self;
+        let Copying { own, spare: Some(spare) } = self else { return true };
         let Some(body) = body else { return spare.stage(path, header, None) };
         let Some(copy) = spare.pool().take() else { return false };
         let pool = own.pool();
@@ -177,38 +178,40 @@ impl Driver for Copying<'_> {
     }
 
     fn ring_doorbell(&mut self) {
-        self.spare.ring_doorbell();
-    }
-
-    fn properties(&self) -> Properties {
-        self.spare.properties()
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.spare.address()
-    }
-
-    fn reach(&self) -> Vec<String> {
-        self.spare.reach()
+        self.spare.iter_mut().for_each(|spare| spare.ring_doorbell());
     }
 
     fn path_limit(&self, path: Path) -> Option<usize> {
-        self.spare.path_limit(path)
+        self.spare.as_ref()?.path_limit(path)
+    }
+
+    // A link asks for none of the rest.
+
+    fn properties(&self) -> Properties {
+        self.own.properties()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.own.address()
+    }
+
+    fn reach(&self) -> Vec<String> {
+        self.own.reach()
     }
 
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
-        self.spare.open_path(address)
+        self.own.open_path(address)
     }
 
     fn describe(&self, path: Path) -> String {
-        self.spare.describe(path)
+        self.own.describe(path)
     }
 
     fn receive_capacity(&mut self, len: usize, wanted: usize) -> usize {
-        self.spare.receive_capacity(len, wanted)
+        self.own.receive_capacity(len, wanted)
     }
 
     fn poll(&mut self, batch: &mut Batch) -> usize {
-        self.spare.poll(batch)
+        self.own.poll(batch)
     }
 }

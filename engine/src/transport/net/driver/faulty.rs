@@ -199,6 +199,14 @@ impl<S: FaultInjector> Driver for Faulty<S> {
         self.inner.receive_capacity(len, wanted)
     }
 
+    fn doubt(&mut self, path: Path) {
+        self.inner.doubt(path);
+    }
+
+    fn doubt_sends(&mut self) {
+        self.inner.doubt_sends();
+    }
+
     fn is_down(&self) -> bool {
         self.inner.is_down()
     }

@@ -112,6 +112,13 @@ pub(crate) trait Driver: Send {
     /// us that way too.
     fn on_received(&mut self, _: Path, _origin: SocketAddr, _proves: bool) {}
 
+    /// Has a spare choose again among the addresses of the path's peer. The one that answered before may
+    /// be on the very port that has failed.
+    fn doubt(&mut self, _: Path) {}
+
+    /// Drops what the device has yet to send, unless it soon shows that it is still sending.
+    fn doubt_sends(&mut self) {}
+
     /// Sends a datagram to where one came from that is no peer's.
     fn answer_stranger(&mut self, _origin: SocketAddr, _datagram: &[u8]) {}
 

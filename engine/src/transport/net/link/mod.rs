@@ -300,7 +300,7 @@ impl Link {
             self.receiver.greatest = self.receiver.greatest.max(number);
         }
         if is_current && !is_data {
-            self.sender.on_grant(Grant(header.seq.get()), self.rate);
+            self.sender.on_grant(Grant(header.seq.get()), self.rate, at.now);
         }
         is_next
     }
@@ -360,9 +360,7 @@ impl Link {
         if is_silent && (was_spilled || 2 * driver.pool().available() < driver.pool().capacity()) {
             self.sender.queue.spill(driver.pool());
         }
-        if (!carried_ack && now >= self.receiver.ack_at())
-            || (carried_ack && self.receiver.owes_grant)
-        {
+        if self.receiver.owes_grant || (!carried_ack && now >= self.receiver.ack_at()) {
             if !self.stage_ack(header, (driver, path)) {
                 return false;
             }
@@ -398,13 +396,13 @@ impl Link {
     /// Whether [`Link::transmit`] has something to do that no timer stands for.
     #[inline(always)]
     pub fn has_backlog(&self, now: Time) -> bool {
-        self.sender.has_backlog() || now >= self.receiver.ack_at()
+        self.sender.has_backlog() || self.receiver.is_due(now)
     }
 
     /// Whether there is nothing to send, not even an acknowledgement.
     #[inline]
     pub fn is_quiet(&self, now: Time) -> bool {
-        self.is_idle() && now < self.receiver.ack_at() && self.mtu.is_quiet(now)
+        self.is_idle() && !self.receiver.is_due(now) && self.mtu.is_quiet(now)
     }
 
     #[inline]
@@ -434,7 +432,7 @@ impl Link {
     /// Whether [`Link::transmit`] is about to acknowledge more than a request or an answer.
     #[inline]
     pub fn needs_grant(&self, now: Time) -> bool {
-        now >= self.receiver.ack_at() || (self.receiver.is_streaming() && self.sender.has_backlog())
+        self.receiver.is_due(now) || (self.receiver.is_streaming() && self.sender.has_backlog())
     }
 
     /// The window that keeps the path busy, in either direction.

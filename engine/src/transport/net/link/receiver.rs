@@ -81,6 +81,8 @@ impl Receiver {
     fn note_arrival(&mut self, number: u64, is_urgent: bool, at: PollTime) {
         (self.echo, self.echo_arrival) = (number as u16, at.arrival);
         self.unacked += 1;
+        // Its sender may be waiting for a wider window.
+        self.owes_grant |= is_urgent;
         let delay = if is_urgent || self.unacked >= ACK_EVERY { 0 } else { ACK_DELAY };
         self.ack_at = self.ack_at.min(Time(at.now.0 + delay));
     }
@@ -184,6 +186,11 @@ impl Receiver {
         let [old, new] = [self.grant.now(), grant.now()];
         self.owes_grant |= is_new || (self.is_streaming() && old.max(new) >= 2 * old.min(new));
         self.grant = grant;
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self, now: Time) -> bool {
+        now >= self.ack_at || self.owes_grant
     }
 
     /// When an acknowledgement must leave, with data or without.

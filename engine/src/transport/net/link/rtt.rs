@@ -40,7 +40,7 @@ impl Rtt {
     /// `waited` is the part of `elapsed` that the peer says it caused. Unless it `is_exact`, the trip
     /// may have taken longer.
     pub fn sample(&mut self, elapsed: Nanos, waited: Nanos, is_exact: bool) {
-        if is_exact {
+        if is_exact && waited <= 4 * ACK_DELAY {
             self.path = Some(self.path.map_or(elapsed, |path| path.min(elapsed)));
         }
         self.probe_margin -= self.probe_margin.div_ceil(PROBE_MARGIN_DECAY);

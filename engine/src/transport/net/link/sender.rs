@@ -68,7 +68,7 @@ pub(super) struct Sender {
     repairs: (Seq, u8),
     /// That datagram has just been sent again, and is stuck.
     pub was_stuck_again: bool,
-    /// When the timer was last started.
+    /// When the timer was last started, or a grant came.
     busy_at: Time,
 }
 
@@ -146,7 +146,8 @@ impl Sender {
 
     /// Takes the receiver's grant. The window may grow to twice what the path holds at `rate`, in bytes for
     /// each nanosecond.
-    pub fn on_grant(&mut self, grant: Grant, rate: u64) {
+    pub fn on_grant(&mut self, grant: Grant, rate: u64, now: Time) {
+        self.busy_at = now;
         let holds = self.rtt.shortest().saturating_mul(2 * rate) / self.queue.max_body as u64;
         let most = WINDOW.min(8 * self.queue.max_body);
         self.congestion.on_grant(grant, (holds.min(most as u64) as usize).max(SHORT_WINDOW));

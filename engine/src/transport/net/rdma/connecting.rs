@@ -25,7 +25,7 @@ const LEAST_IDLE: Nanos = 500 * MILLISECOND;
 const FIRST_PAUSE: Nanos = 100 * MILLISECOND;
 const DOUBLINGS: u8 = 7;
 /// A card completes the longest work request many times over in this.
-const STALL: Nanos = 10 * MILLISECOND;
+pub(super) const STALL: Nanos = 10 * MILLISECOND;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {

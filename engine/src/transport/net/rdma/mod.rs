@@ -50,6 +50,11 @@ impl State {
     pub fn has_events(&self) -> bool {
         !self.failed.is_empty()
     }
+
+    /// When stalled connections are next to be looked for.
+    pub fn next_check(&self) -> Time {
+        if self.operations.len() > 0 { self.checked_at + connecting::STALL } else { Time::NEVER }
+    }
 }
 
 /// A network's RDMA, with all that it works on.

@@ -66,6 +66,7 @@ struct Udp {
     own: Address,
     /// It is on loopback alone, and gives out no addresses.
     is_local: bool,
+    is_spare: bool,
     devices: Selection,
     interfaces: Vec<Interface>,
     routes: Slab<Route>,
@@ -115,6 +116,7 @@ pub(super) fn open(parameters: &OpenParameters<'_>) -> Opened {
             receive_buffer: socket.receive_buffer()?,
             xdp: None,
             is_local,
+            is_spare: parameters.role == Role::Spare,
             devices: parameters.devices.clone(),
             socket,
             inbox: Inbox::new(parameters.node)?,
@@ -292,12 +294,15 @@ impl Driver for Udp {
     fn open_path(&mut self, address: &[u8]) -> Result<Path, String> {
         let theirs = postcard::from_bytes(address)
             .map_err(|error| format!("its UDP address is malformed: {error}"))?;
-        let route =
+        let mut route =
             Route::new(&self.socket, (&self.own, &self.interfaces), &theirs).or_else(|why| {
                 // The host's interfaces may have changed since they were listed.
                 self.interfaces = try_interfaces().map_err(|_| why)?;
                 Route::new(&self.socket, (&self.own, &self.interfaces), &theirs)
             })?;
+        if self.is_spare {
+            route.first_candidates = route.candidates.as_slice().into();
+        }
         Ok(Path(self.routes.insert(route) as u32))
     }
 
@@ -310,6 +315,10 @@ impl Driver for Udp {
 
     fn on_received(&mut self, path: Path, origin: SocketAddr, proves: bool) {
         self.routes[path.0 as usize].on_received(origin, proves);
+    }
+
+    fn doubt(&mut self, path: Path) {
+        self.routes[path.0 as usize].unsettle();
     }
 
     fn describe(&self, path: Path) -> String {

@@ -49,6 +49,8 @@ impl Address {
 
 pub(super) struct Route {
     pub candidates: Vec<SocketAddr>,
+    /// Those that it started with, if it may have to choose again.
+    pub first_candidates: Box<[SocketAddr]>,
     /// How many of the candidates a datagram goes to.
     fan: usize,
     has_received: bool,
@@ -77,6 +79,7 @@ impl Route {
         }
         Ok(Route {
             candidates,
+            first_candidates: Box::default(),
             fan: 0,
             has_received: false,
             is_settled: false,
@@ -90,6 +93,14 @@ impl Route {
     pub fn widen(&mut self) -> usize {
         self.fan = self.candidates.len().min(self.fan + 1);
         self.fan
+    }
+
+    /// Forgets which address has worked, and tries them all at once.
+    pub fn unsettle(&mut self) {
+        if !self.first_candidates.is_empty() {
+            self.candidates = self.first_candidates.to_vec();
+            (self.fan, self.has_received, self.is_settled) = (self.candidates.len(), false, false);
+        }
     }
 
     /// Notes a datagram from the peer. `proves` that the peer hears us that way too.

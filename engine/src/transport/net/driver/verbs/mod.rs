@@ -16,6 +16,7 @@ mod slots;
 
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use ibverbs_sys as ffi;
@@ -43,6 +44,9 @@ const IDLE_REFILL: usize = 8;
 /// Any poll does from this many on, although its datagrams have to wait for that.
 const BUSY_REFILL: usize = 32;
 
+/// A card that works has read any datagram by then.
+const STUCK: Duration = Duration::from_millis(20);
+
 struct Verbs {
     // The queues come first, so that the device lets go of the memory before it is unmapped.
     connected: Connected,
@@ -59,6 +63,8 @@ struct Verbs {
     fatal_event: Option<String>,
     /// The port has gone down, or its peers no longer have its address.
     is_down: bool,
+    /// The oldest send that holds a block, and since when it has been in doubt.
+    doubted: Option<(u32, Instant)>,
 }
 
 pub(super) fn open(
@@ -80,6 +86,7 @@ pub(super) fn open(
         needs_signal: false,
         fatal_event: None,
         is_down: false,
+        doubted: None,
     };
     refill(&mut verbs.queues, &mut verbs.receives, &verbs.memory);
     match &verbs.queues.failure {
@@ -107,7 +114,8 @@ impl Verbs {
     /// Whatever was in the queues is lost, and the links send it again.
     #[cold]
     fn recover(&mut self) {
-        let Verbs { connected, queues, memory, sends, receives, inline_refs, .. } = self;
+        let Verbs { connected, queues, memory, sends, receives, inline_refs, fatal_event, .. } =
+            self;
         connected.fail_where(|_| true, "its completion queue was emptied");
         inline_refs.drain(..).for_each(|block_ref| memory.pool.release_ref(block_ref));
         queues.recover(|queues| {
@@ -115,6 +123,19 @@ impl Verbs {
             receives.reset();
             refill(queues, receives, memory);
         });
+        // Even if it cannot be reset, a queue pair in the error state sends nothing more.
+        if queues.failure.is_some() && (fatal_event.is_some() || queues.queue_pair.fail().is_ok()) {
+            sends.reset(&mut memory.pool);
+        }
+    }
+
+    /// Follows a poll that has found nothing.
+    #[cold]
+    fn check_doubted(&mut self) {
+        self.doubted.take_if(|(send, _)| Some(*send) != self.sends.oldest_with_block());
+        if self.doubted.take_if(|(_, since)| since.elapsed() >= STUCK).is_some() {
+            self.queues.fail("sends are stuck", "none completes, and a peer does not answer");
+        }
     }
 
     #[cold]
@@ -226,6 +247,11 @@ impl Driver for Verbs {
         self.connected.is_possible().then_some(self)
     }
 
+    fn doubt_sends(&mut self) {
+        self.doubted =
+            self.doubted.or(self.sends.oldest_with_block().map(|send| (send, Instant::now())));
+    }
+
     fn discard_sends(&mut self) {
         self.queues.fail("sends are stuck", "none has completed for a second");
         self.recover();
@@ -311,6 +337,8 @@ impl Driver for Verbs {
         }
         if count > 0 {
             self.complete(count, batch);
+        } else if self.doubted.is_some() {
+            self.check_doubted();
         }
         count
     }

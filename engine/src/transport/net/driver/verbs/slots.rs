@@ -96,6 +96,11 @@ impl SendSlots {
         self.next = self.next.wrapping_add(1);
     }
 
+    /// The first send whose block the device may still read.
+    pub fn oldest_with_block(&self) -> Option<u32> {
+        self.block_refs.front().map(|&(send, _)| send)
+    }
+
     /// Frees a send and all before it. False if it is not in the queue.
     #[inline(never)]
     pub fn complete(&mut self, number: u32, pool: &mut Pool) -> bool {
