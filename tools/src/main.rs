@@ -4,6 +4,7 @@ mod bench;
 mod doctor;
 mod launch;
 mod manual;
+mod mpi;
 mod ping;
 mod streams;
 mod top;
@@ -35,6 +36,8 @@ enum Command {
     /// Show this machine, the plan that an engine would follow on it, and what to mend; in a job,
     /// also how its hosts differ
     Doctor(doctor::Arguments),
+    /// Run an MPI launcher so that its program uses spinwire, and say whether it did
+    Mpi(mpi::Arguments),
     /// Connect to a service with SPINWIRE_KEY, and time calls to it
     Ping(ping::Arguments),
     /// Show the cores of running processes: rates, queues, and what they wait for
@@ -67,6 +70,8 @@ enum Failure {
     Reported,
     /// Status 2, for a cause that has been printed.
     ReportedUsage,
+    /// That of a program which the command has run.
+    Status(u8),
 }
 
 /// Writes a line to standard error in one piece. If that is closed, there is nobody to tell.
@@ -122,6 +127,7 @@ fn run(command: Command) -> Result<(), Failure> {
         Command::Run(arguments) => configure().and_then(|_| launch::run(&arguments)),
         Command::Bench(arguments) => bench::run(&arguments),
         Command::Doctor(arguments) => doctor::run(&arguments, configure()?),
+        Command::Mpi(arguments) => configure().and_then(|_| mpi::run(&arguments)),
         Command::Ping(arguments) => ping::run(&arguments, configure()?),
         Command::Top(arguments) => top::run(&arguments),
         Command::Completions { shell } => manual::print_completions(shell),
@@ -155,6 +161,7 @@ fn main() -> ExitCode {
     };
     let (status, message) = match outcome {
         Err(Failure::ReportedUsage) => (2, None),
+        Err(Failure::Status(status)) => (status, None),
         Ok(()) => (0, None),
         Err(Failure::Reported) => (1, None),
         Err(Failure::Failed(message)) => (1, Some(message)),

@@ -23,12 +23,12 @@ static size_t first_difference(const char *one, const char *other, size_t count,
 
 enum outcome check_bcast(const void *bytes, int len, int root, MPI_Comm comm) {
   char *theirs = malloc((size_t)len);
-  if (!theirs) return no_memory(BCAST);
-  PMPI_Bcast(memcpy(theirs, bytes, (size_t)len), len, MPI_BYTE, root, comm);
+  if (!theirs) return no_memory(CALL_Bcast);
+  REAL(Bcast)(memcpy(theirs, bytes, (size_t)len), len, MPI_BYTE, root, comm);
   size_t at = first_difference(bytes, theirs, (size_t)len, 1);
   free(theirs);
   if (at == (size_t)len) return DONE;
-  return fail(BCAST, "the check has failed: byte %zu of %d differs from MPI's", at, len);
+  return fail(CALL_Bcast, "the check has failed: byte %zu of %d differs from MPI's", at, len);
 }
 
 static double real_at(const void *values, size_t at, const struct reduction *it) {
@@ -62,12 +62,12 @@ static enum outcome compare_reals(const void *ours, const void *theirs, double *
   PMPI_Comm_size(comm, &ranks);
   // A complex count may be twice what an int holds.
   int half = (int)(it->count / 2), rest = (int)(it->count - it->count / 2);
-  PMPI_Allreduce(MPI_IN_PLACE, weights, rest, MPI_DOUBLE, MPI_SUM, comm);
-  PMPI_Allreduce(MPI_IN_PLACE, weights + rest, half, MPI_DOUBLE, MPI_SUM, comm);
+  REAL(Allreduce)(MPI_IN_PLACE, weights, rest, MPI_DOUBLE, MPI_SUM, comm);
+  REAL(Allreduce)(MPI_IN_PLACE, weights + rest, half, MPI_DOUBLE, MPI_SUM, comm);
   for (size_t at = 0; at < it->count; at++) {
     double one = real_at(ours, at, it), other = real_at(theirs, at, it);
     if (!is_explained(one, other, weights[at], ranks, it))
-      return fail(ALLREDUCE, "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g",
+      return fail(CALL_Allreduce, "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g",
                   at, it->count, one, other);
   }
   return DONE;
@@ -77,7 +77,7 @@ static enum outcome compare_integers(const void *ours, const void *theirs,
                                      const struct reduction *it) {
   size_t at = first_difference(ours, theirs, it->count, it->width);
   if (at == it->count) return DONE;
-  return fail(ALLREDUCE, "the check has failed: number %zu of %zu differs from MPI's", at,
+  return fail(CALL_Allreduce, "the check has failed: number %zu of %zu differs from MPI's", at,
               it->count);
 }
 
@@ -87,10 +87,10 @@ __attribute__((noinline)) static enum outcome repeat(void *input, const void *re
                                                      const struct reduction *it) {
   double *weights = NULL;
   if (it->type == SPINWIRE_F32 || it->type == SPINWIRE_F64) {
-    if (!(weights = calloc(it->count, sizeof *weights))) return no_memory(ALLREDUCE);
+    if (!(weights = calloc(it->count, sizeof *weights))) return no_memory(CALL_Allreduce);
     for (size_t at = 0; at < it->count; at++) weights[at] = weight_of(real_at(input, at, it), it);
   }
-  PMPI_Allreduce(MPI_IN_PLACE, input, count, type, op, comm);
+  REAL(Allreduce)(MPI_IN_PLACE, input, count, type, op, comm);
   enum outcome outcome = weights ? compare_reals(result, input, weights, comm, it)
                                  : compare_integers(result, input, it);
   free(weights);

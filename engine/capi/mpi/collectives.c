@@ -1,172 +1,182 @@
-// The calls that are taken.
+// Which calls are taken, and what each becomes.
 #include "layer.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-  // Calls that never have to wait would otherwise starve MPI's traffic for as long as they go on.
-  PROGRESS_EVERY = 64,
-  // A longer broadcast takes far more time than a malloc.
-  PACKED_ON_STACK = 2048,
-};
+#define RUN(task, function, ...) \
+  end_task(task, spinwire.function(layer.core, (task)->route->group, __VA_ARGS__, begin_task(task)))
 
-static atomic_flag is_busy = ATOMIC_FLAG_INIT;
+static enum outcome pass(struct task *task, enum reason reason) {
+  task->reason = reason;
+  return PASS;
+}
 
-static enum outcome leave(enum outcome outcome) {
-  if (layer.is_multiple) atomic_flag_clear(&is_busy);
+static bool enter(struct task *task) {
+  bool is_barrier = task->call == CALL_Barrier || task->call == CALL_Ibarrier;
+  if (!layer.core) task->reason = NOT_STARTED;
+  else if (!is_world_model(task->comm)) task->reason = OTHER_COMMUNICATOR;
+  else if (layer.has_gpus && !is_barrier) task->reason = GPU_BUFFERS;
+  // Nothing else would move it along while its rank is in one of MPI's own calls.
+  else if (task->request && !layer.has_progress) task->reason = NO_PROGRESS;
+  else task->reason = find_route(task->comm, !task->request, &task->route);
+  return task->reason == TAKEN;
+}
+
+// Also finds the root's rank in the job.
+static bool enter_rooted(struct task *task, int root, uint32_t *rank) {
+  if (!enter(task)) return false;
+  if (root < 0 || root >= task->route->size) return pass(task, BAD_ROOT), false;
+  lock_core();
+  spinwire.group_member(layer.core, task->route->group, (size_t)root, rank);
+  unlock_core();
+  return true;
+}
+
+static bool has_blocks(struct buffer buffer) { return buffer.counts.width != 0; }
+
+// Ranks may give different types and counts. Only the number of bytes in a block is the same.
+static bool is_size_taken(struct buffer block) {
+  MPI_Count len = bytes_in(block.count, block.type);
+  return len > 0 && len <= INT_MAX;
+}
+
+enum outcome barrier(struct task *task) {
+  if (!enter(task)) return PASS;
+  return end_task(task, spinwire.barrier(layer.core, task->route->group, begin_task(task)));
+}
+
+enum outcome bcast(struct task *task, struct buffer data, int root) {
+  uint32_t rank;
+  if (!enter_rooted(task, root, &rank)) return PASS;
+  if (!is_size_taken(data)) return pass(task, SIZE);
+  bool is_root = root == task->route->index;
+  struct staged *it = is_root ? &task->input : &task->output;
+  const char *why = stage(data, 1, is_root ? TO_READ : TO_WRITE, it);
+  if (why) return give_up(task, why);
+  enum outcome outcome = RUN(task, broadcast, it->bytes, it->len, SPINWIRE_U8, rank);
+  if (outcome != DONE || !layer.checks || task->request) return outcome;
+  struct staged result = {0};
+  why = stage(data, 1, TO_READ, &result);
+  outcome = why ? fail(task->call, "%s", why) : check_bcast(result.bytes, (int)result.len, root, task->comm);
+  release_staged(&result);
   return outcome;
 }
 
-// With DONE, this thread has the core and the communicator's route until `leave`.
-static enum outcome enter(enum call call, MPI_Comm comm, const struct route **route) {
-  if (!is_world_model(comm) || (layer.has_gpus && call != BARRIER)) return PASS;
-  if (layer.is_multiple && atomic_flag_test_and_set(&is_busy))
-    return fail(call, "two threads are in collectives at once; unset SPINWIRE_MPI_SERIALIZED");
-  spinwire.take_over(layer.core);
-  *route = find_route(comm);
-  return *route ? DONE : leave(PASS);
+// In a reduction the count, the type and the operation are the same on every rank.
+static bool is_reduction_taken(struct task *task, struct buffer output, MPI_Op op, struct reduction *it) {
+  if (output.count <= 0 || output.count > INT_MAX) return pass(task, SIZE), false;
+  if (!translate(output.type, op, (size_t)output.count, it)) return pass(task, TYPE_OR_OPERATION), false;
+  return true;
 }
 
-// This rank cannot make the call, and the others must not wait for it.
-static enum outcome give_up(enum call call, const struct route *route, const char *why) {
-  spinwire.group_revoke(layer.core, route->group);
-  return fail(call, "%s", why);
-}
-
-static enum outcome taken(enum call call, spinwire_result result) {
-  if (result != SPINWIRE_OK) return fail(call, "%s", spinwire.error_message());
-  if (++layer.taken[call] % PROGRESS_EVERY == 0) progress(NULL);
-  return DONE;
-}
-
-static enum outcome barrier(MPI_Comm comm) {
-  const struct route *route;
-  enum outcome outcome = layer.core ? enter(BARRIER, comm, &route) : PASS;
-  if (outcome != DONE) return outcome;
-  return leave(taken(BARRIER, spinwire.barrier(layer.core, route->group, NULL)));
-}
-
-// The count, the type and the operation are the same on every rank.
-static enum outcome allreduce(const void *input, void *output, MPI_Count count, MPI_Datatype type,
-                              MPI_Op op, MPI_Comm comm) {
-  const struct route *route;
+enum outcome allreduce(struct task *task, const void *input, struct buffer output, MPI_Op op) {
   struct reduction it;
-  if (!layer.core || count <= 0 || count > INT_MAX || !translate(type, op, (size_t)count, &it))
-    return PASS;
-  enum outcome outcome = enter(ALLREDUCE, comm, &route);
-  if (outcome != DONE) return outcome;
-  if (input == MPI_IN_PLACE) input = output;
-  if (output == MPI_IN_PLACE) return leave(give_up(ALLREDUCE, route, "recvbuf is MPI_IN_PLACE"));
-
-  void *copy = NULL;
-  if (layer.checks && input) {
-    if (!(copy = malloc(it.count * it.width)))
-      return leave(give_up(ALLREDUCE, route, "out of memory"));
+  if (!enter(task) || !is_reduction_taken(task, output, op, &it)) return PASS;
+  void *result = (void *)output.base, *copy = NULL;
+  if (input == MPI_IN_PLACE) input = result;
+  if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
+  if (layer.checks && input && !task->request) {
+    if (!(copy = malloc(it.count * it.width))) return give_up(task, "out of memory");
     memcpy(copy, input, it.count * it.width);
   }
-  outcome = taken(ALLREDUCE, spinwire.allreduce(layer.core, route->group, input, output, it.count,
-                                                it.type, it.op, NULL));
-  if (copy) {
-    if (outcome == DONE) outcome = check_allreduce(copy, output, (int)count, type, op, comm, &it);
-    free(copy);
-  }
-  return leave(outcome);
-}
-
-static enum outcome bcast_bytes(void *bytes, int len, int root, MPI_Comm comm,
-                                const struct route *route) {
-  uint32_t rank;
-  spinwire.group_member(layer.core, route->group, (size_t)root, &rank);
-  enum outcome outcome = taken(BCAST, spinwire.broadcast(layer.core, route->group, bytes,
-                                                         (size_t)len, SPINWIRE_U8, rank, NULL));
-  return outcome == DONE && layer.checks ? check_bcast(bytes, len, root, comm) : outcome;
-}
-
-// A message to self packs and unpacks any type, also at MPI_BOTTOM.
-static enum outcome convert(const void *from, int from_count, MPI_Datatype from_type, void *to,
-                            int to_count, MPI_Datatype to_type, const struct route *route) {
-  int result = PMPI_Sendrecv(from, from_count, from_type, 0, 0, to, to_count, to_type, 0, 0,
-                             layer.self, MPI_STATUS_IGNORE);
-  return result == MPI_SUCCESS
-             ? DONE
-             : give_up(BCAST, route, "MPI cannot use the datatype; is it committed?");
-}
-
-static enum outcome bcast_packed(void *buffer, int count, MPI_Datatype type, int len, int root,
-                                 MPI_Comm comm, const struct route *route) {
-  char few[PACKED_ON_STACK], *bytes = len <= PACKED_ON_STACK ? few : malloc((size_t)len);
-  if (!bytes) return give_up(BCAST, route, "out of memory");
-  int rank;
-  PMPI_Comm_rank(comm, &rank);
-  enum outcome outcome =
-      rank == root ? convert(buffer, count, type, bytes, len, MPI_PACKED, route) : DONE;
-  if (outcome == DONE) outcome = bcast_bytes(bytes, len, root, comm, route);
-  if (outcome == DONE && rank != root)
-    outcome = convert(bytes, len, MPI_PACKED, buffer, count, type, route);
-  if (bytes != few) free(bytes);
+  enum outcome outcome = RUN(task, allreduce, input, result, it.count, it.type, it.op);
+  if (!copy) return outcome;
+  if (outcome == DONE) outcome = check_allreduce(copy, result, (int)output.count, output.type, op, task->comm, &it);
+  free(copy);
   return outcome;
 }
 
-// Ranks may give different types and counts. Only the root and the number of bytes are the same.
-static enum outcome bcast(void *buffer, MPI_Count count, MPI_Datatype type, int root,
-                          MPI_Comm comm) {
-  const struct route *route;
-  MPI_Count size;
-  if (!layer.core || count <= 0 || type == MPI_DATATYPE_NULL ||
-      PMPI_Type_size_x(type, &size) != MPI_SUCCESS || size <= 0 || count > INT_MAX / size)
-    return PASS;
-  enum outcome outcome = enter(BCAST, comm, &route);
-  if (outcome != DONE) return outcome;
-  if (root < 0 || root >= route->size) return leave(PASS);
-  int len = (int)(count * size);
-  return leave(is_plain(type) ? bcast_bytes(buffer, len, root, comm, route)
-                              : bcast_packed(buffer, (int)count, type, len, root, comm, route));
+enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op, int root) {
+  struct reduction it;
+  uint32_t rank;
+  if (!enter_rooted(task, root, &rank) || !is_reduction_taken(task, output, op, &it)) return PASS;
+  void *result = root == task->route->index ? (void *)output.base : NULL;
+  if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
+  return RUN(task, reduce, input == MPI_IN_PLACE ? result : input, result, it.count, it.type, it.op, rank);
 }
 
-static bool passes(enum call call, enum outcome outcome) {
-  if (outcome == PASS) atomic_fetch_add_explicit(&layer.passed[call], 1, memory_order_relaxed);
-  return outcome == PASS;
+enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op) {
+  if (!enter(task)) return PASS;
+  int members = task->route->size;
+  struct buffer whole = {.base = input == MPI_IN_PLACE ? output.base : input, .type = output.type};
+  for (int at = 0; at < members; at++) {
+    MPI_Count count = has_blocks(output) ? number_at(output.counts, at) : output.count;
+    if (count < 0 || count > INT_MAX) return pass(task, SIZE);
+    whole.count += count;
+  }
+  struct reduction it;
+  if (!is_reduction_taken(task, whole, op, &it)) return PASS;
+  const char *why = stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->input);
+  if (why) return give_up(task, why);
+  void *result = (void *)output.base;
+  if (!has_blocks(output))
+    return RUN(task, reduce_scatter, task->input.bytes, result, it.count / (size_t)members, it.type, it.op);
+  size_t *counts = task->input.lens = malloc((size_t)members * sizeof *counts);
+  if (!counts) return give_up(task, "out of memory");
+  for (int at = 0; at < members; at++)
+    counts[at] = (size_t)number_at(output.counts, at) * (it.count / (size_t)whole.count);
+  return RUN(task, reduce_scatterv, task->input.bytes, result, counts, it.type, it.op);
 }
 
-// The handler runs last, since it may make collectives itself.
-static int code_of(enum outcome outcome, MPI_Comm comm) {
-  if (outcome == DONE) return MPI_SUCCESS;
-  PMPI_Comm_call_errhandler(comm, MPI_ERR_OTHER);
-  return MPI_ERR_OTHER;
+// Stages what a member gives, which in place is its own block of the output, and that output if it has one.
+static const char *stage_gathering(struct task *task, struct buffer input, const struct buffer *output) {
+  bool is_in_place = input.base == MPI_IN_PLACE;
+  if (is_in_place && !output) return "only the root may give MPI_IN_PLACE";
+  const char *why = is_in_place ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->input)
+                                : stage(input, 1, TO_READ, &task->input);
+  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->output);
 }
 
-int MPI_Barrier(MPI_Comm comm) {
-  enum outcome outcome = barrier(comm);
-  return passes(BARRIER, outcome) ? PMPI_Barrier(comm) : code_of(outcome, comm);
+enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root) {
+  uint32_t rank;
+  if (!enter_rooted(task, root, &rank)) return PASS;
+  bool is_root = root == task->route->index;
+  if (!has_blocks(output) && !is_size_taken(is_root ? output : input)) return pass(task, SIZE);
+  const char *why = stage_gathering(task, input, is_root ? &output : NULL);
+  if (why) return give_up(task, why);
+  const struct staged *in = &task->input, *out = &task->output;
+  if (has_blocks(output)) return RUN(task, gatherv, in->bytes, in->len, out->bytes, out->lens, SPINWIRE_U8, rank);
+  if (is_root && in->len * (size_t)task->route->size != out->len) return give_up(task, "its blocks differ in size");
+  return RUN(task, gather, in->bytes, out->bytes, in->len, SPINWIRE_U8, rank);
 }
 
-int MPI_Allreduce(const void *input, void *output, int count, MPI_Datatype type, MPI_Op op,
-                  MPI_Comm comm) {
-  enum outcome outcome = allreduce(input, output, count, type, op, comm);
-  return passes(ALLREDUCE, outcome) ? PMPI_Allreduce(input, output, count, type, op, comm)
-                                    : code_of(outcome, comm);
+enum outcome allgather(struct task *task, struct buffer input, struct buffer output) {
+  if (!enter(task)) return PASS;
+  if (!has_blocks(output) && !is_size_taken(output)) return pass(task, SIZE);
+  const char *why = stage_gathering(task, input, &output);
+  if (why) return give_up(task, why);
+  const struct staged *in = &task->input, *out = &task->output;
+  if (in->len != (out->lens ? out->lens[task->route->index] : out->len / (size_t)task->route->size))
+    return give_up(task, "its blocks differ in size");
+  if (has_blocks(output)) return RUN(task, allgatherv, in->bytes, out->bytes, out->lens, SPINWIRE_U8);
+  return RUN(task, allgather, in->bytes, out->bytes, in->len, SPINWIRE_U8);
 }
 
-int MPI_Bcast(void *buffer, int count, MPI_Datatype type, int root, MPI_Comm comm) {
-  enum outcome outcome = bcast(buffer, count, type, root, comm);
-  return passes(BCAST, outcome) ? PMPI_Bcast(buffer, count, type, root, comm)
-                                : code_of(outcome, comm);
+enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root) {
+  uint32_t rank;
+  if (!enter_rooted(task, root, &rank)) return PASS;
+  bool is_root = root == task->route->index;
+  if (!has_blocks(input) && !is_size_taken(is_root ? input : output)) return pass(task, SIZE);
+  struct staged *in = &task->input, *out = &task->output;
+  const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
+  if (why) return give_up(task, why);
+  size_t own = in->lens ? in->lens[root] : in->len / (size_t)task->route->size;
+  why = is_root && output.base == MPI_IN_PLACE ? stage_scratch((MPI_Count)own, out) : stage(output, 1, TO_WRITE, out);
+  if (why || (is_root && own != out->len)) return give_up(task, why ? why : "its blocks differ in size");
+  if (has_blocks(input)) return RUN(task, scatterv, in->bytes, in->lens, out->bytes, out->len, SPINWIRE_U8, rank);
+  return RUN(task, scatter, in->bytes, out->bytes, out->len, SPINWIRE_U8, rank);
 }
 
-// One rank may use these where another uses those above.
-#if MPI_VERSION >= 4
-int MPI_Allreduce_c(const void *input, void *output, MPI_Count count, MPI_Datatype type, MPI_Op op,
-                    MPI_Comm comm) {
-  enum outcome outcome = allreduce(input, output, count, type, op, comm);
-  return passes(ALLREDUCE, outcome) ? PMPI_Allreduce_c(input, output, count, type, op, comm)
-                                    : code_of(outcome, comm);
+enum outcome alltoall(struct task *task, struct buffer input, struct buffer output) {
+  if (!enter(task)) return PASS;
+  if (!has_blocks(output) && !is_size_taken(output)) return pass(task, SIZE);
+  int members = task->route->size;
+  struct staged *in = &task->input, *out = &task->output;
+  const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in) : stage(input, members, TO_READ, in);
+  if (why || (why = stage(output, members, TO_WRITE, out))) return give_up(task, why);
+  if (has_blocks(output)) return RUN(task, alltoallv, in->bytes, in->lens, out->bytes, out->lens, SPINWIRE_U8);
+  if (in->len != out->len) return give_up(task, "its blocks differ in size");
+  return RUN(task, alltoall, in->bytes, out->bytes, out->len / (size_t)members, SPINWIRE_U8);
 }
-
-int MPI_Bcast_c(void *buffer, MPI_Count count, MPI_Datatype type, int root, MPI_Comm comm) {
-  enum outcome outcome = bcast(buffer, count, type, root, comm);
-  return passes(BCAST, outcome) ? PMPI_Bcast_c(buffer, count, type, root, comm)
-                                : code_of(outcome, comm);
-}
-#endif

@@ -1,7 +1,7 @@
 // MPI's datatypes and operations, in spinwire's terms.
 #include "layer.h"
 
-enum family { SIGNED, UNSIGNED, REAL, COMPLEX, BYTE };
+enum family { SIGNED, UNSIGNED, FLOATING, COMPLEX, BYTE };
 
 // The commonest come first. Their sizes are MPI's to say.
 static struct known {
@@ -9,15 +9,15 @@ static struct known {
   enum family family;
   int size;
 } KNOWN[] = {
-    {MPI_DOUBLE, REAL, 0},
+    {MPI_DOUBLE, FLOATING, 0},
     {MPI_INT, SIGNED, 0},
-    {MPI_FLOAT, REAL, 0},
+    {MPI_FLOAT, FLOATING, 0},
     {MPI_BYTE, BYTE, 0},
     {MPI_LONG, SIGNED, 0},
     {MPI_LONG_LONG, SIGNED, 0},
-    {MPI_DOUBLE_PRECISION, REAL, 0},
+    {MPI_DOUBLE_PRECISION, FLOATING, 0},
     {MPI_INTEGER, SIGNED, 0},
-    {MPI_REAL, REAL, 0},
+    {MPI_REAL, FLOATING, 0},
     {MPI_UNSIGNED, UNSIGNED, 0},
     {MPI_UNSIGNED_LONG, UNSIGNED, 0},
     {MPI_UNSIGNED_LONG_LONG, UNSIGNED, 0},
@@ -39,8 +39,8 @@ static struct known {
     {MPI_COMPLEX, COMPLEX, 0},
 // An MPI that was built without Fortran may lack these.
 #if defined MPI_REAL4 && defined MPI_REAL8 && defined MPI_INTEGER4 && defined MPI_INTEGER8
-    {MPI_REAL4, REAL, 0},
-    {MPI_REAL8, REAL, 0},
+    {MPI_REAL4, FLOATING, 0},
+    {MPI_REAL8, FLOATING, 0},
     {MPI_INTEGER4, SIGNED, 0},
     {MPI_INTEGER8, SIGNED, 0},
 #endif
@@ -63,7 +63,7 @@ static spinwire_type type_of(enum family family, size_t width) {
   static const spinwire_type TYPES[][9] = {
       [SIGNED] = {[1] = SPINWIRE_I8, [2] = SPINWIRE_I16, [4] = SPINWIRE_I32, [8] = SPINWIRE_I64},
       [UNSIGNED] = {[1] = SPINWIRE_U8, [2] = SPINWIRE_U16, [4] = SPINWIRE_U32, [8] = SPINWIRE_U64},
-      [REAL] = {[4] = SPINWIRE_F32, [8] = SPINWIRE_F64},
+      [FLOATING] = {[4] = SPINWIRE_F32, [8] = SPINWIRE_F64},
       [COMPLEX] = {[4] = SPINWIRE_F32, [8] = SPINWIRE_F64},
       [BYTE] = {[1] = SPINWIRE_U8},
   };
@@ -73,7 +73,7 @@ static spinwire_type type_of(enum family family, size_t width) {
 // 0 if there is none, or MPI defines none for the family.
 static spinwire_op op_of(enum family family, MPI_Op op) {
   bool is_ordered = family != COMPLEX && family != BYTE;
-  bool has_bits = family != COMPLEX && family != REAL;
+  bool has_bits = family != COMPLEX && family != FLOATING;
   if (op == MPI_SUM && family != BYTE) return SPINWIRE_SUM;
   if (op == MPI_MAX && is_ordered) return SPINWIRE_MAX;
   if (op == MPI_MIN && is_ordered) return SPINWIRE_MIN;

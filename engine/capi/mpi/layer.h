@@ -1,4 +1,4 @@
-// libspinwire_mpi: an MPI program's MPI_Allreduce, MPI_Barrier and MPI_Bcast, run on spinwire.
+// libspinwire_mpi: an MPI program's collectives, run on spinwire.
 //
 // A collective works only if all its ranks take it the same way. So each choice here rests on what
 // MPI requires to be equal on all of them, or on what they have agreed on through MPI.
@@ -11,7 +11,42 @@
 
 #pragma GCC visibility push(hidden)
 
-enum call { ALLREDUCE, BARRIER, BCAST, CALLS };
+// clang-format off
+#define COLLECTIVES(X) \
+  X(Allreduce, Iallreduce) X(Barrier, Ibarrier) X(Bcast, Ibcast) X(Reduce, Ireduce) \
+  X(Gather, Igather) X(Gatherv, Igatherv) X(Scatter, Iscatter) X(Scatterv, Iscatterv) \
+  X(Allgather, Iallgather) X(Allgatherv, Iallgatherv) X(Alltoall, Ialltoall) \
+  X(Alltoallv, Ialltoallv) X(Reduce_scatter, Ireduce_scatter) \
+  X(Reduce_scatter_block, Ireduce_scatter_block)
+// clang-format on
+
+enum call {
+#define BOTH(blocking, nonblocking) CALL_##blocking, CALL_##nonblocking,
+  COLLECTIVES(BOTH)
+#undef BOTH
+      CALLS
+};
+
+// Why a call was left to MPI, if it was.
+enum reason {
+  TAKEN,
+  NOT_STARTED,
+  OTHER_COMMUNICATOR,
+  NEW_COMMUNICATOR,
+  GPU_BUFFERS,
+  TYPE_OR_OPERATION,
+  SIZE,
+  BAD_ROOT,
+  NO_PROGRESS,
+  REASONS
+};
+
+// Fortran's bindings call PMPI's names, so the layer has those too. REAL finds MPI's own function.
+#define ALSO_PMPI(name) extern __typeof__(MPI_##name) PMPI_##name __attribute__((alias("MPI_" #name)))
+#define REAL(name) __extension__({ \
+  static _Atomic(void *) found; \
+  (__typeof__(&MPI_##name))(found ? found : (found = next_function("PMPI_" #name))); \
+})
 
 // With PASS, the call is left to MPI.
 enum outcome { DONE, PASS, FAILED };
@@ -23,7 +58,9 @@ enum outcome { DONE, PASS, FAILED };
   X(allreduce) X(barrier) X(broadcast) X(close) X(config_exchange) \
   X(config_free) X(config_get) X(config_new) X(config_set) X(error_message) \
   X(fabric_to) X(group_free) X(group_member) X(group_of) X(group_revoke) X(open) \
-  X(take_over) X(while_waiting)
+  X(take_over) X(while_waiting) X(test) X(wait) X(reduce) X(gather) X(gatherv) X(scatter) \
+  X(scatterv) X(allgather) X(allgatherv) X(alltoall) X(alltoallv) X(reduce_scatter) \
+  X(reduce_scatterv)
 // clang-format on
 
 extern struct library {
@@ -35,6 +72,9 @@ extern struct library {
 // Fills in `spinwire`, or says why it cannot.
 const char *load_library(void);
 
+// That of the next library which has one with this name.
+void *next_function(const char *name);
+
 // setup.c
 
 extern struct layer {
@@ -43,20 +83,35 @@ extern struct layer {
   MPI_Comm self;       // likewise
   int rank;
   bool checks;
-  bool is_multiple; // MPI lets several threads in at once
+  bool is_multiple; // several threads may be in the layer at once
+  bool has_progress; // every rank has a progress thread
   bool has_gpus;    // some rank's buffers may be in GPU memory
   bool any_fabric;  // calls are taken even if MPI may have a faster network
-  uint64_t taken[CALLS];
-  _Atomic uint64_t passed[CALLS];
 } layer;
 
-extern const char *const CALL_NAMES[CALLS];
+// This thread has the core between these two.
+void lock_core(void);
+void unlock_core(void);
 
 // Lets MPI move its own traffic along.
 void progress(void *unused);
 
 // Prints the reason, and returns FAILED.
 enum outcome fail(enum call call, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+// summary.c
+
+extern const char *const CALL_NAMES[CALLS];
+
+uint64_t nanoseconds(void);
+void start_summary(void);
+
+// What goes into `count_call`, from before a call.
+uint64_t time_call(void);
+void count_call(enum call call, enum reason reason, uint64_t start);
+
+// A collective, if a summary was started.
+void print_summary(void);
 
 // hardware.c
 
@@ -78,15 +133,17 @@ bool is_world_model(MPI_Comm comm);
 // The group that stands for a communicator.
 struct route {
   spinwire_group group;
-  int size;
+  int size, index;
+  int calls; // until it has a group
   struct route *next_freed;
 };
 
 // MPI_COMM_WORLD has a route only `with_world`.
 void start_routes(int size, bool with_world);
 
-// NULL if MPI keeps the communicator's calls. The first time, this is a collective.
-const struct route *find_route(MPI_Comm comm);
+// Says why MPI keeps a call on this communicator, if it does. For a blocking call, this may be a
+// collective.
+enum reason find_route(MPI_Comm comm, bool is_blocking, const struct route **route);
 
 // datatypes.c
 
@@ -105,6 +162,91 @@ bool translate(MPI_Datatype type, MPI_Op op, size_t count, struct reduction *red
 
 // Whether a buffer of this type is just its values' bytes, in order.
 bool is_plain(MPI_Datatype type);
+
+// staging.c
+
+// An array of MPI's counts or displacements, in either width.
+struct numbers {
+  const void *values;
+  size_t width;
+};
+
+#define NUMBERS(array) ((struct numbers){array, sizeof *array})
+MPI_Count number_at(struct numbers numbers, int at);
+
+// One side of a collective as MPI describes it: `count` elements, or with `counts` a block for each
+// member.
+struct buffer {
+  const void *base;
+  MPI_Count count;
+  MPI_Datatype type;
+  struct numbers counts, displacements;
+};
+
+// The same as bytes without gaps.
+struct staged {
+  char *bytes;
+  size_t len;
+  size_t *lens; // of its blocks, if it has several
+  MPI_Aint *offsets;
+  char *base, *copy;
+  MPI_Datatype type; // a duplicate, unless it is plain
+  MPI_Count size;
+  MPI_Aint extent;
+  int blocks;
+  bool is_packed;
+};
+
+enum staging { TO_WRITE, TO_READ, TO_COPY };
+
+// The bytes in so many elements, or -1 if that makes no sense.
+MPI_Count bytes_in(MPI_Count count, MPI_Datatype type);
+
+// One member's block of a buffer that has one for each.
+struct buffer block_of(struct buffer buffer, int member);
+
+// These return what has gone wrong, or NULL. `staged` starts as zeroes.
+const char *stage(struct buffer buffer, int members, enum staging staging, struct staged *staged);
+const char *stage_scratch(MPI_Count len, struct staged *staged);
+const char *unstage(const struct staged *output);
+void release_staged(struct staged *staged);
+
+// running.c
+
+// One call, from its wrapper until it has ended.
+struct task {
+  enum call call;
+  MPI_Comm comm;
+  MPI_Request *request; // NULL for a blocking call
+  enum reason reason;
+  const struct route *route;
+  struct staged input, output;
+  spinwire_request started;
+};
+
+// Takes the core, and returns where a collective is to leave its request, if anywhere.
+spinwire_request *begin_task(struct task *task);
+
+// Takes the result of starting that, and waits for it or makes MPI's request for it.
+enum outcome end_task(struct task *task, spinwire_result result);
+
+// This rank cannot make the call, and the others must not wait for it.
+enum outcome give_up(struct task *task, const char *why);
+
+// Completes the requests whose collectives have ended. False if there were none to wait for.
+bool poll_requests(void);
+
+// collectives.c
+
+enum outcome barrier(struct task *task);
+enum outcome bcast(struct task *task, struct buffer data, int root);
+enum outcome allreduce(struct task *task, const void *input, struct buffer output, MPI_Op op);
+enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op, int root);
+enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op);
+enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root);
+enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root);
+enum outcome allgather(struct task *task, struct buffer input, struct buffer output);
+enum outcome alltoall(struct task *task, struct buffer input, struct buffer output);
 
 // check.c
 

@@ -2,6 +2,7 @@
 //
 // Many an MPI brings its own libibverbs and hwloc, and a process gets whichever is asked for first.
 // libspinwire works with any, and MPI may work only with its own.
+#define _GNU_SOURCE
 #include "layer.h"
 
 #include <dlfcn.h>
@@ -16,3 +17,19 @@ const char *load_library(void) {
   LIBRARY_CALLS(FIND)
   return NULL;
 }
+
+void *next_function(const char *name) { return dlsym(RTLD_NEXT, name); }
+
+// `spinwire mpi` looks for this, and preloads the layer only under a launcher of that version.
+#define TEXT(words) #words
+#define VERSION(major, minor, release) TEXT(major) "." TEXT(minor) "." TEXT(release)
+#if defined OMPI_MAJOR_VERSION
+#define BUILT_FOR VERSION(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION)
+#elif defined I_MPI_VERSION
+#define BUILT_FOR I_MPI_VERSION
+#elif defined MPICH_VERSION
+#define BUILT_FOR MPICH_VERSION
+#else
+#define BUILT_FOR ""
+#endif
+__attribute__((used)) static const char MARK[] = "libspinwire_mpi is for MPI version " BUILT_FOR;

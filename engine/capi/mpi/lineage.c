@@ -40,39 +40,39 @@ static int inherit(int result, MPI_Comm parent, const MPI_Comm *made) {
 }
 
 int MPI_Comm_create(MPI_Comm comm, MPI_Group group, MPI_Comm *made) {
-  return inherit(PMPI_Comm_create(comm, group, made), comm, made);
+  return inherit(REAL(Comm_create)(comm, group, made), comm, made);
 }
 
 int MPI_Comm_create_group(MPI_Comm comm, MPI_Group group, int tag, MPI_Comm *made) {
-  return inherit(PMPI_Comm_create_group(comm, group, tag, made), comm, made);
+  return inherit(REAL(Comm_create_group)(comm, group, tag, made), comm, made);
 }
 
 int MPI_Comm_split(MPI_Comm comm, int colour, int order, MPI_Comm *made) {
-  return inherit(PMPI_Comm_split(comm, colour, order, made), comm, made);
+  return inherit(REAL(Comm_split)(comm, colour, order, made), comm, made);
 }
 
 int MPI_Comm_split_type(MPI_Comm comm, int type, int order, MPI_Info info, MPI_Comm *made) {
-  return inherit(PMPI_Comm_split_type(comm, type, order, info, made), comm, made);
+  return inherit(REAL(Comm_split_type)(comm, type, order, info, made), comm, made);
 }
 
 int MPI_Cart_create(MPI_Comm comm, int count, const int sizes[], const int periods[], int reorder,
                     MPI_Comm *made) {
-  return inherit(PMPI_Cart_create(comm, count, sizes, periods, reorder, made), comm, made);
+  return inherit(REAL(Cart_create)(comm, count, sizes, periods, reorder, made), comm, made);
 }
 
 int MPI_Cart_sub(MPI_Comm comm, const int kept[], MPI_Comm *made) {
-  return inherit(PMPI_Cart_sub(comm, kept, made), comm, made);
+  return inherit(REAL(Cart_sub)(comm, kept, made), comm, made);
 }
 
 int MPI_Graph_create(MPI_Comm comm, int count, const int index[], const int edges[], int reorder,
                      MPI_Comm *made) {
-  return inherit(PMPI_Graph_create(comm, count, index, edges, reorder, made), comm, made);
+  return inherit(REAL(Graph_create)(comm, count, index, edges, reorder, made), comm, made);
 }
 
 int MPI_Dist_graph_create(MPI_Comm comm, int count, const int sources[], const int degrees[],
                           const int destinations[], const int weights[], MPI_Info info, int reorder,
                           MPI_Comm *made) {
-  return inherit(PMPI_Dist_graph_create(comm, count, sources, degrees, destinations, weights, info,
+  return inherit(REAL(Dist_graph_create)(comm, count, sources, degrees, destinations, weights, info,
                                         reorder, made),
                  comm, made);
 }
@@ -81,16 +81,28 @@ int MPI_Dist_graph_create_adjacent(MPI_Comm comm, int in, const int sources[],
                                    const int in_weights[], int out, const int destinations[],
                                    const int out_weights[], MPI_Info info, int reorder,
                                    MPI_Comm *made) {
-  return inherit(PMPI_Dist_graph_create_adjacent(comm, in, sources, in_weights, out, destinations,
+  return inherit(REAL(Dist_graph_create_adjacent)(comm, in, sources, in_weights, out, destinations,
                                                  out_weights, info, reorder, made),
                  comm, made);
 }
 
 int MPI_Intercomm_create(MPI_Comm comm, int leader, MPI_Comm bridge, int remote_leader, int tag,
                          MPI_Comm *made) {
-  return inherit(PMPI_Intercomm_create(comm, leader, bridge, remote_leader, tag, made), comm, made);
+  return inherit(REAL(Intercomm_create)(comm, leader, bridge, remote_leader, tag, made), comm, made);
 }
 
 int MPI_Intercomm_merge(MPI_Comm comm, int high, MPI_Comm *made) {
-  return inherit(PMPI_Intercomm_merge(comm, high, made), comm, made);
+  return inherit(REAL(Intercomm_merge)(comm, high, made), comm, made);
 }
+
+ALSO_PMPI(Comm_create);
+ALSO_PMPI(Comm_create_group);
+ALSO_PMPI(Comm_split);
+ALSO_PMPI(Comm_split_type);
+ALSO_PMPI(Cart_create);
+ALSO_PMPI(Cart_sub);
+ALSO_PMPI(Graph_create);
+ALSO_PMPI(Dist_graph_create);
+ALSO_PMPI(Dist_graph_create_adjacent);
+ALSO_PMPI(Intercomm_create);
+ALSO_PMPI(Intercomm_merge);

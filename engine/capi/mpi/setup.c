@@ -2,17 +2,25 @@
 #define _DEFAULT_SOURCE
 #include "layer.h"
 
-#include <inttypes.h>
 #include <limits.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <time.h>
+#include <stdlib.h>
 
 struct layer layer;
-const char *const CALL_NAMES[CALLS] = {"MPI_Allreduce", "MPI_Barrier", "MPI_Bcast"};
 
-static bool prints_summary;
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+void lock_core(void) {
+  if (layer.is_multiple) pthread_mutex_lock(&mutex);
+  spinwire.take_over(layer.core);
+}
+
+void unlock_core(void) {
+  if (layer.is_multiple) pthread_mutex_unlock(&mutex);
+}
 
 static void say(const char *what, const char *why) {
   fprintf(stderr, "spinwire: rank %d: %s: %s\n", layer.rank, what, why);
@@ -35,9 +43,9 @@ void progress(void *unused) {
   PMPI_Iprobe(MPI_ANY_SOURCE, 0, layer.world, &found, MPI_STATUS_IGNORE);
 }
 
-static int allgather(void *unused, const void *own, size_t len, void *all) {
+static int exchange(void *unused, const void *own, size_t len, void *all) {
   (void)unused;
-  return PMPI_Allgather(own, (int)len, MPI_BYTE, all, (int)len, MPI_BYTE, layer.world);
+  return REAL(Allgather)(own, (int)len, MPI_BYTE, all, (int)len, MPI_BYTE, layer.world);
 }
 
 static uint64_t setting(const spinwire_config *config, const char *name, uint64_t otherwise) {
@@ -47,14 +55,14 @@ static uint64_t setting(const spinwire_config *config, const char *name, uint64_
 
 static bool on_any_rank(bool holds) {
   int any = holds;
-  PMPI_Allreduce(MPI_IN_PLACE, &any, 1, MPI_INT, MPI_MAX, layer.world);
+  REAL(Allreduce)(MPI_IN_PLACE, &any, 1, MPI_INT, MPI_MAX, layer.world);
   return any;
 }
 
 // Whether any rank has a `problem`. If so, the lowest tells of it and of its `consequence`.
 static bool any_rank_has(const char *problem, const char *consequence) {
   int lowest = problem ? layer.rank : INT_MAX;
-  PMPI_Allreduce(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, layer.world);
+  REAL(Allreduce)(MPI_IN_PLACE, &lowest, 1, MPI_INT, MPI_MIN, layer.world);
   if (lowest == layer.rank) say(consequence, problem);
   return lowest != INT_MAX;
 }
@@ -67,35 +75,16 @@ static const char *problem_of(spinwire_result result) {
   return result == SPINWIRE_OK ? NULL : spinwire.error_message();
 }
 
-// MPI_Wtime would take floating-point arithmetic, which the program may trap.
-static uint64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
-}
-
 // A rank without this library takes part in nothing that follows.
 static bool all_arrive(uint64_t timeout) {
   MPI_Request barrier;
-  PMPI_Ibarrier(MPI_COMM_WORLD, &barrier);
+  REAL(Ibarrier)(MPI_COMM_WORLD, &barrier);
   uint64_t start = nanoseconds();
   for (int has_ended; nanoseconds() - start < timeout; sched_yield()) {
-    PMPI_Test(&barrier, &has_ended, MPI_STATUS_IGNORE);
+    REAL(Test)(&barrier, &has_ended, MPI_STATUS_IGNORE);
     if (has_ended) return true;
   }
   return false;
-}
-
-static void print_summary(void) {
-  uint64_t own[2 * CALLS], all[2 * CALLS];
-  for (int call = 0; call < CALLS; call++) {
-    own[call] = layer.taken[call];
-    own[CALLS + call] = layer.passed[call];
-  }
-  PMPI_Reduce(own, all, 2 * CALLS, MPI_UINT64_T, MPI_SUM, 0, layer.world);
-  for (int call = 0; call < CALLS && layer.rank == 0; call++)
-    fprintf(stderr, "spinwire: %s: took %" PRIu64 " of %" PRIu64 " calls, over all ranks\n",
-            CALL_NAMES[call], all[call], all[call] + all[CALLS + call]);
 }
 
 static bool close_core(void) {
@@ -111,8 +100,8 @@ static bool close_core(void) {
 // first, and so goes after those of libraries that may still make collectives.
 static int stop(MPI_Comm comm, int key, void *value, void *unused) {
   (void)comm, (void)key, (void)value, (void)unused;
-  if (prints_summary) print_summary();
-  PMPI_Barrier(layer.world);
+  print_summary();
+  REAL(Barrier)(layer.world);
   // Ranks that each took themselves for the root of a last broadcast learn of it only now.
   if (!close_core()) PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
   PMPI_Comm_free(&layer.world);
@@ -127,7 +116,7 @@ static bool may_have_gpu_buffers(const spinwire_config *config) {
            "%s shows that buffers may be in GPU memory; if they never are, set "
            "SPINWIRE_MPI_HOST_BUFFERS=true",
            sign ? sign : "");
-  return any_rank_has(sign ? problem : NULL, "MPI keeps MPI_Allreduce and MPI_Bcast");
+  return any_rank_has(sign ? problem : NULL, "MPI keeps all but barriers");
 }
 
 static bool is_world_on_fast_fabrics(int size) {
@@ -142,7 +131,7 @@ static void open_core(spinwire_config *config, int size) {
   spinwire.config_set(config, "cores", "1");
   // MPI's launcher has placed the process, and any of its threads may make the next call.
   spinwire.config_set(config, "pin", "false");
-  spinwire.config_exchange(config, (uint32_t)layer.rank, (uint32_t)size, allgather, NULL);
+  spinwire.config_exchange(config, (uint32_t)layer.rank, (uint32_t)size, exchange, NULL);
   if (all_can_go_on(problem_of(spinwire.open(config, &layer.core)))) {
     spinwire.while_waiting(layer.core, progress, NULL);
     // A network that carries MPI need not carry spinwire.
@@ -151,7 +140,9 @@ static void open_core(spinwire_config *config, int size) {
       start_lineage();
       layer.has_gpus = may_have_gpu_buffers(config);
       layer.any_fabric = on_any_rank(setting(config, "mpi_any_fabric", false));
+      layer.has_progress = !on_any_rank(!setting(config, "progress_thread", true));
       start_routes(size, is_world_on_fast_fabrics(size));
+      if (getenv("FI_SPINWIRE_ANNOUNCE")) fputs("spinwire: the layer is in use\n", stderr);
       return;
     }
   }
@@ -165,7 +156,7 @@ static int start(spinwire_config *config, const char *problem) {
   PMPI_Query_thread(&level);
   if (!all_arrive(setting(config, "join_timeout", 60000000000))) {
     say("MPI_Init", "not every rank has started libspinwire_mpi within SPINWIRE_JOIN_TIMEOUT; "
-                    "each needs LD_PRELOAD, and an MPI_Init that goes through C");
+                    "each needs LD_PRELOAD");
     PMPI_Comm_call_errhandler(MPI_COMM_WORLD, MPI_ERR_OTHER);
     return MPI_ERR_OTHER;
   }
@@ -176,11 +167,8 @@ static int start(spinwire_config *config, const char *problem) {
   PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
 
   layer.checks = on_any_rank(setting(config, "mpi_check", false));
-  prints_summary = on_any_rank(setting(config, "mpi_summary", false));
-  layer.is_multiple = level == MPI_THREAD_MULTIPLE;
-  if (!problem && layer.is_multiple && !setting(config, "mpi_serialized", false))
-    problem = "the program has MPI_THREAD_MULTIPLE; if it never has two threads in collectives at "
-              "once, set SPINWIRE_MPI_SERIALIZED=true";
+  if (on_any_rank(setting(config, "mpi_summary", false))) start_summary();
+  layer.is_multiple = level == MPI_THREAD_MULTIPLE && !setting(config, "mpi_serialized", false);
   if (all_can_go_on(problem) && size > 1) open_core(config, size);
   return MPI_SUCCESS;
 }
@@ -198,8 +186,11 @@ static int after_init(int result) {
   return result;
 }
 
-int MPI_Init(int *argc, char ***argv) { return after_init(PMPI_Init(argc, argv)); }
+int MPI_Init(int *argc, char ***argv) { return after_init(REAL(Init)(argc, argv)); }
 
 int MPI_Init_thread(int *argc, char ***argv, int required, int *provided) {
-  return after_init(PMPI_Init_thread(argc, argv, required, provided));
+  return after_init(REAL(Init_thread)(argc, argv, required, provided));
 }
+
+ALSO_PMPI(Init);
+ALSO_PMPI(Init_thread);

@@ -10,7 +10,7 @@ use crate::progress::messages::Labels;
 use crate::progress::waiting::Wait;
 use crate::progress::worker::{Pass, Worker};
 use crate::protocol::tagged::{Awaits, SendOptions, Style};
-use crate::transport::{Route, Urgency};
+use crate::transport::Urgency;
 use crate::wire::tagged::Label;
 
 /// The fast path of a send, which does nothing if it fails.
@@ -163,13 +163,8 @@ pub(super) fn flush(worker: &mut Worker, wait: Wait) -> Result<()> {
 pub(super) fn ping(worker: &mut Worker, wait: Wait, rank: Rank) -> Result<Duration> {
     let (start, (mut channel, protocols)) = (Instant::now(), worker.engine.split());
     let peer = channel.peers.reach(rank)?;
-    match channel.peers.table.route(peer) {
-        Route::Own => {}
-        Route::Gone => return Err(channel.peers.table.error(peer)),
-        Route::Shm | Route::Net(_) => {
-            let id = protocols.messages.ping(&mut channel, peer);
-            wait.finish(worker, id, |_| None).0?;
-        }
-    }
+    let (id, _) = protocols.messages.occupy(Style::Blocking);
+    protocols.messages.start_ping(&mut channel, id, Ok(peer));
+    wait.finish(worker, id, |_| None).0?;
     Ok(start.elapsed())
 }

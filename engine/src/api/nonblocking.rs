@@ -96,7 +96,37 @@ pub(super) fn send_labelled(worker: &mut Worker, id: RequestId, rank: Rank, labe
     };
     if !known.is_some_and(is_sent) {
         send_any(worker, id, (rank, label), SendOptions::default());
-    } else if !worker.engine.transport.is_packing()
+    } else {
+        after_short_send(worker);
+    }
+}
+
+/// [`send_labelled`] without a request. It does nothing if it fails.
+#[inline(always)]
+pub(super) fn try_send(
+    worker: &mut Worker,
+    (rank, label): (Rank, Label),
+    data: Option<u64>,
+    bytes: &[u8],
+) -> bool {
+    let Some(to @ (peer, _)) = worker.engine.known_destination(rank, label) else { return false };
+    let (mut channel, protocols) = worker.engine.split();
+    let is_sent = protocols.messages.try_send_with(
+        &mut channel,
+        to,
+        (data, bytes),
+        #[inline(always)]
+        |peers, frame| peers.send_frame(peer, frame, Urgency::Soon),
+    );
+    if is_sent {
+        after_short_send(worker);
+    }
+    is_sent
+}
+
+#[inline(always)]
+fn after_short_send(worker: &mut Worker) {
+    if !worker.engine.transport.is_packing()
         || worker.engine.transport.needs_poll()
         || worker.is_thread_tickless()
     {

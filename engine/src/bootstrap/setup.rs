@@ -145,6 +145,7 @@ fn meet(
         needs_network: local_peers < size,
         is_one_stack: processes.iter().all(|process| process.stack == us.stack),
         job_id: u32::from_le_bytes([a, b, c, d]),
+        socket: None,
     });
 
     let ranks = (cores(before) as u32..).map(Rank);

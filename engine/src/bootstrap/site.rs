@@ -38,6 +38,8 @@ pub(crate) struct Site {
     /// Whether every process is in this network namespace.
     pub is_one_stack: bool,
     pub job_id: u32,
+    /// The name of its one core's Unix socket, if that is not to be random.
+    pub socket: Option<String>,
 }
 
 /// A core's open fabrics, before it knows of anyone else's.
@@ -118,7 +120,7 @@ impl Site {
     }
 
     fn open_shm(&self, opening: &mut Opening) -> Result<AddressOrReason> {
-        let socket = format!("spinwire-{}", sys::token()?);
+        let socket = self.socket.clone().unwrap_or(format!("spinwire-{}", sys::token()?));
         let local = Shm::listen(
             &socket,
             self.local_peers,

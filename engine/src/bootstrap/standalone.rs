@@ -15,7 +15,7 @@ use crate::sys;
 use crate::topology::{Quota, place};
 use crate::transfer::Limits;
 use crate::transport::net::driver;
-use crate::transport::{Added, AddressVector};
+use crate::transport::{Added, AddressVector, Derived};
 use crate::wire::key::Key;
 
 /// Nobody knows how many peers there will be. Rings and credit are sized for so many.
@@ -30,6 +30,8 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
     let mut places = place(&survey.machine, &[&survey.demand(&config)], 0, None);
     let quota = sys::cgroup::cpu_quota().and_then(|quota| Quota::of(quota, 1, survey.cpus.len()));
     idle_under(quota, &mut settings, &mut places);
+    let secret = sys::random()?;
+    let Derived { socket, job_id } = Derived::of(&secret);
     let site = Arc::new(Site {
         mask: survey.cpus.as_slice().into(),
         config,
@@ -41,7 +43,8 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
         limits: Limits::for_peers(PEERS),
         needs_network: false,
         is_one_stack: false,
-        job_id: u32::from_le_bytes(sys::random()?),
+        job_id,
+        socket: Some(socket),
     });
     check_sandbox(&site)?;
     let opening = site.open(Rank(0), places.swap_remove(0), &driver::open)?;
@@ -50,7 +53,7 @@ pub(crate) fn open(config: Config) -> Result<Joined> {
     let mut joined =
         start_worker(opening, &site, &addresses, Arc::new(Layout::of_job(&addresses)))?;
     joined.identity.open_networks(&mut joined.owner, &joined.thread.signals)?;
-    let added = Added::new(sys::random()?, joined.identity.address.clone());
+    let added = Added::new(secret, joined.identity.address.clone());
     joined.owner.enter().engine.transport.table.job.added = Some(added.into());
     Ok(joined)
 }

@@ -164,15 +164,14 @@ settings! {
     /// How much the `spinwire` command and the C library log: `off`, `error`, `warn`, `info`,
     /// `debug`, or `trace` for each datagram.
     LOG log(impl Into<String>): String = "warn";
-    /// Whether `libspinwire_mpi` has MPI repeat each call that it takes, and compares the results.
+    /// Whether `libspinwire_mpi` has MPI repeat each allreduce and broadcast, and compares the results.
     MPI_CHECK mpi_check: bool = "false";
-    /// Whether `libspinwire_mpi` prints how many calls it took, when MPI is finalised.
+    /// Whether `libspinwire_mpi` prints which calls it took, and their times, when MPI is finalised.
     MPI_SUMMARY mpi_summary: bool = "false";
     /// Tells `libspinwire_mpi` that a program with `MPI_THREAD_MULTIPLE` never has two threads in
-    /// collectives at once.
+    /// collectives or waits at once, which spares it a lock.
     MPI_SERIALIZED mpi_serialized: bool = "false";
-    /// Tells `libspinwire_mpi` that the program gives no GPU memory to `MPI_Allreduce` or
-    /// `MPI_Bcast`.
+    /// Tells `libspinwire_mpi` that the program gives no GPU memory to collectives.
     MPI_HOST_BUFFERS mpi_host_buffers: bool = "false";
     /// Whether `libspinwire_mpi` also takes calls for which MPI may have a faster network. Naming
     /// `udp` or `xdp` in `SPINWIRE_FABRIC` implies it.

@@ -3,17 +3,18 @@
 //! Each such core has a random secret, which is in its address. A hello is sealed with the secret of
 //! the core that it goes to, and so is that core's answer. So only one end needs the other's address.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::address::{TransportAddress, WorkerAddress};
+use super::address::{SpareAddress, TransportAddress, WorkerAddress};
+use super::short_address::{self, SHORT_ADDRESS};
 use super::table::{Contact, Role};
 use crate::config::MAX_RANKS;
 use crate::error::{Error, Result};
 use crate::names::{FabricKind, Name, Rank};
-use crate::wire::handshake::{Handshake, Introduction, Refusal, ReplyAddress};
+use crate::wire::handshake::{Handshake, Introduction, Rail, Refusal, ReplyAddress};
 use crate::wire::key::Key;
 use crate::wire::{VERSION, encode, version_mismatch};
 
@@ -40,17 +41,38 @@ pub(crate) struct Added {
     /// Each with its id, from rank 1 on.
     contacts: Vec<(Contact, u64)>,
     ranks: HashMap<u64, Rank>,
+    /// Those that are known only by their short addresses.
+    partly_known: HashSet<Rank>,
+    /// This core's short address, and what others make of it.
+    short: ([u8; SHORT_ADDRESS], WorkerAddress),
 }
 
 impl Added {
     pub fn new(secret: [u8; 16], worker: WorkerAddress) -> Added {
+        let short = short_address::shorten(&secret, &worker);
+        let short = (
+            short,
+            short_address::expand(&short, &worker).map_or_else(|| worker.clone(), |it| it.1),
+        );
         let own = Address { secret, worker };
         let (key, id) = own.credentials();
-        Added { own, key, id, contacts: Vec::new(), ranks: [(id, Rank(0))].into() }
+        Added {
+            own,
+            key,
+            id,
+            contacts: Vec::new(),
+            ranks: [(id, Rank(0))].into(),
+            partly_known: HashSet::new(),
+            short,
+        }
     }
 
     pub fn own_address(&self) -> Vec<u8> {
         [&VERSION.to_le_bytes()[..], &encode(&self.own)].concat()
+    }
+
+    pub fn short_address(&self) -> [u8; SHORT_ADDRESS] {
+        self.short.0
     }
 
     /// The number of ranks, with this core's.
@@ -79,9 +101,16 @@ impl Added {
     pub fn add(&mut self, address: &[u8]) -> Result<Rank> {
         let invalid = |reason| Error::invalid(reason);
         let malformed = invalid("that is not the address of a core, or not the whole of it");
+        let short_version = short_address::version(address);
         let (version, rest) = address.split_first_chunk().ok_or(malformed.clone())?;
-        let theirs: Address = match (u16::from_le_bytes(*version), postcard::from_bytes(rest)) {
-            (VERSION, Ok(theirs)) => theirs,
+        let theirs = match short_version {
+            Some(_) => short_address::expand(address, &self.own.worker)
+                .map(|(secret, worker)| Address { secret, worker }),
+            None => postcard::from_bytes(rest).ok(),
+        };
+        let theirs: Address = match (short_version.unwrap_or(u16::from_le_bytes(*version)), theirs)
+        {
+            (VERSION, Some(theirs)) => theirs,
             (version @ 1..=255, _) if version != VERSION => {
                 return Err(Error::setup(format_args!(
                     "cannot add a peer: {}",
@@ -90,9 +119,15 @@ impl Added {
             }
             _ => return Err(malformed),
         };
-        let ((key, id), fabric) = (theirs.credentials(), self.own.worker.choose(&theirs.worker));
-        self.insert(id, theirs.worker, key, fabric)
-            .ok_or(invalid("the core has as many peers as it may"))
+        // Both ends must choose from the same.
+        let own = if short_version.is_some() { &self.short.1 } else { &self.own.worker };
+        let ((key, id), fabric, next) =
+            (theirs.credentials(), own.choose(&theirs.worker), Rank(self.ranks()));
+        let rank = self
+            .insert(id, theirs.worker, key, fabric)
+            .ok_or(invalid("the core has as many peers as it may"))?;
+        self.partly_known.extend(short_version.filter(|_| rank == next).map(|_| rank));
+        Ok(rank)
     }
 
     fn insert(
@@ -114,28 +149,34 @@ impl Added {
         Some(rank)
     }
 
-    /// Seals a handshake to `rank`. A hello says how to answer it, if that fits in `room` bytes.
+    /// Seals a handshake to `rank`. It says how to reach this core, as far as that fits in `room` bytes.
     pub fn seal(&self, rank: Rank, handshake: Handshake, room: usize) -> Option<Vec<u8>> {
         let (contact, to) = self.entry(rank)?;
         let mut handshake = Handshake { from: Name::BY_ADDRESS, to: Name::BY_ADDRESS, ..handshake };
         handshake.sealing.has_peers_secret = !Arc::ptr_eq(&contact.key, &self.key);
-        let key = if handshake.is_hello { &contact.key } else { &self.key };
+        let is_answer = !handshake.is_hello && handshake.on_path.is_none();
+        let key = if is_answer { &self.key } else { &contact.key };
         let seal = |reply_address| {
             handshake.seal_with(&Introduction { from: self.id, to: *to, reply_address }, key)
         };
         let WorkerAddress { host, first_window, .. } = &self.own.worker;
-        let address =
-            self.own.worker.on(handshake.fabric).as_ref().ok().filter(|_| handshake.is_hello);
-        let reply_address = address.map(|address| ReplyAddress {
-            host,
-            first_window: *first_window,
-            address: &address.bytes,
-        });
-        Some(
-            Some(seal(reply_address))
-                .filter(|sealed| sealed.len() <= room)
-                .unwrap_or_else(|| seal(None)),
-        )
+        let address = self.own.worker.on(handshake.fabric).as_ref().ok();
+        let with_spares = |count| {
+            let address = address.filter(|_| handshake.is_hello || is_answer)?;
+            let spares = address
+                .spares
+                .get(..count)?
+                .iter()
+                .map(|it| (it.is_udp, it.max_datagram, &*it.bytes));
+            let reply_address = ReplyAddress {
+                host,
+                first_window: *first_window,
+                address: &address.bytes,
+                spares: spares.collect(),
+            };
+            Some(seal(Some(reply_address))).filter(|sealed| sealed.len() <= room)
+        };
+        Some((0..Rail::ALL.len()).rev().find_map(with_spares).unwrap_or_else(|| seal(None)))
     }
 
     /// Reads a handshake, and gives its sender a rank if that is new. `None` if it is not for this
@@ -147,24 +188,59 @@ impl Added {
     ) -> Option<(Rank, Result<Handshake, Refusal>)> {
         let Introduction { from, to, reply_address } = Handshake::introduction(sealed)?;
         let known = self.ranks.get(&from).copied();
-        let key = if Handshake::is_hello(sealed) { &self.key } else { &self.entry(known?)?.0.key };
-        let opened = Handshake::open(sealed, key, fabric, Name::BY_ADDRESS);
-        if opened == Err(Refusal::Foreign) || to != self.id || from == self.id {
-            return None;
-        }
-        let introduce = || {
-            let ReplyAddress { host, first_window, address } = reply_address?;
+        // A sender that lacks this core's secret seals with its own.
+        let keys =
+            [Some(&self.key), known.and_then(|rank| self.entry(rank)).map(|entry| &entry.0.key)];
+        let open = |key: &Arc<Key>| Handshake::open(sealed, key, fabric, Name::BY_ADDRESS);
+        let opened =
+            keys.into_iter().flatten().map(open).find(|opened| *opened != Err(Refusal::Foreign))?;
+        (to == self.id && from != self.id).then_some(())?;
+        let address = || {
+            let ReplyAddress { host, first_window, address, spares } = reply_address?;
+            let spare = |&(is_udp, max_datagram, bytes): &(_, _, &[u8])| SpareAddress {
+                is_udp,
+                max_datagram,
+                reach: [].into(),
+                bytes: bytes.into(),
+            };
             let on = |kind| match kind == fabric {
-                true => Ok(TransportAddress::new(Vec::new(), address)),
+                true => Ok(TransportAddress {
+                    spares: spares.iter().map(spare).collect(),
+                    ..TransportAddress::new(Vec::new(), address)
+                }),
                 false => Err("it made contact on another fabric".into()),
             };
             let (host, transport_addresses) =
                 (host.escape_debug().to_string().into(), FabricKind::ALL.map(on));
-            let address =
-                WorkerAddress { host, is_oversubscribed: false, first_window, transport_addresses };
-            // This end only ever answers, so it needs no key of theirs.
-            self.insert(from, address, self.key.clone(), Some(fabric))
+            Some(WorkerAddress {
+                host,
+                is_oversubscribed: false,
+                first_window,
+                transport_addresses,
+            })
         };
-        Some((known.or_else(introduce)?, opened))
+        let Some(rank) = known else {
+            // This end only ever answers, so it needs no key of theirs.
+            let rank = self.insert(
+                from,
+                address().filter(|_| Handshake::is_hello(sealed))?,
+                self.key.clone(),
+                Some(fabric),
+            )?;
+            return Some((rank, opened));
+        };
+        if self.partly_known.contains(&rank)
+            && let Some((contact, _)) = self.contacts.get_mut(rank.0 as usize - 1)
+            && contact.fabric == Some(fabric)
+            && let Some(whole) = address()
+        {
+            let mut address = WorkerAddress::clone(&contact.address);
+            address.host = whole.host;
+            address.transport_addresses[fabric as usize]
+                .clone_from(&whole.transport_addresses[fabric as usize]);
+            contact.address = address.into();
+            self.partly_known.remove(&rank);
+        }
+        Some((rank, opened))
     }
 }

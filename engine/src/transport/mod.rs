@@ -17,6 +17,7 @@ pub(crate) mod net;
 mod poll;
 mod send;
 mod shm;
+mod short_address;
 mod table;
 
 use std::ops::{Deref, DerefMut};
@@ -33,6 +34,7 @@ pub(crate) use net::{LinkLevels, Net, Rdma, RdmaEvent, Staged, ZeroCopy};
 pub(crate) use poll::Flow;
 pub(crate) use send::Urgency;
 pub(crate) use shm::{Get, GetStep, PeerMemory, Shm};
+pub(crate) use short_address::{Derived, SHORT_ADDRESS};
 pub(crate) use table::{Contact, Departure, PeerTable, Role, Route};
 
 use self::send::Packing;

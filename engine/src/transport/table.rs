@@ -278,6 +278,10 @@ impl PeerTable {
         if name == Name::BY_ADDRESS {
             let (rank, handshake) = self.job.added.as_mut()?.open(sealed, fabric)?;
             (name, opened) = (rank.into(), Some(handshake));
+            // It may have brought the rest of a short address.
+            if let Some((peer, contact)) = self.job.find(rank).zip(self.job.contact(rank)) {
+                self.entries[peer].contact.address = contact.address;
+            }
         } else if name.rank().is_some() && self.job.added.is_some() {
             return None;
         }

@@ -126,13 +126,16 @@ pub(crate) struct Introduction<'a> {
     pub reply_address: Option<ReplyAddress<'a>>,
 }
 
-/// What the receiver of a hello needs of its sender's worker address.
+/// What the receiver of a handshake needs of its sender's worker address.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct ReplyAddress<'a> {
     pub host: &'a str,
     pub first_window: u32,
     /// On the hello's fabric.
     pub address: &'a [u8],
+    /// Whether each is on UDP, its longest datagram, and its address.
+    #[serde(borrow)]
+    pub spares: Vec<(bool, u16, &'a [u8])>,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -8,11 +8,12 @@ use crate::api::nonblocking;
 use crate::api::request::{Handle, Private};
 use crate::api::{Core, Payload, PayloadMut, Request};
 use crate::error::Result;
-use crate::memory::{Buffer, Node};
+use crate::memory::{Buffer, Memory, Node};
 use crate::names::{Rank, Source, Status, Tag};
 use crate::progress::engine::Engine;
 use crate::progress::messages::Labels;
-use crate::protocol::tagged::{Failure, RequestId, SendOptions, Style};
+use crate::progress::worker::Worker;
+use crate::protocol::tagged::{Awaits, Failure, RequestId, SendOptions, Style};
 use crate::wire::tagged::Label;
 
 /// Where a message goes, and what it is matched by there.
@@ -85,6 +86,20 @@ pub unsafe fn borrow(bytes: NonNull<[u8]>) -> Buffer {
 
 /// [`Core::isend`] with a whole header. It leaves at once, unless a batch scope is open.
 pub fn isend<B: Payload>(core: &mut Core, header: Header, buffer: B) -> Request<B> {
+    start_send(core, header, buffer, false)
+}
+
+/// [`isend`] for a message that ends only once a receive has matched it.
+pub fn issend<B: Payload>(core: &mut Core, header: Header, buffer: B) -> Request<B> {
+    start_send(core, header, buffer, true)
+}
+
+fn start_send<B: Payload>(
+    core: &mut Core,
+    header: Header,
+    buffer: B,
+    is_synchronous: bool,
+) -> Request<B> {
     let Header { to, context, tag: Tag(tag), data } = header;
     nonblocking::start(
         core.worker_cell(),
@@ -95,7 +110,7 @@ pub fn isend<B: Payload>(core: &mut Core, header: Header, buffer: B) -> Request<
                 worker,
                 id,
                 (to, Label { context: context.into(), tag }),
-                SendOptions { data, is_synchronous: false },
+                SendOptions { data, is_synchronous },
             )
         },
     )
@@ -107,7 +122,7 @@ pub fn irecv<B: PayloadMut>(core: &mut Core, filter: Filter, buffer: B) -> Reque
         core.worker_cell(),
         (buffer, RequestId::UNSTARTED_RECEIVE),
         |buffer| buffer.into_memory(Private(())),
-        |worker, id| nonblocking::receive_any(worker, id, filter.from, filter.into()),
+        |worker, id| nonblocking::receive(worker, id, filter.from, filter.into()),
     )
 }
 
@@ -159,4 +174,56 @@ pub fn irecv_claimed<B: PayloadMut>(
             protocols.messages.start_receive(&mut channel, id, Err(Failure::ForeignClaim));
         },
     )
+}
+
+/// Sends a short message, if that needs no request. The bytes are then free again. It is false for one that
+/// would have to wait, as for credit or a connection, and then nothing has been done.
+#[inline]
+pub fn try_send(core: &mut Core, header: Header, bytes: &[u8]) -> bool {
+    let Header { to, context, tag: Tag(tag), data } = header;
+    core.enter(|worker| {
+        nonblocking::try_send(worker, (to, Label { context: context.into(), tag }), data, bytes)
+    })
+}
+
+/// Starts a round trip to `rank`. Once it has ended, that core has every message whose send had ended
+/// before it started. The program there need do nothing for it.
+pub fn iping(core: &mut Core, rank: Rank) -> Request {
+    nonblocking::start(
+        core.worker_cell(),
+        (Buffer::default(), RequestId::UNSTARTED_SEND),
+        Memory::One,
+        |worker, id| {
+            let to = worker.engine.destination(rank, Label::default());
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.messages.start_ping(&mut channel, id, to.map(|(peer, _)| peer));
+            worker.push_out();
+        },
+    )
+}
+
+/// Cancels a receive that has no message yet. Any other request goes on, and is given back.
+pub fn cancel_unmatched<B>(
+    core: &mut Core,
+    request: Request<B>,
+) -> std::result::Result<(), Request<B>> {
+    let is_cancelled = request.0.id_at(core.worker_cell()).is_some_and(|id| {
+        core.enter(|Worker { engine, .. }| {
+            let is_unmatched =
+                matches!(engine.messages.awaits(&engine.transfers, id), Awaits::Message(_));
+            let (mut channel, protocols) = engine.split();
+            is_unmatched.then(|| drop(protocols.messages.collect(&mut channel, id))).is_some()
+        })
+    });
+    if !is_cancelled {
+        return Err(request);
+    }
+    request.0.into_id(core.worker_cell());
+    Ok(())
+}
+
+/// [`Core::try_next_token`] without its poll.
+#[inline]
+pub fn ended_token(core: &mut Core) -> Option<u64> {
+    core.enter(|worker| worker.engine.next_token())
 }

@@ -2,7 +2,7 @@
 //!
 //! | For | Use |
 //! |---|---|
-//! | A core outside any job, whose peers are added by address | [`open`], [`address`], [`add_peer`] |
+//! | A core outside any job, whose peers are added by address | [`open`], [`address`], [`short_address`], [`add_peer`] |
 //! | Contexts without a group, and immediate data | [`isend`], [`irecv`], [`data`] |
 //! | A matched probe in those | [`peek`], [`claim`], [`irecv_claimed`] |
 //! | Memory that the engine does not own | [`borrow`], [`Untyped`], [`BorrowedMessage`], [`BorrowedOperation`] |
@@ -46,11 +46,15 @@ pub use calls::{
 };
 pub use collectives::{Type, barrier, custom_op, labelled_group, refuse};
 pub use messages::{
-    Claim, Filter, Found, Header, borrow, claim, data, irecv, irecv_claimed, isend, peek,
+    Claim, Filter, Found, Header, borrow, cancel_unmatched, claim, data, ended_token, iping, irecv,
+    irecv_claimed, isend, issend, peek, try_send,
 };
-pub use peers::{add_peer, address, open};
+pub use peers::{add_peer, address, open, short_address};
 pub use prepared::{BorrowedMessage, BorrowedOperation, claim_as, is_running, probe_as, test};
-pub use rma::{RemoteOperation, access, expose, start_access, window};
+pub use rma::{
+    RemoteOperation, access, expose, expose_short, has_atomic, is_attached, start_access,
+    start_attach, start_confirmed, window,
+};
 
 pub use super::batch::{begin_batch, end_batch};
 use super::core::Core;

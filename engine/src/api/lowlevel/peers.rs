@@ -5,6 +5,7 @@ use crate::bootstrap::standalone;
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::names::Rank;
+use crate::transport::SHORT_ADDRESS;
 
 const IN_A_JOB: Error = Error::invalid("the core belongs to a job; open one with lowlevel::open");
 
@@ -37,7 +38,23 @@ pub fn address(core: &Core) -> Result<Vec<u8>> {
     })
 }
 
-/// The rank of the core that has this [`address`], which is added if it is new. Contact is made on
+/// An [`address`] that is always 64 bytes long. It has one GID and the first few IP addresses, which are enough
+/// to make contact on most hosts. The handshake brings the rest. Both ends of a pair must use the same kind.
+pub fn short_address(core: &Core) -> Result<[u8; SHORT_ADDRESS]> {
+    core.enter(|worker| {
+        worker
+            .engine
+            .transport
+            .table
+            .job
+            .added
+            .as_ref()
+            .map(|added| added.short_address())
+            .ok_or(IN_A_JOB)
+    })
+}
+
+/// The rank of the core that has this [`address`] or [`short_address`], which is added if it is new. Contact is made on
 /// first use, and the other core need not add this one.
 pub fn add_peer(core: &mut Core, address: &[u8]) -> Result<Rank> {
     core.enter(|worker| {

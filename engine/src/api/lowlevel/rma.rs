@@ -4,13 +4,14 @@
 use std::ptr::NonNull;
 
 use super::Type;
-use crate::api::rma::{Access, NO_SUCH_ATOMIC, Region, Remote, Window, running};
+use crate::api::rma::{Access, Key, NO_SUCH_ATOMIC, Region, Remote, Window, running};
 use crate::api::{Core, Group};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Erased, Exposed};
-use crate::names::Rights;
+use crate::names::{Rank, Rights};
 use crate::protocol::rma::{Action, Order};
 use crate::reduction::{Change, Update};
+use crate::wire::rma::RegionName;
 
 /// [`Core::expose`] for borrowed memory.
 ///
@@ -107,4 +108,57 @@ pub unsafe fn start_access(
             &mut Erased::default(),
         )
     }
+}
+
+/// [`start_access`] for a put or an accumulate that ends only once it has been done at its target.
+///
+/// # Safety
+///
+/// As for [`start_access`].
+pub unsafe fn start_confirmed(
+    core: &mut Core,
+    (remote, offset): (&Remote<u8>, usize),
+    operation: RemoteOperation,
+    bytes: NonNull<[u8]>,
+) -> Access<[u8; 8]> {
+    let order =
+        order(core, remote, offset, operation).map(|order| Order { is_confirmed: true, ..order });
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { Access::start_on(core, order, bytes, &mut Erased::default()) }
+}
+
+/// Whether there is such an atomic.
+pub fn has_atomic(of: Type, change: Change) -> bool {
+    Update::new(of.form.scalar, change).is_some_and(|it| it.width() == of.width())
+}
+
+/// [`expose`] with a key of 64 bits, of which 40 are secret. It is for [`start_attach`].
+///
+/// # Safety
+///
+/// As for [`expose`].
+pub unsafe fn expose_short(
+    core: &mut Core,
+    bytes: NonNull<[u8]>,
+    rights: Rights,
+) -> Result<(Region<u8>, u64)> {
+    // SAFETY: the caller vouches for that.
+    let memory = Exposed::of_vector(unsafe { Erased::borrowed(bytes) });
+    let region = Region::with_secret(core, memory, rights, SHORT_SECRET)?;
+    let RegionName { index, secret } = region.key().name();
+    let high = u64::from(index).checked_mul(SHORT_SECRET + 1);
+    Ok((region, high.ok_or(Error::invalid("too many regions are exposed"))? | secret))
+}
+
+const SHORT_SECRET: u64 = (1 << 40) - 1;
+
+/// Starts to attach to a region from [`expose_short`]. It is of no use until [`is_attached`].
+pub fn start_attach(core: &mut Core, owner: Rank, key: u64) -> Result<Remote<u8>> {
+    let name = RegionName { index: (key / (SHORT_SECRET + 1)) as u32, secret: key & SHORT_SECRET };
+    Remote::start(core, owner, Key::of(name))
+}
+
+/// Whether the owner has answered, or is gone. Operations on a region that it has refused fail.
+pub fn is_attached(core: &Core, remote: &Remote<u8>) -> bool {
+    remote.is_answered(core)
 }

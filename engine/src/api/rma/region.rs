@@ -42,7 +42,11 @@ impl Key {
         bytes.try_into().map(Key).map_err(|_| Error::invalid_with("that is no key", details))
     }
 
-    pub(super) fn name(self) -> RegionName {
+    pub(in crate::api) fn of(name: RegionName) -> Key {
+        Key((u128::from(name.index) << 64 | u128::from(name.secret)).to_le_bytes())
+    }
+
+    pub(in crate::api) fn name(self) -> RegionName {
         let both = u128::from_le_bytes(self.0);
         RegionName { index: u32::try_from(both >> 64).unwrap_or(u32::MAX), secret: both as u64 }
     }
@@ -111,19 +115,29 @@ impl Core {
 impl<T: Plain> Region<T> {
     /// The memory holds whole, aligned elements.
     pub(in crate::api) fn new(core: &Core, memory: Exposed, rights: Rights) -> Result<Region<T>> {
+        Region::with_secret(core, memory, rights, u64::MAX)
+    }
+
+    /// The same, with only these `bits` of secret in its key.
+    pub(in crate::api) fn with_secret(
+        core: &Core,
+        memory: Exposed,
+        rights: Rights,
+        bits: u64,
+    ) -> Result<Region<T>> {
         if size_of::<T>() == 0 {
             return Err(Error::invalid("the elements of a region must have a size"));
         }
         let memory = Arc::new(memory);
         let (name, shape) =
-            core.enter(|worker| worker.engine.rma.expose(memory.clone(), rights))?;
+            core.enter(|worker| worker.engine.rma.expose(memory.clone(), rights, bits))?;
         let worker_cell = Rc::downgrade(core.worker_cell());
         Ok(Region { name, shape, memory, worker_cell, element: PhantomData })
     }
 
     /// What others attach with.
     pub fn key(&self) -> Key {
-        Key((u128::from(self.name.index) << 64 | u128::from(self.name.secret)).to_le_bytes())
+        Key::of(self.name)
     }
 
     /// The number of elements.

@@ -57,6 +57,9 @@ struct Attached {
     worker_cell: Weak<WorkerCell>,
 }
 
+/// It allows nothing, until the owner has answered.
+const UNKNOWN: Shape = Shape { len: 0, rights: Rights::NONE, skew: 0 };
+
 impl Core {
     /// Attaches to the region that `owner` has exposed under this key. That takes a round trip, so keep
     /// the result. A wrong key gives [`AccessFault::UnknownKey`].
@@ -72,9 +75,8 @@ impl Core {
                 }
             },
         })?;
-        let unknown = Shape { len: 0, rights: Rights::NONE, skew: 0 };
         let mut remote =
-            Remote::new(self, (target, key, unknown), rank.map(|rank| (self.world(), rank)))?;
+            Remote::new(self, (target, key, UNKNOWN), rank.map(|rank| (self.world(), rank)))?;
         Remote::confirm(self, [&mut remote]).map(|()| remote)
     }
 
@@ -99,6 +101,20 @@ impl<T: Plain> Remote<T> {
         let id = core.enter(|worker| worker.engine.rma.attach(target, key.name(), shape))?;
         let worker_cell = Rc::downgrade(core.worker_cell());
         Ok(Remote(Attached { id, bytes: shape.len, member, worker_cell }, PhantomData))
+    }
+
+    /// Asks for a region, and does not wait. Its length stays 0.
+    pub(in crate::api) fn start(core: &Core, owner: Rank, key: Key) -> Result<Remote<T>> {
+        Remote::new(core, (Target::Rank(owner), key, UNKNOWN), None)
+    }
+
+    /// Asks for the region if need be, and tells whether there is nothing more to wait for.
+    pub(in crate::api) fn is_answered(&self, core: &Core) -> bool {
+        let Ok(id) = self.id_in(core.worker_cell()) else { return true };
+        core.enter(|worker| {
+            let (mut channel, protocols) = worker.engine.split();
+            protocols.rma.ask(&mut channel, id).is_err() || protocols.rma.answer(id).is_some()
+        })
     }
 
     /// Flushes the cores of these regions, all at once.
@@ -171,6 +187,7 @@ impl<T: Plain> Remote<T> {
             attachment: self.id_in(cell)?,
             offset: index.saturating_mul(size_of::<T>()),
             action,
+            is_confirmed: false,
         })
     }
 

@@ -61,8 +61,14 @@ impl Rma {
 
     // The target's side.
 
-    pub fn expose(&mut self, memory: Arc<Exposed>, rights: Rights) -> Result<(RegionName, Shape)> {
-        self.regions.expose(memory, rights)
+    /// The secret in its name has only those bits.
+    pub fn expose(
+        &mut self,
+        memory: Arc<Exposed>,
+        rights: Rights,
+        secret_bits: u64,
+    ) -> Result<(RegionName, Shape)> {
+        self.regions.expose(memory, rights, secret_bits)
     }
 
     /// Starts to take a region back.
@@ -202,7 +208,7 @@ impl Rma {
     /// `bytes` may be read, and for a get written.
     #[inline(always)]
     pub unsafe fn try_mapped(&self, order: Order, bytes: NonNull<[u8]>) -> Option<u64> {
-        let Order { attachment: AttachmentId(at), offset, action } = order;
+        let Order { attachment: AttachmentId(at), offset, action, .. } = order;
         let attachment = self.attachments.get(at)?;
         let start = attachment.mapped?.0;
         action.check(attachment.shape, offset, bytes.len()).ok()?;

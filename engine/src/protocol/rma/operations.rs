@@ -25,6 +25,8 @@ pub(crate) struct Order {
     pub attachment: AttachmentId,
     pub offset: usize,
     pub action: Action,
+    /// A put or an accumulate is followed by a flush of its own, and ends with that.
+    pub is_confirmed: bool,
 }
 
 /// An operation's own bytes.
@@ -187,7 +189,8 @@ impl Rma {
         let mut memory = buffer.take();
         let direction =
             if matches!(action, Action::Put) { Direction::Write } else { Direction::Read };
-        let is_copied = direction == Direction::Write && channel.is_staged(&memory);
+        let is_copied =
+            direction == Direction::Write && !order.is_confirmed && channel.is_staged(&memory);
         let mover = if is_copied {
             self.operations.add(order, (peer, name), Bytes::default()).id
         } else {
@@ -221,7 +224,8 @@ impl Rma {
         let Some(&mut Operation { peer, order, .. }) = self.operations.get(id) else { return };
         let lane = self.lanes.open(peer);
         let node = self.operations.queued.push(&mut lane.queue, id);
-        lane.is_unflushed |= matches!(order.action, Action::Put | Action::Accumulate(_));
+        lane.is_unflushed |=
+            !order.is_confirmed && matches!(order.action, Action::Put | Action::Accumulate(_));
         lane.schedule(channel, peer);
         self.operations.get(id).into_iter().for_each(|it| it.stage = Stage::Queued(node));
     }
@@ -258,8 +262,19 @@ impl Rma {
 
     fn send_piece(&mut self, channel: &mut Channel<'_>, id: OperationId) -> Start {
         let Some(operation) = self.operations.get(id) else { return Start::Sent(0) };
-        let Operation { peer, name, order: Order { offset, action, .. }, sent, .. } = *operation;
+        let Operation {
+            peer, name, order: Order { offset, action, is_confirmed, .. }, sent, ..
+        } = *operation;
         let rest = &operation.bytes.buffer[sent..];
+        let is_answered = matches!(action, Action::Get | Action::Fetch { .. });
+        if rest.is_empty() && !is_answered {
+            if !channel.peers.send_frame(peer, &Body::Flush(id.0).encode(), Urgency::Later) {
+                return Start::NoRoom;
+            }
+            self.lanes.all[peer].answers_due += 1;
+            self.leave(channel, id);
+            return Start::Sent(0);
+        }
         // A long one goes in frames that fit a datagram each, and cut no value in two.
         let mut piece = || {
             let room = channel.peers.piece(peer).saturating_sub(PREFIX).clamp(64, EAGER_MAX);
@@ -281,10 +296,9 @@ impl Rma {
         }
         let len = if let Request::Get { len, .. } = request { len } else { frame.payload.len() };
         let (is_last, carried) = (len == rest.len(), frame.payload.len());
-        let is_answered = matches!(action, Action::Get | Action::Fetch { .. });
         operation.sent += len;
         self.lanes.all[peer].answers_due += u32::from(is_answered);
-        if is_last {
+        if is_last && (is_answered || !is_confirmed) {
             self.leave(channel, id);
             (!is_answered).then(|| self.end(channel, id, Ok(0)));
         }
@@ -314,6 +328,11 @@ impl Rma {
         let outcome = match (operation.order.action, answer) {
             (action, Err(fault)) => Err(refused(action.name(), fault)),
             (Action::Fetch { .. }, Ok(bytes)) => Ok(u64::from_le_bytes(bytes.try_into().ok()?)),
+            (Action::Put | Action::Accumulate(_), Ok([]))
+                if matches!(operation.stage, Stage::Sent) =>
+            {
+                Ok(0)
+            }
             (Action::Get, Ok(bytes)) => {
                 let asked = &mut operation.bytes.buffer[operation.received..operation.sent];
                 (bytes.len() == asked.len().min(EAGER_MAX))

@@ -55,8 +55,13 @@ impl Drop for Regions {
 }
 
 impl Regions {
-    pub fn expose(&mut self, memory: Arc<Exposed>, rights: Rights) -> Result<(RegionName, Shape)> {
-        let secret = u64::from_ne_bytes(crate::sys::random()?);
+    pub fn expose(
+        &mut self,
+        memory: Arc<Exposed>,
+        rights: Rights,
+        secret_bits: u64,
+    ) -> Result<(RegionName, Shape)> {
+        let secret = u64::from_ne_bytes(crate::sys::random()?) & secret_bits;
         let index = u32::try_from(self.table.vacant_key())
             .map_err(|_| Error::TooManyRequests { limit: u32::MAX as usize })?;
         self.table.reserve_total(self.table.len() + 1)?;

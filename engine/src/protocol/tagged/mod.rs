@@ -155,12 +155,22 @@ impl Messages {
         (id, &mut request.memory)
     }
 
-    /// `peer` is another core, and has not gone.
-    pub fn ping(&mut self, channel: &mut Channel<'_>, peer: Peer) -> RequestId {
-        let (id, request) = self.requests.occupy(Style::Blocking);
-        request.state = State::Pinging(peer);
-        channel.control(peer, &Body::Ping(id.0).encode());
-        id
+    /// Makes a new request end after a round trip to a peer.
+    pub fn start_ping(
+        &mut self,
+        channel: &mut Channel<'_>,
+        id: RequestId,
+        to: Result<Peer, Failure>,
+    ) {
+        self.requests[id.slot()].state = match to {
+            Ok(Peer::OWN) => return self.start_nothing(id, Label::default()),
+            Ok(peer) if channel.peers.table.is_gone(peer) => State::Done(Err(Failure::Gone(peer))),
+            Ok(peer) => {
+                channel.control(peer, &Body::Ping(id.0).encode());
+                State::Pinging(peer)
+            }
+            Err(failure) => State::Done(Err(failure)),
+        };
     }
 
     /// Ends a new request that has no other end.
@@ -203,8 +213,11 @@ impl Messages {
                 if let Some(slot) = self.requests.find(RequestId(number))
                     && matches!(self.requests[slot].state, State::Pinging(pinged) if pinged == peer)
                 {
-                    self.requests[slot].state =
-                        State::Done(Ok(Envelope { peer, label: Label::default(), len: 0 }));
+                    self.finish(
+                        channel,
+                        slot,
+                        Ok(Envelope { peer, label: Label::default(), len: 0 }),
+                    );
                 }
             }
         }

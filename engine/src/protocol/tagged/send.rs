@@ -19,8 +19,20 @@ impl Messages {
     pub fn try_send(
         &self,
         channel: &mut Channel<'_>,
-        (peer, label): (Peer, Label),
+        to: (Peer, Label),
         bytes: &[u8],
+        send: impl FnOnce(&mut Peers, &Outgoing<'_>) -> bool,
+    ) -> bool {
+        self.try_send_with(channel, to, (None, bytes), send)
+    }
+
+    /// The same for a message that may have immediate data.
+    #[inline(always)]
+    pub fn try_send_with(
+        &self,
+        channel: &mut Channel<'_>,
+        (peer, label): (Peer, Label),
+        (data, bytes): (Option<u64>, &[u8]),
         send: impl FnOnce(&mut Peers, &Outgoing<'_>) -> bool,
     ) -> bool {
         let is_sent = channel.send_eager(
@@ -28,7 +40,7 @@ impl Messages {
             Protocol::Tagged,
             bytes.len(),
             #[inline(always)]
-            |peers| send(peers, &Body::Eager(label, None, bytes).encode()),
+            |peers| send(peers, &Body::Eager(label, data, bytes).encode()),
         );
         if is_sent {
             self.counters.bump(Counter::MessagesSent);

@@ -50,7 +50,8 @@ impl Scene {
     fn of(mut world: World) -> Scene {
         let words = vec![0_u64; 1 + CALLERS * PART / 8];
         let memory = Arc::new(Exposed::of_vector(Erased::new(words)));
-        let (name, shape) = world.rma(0, |rma, _| rma.expose(memory.clone(), Rights::ALL)).unwrap();
+        let (name, shape) =
+            world.rma(0, |rma, _| rma.expose(memory.clone(), Rights::ALL), u64::MAX).unwrap();
         let attachments = std::array::from_fn(|caller| {
             world.rma(caller + 1, |rma, _| rma.attach(Target::Rank(Rank(0)), name, shape)).unwrap()
         });
@@ -64,7 +65,8 @@ impl Scene {
         action: Action,
         mut bytes: Vec<u8>,
     ) -> Running {
-        let order = Order { attachment: self.attachments[caller], offset, action };
+        let order =
+            Order { attachment: self.attachments[caller], offset, action, is_confirmed: false };
         // SAFETY: each test collects an operation before it uses or drops the vector.
         let buffer = unsafe { Buffer::borrowed(NonNull::from(&mut bytes[..])) };
         let mut own = Bytes { buffer, owner: Erased::default() };

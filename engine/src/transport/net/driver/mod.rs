@@ -329,7 +329,10 @@ impl PortInfo {
 }
 
 #[cfg(feature = "verbs")]
-pub(crate) use verbs::{locked_bytes_for, survey as rdma_ports, tell_apart};
+pub(crate) use verbs::{
+    expand as expand_verbs, locked_bytes_for, shorten as shorten_verbs, survey as rdma_ports,
+    tell_apart,
+};
 
 #[cfg(not(feature = "verbs"))]
 pub(crate) fn tell_apart(_: &mut [PortInfo], _: &Steering) {}
@@ -342,4 +345,14 @@ pub(crate) fn rdma_ports(_: &Steering) -> Result<Vec<PortInfo>, String> {
 #[cfg(not(feature = "verbs"))]
 pub(crate) fn locked_bytes_for(_mtu: usize) -> [usize; 2] {
     [0, 0]
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn shorten_verbs(_: &[u8]) -> Option<Vec<u8>> {
+    None
+}
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) fn expand_verbs(_: &[u8], _job_id: u32) -> Option<(Vec<String>, Vec<u8>)> {
+    None
 }

@@ -24,6 +24,7 @@ use crate::sys::udp::{EVERYWHERE, Inbox, MAX_MESSAGES, Outgoing, Socket};
 use crate::wire::datagram::{DATA, HEADER, RESET, SAFE_DATAGRAM};
 use crate::wire::frame::HEAD;
 use paths::{Address, Route};
+pub(crate) use paths::{expand, port_of, shorten};
 
 /// What a 9000-byte jumbo frame holds.
 const MAX_DATAGRAM: usize = 8972;

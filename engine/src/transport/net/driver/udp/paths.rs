@@ -47,6 +47,41 @@ impl Address {
     }
 }
 
+/// The port in an address.
+pub(crate) fn port_of(address: &[u8]) -> Option<u16> {
+    postcard::from_bytes::<Address>(address).ok().map(|address| address.port)
+}
+
+/// An address without its stack, and with as many of its first IPs as there is `room` for.
+pub(crate) fn shorten(address: &[u8], room: usize) -> Option<Vec<u8>> {
+    let Address { ips, port, takes_gso, .. } = postcard::from_bytes(address).ok()?;
+    let short = |ips: &[IpAddr]| crate::wire::encode(&(port.to_le_bytes(), takes_gso, ips));
+    let mut kept = Vec::new();
+    for ip in ips {
+        kept.push(ip);
+        if short(&kept).len() > room {
+            kept.pop();
+        }
+    }
+    Some(short(&kept))
+}
+
+/// The reach and the address from that, on another `port` if one is given.
+pub(crate) fn expand(
+    short: &[u8],
+    stack: &str,
+    port: Option<u16>,
+) -> Option<(Vec<String>, Vec<u8>)> {
+    let (own_port, takes_gso, ips) = postcard::from_bytes(short).ok()?;
+    let address = Address {
+        stack: stack.into(),
+        ips,
+        port: port.unwrap_or(u16::from_le_bytes(own_port)),
+        takes_gso,
+    };
+    Some((address.reach(), crate::wire::encode(&address)))
+}
+
 pub(super) struct Route {
     pub candidates: Vec<SocketAddr>,
     /// Those that it started with, if it may have to choose again.

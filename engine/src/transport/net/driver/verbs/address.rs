@@ -103,6 +103,61 @@ impl Address {
     }
 }
 
+/// The prefixes that a short address leaves out of a GID: IPv4's, the link-local one, and none.
+const PREFIXES: [&[u8]; 3] =
+    [&[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff], &[0xfe, 0x80, 0, 0, 0, 0, 0, 0], &[]];
+const KINDS: [GidKind; 5] = [
+    GidKind::Infiniband,
+    GidKind::RoceV2Ipv4,
+    GidKind::RoceV2Ipv6,
+    GidKind::RoceV2LinkLocal,
+    GidKind::RoceV1,
+];
+
+/// An address with only its best GID, in 9 to 25 bytes: the queue pair, the kind with the MTU, the GID's
+/// index, on InfiniBand the LID and the partition key, and the rest of the GID.
+pub(crate) fn shorten(address: &[u8]) -> Option<Vec<u8>> {
+    let Address { port, queue_pair, .. } = Address::decode(address).ok()?;
+    let gid = port.gids.iter().min_by_key(|gid| gid.kind)?;
+    let bits = gid.kind as u8 | (port.mtu.ilog2() as u8 - 8) << 3 | u8::from(port.needs_grh) << 6;
+    let mut short = [&queue_pair.to_le_bytes()[..3], &[bits, gid.index]].concat();
+    short.extend(
+        port.lid.into_iter().flat_map(|lid| [lid, port.partition_key]).flat_map(u16::to_le_bytes),
+    );
+    short.extend(PREFIXES.into_iter().find_map(|prefix| gid.bytes.strip_prefix(prefix))?);
+    Some(short)
+}
+
+/// The reach and the address from that.
+pub(crate) fn expand(short: &[u8], job_id: u32) -> Option<(Vec<String>, Vec<u8>)> {
+    let (&[a, b, c, bits, index], mut rest) = short.split_first_chunk()?;
+    let kind = *KINDS.get(usize::from(bits & 7))?;
+    let mut word = || Some(u16::from_le_bytes(rest.split_off(..2)?.try_into().ok()?));
+    let (lid, partition_key) = if kind == GidKind::Infiniband {
+        (Some(word()?), word()?)
+    } else {
+        (None, DEFAULT_PARTITION)
+    };
+    let bytes = PREFIXES.into_iter().find_map(|prefix| [prefix, rest].concat().try_into().ok())?;
+    let port = PortAddress {
+        device: "a port".into(),
+        port: 1,
+        mtu: 256 << (bits >> 3 & 7),
+        lid,
+        needs_grh: bits >> 6 & 1 == 1,
+        partition_key,
+        traffic_class: 0,
+        gids: vec![Gid { bytes, kind, index }],
+    };
+    let (reach, queue_pair) = (port.reach(&port.gids[0]), u32::from_le_bytes([a, b, c, 0]));
+    Some((vec![reach], crate::wire::encode(&Address { port, queue_pair, q_key: q_key(job_id) })))
+}
+
+/// With it, the device itself drops other jobs' datagrams. The top bit is for privileged use.
+pub(super) fn q_key(job_id: u32) -> u32 {
+    job_id >> 1
+}
+
 /// One way from a port to another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Route {
@@ -350,6 +405,30 @@ mod tests {
         let to = routes[0].attributes();
         assert_eq!((to.is_global, to.grh.sgid_index, to.grh.hop_limit), (1, 9, 64));
         assert_eq!(destination(&to), "::ffff:10.1.0.2");
+    }
+
+    #[test]
+    fn a_short_address_leads_the_same_way() {
+        for (lid, kind, text, len) in [
+            (Some(9), IB, "fe80::2", 17),
+            (Some(9), IB, "fec0::2", 25),
+            (None, V2, "::ffff:10.1.0.2", 9),
+            (None, V2, "2001:db8::2", 21),
+        ] {
+            let port = port(lid, &[(3, kind, text)]);
+            let short = shorten(&crate::wire::encode(&Address {
+                port: port.clone(),
+                queue_pair: 0xab_cdef,
+                q_key: 2,
+            }))
+            .unwrap();
+            let back = Address::decode(&expand(&short, 4).unwrap().1).unwrap();
+            assert_eq!(
+                (short.len(), back.queue_pair, back.q_key, back.port.mtu),
+                (len, 0xab_cdef, 2, 4096)
+            );
+            assert_eq!(port.routes(&back.port), port.routes(&port));
+        }
     }
 
     #[test]

@@ -28,6 +28,7 @@ use crate::memory::{Block, BlockRef, Pool};
 use crate::names::FabricKind;
 use crate::sys::verbs::{Capacity, DeviceEvent};
 use crate::wire::datagram::FIRST_WINDOW;
+pub(crate) use address::{expand, shorten};
 pub(crate) use cabling::tell_apart;
 use connected::Connected;
 pub(crate) use memory::locked_bytes_for;

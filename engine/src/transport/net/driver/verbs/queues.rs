@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use ffi::ibv_send_flags as Flags;
 use ibverbs_sys as ffi;
 
-use super::address::Address;
+use super::address::{Address, q_key};
 use super::memory::explain;
 use super::paths::{Paths, Target};
 use super::ports;
@@ -208,8 +208,7 @@ impl Queues {
             receives.requests,
             queue_pair.max_inline
         );
-        // The device itself drops other jobs' datagrams. The top bit is for privileged use.
-        let (partition_index, q_key) = (port.partition_index, parameters.job_id >> 1);
+        let (partition_index, q_key) = (port.partition_index, q_key(parameters.job_id));
         queue_pair.start(number, partition_index, q_key).map_err(failed("start the queue pair"))?;
         let paths = Paths::new(port.address, steering.clone(), domain.clone(), cpus.clone());
         let opcode = ffi::ibv_wr_opcode::IBV_WR_SEND;
