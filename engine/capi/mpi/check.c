@@ -67,8 +67,9 @@ static enum outcome compare_reals(const void *ours, const void *theirs, double *
   for (size_t at = 0; at < it->count; at++) {
     double one = real_at(ours, at, it), other = real_at(theirs, at, it);
     if (!is_explained(one, other, weights[at], ranks, it))
-      return fail(CALL_Allreduce, "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g",
-                  at, it->count, one, other);
+      return fail(CALL_Allreduce,
+                  "the check has failed: number %zu of %zu is %.17g, and MPI's %.17g", at,
+                  it->count, one, other);
   }
   return DONE;
 }

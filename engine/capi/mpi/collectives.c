@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define RUN(task, function, ...) \
+#define RUN(task, function, ...)                                                                   \
   end_task(task, spinwire.function(layer.core, (task)->route->group, __VA_ARGS__, begin_task(task)))
 
 static enum outcome pass(struct task *task, enum reason reason) {
@@ -59,15 +59,18 @@ enum outcome bcast(struct task *task, struct buffer data, int root) {
   if (outcome != DONE || !layer.checks || task->request) return outcome;
   struct staged result = {0};
   why = stage(data, 1, TO_READ, &result);
-  outcome = why ? fail(task->call, "%s", why) : check_bcast(result.bytes, (int)result.len, root, task->comm);
+  outcome = why ? fail(task->call, "%s", why)
+                : check_bcast(result.bytes, (int)result.len, root, task->comm);
   release_staged(&result);
   return outcome;
 }
 
 // In a reduction the count, the type and the operation are the same on every rank.
-static bool is_reduction_taken(struct task *task, struct buffer output, MPI_Op op, struct reduction *it) {
+static bool is_reduction_taken(struct task *task, struct buffer output, MPI_Op op,
+                               struct reduction *it) {
   if (output.count <= 0 || output.count > INT_MAX) return pass(task, SIZE), false;
-  if (!translate(output.type, op, (size_t)output.count, it)) return pass(task, TYPE_OR_OPERATION), false;
+  if (!translate(output.type, op, (size_t)output.count, it))
+    return pass(task, TYPE_OR_OPERATION), false;
   return true;
 }
 
@@ -83,18 +86,21 @@ enum outcome allreduce(struct task *task, const void *input, struct buffer outpu
   }
   enum outcome outcome = RUN(task, allreduce, input, result, it.count, it.type, it.op);
   if (!copy) return outcome;
-  if (outcome == DONE) outcome = check_allreduce(copy, result, (int)output.count, output.type, op, task->comm, &it);
+  if (outcome == DONE)
+    outcome = check_allreduce(copy, result, (int)output.count, output.type, op, task->comm, &it);
   free(copy);
   return outcome;
 }
 
-enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op, int root) {
+enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
+                    int root) {
   struct reduction it;
   uint32_t rank;
   if (!enter_rooted(task, root, &rank) || !is_reduction_taken(task, output, op, &it)) return PASS;
   void *result = root == task->route->index ? (void *)output.base : NULL;
   if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
-  return RUN(task, reduce, input == MPI_IN_PLACE ? result : input, result, it.count, it.type, it.op, rank);
+  return RUN(task, reduce, input == MPI_IN_PLACE ? result : input, result, it.count, it.type, it.op,
+             rank);
 }
 
 enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op) {
@@ -112,7 +118,8 @@ enum outcome reduce_scatter(struct task *task, const void *input, struct buffer 
   if (why) return give_up(task, why);
   void *result = (void *)output.base;
   if (!has_blocks(output))
-    return RUN(task, reduce_scatter, task->input.bytes, result, it.count / (size_t)members, it.type, it.op);
+    return RUN(task, reduce_scatter, task->input.bytes, result, it.count / (size_t)members, it.type,
+               it.op);
   size_t *counts = task->input.lens = malloc((size_t)members * sizeof *counts);
   if (!counts) return give_up(task, "out of memory");
   for (int at = 0; at < members; at++)
@@ -120,12 +127,15 @@ enum outcome reduce_scatter(struct task *task, const void *input, struct buffer 
   return RUN(task, reduce_scatterv, task->input.bytes, result, counts, it.type, it.op);
 }
 
-// Stages what a member gives, which in place is its own block of the output, and that output if it has one.
-static const char *stage_gathering(struct task *task, struct buffer input, const struct buffer *output) {
+// Stages what a member gives, which in place is its own block of the output, and that output if it
+// has one.
+static const char *stage_gathering(struct task *task, struct buffer input,
+                                   const struct buffer *output) {
   bool is_in_place = input.base == MPI_IN_PLACE;
   if (is_in_place && !output) return "only the root may give MPI_IN_PLACE";
-  const char *why = is_in_place ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->input)
-                                : stage(input, 1, TO_READ, &task->input);
+  const char *why = is_in_place
+                        ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->input)
+                        : stage(input, 1, TO_READ, &task->input);
   return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->output);
 }
 
@@ -137,8 +147,10 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
   const char *why = stage_gathering(task, input, is_root ? &output : NULL);
   if (why) return give_up(task, why);
   const struct staged *in = &task->input, *out = &task->output;
-  if (has_blocks(output)) return RUN(task, gatherv, in->bytes, in->len, out->bytes, out->lens, SPINWIRE_U8, rank);
-  if (is_root && in->len * (size_t)task->route->size != out->len) return give_up(task, "its blocks differ in size");
+  if (has_blocks(output))
+    return RUN(task, gatherv, in->bytes, in->len, out->bytes, out->lens, SPINWIRE_U8, rank);
+  if (is_root && in->len * (size_t)task->route->size != out->len)
+    return give_up(task, "its blocks differ in size");
   return RUN(task, gather, in->bytes, out->bytes, in->len, SPINWIRE_U8, rank);
 }
 
@@ -150,7 +162,8 @@ enum outcome allgather(struct task *task, struct buffer input, struct buffer out
   const struct staged *in = &task->input, *out = &task->output;
   if (in->len != (out->lens ? out->lens[task->route->index] : out->len / (size_t)task->route->size))
     return give_up(task, "its blocks differ in size");
-  if (has_blocks(output)) return RUN(task, allgatherv, in->bytes, out->bytes, out->lens, SPINWIRE_U8);
+  if (has_blocks(output))
+    return RUN(task, allgatherv, in->bytes, out->bytes, out->lens, SPINWIRE_U8);
   return RUN(task, allgather, in->bytes, out->bytes, in->len, SPINWIRE_U8);
 }
 
@@ -163,9 +176,12 @@ enum outcome scatter(struct task *task, struct buffer input, struct buffer outpu
   const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
   if (why) return give_up(task, why);
   size_t own = in->lens ? in->lens[root] : in->len / (size_t)task->route->size;
-  why = is_root && output.base == MPI_IN_PLACE ? stage_scratch((MPI_Count)own, out) : stage(output, 1, TO_WRITE, out);
-  if (why || (is_root && own != out->len)) return give_up(task, why ? why : "its blocks differ in size");
-  if (has_blocks(input)) return RUN(task, scatterv, in->bytes, in->lens, out->bytes, out->len, SPINWIRE_U8, rank);
+  why = is_root && output.base == MPI_IN_PLACE ? stage_scratch((MPI_Count)own, out)
+                                               : stage(output, 1, TO_WRITE, out);
+  if (why || (is_root && own != out->len))
+    return give_up(task, why ? why : "its blocks differ in size");
+  if (has_blocks(input))
+    return RUN(task, scatterv, in->bytes, in->lens, out->bytes, out->len, SPINWIRE_U8, rank);
   return RUN(task, scatter, in->bytes, out->bytes, out->len, SPINWIRE_U8, rank);
 }
 
@@ -174,9 +190,11 @@ enum outcome alltoall(struct task *task, struct buffer input, struct buffer outp
   if (!has_blocks(output) && !is_size_taken(output)) return pass(task, SIZE);
   int members = task->route->size;
   struct staged *in = &task->input, *out = &task->output;
-  const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in) : stage(input, members, TO_READ, in);
+  const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)
+                                               : stage(input, members, TO_READ, in);
   if (why || (why = stage(output, members, TO_WRITE, out))) return give_up(task, why);
-  if (has_blocks(output)) return RUN(task, alltoallv, in->bytes, in->lens, out->bytes, out->lens, SPINWIRE_U8);
+  if (has_blocks(output))
+    return RUN(task, alltoallv, in->bytes, in->lens, out->bytes, out->lens, SPINWIRE_U8);
   if (in->len != out->len) return give_up(task, "its blocks differ in size");
   return RUN(task, alltoall, in->bytes, out->bytes, out->len / (size_t)members, SPINWIRE_U8);
 }

@@ -42,11 +42,13 @@ enum reason {
 };
 
 // Fortran's bindings call PMPI's names, so the layer has those too. REAL finds MPI's own function.
-#define ALSO_PMPI(name) extern __typeof__(MPI_##name) PMPI_##name __attribute__((alias("MPI_" #name)))
-#define REAL(name) __extension__({ \
-  static _Atomic(void *) found; \
-  (__typeof__(&MPI_##name))(found ? found : (found = next_function("PMPI_" #name))); \
-})
+#define ALSO_PMPI(name)                                                                            \
+  extern __typeof__(MPI_##name) PMPI_##name __attribute__((alias("MPI_" #name)))
+#define REAL(name)                                                                                 \
+  __extension__({                                                                                  \
+    static _Atomic(void *) found;                                                                  \
+    (__typeof__(&MPI_##name))(found ? found : (found = next_function("PMPI_" #name)));             \
+  })
 
 // With PASS, the call is left to MPI.
 enum outcome { DONE, PASS, FAILED };
@@ -83,10 +85,10 @@ extern struct layer {
   MPI_Comm self;       // likewise
   int rank;
   bool checks;
-  bool is_multiple; // several threads may be in the layer at once
+  bool is_multiple;  // several threads may be in the layer at once
   bool has_progress; // every rank has a progress thread
-  bool has_gpus;    // some rank's buffers may be in GPU memory
-  bool any_fabric;  // calls are taken even if MPI may have a faster network
+  bool has_gpus;     // some rank's buffers may be in GPU memory
+  bool any_fabric;   // calls are taken even if MPI may have a faster network
 } layer;
 
 // This thread has the core between these two.
@@ -241,7 +243,8 @@ bool poll_requests(void);
 enum outcome barrier(struct task *task);
 enum outcome bcast(struct task *task, struct buffer data, int root);
 enum outcome allreduce(struct task *task, const void *input, struct buffer output, MPI_Op op);
-enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op, int root);
+enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
+                    int root);
 enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op);
 enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root);
 enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root);

@@ -73,7 +73,7 @@ int MPI_Dist_graph_create(MPI_Comm comm, int count, const int sources[], const i
                           const int destinations[], const int weights[], MPI_Info info, int reorder,
                           MPI_Comm *made) {
   return inherit(REAL(Dist_graph_create)(comm, count, sources, degrees, destinations, weights, info,
-                                        reorder, made),
+                                         reorder, made),
                  comm, made);
 }
 
@@ -82,13 +82,14 @@ int MPI_Dist_graph_create_adjacent(MPI_Comm comm, int in, const int sources[],
                                    const int out_weights[], MPI_Info info, int reorder,
                                    MPI_Comm *made) {
   return inherit(REAL(Dist_graph_create_adjacent)(comm, in, sources, in_weights, out, destinations,
-                                                 out_weights, info, reorder, made),
+                                                  out_weights, info, reorder, made),
                  comm, made);
 }
 
 int MPI_Intercomm_create(MPI_Comm comm, int leader, MPI_Comm bridge, int remote_leader, int tag,
                          MPI_Comm *made) {
-  return inherit(REAL(Intercomm_create)(comm, leader, bridge, remote_leader, tag, made), comm, made);
+  return inherit(REAL(Intercomm_create)(comm, leader, bridge, remote_leader, tag, made), comm,
+                 made);
 }
 
 int MPI_Intercomm_merge(MPI_Comm comm, int high, MPI_Comm *made) {

@@ -10,8 +10,8 @@ static int key;
 static struct route world = {.group = SPINWIRE_WORLD};
 static bool has_world;
 
-// The last communicator that had a group, unless several threads may ask. Looking up an attribute takes a good
-// part of a call.
+// The last communicator that had a group, unless several threads may ask. Looking up an attribute
+// takes a good part of a call.
 static struct {
   MPI_Comm comm;
   struct route *route;
@@ -99,7 +99,8 @@ static void make_group(MPI_Comm comm, struct route *route) {
   MPI_Group members, everyone;
   PMPI_Comm_group(comm, &members);
   PMPI_Comm_group(layer.world, &everyone);
-  if (is_within_world(members, everyone)) route->group = agree(comm, members, everyone, route->size);
+  if (is_within_world(members, everyone))
+    route->group = agree(comm, members, everyone, route->size);
   PMPI_Group_free(&members);
   PMPI_Group_free(&everyone);
 }

@@ -1,7 +1,7 @@
 // Seeing a collective to its end: in the call, or behind a generalised request of MPI's.
 //
-// MPI cannot poll such a request, so its waits and tests are wrapped. While a rank is in any other call,
-// the progress thread moves the collective along.
+// MPI cannot poll such a request, so its waits and tests are wrapped. While a rank is in any other
+// call, the progress thread moves the collective along.
 #include "layer.h"
 
 #include <stdlib.h>
@@ -16,7 +16,8 @@ struct pending {
   struct pending *next;
 };
 
-// Those that have not ended, under the core's lock. The count also has those that are being completed.
+// Those that have not ended, under the core's lock. The count also has those that are being
+// completed.
 static struct pending *running;
 static atomic_int unfinished;
 
@@ -39,7 +40,8 @@ static enum outcome finish(struct task *task, spinwire_result result) {
   return release(task, why ? fail(task->call, "%s", why) : DONE);
 }
 
-// A thread must not wait while it has the core: another's collective may be the one that a peer needs first.
+// A thread must not wait while it has the core: another's collective may be the one that a peer
+// needs first.
 spinwire_request *begin_task(struct task *task) {
   lock_core();
   return task->request || layer.is_multiple ? &task->started : NULL;
@@ -66,12 +68,15 @@ static int on_query(void *pending, MPI_Status *status) {
 static int on_free(void *pending) { return free(pending), MPI_SUCCESS; }
 
 // No collective can be cancelled.
-static int on_cancel(void *pending, int has_ended) { return (void)pending, (void)has_ended, MPI_SUCCESS; }
+static int on_cancel(void *pending, int has_ended) {
+  return (void)pending, (void)has_ended, MPI_SUCCESS;
+}
 
 static enum outcome leave_running(struct task *task) {
   struct pending *pending = malloc(sizeof *pending);
   if (pending) *pending = (struct pending){.task = *task};
-  if (!pending || PMPI_Grequest_start(on_query, on_free, on_cancel, pending, &pending->request) != MPI_SUCCESS) {
+  if (!pending || PMPI_Grequest_start(on_query, on_free, on_cancel, pending, &pending->request) !=
+                      MPI_SUCCESS) {
     free(pending);
     *task->request = MPI_REQUEST_NULL;
     return finish(task, await(task->started));
@@ -90,7 +95,8 @@ enum outcome end_task(struct task *task, spinwire_result result) {
   bool starves_mpi = ++taken % PROGRESS_EVERY == 0;
   unlock_core();
   if (result == SPINWIRE_OK && task->request) return leave_running(task);
-  enum outcome outcome = finish(task, result == SPINWIRE_OK && layer.is_multiple ? await(task->started) : result);
+  enum outcome outcome =
+      finish(task, result == SPINWIRE_OK && layer.is_multiple ? await(task->started) : result);
   if (starves_mpi) progress(NULL);
   return outcome;
 }
@@ -99,7 +105,8 @@ enum outcome end_task(struct task *task, spinwire_result result) {
 static struct pending *next_ended(spinwire_result *result) {
   lock_core();
   struct pending **place = &running;
-  while (*place && spinwire.test(layer.core, (*place)->task.started) == SPINWIRE_AGAIN) place = &(*place)->next;
+  while (*place && spinwire.test(layer.core, (*place)->task.started) == SPINWIRE_AGAIN)
+    place = &(*place)->next;
   struct pending *ended = *place;
   if (ended) {
     *place = ended->next;

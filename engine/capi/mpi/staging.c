@@ -1,21 +1,25 @@
-// MPI's buffers as bytes without gaps: where they lie if they are that already, and otherwise in a copy.
+// MPI's buffers as bytes without gaps: where they lie if they are that already, and otherwise in a
+// copy.
 #include "layer.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const char BAD_COUNT[] = "a count or a datatype makes no sense", NO_MEMORY[] = "out of memory";
+static const char BAD_COUNT[] = "a count or a datatype makes no sense",
+                  NO_MEMORY[] = "out of memory";
 
 MPI_Count number_at(struct numbers numbers, int at) {
   if (!numbers.values) return -1;
-  return numbers.width == sizeof(int) ? ((const int *)numbers.values)[at] : ((const int64_t *)numbers.values)[at];
+  return numbers.width == sizeof(int) ? ((const int *)numbers.values)[at]
+                                      : ((const int64_t *)numbers.values)[at];
 }
 
 MPI_Count bytes_in(MPI_Count count, MPI_Datatype type) {
   MPI_Count size, len;
   if (count == 0) return 0;
-  if (count < 0 || type == MPI_DATATYPE_NULL || PMPI_Type_size_x(type, &size) != MPI_SUCCESS) return -1;
+  if (count < 0 || type == MPI_DATATYPE_NULL || PMPI_Type_size_x(type, &size) != MPI_SUCCESS)
+    return -1;
   return size < 0 || __builtin_mul_overflow(count, size, &len) ? -1 : len;
 }
 
@@ -26,7 +30,9 @@ static MPI_Aint extent_of(MPI_Datatype type) {
 }
 
 // The base may be MPI_BOTTOM, which is null.
-static char *plus(const void *base, MPI_Aint offset) { return (char *)((uintptr_t)base + (uintptr_t)offset); }
+static char *plus(const void *base, MPI_Aint offset) {
+  return (char *)((uintptr_t)base + (uintptr_t)offset);
+}
 
 struct buffer block_of(struct buffer buffer, int member) {
   bool has_blocks = buffer.counts.width != 0;
@@ -41,9 +47,12 @@ static bool convert(const struct staged *it, char *laid_out, char *bytes, size_t
   int result = it->size <= INT_MAX ? MPI_SUCCESS : MPI_ERR_COUNT;
   lock_core();
   while (len > 0 && result == MPI_SUCCESS) {
-    int count = (int)((len < INT_MAX ? (MPI_Count)len : INT_MAX) / it->size), piece = count * (int)it->size;
-    result = packs ? PMPI_Sendrecv(laid_out, count, it->type, 0, 0, bytes, piece, MPI_PACKED, 0, 0, layer.self, MPI_STATUS_IGNORE)
-                   : PMPI_Sendrecv(bytes, piece, MPI_PACKED, 0, 0, laid_out, count, it->type, 0, 0, layer.self, MPI_STATUS_IGNORE);
+    int count = (int)((len < INT_MAX ? (MPI_Count)len : INT_MAX) / it->size),
+        piece = count * (int)it->size;
+    result = packs ? PMPI_Sendrecv(laid_out, count, it->type, 0, 0, bytes, piece, MPI_PACKED, 0, 0,
+                                   layer.self, MPI_STATUS_IGNORE)
+                   : PMPI_Sendrecv(bytes, piece, MPI_PACKED, 0, 0, laid_out, count, it->type, 0, 0,
+                                   layer.self, MPI_STATUS_IGNORE);
     laid_out = plus(laid_out, count * it->extent), bytes += piece, len -= (size_t)piece;
   }
   unlock_core();
@@ -65,7 +74,8 @@ static const char *copy_blocks(const struct staged *it, bool packs) {
 
 // Finds the blocks' lengths and places. Clears `is_dense` unless each follows the last.
 static const char *measure_blocks(struct buffer buffer, struct staged *it, bool *is_dense) {
-  if (!(it->lens = malloc((size_t)it->blocks * (sizeof *it->lens + sizeof *it->offsets)))) return NO_MEMORY;
+  if (!(it->lens = malloc((size_t)it->blocks * (sizeof *it->lens + sizeof *it->offsets))))
+    return NO_MEMORY;
   it->offsets = (MPI_Aint *)(it->lens + it->blocks);
   for (int block = 0; block < it->blocks; block++) {
     MPI_Count count = number_at(buffer.counts, block);
@@ -74,7 +84,9 @@ static const char *measure_blocks(struct buffer buffer, struct staged *it, bool 
       return BAD_COUNT;
     it->offsets[block] = (MPI_Aint)number_at(buffer.displacements, block) * it->extent;
     if (it->len == 0) it->bytes = plus(it->base, it->offsets[block]);
-    if (it->lens[block] > 0 && plus(it->base, it->offsets[block]) != plus(it->bytes, (MPI_Aint)it->len)) *is_dense = false;
+    if (it->lens[block] > 0 &&
+        plus(it->base, it->offsets[block]) != plus(it->bytes, (MPI_Aint)it->len))
+      *is_dense = false;
     if (__builtin_add_overflow(it->len, it->lens[block], &it->len)) return BAD_COUNT;
   }
   return NULL;
@@ -108,7 +120,9 @@ const char *stage_scratch(MPI_Count len, struct staged *it) {
   return len == 0 || (it->bytes = it->copy = malloc(it->len)) ? NULL : NO_MEMORY;
 }
 
-const char *unstage(const struct staged *output) { return output->copy ? copy_blocks(output, false) : NULL; }
+const char *unstage(const struct staged *output) {
+  return output->copy ? copy_blocks(output, false) : NULL;
+}
 
 void release_staged(struct staged *it) {
   if (it->is_packed) PMPI_Type_free(&it->type);

@@ -50,11 +50,14 @@ static void print_call(enum call call, const uint64_t *row, uint64_t run, uint64
   if (total == 0) return;
   char line[1024];
   int len = sprintf(line,
-                    "spinwire: %s: took %" PRIu64 " of %" PRIu64 " calls, over all ranks. They lasted %" PRIu64
-                    ".%06" PRIu64 " s a rank, which is %" PRIu64 ".%" PRIu64 "%% of the run.",
-                    CALL_NAMES[call], row[TAKEN], total, micros / 1000000, micros % 1000000, permille / 10, permille % 10);
+                    "spinwire: %s: took %" PRIu64 " of %" PRIu64
+                    " calls, over all ranks. They lasted %" PRIu64 ".%06" PRIu64
+                    " s a rank, which is %" PRIu64 ".%" PRIu64 "%% of the run.",
+                    CALL_NAMES[call], row[TAKEN], total, micros / 1000000, micros % 1000000,
+                    permille / 10, permille % 10);
   for (int reason = TAKEN + 1; reason < REASONS; reason++)
-    if (row[reason]) len += sprintf(line + len, " MPI kept %" PRIu64 " %s.", row[reason], REASON_WORDS[reason]);
+    if (row[reason])
+      len += sprintf(line + len, " MPI kept %" PRIu64 " %s.", row[reason], REASON_WORDS[reason]);
   fprintf(stderr, "%s\n", line);
 }
 

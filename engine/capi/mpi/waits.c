@@ -1,22 +1,22 @@
 // MPI's waits and tests, which also end the layer's non-blocking collectives.
 #include "layer.h"
 
-#define TEST(name, parameters, arguments) \
-  int MPI_##name parameters { \
-    poll_requests(); \
-    return REAL(name) arguments; \
-  } \
+#define TEST(name, parameters, arguments)                                                          \
+  int MPI_##name parameters {                                                                      \
+    poll_requests();                                                                               \
+    return REAL(name) arguments;                                                                   \
+  }                                                                                                \
   ALSO_PMPI(name);
 
 // While a collective is running, a wait is a loop of tests.
-#define WAIT(name, parameters, arguments, test, has_ended) \
-  int MPI_##name parameters { \
-    for (int flag = 0; poll_requests();) { \
-      int code = test; \
-      if (code != MPI_SUCCESS || flag || (has_ended)) return code; \
-    } \
-    return REAL(name) arguments; \
-  } \
+#define WAIT(name, parameters, arguments, test, has_ended)                                         \
+  int MPI_##name parameters {                                                                      \
+    for (int flag = 0; poll_requests();) {                                                         \
+      int code = test;                                                                             \
+      if (code != MPI_SUCCESS || flag || (has_ended)) return code;                                 \
+    }                                                                                              \
+    return REAL(name) arguments;                                                                   \
+  }                                                                                                \
   ALSO_PMPI(name);
 
 // clang-format off

@@ -1,30 +1,35 @@
-// MPI's collectives, each as a blocking and a non-blocking call, and from MPI 4 on with large counts too.
-// One rank may use either width where another uses the other.
+// MPI's collectives, each as a blocking and a non-blocking call, and from MPI 4 on with large
+// counts too. One rank may use either width where another uses the other.
 #include "layer.h"
 
 #define OPEN(...) __VA_ARGS__
 
 // The error handler runs last, since it may make collectives itself.
-#define WRAP(call_name, name, request_place, parameters, arguments, take) \
-  int MPI_##name(OPEN parameters) { \
-    uint64_t start = time_call(); \
-    struct task task = {.call = CALL_##call_name, .comm = comm, .request = request_place}; \
-    enum outcome outcome = take; \
-    int code = outcome == PASS ? REAL(name)(OPEN arguments) : MPI_SUCCESS; \
-    count_call(task.call, task.reason, start); \
-    if (outcome == FAILED) PMPI_Comm_call_errhandler(comm, code = MPI_ERR_OTHER); \
-    return code; \
-  } \
+#define WRAP(call_name, name, request_place, parameters, arguments, take)                          \
+  int MPI_##name(OPEN parameters) {                                                                \
+    uint64_t start = time_call();                                                                  \
+    struct task task = {.call = CALL_##call_name, .comm = comm, .request = request_place};         \
+    enum outcome outcome = take;                                                                   \
+    int code = outcome == PASS ? REAL(name)(OPEN arguments) : MPI_SUCCESS;                         \
+    count_call(task.call, task.reason, start);                                                     \
+    if (outcome == FAILED) PMPI_Comm_call_errhandler(comm, code = MPI_ERR_OTHER);                  \
+    return code;                                                                                   \
+  }                                                                                                \
   ALSO_PMPI(name);
 
-#define BOTH(name, iname, suffix, parameters, arguments, take) \
-  WRAP(name, name##suffix, NULL, (OPEN parameters, MPI_Comm comm), (OPEN arguments, comm), take) \
-  WRAP(iname, iname##suffix, request, (OPEN parameters, MPI_Comm comm, MPI_Request * request), \
+#define BOTH(name, iname, suffix, parameters, arguments, take)                                     \
+  WRAP(name, name##suffix, NULL, (OPEN parameters, MPI_Comm comm), (OPEN arguments, comm), take)   \
+  WRAP(iname, iname##suffix, request, (OPEN parameters, MPI_Comm comm, MPI_Request * request),     \
        (OPEN arguments, comm, request), take)
 
-#define ONE(start, number, datatype) ((struct buffer){.base = start, .count = number, .type = datatype})
-#define MANY(start, numbers, places, datatype) \
-  ((struct buffer){.base = start, .count = -1, .type = datatype, .counts = NUMBERS(numbers), .displacements = places})
+#define ONE(start, number, datatype)                                                               \
+  ((struct buffer){.base = start, .count = number, .type = datatype})
+#define MANY(start, numbers, places, datatype)                                                     \
+  ((struct buffer){.base = start,                                                                  \
+                   .count = -1,                                                                    \
+                   .type = datatype,                                                               \
+                   .counts = NUMBERS(numbers),                                                     \
+                   .displacements = places})
 
 // clang-format off
 #define WITH_COUNTS(suffix, Count, Place) \

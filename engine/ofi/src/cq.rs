@@ -144,8 +144,8 @@ impl State {
 }
 
 unsafe extern "C" fn read(cq: &Cq, entries: *mut u64, most: usize) -> isize {
-    // SAFETY: the program vouches for the room.
     counting(|| {
+        // SAFETY: the program vouches for the room.
         cq.domain().with(|state| unsafe { state.read(cq.index, entries, most, null_mut()) })
     })
 }

@@ -7,6 +7,8 @@ use crate::abi::iovec;
 use crate::error::{Outcome, require};
 use crate::info::IOV_LIMIT;
 
+type Bytes = NonNull<[u8]>;
+
 /// # Safety
 ///
 /// Unless `count` is 0, so many lie at `start` for as long as the slice is used.
@@ -85,7 +87,7 @@ impl<'a> Pieces<'a> {
 
     /// Where a transfer is to write, and what then has to pass that on to several pieces.
     #[inline(always)]
-    pub fn sink(self) -> Outcome<(NonNull<[u8]>, Option<Box<Scatter>>)> {
+    pub fn sink(self) -> Outcome<(Bytes, Option<Box<Scatter>>)> {
         if let Some(whole) = self.whole() {
             return Ok((whole, None));
         }

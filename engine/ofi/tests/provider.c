@@ -15,7 +15,7 @@
 #define ASSERT(holds) assert_at(holds, #holds, __LINE__)
 #define OK(call) ASSERT((call) == 0)
 // The first use of a key has to be tried again.
-#define RETRY(call) \
+#define RETRY(call)                                                                                \
   for (ssize_t code; (code = (call)) != 0; fi_cq_read(b.cq, NULL, 0)) ASSERT(code == -FI_EAGAIN)
 
 enum { LONG = 1 << 20 };
@@ -130,7 +130,8 @@ static struct fi_cq_err_entry next(struct end *it) {
 static struct fi_cq_err_entry expect(struct end *it, void *context, uint64_t flags, int error) {
   struct fi_cq_err_entry entry = next(it);
   if (entry.op_context != context || entry.flags != flags || entry.err != error) {
-    fprintf(stderr, "got flags %lx and error %d, for %lx and %d\n", entry.flags, entry.err, flags, error);
+    fprintf(stderr, "got flags %lx and error %d, for %lx and %d\n", entry.flags, entry.err, flags,
+            error);
     ASSERT(!"the completion is the expected one");
   }
   return entry;
@@ -141,15 +142,18 @@ static void expect_none(struct end *it) {
   ASSERT(fi_cq_sread(it->cq, &entry, 1, NULL, 30) == -FI_EAGAIN);
 }
 
-static void send_with(struct end *it, size_t len, fi_addr_t to, uint64_t tag, void *context, uint64_t flags) {
+static void send_with(struct end *it, size_t len, fi_addr_t to, uint64_t tag, void *context,
+                      uint64_t flags) {
   struct iovec piece = {out, len};
-  struct fi_msg_tagged message = {.msg_iov = &piece, .iov_count = 1, .addr = to, .tag = tag, .context = context};
+  struct fi_msg_tagged message = {
+      .msg_iov = &piece, .iov_count = 1, .addr = to, .tag = tag, .context = context};
   OK(fi_tsendmsg(it->ep, &message, flags));
 }
 
 static void receive_with(size_t len, uint64_t tag, void *context, uint64_t flags) {
   struct iovec piece = {in, len};
-  struct fi_msg_tagged message = {.msg_iov = &piece, .iov_count = 1, .addr = FI_ADDR_UNSPEC, .tag = tag, .context = context};
+  struct fi_msg_tagged message = {
+      .msg_iov = &piece, .iov_count = 1, .addr = FI_ADDR_UNSPEC, .tag = tag, .context = context};
   OK(fi_trecvmsg(b.ep, &message, flags));
 }
 
@@ -159,7 +163,9 @@ static void offers(void) {
   ASSERT(!(info->caps & (FI_RMA | FI_MSG)) && !info->next && info->domain_attr->cq_data_size == 8);
   fi_freeinfo(info);
   for (int way = 0; way < 7; way++) {
-    struct fi_info *hints = hints_for(way == 0 ? FI_TAGGED | FI_HMEM : way == 1 ? FI_COLLECTIVE : ALL_CAPS);
+    struct fi_info *hints = hints_for(way == 0   ? FI_TAGGED | FI_HMEM
+                                      : way == 1 ? FI_COLLECTIVE
+                                                 : ALL_CAPS);
     if (way == 2) hints->ep_attr->type = FI_EP_DGRAM;
     if (way == 3) hints->domain_attr->mr_mode = 0;
     if (way == 4) hints->tx_attr->msg_order = FI_ORDER_RAW;
@@ -169,14 +175,17 @@ static void offers(void) {
   }
   // It is not offered unless it is named.
   if (fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, NULL, &all) == 0) {
-    for (info = all; info; info = info->next) ASSERT(!strstr(info->fabric_attr->prov_name, "spinwire"));
+    for (info = all; info; info = info->next)
+      ASSERT(!strstr(info->fabric_attr->prov_name, "spinwire"));
     fi_freeinfo(all);
   }
   struct fid_cq *cq;
   struct fid_stx *shared;
-  ASSERT(fi_cq_open(a.domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_FD}, &cq, NULL) == -FI_ENOSYS);
+  ASSERT(fi_cq_open(a.domain, &(struct fi_cq_attr){.wait_obj = FI_WAIT_FD}, &cq, NULL) ==
+         -FI_ENOSYS);
   ASSERT(fi_stx_context(a.domain, NULL, &shared, NULL) == -FI_ENOSYS);
-  ASSERT(fi_tinject(a.ep, out, 1, 7, 0) == -FI_EINVAL && fi_tinject(a.ep, out, LONG, 1, 0) == -FI_EMSGSIZE);
+  ASSERT(fi_tinject(a.ep, out, 1, 7, 0) == -FI_EINVAL &&
+         fi_tinject(a.ep, out, LONG, 1, 0) == -FI_EMSGSIZE);
   ASSERT(fi_tsendmsg(a.ep, &(struct fi_msg_tagged){0}, FI_FENCE) == -FI_EBADFLAGS);
 }
 
@@ -186,7 +195,8 @@ static void addresses(void) {
   size_t len = sizeof text;
   int errors[2];
   OK(fi_av_lookup(a.av, 1, names[1], &len));
-  ASSERT(!memcmp(names[1], b.name, len) && strstr(fi_av_straddr(a.av, b.name, text, &len), "spinwire://"));
+  ASSERT(!memcmp(names[1], b.name, len) &&
+         strstr(fi_av_straddr(a.av, b.name, text, &len), "spinwire://"));
   OK(fi_av_remove(a.av, &(fi_addr_t){1}, 1, 0));
   ASSERT(fi_tinject(a.ep, out, 1, 1, 0) == -FI_EINVAL);
   ASSERT(fi_av_insert(a.av, names, 2, numbers, FI_SYNC_ERR, errors) == 1);
@@ -200,7 +210,8 @@ static void addresses(void) {
   for (int round = 0; round < 2; round++) {
     OK(fi_tinject(stranger.ep, out, 8, 0, 0));
     receive_with(8, 0, &first, 0);
-    ASSERT(fi_cq_sreadfrom(b.cq, &entry, 1, &source, NULL, -1) == 1 && source == (round ? 3 : FI_ADDR_NOTAVAIL));
+    ASSERT(fi_cq_sreadfrom(b.cq, &entry, 1, &source, NULL, -1) == 1 &&
+           source == (round ? 3 : FI_ADDR_NOTAVAIL));
     if (round == 0) insert(&b, stranger.name);
   }
   close_end(&stranger);
@@ -224,27 +235,32 @@ static void tagged(void) {
   OK(fi_inject(c.ep, "plain", 6, 1));
   expect_none(&b);
   OK(fi_tinjectdata(c.ep, "from c", 7, 9, 1, 6));
-  ASSERT(expect(&b, &first, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA, 0).data == 9 && !strcmp(in, "from c"));
+  ASSERT(expect(&b, &first, FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA, 0).data == 9 &&
+         !strcmp(in, "from c"));
   OK(fi_recv(b.ep, in, 8, NULL, FI_ADDR_UNSPEC, &first));
   ASSERT(expect(&b, &first, FI_MSG | FI_RECV, 0).len == 6 && !strcmp(in, "plain"));
   receive_with(4, 5, &first, 0);
   struct fi_cq_err_entry cut = expect(&b, &first, FI_TAGGED | FI_RECV, FI_ETRUNC);
   ASSERT(cut.len == 4 && cut.olen == 3 && cut.tag == 5 && !memcmp(in, "from", 4));
-  ASSERT(strstr(fi_cq_strerror(b.cq, cut.prov_errno, cut.err_data, NULL, 0), "has 7 bytes") != NULL);
+  ASSERT(strstr(fi_cq_strerror(b.cq, cut.prov_errno, cut.err_data, NULL, 0), "has 7 bytes") !=
+         NULL);
 
   OK(fi_recvv(b.ep, (struct iovec[]){{in + 100, 3}, {in, 50}}, NULL, 2, FI_ADDR_UNSPEC, &second));
   OK(fi_sendv(a.ep, (struct iovec[]){{"ab", 2}, {NULL, 0}, {"cde", 4}}, NULL, 3, 1, &first));
-  ASSERT(expect(&b, &second, FI_MSG | FI_RECV, 0).len == 6 && !memcmp(in + 100, "abc", 3) && !strcmp(in, "de"));
+  ASSERT(expect(&b, &second, FI_MSG | FI_RECV, 0).len == 6 && !memcmp(in + 100, "abc", 3) &&
+         !strcmp(in, "de"));
   expect(&a, &first, FI_MSG | FI_SEND, 0);
 }
 
-// More than the receiver's credit, each from a buffer that is overwritten at once, and also to self.
+// More than the receiver's credit, each from a buffer that is overwritten at once, and also to
+// self.
 static void injects(void) {
   enum { MANY = 3000 };
   for (fi_addr_t to = 0; to < 2; to++) {
     struct end *receiver = to ? &b : &a;
     int words[2048] = {0};
-    for (words[0] = 0; words[0] < MANY; words[0]++) OK(fi_tinject(a.ep, words, words[0] % 2 ? 4 : sizeof words, to, 1));
+    for (words[0] = 0; words[0] < MANY; words[0]++)
+      OK(fi_tinject(a.ep, words, words[0] % 2 ? 4 : sizeof words, to, 1));
     for (int at = 0; at < MANY; at++) {
       OK(fi_trecv(receiver->ep, words, sizeof words, NULL, 0, 1, 0, &first));
       expect(receiver, &first, FI_TAGGED | FI_RECV, 0);
@@ -252,7 +268,8 @@ static void injects(void) {
     }
   }
   OK(fi_cntr_wait(a.sends, 2 * MANY, -1));
-  ASSERT(fi_cntr_read(a.sends) == 2 * MANY && fi_cntr_wait(a.sends, 2 * MANY + 1, 5) == -FI_ETIMEDOUT);
+  ASSERT(fi_cntr_read(a.sends) == 2 * MANY &&
+         fi_cntr_wait(a.sends, 2 * MANY + 1, 5) == -FI_ETIMEDOUT);
   OK(fi_cntr_set(a.sends, 5) || fi_cntr_add(a.sends, 2) || fi_cntr_adderr(a.sends, 1));
   ASSERT(fi_cntr_read(a.sends) == 7 && fi_cntr_readerr(a.sends) == 1);
 }
@@ -295,14 +312,16 @@ static void probes(void) {
 
 static void post_shared(char *start, size_t len, void *context) {
   struct iovec piece = {start, len};
-  struct fi_msg message = {.msg_iov = &piece, .iov_count = 1, .addr = FI_ADDR_UNSPEC, .context = context};
+  struct fi_msg message = {
+      .msg_iov = &piece, .iov_count = 1, .addr = FI_ADDR_UNSPEC, .context = context};
   OK(fi_recvmsg(b.ep, &message, FI_MULTI_RECV));
 }
 
 static void multi_receive(void) {
   size_t least = 100, len = sizeof least, lens[] = {300, 20000, 650, 500, 700};
   OK(fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, len));
-  ASSERT(!fi_getopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, &len) && least == 100);
+  ASSERT(!fi_getopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, &len) &&
+         least == 100);
   post_shared(in, 21000, &first);
   post_shared(in + 30000, 1000, &second);
   OK(fi_recv(b.ep, in + 40000, 1000, NULL, FI_ADDR_UNSPEC, &third));
@@ -311,8 +330,13 @@ static void multi_receive(void) {
   for (int at = 0; at < 5; at++) {
     OK(fi_send(a.ep, out + at, lens[at], NULL, 1, &first));
     if (at == 4) expect(&b, &second, FI_MULTI_RECV, 0);
-    struct fi_cq_err_entry entry = expect(&b, at < 3 ? &first : at < 4 ? &second : &third, FI_MSG | FI_RECV, 0);
-    ASSERT(entry.len == lens[at] && (at == 4 || entry.buf == places[at]) && !memcmp(places[at], out + at, lens[at]));
+    struct fi_cq_err_entry entry = expect(&b,
+                                          at < 3   ? &first
+                                          : at < 4 ? &second
+                                                   : &third,
+                                          FI_MSG | FI_RECV, 0);
+    ASSERT(entry.len == lens[at] && (at == 4 || entry.buf == places[at]) &&
+           !memcmp(places[at], out + at, lens[at]));
     if (at == 2) expect(&b, &first, FI_MULTI_RECV, 0);
     expect(&a, &first, FI_MSG | FI_SEND, 0);
   }
@@ -345,18 +369,22 @@ static void levels(void) {
 }
 
 static void formats(void) {
-  size_t sizes[] = {0, sizeof(struct fi_cq_entry), sizeof(struct fi_cq_msg_entry), sizeof(struct fi_cq_data_entry)};
+  size_t sizes[] = {0, sizeof(struct fi_cq_entry), sizeof(struct fi_cq_msg_entry),
+                    sizeof(struct fi_cq_data_entry)};
   for (enum fi_cq_format format = FI_CQ_FORMAT_CONTEXT; format <= FI_CQ_FORMAT_DATA; format++) {
     struct end it;
     struct fi_cq_tagged_entry entries[3] = {{0}}, zeroes = {0};
-    open_end(&it, (struct options){.format = format, .av = FI_AV_MAP, .threading = FI_THREAD_DOMAIN});
+    open_end(&it,
+             (struct options){.format = format, .av = FI_AV_MAP, .threading = FI_THREAD_DOMAIN});
     insert(&it, it.name);
     for (int at = 0; at < 2; at++) OK(fi_injectdata(it.ep, out, 5, 77, 0));
-    OK(fi_recv(it.ep, in, 8, NULL, FI_ADDR_UNSPEC, &first) || fi_recv(it.ep, in, 8, NULL, FI_ADDR_UNSPEC, &second));
+    OK(fi_recv(it.ep, in, 8, NULL, FI_ADDR_UNSPEC, &first) ||
+       fi_recv(it.ep, in, 8, NULL, FI_ADDR_UNSPEC, &second));
     ASSERT(fi_cq_sread(it.cq, entries, 3, NULL, -1) == 2);
     struct fi_cq_data_entry *last = (void *)((char *)entries + sizes[format]);
     ASSERT(last->op_context == &second && (format < FI_CQ_FORMAT_MSG || last->len == 5));
-    ASSERT((format < FI_CQ_FORMAT_DATA || last->data == 77) && !memcmp((char *)last + sizes[format], &zeroes, 8));
+    ASSERT((format < FI_CQ_FORMAT_DATA || last->data == 77) &&
+           !memcmp((char *)last + sizes[format], &zeroes, 8));
     OK(fi_cq_signal(it.cq));
     ASSERT(fi_cq_sread(it.cq, entries, 1, NULL, -1) == -FI_EAGAIN);
     close_end(&it);
@@ -376,14 +404,16 @@ static void rma(void) {
     RETRY(fi_write(a.ep, out + len % 7, len, NULL, 1, 3, key, &first));
     expect(&a, &first, FI_RMA | FI_WRITE, 0);
     ASSERT(!memcmp(in + 3, out + len % 7, len));
-    RETRY(fi_readv(a.ep, (struct iovec[]){{back, 1}, {back + 1, len - 1}}, NULL, 2, 1, 3, key, &first));
+    RETRY(fi_readv(a.ep, (struct iovec[]){{back, 1}, {back + 1, len - 1}}, NULL, 2, 1, 3, key,
+                   &first));
     expect(&a, &first, FI_RMA | FI_READ, 0);
     ASSERT(!memcmp(back, in + 3, len));
   }
   uint64_t done = fi_cntr_read(a.writes);
   OK(fi_inject_writedata(a.ep, "hello", 6, 42, 1, 10, key));
   struct fi_cq_err_entry entry = expect(&b, NULL, FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA, 0);
-  ASSERT(entry.data == 42 && entry.len == 6 && !strcmp(in + 10, "hello") && !fi_cntr_wait(a.writes, done + 1, -1));
+  ASSERT(entry.data == 42 && entry.len == 6 && !strcmp(in + 10, "hello") &&
+         !fi_cntr_wait(a.writes, done + 1, -1));
 
   uint64_t other = expose(out, 8, FI_REMOTE_READ, &read_only);
   RETRY(fi_write(a.ep, in, 8, NULL, 1, 0, other, &first));
@@ -402,19 +432,23 @@ static void atomics(void) {
   struct fid_mr *mr;
   int64_t words[3] = {12, 12, 12}, old;
   uint64_t key = expose(words, sizeof words, FI_REMOTE_READ | FI_REMOTE_WRITE, &mr);
-  enum fi_op ops[] = {FI_MIN, FI_MAX, FI_SUM, FI_PROD, FI_BOR, FI_BAND, FI_BXOR, FI_ATOMIC_WRITE, FI_ATOMIC_READ};
+  enum fi_op ops[] = {FI_MIN,  FI_MAX,  FI_SUM,          FI_PROD,       FI_BOR,
+                      FI_BAND, FI_BXOR, FI_ATOMIC_WRITE, FI_ATOMIC_READ};
   int64_t results[] = {10, 12, 22, 120, 14, 8, 6, 10, 12};
   for (int at = 0; at < 9; at++) {
     // None waits for the one before.
-    RETRY(fi_inject_atomic(a.ep, ((int64_t[]){12, 12, 12}), 3, 1, 0, key, FI_INT64, FI_ATOMIC_WRITE));
+    RETRY(
+        fi_inject_atomic(a.ep, ((int64_t[]){12, 12, 12}), 3, 1, 0, key, FI_INT64, FI_ATOMIC_WRITE));
     if (at < 8) OK(fi_atomic(a.ep, &results[0], 1, NULL, 1, 0, key, FI_INT64, ops[at], &first));
-    OK(fi_fetch_atomic(a.ep, &(int64_t){10}, 1, NULL, &old, NULL, 1, 8, key, FI_INT64, ops[at], &second));
+    OK(fi_fetch_atomic(a.ep, &(int64_t){10}, 1, NULL, &old, NULL, 1, 8, key, FI_INT64, ops[at],
+                       &second));
     if (at < 8) expect(&a, &first, FI_ATOMIC | FI_WRITE, 0);
     expect(&a, &second, FI_ATOMIC | FI_READ, 0);
     ASSERT(old == 12 && words[0] == results[at] && words[1] == results[at] && words[2] == 12);
   }
   for (int64_t expected = 11; expected < 13; expected++) {
-    OK(fi_compare_atomic(a.ep, &(int64_t){-1}, 1, NULL, &expected, NULL, &old, NULL, 1, 16, key, FI_INT64, FI_CSWAP, &first));
+    OK(fi_compare_atomic(a.ep, &(int64_t){-1}, 1, NULL, &expected, NULL, &old, NULL, 1, 16, key,
+                         FI_INT64, FI_CSWAP, &first));
     expect(&a, &first, FI_ATOMIC | FI_READ, 0);
     ASSERT(old == 12 && words[2] == (expected == 12 ? -1 : 12));
   }
@@ -426,9 +460,11 @@ static void atomics(void) {
 
   struct fi_atomic_attr found;
   size_t count;
-  ASSERT(!fi_query_atomic(a.domain, FI_UINT16, FI_SUM, &found, FI_FETCH_ATOMIC) && found.size == 2 && found.count == 1);
+  ASSERT(!fi_query_atomic(a.domain, FI_UINT16, FI_SUM, &found, FI_FETCH_ATOMIC) &&
+         found.size == 2 && found.count == 1);
   ASSERT(fi_atomicvalid(a.ep, FI_DOUBLE, FI_BOR, &count) == -FI_EOPNOTSUPP);
-  ASSERT(fi_atomic(a.ep, words, 1, NULL, 1, 0, key, FI_LONG_DOUBLE, FI_SUM, NULL) == -FI_EOPNOTSUPP);
+  ASSERT(fi_atomic(a.ep, words, 1, NULL, 1, 0, key, FI_LONG_DOUBLE, FI_SUM, NULL) ==
+         -FI_EOPNOTSUPP);
   OK(fi_close(&mr->fid));
 }
 
@@ -451,7 +487,8 @@ static void *exchange(void *number) {
 
 static void threads(void) {
   pthread_t all[THREADS];
-  for (uintptr_t at = 0; at < THREADS; at++) OK(pthread_create(&all[at], NULL, exchange, (void *)at));
+  for (uintptr_t at = 0; at < THREADS; at++)
+    OK(pthread_create(&all[at], NULL, exchange, (void *)at));
   for (int at = 0; at < THREADS; at++) OK(pthread_join(all[at], NULL));
   ASSERT(fi_cntr_read(a.sends) == THREADS * EACH);
 }
@@ -488,12 +525,14 @@ static int is_chosen(const char *name, int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
-#define SCENE(name) {#name, name}
+#define SCENE(name)                                                                                \
+  { #name, name }
   struct {
     const char *name;
     void (*run)(void);
-  } scenes[] = {SCENE(offers), SCENE(addresses), SCENE(tagged), SCENE(injects), SCENE(probes), SCENE(multi_receive),
-                SCENE(levels), SCENE(formats), SCENE(rma), SCENE(atomics), SCENE(threads)};
+  } scenes[] = {SCENE(offers), SCENE(addresses),     SCENE(tagged), SCENE(injects),
+                SCENE(probes), SCENE(multi_receive), SCENE(levels), SCENE(formats),
+                SCENE(rma),    SCENE(atomics),       SCENE(threads)};
   for (size_t at = 0; at < LONG; at++) out[at] = (char)(at * 7 + at / 251);
   if (is_chosen("death", argc, argv)) death(), puts("death");
   for (size_t at = 0; at < sizeof scenes / sizeof *scenes; at++) {

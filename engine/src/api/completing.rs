@@ -141,19 +141,26 @@ impl Core {
         let (list, at) = (list.into_iter(), At(self.worker_cell()));
         let first = list.clone().find_map(|started| started.named(at).0);
         first.ok_or(Error::invalid("there are no requests to wait for")).map(drop)?;
-        self.until_any(list)
+        self.until_any(list, || false)
     }
 
-    /// Not all of the list is idle.
-    fn until_any(&mut self, list: impl Iterator<Item: Waitable> + Clone) -> Result<usize> {
+    /// Waits for one of the list that is not idle. It ends as at a deadline once it `should_stop`.
+    pub(super) fn until_any(
+        &mut self,
+        list: impl Iterator<Item: Waitable> + Clone,
+        mut should_stop: impl FnMut() -> bool,
+    ) -> Result<usize> {
         let (cell, wait) = (self.worker_cell(), self.waiting());
         self.enter(|worker| {
             let ready = |engine: &mut Engine| {
                 list.clone().position(|it| awaits(engine, cell, &it) == Some(Awaits::Nothing))
             };
             let review = |engine: &mut Engine| {
-                let awaited = list.clone().filter_map(|it| awaits(engine, cell, &it));
-                hopeless(engine, wait, awaited).or_else(|| wait.called_off(engine))
+                let mut awaited =
+                    list.clone().filter_map(|it| awaits(engine, cell, &it)).peekable();
+                let hopeless = awaited.peek().is_some().then(|| hopeless(engine, wait, awaited));
+                (hopeless.flatten().or_else(|| wait.called_off(engine)))
+                    .or_else(|| should_stop().then_some(Error::TimedOut))
             };
             let found = wait.until(worker, ready, review);
             worker.settle();
@@ -188,7 +195,7 @@ impl Core {
         let mut first = Ok(());
         for started in list {
             if started.named(At(self.worker_cell())).0.is_some() {
-                let waited = self.until_any(std::iter::once(&*started)).map(drop);
+                let waited = self.until_any(std::iter::once(&*started), || false).map(drop);
                 if let Err(Error::TimedOut | Error::Revoked { .. } | Error::Mismatch { .. }) =
                     waited
                 {

@@ -7,6 +7,7 @@ mod c;
 mod mpi;
 mod packages;
 mod pages;
+mod provider;
 mod slurm;
 
 use std::path::Path;

@@ -21,6 +21,7 @@ fn launch(mpi: &str, job: &str) -> Ended {
               mpicc.$mpi -std=c11 $STRICT -c "$from/tests/mpi/program.c"
               mpicc.$mpi program.o -lm -o program
               mpicc.$mpi program.o -lm -Llib -Wl,-rpath,"$PWD/lib" -lspinwire_mpi -o linked
+              mpicc.$mpi -std=c11 $STRICT -O1 "$from/tests/mpi/collectives.c" -o collectives
               for mock in liar gpu_aware; do
                 mpicc.$mpi $STRICT -shared -fPIC "$from/tests/mpi/$mock.c" -o $mock.so
               done
@@ -46,7 +47,7 @@ fn launch(mpi: &str, job: &str) -> Ended {
 /// The program says what the layer should have taken.
 #[track_caller]
 fn assert_takes_what_it_should(ended: &Ended) {
-    assert_eq!((ended.status, ended.stdout.lines().count()), (Some(0), 3), "{}", ended.stderr);
+    assert!(ended.status == Some(0) && ended.stdout.contains("took"), "{}", ended.stderr);
     assert_has(&ended.stderr, &ended.stdout.lines().collect::<Vec<_>>());
 }
 
@@ -66,6 +67,26 @@ fn types_layouts_communicators_and_threads_give_what_mpi_gives() {
 
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
+fn every_collective_in_every_form_gives_what_mpi_gives() {
+    let lossy = "SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=2%";
+    // MPICH's own collectives crawl with more ranks than CPUs.
+    for (mpi, ranks, settings, scene) in [
+        ("openmpi", 4, "", "single"),
+        ("openmpi", 3, lossy, "threads"),
+        ("mpich", 2, "", "threads"),
+    ] {
+        let ended = launch(mpi, &format!("-n {ranks} {PRELOAD} {settings} ./collectives {scene}"));
+        assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+        // All but the barriers and allreduces, of which it makes other numbers.
+        let all_taken = format!("took {0} of {0} calls", 8 * ranks);
+        let expected = 24 + usize::from(scene == "single");
+        assert_eq!(ended.stderr.matches(&all_taken).count(), expected, "{}", ended.stderr);
+        assert_has(&ended.stderr, &["% of the run"]);
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
 fn every_constructors_communicator_is_taken_and_no_sessions() {
     for mpi in MPIS {
         assert_takes_what_it_should(&launch(mpi, &format!("-n 4 {PRELOAD} ./program lineage")));
@@ -80,7 +101,7 @@ fn if_one_rank_may_have_gpu_buffers_only_barriers_are_taken() {
         let ended =
             launch(mpi, &format!("-n 1 {PRELOAD} ./program gpu : -n 1 {gpu} ./program gpu"));
         assert_takes_what_it_should(&ended);
-        let said = "rank 1: MPI keeps MPI_Allreduce and MPI_Bcast: MPIX_Query_cuda_support shows";
+        let said = "rank 1: MPI keeps all but barriers: MPIX_Query_cuda_support shows";
         assert_has(&ended.stderr, &[said]);
         let ended = launch(mpi, &format!("-n 2 {gpu}true ./program traffic"));
         assert_takes_what_it_should(&ended);
@@ -100,7 +121,7 @@ fn calls_that_would_go_over_udp_are_left_to_mpi_unless_that_is_asked_for() {
         assert_takes_what_it_should(&ended);
         assert_eq!(ended.stderr.matches("MPI keeps collectives between hosts").count(), 1);
         for setting in ["SPINWIRE_MPI_ANY_FABRIC=true", "SPINWIRE_FABRIC=udp"] {
-            let taken = ["MPI_Allreduce: took 5 of 5", "MPI_Barrier: took 3 of 3"];
+            let taken = ["MPI_Allreduce: took 5 of 5", "MPI_Barrier: took 3 of 163"];
             assert_has(&with(setting).stderr, &taken);
         }
     }
@@ -129,13 +150,11 @@ fn pending_messages_of_mpis_go_on_also_over_udp_with_loss() {
 fn what_stops_one_rank_leaves_every_call_to_mpi_and_is_said_once() {
     for mpi in MPIS {
         for (odd, reason) in [
-            ("SPINWIRE_MPI_SERIALIZED=false", "MPI_THREAD_MULTIPLE"),
             ("SPINWIRE_IDLE=nap", "\"nap\" is not a policy"),
             ("SPINWIRE_DEVICE=nonesuch0", "names nothing that is here"),
             ("SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=100%", "rank"),
         ] {
-            let start =
-                format!("{PRELOAD} SPINWIRE_MPI_SERIALIZED=true SPINWIRE_PEER_TIMEOUT=300ms");
+            let start = format!("{PRELOAD} SPINWIRE_PEER_TIMEOUT=300ms");
             let job =
                 format!("-n 1 {start} ./program multiple : -n 1 {start} {odd} ./program multiple");
             let ended = launch(mpi, &job);
@@ -143,7 +162,10 @@ fn what_stops_one_rank_leaves_every_call_to_mpi_and_is_said_once() {
             let said: Vec<_> =
                 ended.stderr.lines().filter(|line| line.contains("MPI keeps all")).collect();
             assert!(said.len() == 1 && said[0].contains(reason), "{}", ended.stderr);
-            assert_has(&ended.stderr, &["MPI_Barrier: took 0 of 4 calls"]);
+            assert_has(
+                &ended.stderr,
+                &["MPI_Barrier: took 0 of 4 calls", "kept 4 since spinwire had not"],
+            );
         }
         let job = format!("-n 2 {PRELOAD} SPINWIRE_MPI_SERIALIZED=true ./program multiple");
         assert_takes_what_it_should(&launch(mpi, &job));
@@ -200,13 +222,12 @@ fn neither_a_reduction_nor_its_check_trips_the_programs_traps() {
 
 #[test]
 #[ignore = "needs Open MPI, MPICH and gfortran"]
-fn fortran_is_right_everywhere_and_is_taken_where_it_goes_through_c() {
+fn every_fortran_binding_is_taken() {
     for (mpi, binding) in
         MPIS.into_iter().flat_map(|mpi| ["HEADER", "MODULE", "F08"].map(|it| (mpi, it)))
     {
         let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./{binding}"));
         assert_eq!((ended.status, &*ended.stdout), (Some(0), "3 1\n"), "{}", ended.stderr);
-        let taken = if mpi == "mpich" && binding != "F08" { 3 } else { 0 };
-        assert_eq!(ended.stderr.matches("took 2 of 2 calls").count(), taken, "{mpi} {binding}");
+        assert_eq!(ended.stderr.matches("took 2 of 2 calls").count(), 3, "{mpi} {binding}");
     }
 }

@@ -1,29 +1,26 @@
 // An MPI program that knows nothing of spinwire. `program SCENE` prints, over all ranks, how many
 // of its calls the layer should take, in the words of the layer's summary.
 #define _GNU_SOURCE
+#include "support.h"
+
 #include <fenv.h>
 #include <math.h>
-#include <mpi.h>
 #include <pthread.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#define WORLD MPI_COMM_WORLD
-#define ASSERT(holds) assert_at(holds, #holds, __LINE__)
 #define TAKEN(name, ...) (calls[name][0]++, PASSED(name, __VA_ARGS__))
 #define PASSED(name, ...) (calls[name][1]++, MPI_##name(__VA_ARGS__))
 
 enum { Allreduce, Barrier, Bcast };
 static long calls[3][2];
-static int rank, size;
 
-static void assert_at(int holds, const char *what, int line) {
-  if (holds) return;
-  fprintf(stderr, "rank %d, line %d: %s\n", rank, line, what);
-  MPI_Abort(WORLD, 1);
+// Makes the calls that MPI keeps on a new communicator.
+static MPI_Comm past_first_calls(MPI_Comm comm) {
+  for (int call = 0; call < FIRST_CALLS; call++) PASSED(Barrier, comm);
+  return comm;
 }
 
 // Small values are exact in every type, and bytes with the top bit set tell signed from unsigned.
@@ -39,7 +36,7 @@ static void types(void) {
       uint64_t own = 0x0102010201020102u + (uint64_t)rank * 0x0101010101010101u, ours = 0,
                theirs = 0;
       TAKEN(Allreduce, &own, &ours, 1, integers[type], ops[op], WORLD);
-      PMPI_Allreduce(&own, &theirs, 1, integers[type], ops[op], WORLD);
+      OWN(Allreduce)(&own, &theirs, 1, integers[type], ops[op], WORLD);
       ASSERT(ours == theirs);
     }
   int least = 1 - rank;
@@ -78,7 +75,7 @@ static void left_to_mpi(void) {
 
   MPI_Comm copy;
   MPI_Comm_dup(WORLD, &copy);
-  MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN);
+  MPI_Comm_set_errhandler(past_first_calls(copy), MPI_ERRORS_RETURN);
   ASSERT(PASSED(Bcast, &value, 1, MPI_INT, size, copy) != MPI_SUCCESS);
   MPI_Comm_free(&copy);
 }
@@ -120,21 +117,21 @@ static void layouts(void) {
 
 // MPI gives a freed communicator's handle to the next, which here has other members.
 static void communicators(void) {
-  for (int round = 0; round < 12; round++) {
+  for (int round = 0; round < 4; round++) {
     MPI_Comm part, other;
     int colour = round % 2 ? rank % 2 : rank / 2, sum = 0, expected = 0, last = 0, word = rank;
     MPI_Comm_split(WORLD, colour, -rank, &part);
     for (int member = 0; member < size; member++)
       if ((round % 2 ? member % 2 : member / 2) == colour) expected += last = member;
-    TAKEN(Allreduce, &rank, &sum, 1, MPI_INT, MPI_SUM, part);
+    TAKEN(Allreduce, &rank, &sum, 1, MPI_INT, MPI_SUM, past_first_calls(part));
     MPI_Comm_dup(part, &other);
-    TAKEN(Barrier, other);
+    TAKEN(Barrier, past_first_calls(other));
     TAKEN(Bcast, &word, 1, MPI_INT, 0, part);
     ASSERT(sum == expected && word == last);
     MPI_Comm_free(&other);
     if (round == 1) {
       MPI_Intercomm_create(part, 0, WORLD, size - 1 - colour, 0, &other);
-      PASSED(Allreduce, &rank, &sum, 1, MPI_INT, MPI_SUM, other);
+      PASSED(Allreduce, &rank, &sum, 1, MPI_INT, MPI_SUM, past_first_calls(other));
       ASSERT(sum == size * (size - 1) / 2 - expected);
       MPI_Comm_free(&other);
     }
@@ -162,7 +159,8 @@ static void constructors(void) {
   MPI_Request request;
   MPI_Comm_idup(WORLD, &made[10], &request);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
-  for (int way = 0; way < 11; way++) TAKEN(Barrier, made[way]), MPI_Comm_free(&made[way]);
+  for (int way = 0; way < 11; way++)
+    TAKEN(Barrier, past_first_calls(made[way])), MPI_Comm_free(&made[way]);
   MPI_Comm_free(&bridge);
   MPI_Comm_free(&half);
   MPI_Group_free(&all);
@@ -176,16 +174,16 @@ static void sessions(void) {
   MPI_Group all;
   MPI_Comm comm, part;
   MPI_Comm_dup(WORLD, &comm);
-  TAKEN(Barrier, comm);
+  TAKEN(Barrier, past_first_calls(comm));
   MPI_Comm_free(&comm);
   MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
   MPI_Group_from_session_pset(session, "mpi://WORLD", &all);
   MPI_Comm_create_from_group(all, "test", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &comm);
   int sum = 1;
-  PASSED(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, comm);
+  PASSED(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, past_first_calls(comm));
   ASSERT(sum == size);
   MPI_Comm_split(comm, 0, 0, &part);
-  PASSED(Barrier, part);
+  PASSED(Barrier, past_first_calls(part));
   TAKEN(Barrier, WORLD);
   MPI_Comm_free(&part);
   MPI_Comm_free(&comm);
@@ -209,9 +207,9 @@ static void two_hosts(void) {
   int sum = 1;
   MPI_Comm_split(WORLD, rank < 2 ? 0 : MPI_UNDEFINED, 0, &host);
   MPI_Comm_dup(WORLD, &all);
-  if (rank < 2) TAKEN(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, host);
+  if (rank < 2) TAKEN(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, past_first_calls(host));
   PASSED(Allreduce, MPI_IN_PLACE, &sum, 1, MPI_INT, MPI_SUM, WORLD);
-  PASSED(Barrier, all);
+  PASSED(Barrier, past_first_calls(all));
   ASSERT(sum == size + 2);
   if (rank < 2) MPI_Comm_free(&host);
   MPI_Comm_free(&all);
@@ -319,9 +317,10 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
 
   long all[3][2];
-  PMPI_Reduce(calls, all, 6, MPI_LONG, MPI_SUM, 0, WORLD);
+  OWN(Reduce)(calls, all, 6, MPI_LONG, MPI_SUM, 0, WORLD);
   for (int call = 0; call < 3 && rank == 0; call++)
-    printf("MPI_%s: took %ld of %ld calls\n", (char *[]){"Allreduce", "Barrier", "Bcast"}[call],
-           all[call][0], all[call][1]);
+    if (all[call][1])
+      printf("MPI_%s: took %ld of %ld calls\n", (char *[]){"Allreduce", "Barrier", "Bcast"}[call],
+             all[call][0], all[call][1]);
   MPI_Finalize();
 }

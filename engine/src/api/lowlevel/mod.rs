@@ -50,7 +50,9 @@ pub use messages::{
     irecv_claimed, isend, issend, peek, try_send,
 };
 pub use peers::{add_peer, address, open, short_address};
-pub use prepared::{BorrowedMessage, BorrowedOperation, claim_as, is_running, probe_as, test};
+pub use prepared::{
+    BorrowedMessage, BorrowedOperation, claim_as, is_running, probe_as, test, wait_any_unless,
+};
 pub use rma::{
     RemoteOperation, access, expose, expose_short, has_atomic, is_attached, start_access,
     start_attach, start_confirmed, window,

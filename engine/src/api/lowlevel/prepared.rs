@@ -204,6 +204,17 @@ pub fn test(core: &mut Core, started: &dyn Waitable) -> bool {
     completing::test(core, &started)
 }
 
+/// [`Core::wait_any_of`] for a binding whose threads share a core. It ends with [`Error::TimedOut`] once it
+/// `should_stop`, which it asks every few microseconds, and after each use of [`Core::waker`]. A list of which
+/// nothing is running waits only for that, or for the deadline.
+pub fn wait_any_unless<W: Waitable>(
+    core: &mut Core,
+    list: impl Iterator<Item = W> + Clone,
+    should_stop: impl FnMut() -> bool,
+) -> Result<usize> {
+    core.until_any(list, should_stop)
+}
+
 /// Whether something has been started, and not waited for since.
 pub fn is_running(core: &Core, started: &dyn Waitable) -> bool {
     started.named(At(core.worker_cell())).0.is_some()

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ibverbs_sys as ffi;
 
 use super::domain::ThreadDomain;
-use super::{Domain, checked, made};
+use super::{Domain, checked, library, made};
 
 /// Where an armed completion queue reports its next completion.
 struct Channel(NonNull<ffi::ibv_comp_channel>);
@@ -23,7 +23,7 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: the channel is live, and the queue that used it has been destroyed.
-        unsafe { ffi::ibv_destroy_comp_channel(self.0.as_ptr()) };
+        unsafe { library::ibv_destroy_comp_channel(self.0.as_ptr()) };
     }
 }
 
@@ -45,11 +45,11 @@ impl CompletionQueue {
         let (context, none) = (domain.device.context.as_ptr(), std::ptr::null_mut());
         crate::sys::stdio::reserve();
         // SAFETY: the context is open.
-        let channel = Channel(made(unsafe { ffi::ibv_create_comp_channel(context) })?);
+        let channel = Channel(made(unsafe { library::ibv_create_comp_channel(context) })?);
         rustix::io::ioctl_fionbio(channel.descriptor(), true)?;
         // SAFETY: the context and the channel are live, and the queue needs no user pointer.
         let cq = made(unsafe {
-            ffi::ibv_create_cq(context, entries as i32, none, channel.0.as_ptr(), 0)
+            library::ibv_create_cq(context, entries as i32, none, channel.0.as_ptr(), 0)
         })?;
         let thread_domain = ThreadDomain::new(domain);
         Ok(Arc::new(CompletionQueue { cq, channel, thread_domain, domain: domain.clone() }))
@@ -73,8 +73,8 @@ impl CompletionQueue {
         // SAFETY: the channel and its one queue are live, the channel does not block, and each
         // event that is taken is acknowledged once.
         unsafe {
-            while ffi::ibv_get_cq_event(self.channel.0.as_ptr(), &mut cq, &mut user) == 0 {
-                ffi::ibv_ack_cq_events(cq, 1);
+            while library::ibv_get_cq_event(self.channel.0.as_ptr(), &mut cq, &mut user) == 0 {
+                library::ibv_ack_cq_events(cq, 1);
             }
             checked(notify(self.cq.as_ptr(), 0))
         }
@@ -85,6 +85,6 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: the queue is live, the queue pairs that used it held this value alive, and every
         // event that was taken from its channel has been acknowledged.
-        unsafe { ffi::ibv_destroy_cq(self.cq.as_ptr()) };
+        unsafe { library::ibv_destroy_cq(self.cq.as_ptr()) };
     }
 }

@@ -10,7 +10,7 @@ use ffi::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 use ibverbs_sys as ffi;
 
 use super::queue_pair::Post;
-use super::{CompletionQueue, checked, made};
+use super::{CompletionQueue, checked, library, made};
 
 /// 4.096 µs × 2^14 is 67 ms. With these retries, a queue pair fails after about half a second of
 /// silence, or up to four times that as the card chooses. UD then takes over.
@@ -65,7 +65,7 @@ impl ConnectedQueuePair {
             ..Default::default()
         };
         // SAFETY: the domain, the completion queue and the attributes are live.
-        let qp = made(unsafe { ffi::ibv_create_qp(pd.as_ptr(), &mut attributes) })?;
+        let qp = made(unsafe { library::ibv_create_qp(pd.as_ptr(), &mut attributes) })?;
         Ok(ConnectedQueuePair {
             qp,
             post_send,
@@ -97,7 +97,7 @@ impl ConnectedQueuePair {
     fn modify(&mut self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {
         let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the queue pair and the attributes are live.
-        checked(unsafe { ffi::ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask) })
+        checked(unsafe { library::ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask) })
     }
 
     /// On RoCE this looks up a neighbour, which can block for seconds.
@@ -172,7 +172,7 @@ impl Drop for ConnectedQueuePair {
     fn drop(&mut self) {
         if self.process == std::process::id() {
             // SAFETY: the queue pair is live, and every event about it has been acknowledged.
-            unsafe { ffi::ibv_destroy_qp(self.qp.as_ptr()) };
+            unsafe { library::ibv_destroy_qp(self.qp.as_ptr()) };
         }
     }
 }

@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 
 use ibverbs_sys as ffi;
 
-use super::{checked, made};
+use super::{checked, library, made};
 
 pub(crate) struct Device {
     pub(super) context: NonNull<ffi::ibv_context>,
@@ -25,9 +25,14 @@ impl Device {
         is_wanted: impl Fn(&str) -> bool,
     ) -> io::Result<Vec<(String, io::Result<Device>)>> {
         crate::sys::stdio::reserve();
+        if let Err(problem) = library::load() {
+            // That matters only on a host with a device.
+            let devices = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
+            return if devices == 0 { Ok(Vec::new()) } else { Err(io::Error::other(problem)) };
+        }
         let mut count = 0;
         // SAFETY: `count` is a live integer.
-        let list = match made(unsafe { ffi::ibv_get_device_list(&mut count) }) {
+        let list = match made(unsafe { library::ibv_get_device_list(&mut count) }) {
             Ok(list) => list.as_ptr(),
             // The kernel has no RDMA support.
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => return Ok(Vec::new()),
@@ -37,7 +42,7 @@ impl Device {
         let open = |at| unsafe { Device::open(*list.add(at), &is_wanted) };
         let devices = (0..count as usize).filter_map(open).collect();
         // SAFETY: the list is freed once, and devices that were opened stay valid.
-        unsafe { ffi::ibv_free_device_list(list) };
+        unsafe { library::ibv_free_device_list(list) };
         Ok(devices)
     }
 
@@ -48,10 +53,10 @@ impl Device {
         is_wanted: impl Fn(&str) -> bool,
     ) -> Option<(String, io::Result<Device>)> {
         // SAFETY: the device is valid, and its name is a C string inside it.
-        let name = unsafe { CStr::from_ptr(ffi::ibv_get_device_name(device)) };
+        let name = unsafe { CStr::from_ptr(library::ibv_get_device_name(device)) };
         let name = Some(name.to_string_lossy().into_owned()).filter(|name| is_wanted(name))?;
         // SAFETY: the device is valid.
-        let open = |()| made(unsafe { ffi::ibv_open_device(device) });
+        let open = |()| made(unsafe { library::ibv_open_device(device) });
         let opened = super::fork::protect().and_then(open).and_then(|context| {
             let device = Device { context, name: name.clone() };
             rustix::io::ioctl_fionbio(device.events(), true)?;
@@ -70,7 +75,7 @@ impl Device {
         let mut key = 0;
         // SAFETY: the context is open, and `key` is live.
         checked(unsafe {
-            ffi::ibv_query_pkey(self.context.as_ptr(), port, index.into(), &mut key)
+            library::ibv_query_pkey(self.context.as_ptr(), port, index.into(), &mut key)
         })?;
         Ok(u16::from_be(key))
     }
@@ -78,7 +83,7 @@ impl Device {
     pub fn limits(&self) -> io::Result<ffi::ibv_device_attr> {
         let mut limits = ffi::ibv_device_attr::default();
         // SAFETY: the context is open, and `limits` is live.
-        checked(unsafe { ffi::ibv_query_device(self.context.as_ptr(), &mut limits) })?;
+        checked(unsafe { library::ibv_query_device(self.context.as_ptr(), &mut limits) })?;
         Ok(limits)
     }
 
@@ -87,7 +92,7 @@ impl Device {
         // SAFETY: the context is open. The call fills a prefix of the zeroed struct, which is how
         // the header's own inline function uses it.
         checked(unsafe {
-            ffi::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
+            library::ibv_query_port(self.context.as_ptr(), number, (&raw mut port).cast())
         })?;
         Ok(port)
     }
@@ -98,7 +103,7 @@ impl Device {
         let (context, size) = (self.context.as_ptr(), size_of::<ffi::ibv_gid_entry>());
         // SAFETY: the context is open, and there is room for `room` entries of `size` bytes.
         let found =
-            unsafe { ffi::_ibv_query_gid_table(context, entries.as_mut_ptr(), room, 0, size) };
+            unsafe { library::_ibv_query_gid_table(context, entries.as_mut_ptr(), room, 0, size) };
         let failed = |_| io::Error::from_raw_os_error(-found as i32);
         entries.truncate(usize::try_from(found).map_err(failed)?);
         Ok(entries)
@@ -122,13 +127,14 @@ impl Device {
         // SAFETY: the context is open and `event` is live. Those three kinds name a queue pair, which
         // stays until the event is acknowledged. That is done once. A description is a static C string.
         unsafe {
-            checked(ffi::ibv_get_async_event(self.context.as_ptr(), &mut event)).ok()?;
+            checked(library::ibv_get_async_event(self.context.as_ptr(), &mut event)).ok()?;
             let kind = event.event_type;
             let failed_queue_pair =
                 matches!(kind, IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR)
                     .then(|| (*event.element.qp).qp_num);
-            ffi::ibv_ack_async_event(&mut event);
-            let text = CStr::from_ptr(ffi::ibv_event_type_str(kind)).to_string_lossy().into_owned();
+            library::ibv_ack_async_event(&mut event);
+            let text =
+                CStr::from_ptr(library::ibv_event_type_str(kind)).to_string_lossy().into_owned();
             Some(DeviceEvent { kind, text, failed_queue_pair })
         }
     }
@@ -144,6 +150,6 @@ pub(crate) struct DeviceEvent {
 impl Drop for Device {
     fn drop(&mut self) {
         // SAFETY: the context is open, and all that was made from it held this value alive.
-        unsafe { ffi::ibv_close_device(self.context.as_ptr()) };
+        unsafe { library::ibv_close_device(self.context.as_ptr()) };
     }
 }

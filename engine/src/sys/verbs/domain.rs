@@ -9,7 +9,7 @@ use std::sync::Arc;
 use ffi::ibv_access_flags as Access;
 use ibverbs_sys as ffi;
 
-use super::{Device, made};
+use super::{Device, library, made};
 use crate::names::Rights;
 use crate::sys::mapping::Mapping;
 
@@ -28,7 +28,7 @@ unsafe impl Sync for Domain {}
 impl Domain {
     pub fn new(device: Device, is_relaxed: bool) -> io::Result<Arc<Domain>> {
         // SAFETY: the context is open.
-        let pd = made(unsafe { ffi::ibv_alloc_pd(device.context.as_ptr()) })?;
+        let pd = made(unsafe { library::ibv_alloc_pd(device.context.as_ptr()) })?;
         Ok(Arc::new(Domain { pd, device, is_relaxed }))
     }
 }
@@ -36,7 +36,7 @@ impl Domain {
 impl Drop for Domain {
     fn drop(&mut self) {
         // SAFETY: the domain is live, and all that was made in it held this value alive.
-        unsafe { ffi::ibv_dealloc_pd(self.pd.as_ptr()) };
+        unsafe { library::ibv_dealloc_pd(self.pd.as_ptr()) };
     }
 }
 
@@ -98,7 +98,7 @@ impl Registration {
         let (pd, address) = (domain.pd.as_ptr(), start.addr() as u64);
         // SAFETY: the domain is live, and the kernel checks the range. Registering touches no byte. This
         // form of the call drops a flag that the kernel or the device lacks.
-        let mr = made(unsafe { ffi::ibv_reg_mr_iova2(pd, start.cast(), len, address, flags) })?;
+        let mr = made(unsafe { library::ibv_reg_mr_iova2(pd, start.cast(), len, address, flags) })?;
         // SAFETY: the region has just been made.
         let &ffi::ibv_mr { lkey: key, rkey: remote_key, .. } = unsafe { mr.as_ref() };
         Ok(Registration {
@@ -116,7 +116,7 @@ impl Drop for Registration {
     fn drop(&mut self) {
         if self.process == std::process::id() {
             // SAFETY: the region is live, and is freed once.
-            unsafe { ffi::ibv_dereg_mr(self.mr.as_ptr()) };
+            unsafe { library::ibv_dereg_mr(self.mr.as_ptr()) };
         }
     }
 }
@@ -133,7 +133,7 @@ impl AddressHandle {
     /// On RoCE this looks up a neighbour, which can block for seconds.
     pub fn new(domain: &Arc<Domain>, mut attributes: ffi::ibv_ah_attr) -> io::Result<Self> {
         // SAFETY: the domain and the attributes are live.
-        let ah = made(unsafe { ffi::ibv_create_ah(domain.pd.as_ptr(), &mut attributes) })?;
+        let ah = made(unsafe { library::ibv_create_ah(domain.pd.as_ptr(), &mut attributes) })?;
         Ok(AddressHandle { ah, _domain: domain.clone() })
     }
 
@@ -145,7 +145,7 @@ impl AddressHandle {
 impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: the handle is live, and is freed once.
-        unsafe { ffi::ibv_destroy_ah(self.ah.as_ptr()) };
+        unsafe { library::ibv_destroy_ah(self.ah.as_ptr()) };
     }
 }
 
@@ -219,7 +219,7 @@ impl Drop for ThreadDomain {
     fn drop(&mut self) {
         // SAFETY: both are live, and the queue pairs that were made from them have been destroyed.
         unsafe {
-            ffi::ibv_dealloc_pd(self.parent.as_ptr());
+            library::ibv_dealloc_pd(self.parent.as_ptr());
             (self.dealloc_td)(self.td.as_ptr());
         }
     }

@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 
 use ibverbs_sys as ffi;
 
-use super::checked;
+use super::{checked, library};
 
 /// Whether the kernel copies pinned pages, or why forks cannot be made safe.
 static COPIES_ON_FORK: OnceLock<Result<bool, String>> = OnceLock::new();
@@ -22,7 +22,7 @@ pub(super) fn protect() -> io::Result<()> {
             return Ok(true);
         }
         // SAFETY: it takes no arguments, and may be called at any time and more than once.
-        checked(unsafe { ffi::ibv_fork_init() }).map(|()| false).map_err(|error| {
+        checked(unsafe { library::ibv_fork_init() }).map(|()| false).map_err(|error| {
             format!(
                 "ibv_fork_init has failed, and this kernel needs it: {error}; if another library \
                  uses RDMA first, set RDMAV_FORK_SAFE=1"
@@ -37,14 +37,12 @@ pub(crate) fn copies_on_fork() -> Option<bool> {
     COPIES_ON_FORK.get().map(|answer| *answer == Ok(true))
 }
 
-/// libibverbs asks the kernel, and so knows of backports. Before rdma-core 35 it lacks the function,
-/// which is therefore not linked.
+/// libibverbs asks the kernel, and so knows of backports. Before rdma-core 35 it lacks the function.
 fn kernel_copies_on_fork() -> bool {
     type Query = unsafe extern "C" fn() -> ffi::ibv_fork_status;
-    // SAFETY: the name is a C string. The result is null, or the function with that signature.
-    let query: Option<Query> = unsafe {
-        std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"ibv_is_fork_initialized".as_ptr()))
-    };
+    // SAFETY: it is null, or the function with that signature.
+    let query: Option<Query> =
+        unsafe { std::mem::transmute(library::find(c"ibv_is_fork_initialized")) };
     match query {
         // SAFETY: it takes no arguments, and libibverbs stays loaded.
         Some(query) => (unsafe { query() }) == ffi::IBV_FORK_UNNEEDED,

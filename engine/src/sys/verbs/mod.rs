@@ -8,6 +8,7 @@ mod connected;
 mod device;
 mod domain;
 mod fork;
+mod library;
 mod queue_pair;
 
 use std::io;

@@ -10,7 +10,7 @@ use ffi::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, I
 use ibverbs_sys as ffi;
 
 use super::completion_queue::CompletionQueue;
-use super::{Domain, checked, made};
+use super::{Domain, checked, library, made};
 
 /// Devices refuse an inline size that they lack, and do not say what they have.
 const INLINE_SIZES: [u32; 5] = [220, 128, 64, 32, 0];
@@ -89,7 +89,7 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the domain, the completion queue and the attributes are live.
-            match made(unsafe { ffi::ibv_create_qp(pd.as_ptr(), &mut attributes) }) {
+            match made(unsafe { library::ibv_create_qp(pd.as_ptr(), &mut attributes) }) {
                 Ok(qp) => {
                     // SAFETY: the queue pair has just been made.
                     let number = unsafe { (*qp.as_ptr()).qp_num };
@@ -121,7 +121,7 @@ impl QueuePair {
     fn modify(&mut self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {
         let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the queue pair and the attributes are live.
-        checked(unsafe { ffi::ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask) })
+        checked(unsafe { library::ibv_modify_qp(self.qp.as_ptr(), &mut attributes, mask) })
     }
 
     /// Takes a new or reset queue pair to where it sends and receives.
@@ -196,13 +196,13 @@ impl QueuePair {
 
     pub fn describe_status(status: ffi::ibv_wc_status::Type) -> String {
         // SAFETY: the library returns a static C string for any value.
-        unsafe { CStr::from_ptr(ffi::ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
+        unsafe { CStr::from_ptr(library::ibv_wc_status_str(status)) }.to_string_lossy().into_owned()
     }
 }
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the queue pair is live, and every event about it has been acknowledged.
-        unsafe { ffi::ibv_destroy_qp(self.qp.as_ptr()) };
+        unsafe { library::ibv_destroy_qp(self.qp.as_ptr()) };
     }
 }

@@ -51,7 +51,7 @@ impl Scene {
         let words = vec![0_u64; 1 + CALLERS * PART / 8];
         let memory = Arc::new(Exposed::of_vector(Erased::new(words)));
         let (name, shape) =
-            world.rma(0, |rma, _| rma.expose(memory.clone(), Rights::ALL), u64::MAX).unwrap();
+            world.rma(0, |rma, _| rma.expose(memory.clone(), Rights::ALL, u64::MAX)).unwrap();
         let attachments = std::array::from_fn(|caller| {
             world.rma(caller + 1, |rma, _| rma.attach(Target::Rank(Rank(0)), name, shape)).unwrap()
         });

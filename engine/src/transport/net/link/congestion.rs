@@ -39,6 +39,7 @@ impl Congestion {
         }
     }
 
+    #[allow(clippy::misnamed_getters, reason = "what a sender may use is capped by its grant")]
     pub fn window(&self) -> usize {
         self.allowed
     }
