@@ -6,14 +6,12 @@ use std::time::Duration;
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use spinwire::Config;
-use spinwire_bench::{Buffers, Form, Length, Plan, Progress, Sizes, Test, Thresholds};
+use spinwire_bench::{Buffers, Form, Kind, Length, Plan, Sizes, Test, Thresholds, parse_size};
 
 use super::compare;
 use super::numbers::{parse_bandwidth, parse_factor, parse_rate, parse_share};
-use crate::{Failure, launch, parse_duration};
+use crate::{Failure, invocation, launch, parse_duration};
 
-const DEFAULT_DURATION: Duration = Duration::from_millis(200);
-const JITTER_DURATION: Duration = Duration::from_secs(2);
 const DEFAULT_MAX_LOSS: f64 = 0.005;
 
 /// Takes any case, `_` for `-`, and MPI's short names.
@@ -23,8 +21,14 @@ fn test_parser() -> impl TypedValueParser<Value = Test> {
             PossibleValue::new(name).help("Blocking ping-pong; times are half the round trip")
         }
         name @ "rate" => PossibleValue::new(name)
-            .help("Windows of 64 non-blocking messages, 8 bytes each by default"),
+            .help("Windows of non-blocking messages, 8 bytes each by default"),
         name @ "bandwidth" => PossibleValue::new(name).help("The same over a range of sizes"),
+        name @ "bibandwidth" => {
+            PossibleValue::new(name).alias("bibw").help("The same in both directions at once")
+        }
+        name @ "overlap" => {
+            PossibleValue::new(name).help("The share of an exchange that computing hides")
+        }
         name @ "rpc" => PossibleValue::new(name).help("Echo calls; times are the round trip"),
         name @ "put" => PossibleValue::new(name).help("A one-sided put and its flush"),
         name @ "get" => PossibleValue::new(name).help("A one-sided get"),
@@ -71,6 +75,7 @@ enum BufferSource {
 pub enum Format {
     Table,
     Json,
+    Csv,
     Osu,
 }
 
@@ -101,8 +106,8 @@ pub struct Arguments {
     /// RDMA ports or interfaces to use (mlx5_0:1) or to leave out (^eth0) [default: SPINWIRE_DEVICE]
     #[arg(long, value_name = "D")]
     pub device: Option<String>,
-    /// A size (4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M; 8 for rate, rpc and datagram; 64KiB for incast and pairs]
-    #[arg(long, value_name = "BYTES|MIN:MAX")]
+    /// Sizes (8,100,4KiB), or a range that doubles; for a collective, of one rank's block [default: 1:1M; 8 for rate, rpc and datagram; 64KiB for incast and pairs]
+    #[arg(long, value_name = "BYTES,..|MIN:MAX")]
     pub size: Option<Sizes>,
     /// Sizes as the OSU benchmarks take them: up to MAX, from MIN to MAX, or from MIN on
     #[arg(short, long, value_name = "[MIN:]MAX", conflicts_with = "size", value_parser = Sizes::from_osu)]
@@ -122,13 +127,25 @@ pub struct Arguments {
     /// For rate and bandwidth: start each window of sends in one batch scope
     #[arg(long)]
     batch: bool,
-    /// Where the buffers come from
-    #[arg(long, ignore_case = true, default_value = "heap")]
-    buffers: BufferSource,
-    /// How a collective is called
-    #[arg(long, ignore_case = true, default_value = "blocking")]
-    form: FormName,
-    /// For rpc: start so many calls a second whatever the replies do, and time each from when it was due
+    /// Write each buffer before an iteration and read it after, outside the timed part
+    #[arg(long)]
+    touch: bool,
+    /// The messages in a window [default: 64]
+    #[arg(short = 'W', long, alias = "window-size", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16384))]
+    window: Option<u32>,
+    /// Make so many whole runs, and give the median and the spread
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1000))]
+    repeat: Option<u32>,
+    /// For latency: keep messages of this size flowing beside those that are timed
+    #[arg(long, value_name = "BYTES", conflicts_with = "rate", value_parser = parse_size)]
+    bulk: Option<usize>,
+    /// Where the buffers come from [default: heap]
+    #[arg(long, ignore_case = true)]
+    buffers: Option<BufferSource>,
+    /// How a collective is called [default: blocking]
+    #[arg(long, ignore_case = true)]
+    form: Option<FormName>,
+    /// For rpc and latency: start so many round trips a second whatever the replies do, and time each from when it was due
     #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate)]
     pub rate: Option<f64>,
     /// How to print the results
@@ -165,17 +182,22 @@ impl Arguments {
     pub fn check(&self, test: Test) -> Result<(), Failure> {
         let has_thresholds = self.max_loss.or(self.min_bandwidth).or(self.tolerance).is_some()
             || self.max_latency.is_some();
-        let by_size = self.hlog.is_some() || self.tail || self.format == Format::Osu;
+        let by_size =
+            self.hlog.is_some() || self.tail || matches!(self.format, Format::Osu | Format::Csv);
         let problem = match test {
-            _ if self.rate.is_some() && test != Test::Rpc => "--rate is for the rpc test alone",
-            _ if self.batch && !matches!(test, Test::Rate | Test::Bandwidth) => {
+            _ if self.rate.is_some() && !matches!(test, Test::Rpc | Test::Latency) => {
+                "--rate is for the rpc and latency tests alone"
+            }
+            _ if self.batch
+                && !matches!(test, Test::Rate | Test::Bandwidth | Test::Bibandwidth) =>
+            {
                 "--batch is for the rate and bandwidth tests alone"
             }
             _ if self.ranks == Some(1) && test != Test::Jitter => {
                 "--ranks is 1, but this test needs at least 2"
             }
             Test::Pairs if by_size => {
-                "pairs has no --hlog, --tail or --format osu; it has --html and --format json"
+                "pairs has no --hlog, --tail, or --format osu or csv; it has --html and --format json"
             }
             _ if has_thresholds && test != Test::Pairs => {
                 "--max-loss, --max-latency, --min-bandwidth and --tolerance are for the pairs test alone"
@@ -197,28 +219,67 @@ impl Arguments {
         }
     }
 
+    /// The options that have been given, and do nothing in this test.
+    pub fn ignored(&self, test: Test) -> impl Iterator<Item = &'static str> {
+        use Test::*;
+        let (is_collective, is_barrier) =
+            (matches!(test, Collective(_)), test == Collective(Kind::Barrier));
+        let has_one_size = is_barrier || matches!(test, Atomic | Handoff | Jitter);
+        let can_touch =
+            !has_one_size && !matches!(test, Datagram | Incast | Pairs) && self.rate.is_none();
+        let options = [
+            ("--size", self.size.is_some() || self.message_size.is_some(), !has_one_size),
+            ("--touch", self.touch, can_touch),
+            ("--window", self.window.is_some(), test.has_window()),
+            ("--repeat", self.repeat.is_some(), test != Pairs),
+            ("--bulk", self.bulk.is_some(), test == Latency),
+            (
+                "--buffers",
+                self.buffers.is_some(),
+                !has_one_size && !is_collective && test != Datagram,
+            ),
+            ("--form", self.form.is_some(), is_collective),
+            ("--validate", self.validate, !is_barrier && test != Jitter),
+            ("--warmup", self.warmup.is_some(), test != Jitter),
+            ("--fabric", self.fabric.is_some(), !matches!(test, Handoff | Jitter)),
+            ("--device", self.device.is_some(), !matches!(test, Handoff | Jitter)),
+        ];
+        options
+            .into_iter()
+            .filter(|&(_, is_given, applies)| is_given && !applies)
+            .map(|(name, ..)| name)
+    }
+
     pub fn plan(&self, test: Test, config: &Config) -> Plan {
-        let usual = if test == Test::Jitter { JITTER_DURATION } else { DEFAULT_DURATION };
-        let time = Length::Time(self.duration.unwrap_or(usual));
+        let (usual, applies) = (Plan::new(test), |name| self.ignored(test).all(|it| it != name));
+        let length = self.iters.map(Length::Iterations).or(self.duration.map(Length::Time));
         Plan {
-            test,
-            sizes: self.size.or(self.message_size).unwrap_or(test.default_sizes()),
-            length: self.iters.map_or(time, Length::Iterations),
+            sizes: self.size.clone().or(self.message_size.clone()).unwrap_or(usual.sizes.clone()),
+            length: length.unwrap_or(usual.length),
             warmup: self.warmup,
             validate: self.validate,
             batch: self.batch,
+            touch: self.touch && applies("--touch"),
+            window: self
+                .window
+                .filter(|_| applies("--window"))
+                .map_or(usual.window, |it| it as usize),
+            runs: self.repeat.unwrap_or(usual.runs),
+            bulk: self.bulk.filter(|_| applies("--bulk")),
             rate: self.rate,
             config: config.clone(),
-            progress: Progress::default(),
-            buffers: match self.buffers {
-                BufferSource::Heap => Buffers::Heap,
-                BufferSource::Engine => Buffers::Engine,
+            command: Vec::from_iter(invocation().arguments.iter().map(|it| it.to_string_lossy()))
+                .join(" "),
+            buffers: match self.buffers.filter(|_| applies("--buffers")) {
+                None | Some(BufferSource::Heap) => Buffers::Heap,
+                Some(BufferSource::Engine) => Buffers::Engine,
             },
-            form: match self.form {
-                FormName::Blocking => Form::Blocking,
-                FormName::NonBlocking => Form::NonBlocking,
-                FormName::Prepared => Form::Prepared,
+            form: match self.form.filter(|_| applies("--form")) {
+                None | Some(FormName::Blocking) => Form::Blocking,
+                Some(FormName::NonBlocking) => Form::NonBlocking,
+                Some(FormName::Prepared) => Form::Prepared,
             },
+            ..usual
         }
     }
 }

@@ -13,7 +13,7 @@ use arguments::{Format, Other};
 use spinwire::{Config, Rank};
 use spinwire_bench::{Error, Plan, Test};
 
-use crate::{Failure, configure_from, launch, print};
+use crate::{Failure, configure_from, invocation, launch, print, say};
 
 /// A dead host costs this much in each round of `pairs`.
 const PAIRS_PEER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -85,11 +85,7 @@ fn check_files(arguments: &Arguments) -> Result<(), String> {
 }
 
 fn start_job(arguments: &Arguments) -> Result<(), Failure> {
-    let program = std::env::current_exe().map_err(|error| {
-        Failure::Failed(format!("cannot find this program to start it again: {error}"))
-    })?;
-    let mut command = Vec::from_iter(std::env::args_os());
-    command[0] = program.into();
+    let mut command = [&invocation().program[..], &invocation().arguments].concat();
     // Its processes write to pipes.
     if std::io::stderr().is_terminal() {
         command.insert(
@@ -110,6 +106,13 @@ fn take_part(arguments: &Arguments, test: Test, config: Config) -> Result<(), Fa
         false => work(),
     };
     let Some((text, outcome)) = ended? else { return Ok(()) };
+    for option in arguments.ignored(test) {
+        let open_loop = if arguments.rate.is_some() { " in an open loop" } else { "" };
+        say(format_args!(
+            "warning: {option} does not apply to {}{open_loop}, and was ignored",
+            test.name()
+        ));
+    }
     print(&text).and(outcome)
 }
 
@@ -138,6 +141,7 @@ fn measure(arguments: &Arguments, plan: &Plan) -> Ended {
     let text = match arguments.format {
         Format::Table => report.to_text(arguments.tail || plan.is_long()),
         Format::Json => report.to_json() + "\n",
+        Format::Csv => report.to_csv(),
         Format::Osu => report.to_osu(),
     };
     Ok(Some((text, hlog.and(html))))

@@ -4,6 +4,7 @@
 //! wrapper script. So a second process reads the job's process groups from a pipe, and kills them
 //! if that closes.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -12,8 +13,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::process::Process;
 
-/// The name under which this program is a watchdog.
-const NAME: &str = "spinwire-watchdog";
+/// The argument that makes this program a watchdog.
+const FLAG: &str = "--watchdog";
 
 /// Dropping it ends the watchdog, and leaves the job alone.
 pub struct Watchdog(Child);
@@ -21,8 +22,9 @@ pub struct Watchdog(Child);
 impl Watchdog {
     /// In a process group of its own, so that what kills the launcher's group spares it.
     pub fn start() -> io::Result<Watchdog> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg0(NAME).process_group(0);
+        let program = &crate::invocation().program;
+        let mut command = Command::new(&program[0]);
+        command.args(&program[1..]).arg(FLAG).process_group(0);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         command.spawn().map(Watchdog)
     }
@@ -40,8 +42,8 @@ impl Drop for Watchdog {
     }
 }
 
-pub fn is_this_process() -> bool {
-    std::env::args_os().next().is_some_and(|name| name == NAME)
+pub fn is_asked_for(arguments: &[OsString]) -> bool {
+    arguments == [FLAG]
 }
 
 pub fn run() {
