@@ -7,7 +7,7 @@ isolated() {
   # shellcheck disable=SC2016 # The inner shell expands it.
   unshare --map-root-user --net bash -c 'ip link set lo mtu 1500 up && { (($0 == 0)) ||
     nft "table ip loss { chain input { type filter hook input priority 0;
-      meta l4proto udp numgen random mod 100 < $0 drop; }; }"; } && exec "$@"' "$@"
+      meta l4proto { udp, tcp } numgen random mod 100 < $0 drop; }; }"; } && exec "$@"' "$@"
 }
 
 bench_with_loss() {

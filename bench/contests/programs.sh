@@ -4,7 +4,6 @@
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_CC=cc
 # What a contest's programs run within, and on how many ranks.
 within=() ranks=2
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/spinwire
 
 need() { provide "$@" || give_up "missing: ${missing[*]}"; }
 

@@ -8,13 +8,15 @@ mod plan;
 mod progress;
 mod report;
 mod share;
+mod sizes;
 mod workloads;
 
 pub use cluster::{Acceptance, Differences, Thresholds, accept, differences};
 use measuring::timeline::Timeline;
-pub use plan::{Buffers, Form, Kind, Length, Plan, Sizes, Test};
+pub use plan::{Buffers, Form, Kind, Length, Plan, Test};
 pub use progress::Progress;
 pub use report::{Comparison, Metric, Report, text};
+pub use sizes::{Sizes, parse_size};
 use spinwire::{Core, Rank};
 
 /// The tags that the benchmarks use.
@@ -27,6 +29,7 @@ mod tags {
     pub const SHARE: Tag = Tag(3);
     pub const PLAN: Tag = Tag(4);
     pub const CLOCK: Tag = Tag(5);
+    pub const BULK: Tag = Tag(6);
 }
 
 /// Why a benchmark did not finish.
@@ -58,6 +61,11 @@ pub fn run(core: &mut Core, plan: &Plan) -> Result<Option<Report>, Error> {
     if core.size() < 2 && plan.test != Test::Jitter {
         return Err(Error::Unsuitable("a benchmark needs at least 2 ranks; the job has 1".into()));
     }
+    let runs = (0..plan.runs.max(1)).filter_map(|_| run_once(core, plan).transpose());
+    Ok(Report::of_runs(runs.collect::<Result<_, _>>()?))
+}
+
+fn run_once(core: &mut Core, plan: &Plan) -> Result<Option<Report>, Error> {
     let (share, log) = share::take_part(core, plan)?;
     let (mut shares, mut timeline) = (Vec::new(), Timeline::default());
     if core.rank() == Rank(0) {

@@ -1,18 +1,15 @@
 //! What to measure.
 
-use std::str::FromStr;
 use std::time::Duration;
 
 use crate::measuring::pulse;
 use crate::progress::Progress;
 use crate::report::text::bytes;
+use crate::sizes::Sizes;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// A longer run has longer intervals.
 const MOST_INTERVALS: u64 = 600;
-
-/// The messages in one iteration of [`Test::Rate`] and [`Test::Bandwidth`].
-pub(crate) const WINDOW: usize = 64;
 
 /// A benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +20,10 @@ pub enum Test {
     Rate,
     /// Windows of non-blocking messages of every size.
     Bandwidth,
+    /// Windows in both directions at once.
+    Bibandwidth,
+    /// An exchange, alone and then with computing between its start and its wait.
+    Overlap,
     /// Echo calls.
     Rpc,
     /// A put and its flush.
@@ -93,7 +94,8 @@ impl Kind {
 }
 
 /// How a collective is called.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Form {
     /// On slices.
     Blocking,
@@ -107,8 +109,9 @@ impl Test {
     /// Every benchmark.
     pub fn all() -> impl Iterator<Item = Test> {
         let collectives = Kind::ALL.iter().map(|&kind| Test::Collective(kind));
-        [Test::Latency, Test::Rate, Test::Bandwidth, Test::Rpc, Test::Handoff, Test::Datagram]
+        [Test::Latency, Test::Rate, Test::Bandwidth, Test::Bibandwidth, Test::Overlap]
             .into_iter()
+            .chain([Test::Rpc, Test::Handoff, Test::Datagram])
             .chain([Test::Put, Test::Get, Test::Atomic, Test::Incast, Test::Jitter, Test::Pairs])
             .chain(collectives)
     }
@@ -119,6 +122,8 @@ impl Test {
             Test::Latency => "latency",
             Test::Rate => "rate",
             Test::Bandwidth => "bandwidth",
+            Test::Bibandwidth => "bibandwidth",
+            Test::Overlap => "overlap",
             Test::Rpc => "rpc",
             Test::Put => "put",
             Test::Get => "get",
@@ -136,30 +141,16 @@ impl Test {
     pub fn default_sizes(self) -> Sizes {
         match self {
             Test::Rate | Test::Rpc | Test::Atomic | Test::Handoff | Test::Datagram => {
-                Sizes { min: 8, max: 8 }
+                Sizes(vec![8])
             }
-            Test::Incast | Test::Pairs => Sizes { min: 64 << 10, max: 64 << 10 },
-            _ => Sizes { min: 1, max: 1 << 20 },
+            Test::Incast | Test::Pairs => Sizes(vec![64 << 10]),
+            _ => Sizes::doubling(1, 1 << 20),
         }
     }
 
-    /// How many of the times that are reported make up an iteration.
-    pub(crate) fn legs(self) -> u64 {
-        if matches!(self, Test::Latency | Test::Handoff | Test::Datagram) { 2 } else { 1 }
-    }
-
-    /// The messages in an iteration, not counting a window's reply. A call counts as one.
-    pub(crate) fn messages(self) -> u64 {
-        match self {
-            Test::Latency | Test::Handoff | Test::Datagram => 2,
-            Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => WINDOW as u64,
-            Test::Rpc
-            | Test::Put
-            | Test::Get
-            | Test::Atomic
-            | Test::Jitter
-            | Test::Collective(_) => 1,
-        }
+    /// Whether an iteration is a window of messages.
+    pub fn has_window(self) -> bool {
+        matches!(self, Test::Rate | Test::Bandwidth | Test::Bibandwidth | Test::Incast)
     }
 }
 
@@ -173,7 +164,8 @@ pub enum Length {
 }
 
 /// Where non-blocking tests get their buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Buffers {
     /// Ordinary vectors.
     Heap,
@@ -196,19 +188,67 @@ pub struct Plan {
     pub validate: bool,
     /// Whether each window of sends is started in one batch scope.
     pub batch: bool,
+    /// Whether buffers are written before each iteration and read after it, outside the timed part.
+    pub touch: bool,
+    /// The messages in a window.
+    pub window: usize,
+    /// How often the whole plan is run.
+    pub runs: u32,
+    /// The size of the long messages that flow beside those of [`Test::Latency`].
+    pub bulk: Option<usize>,
     /// Where buffers come from.
     pub buffers: Buffers,
     /// How a collective is called.
     pub form: Form,
-    /// The calls that fall due each second, which makes [`Test::Rpc`] open-loop.
+    /// The iterations that fall due each second, which makes [`Test::Rpc`] or [`Test::Latency`] open-loop.
     pub rate: Option<f64>,
     /// What the job was formed with, and what [`Test::Datagram`] opens its endpoint with.
     pub config: spinwire::Config,
     /// Told how far the run has got.
     pub progress: Progress,
+    /// The arguments that asked for it, for the report.
+    pub command: String,
 }
 
 impl Plan {
+    /// The test with every default.
+    pub fn new(test: Test) -> Plan {
+        Plan {
+            test,
+            sizes: test.default_sizes(),
+            length: Length::Time(if test == Test::Jitter { 2 * SECOND } else { SECOND / 5 }),
+            warmup: None,
+            validate: false,
+            batch: false,
+            touch: false,
+            window: 64,
+            runs: 1,
+            bulk: None,
+            buffers: Buffers::Heap,
+            form: Form::Blocking,
+            rate: None,
+            config: Default::default(),
+            progress: Progress::default(),
+            command: String::new(),
+        }
+    }
+
+    /// How many of the times that are reported make up an iteration.
+    pub(crate) fn legs(&self) -> u64 {
+        let is_ping_pong = matches!(self.test, Test::Latency | Test::Handoff | Test::Datagram);
+        if is_ping_pong && self.rate.is_none() { 2 } else { 1 }
+    }
+
+    /// The messages in an iteration, not counting a window's reply. A call counts as one.
+    pub(crate) fn messages(&self) -> u64 {
+        match self.test {
+            Test::Bibandwidth => 2 * self.window as u64,
+            Test::Overlap => 2,
+            test if test.has_window() => self.window as u64,
+            _ => self.legs(),
+        }
+    }
+
     /// A barrier has no size, a value that is handed off or added has one, and a sum has whole numbers.
     pub(crate) fn each_size(&self) -> Vec<usize> {
         let fit = |size: usize| match self.test {
@@ -217,7 +257,7 @@ impl Plan {
             Test::Collective(kind) if kind.reduces() => size.saturating_add(7) & !7,
             _ => size,
         };
-        let mut sizes: Vec<_> = self.sizes.iter().map(fit).collect();
+        let mut sizes: Vec<_> = self.sizes.0.iter().copied().map(fit).collect();
         sizes.dedup();
         sizes
     }
@@ -251,7 +291,7 @@ impl Plan {
                 (interval, time.div_duration_f64(interval).ceil() as usize)
             }
             // Enough to draw.
-            Length::Time(time) if self.sizes.min == self.sizes.max => (time / 10, 10),
+            Length::Time(time) if self.sizes.0.len() == 1 => (time / 10, 10),
             Length::Time(_) => (SECOND, 1),
             Length::Iterations(_) => (SECOND, MOST_INTERVALS as usize),
         }
@@ -276,111 +316,5 @@ impl Plan {
             (None, Length::Iterations(iterations)) => Length::Iterations(iterations / 10 + 1),
             (None, Length::Time(time)) => Length::Time(time / 10),
         }
-    }
-}
-
-/// One size (`4KiB`), or a range that doubles (`1:1M`). Every suffix is a power of 1024.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes {
-    min: usize,
-    max: usize,
-}
-
-impl Sizes {
-    fn iter(self) -> impl Iterator<Item = usize> {
-        let next = |&size: &usize| size.checked_mul(2).map(|double| double.max(1));
-        std::iter::successors(Some(self.min), next).take_while(move |&size| size <= self.max)
-    }
-}
-
-impl Sizes {
-    /// The range as the OSU benchmarks take it: `MAX`, `MIN:MAX` or `MIN:`.
-    pub fn from_osu(text: &str) -> Result<Sizes, String> {
-        let (min, max) = text.split_once(':').unwrap_or(("", text));
-        let or = |part: &str, default| {
-            if part.trim().is_empty() { Ok(default) } else { parse_size(part) }
-        };
-        let (min, max) = (or(min, usize::from(parse_size(max) != Ok(0)))?, or(max, 4 << 20)?);
-        format!("{min}:{max}").parse()
-    }
-}
-
-impl FromStr for Sizes {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Sizes, String> {
-        let (min, max) = text.split_once(':').unwrap_or((text, text));
-        let (min, max) = (parse_size(min)?, parse_size(max)?);
-        if min > max {
-            return Err(format!("the range starts at {min}, after its end at {max}"));
-        }
-        Ok(Sizes { min, max })
-    }
-}
-
-fn parse_size(text: &str) -> Result<usize, String> {
-    let tidy = text.trim().replace('_', "").to_ascii_lowercase();
-    let (digits, suffix) =
-        tidy.split_at(tidy.find(|c: char| !c.is_ascii_digit()).unwrap_or(tidy.len()));
-    let unit = match suffix.trim() {
-        "" | "b" => Some(1),
-        "k" | "kb" | "ki" | "kib" => Some(1 << 10),
-        "m" | "mb" | "mi" | "mib" => Some(1 << 20),
-        "g" | "gb" | "gi" | "gib" => Some(1 << 30),
-        _ => None,
-    };
-    let size =
-        digits.parse::<usize>().ok().zip(unit).and_then(|(count, unit)| count.checked_mul(unit));
-    size.ok_or_else(|| format!("{text:?} is not a whole size, such as 8, 4KiB or 1M"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn sizes(text: &str) -> Result<Vec<usize>, String> {
-        text.parse::<Sizes>().map(|sizes| sizes.iter().collect())
-    }
-
-    #[test]
-    fn fuzz_sizes() {
-        let words = [
-            "0",
-            "7",
-            "18446744073709551615",
-            "9223372036854775808",
-            ":",
-            "k",
-            "G",
-            "iB",
-            "_",
-            " ",
-            "é",
-        ];
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..20_000 {
-            let text: String = (0..random.u8(..6)).filter_map(|_| random.choice(words)).collect();
-            for sizes in [text.parse(), Sizes::from_osu(&text)].into_iter().flatten() {
-                assert!((1..=65).contains(&sizes.iter().take(100).count()), "{text}");
-            }
-        }
-    }
-
-    #[test]
-    fn sizes_are_read_as_people_type_them() {
-        for text in ["4096", "4k", "4KiB", " 4 KB ", "4_096B"] {
-            assert_eq!(sizes(text), Ok(vec![4096]), "{text}");
-        }
-        assert_eq!(sizes("0 : 5"), Ok(vec![0, 1, 2, 4]));
-        assert_eq!(sizes("3K:6k"), Ok(vec![3072, 6144]));
-        for text in ["", "k", "1.5M", "-1", "4x", "1:2:3", "99999999999999G"] {
-            assert!(sizes(text).unwrap_err().contains("is not a whole size"), "{text}");
-        }
-        let osu = |text| Sizes::from_osu(text).map(|sizes| (sizes.min, sizes.max));
-        assert_eq!(
-            ["64", "8:64", "1M:", ":2", "0"].map(osu),
-            [(1, 64), (8, 64), (1 << 20, 4 << 20), (1, 2), (0, 0)].map(Ok)
-        );
-        assert_eq!(sizes("8:4").unwrap_err(), "the range starts at 8, after its end at 4");
     }
 }

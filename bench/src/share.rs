@@ -10,7 +10,7 @@ use crate::measuring::pulse::{self, Log};
 use crate::measuring::system::{Machine, Noise};
 use crate::measuring::timing::Timing;
 use crate::plan::{Plan, Test};
-use crate::workloads::{collective, datagram, handoff, incast, jitter, one_sided, pair, rpc};
+use crate::workloads::{collective, datagram, echo, handoff, incast, jitter, one_sided, pair, rpc};
 use crate::{Error, tags};
 
 /// What one rank adds to the report. Its times are on rank 0's clock.
@@ -27,6 +27,8 @@ pub(crate) struct Share {
     pub machine: Machine,
     pub cpu: Option<u32>,
     pub noise: Noise,
+    /// The largest share of any size's time for which it was kept from its CPU.
+    pub cpu_taken: f64,
 }
 
 pub(crate) fn counts(counters: &Counters) -> BTreeMap<String, u64> {
@@ -46,7 +48,8 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<(Share, Log), Er
     let mut share = work(core, plan)?;
     let readings = [first, clock::compare(core)?];
     for samples in share.timings.iter_mut().map(|timing| &mut timing.samples) {
-        let ends = samples.slowest.iter_mut().map(|span| &mut span.end);
+        let ends =
+            samples.slowest.iter_mut().chain(&mut samples.episodes).map(|span| &mut span.end);
         for time in ends.chain([&mut samples.start, &mut samples.end]) {
             *time = clock::in_common(readings, *time);
         }
@@ -54,7 +57,8 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<(Share, Log), Er
     for fabric in (core.rank().0..core.size()).filter_map(|rank| core.fabric_to(Rank(rank))) {
         *share.reaches.entry(fabric.to_string()).or_default() += 1;
     }
-    Ok((Share { machine, cpu: core.cpu(), ..share }, pulse::finish(readings)))
+    let log = pulse::finish(readings);
+    Ok((Share { machine, cpu: core.cpu(), cpu_taken: log.cpu_taken, ..share }, log))
 }
 
 fn work(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
@@ -78,7 +82,8 @@ fn work(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
             (timings, None)
         }
         Test::Pairs => return Err(Error::Unsuitable("pairs forms its own job".into())),
-        Test::Latency | Test::Rate | Test::Bandwidth => {
+        Test::Latency if plan.rate.is_some() => (echo::take_part(core, plan)?, pair::partner(core)),
+        Test::Latency | Test::Rate | Test::Bandwidth | Test::Bibandwidth | Test::Overlap => {
             (pair::take_part(core, plan)?, pair::partner(core))
         }
     };
@@ -99,11 +104,14 @@ fn work(core: &mut Core, plan: &Plan) -> Result<Share, Error> {
 fn agree(core: &mut Core, plan: &Plan) -> Result<(), Error> {
     let (own, size) = (core.rank(), core.size());
     let [next, previous] = [1, size - 1].map(|places| Rank((own.0 + places) % size));
-    let arguments = format!("{:?}", (plan.test, plan.sizes, plan.validate, plan.is_long()));
+    let Plan { test, sizes, validate, touch, window, runs, bulk, rate, .. } = plan;
+    let ways = (validate, plan.is_long(), touch, window, runs, bulk, rate.is_some());
+    let (arguments, theirs) =
+        (format!("{test:?} {sizes:?} {ways:?}"), core.irecv_alloc(previous, tags::PLAN));
     core.send(next, tags::PLAN, arguments.as_bytes())?;
-    if *core.recv_alloc(previous, tags::PLAN)?.1 != *arguments.as_bytes() {
+    if *core.wait(theirs).into_result()?.1 != *arguments.as_bytes() {
         let problem = format!(
-            "ranks {own} and {previous} differ in their test, --size, --duration or --validate"
+            "ranks {own} and {previous} differ in their test, --size, --duration or another option"
         );
         return Err(Error::Unsuitable(problem));
     }

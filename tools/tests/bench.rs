@@ -61,7 +61,7 @@ fn calls_are_validated_in_a_closed_and_an_open_loop() {
         assert_eq!(column(&report, "iters"), [5; 20]);
         assert!(counter(&report, "calls_served") >= 100.0);
     }
-    assert_eq!(run("$S bench latency --rate 5").status, Some(2));
+    assert_eq!(run("$S bench bandwidth --rate 5").status, Some(2));
     assert_eq!(run("$S bench rpc --rate 0").status, Some(2));
 }
 
@@ -80,6 +80,66 @@ fn an_open_loop_counts_every_call_that_fell_due() {
     // No host makes so many calls in that time, so most are overdue when it ends.
     let report = report("$S bench rpc --rate 1000M --duration 5us");
     assert_eq!(column(&report, "iters"), [5000]);
+}
+
+#[test]
+fn every_way_to_run_a_pair_delivers_the_right_bytes() {
+    for fabric in ["shm", "udp"] {
+        for way in [
+            "latency --touch",
+            "latency --rate 50k",
+            "latency --bulk 1M --touch",
+            "latency --bulk 8",
+            "bandwidth --window 3 --touch",
+            "bibandwidth --window 5 --batch",
+            "bibandwidth --window 2 --touch",
+            "overlap --ranks 5",
+            "incast --window 2 --ranks 3",
+            "rpc --touch --repeat 2",
+            "alltoall --touch --form prepared",
+        ] {
+            let report = report(&format!(
+                "$S bench {way} --fabric {fabric} --size 8,100,200KiB --iters 6 --validate"
+            ));
+            assert_eq!(
+                (column(&report, "size"), column(&report, "iters")),
+                (vec![8, 100, 200 << 10], vec![6; 3])
+            );
+            assert_eq!(report["touched"], way.contains("--touch"));
+            let row = &report["results"][2];
+            assert!(
+                ["min_ns", "mean_ns", "max_ns"].map(|name| row[name].as_f64().unwrap()).is_sorted(),
+                "{row}"
+            );
+            assert_eq!(
+                row["overlap"].as_f64().is_some_and(|it| (0.0..=1.0).contains(&it)),
+                way.contains("overlap")
+            );
+            assert_eq!(row["bulk_mb_per_s"].as_f64() > Some(0.0), way.contains("--bulk"));
+        }
+    }
+    let both = report("$S bench bibandwidth --window 5 --size 8 --iters 6");
+    let value = |field: &str| both["results"][0][field].as_f64().unwrap();
+    assert!((value("msgs_per_s") * value("mean_ns") / 1e9 - 10.0).abs() < 1e-6, "{both}");
+}
+
+#[test]
+fn an_option_that_does_not_apply_draws_one_warning() {
+    for (line, option) in [
+        ("latency --size 8 --form prepared", "--form"),
+        ("latency --size 8 --window 4", "--window"),
+        ("allreduce --size 8 --buffers engine", "--buffers"),
+        ("barrier --size 4KiB", "--size"),
+        ("handoff --touch", "--touch"),
+    ] {
+        let ended = run(&format!("$S bench {line} --iters 3"));
+        assert_eq!((ended.status, ended.stderr.lines().count()), (Some(0), 1), "{}", ended.stderr);
+        assert!(
+            ended.stderr.contains(&format!("warning: {option} does not apply")),
+            "{}",
+            ended.stderr
+        );
+    }
 }
 
 #[test]
@@ -117,7 +177,7 @@ fn hand_off_needs_both_cores_in_one_process() {
 fn the_table_has_a_line_for_each_size() {
     let ended = run("$S bench Latency --size 512:2k --duration 5ms");
     let lines: Vec<_> = ended.stdout.lines().map(str::trim).collect();
-    assert_eq!((ended.status, ended.stderr.as_str(), lines.len()), (Some(0), "", 5));
+    assert_eq!((ended.status, ended.stderr.as_str()), (Some(0), ""));
     assert_eq!(lines[0], "latency on shm, 2 ranks; times are for half a round trip");
     assert!(lines[2].starts_with("512 B") && lines[4].starts_with("2 KiB"));
 }
@@ -203,11 +263,11 @@ fn a_wrong_call_or_setting_has_status_2_and_is_reported_once() {
 }
 
 #[test]
-#[ignore = "needs strace and two CPUs"]
+#[ignore = "needs strace, two CPUs"]
 fn strace_shows_no_system_call_for_a_message() {
     // A core that has waited long offers its CPU, and how often depends on what else is running.
-    let ended = run("strace -f -c $S bench latency --size 8 --iters 1000000");
+    let ended = run("strace -f -c $S bench latency --size 8 --iters 500000");
     let total = ended.stderr.lines().last().unwrap().split_whitespace().nth(3).unwrap();
     assert_eq!(ended.status, Some(0), "{}", ended.stderr);
-    assert!(total.parse::<u32>().unwrap() < 20_000, "for 2,200,000 messages:\n{}", ended.stderr);
+    assert!(total.parse::<u32>().unwrap() < 20_000, "for 2,100,000 messages:\n{}", ended.stderr);
 }

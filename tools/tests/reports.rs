@@ -69,7 +69,7 @@ fn a_stopped_responder_shows_in_the_tail_and_is_named() {
 }
 
 #[test]
-#[ignore = "needs the CPUs to itself"]
+#[ignore = "needs idle CPUs"]
 fn one_percent_of_loss_shows_as_retransmits() {
     let attempt =
         |_| report("SPINWIRE_FAULTS=loss=1% $S bench rpc --rate 10k --duration 2s --fabric udp");
@@ -171,7 +171,7 @@ fn a_file_that_cannot_be_written_is_found_before_the_run() {
 }
 
 #[test]
-#[ignore = "needs Java's HdrHistogram"]
+#[ignore = "needs Java"]
 fn javas_reader_finds_in_the_log_what_the_report_says() {
     let read = "java -cp /usr/share/java/hdrhistogram.jar org.HdrHistogram.HistogramLogProcessor -outputValueUnitRatio 1 -i log";
     for (sizes, tag, row) in [("8 --duration 50ms", "", 0), ("8:32 --iters 500", "-tag 16", 1)] {
@@ -183,7 +183,8 @@ fn javas_reader_finds_in_the_log_what_the_report_says() {
         let totals = read.lines().find_map(|line| line.strip_prefix("#[Max")).unwrap();
         let totals: Vec<f64> =
             totals.split([' ', ',', ']']).filter_map(|word| word.parse().ok()).collect();
-        assert_eq!(totals, [number(row, "max_ns"), number(row, "iters")]);
+        let most = list(row, "intervals").iter().map(|it| number(it, "max_ns")).fold(0.0, f64::max);
+        assert_eq!(totals, [most, number(row, "iters")]);
     }
 }
 
@@ -196,6 +197,87 @@ fn progress_goes_to_a_terminal_and_is_taken_away() {
         "{shown:?}"
     );
     assert_eq!(run(bench).stderr, "");
+}
+
+#[test]
+fn every_format_says_what_was_measured_and_that_a_busy_loop_disturbed_it() {
+    let busy = r#"for cpu in $(seq $((2 * $(nproc)))); do timeout 20 sh -c 'while :; do :; done' & loops+=($!); done
+        trap 'kill ${loops[@]}' EXIT"#;
+    let ended = run_in_empty_folder(&format!(
+        "{busy}; bench=\"$S bench latency --size 8 --duration 100ms --touch\"
+        for format in table json csv; do $bench --format $format; echo =====; done
+        $bench --format osu --html page --hlog log; echo =====; cat page; echo =====; cat log"
+    ));
+    assert_eq!(ended.stdout.split("=====").count(), 6, "{}", ended.stderr);
+    for output in ended.stdout.split("=====") {
+        assert!(
+            ["disturbed", "touched", "resolution"].iter().all(|word| output.contains(word)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn a_percentile_without_enough_samples_is_left_out() {
+    let text = run("$S bench latency --size 8 --iters 1000 --format csv").stdout;
+    let [names, cells] = [0, 1].map(|at| text.lines().nth(at).unwrap().split(','));
+    let rare =
+        names.zip(cells).filter(|(name, _)| name.starts_with('p')).map(|(_, cell)| cell.is_empty());
+    assert_eq!(Vec::from_iter(rare), [false, false, true, true], "{text}");
+    let text = run("$S bench latency --size 8 --iters 1000").stdout;
+    assert_eq!(text.lines().nth(2).unwrap().matches(" -").count(), 2, "{text}");
+}
+
+#[test]
+fn repeats_give_the_median_run_and_tell_a_change_from_noise() {
+    let repeated = report("$S bench latency --size 8 --iters 50 --repeat 3");
+    let row = &repeated["results"][0];
+    let mut means = Vec::from_iter(list(row, "runs").iter().map(|run| number(run, "mean_ns")));
+    means.sort_by(f64::total_cmp);
+    assert_eq!((means.len(), means[1]), (3, number(row, "mean_ns")));
+
+    let with = |means: [f64; 3], touched: bool| {
+        let mut report = repeated.clone();
+        (report["touched"], report["results"][0]["mean_ns"]) = (touched.into(), means[1].into());
+        (0..3).for_each(|run| report["results"][0]["runs"][run]["mean_ns"] = means[run].into());
+        report.to_string().replace('\'', "")
+    };
+    for (means, touched, status, word) in
+        [([230.0, 300.0, 310.0], false, 0, "noise"), ([290.0, 300.0, 310.0], true, 1, "slower")]
+    {
+        let (first, second) = (with([190.0, 200.0, 250.0], false), with(means, touched));
+        let ended = run_in_empty_folder(&format!(
+            "echo '{first}' >a; echo '{second}' >b; $S bench compare a b --fail-above 10%"
+        ));
+        assert!(
+            ended.status == Some(status) && ended.stdout.contains(&format!("  {word}\n")),
+            "{}",
+            ended.stdout
+        );
+        assert_eq!(ended.stdout.contains("differ in their settings: touched"), touched);
+    }
+}
+
+#[test]
+fn what_the_first_release_stored_still_opens() {
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored");
+    let ended = run_in_empty_folder(&format!(
+        "SPINWIRE_CONFIG='{stored}/settings.toml' $S bench latency --size 8:16 --iters 9 --format json >new
+        cat new; $S bench compare '{stored}/report.json' new"
+    ));
+    assert!(ended.status == Some(0) && ended.stdout.contains("16 B"), "{}", ended.stderr);
+    fn assert_keeps(old: &Value, new: &Value) {
+        for (name, value) in
+            old.as_object().into_iter().flatten().filter(|(name, _)| *name != "nic_errors")
+        {
+            assert_keeps(value, new.get(name).unwrap_or_else(|| panic!("{name} is missing")));
+        }
+        old.get(0).zip(new.get(0)).into_iter().for_each(|(old, new)| assert_keeps(old, new));
+    }
+    let old = std::fs::read_to_string(format!("{stored}/report.json")).unwrap();
+    let [old, new] =
+        [&old, ended.stdout.lines().next().unwrap()].map(|it| serde_json::from_str(it).unwrap());
+    assert_keeps(&old, &new);
 }
 
 const STORED: &str = r#"{"schema": 1, "test": "latency", "fabric": "verbs", "ranks": 2, "results": [

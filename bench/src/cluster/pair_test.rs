@@ -7,7 +7,7 @@ use spinwire::{Core, Counter, FabricKind, Rank};
 
 use crate::Error;
 use crate::measuring::timing::Timing;
-use crate::plan::{Length, Plan, Test, WINDOW};
+use crate::plan::{Length, Plan, Test};
 use crate::report::median;
 use crate::workloads::pair;
 use crate::workloads::steps::Steps;
@@ -83,10 +83,10 @@ impl Half {
     fn measure(&mut self, core: &mut Core, plan: &Plan, partner: Rank) -> Result<(), Error> {
         let (is_first, before) = (core.rank() < partner, counts(core));
         let mut time = |core: &mut Core, test, size, is_leader| {
-            let plan = Plan { test, ..plan.clone() };
-            let mut steps = Steps::new(core, &plan, (core.rank(), partner), size)?;
+            let mut steps =
+                Steps::new(core, &Plan { test, ..plan.clone() }, (partner, is_leader), size)?;
             steps.first_difference = Some(self.difference.take());
-            let timing = pair::at_size(core, &plan, (partner, is_leader), &mut steps);
+            let timing = pair::at_size(core, plan, &mut steps);
             self.difference = steps.first_difference.flatten();
             timing
         };
@@ -108,8 +108,9 @@ impl Half {
             if let Some(Timing { iterations, elapsed, .. }) =
                 time(core, Test::Bandwidth, size, is_leader)?
             {
-                self.mb_per_s =
-                    Some(iterations as f64 * (WINDOW * size) as f64 / elapsed.as_secs_f64() / 1e6);
+                self.mb_per_s = Some(
+                    iterations as f64 * (plan.window * size) as f64 / elapsed.as_secs_f64() / 1e6,
+                );
             }
         }
         Ok(())

@@ -9,14 +9,42 @@ use crate::{Error, tags};
 
 const TRIES: usize = 8;
 
+static CLOCK: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {
+    let clock = quanta::Clock::new();
+    let origin = clock.raw();
+    (clock, origin)
+});
+
+/// What a reading takes, and the step by which readings differ.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub(crate) struct Quality {
+    pub cost_ns: f64,
+    pub resolution_ns: f64,
+}
+
+impl Quality {
+    pub fn measure() -> Quality {
+        const READINGS: u64 = 1000;
+        fn divisor(one: u64, other: u64) -> u64 {
+            if other == 0 { one } else { divisor(other, one % other) }
+        }
+        let (clock, origin) = &*CLOCK;
+        let batch = |_| {
+            let start = now();
+            (0..READINGS).fold(start, |_, _| std::hint::black_box(now())) - start
+        };
+        let step = (0..READINGS).fold(0, |step, _| divisor(step, clock.raw().abs_diff(*origin)));
+        Quality {
+            cost_ns: (0..5).map(batch).min().unwrap_or(0) as f64 / READINGS as f64,
+            resolution_ns: clock.delta_as_nanos(0, step.saturating_mul(READINGS)) as f64
+                / READINGS as f64,
+        }
+    }
+}
+
 /// Nanoseconds by the processor's counter. The first call calibrates it, and is not timed.
 #[inline]
 pub(crate) fn now() -> u64 {
-    static CLOCK: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {
-        let clock = quanta::Clock::new();
-        let origin = clock.raw();
-        (clock, origin)
-    });
     thread_local! {
         /// A thread that is not pinned may move to a CPU whose counter is behind.
         static LATEST: Cell<u64> = const { Cell::new(0) };

@@ -8,3 +8,4 @@ pub mod system;
 pub mod tail;
 pub mod timeline;
 pub mod timing;
+pub mod trace;

@@ -9,11 +9,14 @@ use spinwire::{Core, Counter, Counters};
 
 use super::clock::{self, Reading};
 use super::largest::{Largest, Span};
+use super::system::time_kept_waiting;
 
 /// At each size, the longest gaps are kept, of those over a microsecond.
 const GAPS: usize = 8192;
 const SHORTEST_GAP: u64 = 1000;
 const RETRANSMITS: usize = 4 << 20;
+/// Less than this is the kernel's own work, and no time slice of another program's.
+const SHORTEST_DISTURBANCE: u64 = 2_000_000;
 
 /// Both lists are in order of time.
 #[derive(Default)]
@@ -21,6 +24,8 @@ pub(crate) struct Log {
     gaps: Vec<Span>,
     /// When each beat that found more was, and their number so far.
     retransmits: Vec<(u64, u64)>,
+    /// The largest share of any size's time for which the thread was kept from its CPU.
+    pub cpu_taken: f64,
 }
 
 impl Log {
@@ -48,6 +53,9 @@ struct Pulse {
     /// The counter at the start, and at the last beat.
     retransmits: [u64; 2],
     gaps: Largest,
+    cpu: Option<u32>,
+    /// When this size began, and how long the thread had been kept waiting until then.
+    size_start: Option<(u64, u64)>,
     log: Log,
 }
 
@@ -66,7 +74,9 @@ pub(crate) fn start(core: &mut Core) {
         last: clock::now(),
         retransmits: [core.counters().get(Counter::Retransmits); 2],
         gaps: Largest::new(GAPS, SHORTEST_GAP),
-        log: Log { gaps: Vec::new(), retransmits: Vec::with_capacity(RETRANSMITS / 64) },
+        cpu: core.cpu(),
+        size_start: None,
+        log: Log { retransmits: Vec::with_capacity(RETRANSMITS / 64), ..Log::default() },
     }));
 }
 
@@ -93,7 +103,16 @@ pub(crate) fn beat_at(now: u64) {
 /// Keeps the long iterations of one size from crowding out the gaps of another.
 pub(crate) fn next_size() {
     PULSE.with_borrow_mut(|pulse| {
-        if let Some(Pulse { gaps, log, has_gaps: true, .. }) = pulse {
+        if let Some(Pulse { gaps, log, has_gaps: true, cpu, size_start, .. }) = pulse {
+            let (now, waited) = (clock::now(), time_kept_waiting(*cpu));
+            if let Some((then, before)) = size_start.replace((now, waited))
+                && waited >= before + SHORTEST_DISTURBANCE
+            {
+                log.cpu_taken = log
+                    .cpu_taken
+                    .max((waited - before) as f64 / (now - then).max(1) as f64)
+                    .min(1.0);
+            }
             log.gaps
                 .extend(std::mem::replace(gaps, Largest::new(GAPS, SHORTEST_GAP)).into_sorted());
         }
@@ -130,6 +149,7 @@ mod tests {
         let log = Log {
             gaps: vec![span(0, 100), span(120, 130), span(190, 400)],
             retransmits: vec![(50, 1), (150, 3), (160, 4), (300, 9)],
+            cpu_taken: 0.0,
         };
         assert_eq!(
             [span(95, 200), span(70, 200), span(100, 120)].map(|it| log.longest_gap(it)),

@@ -6,10 +6,14 @@ use serde::{Deserialize, Serialize};
 use super::clock;
 use super::largest::{Largest, Span};
 use super::pulse;
+use super::trace::Trace;
 use crate::plan::{Length, Plan};
 
 /// Times of whole iterations in nanoseconds, each with how often it occurred.
 pub(crate) type Bins = Vec<(u64, u64)>;
+
+/// So many episodes of a size are looked into.
+pub(super) const EPISODES: usize = 64;
 
 /// Three significant digits, up to an hour.
 pub(crate) fn histogram<T: hdrhistogram::Counter>() -> Histogram<T> {
@@ -29,6 +33,9 @@ pub(crate) struct Samples {
     pub intervals: Vec<Bins>,
     /// The longest first.
     pub slowest: Vec<Span>,
+    /// The same, without those that began during a longer one, as the calls behind a stall do.
+    pub episodes: Vec<Span>,
+    pub trace: Trace,
 }
 
 impl Samples {
@@ -48,6 +55,10 @@ pub(crate) struct Recorder {
     earlier: Vec<Histogram<u32>>,
     later: Vec<Histogram<u32>>,
     slowest: Largest,
+    episodes: Largest,
+    /// The longest of the episode that is going on.
+    episode: Span,
+    trace: Trace,
 }
 
 impl Recorder {
@@ -69,6 +80,9 @@ impl Recorder {
             earlier,
             later,
             slowest,
+            episodes: Largest::new(EPISODES, 0),
+            episode: Span { len: 0, end: start },
+            trace: Trace::default(),
         }
     }
 
@@ -79,7 +93,13 @@ impl Recorder {
             self.turn_over();
         }
         self.current.saturating_record(len);
-        self.slowest.offer(Span { len, end });
+        self.trace.record(len, end.saturating_sub(self.start));
+        let span = Span { len, end };
+        self.slowest.offer(span);
+        if span.start() >= self.episode.end {
+            self.episodes.offer(std::mem::replace(&mut self.episode, span));
+        }
+        self.episode = self.episode.max(span);
         pulse::beat_at(end);
     }
 
@@ -94,7 +114,8 @@ impl Recorder {
         }
     }
 
-    pub fn finish(self) -> Samples {
+    pub fn finish(mut self) -> Samples {
+        self.episodes.offer(self.episode);
         let bins = |times: &Histogram<u32>| {
             times
                 .iter_recorded()
@@ -106,6 +127,8 @@ impl Recorder {
             end: clock::now(),
             intervals: self.earlier.iter().chain([&self.current]).map(bins).collect(),
             slowest: self.slowest.into_sorted(),
+            episodes: self.episodes.into_sorted(),
+            trace: self.trace,
         };
         // One rank may have the whole tail of several.
         samples.slowest.truncate(4 * tail_len(samples.count()));

@@ -65,6 +65,16 @@ impl Noise {
         }
     }
 
+    pub fn add(&mut self, other: Noise) {
+        self.voluntary_switches += other.voluntary_switches;
+        self.involuntary_switches += other.involuntary_switches;
+        self.interrupts = self.interrupts.zip(other.interrupts).map(|(one, other)| one + other);
+        other
+            .nic_errors
+            .into_iter()
+            .for_each(|(name, count)| *self.nic_errors.entry(name).or_default() += count);
+    }
+
     /// Of the errors, only those that have moved are kept.
     pub fn since(mut self, before: &Noise) -> Noise {
         self.nic_errors.retain(|name, count| {
@@ -81,6 +91,19 @@ impl Noise {
             ..self
         }
     }
+}
+
+/// The nanoseconds for which this thread has been ready and has not run: those that the kernel gave to other
+/// threads, and those that a hypervisor took from its CPU.
+pub(crate) fn time_kept_waiting(cpu: Option<u32>) -> u64 {
+    const NANOS_IN_A_TICK: u64 = 10_000_000;
+    let column = |line: &str, at| line.split_whitespace().nth(at)?.parse::<u64>().ok();
+    let stolen = cpu.and_then(|cpu| {
+        let name = format!("cpu{cpu} ");
+        column(read("/proc/stat").lines().find(|line| line.starts_with(&name))?, 8)
+    });
+    column(&read("/proc/thread-self/schedstat"), 1).unwrap_or(0)
+        + stolen.unwrap_or(0) * NANOS_IN_A_TICK
 }
 
 fn interrupts(table: &str, cpu: u32) -> Option<u64> {

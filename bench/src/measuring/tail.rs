@@ -10,7 +10,7 @@ use spinwire::{Core, Located, Op, Rank};
 
 use super::largest::Span;
 use super::pulse::Log;
-use super::recorder::tail_len;
+use super::recorder::{EPISODES, tail_len};
 use crate::Error;
 use crate::plan::{Plan, Test};
 use crate::share::Share;
@@ -38,6 +38,8 @@ pub(crate) struct Slow {
     pub retransmits: u64,
     pub own_gap: u64,
     pub peer_gap: u64,
+    /// If not, it is only the worst of its episode.
+    pub is_in_tail: bool,
 }
 
 impl Slow {
@@ -65,22 +67,30 @@ impl Slow {
     }
 }
 
-/// For each size, its tail: the size's index, and a sample's length, end, rank and peer.
-fn pick(plan: &Plan, shares: &[Share]) -> Vec<[u64; 5]> {
+/// For each size, its tail and the worst of its episodes: the size's index, and a sample's length, end, rank and
+/// peer, and whether it is in the tail.
+fn pick(plan: &Plan, shares: &[Share]) -> Vec<[u64; 6]> {
     let mut picked = Vec::new();
     for size in 0..plan.each_size().len() {
-        let (mut count, mut all) = (0, Vec::new());
+        let (mut count, mut all) = (0, [Vec::new(), Vec::new()]);
         for (rank, share) in (0..).zip(shares) {
             let Some(timing) = share.timings.get(size) else { continue };
             let alone = if matches!(plan.test, Test::Collective(_)) { EVERYONE } else { rank };
             let peer = share.peer.map_or(alone, u64::from);
             count += timing.samples.count();
-            all.extend(
-                timing.samples.slowest.iter().map(|it| [size as u64, it.len, it.end, rank, peer]),
-            );
+            for (all, spans) in
+                all.iter_mut().zip([&timing.samples.slowest, &timing.samples.episodes])
+            {
+                all.extend(spans.iter().map(|it| [size as u64, it.len, it.end, rank, peer, 1]));
+            }
         }
-        all.sort_unstable_by_key(|&sample| Reverse(sample));
-        picked.extend(all.into_iter().take(tail_len(count).min(plan.slowest_kept())));
+        all.iter_mut().for_each(|all| all.sort_unstable_by_key(|&sample| Reverse(sample)));
+        let [mut tail, episodes] = all;
+        tail.truncate(tail_len(count).min(plan.slowest_kept()));
+        let beyond = episodes.into_iter().filter(|it| tail.last().is_none_or(|last| it < last));
+        let beyond =
+            Vec::from_iter(beyond.take(EPISODES).map(|[a, b, c, d, e, _]| [a, b, c, d, e, 0]));
+        picked.extend(tail.into_iter().chain(beyond));
     }
     picked
 }
@@ -95,12 +105,12 @@ pub(crate) fn explain(
     let mut picked = pick(plan, shares);
     let mut count = [picked.len()];
     core.broadcast(&mut count, Rank(0))?;
-    picked.resize(count[0], [0; 5]);
+    picked.resize(count[0], [0; 6]);
     core.broadcast(&mut picked, Rank(0))?;
 
     let own = u64::from(core.rank().0);
     let (mut retransmits, mut gaps) = (Vec::new(), Vec::new());
-    for &[_, len, end, rank, peer] in &picked {
+    for &[_, len, end, rank, peer, _] in &picked {
         let (span, is_peer) = (Span { len, end }, rank != own && [own, EVERYONE].contains(&peer));
         let gap =
             |applies: bool| Located::new(if applies { log.longest_gap(span) } else { 0 }, own);
@@ -111,7 +121,7 @@ pub(crate) fn explain(
     core.allreduce(&mut gaps, Op::Max)?;
 
     let mut tails = vec![Vec::new(); plan.each_size().len()];
-    for (([size, len, end, rank, peer], retransmits), [own, other]) in
+    for (([size, len, end, rank, peer, is_in_tail], retransmits), [own, other]) in
         picked.into_iter().zip(retransmits).zip(gaps)
     {
         let peer = match peer {
@@ -125,6 +135,7 @@ pub(crate) fn explain(
             retransmits,
             own_gap: own.value(),
             peer_gap: other.value(),
+            is_in_tail: is_in_tail == 1,
         });
     }
     Ok(tails)
@@ -138,7 +149,16 @@ mod tests {
     fn a_gap_is_the_cause_only_if_it_covers_the_delay() {
         let cause = |len, peer_gap, retransmits| {
             let span = Span { len, end: len };
-            Slow { span, rank: 0, peer: Some(1), retransmits, own_gap: 0, peer_gap }.cause(10)
+            Slow {
+                span,
+                rank: 0,
+                peer: Some(1),
+                retransmits,
+                own_gap: 0,
+                peer_gap,
+                is_in_tail: true,
+            }
+            .cause(10)
         };
         assert_eq!(cause(1010, 600, 7), Cause::Stall);
         assert_eq!(cause(1010, 400, 1), Cause::Retransmits);

@@ -6,8 +6,10 @@ use super::html::Text;
 
 const SIZE: [f64; 2] = [540.0, 290.0];
 /// The plot's edges: left and right, and bottom and top.
-const EDGES: [[f64; 2]; 2] = [[62.0, 510.0], [246.0, 12.0]];
+const EDGES: [[f64; 2]; 2] = [[62.0, 498.0], [246.0, 12.0]];
 const MOST_TICKS: usize = 8;
+/// The width of a character of a label, at most.
+const CHARACTER: f64 = 7.5;
 
 #[derive(Clone, Copy)]
 pub(super) enum Scale {
@@ -101,8 +103,16 @@ impl Display for Chart {
             f,
             r#"<figure><figcaption>{title}</figcaption><svg viewBox="0 0 {width} {height}" role="img" aria-label="{title}">"#
         )?;
-        for (x, text) in ticks[0].iter().map(|&tick| (place(0, tick), label(0, tick))) {
+        let widest =
+            ticks[0].iter().map(|&tick| label(0, tick).0.chars().count() + 1).max().unwrap_or(1);
+        let labels_every =
+            (widest as f64 * CHARACTER * (ticks[0].len() - 1) as f64 / (right - left)).ceil();
+        for (index, &tick) in ticks[0].iter().enumerate() {
+            let (x, text) = (place(0, tick), label(0, tick));
             write!(f, r#"<path class="grid" d="M{x:.1} {top}V{bottom}"/>"#)?;
+            if index % labels_every as usize != 0 {
+                continue;
+            }
             writeln!(
                 f,
                 r#"<text x="{x:.1}" y="{}" text-anchor="middle">{text}</text>"#,

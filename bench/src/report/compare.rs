@@ -1,5 +1,6 @@
 //! What has changed between two reports.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::Read;
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::path::Path;
 use serde::Deserialize;
 
 use super::SCHEMA;
+use super::row::supports;
 use super::text::{Table, bytes, plain, time};
 
 /// The figure that a regression is judged by.
@@ -33,11 +35,44 @@ struct Stored {
     ranks: u32,
     rate: Option<f64>,
     results: Vec<Figures>,
+    #[serde(default)]
+    settings: BTreeMap<String, String>,
+    #[serde(default)]
+    warnings: Vec<String>,
+    #[serde(flatten)]
+    rest: BTreeMap<String, serde_json::Value>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+/// The fields that say how a run was made. An earlier release has written only some of them.
+const OPTIONS: [&str; 6] = ["validated", "touched", "buffers", "form", "window", "bulk"];
+
+impl Stored {
+    /// Each way in which it may differ from another, with its value if that is known.
+    fn ways(&self) -> BTreeMap<&str, Option<String>> {
+        let is_complete = self.rest.contains_key("touched");
+        let option = |name| {
+            self.rest.get(name).map(ToString::to_string).or(is_complete.then(|| "none".into()))
+        };
+        let processor = self.rest.get("machines").and_then(|it| it[0]["cpu"].as_str());
+        let given = [
+            ("fabric", Some(self.fabric.clone())),
+            ("ranks", Some(self.ranks.to_string())),
+            ("rate", Some(self.rate.map_or("none".into(), |rate| rate.to_string()))),
+            ("batched", Some(self.rest.contains_key("batched").to_string())),
+            ("processor", processor.map(Into::into)),
+        ];
+        let settings = self.settings.iter().map(|(name, value)| (&**name, Some(value.clone())));
+        OPTIONS.into_iter().map(|name| (name, option(name))).chain(given).chain(settings).collect()
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
 struct Figures {
+    #[serde(default)]
     size: usize,
+    samples: Option<u64>,
+    #[serde(default)]
+    runs: Vec<Figures>,
     mean_ns: f64,
     p50_ns: f64,
     p99_ns: f64,
@@ -47,9 +82,26 @@ struct Figures {
 
 impl Figures {
     /// In the order of the metrics.
-    fn all(self) -> [f64; 5] {
+    fn all(&self) -> [f64; 5] {
         [self.mean_ns, self.p50_ns, self.p99_ns, self.p999_ns, self.max_ns]
     }
+
+    /// Whether the metric at this index has enough samples, as far as is known.
+    fn supports(&self, metric: usize) -> bool {
+        self.samples.is_none_or(|samples| supports(samples, [0, 2, 100, 1000, 0][metric]))
+    }
+
+    /// The least and the most of that metric, if the report has several runs.
+    fn range(&self, metric: usize) -> Option<[f64; 2]> {
+        let values = || self.runs.iter().map(|run| run.all()[metric]);
+        Some([values().reduce(f64::min)?, values().reduce(f64::max)?])
+    }
+}
+
+/// Whether the two ranges of a metric overlap. `None` unless both reports have several runs.
+fn is_noise([old, new]: &[Figures; 2], metric: usize) -> Option<bool> {
+    let (old, new) = (old.range(metric)?, new.range(metric)?);
+    Some(old[0] <= new[1] && new[0] <= old[1])
 }
 
 fn read(path: &Path) -> Result<Stored, String> {
@@ -103,8 +155,9 @@ impl Comparison {
     /// Reads the two files, or says why they cannot be compared.
     pub fn of(before: &Path, after: &Path) -> Result<Comparison, String> {
         let [old, new] = [read(before)?, read(after)?];
-        let both =
-            |old: &Figures| Some([*old, *new.results.iter().find(|new| new.size == old.size)?]);
+        let both = |old: &Figures| {
+            Some([old.clone(), new.results.iter().find(|new| new.size == old.size)?.clone()])
+        };
         let common: Vec<_> = old.results.iter().filter_map(both).collect();
         if old.test != new.test {
             Err(format!("{before:?} is of {:?}, but {after:?} of {:?}", old.test, new.test))
@@ -115,9 +168,10 @@ impl Comparison {
         }
     }
 
-    /// Says where the metric has grown by more than `limit`, which is 0.1 for a tenth.
+    /// Says where the metric has grown by more than `limit`, which is 0.1 for a tenth, unless that is noise.
     pub fn regression(&self, metric: Metric, limit: f64) -> Option<String> {
-        let changes = self.common.iter().map(|[old, new]| {
+        let real = self.common.iter().filter(|both| is_noise(both, metric as usize) != Some(true));
+        let changes = real.map(|[old, new]| {
             (old.size, growth(old.all()[metric as usize], new.all()[metric as usize]))
         });
         // What is exactly at the limit may have come out a hair above it.
@@ -127,6 +181,28 @@ impl Comparison {
         );
         let name = NAMES[metric as usize];
         (!worse.is_empty()).then(|| format!("the {name} has regressed at {}", worse.join(", ")))
+    }
+
+    /// Why the two may not be comparable.
+    fn warnings(&self) -> Vec<String> {
+        let ways = self.reports.each_ref().map(Stored::ways);
+        let differences = BTreeSet::from_iter(ways.iter().flat_map(BTreeMap::keys))
+            .into_iter()
+            .filter_map(|name| {
+                let [old, new] = ways
+                    .each_ref()
+                    .map(|it| it.get(name).cloned().unwrap_or(Some("its default".into())));
+                let (old, new) = (old?, new?);
+                (old != new).then(|| {
+                    format!("the runs differ in their settings: {name} was {old}, and then {new}")
+                })
+            });
+        let own = self.reports.iter().zip(["first", "second"]);
+        differences
+            .chain(own.flat_map(|(it, which)| {
+                it.warnings.iter().map(move |it| format!("in the {which}, {it}"))
+            }))
+            .collect()
     }
 }
 
@@ -139,19 +215,36 @@ impl fmt::Display for Comparison {
             });
         let against = if old == new { String::new() } else { format!(", and then {new}") };
         writeln!(f, "{old}{against}; a change with + is slower")?;
-        let rows = self.common.iter().map(|[old, new]| {
-            let changes = old.all().into_iter().zip(new.all());
-            let changes = changes.map(|(old, new)| format!("{:+.1}%", 100.0 * growth(old, new)));
-            [bytes(old.size), time(old.mean_ns), time(new.mean_ns)]
+        let has_runs = self.common.iter().all(|both| is_noise(both, 0).is_some());
+        let rows = self.common.iter().map(|both @ [old, new]| {
+            let change = |at| match old.supports(at) && new.supports(at) {
+                true => format!("{:+.1}%", 100.0 * growth(old.all()[at], new.all()[at])),
+                false => "-".into(),
+            };
+            let verdict = match is_noise(both, 0) {
+                Some(true) => "noise",
+                _ if new.mean_ns > old.mean_ns => "slower",
+                _ => "faster",
+            };
+            let means = [bytes(old.size), time(old.mean_ns), time(new.mean_ns)];
+            means
                 .into_iter()
-                .chain(changes)
+                .chain((0..NAMES.len()).map(change))
+                .chain(has_runs.then(|| verdict.into()))
                 .collect()
         });
+        let verdict = if has_runs { &["<the mean is"][..] } else { &[] };
         write!(
             f,
             "{}",
-            Table::new(&[&["size", "mean before", "after"][..], &NAMES].concat(), rows)
+            Table::new(&[&["size", "mean before", "after"][..], &NAMES, verdict].concat(), rows)
         )?;
+        if !has_runs {
+            writeln!(f, "to tell a change from chance, make both reports with --repeat 5")?;
+        }
+        self.warnings()
+            .iter()
+            .try_for_each(|warning| writeln!(f, "warning: {}", plain(warning)))?;
         for (report, which) in self.reports.iter().zip(["first", "second"]) {
             let alone = report
                 .results

@@ -2,11 +2,13 @@
 
 mod chart;
 mod compare;
+mod csv;
 mod hlog;
 pub(crate) mod html;
 mod osu;
 mod page;
 mod row;
+mod runs;
 mod table;
 pub mod text;
 
@@ -22,7 +24,7 @@ use crate::measuring::clock;
 use crate::measuring::system::{Machine, Noise};
 use crate::measuring::tail::Slow;
 use crate::measuring::timeline::Timeline;
-use crate::plan::{Plan, Test};
+use crate::plan::{Buffers, Form, Plan, Test};
 use crate::share::Share;
 
 /// Goes up only if a field changes its meaning or goes away.
@@ -37,8 +39,18 @@ pub struct Report {
     ranks: usize,
     pairs_by_fabric: BTreeMap<String, u64>,
     validated: bool,
+    touched: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     batched: bool,
+    buffers: Buffers,
+    form: Form,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    window: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bulk: Option<usize>,
+    clock: clock::Quality,
+    /// Why the figures cannot be trusted.
+    warnings: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rate: Option<f64>,
     results: Vec<Row>,
@@ -48,6 +60,8 @@ pub struct Report {
     setting: Setting,
     #[serde(skip)]
     kind: Test,
+    #[serde(skip)]
+    legs: u64,
 }
 
 /// What the kernel has counted for one rank, over the whole run.
@@ -56,6 +70,7 @@ struct System {
     rank: usize,
     host: String,
     cpu: Option<u32>,
+    cpu_taken: f64,
     #[serde(flatten)]
     noise: Noise,
 }
@@ -76,13 +91,12 @@ pub(crate) struct Setting {
 impl Setting {
     pub fn new<'a>(plan: &Plan, machines: impl Iterator<Item = &'a Machine>) -> Setting {
         let origin = SystemTime::now() - Duration::from_nanos(clock::now());
-        let arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
         let is_place = |name: &str| ["_RANK", "_SIZE", "_ROOT"].iter().any(|it| name.ends_with(it));
         let mut seen = BTreeSet::new();
         Setting {
             version: env!("CARGO_PKG_VERSION"),
             date: humantime::format_rfc3339_seconds(origin.max(SystemTime::UNIX_EPOCH)).to_string(),
-            command: Vec::from_iter(std::iter::once("spinwire".into()).chain(arguments)).join(" "),
+            command: format!("spinwire {}", plan.command),
             settings: plan.config.changes().into_iter().filter(|it| !is_place(it.0)).collect(),
             machines: machines.filter(|machine| seen.insert(&machine.host)).cloned().collect(),
             origin,
@@ -128,6 +142,7 @@ impl Report {
             rank,
             host: share.machine.host.clone(),
             cpu: share.cpu,
+            cpu_taken: share.cpu_taken,
             noise: share.noise.clone(),
         };
         Report {
@@ -136,7 +151,14 @@ impl Report {
             fabric: Vec::from_iter(fabrics).join(","),
             ranks: shares.len(),
             validated: plan.validate,
+            touched: plan.touch,
             batched: plan.batch,
+            buffers: plan.buffers,
+            form: plan.form,
+            window: plan.test.has_window().then_some(plan.window),
+            bulk: plan.bulk,
+            clock: clock::Quality::measure(),
+            warnings: Vec::new(),
             rate: plan.rate,
             results: plan.each_size().into_iter().zip(tails).enumerate().map(row).collect(),
             counters: sum(|share| &share.counters),
@@ -144,6 +166,7 @@ impl Report {
             system: shares.iter().enumerate().map(system).collect(),
             setting: Setting::new(plan, shares.iter().map(|share| &share.machine)),
             kind: plan.test,
+            legs: plan.legs(),
         }
     }
 
@@ -156,6 +179,9 @@ impl Report {
         let Report { test, fabric, ranks, .. } = self;
         let ranks = if *ranks == 1 { "1 rank".into() } else { format!("{ranks} ranks") };
         let ranks = if self.batched { ranks + ", in batch scopes" } else { ranks };
+        let ranks = self.bulk.map_or(ranks.clone(), |size| {
+            format!("{ranks}, beside messages of {}", text::bytes(size))
+        });
         match self.kind {
             Test::Jitter => format!("{test}, {ranks}"),
             _ if self.validated => format!("{test} on {fabric}, {ranks}, validated"),
@@ -164,15 +190,38 @@ impl Report {
     }
 
     /// What the times are for.
-    fn timed(&self) -> &'static str {
+    fn timed(&self) -> String {
+        let window = self.window.unwrap_or(1);
         match self.kind {
-            Test::Latency | Test::Handoff | Test::Datagram => "half a round trip",
-            Test::Rpc if self.rate.is_some() => "a call, from when it was due",
-            Test::Rpc | Test::Get | Test::Atomic => "a round trip",
-            Test::Put => "a put and its flush",
-            Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => "a window of 64",
-            Test::Jitter => "one reading of the clock to the next",
-            Test::Collective(_) => "a call, and the mean is the slowest rank's",
+            Test::Latency if self.rate.is_some() => "a round trip, from when it was due".into(),
+            Test::Latency | Test::Handoff | Test::Datagram => "half a round trip".into(),
+            Test::Rpc if self.rate.is_some() => "a call, from when it was due".into(),
+            Test::Rpc | Test::Get | Test::Atomic => "a round trip".into(),
+            Test::Put => "a put and its flush".into(),
+            Test::Rate | Test::Bandwidth | Test::Incast | Test::Pairs => {
+                format!("a window of {window}")
+            }
+            Test::Bibandwidth => format!("a window of {window} each way"),
+            Test::Overlap => "an exchange without computing".into(),
+            Test::Jitter => "one reading of the clock to the next".into(),
+            Test::Collective(_) => "a call, and the mean is the slowest rank's".into(),
         }
+    }
+
+    /// How it was measured, and then each warning. Every format has these.
+    fn notes(&self) -> Vec<String> {
+        let buffers = match (self.touched, self.validated) {
+            _ if self.results.iter().all(|row| row.size == 0) => "",
+            (_, true) => "buffers are touched within the timed part; ",
+            (true, _) => "buffers are touched outside the timed part; ",
+            _ => "buffers are untouched, and so may stay cached; ",
+        };
+        let clock::Quality { cost_ns, resolution_ns } = self.clock;
+        let method = format!(
+            "{buffers}the clock costs {cost_ns:.0} ns a reading, and its resolution is {resolution_ns:.1} ns"
+        );
+        std::iter::once(method)
+            .chain(self.warnings.iter().map(|it| format!("warning: {it}")))
+            .collect()
     }
 }

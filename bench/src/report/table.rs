@@ -9,7 +9,7 @@ use super::text::{Table, bytes, or_dash, plain, time};
 use crate::measuring::tail::Cause;
 use crate::plan::Test;
 
-const FIGURES: [&str; 6] = ["iters", "mean", "p50", "p99", "p99.9", "max"];
+const FIGURES: [&str; 8] = ["iters", "mean", "min", "p50", "p99", "p99.9", "p99.99", "max"];
 const RATES: [&str; 2] = ["msgs/s", "MB/s"];
 
 fn nanos(nanos: u64) -> String {
@@ -18,9 +18,11 @@ fn nanos(nanos: u64) -> String {
 
 impl Figures {
     fn cells(&self) -> impl Iterator<Item = String> {
-        let times = [self.p50_ns, self.p99_ns, self.p999_ns, self.max_ns].map(nanos);
+        let times =
+            [Some(self.min_ns)].into_iter().chain(self.percentiles()).chain([Some(self.max_ns)]);
         let is_empty = self.iters == 0;
-        let times = std::iter::once(time(self.mean_ns)).chain(times);
+        let times =
+            std::iter::once(time(self.mean_ns)).chain(times.map(|it| or_dash(it.map(nanos))));
         std::iter::once(self.iters.to_string())
             .chain(times.map(move |it| if is_empty { "-".into() } else { it }))
     }
@@ -86,7 +88,22 @@ impl Report {
     pub(super) fn by_size(&self) -> Table {
         let cells =
             |row: &Row| std::iter::once(bytes(row.size)).chain(row.totals.cells()).collect();
-        self.table(&["size"], true, self.results.iter().map(cells))
+        let mut table = self.table(&["size"], true, self.results.iter().map(cells));
+        type Cell = fn(&Row) -> Option<String>;
+        let further: [(_, Cell); 3] = [
+            ("overlap", |row| row.overlap.map(|it| format!("{:.0}%", 100.0 * it))),
+            ("bulk MB/s", |row| row.bulk_mb_per_s.map(|it| format!("{it:.1}"))),
+            ("spread of the mean", |row| {
+                row.spread().map(|[least, most]| format!("{} to {}", time(least), time(most)))
+            }),
+        ];
+        for (title, cell) in further {
+            if let Some(cells) = self.results.iter().map(cell).collect::<Option<Vec<_>>>() {
+                table.titles.push(title);
+                table.rows.iter_mut().zip(cells).for_each(|(row, cell)| row.push(cell));
+            }
+        }
+        table
     }
 
     /// Each table about one size, with its heading.
@@ -118,7 +135,7 @@ impl Report {
             ("Over time", self.table(&["from"], false, intervals)),
             ("By rank", self.table(&["rank", "peer"], true, ranks)),
             (
-                "The worst samples, with the longest gap between polls at each end",
+                "The worst samples of separate episodes, with the longest gap between polls at each end",
                 Table::new(&titles, worst),
             ),
         ]
@@ -161,7 +178,14 @@ impl Report {
 
     /// What the first table does not show.
     pub(super) fn remarks(&self) -> Vec<String> {
-        let mut remarks = Vec::new();
+        let mut remarks = self.notes();
+        if self.results.iter().any(|row| row.totals.figures.percentiles().contains(&None)) {
+            remarks
+                .insert(0, "a dash is a percentile with fewer than ten samples beyond it".into());
+        }
+        remarks.extend(self.results.first().filter(|row| !row.runs.is_empty()).map(|row| {
+            format!("each line is from the run with the median mean, of {} runs", row.runs.len())
+        }));
         let pairs = (self.ranks / 2) as f64;
         let is_behind =
             |rate: &f64| self.results.iter().any(|row| row.totals.msgs_per_s < 0.9 * rate * pairs);

@@ -4,7 +4,9 @@ use std::fmt::Debug;
 
 use spinwire::{Collective, Core, Element, Group, Op, Operation, Rank};
 
+use super::contents;
 use crate::Error;
+use crate::measuring::timing::Phase;
 use crate::plan::{Form, Kind, Plan};
 
 /// What the buffers hold.
@@ -108,18 +110,42 @@ impl<'a, T: Sample> Calls<'a, T> {
         }
     }
 
+    fn input(&mut self) -> &mut [T] {
+        match &mut self.prepared {
+            Some(prepared) => prepared.input_mut(),
+            None => self.input.as_mut().unwrap_or(&mut self.output),
+        }
+    }
+
+    fn output(&self) -> &[T] {
+        self.prepared.as_ref().map_or(&self.output, Operation::output)
+    }
+
     #[inline]
-    pub fn call(&mut self, core: &mut Core) -> Result<(), Error> {
+    pub fn step(&mut self, core: &mut Core, phase: Phase) -> Result<(), Error> {
+        match phase {
+            Phase::Write => {
+                contents::write(self.input());
+                // No rank's time includes another's touching.
+                core.barrier()?;
+            }
+            Phase::Timed => self.call(core)?,
+            Phase::Read => contents::read(self.output()),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn call(&mut self, core: &mut Core) -> Result<(), Error> {
         let Some(number) = self.number else { return Ok(self.call_unchecked(core)?) };
         self.number = Some(number + 1);
         let own = self.group.index();
-        let input = match &mut self.prepared {
-            Some(prepared) => prepared.input_mut(),
-            None => self.input.as_mut().unwrap_or(&mut self.output),
-        };
-        input.iter_mut().enumerate().for_each(|(at, element)| *element = value(number, own, at));
+        self.input()
+            .iter_mut()
+            .enumerate()
+            .for_each(|(at, element)| *element = value(number, own, at));
         self.call_unchecked(core)?;
-        self.check(number, self.prepared.as_ref().map_or(&self.output, Operation::output))
+        self.check(number, self.output())
     }
 
     #[inline]
@@ -196,26 +222,13 @@ pub(super) fn vector<T: Clone + From<u8>>(len: usize) -> Result<Vec<T>, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Buffers, Length, Test};
+    use crate::plan::Test;
 
     #[test]
     fn a_wrong_or_stale_result_is_found() {
         let mut core = Core::open(spinwire::Config::default()).unwrap();
-        let (world, kind, length) = (core.world(), Kind::Allreduce, Length::Iterations(1));
-        let (test, buffers, form) = (Test::Collective(kind), Buffers::Heap, Form::Blocking);
-        let plan = Plan {
-            test,
-            sizes: test.default_sizes(),
-            length,
-            warmup: None,
-            validate: true,
-            batch: false,
-            buffers,
-            form,
-            rate: None,
-            progress: Default::default(),
-            config: Default::default(),
-        };
+        let (world, kind) = (core.world(), Kind::Allreduce);
+        let plan = Plan { validate: true, ..Plan::new(Test::Collective(kind)) };
         let mut calls = Calls::<f64>::new(&mut core, &plan, (&world, kind), &[9]).unwrap();
         calls.call(&mut core).unwrap();
         assert!(calls.check(1, &calls.output).is_err());

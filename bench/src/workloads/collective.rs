@@ -24,13 +24,13 @@ fn measure<T: Sample>(
     let (world, count) = (core.world(), size / size_of::<T>());
     let counts = vec![count; core.size() as usize];
     let mut calls = Calls::<T>::new(core, plan, (&world, kind), &counts)?;
-    in_passes(plan, |length, recorder| back_to_back(core, &mut calls, length, recorder))
+    in_passes(plan, |length, recorder| back_to_back(core, &mut calls, (plan, length), recorder))
 }
 
 fn back_to_back<T: Sample>(
     core: &mut Core,
     calls: &mut Calls<'_, T>,
-    length: Length,
+    (plan, length): (&Plan, Length),
     mut recorder: Option<&mut Recorder>,
 ) -> Result<Timing, Error> {
     // A rank that only sends is done early, so the pace is set by the time until all are.
@@ -41,7 +41,7 @@ fn back_to_back<T: Sample>(
         let count @ 1.. = count[0] else { return Ok(own) };
         core.barrier()?;
         let start = Instant::now();
-        own.run(count, recorder.as_deref_mut(), || calls.call(core))?;
+        own.run((plan, count), recorder.as_deref_mut(), |phase| calls.step(core, phase))?;
         core.barrier()?;
         (all.iterations, all.elapsed) = (own.iterations, all.elapsed + start.elapsed());
     }

@@ -5,6 +5,19 @@ use spinwire::Rank;
 
 use crate::Error;
 
+/// Writes all of a buffer, as a program does before it sends.
+pub(crate) fn write<T: Copy + From<u8>>(buffer: &mut [T]) {
+    std::hint::black_box(buffer).fill(std::hint::black_box(T::from(1)));
+}
+
+/// Reads every cache line of a buffer, as a program does after it has received.
+pub(crate) fn read<T: Copy>(buffer: &[T]) {
+    buffer
+        .iter()
+        .step_by(64 / size_of::<T>())
+        .for_each(|&element| _ = std::hint::black_box(element));
+}
+
 /// The messages that one rank sends to another.
 pub(crate) struct Stream {
     sender: Rank,

@@ -115,7 +115,7 @@ impl End {
     }
 
     fn follow(&mut self, core: &mut Core) -> Result<Vec<Timing>, Error> {
-        let mut size = 0;
+        let mut size = usize::MAX;
         while let Some(done) = self.next(core)? {
             done.is_receive.then(|| pulse::follow_size(&mut size, done.len));
             match done.is_receive {

@@ -7,8 +7,8 @@ use spinwire::{Core, Rank, Source, Tags};
 use super::contents::Stream;
 use super::steps::{Steps, buffer};
 use crate::measuring::pulse;
-use crate::measuring::timing::{Timing, measure};
-use crate::plan::{Plan, WINDOW};
+use crate::measuring::timing::{Phase, Timing, measure};
+use crate::plan::Plan;
 use crate::{Error, tags};
 
 pub(crate) const TARGET: Rank = Rank(0);
@@ -22,9 +22,9 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Err
         if core.rank() == TARGET {
             receive(core, plan, size)?;
         } else {
-            let mut steps = Steps::new(core, plan, (core.rank(), TARGET), size)?;
+            let mut steps = Steps::new(core, plan, (TARGET, true), size)?;
             core.barrier()?;
-            timings.push(measure(plan, || steps.lead(core, || {}))?);
+            timings.push(measure(plan, || steps.step(core, Phase::Timed))?);
             core.send(TARGET, tags::COUNT, &[])?;
         }
         // Its receives take any message until it has cancelled them.
@@ -37,7 +37,7 @@ pub(crate) fn take_part(core: &mut Core, plan: &Plan) -> Result<Vec<Timing>, Err
 fn receive(core: &mut Core, plan: &Plan, size: usize) -> Result<(), Error> {
     let mut senders: Vec<_> = (0..core.size()).map(|rank| (0, Stream::new(Rank(rank)))).collect();
     let count =
-        (WINDOW * (senders.len() - 1)).min(RECEIVES).min(RECEIVE_BYTES / size.max(1)).max(2);
+        (plan.window * (senders.len() - 1)).min(RECEIVES).min(RECEIVE_BYTES / size.max(1)).max(2);
     let mut receives = VecDeque::with_capacity(count);
     for _ in 0..count {
         let buffer = buffer(core, plan.buffers, size)?;
@@ -57,7 +57,7 @@ fn receive(core: &mut Core, plan: &Plan, size: usize) -> Result<(), Error> {
                 stream.check(&buffer, status.len)?;
             }
             *received += 1;
-            if *received % WINDOW == 0 {
+            if *received % plan.window == 0 {
                 core.send(status.rank, tags::REPLY, &[0])?;
                 pulse::beat();
             }

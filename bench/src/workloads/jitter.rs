@@ -50,5 +50,5 @@ fn spin(plan: &Plan) -> Timing {
         iterations += 1;
     }
     let elapsed = Duration::from_nanos(last - start);
-    Timing { iterations, elapsed, waited: None, samples: recorder.finish() }
+    Timing { iterations, elapsed, samples: recorder.finish(), ..Timing::default() }
 }

@@ -6,10 +6,10 @@
 use spinwire::rma::{Key, Remote, Rights};
 use spinwire::{Core, Rank, Tags};
 
-use super::contents::Stream;
+use super::contents::{self, Stream};
 use super::pair::partner;
 use super::steps::buffer;
-use crate::measuring::timing::{Timing, measure};
+use crate::measuring::timing::{Phase, Timing, measure, measure_phases};
 use crate::plan::{Buffers, Plan, Test};
 use crate::{Error, tags};
 
@@ -33,9 +33,13 @@ fn call(core: &mut Core, plan: &Plan, target: Rank, size: usize) -> Result<Timin
         core.recv(target, tags::REPLY, &mut []).map(drop)
     };
     let timing = match (plan.test, plan.validate) {
-        (Test::Put, false) => measure(plan, || {
-            remote.put(core, 0, &bytes)?;
-            Ok(remote.flush(core)?)
+        (Test::Put, false) => measure_phases(plan, |phase| {
+            match phase {
+                Phase::Write => contents::write(&mut bytes),
+                Phase::Timed => remote.put(core, 0, &bytes).and_then(|()| remote.flush(core))?,
+                Phase::Read => {}
+            }
+            Ok(())
         }),
         (Test::Put, true) => measure(plan, || {
             stream.fill(&mut bytes);
@@ -43,7 +47,14 @@ fn call(core: &mut Core, plan: &Plan, target: Rank, size: usize) -> Result<Timin
             remote.flush(core)?;
             Ok(ask(core)?)
         }),
-        (Test::Get, false) => measure(plan, || Ok(remote.get(core, 0, &mut bytes)?)),
+        (Test::Get, false) => measure_phases(plan, |phase| {
+            match phase {
+                Phase::Write => {}
+                Phase::Timed => remote.get(core, 0, &mut bytes)?,
+                Phase::Read => contents::read(&bytes),
+            }
+            Ok(())
+        }),
         (Test::Get, true) => measure(plan, || {
             ask(core)?;
             remote.get(core, 0, &mut bytes)?;

@@ -2,19 +2,31 @@
 
 use spinwire::{Buffer, Core, Rank, Request};
 
+use super::bulk::Bulk;
 use super::calls::vector;
-use super::contents::Stream;
-use crate::plan::{Buffers, Plan, Test, WINDOW};
+use super::contents::{self, Stream};
+use crate::measuring::clock;
+use crate::measuring::timing::Phase;
+use crate::plan::{Buffers, Plan, Test};
 use crate::{Error, tags};
+
+/// The buffers of one direction. They go to requests and come back, so that no iteration allocates.
+struct Window {
+    buffers: Vec<Buffer>,
+    requests: Vec<Request>,
+}
 
 /// One end of a pair, at one message size.
 pub(crate) struct Steps {
     test: Test,
     is_batched: bool,
-    partner: Rank,
-    buffers: Vec<Buffer>,
-    /// Emptied and filled again by each window, so that none allocates.
-    requests: Vec<Request>,
+    pub is_leader: bool,
+    pub partner: Rank,
+    outgoing: Window,
+    incoming: Window,
+    /// The nanoseconds of computing within an exchange, and what has been spent on that so far.
+    pub computing: [u64; 2],
+    pub bulk: Option<Bulk>,
     /// What this rank sends and what it receives, when validating.
     streams: Option<(Stream, Stream)>,
     /// With this, a difference is only noted there, so that the other end is not left waiting.
@@ -22,98 +34,138 @@ pub(crate) struct Steps {
 }
 
 impl Steps {
+    /// The leader takes the times, and sends if only one end does.
     pub fn new(
         core: &mut Core,
         plan: &Plan,
-        (own, partner): (Rank, Rank),
+        (partner, is_leader): (Rank, bool),
         size: usize,
     ) -> Result<Steps, Error> {
-        let count = if plan.test == Test::Latency { 2 } else { WINDOW };
-        let buffers =
-            (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
-        let streams = plan.validate.then(|| (Stream::new(own), Stream::new(partner)));
+        let is_one_way = plan.test.has_window() && plan.test != Test::Bibandwidth;
+        let mut window = |is_outgoing| {
+            let count = if plan.test.has_window() { plan.window } else { 1 };
+            let count = if is_one_way && is_outgoing != is_leader { 0 } else { count };
+            let buffers =
+                (0..count).map(|_| buffer(core, plan.buffers, size)).collect::<Result<_, _>>()?;
+            Ok::<_, Error>(Window { buffers, requests: Vec::with_capacity(count) })
+        };
         Ok(Steps {
             test: plan.test,
             is_batched: plan.batch,
+            is_leader,
             partner,
-            buffers,
-            requests: Vec::with_capacity(WINDOW),
-            streams,
+            outgoing: window(true)?,
+            incoming: window(false)?,
+            computing: [0; 2],
+            bulk: plan
+                .bulk
+                .map(|size| Bulk::start(core, plan, (partner, is_leader), size))
+                .transpose()?,
+            streams: plan.validate.then(|| (Stream::new(core.rank()), Stream::new(partner))),
             first_difference: None,
         })
     }
 
-    /// The timing end's iteration. It calls `lap` once its messages have left, so that reading
-    /// the clock overlaps with their flight.
     #[inline]
-    pub fn lead(&mut self, core: &mut Core, lap: impl FnOnce()) -> Result<(), Error> {
-        if self.test == Test::Latency {
-            self.send(core)?;
-            lap();
-            self.receive(core)
-        } else {
-            self.send_window(core)?;
-            lap();
-            Ok(core.recv(self.partner, tags::REPLY, &mut [0]).map(drop)?)
+    pub fn step(&mut self, core: &mut Core, phase: Phase) -> Result<(), Error> {
+        match (phase, self.test, self.is_leader) {
+            (Phase::Write, ..) => self.write(core)?,
+            (Phase::Read, ..) => self.incoming.buffers.iter().for_each(|it| contents::read(it)),
+            (_, Test::Latency, true) => self.send(core).and_then(|()| self.receive(core))?,
+            (_, Test::Latency, false) => self.receive(core).and_then(|()| self.send(core))?,
+            (_, Test::Bibandwidth | Test::Overlap, _) => self.exchange(core)?,
+            (_, _, true) => {
+                self.start_sends(core);
+                self.finish_sends(core)?;
+                core.recv(self.partner, tags::REPLY, &mut [0])?;
+            }
+            (_, _, false) => {
+                self.start_receives(core);
+                self.finish_receives(core)?;
+                core.send(self.partner, tags::REPLY, &[0])?;
+            }
         }
+        self.bulk.as_mut().map_or(Ok(()), |bulk| bulk.keep_going(core))
     }
 
-    #[inline]
-    pub fn follow(&mut self, core: &mut Core) -> Result<(), Error> {
-        if self.test == Test::Latency {
-            self.receive(core)?;
-            self.send(core)
-        } else {
-            self.receive_window(core)?;
-            Ok(core.send(self.partner, tags::REPLY, &[0])?)
+    /// The leader's clock starts only when the other end has done its touching too.
+    fn write(&mut self, core: &mut Core) -> Result<(), Error> {
+        self.outgoing.buffers.iter_mut().for_each(|it| contents::write(it));
+        // In an exchange, the follower must not send before the leader is ready either.
+        let is_exchange = matches!(self.test, Test::Bibandwidth | Test::Overlap);
+        if !self.is_leader || is_exchange {
+            core.send(self.partner, tags::REPLY, &[])?;
         }
+        if self.is_leader || is_exchange {
+            core.recv(self.partner, tags::REPLY, &mut [])?;
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, core: &mut Core) -> Result<(), Error> {
+        self.start_receives(core);
+        self.start_sends(core);
+        if let [length @ (1..), spent] = &mut self.computing {
+            let start = clock::now();
+            *spent += std::iter::repeat_with(|| clock::now() - start)
+                .find(|it| it >= length)
+                .unwrap_or(0);
+        }
+        self.finish_sends(core)?;
+        self.finish_receives(core)
     }
 
     #[inline]
     fn send(&mut self, core: &mut Core) -> Result<(), Error> {
         if let Some((sent, _)) = &mut self.streams {
-            sent.fill(&mut self.buffers[0]);
+            sent.fill(&mut self.outgoing.buffers[0]);
         }
-        Ok(core.send(self.partner, tags::DATA, &self.buffers[0])?)
+        Ok(core.send(self.partner, tags::DATA, &self.outgoing.buffers[0])?)
     }
 
     #[inline]
     fn receive(&mut self, core: &mut Core) -> Result<(), Error> {
-        let status = core.recv(self.partner, tags::DATA, &mut self.buffers[1])?;
+        let status = core.recv(self.partner, tags::DATA, &mut self.incoming.buffers[0])?;
         let Some((_, received)) = &mut self.streams else { return Ok(()) };
-        note(received.check(&self.buffers[1], status.len), &mut self.first_difference)
+        note(received.check(&self.incoming.buffers[0], status.len), &mut self.first_difference)
     }
 
-    fn start_window(&mut self, core: &mut Core) {
-        for mut buffer in self.buffers.drain(..) {
+    fn start_each_send(&mut self, core: &mut Core) {
+        for mut buffer in self.outgoing.buffers.drain(..) {
             if let Some((sent, _)) = &mut self.streams {
                 sent.fill(&mut buffer);
             }
-            self.requests.push(core.isend(self.partner, tags::DATA, buffer));
+            self.outgoing.requests.push(core.isend(self.partner, tags::DATA, buffer));
         }
     }
 
-    fn send_window(&mut self, core: &mut Core) -> Result<(), Error> {
+    fn start_sends(&mut self, core: &mut Core) {
         match self.is_batched {
-            true => core.batch(|core| self.start_window(core)),
-            false => self.start_window(core),
+            true => core.batch(|core| self.start_each_send(core)),
+            false => self.start_each_send(core),
         }
-        for request in self.requests.drain(..) {
-            self.buffers.push(core.wait(request).into_result()?.1);
+    }
+
+    fn finish_sends(&mut self, core: &mut Core) -> Result<(), Error> {
+        for request in self.outgoing.requests.drain(..) {
+            self.outgoing.buffers.push(core.wait(request).into_result()?.1);
         }
         Ok(())
     }
 
-    fn receive_window(&mut self, core: &mut Core) -> Result<(), Error> {
-        for buffer in self.buffers.drain(..) {
-            self.requests.push(core.irecv(self.partner, tags::DATA, buffer));
+    fn start_receives(&mut self, core: &mut Core) {
+        for buffer in self.incoming.buffers.drain(..) {
+            self.incoming.requests.push(core.irecv(self.partner, tags::DATA, buffer));
         }
-        for request in self.requests.drain(..) {
+    }
+
+    fn finish_receives(&mut self, core: &mut Core) -> Result<(), Error> {
+        for request in self.incoming.requests.drain(..) {
             let (status, buffer) = core.wait(request).into_result()?;
             if let Some((_, received)) = &mut self.streams {
                 note(received.check(&buffer, status.len), &mut self.first_difference)?;
             }
-            self.buffers.push(buffer);
+            self.incoming.buffers.push(buffer);
         }
         Ok(())
     }
