@@ -306,7 +306,7 @@ fn on_udp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn on_verbs() {
     raw_datagrams_allocate_nothing("verbs");
     calls_allocate_nothing("verbs", 45);

@@ -115,7 +115,7 @@ fn next_cpu() -> Option<u32> {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn cores_get_their_own_cpus_inside_the_mask_and_give_them_back() {
     let test = |cpus: [u32; 2]| {
         let mask = || sched_getaffinity(None).unwrap();
@@ -135,7 +135,7 @@ fn cores_get_their_own_cpus_inside_the_mask_and_give_them_back() {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn programs_take_different_cpus_until_none_is_left_also_across_containers() {
     let test = |cpus: [u32; 2]| {
         for wrapper in ["", "unshare --net", "unshare --user"] {
@@ -148,7 +148,7 @@ fn programs_take_different_cpus_until_none_is_left_also_across_containers() {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn a_claim_ends_with_its_core_or_its_process_although_a_forked_child_lives_on() {
     let test = |cpus: [u32; 2]| {
         let first = spinwire::join(Config::default()).unwrap();
@@ -165,7 +165,7 @@ fn a_claim_ends_with_its_core_or_its_process_although_a_forked_child_lives_on() 
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn programs_that_start_at_once_never_take_the_same_cpu() {
     let test = |cpus: [u32; 2]| {
         for _ in 0..20 {
@@ -180,7 +180,7 @@ fn programs_that_start_at_once_never_take_the_same_cpu() {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn a_jobs_processes_agree_on_who_gets_the_last_cpu() {
     let test = |cpus: [u32; 2]| {
         let _first = spinwire::join(Config::default()).unwrap();
@@ -192,7 +192,7 @@ fn a_jobs_processes_agree_on_who_gets_the_last_cpu() {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn a_core_whose_cpu_is_claimed_while_its_job_forms_takes_another() {
     let test = |cpus: [u32; 2]| {
         let mut rival = None;
@@ -207,7 +207,7 @@ fn a_core_whose_cpu_is_claimed_while_its_job_forms_takes_another() {
 }
 
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn a_program_with_one_cpu_keeps_it_and_its_claim_outlasts_the_first() {
     let test = |cpus: [u32; 2]| {
         let first = spinwire::join(Config::default()).unwrap();
@@ -221,7 +221,7 @@ fn a_program_with_one_cpu_keeps_it_and_its_claim_outlasts_the_first() {
 
 /// A round trip in which either end spun until its first offer would take twice this.
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn a_service_and_a_client_on_one_cpu_stop_spinning() {
     const NO_SPIN: Duration = Duration::from_micros(100);
     const ECHO: Procedure = Procedure::new(1, 1, 0);
@@ -251,7 +251,7 @@ fn a_service_and_a_client_on_one_cpu_stop_spinning() {
 
 /// The quota is a file of the test's, over the kernel's.
 #[test]
-#[ignore = "needs namespaces and two CPUs"]
+#[ignore = "needs namespaces, two CPUs"]
 fn under_a_quota_waits_sleep_and_are_woken_and_idle_still_returns_by_itself() {
     let sleeps = |quota: &str, idle: &str| {
         let script =

@@ -235,13 +235,13 @@ fn on_udp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn on_verbs() {
     suite("verbs");
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn on_verbs_only_the_same_cached_buffer_keeps_its_registration() {
     let [mut sender, mut receiver] = pair("verbs", Options::default());
     let mut receive = |inbox: Buffer| {
@@ -266,13 +266,13 @@ fn on_verbs_only_the_same_cached_buffer_keeps_its_registration() {
 }
 
 #[test]
-#[ignore = "needs the namespaces of scripts/veth"]
+#[ignore = "needs own veth"]
 fn on_xdp() {
     suite("xdp");
 }
 
 #[test]
-#[ignore = "needs the namespaces of scripts/veth"]
+#[ignore = "needs own veth"]
 fn on_xdp_frames_pass_without_a_copy_and_outlive_their_endpoint() {
     let [mut sender, mut receiver] = pair("xdp", Options::default().prefix(true));
     let (mut outbox, mut inbox, mut moves) = (sender.room(1, 1000), receiver.room(1, 1000), 0);
@@ -291,7 +291,7 @@ fn on_xdp_frames_pass_without_a_copy_and_outlive_their_endpoint() {
 }
 
 #[test]
-#[ignore = "needs the namespaces of scripts/veth, and Python"]
+#[ignore = "needs own veth"]
 fn on_xdp_a_python_socket_is_answered_while_ping_and_tcp_go_on() {
     const CLIENT: &str = "
 import os, socket, subprocess
@@ -348,7 +348,7 @@ for size in range(1473):
 
 /// Its name puts it last, since the link takes a while to come back.
 #[test]
-#[ignore = "needs the namespaces of scripts/veth"]
+#[ignore = "needs own veth"]
 fn then_on_xdp_sends_end_when_their_interface_goes_down() {
     let mut ends = pair("xdp", Options::default());
     let sender =

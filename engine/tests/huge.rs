@@ -3,7 +3,7 @@
 use spinwire::{Config, Rank, Tag};
 
 #[test]
-#[ignore = "needs 5 GiB of memory"]
+#[ignore = "needs 5 GiB; slow"]
 fn a_message_beyond_4_gib_arrives_intact() {
     // An odd length, so that an offset which wraps round lands on other bytes.
     let mut part = vec![0; (1 << 20) + 1];

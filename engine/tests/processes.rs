@@ -176,7 +176,7 @@ fn forks_on_shm() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn forks_on_verbs() {
     forks_and_spawns_leave_transfers_intact("verbs", 200_000, 6);
 }
@@ -203,7 +203,7 @@ fn in_pool(name: &str, test: impl Fn(&mut Core, &mut dyn FnMut(&mut Core) -> u64
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn on_verbs_a_process_in_need_evicts_the_idle_registration_of_another() {
     if let Ok(name) = std::env::var("OTHER") {
         return in_pool(&name, |core, send| {

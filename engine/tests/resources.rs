@@ -95,7 +95,7 @@ fn a_core_works_on_a_small_stack() {
 
 #[cfg(feature = "verbs")]
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn a_core_works_on_a_small_stack_with_verbs() {
     in_a_child(|| on_a_small_stack("verbs"));
 }

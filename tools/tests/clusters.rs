@@ -21,7 +21,7 @@ fn launch(line: &str) -> Ended {
 }
 
 #[test]
-#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+#[ignore = "needs MPI"]
 fn a_benchmark_joins_the_job_that_started_it() {
     for (launcher, ranks) in
         LAUNCHERS.into_iter().flat_map(|launcher| [(launcher, 2), (launcher, 6)])
@@ -40,7 +40,7 @@ fn a_benchmark_joins_the_job_that_started_it() {
 }
 
 #[test]
-#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+#[ignore = "needs MPI"]
 fn processes_on_two_hosts_find_process_0_by_the_addresses_that_it_posts() {
     let hosts = "mount -t tmpfs none /run; ip netns add b; ip link add e0 type veth peer name e0 netns b
         ip addr add 10.1.0.1/24 dev e0; ip link set e0 up; ip -n b addr add 10.1.0.2/24 dev e0; ip -n b link set e0 up
@@ -52,7 +52,7 @@ fn processes_on_two_hosts_find_process_0_by_the_addresses_that_it_posts() {
 }
 
 #[test]
-#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+#[ignore = "needs MPI; slow"]
 fn a_rank_that_never_arrives_is_reported() {
     for launcher in LAUNCHERS {
         for (job, missing) in [
@@ -74,7 +74,7 @@ fn a_rank_that_never_arrives_is_reported() {
 }
 
 #[test]
-#[ignore = "needs mpiexec.hydra and mpirun.openmpi"]
+#[ignore = "needs MPI"]
 fn a_launcher_that_a_rank_starts_makes_a_new_job_and_a_plain_child_is_told_what_it_has_inherited() {
     roles::play();
     let [hydra, hydra_by_port, open_mpi] = LAUNCHERS;

@@ -183,7 +183,7 @@ while True:
 }
 
 #[test]
-#[ignore = "needs root and Python"]
+#[ignore = "needs root"]
 fn a_service_without_a_key_refuses_another_user_who_makes_no_check_itself() {
     for key in ["", "key"] {
         let listener = Listener::bind("127.0.0.1:0", key).unwrap();
@@ -200,7 +200,7 @@ fn a_service_without_a_key_refuses_another_user_who_makes_no_check_itself() {
 }
 
 #[test]
-#[ignore = "needs root and Python"]
+#[ignore = "needs root"]
 fn a_root_without_a_key_refuses_another_user_who_makes_no_check_itself() {
     let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let (relay, address) = relay_as_another_user(&root);

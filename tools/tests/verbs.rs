@@ -9,7 +9,7 @@ mod one_guest {
     use super::*;
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn a_ping_pong_sends_at_most_1_1_datagrams_a_message() {
         let report = report("$S bench latency --fabric verbs --size 8 --iters 10000");
         let ratio = counter(&report, "datagrams_sent") / counter(&report, "messages_sent");
@@ -18,7 +18,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn a_batch_scope_rings_at_most_one_doorbell_in_8_messages() {
         let report = report("$S bench rate --fabric verbs --iters 500 --batch --validate");
         let ratio = counter(&report, "messages_sent") / counter(&report, "doorbells");
@@ -27,7 +27,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn two_cores_of_one_process_have_their_own_queue_pairs() {
         let bench = "$S bench latency --fabric verbs --size 1:256KiB --iters 5 --validate";
         let ended = run(&format!("SPINWIRE_LOG=info $S run -n 1 --cores 2 -- {bench}"));
@@ -42,7 +42,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn a_kernel_that_does_not_copy_on_fork_gets_only_engine_buffers_registered() {
         let line = |buffers| {
             format!(
@@ -60,7 +60,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn the_raw_endpoint_is_benchmarked() {
         assert_eq!(
             report("$S bench datagram --size 0:1k --iters 10 --validate")["fabric"],
@@ -69,13 +69,13 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn neighbours_prefer_shared_memory() {
         assert_eq!(report("$S bench latency --size 8 --iters 5")["fabric"], "shm");
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn a_device_is_chosen_by_any_of_its_names_or_ruled_out_with_a_reason() {
         let bench = "$S bench latency --fabric verbs --size 8 --iters 5";
         for name in ["rxe0", "RXE0:1", "mlx5_0, eth0", "^mlx5_0"] {
@@ -93,7 +93,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn steering_settings_and_injected_faults_work_on_verbs() {
         let settings = "SPINWIRE_GID=10.99.0.1 SPINWIRE_PARTITION_KEY=0x7fff SPINWIRE_SERVICE_LEVEL=3 \
                         SPINWIRE_TRAFFIC_CLASS=104 SPINWIRE_MTU=1k SPINWIRE_FAULTS=loss=5%,reorder=5%";
@@ -107,7 +107,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn a_port_that_is_down_is_passed_over_and_explained() {
         let dead =
             "ip link add dead type veth peer name end && rdma link add aaa0 type rxe netdev dead";
@@ -124,7 +124,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn a_device_that_is_removed_is_named_as_the_cause() {
         let ended = run("ip link add doomed type veth peer name end && ip addr add 10.98.0.1/24 dev doomed &&
             ip link set end up && ip link set doomed up && rdma link add zzz0 type rxe netdev doomed
@@ -140,7 +140,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn falling_back_to_udp_is_announced_with_its_reason() {
         let script = "fabrics=(^shm udp); exec $S bench latency --size 8 --iters 5 --fabric ${fabrics[SPINWIRE_RANK]}";
         let ended = run(&format!("$S run -n 2 -- bash -c '{script}'"));
@@ -154,7 +154,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn pools_take_huge_pages_where_there_are_any() {
         let pages = "/sys/kernel/mm/hugepages/hugepages-2048kB";
         let ended = run(&format!(
@@ -170,7 +170,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE; slow"]
     fn an_unprivileged_user_sends_64_mib_within_8_mib_of_locked_memory() {
         // The copy is for a checkout that only its owner may enter.
         let user = "mount -t tmpfs none /mnt; cp $S /mnt; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
@@ -189,7 +189,7 @@ mod one_guest {
     }
 
     #[test]
-    #[ignore = "needs a Soft-RoCE guest"]
+    #[ignore = "needs Soft-RoCE"]
     fn the_usual_hard_memlock_limit_is_enough_and_a_lower_one_is_explained() {
         let limited = |kib| {
             format!(
@@ -216,7 +216,7 @@ mod two_guests {
     }
 
     #[test]
-    #[ignore = "needs two Soft-RoCE guests"]
+    #[ignore = "needs two guests; slow"]
     fn a_cluster_is_accepted_on_verbs_without_being_told_to() {
         let job = |port, line| {
             run(&format!(
@@ -235,7 +235,7 @@ mod two_guests {
     }
 
     #[test]
-    #[ignore = "needs two Soft-RoCE guests"]
+    #[ignore = "needs two guests"]
     fn every_size_is_validated_under_2_percent_loss() {
         for (port, bench, sizes, is_long) in [
             (7001, "latency --size 1:256KiB --iters 30", 19, false),
@@ -272,7 +272,7 @@ mod two_guests {
     }
 
     #[test]
-    #[ignore = "needs two Soft-RoCE guests"]
+    #[ignore = "needs two guests; slow"]
     fn a_port_that_goes_down_and_up_costs_no_message() {
         let sent = "$(</sys/class/net/eth0/statistics/tx_packets)";
         let flap = format!(
@@ -289,7 +289,7 @@ mod two_guests {
     }
 
     #[test]
-    #[ignore = "needs two Soft-RoCE guests"]
+    #[ignore = "needs two guests"]
     fn collectives_move_to_udp_while_roce_is_cut_and_then_come_back() {
         let logged =
             |text| format!("until grep -q '{text}' $log || ! kill -0 $!; do sleep 0.1; done");
@@ -318,7 +318,7 @@ mod two_guests {
     }
 
     #[test]
-    #[ignore = "needs two Soft-RoCE guests"]
+    #[ignore = "needs two guests"]
     fn killing_a_peer_is_reported_with_its_host_and_both_ends() {
         let bench = format!(
             "{JOB} SPINWIRE_ROOT=10.99.0.1:7003 SPINWIRE_PEER_TIMEOUT=3s $S bench latency --size 8 --duration 200s"

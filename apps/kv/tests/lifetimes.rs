@@ -105,14 +105,14 @@ fn on_udp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs Soft-RoCE"]
 fn on_verbs() {
     a_killed_service_fails_its_call_and_can_be_reached_again("verbs");
 }
 
 /// The first guest kills and restarts its service when it sees that the second is at work.
 #[test]
-#[ignore = "needs two Soft-RoCE guests"]
+#[ignore = "needs two guests; slow"]
 fn across_two_guests() {
     const ADDRESS: &str = "10.99.0.1:7100";
     let once = |arguments: &[&str]| Process::start("verbs", arguments).succeeds();

@@ -43,7 +43,7 @@ fn on_udp() {
 }
 
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs Soft-RoCE; slow"]
 fn on_verbs() {
     values_of_any_length_come_back_through_any_core("verbs", 1 << 20);
 }

@@ -251,7 +251,7 @@ mod tests {
     use std::process::{Command, Stdio};
 
     #[test]
-    #[ignore = "needs libfabric's headers"]
+    #[ignore = "needs MPI"]
     fn values_and_layouts_are_those_of_the_headers() {
         let headers = ["fi_atomic", "fi_tagged", "fi_errno", "providers/fi_prov"]
             .map(|it| format!("#include <rdma/{it}.h>\n"));

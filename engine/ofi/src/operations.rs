@@ -99,10 +99,14 @@ impl State {
     #[inline]
     pub fn progress(&mut self) {
         if !self.endpoint.is_open() {
-            self.core.poll();
+            lowlevel::poll_often(&mut self.core, false);
             return;
         }
-        let mut next = self.core.try_next_token();
+        let mut next = lowlevel::ended_token(&mut self.core);
+        let expects = self.endpoint.receives.is_expecting();
+        if next.is_none() && lowlevel::poll_often(&mut self.core, expects) {
+            next = lowlevel::ended_token(&mut self.core);
+        }
         loop {
             while let Some(token) = next {
                 let operation = self.endpoint.operations.remove(token as usize);

@@ -62,9 +62,18 @@ pub struct Receives {
     shared: Slab<SharedBuffer>,
     /// By the program's context.
     claims: HashMap<*mut c_void, Claim>,
+    /// So many more polls expect a message.
+    expecting: u8,
 }
 
 impl Receives {
+    /// The first few polls after a receive has been posted are most often an MPI's wait for it.
+    #[inline(always)]
+    pub fn is_expecting(&mut self) -> bool {
+        self.expecting = self.expecting.saturating_sub(1);
+        self.expecting > 0
+    }
+
     #[inline(always)]
     pub fn has_queued(&self) -> bool {
         !self.queued.is_empty()
@@ -108,6 +117,7 @@ impl State {
             return self.receive_otherwise((report, filter), pieces, flags);
         }
         let (bytes, scatter) = pieces.sink()?;
+        self.endpoint.receives.expecting = 5;
         self.post((report, filter), bytes, scatter.map_or(Sink::Whole, Sink::Pieces))
     }
 
@@ -294,6 +304,7 @@ impl State {
         let data = lowlevel::data(&self.core, &request);
         match (self.core.wait(request).result, sink) {
             (Ok(status), Sink::Whole) => {
+                self.endpoint.receives.expecting = 0;
                 self.succeed(describe(report, status, data), report.has_entry)
             }
             (result, sink) => self.end_otherwise(report, (result, data), sink),

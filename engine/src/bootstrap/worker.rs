@@ -48,7 +48,8 @@ pub(super) fn start_worker(
     let signals =
         Arc::new(Signals::new(waker.clone(), transport.events()).during("watch for events")?);
     let peer_timeout = site.config.peer_timeout;
-    let engine = engine(transport, site, (world.clone(), rank), waker, &counters)
+    let protocols = protocols(site, (world.clone(), rank), waker, &counters);
+    let engine = engine(transport, site, protocols, &counters)
         .during(format_args!("reserve memory for rank {rank}"))?;
     let (mut owner, borrower) = share(worker(engine, clock, &wait_set, &signals, &counters));
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
@@ -102,21 +103,29 @@ fn thread_cpus(mask: &[u32], own: Option<u32>) -> Arc<[u32]> {
 
 /// An engine is large. It is made, and moved, in frames of their own so that a small stack will do.
 #[inline(never)]
-fn engine(
-    transport: Transport,
+fn protocols(
     site: &Site,
     (world, rank): (Arc<Layout>, Rank),
     waker: Waker,
     counters: &Counters,
-) -> Result<Box<Engine>, NoMemory> {
-    let protocols = Protocols {
+) -> Box<Protocols> {
+    Box::new(Protocols {
         messages: Messages::new(counters),
         collectives: Collectives::new(world, rank.0 as usize, counters),
         calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, counters),
         rma: Rma::new(counters),
-    };
+    })
+}
+
+#[inline(never)]
+fn engine(
+    transport: Transport,
+    site: &Site,
+    protocols: Box<Protocols>,
+    counters: &Counters,
+) -> Result<Box<Engine>, NoMemory> {
     let transfers = Transfers::new(site.limits, counters);
-    Engine::new(transport, transfers, protocols, nanos(site.config.peer_timeout))
+    Engine::new(transport, transfers, *protocols, nanos(site.config.peer_timeout))
 }
 
 #[inline(never)]

@@ -171,6 +171,29 @@ impl Engine {
         work
     }
 
+    /// Whether a pass would have nothing to do but poll.
+    #[inline(always)]
+    pub fn is_settled(&self) -> bool {
+        let Engine { transport, transfers, .. } = self;
+        self.is_idle()
+            & transfers.is_sent()
+            & (transfers.long == 0)
+            & !(transfers.has_expelled() | transport.is_packing() | transport.needs_poll())
+    }
+
+    /// Takes the next record if that is one eager message, and tells whether any has come. `None` if
+    /// another kind has, which is left for the loop.
+    #[inline(always)]
+    pub fn take_eager(&mut self, keep_polling: impl FnMut(u32) -> bool) -> Option<bool> {
+        let (Engine { transport, transfers, protocols, .. }, mut has_come) = (self, false);
+        let taken = transport.poll_one(None, keep_polling, |peers, peer, record| {
+            has_come = true;
+            Frame::lone(record).filter(|frame| frame.head.is_eager())?;
+            Some(protocols.on_record(Channel { transfers, peers }, peer, record, None))
+        });
+        (taken.is_some() || !has_come).then_some(has_come)
+    }
+
     /// Packs what the protocols have queued, and returns the number of frames.
     #[inline(always)]
     pub fn schedule(&mut self) -> usize {

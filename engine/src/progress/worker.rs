@@ -25,6 +25,8 @@ const CLOCK_EVERY_SPINNING: u64 = 8;
 const STAGED_EVERY_BUSY: u64 = 32;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
 const PROGRESS_EVERY: u32 = 128;
+/// A program that polls without a pause gets a whole pass once in so many nanoseconds.
+const PASS_EVERY: u64 = 2000;
 const FAST_PATH_ENDED: u32 = 1 << 30;
 
 /// What comes after a pass, or came before it.
@@ -55,6 +57,8 @@ pub(crate) struct Worker {
     pub(super) now: Time,
     pub(super) asynchronous: Asynchronous,
     fast_operations: u32,
+    /// Until then, [`Worker::try_fast_poll`] may stand in for a pass.
+    fast_polls_until: Time,
     pub signals: Arc<Signals>,
     /// Handles that were dropped inside one of the core's own operations.
     pub dropped: Arc<DropQueue<Dropped>>,
@@ -84,6 +88,7 @@ impl Worker {
             now: Time::default(),
             asynchronous: Asynchronous::default(),
             fast_operations: 0,
+            fast_polls_until: Time::default(),
             signals,
             counters,
         }
@@ -156,6 +161,24 @@ impl Worker {
         if self.dropped.has_any() {
             self.dropped.take().into_iter().for_each(|dropped| self.engine.release(dropped));
         }
+    }
+
+    /// Stands in for a pass if there has just been one and only eager messages come. It looks for one for about
+    /// so many looks at a ring, and tells whether it took any. `None` if a pass is needed.
+    #[inline(always)]
+    pub fn try_fast_poll(&mut self, mut looks: u32) -> Option<bool> {
+        let now = self.clock.now();
+        if now >= self.fast_polls_until {
+            self.fast_polls_until = now + PASS_EVERY;
+            return None;
+        }
+        (self.engine.is_settled() && !self.dropped.has_any()).then_some(())?;
+        let has_taken = self.engine.take_eager(|cost| {
+            looks = looks.saturating_sub(cost);
+            looks > 0
+        })?;
+        self.has_activity |= has_taken;
+        (!has_taken || self.engine.is_settled()).then_some(has_taken)
     }
 
     /// Makes the next operation on the fast path run the loop.

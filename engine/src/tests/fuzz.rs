@@ -1,6 +1,7 @@
 //! Seeded fuzzing: sound inputs, mangled a little or a lot. `FUZZ_ROUNDS=N` sets how many.
 //!
-//! Each parser's test lies beside it and has `fuzz` in its name.
+//! Each parser's test lies beside it and has `fuzz` in its name. `scripts/fuzz` runs the same tests
+//! under libFuzzer.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -61,6 +62,8 @@ pub(crate) fn fuzz(
     for sample in samples.iter().map(AsRef::as_ref) {
         assert!(accepts(sample), "a sample was refused: {}", sample.escape_ascii());
     }
+    #[cfg(fuzzing)]
+    super::guided::run(samples, &mut accepts);
     for round in 0..(rounds * share) as usize {
         let mut input = samples[round % samples.len()].as_ref().to_vec();
         (0..1 << random.u8(..4)).for_each(|_| mangle(&mut input, samples, random));

@@ -3,6 +3,9 @@
 mod cases;
 mod conformance;
 pub(crate) mod fuzz;
+#[cfg(fuzzing)]
+#[allow(unsafe_code)]
+mod guided;
 mod simulation;
 
 /// Bytes that differ for every `seed` and at every offset.

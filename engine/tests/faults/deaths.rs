@@ -9,7 +9,7 @@ use spinwire::{Buffer, Core, Counter, Error, Op, Rank, Result, Source, Tag};
 use crate::job::{Job, as_rank, say_ready, short_timeout};
 use crate::traffic::{ECHO, mix, pattern, serve_echo};
 
-crate::on! { [shm, udp, xdp, verbs]:
+crate::on! { [shm, udp, slow_xdp, softroce]:
     what_depends_on_a_dead_rank_fails_by_its_name_and_the_rest_go_on,
     nobody_is_lost_for_computing_or_for_a_stop_of_the_whole_job,
 }

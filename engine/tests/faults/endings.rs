@@ -9,7 +9,7 @@ use crate::job::{Job, TIME_LIMIT, as_rank, say_ready};
 use crate::traffic::{mix, pattern};
 
 crate::on! { [udp, xdp, verbs]: short_jobs_end_with_every_message_whatever_is_lost }
-crate::on! { [shm, udp, xdp, verbs]: killed_jobs_leave_nothing_and_another_job_never_notices }
+crate::on! { [shm, udp, xdp, softroce]: killed_jobs_leave_nothing_and_another_job_never_notices }
 
 fn short_jobs_end_with_every_message_whatever_is_lost(fabric: &str) {
     const AT_ONCE: u64 = 4;

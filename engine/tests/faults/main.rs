@@ -16,18 +16,16 @@ macro_rules! on {
         $(mod $test { crate::on!(@each $test $fabrics); })+
     };
     (@each $test:ident [$($fabric:ident),+]) => { $(crate::on!(@one $test $fabric);)+ };
-    (@one $test:ident verbs) => {
+    (@one $test:ident verbs) => { crate::on!(@test $test verbs "needs verbs; slow in a guest"); };
+    // On the model NIC, a sender that is killed in the middle of a datagram blocks the receiver's ring.
+    (@one $test:ident softroce) => { crate::on!(@test $test verbs "needs Soft-RoCE; slow"); };
+    (@one $test:ident xdp) => { crate::on!(@test $test xdp "needs veth"); };
+    (@one $test:ident slow_xdp) => { crate::on!(@test $test xdp "needs veth; slow"); };
+    (@one $test:ident slow_udp) => { crate::on!(@test $test udp "slow"); };
+    (@one $test:ident $fabric:ident) => { crate::on!(@test $test $fabric); };
+    (@test $test:ident $fabric:ident $($marks:literal)?) => {
         #[test]
-        #[ignore = "needs an RDMA device"]
-        fn verbs() { super::$test("verbs") }
-    };
-    (@one $test:ident xdp) => {
-        #[test]
-        #[ignore = "needs the namespaces of scripts/veth"]
-        fn xdp() { super::$test("xdp") }
-    };
-    (@one $test:ident $fabric:ident) => {
-        #[test]
+        $(#[ignore = $marks])?
         fn $fabric() { super::$test(stringify!($fabric)) }
     };
 }

@@ -6,7 +6,7 @@ use spinwire::{Core, Error, Rank, Result, Tag};
 
 use crate::job::{Job, TIME_LIMIT, as_rank, report, resident};
 
-crate::on! { [shm, udp, xdp, verbs]: a_flood_is_held_back_in_bounded_memory_and_troubles_nobody }
+crate::on! { [shm, slow_udp, xdp, verbs]: a_flood_is_held_back_in_bounded_memory_and_troubles_nobody }
 
 const FLOOD: Tag = Tag(0);
 const ASIDE: Tag = Tag(1);

@@ -5,7 +5,7 @@ use crate::{assert_has, pages, succeed};
 const VALGRIND: &str = "valgrind -q --fair-sched=yes --leak-check=full --error-exitcode=9";
 
 #[test]
-#[ignore = "needs a C compiler, pkg-config and valgrind"]
+#[ignore = "needs C tools"]
 fn the_tests_in_c_pass_also_with_loss_and_under_valgrind() {
     let ended = succeed(&format!(
         r#"cc -std=c11 $STRICT "$ROOT"/engine/capi/tests/api/*.c $(pkg-config --cflags --libs spinwire) -o "$KEPT/api"
@@ -19,7 +19,7 @@ fn the_tests_in_c_pass_also_with_loss_and_under_valgrind() {
 }
 
 #[test]
-#[ignore = "needs a C compiler and pkg-config"]
+#[ignore = "needs C tools"]
 fn the_static_library_needs_no_shared_one_and_allocates_nothing() {
     let ended = succeed(
         r#"cc -std=c11 $STRICT "$ROOT"/engine/capi/tests/{api/harness,allocations}.c \
@@ -30,7 +30,7 @@ fn the_static_library_needs_no_shared_one_and_allocates_nothing() {
 }
 
 #[test]
-#[ignore = "needs binutils"]
+#[ignore = "needs C tools"]
 fn the_header_declares_exactly_what_the_library_exports() {
     let ended = succeed(
         r#"nm -D --defined-only "$PREFIX/lib/libspinwire.so" | cut -d' ' -f3 | sort >exported
@@ -41,7 +41,7 @@ fn the_header_declares_exactly_what_the_library_exports() {
 }
 
 #[test]
-#[ignore = "needs C and C++ compilers, pkg-config, CMake and valgrind"]
+#[ignore = "needs C tools"]
 fn the_page_on_c_can_be_followed_and_its_programs_are_clean() {
     let ended = succeed(&format!(
         r#"{}
@@ -67,4 +67,14 @@ fn the_page_on_c_can_be_followed_and_its_programs_are_clean() {
             "primes below 250: 53",
         ],
     );
+}
+
+#[test]
+#[ignore = "needs C tools, QEMU"]
+fn every_kind_of_memory_works_from_c_on_verbs() {
+    let ended = succeed(
+        r#"cc "$ROOT"/engine/capi/tests/api/*.c $(pkg-config --cflags --libs spinwire) -o "$KEPT/api-on-verbs"
+        cd "$KEPT"; "$ROOT/scripts/softroce" -- 'SPINWIRE_FABRIC=verbs ./api-on-verbs memory'"#,
+    );
+    assert_has(&ended.stdout, &["1 tests have passed"]);
 }

@@ -8,6 +8,7 @@ mod mpi;
 mod packages;
 mod pages;
 mod provider;
+mod python;
 mod slurm;
 
 use std::path::Path;

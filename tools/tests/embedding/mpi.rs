@@ -52,7 +52,7 @@ fn assert_takes_what_it_should(ended: &Ended) {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn types_layouts_communicators_and_threads_give_what_mpi_gives() {
     for mpi in MPIS {
         for start in [
@@ -66,7 +66,7 @@ fn types_layouts_communicators_and_threads_give_what_mpi_gives() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn every_collective_in_every_form_gives_what_mpi_gives() {
     let lossy = "SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=2%";
     // MPICH's own collectives crawl with more ranks than CPUs.
@@ -86,7 +86,7 @@ fn every_collective_in_every_form_gives_what_mpi_gives() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn every_constructors_communicator_is_taken_and_no_sessions() {
     for mpi in MPIS {
         assert_takes_what_it_should(&launch(mpi, &format!("-n 4 {PRELOAD} ./program lineage")));
@@ -94,7 +94,7 @@ fn every_constructors_communicator_is_taken_and_no_sessions() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn if_one_rank_may_have_gpu_buffers_only_barriers_are_taken() {
     for mpi in MPIS {
         let gpu = format!("{PRELOAD}:$PWD/gpu_aware.so SPINWIRE_MPI_HOST_BUFFERS=");
@@ -109,7 +109,7 @@ fn if_one_rank_may_have_gpu_buffers_only_barriers_are_taken() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn calls_that_would_go_over_udp_are_left_to_mpi_unless_that_is_asked_for() {
     for mpi in MPIS {
         let with = |setting: &str| {
@@ -128,7 +128,7 @@ fn calls_that_would_go_over_udp_are_left_to_mpi_unless_that_is_asked_for() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn pending_messages_of_mpis_go_on_also_over_udp_with_loss() {
     let lossy = "SPINWIRE_FABRIC=udp SPINWIRE_FAULTS=loss=5%,duplicate=1%,reorder=5%";
     for mpi in MPIS {
@@ -146,7 +146,7 @@ fn pending_messages_of_mpis_go_on_also_over_udp_with_loss() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn what_stops_one_rank_leaves_every_call_to_mpi_and_is_said_once() {
     for mpi in MPIS {
         for (odd, reason) in [
@@ -173,7 +173,7 @@ fn what_stops_one_rank_leaves_every_call_to_mpi_and_is_said_once() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn a_rank_without_the_layer_ends_the_job_with_the_reason() {
     for mpi in MPIS {
         let job = format!(
@@ -186,7 +186,7 @@ fn a_rank_without_the_layer_ends_the_job_with_the_reason() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn a_result_that_differs_from_mpis_or_a_mismatch_reaches_the_error_handler() {
     for mpi in MPIS {
         let lied_to = |check| {
@@ -206,13 +206,13 @@ fn a_result_that_differs_from_mpis_or_a_mismatch_reaches_the_error_handler() {
         assert_has(&ended.stderr, &["rank 1 called allreduce(2 i32, BitXor)"]);
         let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program own-root"));
         assert!(ended.status != Some(0) && ended.stderr.contains("disagree"), "{}", ended.stderr);
-        let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program bad-type"));
+        let ended = launch(mpi, &format!("-n 2 {PRELOAD} ./program bad-root"));
         assert_eq!(ended.stdout.matches("failed: 1\n").count(), 2, "{}", ended.stderr);
     }
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH"]
+#[ignore = "needs MPI"]
 fn neither_a_reduction_nor_its_check_trips_the_programs_traps() {
     for mpi in MPIS {
         let job = format!("-n 2 {PRELOAD} SPINWIRE_MPI_CHECK=true ./program traps");
@@ -221,7 +221,7 @@ fn neither_a_reduction_nor_its_check_trips_the_programs_traps() {
 }
 
 #[test]
-#[ignore = "needs Open MPI, MPICH and gfortran"]
+#[ignore = "needs MPI"]
 fn every_fortran_binding_is_taken() {
     for (mpi, binding) in
         MPIS.into_iter().flat_map(|mpi| ["HEADER", "MODULE", "F08"].map(|it| (mpi, it)))

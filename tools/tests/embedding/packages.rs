@@ -17,7 +17,7 @@ mkdir -p "$CARGO_TARGET_DIR"
 "#;
 
 #[test]
-#[ignore = "builds the engine anew"]
+#[ignore = "needs C tools, spare CPU time"]
 fn the_guide_can_be_followed_from_a_git_url() {
     // A fixed place and date spare cargo a second copy of the same files.
     let ended = succeed(&format!(
@@ -45,7 +45,7 @@ fn the_guide_can_be_followed_from_a_git_url() {
 }
 
 #[test]
-#[ignore = "builds the engine anew"]
+#[ignore = "needs C tools, spare CPU time"]
 fn the_packages_hold_all_that_they_need() {
     let ended = succeed(&format!(
         r#"{QUICK}
@@ -69,7 +69,7 @@ fn the_packages_hold_all_that_they_need() {
 }
 
 #[test]
-#[ignore = "needs man"]
+#[ignore = "needs C tools"]
 fn an_installation_has_pages_and_completions_and_can_be_staged_and_moved() {
     let ended = succeed(
         r#"DESTDIR=stage "$ROOT/scripts/install" --prefix /opt/spinwire/ --from "$BUILT" --no-mpi
@@ -87,7 +87,7 @@ fn an_installation_has_pages_and_completions_and_can_be_staged_and_moved() {
 }
 
 #[test]
-#[ignore = "needs the libraries to be built"]
+#[ignore = "needs C tools"]
 fn a_wrong_call_of_the_installer_is_named() {
     for (arguments, status, reason) in [
         ("", 2, "--prefix is needed"),

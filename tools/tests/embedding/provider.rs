@@ -37,19 +37,19 @@ fn assert_passes_with(libraries: &str, major: u8) {
 }
 
 #[test]
-#[ignore = "needs libfabric and Open MPI"]
+#[ignore = "needs MPI"]
 fn every_capability_works_with_libfabric_1() {
     assert_passes_with("", 1);
 }
 
 #[test]
-#[ignore = "needs Open MPI, and libfabric 2 in LIBFABRIC_2"]
+#[ignore = "needs MPI, libfabric 2"]
 fn every_capability_works_with_libfabric_2() {
-    assert_passes_with("$LIBFABRIC_2/lib", 2);
+    assert_passes_with("$TEST_CACHE/libfabric2/lib", 2);
 }
 
 #[test]
-#[ignore = "needs libfabric and Open MPI"]
+#[ignore = "needs MPI"]
 fn an_mpi_program_runs_on_it_and_is_told_so() {
     for settings in ["", LOSSY] {
         let ended = with_programs(&format!(
@@ -62,7 +62,7 @@ fn an_mpi_program_runs_on_it_and_is_told_so() {
 }
 
 #[test]
-#[ignore = "needs libfabric and Open MPI"]
+#[ignore = "needs MPI"]
 fn an_mpi_that_has_not_named_it_does_not_use_it() {
     let ended = with_programs(
         "apart FI_PROVIDER_PATH=$PWD/lib/libfabric FI_SPINWIRE_ANNOUNCE=1 OMPI_MCA_mtl=ofi \
@@ -76,7 +76,7 @@ fn an_mpi_that_has_not_named_it_does_not_use_it() {
 }
 
 #[test]
-#[ignore = "needs libfabric, Open MPI and the model NIC"]
+#[ignore = "needs MPI, the model NIC"]
 fn an_mpi_program_finishes_while_a_port_dies() {
     let ended = with_programs(
         r#"apart MODEL_NIC_CARDS='dies=2000;' SPINWIRE_FABRIC=verbs "$ROOT/scripts/model-nic" \
@@ -87,7 +87,7 @@ fn an_mpi_program_finishes_while_a_port_dies() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and Soft-RoCE"]
+#[ignore = "needs MPI, QEMU; slow"]
 fn an_mpi_program_runs_between_two_guests() {
     let ended = with_programs(
         r#""$ROOT/scripts/softroce" --hosts 2 --mtu 1500 -- "$ROOT/engine/ofi/tests/two-guests""#,
@@ -97,7 +97,7 @@ fn an_mpi_program_runs_between_two_guests() {
 }
 
 #[test]
-#[ignore = "downloads them, and takes an hour"]
+#[ignore = "needs MPI, conda, root; slow"]
 fn other_projects_tests_pass() {
     let mut suites = std::process::Command::new(format!("{}/scripts/mpi-suites", crate::ROOT));
     with_programs("");

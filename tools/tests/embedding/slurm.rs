@@ -11,7 +11,7 @@ SLURM_PROCID=0 "$@" && wait $!
 "#;
 
 #[test]
-#[ignore = "needs namespaces and Open MPI"]
+#[ignore = "needs MPI; slow"]
 fn the_job_for_slurm_passes_between_two_hosts_and_fails_without_its_fabric() {
     let ended = succeed(&format!(
         r#"mkdir bin; cat >bin/srun <<'END'

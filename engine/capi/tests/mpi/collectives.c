@@ -64,7 +64,8 @@ static void compare_all(int count, MPI_Datatype type, int in_place, int has_gaps
   int own = counts[rank];
   COMPARE(Bcast, Ibcast, out, count, type, root)
   COMPARE(Allreduce, Iallreduce, in, out, count, MPI_INT, MPI_SUM)
-  COMPARE(Reduce, Ireduce, to_root, out, count, MPI_INT, MPI_MAX, root)
+  // MPICH 4.0 crashes in place at any other root.
+  COMPARE(Reduce, Ireduce, rank ? input : in, out, count, MPI_INT, MPI_MAX, 0)
   COMPARE_FIRST(count, Reduce_scatter_block, Ireduce_scatter_block, in, out, count, MPI_INT,
                 MPI_SUM)
   COMPARE_FIRST(own, Reduce_scatter, Ireduce_scatter, in, out, counts, MPI_INT, MPI_BXOR)

@@ -273,13 +273,9 @@ static void errors(int is_mismatch) {
 }
 
 // Only the root has a bad argument.
-static void bad_type(void) {
-  MPI_Datatype type;
+static void bad_root(void) {
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-  MPI_Type_vector(2, 1, 2, MPI_INT, &type);
-  if (rank > 0) MPI_Type_commit(&type);
-  printf("failed: %d\n", !!MPI_Bcast((int[3]){0}, 1, type, 0, WORLD));
-  MPI_Type_free(&type);
+  printf("failed: %d\n", !!MPI_Bcast(rank ? (int[1]){0} : MPI_IN_PLACE, 1, MPI_INT, 0, WORLD));
 }
 
 // Neither the results nor the way to them has anything to trap.
@@ -313,7 +309,7 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "multiple")) threads();
   if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
   if (!strcmp(scene, "traps")) traps();
-  if (!strcmp(scene, "bad-type")) bad_type();
+  if (!strcmp(scene, "bad-root")) bad_root();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
 
   long all[3][2];

@@ -227,3 +227,20 @@ pub fn cancel_unmatched<B>(
 pub fn ended_token(core: &mut Core) -> Option<u64> {
     core.enter(|worker| worker.engine.next_token())
 }
+
+/// [`Core::poll`] for a caller that does so without a pause. Between whole passes it only takes one eager
+/// message. It is false if nothing can have ended. If it `expects` one, it waits some hundreds of nanoseconds.
+#[inline]
+pub fn poll_often(core: &mut Core, expects: bool) -> bool {
+    const LOOKS: u32 = 512;
+    let wait = core.waiting();
+    core.enter(|worker| {
+        let fast = wait
+            .is_spinning(&worker.idler)
+            .then(|| worker.try_fast_poll(if expects { LOOKS } else { 0 }));
+        fast.flatten().unwrap_or_else(|| {
+            wait.poll(worker, false);
+            true
+        })
+    })
+}

@@ -155,6 +155,17 @@ impl BorrowedOperation {
         Ok(BorrowedOperation { run: Run::new(planned), buffers })
     }
 
+    /// Has its next runs use other memory. It is false, and does nothing, if it is running or a length differs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`BorrowedOperation::new`]. In place, the input is empty.
+    pub unsafe fn move_to(&mut self, buffers: [NonNull<[u8]>; 2]) -> bool {
+        let fits =
+            !self.run.is_running() && buffers.map(NonNull::len) == self.buffers.map(NonNull::len);
+        fits.then(|| self.buffers = buffers).is_some()
+    }
+
     /// As [`Operation::start`](crate::Operation::start).
     pub fn start(&mut self, core: &mut Core) -> Result<()> {
         // SAFETY: its maker has vouched for them. A task touches them only while it runs, and never

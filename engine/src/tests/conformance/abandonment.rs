@@ -9,8 +9,11 @@ use crate::rpc::{Bytes, Call};
 
 over! { [shm, loopback, plain_xdp, verbs]:
     dropped_and_forgotten_requests_disturb_no_other_message,
-    a_core_that_is_forgotten_is_lost_once_its_thread_has_ended,
     a_panic_in_flight_is_a_loss_to_the_other_cores,
+}
+// A forgotten core keeps its queue, and later tests' datagrams would all land there.
+over! { [shm, loopback, plain_xdp, verbs]:
+    a_core_that_is_forgotten_is_lost_once_its_thread_has_ended,
 }
 over! { [shm, loopback]: a_receive_that_a_handler_drops_takes_no_message }
 over! { [shm]: requests_beyond_the_limit_are_refused_and_none_in_silence }

@@ -7,7 +7,7 @@ use super::calls::{COUNT, ECHO, WORK, ask, echo, failure, no_chore, pair};
 use super::*;
 use crate::rpc::{Bytes, Call, Deferred, Failure, Pending};
 
-over! { [shm, storm, loopback, verbs]:
+over! { [shm, storm, loopback, slow_verbs]:
     long_calls_beyond_the_memory_wait_for_it,
     a_call_that_has_run_gets_its_reply_out,
 }

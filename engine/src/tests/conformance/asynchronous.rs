@@ -14,7 +14,7 @@ use crate::Op;
 use crate::asynchronous::{AsyncCore, Incoming};
 use crate::rpc::{Failure, Invocation, Method, PeerId};
 
-over! { [shm, storm, loopback, verbs]:
+over! { [shm, storm, loopback, slow_verbs]:
     tasks_share_a_core_for_messages_and_collectives,
     dropped_futures_lose_no_message_and_keep_the_ranks_in_step,
     async_handlers_await_bulk_and_other_calls,

@@ -8,7 +8,7 @@ use super::*;
 use crate::tests::cases::{self, Case, Visitor};
 use crate::{CustomOp, Element, Group, Op};
 
-over! { [shm, storm, udp, verbs]:
+over! { [shm, storm, udp, slow_verbs]:
     every_collective_matches_a_sequential_reference,
     many_in_flight_may_be_waited_for_in_any_order,
     a_flood_of_messages_or_broadcasts_holds_up_no_other_group,

@@ -3,14 +3,16 @@
 use super::*;
 use crate::{Group, Op};
 
-over! { [shm, storm, udp, verbs]:
+over! { [shm, storm, udp, slow_verbs]:
     groups_have_the_members_and_order_that_were_asked_for,
-    a_crash_revokes_its_groups_and_the_survivors_go_on,
     a_rank_that_fails_is_named_and_one_that_closes_is_left_out,
     a_shrink_and_an_operation_outlive_a_deadline,
     closing_after_a_broadcast_waits_for_nobodys_close,
     closing_in_time_reports_an_unfinished_collective,
     a_watch_ends_waits_for_messages_and_in_other_groups,
+}
+over! { [shm, storm, slow_udp, slow_verbs]:
+    a_crash_revokes_its_groups_and_the_survivors_go_on,
 }
 
 /// The members' ranks in the job, as a collective finds them.

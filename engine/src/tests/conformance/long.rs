@@ -10,12 +10,14 @@ over! { [shm, storm, udp, verbs]:
     a_cancelled_receive_gets_no_byte_once_its_buffer_is_back,
 }
 over! { [storm, verbs]:
-    a_thousand_sends_from_one_buffer_register_it_once,
     a_new_buffer_at_an_old_address_sends_its_own_bytes,
     one_registration_serves_many_peers_and_every_slice,
     the_limit_holds_and_what_does_not_fit_is_copied,
     foreign_memory_is_registered_until_it_is_invalidated,
     only_a_long_borrowed_slice_is_registered_and_only_for_its_send,
+}
+over! { [storm, slow_verbs]:
+    a_thousand_sends_from_one_buffer_register_it_once,
 }
 over! { [udp]: long_sends_are_read_where_they_lie }
 over! { [shm]:

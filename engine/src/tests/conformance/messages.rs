@@ -18,6 +18,8 @@ over! { [shm, storm, udp, verbs]:
     sends_that_time_out_and_are_retried_arrive_once,
     many_requests_run_both_ways_at_once,
     small_sends_do_not_wait_for_a_receive,
+}
+over! { [shm, storm, udp, slow_verbs]:
     a_receive_stalled_behind_unmatched_rts_says_so,
 }
 over! { [shm]: a_message_behind_a_blocking_flood_overtakes_the_rest_of_it }

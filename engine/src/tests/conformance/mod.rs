@@ -204,41 +204,35 @@ macro_rules! over {
         $(mod $test { super::over!(@each $test $fabrics); })+
     };
     (@each $test:ident [$($fabric:ident),+]) => { $(super::over!(@one $test $fabric);)+ };
-    (@one $test:ident shm) => {
-        #[test]
-        fn shm() { super::$test(super::Over::Shm) }
-    };
-    (@one $test:ident storm) => {
-        #[test]
-        fn storm() { super::$test(super::Over::Storm) }
-    };
-    (@one $test:ident udp) => {
-        super::over!(@one $test loopback);
-        super::over!(@one $test xdp);
-    };
+    (@one $test:ident shm) => { super::over!(@test $test shm Shm); };
+    (@one $test:ident storm) => { super::over!(@test $test storm Storm); };
+    (@one $test:ident loopback) => { super::over!(@test $test udp Udp); };
+    (@one $test:ident plain_xdp) => { super::over!(@test $test xdp Xdp "needs veth"); };
+    (@one $test:ident lone_xdp) => { super::over!(@test $test xdp Xdp "needs own veth"); };
     (@one $test:ident xdp) => {
         super::over!(@one $test plain_xdp);
-        #[test]
-        #[ignore = "needs the namespaces of scripts/veth"]
-        fn xdp_with_faults() { super::$test(super::Over::FaultyXdp) }
-        #[test]
-        #[ignore = "needs the namespaces of scripts/veth"]
-        fn xdp_and_udp() { super::$test(super::Over::XdpAndUdp) }
+        super::over!(@test $test xdp_with_faults FaultyXdp "needs veth");
+        super::over!(@test $test xdp_and_udp XdpAndUdp "needs veth; slow");
     };
-    (@one $test:ident plain_xdp) => {
-        #[test]
-        #[ignore = "needs the namespaces of scripts/veth"]
-        fn xdp() { super::$test(super::Over::Xdp) }
+    (@one $test:ident udp) => { super::over!(@each $test [loopback, xdp]); };
+    (@one $test:ident slow_udp) => {
+        super::over!(@test $test udp Udp "slow");
+        super::over!(@test $test xdp Xdp "needs veth; slow");
+        super::over!(@test $test xdp_with_faults FaultyXdp "needs veth; slow");
+        super::over!(@test $test xdp_and_udp XdpAndUdp "needs veth; slow");
     };
-    (@one $test:ident loopback) => {
-        #[test]
-        fn udp() { super::$test(super::Over::Udp) }
-    };
-    (@one $test:ident verbs) => {
+    (@one $test:ident verbs) => { super::over!(@verbs $test "needs verbs"); };
+    (@one $test:ident slow_verbs) => { super::over!(@verbs $test "needs verbs; slow in a guest"); };
+    // The model NIC has no RC queue pairs.
+    (@one $test:ident softroce) => { super::over!(@verbs $test "needs Soft-RoCE"); };
+    (@verbs $test:ident $marks:literal) => {
         #[cfg(feature = "verbs")]
+        super::over!(@test $test verbs Verbs $marks);
+    };
+    (@test $test:ident $name:ident $over:ident $($marks:literal)?) => {
         #[test]
-        #[ignore = "needs an RDMA device"]
-        fn verbs() { super::$test(super::Over::Verbs) }
+        $(#[ignore = $marks])?
+        fn $name() { super::$test(super::Over::$over) }
     };
 }
 use over;

@@ -14,7 +14,9 @@ over! { [storm, udp, verbs]:
     a_dropped_datagram_is_resent_while_its_core_blocks_on_a_pipe,
     a_dropped_acknowledgement_is_asked_for_while_its_core_blocks_on_a_pipe,
 }
-over! { [verbs]: a_failed_queue_pair_is_reset_and_nothing_is_lost }
+over! { [slow_verbs]:
+    a_failed_queue_pair_is_reset_and_nothing_is_lost,
+}
 over! { [shm]: a_parked_ring_wakes_for_its_next_message }
 
 /// Rank 0 runs `before` and blocks in `read` until rank 1 has run `meanwhile` and closed.

@@ -7,11 +7,11 @@ use crate::Op;
 use crate::rma::{Key, Rights};
 use crate::rpc::{Bytes, Call, Listener, PeerEvent, Procedure};
 
-over! { [storm, verbs]:
+over! { [storm, softroce]:
     long_messages_collectives_calls_puts_and_gets_are_counted,
     a_pool_of_two_serves_eight_peers,
 }
-over! { [verbs]:
+over! { [softroce]:
     a_queue_pair_that_fails_in_mid_transfer_loses_nothing,
     a_service_starts_all_rdma_and_reaches_its_clients_regions,
 }

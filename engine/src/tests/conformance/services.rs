@@ -9,7 +9,7 @@ use super::calls::{ECHO, ask, echo, failure};
 use super::*;
 use crate::rpc::{Bytes, Call, Failure, Listener, PeerEvent, Procedure};
 
-over! { [shm, loopback, verbs]:
+over! { [shm, loopback, slow_verbs]:
     clients_are_spread_over_cores_and_their_coming_and_going_is_reported,
     a_crash_fails_the_call_and_the_next_connection_works,
     a_service_answers_what_has_arrived_before_it_closes,

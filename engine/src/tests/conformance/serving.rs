@@ -7,7 +7,7 @@ use super::*;
 use crate::Op;
 use crate::rpc::{Bytes, Call, Failure, Method};
 
-over! { [shm, storm, loopback, verbs]:
+over! { [shm, storm, loopback, slow_verbs]:
     handlers_run_in_every_blocking_wait,
     a_handler_is_told_the_deadline_and_expired_calls_never_start,
 }

@@ -6,9 +6,11 @@ use super::*;
 use crate::Op;
 
 over! { [shm, udp, verbs]:
-    messages_at_random_gaps_lose_no_wake_up,
     all_that_waits_for_room_or_a_deadline_goes_on_while_asleep,
     the_descriptor_fits_a_loop_of_the_programs_own,
+}
+over! { [shm, slow_udp, verbs]:
+    messages_at_random_gaps_lose_no_wake_up,
 }
 over! { [udp, verbs]: a_sleeping_core_sends_again_what_was_lost }
 over! { [loopback]: a_closing_core_wakes_only_to_repeat_its_close }

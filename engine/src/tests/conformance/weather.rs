@@ -3,12 +3,16 @@
 use super::lossy::Weather;
 use super::*;
 
-over! { [shm, loopback, plain_xdp, verbs]: seven_senders_all_get_through_a_tiny_ring }
+over! { [shm, loopback, plain_xdp, slow_verbs]:
+    seven_senders_all_get_through_a_tiny_ring,
+}
 over! { [loopback, plain_xdp, verbs]:
-    bursts_of_loss_and_a_cut_of_two_seconds_change_no_message,
     a_peer_that_is_never_heard_is_never_reached_with_both_ends,
     forgeries_and_another_jobs_datagrams_are_counted_and_dropped,
     a_close_is_repeated_for_as_long_as_the_peer_asks,
+}
+over! { [loopback, plain_xdp, slow_verbs]:
+    bursts_of_loss_and_a_cut_of_two_seconds_change_no_message,
 }
 
 fn seven_senders_all_get_through_a_tiny_ring(over: Over) {

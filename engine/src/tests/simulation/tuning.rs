@@ -29,6 +29,7 @@ fn time(world: &mut World, kind: Kind, len: usize) -> Nanos {
 }
 
 #[test]
+#[ignore = "slow"]
 fn no_switch_over_point_is_far_from_the_best() {
     let rooted: Point = |tuning, to| (tuning.short_rooted, tuning.short_rooted_for_few) = (to, to);
     let bundles: Point = |tuning, to| (tuning.short_block, tuning.many) = (to, 0);

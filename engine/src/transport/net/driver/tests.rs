@@ -75,14 +75,14 @@ fn udp() {
 
 #[cfg(feature = "verbs")]
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn verbs() {
     lone_sends_of_every_length_arrive_and_free_their_blocks(FabricKind::Verbs);
 }
 
 #[cfg(feature = "verbs")]
 #[test]
-#[ignore = "needs an RDMA device"]
+#[ignore = "needs verbs"]
 fn verbs_fails_a_raw_send_at_a_reset_and_posts_the_receive_again() {
     use raw::{Buffers, Destination, Fault, Requests};
 
