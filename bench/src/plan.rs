@@ -283,6 +283,13 @@ impl Plan {
         matches!(self.length, Length::Time(time) if time >= SECOND)
     }
 
+    /// Whether the mean comes from the iterations that are sampled. A long run is for its tail, an incast's senders
+    /// would not be in the same pass, and the others read the clock anyway.
+    pub(crate) fn is_one_pass(&self) -> bool {
+        let has_no_passes = matches!(self.test, Test::Incast | Test::Pairs | Test::Jitter);
+        self.is_long() || self.touch || self.rate.is_some() || has_no_passes
+    }
+
     /// How long each interval of the results is, and the most that there are.
     pub(crate) fn intervals(&self) -> (Duration, usize) {
         match self.length {

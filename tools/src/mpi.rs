@@ -14,8 +14,8 @@ use crate::{Failure, say, streams};
 /// What each process prints when `FI_SPINWIRE_ANNOUNCE` is set.
 const ANNOUNCEMENTS: [&[u8]; 2] =
     [b"spinwire: the provider is in use", b"spinwire: the layer is in use"];
-/// In the layer's file, before the version of its MPI.
-const MARK: &[u8] = b"libspinwire_mpi is for MPI version ";
+/// In the layer's file, before the name and the version of its MPI.
+const MARK: &[u8] = b"libspinwire_mpi is built for ";
 
 /// What makes each MPI use the provider, also within a host. Each ignores the others'.
 const PROVIDER_SETTINGS: [(&str, &str); 9] = [
@@ -66,6 +66,17 @@ fn version_of(launcher: &OsStr) -> Option<String> {
     Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Whether a launcher that says this of its version is that of an MPI such as `MPICH 4.0.2`.
+fn is_same_mpi(built_for: &str, said: &str) -> bool {
+    // The layer does not know the names of other MPIs.
+    let Some((name, number)) = built_for.rsplit_once(' ') else { return true };
+    let launchers = [("Intel", "Intel MPI"), ("Open", "Open MPI"), ("HYDRA", "MPICH")];
+    let launcher = launchers.into_iter().find(|(word, _)| said.contains(word));
+    // Intel's launcher leaves out a last 0.
+    let is_number = |word: &str| word == number || Some(word) == number.strip_suffix(".0");
+    launcher.is_none_or(|(_, mpi)| mpi == name && said.split_whitespace().any(is_number))
+}
+
 /// The layer, or why it cannot be used with an MPI of this version.
 fn layer_for(libraries: &Path, version: Option<&str>) -> Result<PathBuf, String> {
     let path = libraries.join("libspinwire_mpi.so");
@@ -74,13 +85,12 @@ fn layer_for(libraries: &Path, version: Option<&str>) -> Result<PathBuf, String>
     let mark =
         find(&bytes, MARK).and_then(|at| bytes[at + MARK.len()..].split(|&byte| byte == 0).next());
     let built_for = String::from_utf8_lossy(mark.unwrap_or_default());
-    // Intel's launcher leaves out a last 0.
-    match version.is_none_or(|version| version.contains(built_for.trim_end_matches(".0"))) {
+    match version.is_none_or(|version| is_same_mpi(&built_for, version)) {
         _ if path.as_os_str().as_encoded_bytes().iter().any(|byte| b" :".contains(byte)) => {
             Err("LD_PRELOAD cannot take its path, which has a space or a colon".into())
         }
         true => Ok(path),
-        false => Err(format!("it was built for MPI {built_for}; see scripts/install --mpicc")),
+        false => Err(format!("it was built for {built_for}; see scripts/install --mpicc")),
     }
 }
 
@@ -119,6 +129,11 @@ pub fn run(Arguments { no_provider, no_layer, command }: &Arguments) -> Result<(
             )));
         }
         settings.push(("FI_PROVIDER_PATH", prepended("FI_PROVIDER_PATH", &providers)));
+        // Intel MPI crashes on a provider that chooses keys and takes offsets, so its windows go by messages.
+        let is_intel = version.as_ref().map(|version| version.contains("Intel"));
+        if is_intel.unwrap_or_else(|| std::env::var_os("I_MPI_ROOT").is_some()) {
+            settings.push(("MPIR_CVAR_CH4_OFI_ENABLE_RMA", "0".into()));
+        }
         settings.extend(PROVIDER_SETTINGS.map(|(name, value)| (name, value.into())));
     }
     settings.extend(layer.iter().map(|layer| ("LD_PRELOAD", prepended("LD_PRELOAD", layer))));
@@ -148,6 +163,8 @@ pub fn run(Arguments { no_provider, no_layer, command }: &Arguments) -> Result<(
 
     let no_provider = if *no_provider {
         "--no-provider"
+    } else if !status.success() {
+        "no message went through it before the job failed"
     } else {
         "no message went through it; does this MPI have libfabric?"
     };
@@ -162,5 +179,32 @@ pub fn run(Arguments { no_provider, no_layer, command }: &Arguments) -> Result<(
     match status.code().or(status.signal().map(|signal| 128 + signal)) {
         Some(0) => Ok(()),
         code => Err(Failure::Status(code.unwrap_or(1) as u8)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_layer_fits_only_the_mpi_and_the_version_that_it_was_built_for() {
+        let said = [
+            "mpirun (Open MPI) 5.0.11",
+            "HYDRA build details:\n Version: 5.0.1",
+            "Intel(R) MPI Version 2021.17 Build 5",
+        ];
+        for (own, built_for) in [
+            "Open MPI 5.0.11",
+            "MPICH 5.0.1",
+            "Intel MPI 2021.17.0",
+            "Open MPI 5.0.1",
+            "MPICH 5.0.0",
+        ]
+        .iter()
+        .enumerate()
+        {
+            assert_eq!(
+                said.map(|said| super::is_same_mpi(built_for, said)),
+                [0, 1, 2].map(|at| at == own)
+            );
+        }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::clock;
 use super::recorder::{Recorder, Samples};
 use crate::Error;
-use crate::plan::{Length, Plan, Test};
+use crate::plan::{Length, Plan};
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Timing {
@@ -87,17 +87,13 @@ pub(crate) fn next_count(length: Length, so_far: &Timing) -> Option<u64> {
 
 /// Warms up and times steps. `pass` runs them for some length.
 ///
-/// The mean comes from steps with nothing between them, and the percentiles from as many again. A
-/// long run is for its tail, and so times every step. So does an incast, whose senders would not be
-/// in the same pass, and a run that reads the clock anyway.
+/// The mean comes from steps with nothing between them, and the percentiles from as many again.
 pub(crate) fn in_passes(
     plan: &Plan,
     mut pass: impl FnMut(Length, Option<&mut Recorder>) -> Result<Timing, Error>,
 ) -> Result<Timing, Error> {
     pass(plan.warmup_length(), None)?;
-    let is_one_pass =
-        plan.is_long() || plan.touch || matches!(plan.test, Test::Incast | Test::Pairs);
-    let bare = (!is_one_pass).then(|| pass(plan.half_length(), None)).transpose()?;
+    let bare = (!plan.is_one_pass()).then(|| pass(plan.half_length(), None)).transpose()?;
     let length = bare.as_ref().map_or(plan.length, |bare| Length::Iterations(bare.iterations));
     let mut recorder = Recorder::start(plan);
     let timed = pass(length, Some(&mut recorder))?;

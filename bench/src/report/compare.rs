@@ -170,7 +170,10 @@ impl Comparison {
 
     /// Says where the metric has grown by more than `limit`, which is 0.1 for a tenth, unless that is noise.
     pub fn regression(&self, metric: Metric, limit: f64) -> Option<String> {
-        let real = self.common.iter().filter(|both| is_noise(both, metric as usize) != Some(true));
+        let real = self.common.iter().filter(|both| {
+            both.iter().all(|it| it.supports(metric as usize))
+                && is_noise(both, metric as usize) != Some(true)
+        });
         let changes = real.map(|[old, new]| {
             (old.size, growth(old.all()[metric as usize], new.all()[metric as usize]))
         });
@@ -181,6 +184,13 @@ impl Comparison {
         );
         let name = NAMES[metric as usize];
         (!worse.is_empty()).then(|| format!("the {name} has regressed at {}", worse.join(", ")))
+    }
+
+    /// The sizes at which the metric has too few samples to be judged.
+    pub fn unjudged(&self, metric: Metric) -> Vec<String> {
+        let unjudged =
+            self.common.iter().filter(|both| both.iter().any(|it| !it.supports(metric as usize)));
+        unjudged.map(|[old, _]| bytes(old.size)).collect()
     }
 
     /// Why the two may not be comparable.

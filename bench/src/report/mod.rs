@@ -62,6 +62,8 @@ pub struct Report {
     kind: Test,
     #[serde(skip)]
     legs: u64,
+    #[serde(skip)]
+    is_one_pass: bool,
 }
 
 /// What the kernel has counted for one rank, over the whole run.
@@ -167,6 +169,7 @@ impl Report {
             setting: Setting::new(plan, shares.iter().map(|share| &share.machine)),
             kind: plan.test,
             legs: plan.legs(),
+            is_one_pass: plan.is_one_pass(),
         }
     }
 
@@ -217,8 +220,9 @@ impl Report {
             _ => "buffers are untouched, and so may stay cached; ",
         };
         let clock::Quality { cost_ns, resolution_ns } = self.clock;
+        let included = if self.is_one_pass { ", which the mean includes," } else { "," };
         let method = format!(
-            "{buffers}the clock costs {cost_ns:.0} ns a reading, and its resolution is {resolution_ns:.1} ns"
+            "{buffers}the clock costs {cost_ns:.0} ns a reading{included} and its resolution is {resolution_ns:.1} ns"
         );
         std::iter::once(method)
             .chain(self.warnings.iter().map(|it| format!("warning: {it}")))

@@ -29,6 +29,13 @@ impl Report {
             let (rank, percent) = (it.rank, 100.0 * it.cpu_taken);
             format!("the run was disturbed: {cause} had rank {rank}'s CPU for up to {percent:.0}% of a size's time")
         }));
+        let is_widened = |row: &&super::Row| row.totals.figures.max_ns > row.times.max();
+        let widened = Vec::from_iter(
+            report.results.iter().filter(is_widened).map(|row| super::text::bytes(row.size)),
+        );
+        report.warnings.extend((!widened.is_empty()).then(|| {
+            format!("at {}, the mean's own pass was slower than every sample, so the maximum is only a lower bound", widened.join(", "))
+        }));
         Some(report)
     }
 

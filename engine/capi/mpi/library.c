@@ -24,12 +24,12 @@ void *next_function(const char *name) { return dlsym(RTLD_NEXT, name); }
 #define TEXT(words) #words
 #define VERSION(major, minor, release) TEXT(major) "." TEXT(minor) "." TEXT(release)
 #if defined OMPI_MAJOR_VERSION
-#define BUILT_FOR VERSION(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION)
+#define BUILT_FOR "Open MPI " VERSION(OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION)
 #elif defined I_MPI_VERSION
-#define BUILT_FOR I_MPI_VERSION
+#define BUILT_FOR "Intel MPI " I_MPI_VERSION
 #elif defined MPICH_VERSION
-#define BUILT_FOR MPICH_VERSION
+#define BUILT_FOR "MPICH " MPICH_VERSION
 #else
 #define BUILT_FOR ""
 #endif
-__attribute__((used)) static const char MARK[] = "libspinwire_mpi is for MPI version " BUILT_FOR;
+__attribute__((used)) static const char MARK[] = "libspinwire_mpi is built for " BUILT_FOR;

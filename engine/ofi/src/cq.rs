@@ -50,12 +50,20 @@ pub struct Failure {
 
 pub struct Queue {
     pub entries: VecDeque<Entry>,
-    pub failures: VecDeque<Failure>,
+    /// Each with the number of entries that have ever been written before it.
+    failures: VecDeque<(u64, Failure)>,
+    entries_read: u64,
     words: usize,
     reads: u32,
     is_signalled: bool,
     /// That of the last failure that was read.
     text: CString,
+}
+
+impl Queue {
+    pub fn push_failure(&mut self, failure: Failure) {
+        self.failures.push_back((self.entries_read + self.entries.len() as u64, failure));
+    }
 }
 
 pub fn check_wait_object(kind: c_int) -> Outcome {
@@ -75,6 +83,7 @@ pub extern "C" fn open(
         let queue = Queue {
             entries: VecDeque::with_capacity(attributes.size.clamp(1024, 1 << 16)),
             failures: VecDeque::new(),
+            entries_read: 0,
             words: WORDS[attributes.format as usize],
             reads: 0,
             is_signalled: false,
@@ -120,12 +129,16 @@ impl State {
         if queue.entries.is_empty() || queue.reads.is_multiple_of(POLL_EVERY) {
             self.progress();
         }
-        let queue = &self.queues[index];
-        // An error must not overtake what completed before it.
-        if queue.entries.is_empty() {
-            return Err(if queue.failures.is_empty() { libc::EAGAIN } else { FI_EAVAIL });
-        }
-        let (words, count) = (queue.words, queue.entries.len().min(most));
+        let queue = &mut self.queues[index];
+        // Entries and errors come in the order in which they were written.
+        let before_error =
+            queue.failures.front().map(|(place, _)| place.saturating_sub(queue.entries_read));
+        let (words, count) = match before_error.map_or(queue.entries.len(), |count| count as usize)
+        {
+            0 => return Err(if before_error.is_some() { FI_EAVAIL } else { libc::EAGAIN }),
+            ready => (queue.words, ready.min(most)),
+        };
+        queue.entries_read += count as u64;
         for at in 0..count {
             let Some(Entry { entry, source }) = self.queues[index].entries.pop_front() else {
                 break;
@@ -198,7 +211,7 @@ extern "C" fn signal(cq: &Cq) -> isize {
 unsafe extern "C" fn read_error(cq: &Cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
     let version = cq.domain().api_version;
     let take = |state: &mut State| {
-        let Failure { entry, number, overflow, text } =
+        let (_, Failure { entry, number, overflow, text }) =
             state.queues[cq.index].failures.pop_front().ok_or(libc::EAGAIN)?;
         let source = state.address_of(entry.source);
         let kept = &mut state.queues[cq.index].text;

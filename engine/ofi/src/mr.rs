@@ -58,7 +58,7 @@ unsafe extern "C" fn register_pieces(
         let rights = match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
             (false, false) => None,
             (true, false) => Some(Rights::READ),
-            (false, true) => Some(Rights::WRITE),
+            (false, true) => Some(Rights::WRITE | Rights::ATOMIC),
             (true, true) => Some(Rights::READ | Rights::WRITE | Rights::ATOMIC),
         };
         let (index, key) = domain.with(|state| {

@@ -19,7 +19,7 @@ use crate::receiving::Sink;
 /// The engine's contexts: for `FI_TAGGED`, for `FI_MSG`, and for the remote CQ data of a write.
 pub const TAGGED: u32 = 0;
 pub const UNTAGGED: u32 = 1;
-pub const NOTICES: u32 = 2;
+pub const NOTICES: u32 = lowlevel::BACKGROUND;
 
 /// What the program is to be told of a transfer.
 #[derive(Clone, Copy)]
@@ -208,7 +208,7 @@ impl State {
 
     pub fn write_failure(&mut self, failure: Failure) {
         if let Some(bound) = self.endpoint.queues[direction(failure.entry.entry.flags)] {
-            self.queues[bound.index].failures.push_back(failure);
+            self.queues[bound.index].push_failure(failure);
         }
     }
 

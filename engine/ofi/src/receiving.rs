@@ -339,7 +339,6 @@ impl State {
             Sink::Shared(_, start) => entry.entry.buf = *start,
             Sink::Notice => {
                 (entry.entry.len, entry.entry.tag) = (entry.entry.tag as usize, 0);
-                // A peer's loss is for the program's own receives to report.
                 result.into_iter().for_each(|_| self.write(entry));
                 // Without the memory for it, the log has said so.
                 let _ = self.expect_notice();

@@ -515,6 +515,13 @@ static void death(void) {
     struct fi_cq_err_entry entry = next(&a);
     ASSERT(entry.err == FI_ECONNRESET && strstr(entry.err_data, "is lost"));
   }
+  // So does the next receive from anyone, and its error comes before a later success.
+  OK(fi_trecv(a.ep, in, 8, NULL, FI_ADDR_UNSPEC, 1, 0, &first));
+  fi_cq_read(a.cq, NULL, 0);
+  insert(&a, a.name);
+  send_with(&a, 8, 1, 3, &second, 0);
+  ASSERT(next(&a).err == FI_ECONNRESET);
+  expect(&a, &second, FI_TAGGED | FI_SEND, 0);
   close_end(&a);
 }
 

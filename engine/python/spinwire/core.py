@@ -2,17 +2,20 @@
 
 import atexit
 import contextlib
+import math
+import threading
 import weakref
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Self, TypeAlias
 
 from . import _native
-from .errors import ClosedError
+from .errors import Error
 from .groups import Group
 
 Setting: TypeAlias = str | int | float | bool
 
-# Closing gives what is still running so many seconds: as a rule, and after an exception.
+# Closing gives what is still running so many seconds: at exit, and after an exception.
 _CLOSING_TIME = 10.0
 _FAILING_TIME = 0.5
 _OPEN: "weakref.WeakSet[Core]" = weakref.WeakSet()
@@ -68,14 +71,20 @@ class Core:
         return self._native.counters()
 
     def close(self) -> None:
-        """Waits until all that was sent has been delivered, and leaves the job."""
-        try:
-            with contextlib.suppress(ClosedError):
-                self._native.flush()
-        except BaseException:
-            self._fail()
-            raise
-        self._native.close(_CLOSING_TIME)
+        """Leaves the job once all that was sent has been received, or its receiver has closed."""
+        ended: Future[None] = Future()
+
+        def close() -> None:
+            try:
+                self._native.close(math.inf if self._timeout is None else self._timeout)
+            except Error as error:
+                ended.set_exception(error)
+            else:
+                ended.set_result(None)
+
+        # Only this thread's own wait can be interrupted.
+        threading.Thread(target=close, name="spinwire-close", daemon=True).start()
+        ended.result()
 
     def _fail(self) -> None:
         # The program's own failure is the one to report.

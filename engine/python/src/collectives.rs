@@ -41,6 +41,8 @@ const KINDS: [Kind; 11] = {
     ]
 };
 
+pub const BROADCAST: usize = Kind::Broadcast as usize;
+
 /// What is sent to each member and received from each. A collective with one list has it first.
 pub type Counts = Option<(Vec<usize>, Vec<usize>)>;
 
@@ -57,12 +59,21 @@ pub struct Description {
 }
 
 /// The input and the output, and whether the collective is in place. That is for one object as both.
-pub fn buffers(input: &Bound<'_, PyAny>, output: &Bound<'_, PyAny>) -> PyResult<(Buffers, bool)> {
+/// A broadcast's root `keeps` its data, which may so be read-only.
+pub fn buffers(
+    input: &Bound<'_, PyAny>,
+    output: &Bound<'_, PyAny>,
+    keeps: bool,
+) -> PyResult<(Buffers, bool)> {
     let memory = |it: &Bound<'_, PyAny>, is_written| {
         (!it.is_none()).then(|| Memory::of(it, is_written)).transpose()
     };
     if input.is(output) {
-        return Ok(([None, memory(output, true)?], true));
+        let data = match memory(output, true) {
+            Err(_) if keeps => Some(Memory::of(output, false)?.copied()?),
+            data => data?,
+        };
+        return Ok(([None, data], true));
     }
     match (memory(input, false)?, memory(output, true)?) {
         (Some(from), Some(to)) if from.element != to.element => {

@@ -126,10 +126,6 @@ impl Core {
         })
     }
 
-    fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        self.shared.retry(py, |core, _| core.flush())
-    }
-
     fn close(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
         self.shared.close(py, duration(py, Some(timeout))?.unwrap_or(Duration::MAX)).or_raise(py)
     }

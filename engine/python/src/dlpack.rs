@@ -43,7 +43,13 @@ pub fn capsule_of<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py,
     if object.is_instance_of::<PyCapsule>() {
         return Ok(Some(object.clone()));
     }
-    let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else { return Ok(None) };
+    if !object.hasattr(intern!(py, "__dlpack__"))? {
+        return Ok(None);
+    }
+    // A tensor's own capsule would keep the tensor, which may be given other memory meanwhile.
+    let alias =
+        object.getattr_opt(intern!(py, "detach"))?.map(|detach| detach.call0()).transpose()?;
+    let export = alias.as_ref().unwrap_or(object).getattr(intern!(py, "__dlpack__"))?;
     match export.call((), Some(&[("max_version", (1, 0))].into_py_dict(py)?)) {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0().map(Some),
         made => made.map(Some),

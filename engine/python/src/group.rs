@@ -109,7 +109,9 @@ impl Group {
         root: i64,
         counts: Counts,
     ) -> PyResult<Any<'py>> {
-        let (py, (buffers, is_in_place)) = (input.py(), collectives::buffers(input, output)?);
+        let keeps = kind == collectives::BROADCAST && root == self.index as i64;
+        let (py, (buffers, is_in_place)) =
+            (input.py(), collectives::buffers(input, output, keeps)?);
         let root = Rank(self.members[self.member(py, root)?]);
         let description =
             Description::new(py, (self.key, kind, op), (root, counts), (&buffers, is_in_place))?;

@@ -118,6 +118,10 @@ impl Memory {
         if range(&self).start >= range(other).end || range(other).start >= range(&self).end {
             return Ok(self);
         }
+        self.copied()
+    }
+
+    pub fn copied(self) -> PyResult<Memory> {
         let mut copy = self.to_vec()?;
         Ok(Memory {
             bytes: NonNull::from(&mut copy[..]),

@@ -145,12 +145,17 @@ impl Shared {
         entered.map(|(value, _spent)| value).ok_or_else(|| closed(py, "the core is closed"))
     }
 
-    /// It takes effect now if the core is free, and otherwise before the next call does. The memory goes with that call.
+    /// It takes effect now if the core is free, and otherwise before the next call does.
     pub fn release(&self, dropped: Dropped) {
         if self.is_parents() {
             return;
-        } else if let Ok(mut state) = self.state.try_lock() {
-            return state.as_mut().map_or((), |state| state.release(dropped));
+        } else if let Ok(mut guard) = self.state.try_lock() {
+            let spent = guard.as_mut().map(|state| {
+                state.release(dropped);
+                state.requests.take_spent()
+            });
+            drop(guard);
+            return drop(spent);
         }
         lock(&self.dropped).push(dropped);
         self.has_dropped.store(true, Relaxed);

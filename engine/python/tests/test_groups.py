@@ -1,6 +1,7 @@
 """Messages, collectives and groups, in jobs of several processes."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -117,6 +118,11 @@ def dropping():
             assert (inbox == 6).all()
             world.barrier()
             world.send(np.ones(1), 0)
+        # Nobody receives these, and both ranks still get to close.
+        world.barrier()
+        world.start.send(inbox, 1 - core.rank)
+        with contextlib.suppress(spinwire.PeerError):
+            core.close()
 
 
 def test_a_request_that_is_dropped_on_another_thread_keeps_its_memory(job, fabric):
@@ -209,6 +215,9 @@ def test_what_cannot_be_used_is_refused_and_the_core_goes_on():
         with pytest.raises(TypeError, match="not list"):
             world.allreduce([1])
         world.allreduce(frozen, np.ones(1))
+        world.broadcast(frozen)
+        world.start.recv(growing := bytearray(1))
+        growing.extend(b"it is free again")
         world.send(b"hello", 0)
         with pytest.raises(spinwire.MismatchError, match="5 bytes"):
             world.recv(bytearray(2))

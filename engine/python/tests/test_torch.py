@@ -109,6 +109,11 @@ def the_rest():
     dist.send(outbox[:1], right, tag=3)
     assert (inbox == left).all() and dist.recv(inbox[:1], tag=3) == left
 
+    work, kept = dist.irecv(swapped := torch.zeros(1 << 24), left), torch.ones(1 << 24)
+    swapped.data = torch.zeros(1)
+    dist.send(kept, right)
+    work.wait()
+
     columns = torch.full((3, 4), float(rank), requires_grad=True).t()
     work = dist.all_reduce(columns, async_op=True)
     while not work.is_completed():
@@ -170,6 +175,13 @@ def failures():
     if rank == 0:
         with pytest.raises(TimeoutError, match="time-out of 1 s"):
             dist.barrier(impatient)
+        time.sleep(0.2)
+        dist.send(torch.ones(1), 1, impatient)
+    else:
+        # The time-out counts from the wait.
+        work = dist.irecv(torch.zeros(1), 0, impatient)
+        time.sleep(0.7)
+        work.wait()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
     dist.barrier()

@@ -87,9 +87,11 @@ impl Survey {
             .names()
             .find_map(|name| nearest(name, valid.iter().map(String::as_str)));
         let guess = guess.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default();
+        let cause = self.no_verbs.iter().filter(|why| why.contains("libibverbs"));
+        let cause = String::from_iter(cause.map(|why| format!("; {why}")));
         Err(Error::setting(
             DEVICE,
-            format!("names nothing that is here{guess}; choose from {}", valid.join(", ")),
+            format!("names nothing that is here{guess}; choose from {}{cause}", valid.join(", ")),
         ))
     }
 

@@ -18,6 +18,9 @@ const RTS_WITH_DATA: u8 = RTS | WITH_DATA;
 /// The context of the whole job's messages, which is also the id of its group.
 pub(crate) const JOB: u64 = 0;
 
+/// Receives for any source in this context are a binding's own, and leave a peer's loss for the program's to report.
+pub(crate) const BACKGROUND: u32 = u32::MAX;
+
 /// What a message is matched by, besides its sender. Contexts keep separate users of one core
 /// from seeing each other's tags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

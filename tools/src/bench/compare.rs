@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use spinwire_bench::{Comparison, Metric};
 
 use super::numbers::parse_share;
-use crate::{Failure, print};
+use crate::{Failure, print, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum MetricName {
@@ -44,6 +44,13 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         MetricName::P999 => Metric::P999,
         MetricName::Max => Metric::Max,
     };
+    let unjudged = comparison.unjudged(metric);
+    if !unjudged.is_empty() {
+        say(format_args!(
+            "warning: --metric has too few samples at {}, and is not judged there",
+            unjudged.join(", ")
+        ));
+    }
     let regression = arguments.fail_above.and_then(|limit| comparison.regression(metric, limit));
     regression.map_or(Ok(()), |regression| Err(Failure::Failed(regression)))
 }

@@ -38,3 +38,15 @@ fn the_wheel_works_without_the_systems_libraries() {
     );
     assert_has(&ended.stdout, &["rank 1 has [3. 3. 3. 3.]", "latency on shm"]);
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn the_examples_in_the_manual_run() {
+    let ended = succeed(
+        r#"(here=$PWD; cd "$ROOT"; source scripts/testing; stage_python "$BUILT" "$here")
+        awk '/^```/ { file = /python/ ? "example" ++count ".py" : ""; next } file { print >file }' \
+          "$ROOT/README.md" "$ROOT/docs/python.md"
+        for number in 1 2 3; do spinwire run -n 2 -- "$TEST_CACHE/python/bin/python" example$number.py; done"#,
+    );
+    assert_has(&ended.stdout, &["rank 1 has [3. 3. 3. 3.]", "rank 0 heard from 1", "HELLO"]);
+}

@@ -60,16 +60,16 @@ class Operation:
         self.finish: list[Callable[[], object]] = []
 
     def read(self, tensor: Tensor) -> object:
-        return to_dlpack(
-            tensor if _is_plain(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
-        )
+        """An alias keeps the memory even if the tensor is given other memory meanwhile."""
+        alias = tensor.detach()
+        return to_dlpack(alias if _is_plain(alias) else alias.resolve_conj().resolve_neg().contiguous())
 
     def written(self, tensor: Tensor) -> object:
         """It may be read too."""
-        if _is_plain(tensor):
-            return to_dlpack(tensor)
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-        self.finish.append(lambda: tensor.data.copy_(copy))
+        if _is_plain(alias := tensor.detach()):
+            return to_dlpack(alias)
+        copy = torch.empty(alias.shape, dtype=alias.dtype, device="cpu").copy_(alias)
+        self.finish.append(lambda: alias.data.copy_(copy))
         return to_dlpack(copy)
 
     def read_blocks(self, tensors: Sequence[Tensor]) -> object:

@@ -10,7 +10,7 @@ from ..core import Core
 from ..errors import InvalidArgumentError
 from ..groups import Group
 from .operation import Operation, Tensor, check, counts_of
-from .work import Work
+from .work import Completer, Work
 
 Tensors: TypeAlias = Sequence[Tensor]
 
@@ -35,6 +35,7 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(group.index, group.size)
         self.group, self.is_open = group, True
         self._core, self._start, self._timeout = core, group.start, timeout
+        self._completer = Completer()
         self._name = self._description = ""
 
     def getBackendName(self) -> str:
@@ -63,10 +64,16 @@ class ProcessGroup(dist.ProcessGroup):
     def abort(self) -> None:
         self.group.revoke()
 
-    def _work(self, it: Operation, outputs: Tensors, opts: Any = None) -> Work:
+    def _work(self, it: Operation, outputs: Tensors, opts: Any = None, is_message: bool = False) -> Work:
         """The options may have a time-out of their own."""
         own = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
-        work = Work(it.requests, it.finish, outputs, own if own > 0 else self._timeout)
+        work = Work(
+            it.requests,
+            it.finish,
+            outputs,
+            own if own > 0 else self._timeout,
+            None if is_message else self._completer,
+        )
         # The results must arrive even if nobody ever waits.
         if it.finish and getattr(opts, "asyncOp", True):
             work.get_future()
@@ -216,12 +223,12 @@ class ProcessGroup(dist.ProcessGroup):
     def send(self, tensors: Tensors, to: int, tag: int = 0) -> Work:
         it = Operation()
         it.requests.extend(self._start.send(it.read(tensor), to, tag) for tensor in tensors)
-        return self._work(it, tensors)
+        return self._work(it, tensors, is_message=True)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int = 0) -> Work:
         it = Operation()
         it.requests.extend(self._start.recv(it.written(tensor), source, tag) for tensor in tensors)
-        return self._work(it, tensors)
+        return self._work(it, tensors, is_message=True)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)

@@ -1,6 +1,6 @@
 """torch's handle for an operation that has been started."""
 
-import os
+import math
 import queue
 import threading
 import time
@@ -15,33 +15,37 @@ from ..errors import TimedOutError
 from ..requests import Request
 
 
-class _Completers:
-    """A thread for each future that is pending, so that none waits behind another. They never delay an exit."""
+class Completer:
+    """Runs jobs in turn, on a thread that ends when it has been idle for a while and never delays an exit."""
 
     def __init__(self) -> None:
-        self.forget()
-        os.register_at_fork(after_in_child=self.forget)
-
-    def forget(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self._lock = threading.Lock()
+        self._is_running = False
 
     def run(self, job: Callable[[], None]) -> None:
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="spinwire-futures", daemon=True).start()
-        self._jobs.put(job)
+        with self._lock:
+            self._jobs.put(job)
+            if not self._is_running:
+                threading.Thread(target=self._serve, name="spinwire-futures", daemon=True).start()
+                self._is_running = True
 
     def _serve(self) -> None:
         while True:
-            self._jobs.get()()
-            self._idle.release()
-
-
-_COMPLETERS = _Completers()
+            try:
+                self._jobs.get(timeout=1)()
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._is_running = False
+                        return
 
 
 class Work(dist.Work):
-    """`finish` puts the results where they belong, once the requests have ended."""
+    """`finish` puts the results where they belong, once the requests have ended.
+
+    A group's collectives share a `completer`, since none depends on a later one. A send or a receive has none.
+    """
 
     def __init__(
         self,
@@ -49,25 +53,29 @@ class Work(dist.Work):
         finish: Sequence[Callable[[], object]],
         outputs: Sequence[Any],
         timeout: float,
+        completer: Completer | None,
     ) -> None:
         super().__init__()
         self._requests, self._finish, self._outputs = requests, list(finish), list(outputs)
-        self._timeout, self._start = timeout, time.monotonic()
+        self._timeout, self._completer = timeout, completer
         self._lock = threading.Lock()
         self._error: Exception | None = None
         self._future: Any = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """A time-out that is given leaves the operation running. The process group's ends it."""
-        limit = self._start + self._timeout
-        given = time.monotonic() + timeout.total_seconds() if timeout else None
+        self._wait(timeout.total_seconds() if timeout else self._timeout, cancels=not timeout)
+        return True
+
+    def _wait(self, seconds: float, cancels: bool) -> None:
+        deadline = time.monotonic() + seconds
         if self._error is not None:
             raise self._error
         try:
             for request in self._requests:
-                request.wait(max(0.0, (given or limit) - time.monotonic()))
+                request.wait(max(0.0, deadline - time.monotonic()))
         except TimedOutError:
-            if given:
+            if not cancels:
                 raise
             self._error = TimedOutError(
                 f"the operation has not ended within the time-out of {self._timeout:g} s"
@@ -80,7 +88,6 @@ class Work(dist.Work):
                 while self._finish:
                     self._finish[0]()
                     del self._finish[0]
-        return True
 
     def is_completed(self) -> bool:
         if not all(request.test() for request in self._requests):
@@ -115,7 +122,7 @@ class Work(dist.Work):
 
             def complete() -> None:
                 try:
-                    self.wait()
+                    self._wait(self._timeout if self._completer else math.inf, cancels=True)
                 except Exception as error:
                     outcome.set_exception(error)
                 else:
@@ -124,5 +131,5 @@ class Work(dist.Work):
             if all(request.test() for request in self._requests):
                 complete()
             else:
-                _COMPLETERS.run(complete)
+                (self._completer or Completer()).run(complete)
         return self._future

@@ -16,6 +16,10 @@ use crate::progress::worker::Worker;
 use crate::protocol::tagged::{Awaits, Failure, RequestId, SendOptions, Style};
 use crate::wire::tagged::Label;
 
+/// A context for a binding's standing receives. One for any source does not fail when a peer is lost, which is
+/// left for the program's own receives to report.
+pub const BACKGROUND: u32 = crate::wire::tagged::BACKGROUND;
+
 /// Where a message goes, and what it is matched by there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {

@@ -46,8 +46,8 @@ pub use calls::{
 };
 pub use collectives::{Type, barrier, custom_op, labelled_group, refuse};
 pub use messages::{
-    Claim, Filter, Found, Header, borrow, cancel_unmatched, claim, data, ended_token, iping, irecv,
-    irecv_claimed, isend, issend, peek, poll_often, try_send,
+    BACKGROUND, Claim, Filter, Found, Header, borrow, cancel_unmatched, claim, data, ended_token,
+    iping, irecv, irecv_claimed, isend, issend, peek, poll_often, try_send,
 };
 pub use peers::{add_peer, address, open, short_address};
 pub use prepared::{

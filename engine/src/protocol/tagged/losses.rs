@@ -79,7 +79,9 @@ impl Messages {
             matches!(state, State::Queued(..) | State::Posted(_) | State::Pinging(_))
         }) {
             let cause = match self.requests[slot].state {
-                State::Posted(pattern) if pattern.source().is_none() => {
+                State::Posted(pattern)
+                    if pattern.source().is_none() && pattern.reports_losses() =>
+                {
                     let group = pattern.key().1.group();
                     *reported.entry(group).or_insert_with(|| self.unreported.take(group))
                 }

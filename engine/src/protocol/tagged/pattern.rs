@@ -68,6 +68,10 @@ impl Pattern {
         self.source().map_or(Senders::AnyOf(self.key().1.group()), Senders::Only)
     }
 
+    pub fn reports_losses(&self) -> bool {
+        self.context != crate::wire::tagged::BACKGROUND.into()
+    }
+
     /// `None` unless it accepts only one.
     pub fn tag(&self) -> Option<u64> {
         (self.ignore == 0).then_some(self.tag)

@@ -89,6 +89,7 @@ impl Messages {
         }
         let gone = match pattern.senders() {
             Senders::Only(peer) => self.is_gone(peer).then_some(peer),
+            Senders::AnyOf(_) if !pattern.reports_losses() => None,
             Senders::AnyOf(group) => self.unreported.take(group),
         };
         gone.map(|peer| Err(Failure::Gone(peer)))
