@@ -12,7 +12,7 @@ over! { [shm, loopback, plain_xdp, verbs]:
     a_panic_in_flight_is_a_loss_to_the_other_cores,
 }
 // A forgotten core keeps its queue, and later tests' datagrams would all land there.
-over! { [shm, loopback, plain_xdp, verbs]:
+over! { [shm, loopback, lone_xdp, verbs]:
     a_core_that_is_forgotten_is_lost_once_its_thread_has_ended,
 }
 over! { [shm, loopback]: a_receive_that_a_handler_drops_takes_no_message }
