@@ -17,8 +17,6 @@ part_provider() {
   work=(latency 8 500000)
   enter provider on_provider "$ucx" --no-layer "$scratch/peer$ucx" "${work[@]}"
   each_peer shm enter_peer
-  enter "libfabric's shm provider" "$(tool_of "${prefixes[ucx]}" mpirun)" -n 2 --bind-to core -x FI_PROVIDER=shm --mca btl self \
-    --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include shm "$scratch/peer$ucx" "${work[@]}"
   if contest "provider, latency, 8 B" ns; then against_peers '<= 1'; fi
 
   for line in "${STEPS[@]}"; do

@@ -3,12 +3,13 @@
 
 # Launchers listen on every interface.
 with_torch() {
-  isolated 0 env OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$cache/torch/bin/torchrun" --nproc-per-node 2 \
-    --master-addr 127.0.0.1 bench/peers/collectives.py "$@" 2>"$scratch/log"
+  isolated 0 env OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo timeout 120 "$cache/torch/bin/torchrun" --nproc-per-node 2 \
+    --master-addr 127.0.0.1 bench/peers/collectives.py "$@" 2>"$scratch/log" | sed -n 's/^figures: //p'
 }
 
 with_numpy() {
-  isolated 0 "$cache/mpi4py/bin/mpirun" -n 2 --bind-to core "$cache/mpi4py/bin/python" bench/peers/collectives.py "$@"
+  isolated 0 "$cache/mpi4py/bin/mpirun" -n 2 --bind-to core --mca btl self,sm \
+    "$cache/mpi4py/bin/python" bench/peers/collectives.py "$@"
 }
 
 part_python() {

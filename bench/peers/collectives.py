@@ -74,8 +74,12 @@ def on_torch(backend: str, test: str, size: int, iterations: int) -> None:
     step = training(rank, losses) if test == "ddp" else lambda: dist.all_reduce(data)
     dist.all_reduce(slowest := torch.tensor(mean_time(step, iterations)), dist.ReduceOp.MAX)
     if rank == 0:
-        print(f"{slowest.item():.0f}", *(f"{loss.item():.8f}" for loss in losses))
+        figures = " ".join([f"{slowest.item():.0f}", *(f"{loss.item():.8f}" for loss in losses)])
+        # On a line of its own, since Gloo prints too.
+        os.write(1, f"\nfigures: {figures}\n".encode())
     dist.destroy_process_group()
+    # Gloo's threads can deadlock with the interpreter's end.
+    os._exit(0)
 
 
 if __name__ == "__main__":
