@@ -30,7 +30,7 @@ part_provider() {
   title="provider, steps"
   [[ ! $product ]] || show "geometric mean" "($product) ^ (1 / ${#STEPS[@]})" '<= 0.9'
 
-  local within=(scripts/model-nic env SPINWIRE_FABRIC=verbs)
+  local within=(scripts/model-nic env SPINWIRE_FABRIC=verbs UCX_LOG_LEVEL=fatal)
   enter provider on_provider "$ucx" --no-layer "$scratch/peer$ucx" latency 8 300000
   enter "Open MPI ${versions[ucx]} UCX ud_verbs" ucx_on_model "$ucx" peer latency 8 300000
   if contest "provider, model latency, 8 B" ns; then against_peers '<= 1'; fi

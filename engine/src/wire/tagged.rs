@@ -104,15 +104,18 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// The message in a frame, if that is an eager one with no immediate data.
+    /// The message in a frame and its immediate data, if it is an eager one.
     #[inline(always)]
-    pub fn eager(Frame { head, body }: Frame<'a>) -> Option<(Label, &'a [u8])> {
-        let ([context], bytes) = match head.kind() {
-            EAGER => ([head.context().into()], body),
-            EAGER_IN_GROUP => words(body)?,
+    pub fn eager(Frame { head, body }: Frame<'a>) -> Option<(Label, Option<u64>, &'a [u8])> {
+        let (context, data, bytes) = match head.kind() {
+            EAGER => (head.context().into(), None, body),
+            EAGER_IN_GROUP => words(body).map(|([context], bytes)| (context, None, bytes))?,
+            EAGER_WITH_DATA => {
+                words(body).map(|([data], bytes)| (head.context().into(), Some(data), bytes))?
+            }
             _ => return None,
         };
-        (bytes.len() <= EAGER_MAX).then_some((Label { context, tag: head.word() }, bytes))
+        (bytes.len() <= EAGER_MAX).then_some((Label { context, tag: head.word() }, data, bytes))
     }
 
     /// `None` if it is malformed.
@@ -126,10 +129,6 @@ impl<'a> Body<'a> {
                 let ([context], rts) = words(frame.body)?;
                 Body::Rts(Label { context, ..label }, None, Rts::parse(rts)?.0)
             }
-            EAGER_WITH_DATA => {
-                let ([data], bytes) = words(frame.body).filter(|body| body.1.len() <= EAGER_MAX)?;
-                Body::Eager(label, Some(data), bytes)
-            }
             RTS_WITH_DATA => {
                 let ([data], rts) = words(frame.body)?;
                 Body::Rts(label, Some(data), Rts::parse(rts)?.0)
@@ -139,7 +138,7 @@ impl<'a> Body<'a> {
             DEMAND => Body::Demand,
             PING => Body::Ping(word),
             PONG => Body::Pong(word),
-            _ => return Body::eager(frame).map(|(label, bytes)| Body::Eager(label, None, bytes)),
+            _ => return Body::eager(frame).map(|(label, data, bytes)| Body::Eager(label, data, bytes)),
         })
     }
 }

@@ -38,7 +38,7 @@ impl Messages {
             keep_polling,
             #[inline(always)]
             |peers, peer, record| {
-                let (label, bytes) = Body::eager(Frame::lone(record)?)?;
+                let (label, _, bytes) = Body::eager(Frame::lone(record)?)?;
                 let envelope = Envelope { peer, label, len: bytes.len() };
                 let is_ours = pattern.accepts(&envelope)
                     && (exact.is_some()
@@ -192,7 +192,7 @@ impl Messages {
         let (mut messages, mut freed, mut was_blocking) = (0, 0, false);
         let Messages { posted, requests, .. } = self;
         while let Some((frame, rest)) = Frame::split(record)
-            && let Some((label, bytes)) = Body::eager(frame)
+            && let Some((label, data, bytes)) = Body::eager(frame)
         {
             let envelope = Envelope { peer, label, len: bytes.len() };
             let Some(slot) = posted.find(&envelope, requests) else { break };
@@ -203,6 +203,9 @@ impl Messages {
                 break;
             };
             copy(room, bytes);
+            if data.is_some() {
+                request.set_data(data);
+            }
             was_blocking |= request.style.is_blocking();
             posted.remove(slot, requests);
             requests[slot].end(Ok(envelope), &mut channel.transfers.completions);
