@@ -36,7 +36,7 @@ close_contest() {
   unit=$1
   echo "$title, in $unit: median (least to most)"
   for who in "${!entrants[@]}"; do
-    [[ $(wc -l <"$scratch/figures$who") == "$runs" && ! $(grep -vE '^[0-9.]+( [0-9.]+)*$' "$scratch/figures$who") ]] ||
+    [[ $(wc -l <"$scratch/figures$who") == "$runs" && $(grep -cE '^[0-9.]+( [0-9.]+)*$' "$scratch/figures$who") == "$runs" ]] ||
       give_up "$title: ${entrants[who]} printed: $(cat "$scratch/figures$who")"
     mapfile -t sorted < <(column_of "$who" 1)
     printf '  %-32s %10.0f  (%.0f to %.0f)\n' "${entrants[who]}" "$(median "$who")" "${sorted[0]}" "${sorted[-1]}"

@@ -42,10 +42,8 @@ pub fn require(holds: bool, otherwise: c_int) -> Outcome {
 /// Runs the body of a function that returns a count, or an error below zero.
 #[inline(always)]
 pub fn counting(body: impl FnOnce() -> Outcome<usize>) -> isize {
-    match catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(FI_EOTHER)) {
-        Ok(count) => count as isize,
-        Err(error) => -(error as isize),
-    }
+    let counted = || body().map_or_else(|error| -(error as isize), |count| count as isize);
+    catch_unwind(AssertUnwindSafe(counted)).unwrap_or(-(FI_EOTHER as isize))
 }
 
 /// The same for one that returns 0 for success. C reads the result as an `int` or as a `ssize_t`, which

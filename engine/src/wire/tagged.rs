@@ -138,7 +138,10 @@ impl<'a> Body<'a> {
             DEMAND => Body::Demand,
             PING => Body::Ping(word),
             PONG => Body::Pong(word),
-            _ => return Body::eager(frame).map(|(label, data, bytes)| Body::Eager(label, data, bytes)),
+            _ => {
+                return Body::eager(frame)
+                    .map(|(label, data, bytes)| Body::Eager(label, data, bytes));
+            }
         })
     }
 }

@@ -37,7 +37,7 @@ enum StepStage {
 pub(super) enum TaskStatus {
     /// Only a frame or the transfer layer can move it on.
     Waiting,
-    /// It has an operation of the program's to apply, once its own thread is back.
+    /// It goes on in a later pass: after a flush, or for an operation of the program's, on its own thread.
     Deferred,
     Finished,
 }
@@ -111,6 +111,12 @@ impl Task {
         while self.unfinished == 0 {
             let at = self.round.end;
             let Some(step) = self.plan.steps.get(at) else { return Ok(TaskStatus::Finished) };
+            // Peers wait for the last round's frames and FINs, so those leave before a long step of this core's own.
+            if !step.is_transfer() && step.to.len > EAGER_MAX && !self.stages.is_empty() {
+                self.stages.clear();
+                context.work += 1;
+                return Ok(TaskStatus::Deferred);
+            }
             match step.action {
                 Action::Copy => copy_span(buffers, step.from, step.to),
                 Action::Pack(_) | Action::Unpack(_) => copy_strided(&self.plan, step, buffers),
