@@ -100,7 +100,8 @@ part_layer() {
   if has mpicc.mpich && mpicc.mpich -O2 -w bench/peers/mpi_peer.c -o "$scratch/peer-mpich"; then
     install_layer -mpich mpicc.mpich
   fi
-  for line in "allreduce 8 500000" "barrier 0 500000" "allreduce 1048576 1000"; do
+  for line in "allreduce 8 500000" "barrier 0 500000" "allreduce 1048576 1000" \
+    {reduce,gather,alltoall}" 2048 50000" "reduce-scatter 524288 300"; do
     read -ra work <<<"$line"
     each_mpi shm enter_with_and_without
     [[ ! -e $scratch/peer-mpich ]] || enter_with_and_without MPICH -mpich mpiexec.hydra -n 2 -bind-to core

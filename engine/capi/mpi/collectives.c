@@ -24,22 +24,37 @@ static bool enter(struct task *task) {
   return task->reason == TAKEN;
 }
 
-// Also finds the root's rank in the job.
-static bool enter_rooted(struct task *task, int root, uint32_t *rank) {
-  if (!enter(task)) return false;
-  if (root < 0 || root >= task->route->size) return pass(task, BAD_ROOT), false;
+static bool enter_rooted(struct task *task, int root) {
+  return enter(task) && ((root >= 0 && root < task->route->size) || (pass(task, BAD_ROOT), false));
+}
+
+// The root's rank in the job.
+static uint32_t rank_of(const struct task *task, int root) {
+  uint32_t rank = 0;
   lock_core();
-  spinwire.group_member(layer.core, task->route->group, (size_t)root, rank);
+  spinwire.group_member(layer.core, task->route->group, (size_t)root, &rank);
   unlock_core();
-  return true;
+  return rank;
 }
 
 static bool has_blocks(struct buffer buffer) { return buffer.counts.width != 0; }
 
+// MPI's own shared memory takes a short block to or from a root sooner, and a long block is mostly
+// copying for both. A non-blocking call gains anyway, by going on while the program computes.
+enum { SHORT_BLOCK = 256, LONG_BLOCK = 8 << 10 };
+
+static bool is_faster(enum call call, MPI_Count len) {
+  bool is_short = len <= SHORT_BLOCK && !layer.has_provider, is_long = len > LONG_BLOCK;
+  if (call == CALL_Reduce) return !is_short && (!is_long || layer.has_provider);
+  if (call == CALL_Gather || call == CALL_Scatter) return !is_short && !is_long;
+  return !is_long || (call != CALL_Allgather && call != CALL_Alltoall);
+}
+
 // Ranks may give different types and counts. Only the number of bytes in a block is the same.
-static bool is_size_taken(struct buffer block) {
+static bool is_size_taken(struct task *task, struct buffer block) {
   MPI_Count len = bytes_in(block.count, block.type);
-  return len > 0 && len <= INT_MAX;
+  if (len <= 0 || len > INT_MAX) return pass(task, SIZE), false;
+  return is_faster(task->call, len) || (pass(task, NOT_FASTER), false);
 }
 
 enum outcome barrier(struct task *task) {
@@ -48,9 +63,9 @@ enum outcome barrier(struct task *task) {
 }
 
 enum outcome bcast(struct task *task, struct buffer data, int root) {
-  uint32_t rank;
-  if (!enter_rooted(task, root, &rank)) return PASS;
-  if (!is_size_taken(data)) return pass(task, SIZE);
+  if (!enter_rooted(task, root)) return PASS;
+  if (!is_size_taken(task, data)) return PASS;
+  uint32_t rank = rank_of(task, root);
   bool is_root = root == task->route->index;
   struct staged *it = is_root ? &task->input : &task->output;
   const char *why = stage(data, 1, is_root ? TO_READ : TO_WRITE, it);
@@ -95,8 +110,9 @@ enum outcome allreduce(struct task *task, const void *input, struct buffer outpu
 enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
                     int root) {
   struct reduction it;
-  uint32_t rank;
   if (!enter_rooted(task, root, &rank) || !is_reduction_taken(task, output, op, &it)) return PASS;
+  if (!is_faster(task->call, (MPI_Count)(it.count * it.width))) return pass(task, NOT_FASTER);
+  uint32_t rank = rank_of(task, root);
   void *result = root == task->route->index ? (void *)output.base : NULL;
   if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
   return RUN(task, reduce, input == MPI_IN_PLACE ? result : input, result, it.count, it.type, it.op,
@@ -140,10 +156,10 @@ static const char *stage_gathering(struct task *task, struct buffer input,
 }
 
 enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root) {
-  uint32_t rank;
-  if (!enter_rooted(task, root, &rank)) return PASS;
+  if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
-  if (!has_blocks(output) && !is_size_taken(is_root ? output : input)) return pass(task, SIZE);
+  if (!has_blocks(output) && !is_size_taken(task, is_root ? output : input)) return PASS;
+  uint32_t rank = rank_of(task, root);
   const char *why = stage_gathering(task, input, is_root ? &output : NULL);
   if (why) return give_up(task, why);
   const struct staged *in = &task->input, *out = &task->output;
@@ -156,7 +172,7 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
 
 enum outcome allgather(struct task *task, struct buffer input, struct buffer output) {
   if (!enter(task)) return PASS;
-  if (!has_blocks(output) && !is_size_taken(output)) return pass(task, SIZE);
+  if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
   const char *why = stage_gathering(task, input, &output);
   if (why) return give_up(task, why);
   const struct staged *in = &task->input, *out = &task->output;
@@ -168,10 +184,10 @@ enum outcome allgather(struct task *task, struct buffer input, struct buffer out
 }
 
 enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root) {
-  uint32_t rank;
-  if (!enter_rooted(task, root, &rank)) return PASS;
+  if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
-  if (!has_blocks(input) && !is_size_taken(is_root ? input : output)) return pass(task, SIZE);
+  if (!has_blocks(input) && !is_size_taken(task, is_root ? input : output)) return PASS;
+  uint32_t rank = rank_of(task, root);
   struct staged *in = &task->input, *out = &task->output;
   const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
   if (why) return give_up(task, why);
@@ -187,7 +203,7 @@ enum outcome scatter(struct task *task, struct buffer input, struct buffer outpu
 
 enum outcome alltoall(struct task *task, struct buffer input, struct buffer output) {
   if (!enter(task)) return PASS;
-  if (!has_blocks(output) && !is_size_taken(output)) return pass(task, SIZE);
+  if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
   int members = task->route->size;
   struct staged *in = &task->input, *out = &task->output;
   const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)

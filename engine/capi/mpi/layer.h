@@ -36,6 +36,7 @@ enum reason {
   GPU_BUFFERS,
   TYPE_OR_OPERATION,
   SIZE,
+  NOT_FASTER,
   BAD_ROOT,
   NO_PROGRESS,
   REASONS
@@ -87,6 +88,7 @@ extern struct layer {
   bool checks;
   bool is_multiple;  // several threads may be in the layer at once
   bool has_progress; // every rank has a progress thread
+  bool has_provider; // MPI's own messages go through spinwire
   bool has_gpus;     // some rank's buffers may be in GPU memory
   bool any_fabric;   // calls are taken even if MPI may have a faster network
 } layer;

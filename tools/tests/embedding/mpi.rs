@@ -77,11 +77,23 @@ fn every_collective_in_every_form_gives_what_mpi_gives() {
     ] {
         let ended = launch(mpi, &format!("-n {ranks} {PRELOAD} {settings} ./collectives {scene}"));
         assert_eq!(ended.status, Some(0), "{}", ended.stderr);
-        // All but the barriers and allreduces, of which it makes other numbers.
+        // All but the barriers and allreduces, of which it makes other numbers, and the five below.
         let all_taken = format!("took {0} of {0} calls", 8 * ranks);
-        let expected = 24 + usize::from(scene == "single");
+        let expected = 19 + usize::from(scene == "single");
         assert_eq!(ended.stderr.matches(&all_taken).count(), expected, "{}", ended.stderr);
+        let long_ones = format!("MPI kept {} since it is as fast at their size", 4 * ranks);
+        assert_eq!(ended.stderr.matches(&long_ones).count(), 5, "{}", ended.stderr);
         assert_has(&ended.stderr, &["% of the run"]);
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn tiny_gathers_are_taken_only_beside_the_provider() {
+    for (setting, gathers) in [("", 0), ("FI_PROVIDER=spinwire", 2)] {
+        let start = format!("{PRELOAD} ./collectives tiny");
+        let ended = launch("mpich", &format!("-n 1 {start} : -n 1 env {setting} {start}"));
+        assert_has(&ended.stderr, &[&format!("MPI_Gather: took {gathers} of 2")]);
     }
 }
 

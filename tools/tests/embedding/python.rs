@@ -28,7 +28,9 @@ fn the_backend_for_torch_passes_its_tests() {
 fn the_wheel_works_without_the_systems_libraries() {
     let ended = succeed(
         r#"python3 -m venv own; source own/bin/activate
-        (cd "$ROOT"; source scripts/setup; prepare_build; pip wheel -q -w "$VIRTUAL_ENV" ./engine/python)
+        pip install -q maturin patchelf
+        (cd "$ROOT"; source scripts/setup; prepare_build
+         maturin build --release -m engine/python/Cargo.toml -o "$VIRTUAL_ENV" >&2)
         pip install -q numpy own/spinwire-*-abi3-*.whl
         sed -n '/^```python/,/^```$/{/^```/!p}' "$ROOT/README.md" >example.py
         unshare --map-root-user --mount bash -ec '

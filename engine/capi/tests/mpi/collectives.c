@@ -7,6 +7,8 @@
 #include <string.h>
 
 enum { MOST_RANKS = 4, LONG = 20000, ROOM = 2 * MOST_RANKS * (LONG + MOST_RANKS + 1), THREADS = 3 };
+// The fewest ints that the layer takes in every collective.
+enum { SHORT = 65 };
 enum form { BLOCKING, STARTED, FORMS };
 
 static int input[ROOM], ours[ROOM], theirs[ROOM];
@@ -117,11 +119,15 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &size);
   ASSERT(size <= MOST_RANKS);
+  if (!strcmp(argv[1], "tiny")) {
+    MPI_Gather(input, SHORT - 1, MPI_INT, ours, SHORT - 1, MPI_INT, 0, WORLD);
+    return MPI_Finalize();
+  }
   MPI_Datatype spaced;
   MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced);
   MPI_Type_commit(&spaced);
   for (int way = 0; way < 8; way++)
-    compare_all(way & 1 ? LONG : 3, way == 2 || way == 5 ? spaced : MPI_INT, way >> 1 & 1,
+    compare_all(way & 1 ? LONG : SHORT, way == 2 || way == 5 ? spaced : MPI_INT, way >> 1 & 1,
                 way >> 2);
   MPI_Type_free(&spaced);
   progress_behind_mpi();
