@@ -110,7 +110,7 @@ enum outcome allreduce(struct task *task, const void *input, struct buffer outpu
 enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
                     int root) {
   struct reduction it;
-  if (!enter_rooted(task, root, &rank) || !is_reduction_taken(task, output, op, &it)) return PASS;
+  if (!enter_rooted(task, root) || !is_reduction_taken(task, output, op, &it)) return PASS;
   if (!is_faster(task->call, (MPI_Count)(it.count * it.width))) return pass(task, NOT_FASTER);
   uint32_t rank = rank_of(task, root);
   void *result = root == task->route->index ? (void *)output.base : NULL;
