@@ -44,6 +44,8 @@ static bool has_blocks(struct buffer buffer) { return buffer.counts.width != 0; 
 enum { SHORT_BLOCK = 256, LONG_BLOCK = 8 << 10 };
 
 static bool is_faster(enum call call, MPI_Count len) {
+  // Ranks that disagree on a size are told so only if all of them take the call.
+  if (layer.checks) return true;
   bool is_short = len <= SHORT_BLOCK && !layer.has_provider, is_long = len > LONG_BLOCK;
   if (call == CALL_Reduce) return !is_short && (!is_long || layer.has_provider);
   if (call == CALL_Gather || call == CALL_Scatter) return !is_short && !is_long;

@@ -3,6 +3,7 @@
 mod asynchronous;
 pub(crate) mod closing;
 pub(crate) mod engine;
+pub(crate) mod finishing;
 pub(crate) mod idling;
 pub(crate) mod messages;
 pub mod monitor;

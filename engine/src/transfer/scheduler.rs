@@ -295,6 +295,17 @@ impl Channel<'_> {
             .then_some(head.body_len())
     }
 
+    /// Sends the control frames, and all that is packed, without waiting for the end of the pass.
+    pub fn flush_control(&mut self) {
+        for at in 0..self.transfers.scheduler.active.len() {
+            let peer = self.transfers.scheduler.active[at];
+            while self.pack_frame(peer, |lane| &mut lane.control).is_some() {}
+        }
+        if !self.peers.is_in_batch() {
+            self.peers.flush();
+        }
+    }
+
     /// Packs what the transports have room for, and returns the number of frames. `start` starts a
     /// protocol's short message, and must not dequeue it.
     #[inline(never)]

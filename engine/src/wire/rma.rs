@@ -60,7 +60,7 @@ impl Shape {
 
 /// Where a peer reaches a region without its core's help.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Place {
+pub(crate) enum DirectAddress {
     Local(RemoteAddress),
     Rdma(RdmaAddress),
 }
@@ -69,7 +69,7 @@ pub(crate) enum Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control {
     Attach,
-    Grant(Shape, Option<Place>),
+    Grant(Shape, Option<DirectAddress>),
     Deny,
     Revoke,
     Detach,
@@ -105,8 +105,8 @@ impl<'a> Body<'a> {
                 let [len, rest] = shape.to_words();
                 let [kind, a, b] = match place {
                     None => [0; 3],
-                    Some(Place::Local(at)) => [1, at.address, at.in_heap],
-                    Some(Place::Rdma(at)) => [2, at.address, at.key.into()],
+                    Some(DirectAddress::Local(at)) => [1, at.address, at.in_heap],
+                    Some(DirectAddress::Rdma(at)) => [2, at.address, at.key.into()],
                 };
                 about(GRANT, name, &[number.into(), len, rest, kind, a, b], &[])
             }
@@ -146,8 +146,8 @@ impl<'a> Body<'a> {
             GRANT => {
                 let [_, len, rest, kind, address, more] = words(body)?.0;
                 let place = match kind {
-                    1 => Some(Place::Local(RemoteAddress { address, in_heap: more })),
-                    2 => Some(Place::Rdma(RdmaAddress { address, key: more as u32 })),
+                    1 => Some(DirectAddress::Local(RemoteAddress { address, in_heap: more })),
+                    2 => Some(DirectAddress::Rdma(RdmaAddress { address, key: more as u32 })),
                     _ => None,
                 };
                 control(Control::Grant(Shape::from_words([len, rest]), place))
@@ -189,8 +189,8 @@ mod tests {
         let shape = Shape { len: 5 << 30, rights: Rights::READ | Rights::ATOMIC, skew: 4 };
         let places = [
             None,
-            Some(Place::Local(RemoteAddress { address: 1, in_heap: 2 })),
-            Some(Place::Rdma(RdmaAddress { address: 3 << 40, key: u32::MAX })),
+            Some(DirectAddress::Local(RemoteAddress { address: 1, in_heap: 2 })),
+            Some(DirectAddress::Rdma(RdmaAddress { address: 3 << 40, key: u32::MAX })),
         ];
         let controls = [Control::Attach, Control::Deny, Control::Revoke, Control::Detach];
         let controls = controls.into_iter().chain(places.map(|at| Control::Grant(shape, at)));

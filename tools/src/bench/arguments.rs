@@ -124,7 +124,7 @@ pub struct Arguments {
     /// Give each message its own contents, and check every byte and the order, or each result
     #[arg(short = 'c', long, alias = "validation")]
     pub validate: bool,
-    /// For rate and bandwidth: start each window of sends in one batch scope
+    /// For rate, bandwidth and bibandwidth: start each window of sends in one batch scope
     #[arg(long)]
     batch: bool,
     /// Write each buffer before an iteration and read it after, outside the timed part
@@ -191,7 +191,7 @@ impl Arguments {
             _ if self.batch
                 && !matches!(test, Test::Rate | Test::Bandwidth | Test::Bibandwidth) =>
             {
-                "--batch is for the rate and bandwidth tests alone"
+                "--batch is for the rate, bandwidth and bibandwidth tests alone"
             }
             _ if self.ranks == Some(1) && test != Test::Jitter => {
                 "--ranks is 1, but this test needs at least 2"

@@ -243,6 +243,13 @@ impl<'a, T: Plain, const N: usize> StridedMut<'a, T, N> {
     }
 
     /// As [`Strided::rows`].
+    ///
+    /// ```
+    /// let mut cells = [0; 6];
+    /// spinwire::StridedMut::vector(&mut cells, 2, 2, 3)?.rows_mut().for_each(|row| row.fill(1));
+    /// assert_eq!(cells, [1, 1, 0, 1, 1, 0]);
+    /// # Ok::<(), spinwire::Error>(())
+    /// ```
     pub fn rows_mut(&mut self) -> impl Iterator<Item = &mut [T]> {
         // SAFETY: the view has its elements to itself, and no two rows share one.
         self.0.rows().map(|mut row| unsafe { row.as_mut() })

@@ -37,7 +37,7 @@ enum StepStage {
 pub(super) enum TaskStatus {
     /// Only a frame or the transfer layer can move it on.
     Waiting,
-    /// It goes on in a later pass: after a flush, or for an operation of the program's, on its own thread.
+    /// It has an operation of the program's to apply, once its own thread is back.
     Deferred,
     Finished,
 }
@@ -112,10 +112,9 @@ impl Task {
             let at = self.round.end;
             let Some(step) = self.plan.steps.get(at) else { return Ok(TaskStatus::Finished) };
             // Peers wait for the last round's frames and FINs, so those leave before a long step of this core's own.
-            if !step.is_transfer() && step.to.len > EAGER_MAX && !self.stages.is_empty() {
-                self.stages.clear();
-                context.work += 1;
-                return Ok(TaskStatus::Deferred);
+            let is_long = step.from.len.min(step.to.len) > EAGER_MAX;
+            if is_long && !step.is_transfer() && !self.stages.is_empty() {
+                context.channel.flush_control();
             }
             match step.action {
                 Action::Copy => copy_span(buffers, step.from, step.to),

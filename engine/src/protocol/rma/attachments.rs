@@ -7,7 +7,7 @@ use super::Action;
 use crate::error::{AccessFault, Error};
 use crate::names::{Peer, Rank};
 use crate::transport::{PeerMemory, PeerTable, Peers};
-use crate::wire::rma::{Place, RegionName, Shape};
+use crate::wire::rma::{DirectAddress, RegionName, Shape};
 
 /// Whose region it is. There is no contact with a rank before its first use.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub(crate) enum Target {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum AttachmentStage {
     Unasked,
     Asked,
     Answered,
@@ -27,11 +27,11 @@ pub(super) struct Attachment {
     pub target: Target,
     pub name: RegionName,
     pub shape: Shape,
-    pub stage: Stage,
+    pub stage: AttachmentStage,
     /// Where the region is mapped here, once operations may use that. It is the fast path's only test.
     pub mapped: Option<Mapped>,
     /// This core is a holder for as long as there is one.
-    pub place: Option<Place>,
+    pub place: Option<DirectAddress>,
     /// It keeps a local peer's heap mapped.
     pub memory: Option<Arc<PeerMemory>>,
     /// Its operations that are under way by RDMA.
@@ -53,7 +53,7 @@ impl Attachment {
             target,
             name,
             shape,
-            stage: Stage::Unasked,
+            stage: AttachmentStage::Unasked,
             mapped: None,
             place: None,
             memory: None,
@@ -67,14 +67,20 @@ impl Attachment {
         if let Target::Peer(peer) = self.target { Some(peer) } else { None }
     }
 
-    pub fn on_grant(&mut self, peers: &Peers, peer: Peer, shape: Shape, place: Option<Place>) {
-        (self.stage, self.shape, self.place) = (Stage::Answered, shape, place);
+    pub fn on_grant(
+        &mut self,
+        peers: &Peers,
+        peer: Peer,
+        shape: Shape,
+        place: Option<DirectAddress>,
+    ) {
+        (self.stage, self.shape, self.place) = (AttachmentStage::Answered, shape, place);
         self.memory = peers.memory_of(peer);
     }
 
     /// Maps the region, if it is this core's own or lies in a local peer's heap.
     pub fn map(&mut self) {
-        let Some(Place::Local(place)) = self.place else { return };
+        let Some(DirectAddress::Local(place)) = self.place else { return };
         let start = match (self.peer(), &self.memory) {
             (Some(Peer::OWN), _) => {
                 NonNull::new(std::ptr::with_exposed_provenance_mut(place.address as usize))

@@ -25,7 +25,7 @@ pub(crate) use action::Action;
 pub(crate) use attachments::Target;
 pub(crate) use operations::{Bytes, OperationId, Order};
 
-use self::attachments::{Attachment, Stage, departure, refusal};
+use self::attachments::{Attachment, AttachmentStage, departure, refusal};
 use self::flushing::Lanes;
 use self::operations::Operations;
 use self::regions::Regions;
@@ -116,9 +116,9 @@ impl Rma {
         attachment.target = Target::Peer(peer);
         if channel.peers.table.is_gone(peer) {
             return Err(departure(&channel.peers.table, peer));
-        } else if attachment.stage == Stage::Unasked {
+        } else if attachment.stage == AttachmentStage::Unasked {
             let name = attachment.name;
-            attachment.stage = Stage::Asked;
+            attachment.stage = AttachmentStage::Asked;
             self.tell(channel, peer, (name, at as u32), Control::Attach);
         }
         Ok(peer)
@@ -127,7 +127,7 @@ impl Rma {
     /// The region's length, once its peer has answered.
     pub fn answer(&self, AttachmentId(at): AttachmentId) -> Option<Result<usize>> {
         let Attachment { stage, failure, shape, .. } = &self.attachments[at];
-        failure.clone().map(Err).or((*stage == Stage::Answered).then_some(Ok(shape.len)))
+        failure.clone().map(Err).or((*stage == AttachmentStage::Answered).then_some(Ok(shape.len)))
     }
 
     /// Its operations go on.
@@ -144,7 +144,7 @@ impl Rma {
         }
         let (name, holds_at) = (attachment.name, attachment.place.take().and(attachment.peer()));
         (attachment.mapped, attachment.memory) = (None, None);
-        if attachment.is_dropped && attachment.stage != Stage::Asked {
+        if attachment.is_dropped && attachment.stage != AttachmentStage::Asked {
             self.attachments.remove(at);
         }
         if let Some(peer) = holds_at {
@@ -183,12 +183,12 @@ impl Rma {
             }
             (Control::Detach, _) => return self.regions.on_detach(channel, name, (peer, number)),
             (Control::Grant(shape, place), Some(attachment))
-                if attachment.stage == Stage::Asked =>
+                if attachment.stage == AttachmentStage::Asked =>
             {
                 attachment.on_grant(channel.peers, peer, shape, place)
             }
-            (Control::Deny, Some(attachment)) if attachment.stage == Stage::Asked => {
-                attachment.stage = Stage::Answered;
+            (Control::Deny, Some(attachment)) if attachment.stage == AttachmentStage::Asked => {
+                attachment.stage = AttachmentStage::Answered;
                 attachment.end(unknown("attaching"));
             }
             (Control::Revoke, Some(attachment)) if attachment.place.is_some() => {
@@ -277,11 +277,11 @@ impl Rma {
         for (id, peer) in self.operations.running() {
             why(channel, peer).into_iter().for_each(|error| self.give_up(channel, id, error));
         }
-        let is_open = |it: &Attachment| it.failure.is_none() || it.stage == Stage::Asked;
+        let is_open = |it: &Attachment| it.failure.is_none() || it.stage == AttachmentStage::Asked;
         let open = self.attachments.iter().filter(|(_, it)| is_open(it));
         for (at, peer) in Vec::from_iter(open.filter_map(|(at, it)| Some((at, it.peer()?)))) {
             let Some(error) = why(channel, peer) else { continue };
-            self.attachments[at].stage = Stage::Answered;
+            self.attachments[at].stage = AttachmentStage::Answered;
             self.attachments[at].end(error);
             self.settle(channel, at);
         }
@@ -289,7 +289,7 @@ impl Rma {
 
     /// The peers that something waits for.
     pub fn awaited(&self) -> impl Iterator<Item = Peer> {
-        let asked = self.attachments.iter().filter(|(_, it)| it.stage == Stage::Asked);
+        let asked = self.attachments.iter().filter(|(_, it)| it.stage == AttachmentStage::Asked);
         let asked = asked.filter_map(|(_, attachment)| attachment.peer());
         self.lanes.awaited().chain(asked).chain(self.regions.awaited())
     }

@@ -11,7 +11,7 @@ use crate::protocol::MAX_REQUESTS;
 use crate::transfer::{Access, AccessId, Channel, Ended, Owner, Protocol, Start};
 use crate::transport::{Direction, Urgency};
 use crate::wire::frame::EAGER_MAX;
-use crate::wire::rma::{Body, Place, RegionName, Request};
+use crate::wire::rma::{Body, DirectAddress, RegionName, Request};
 
 /// How many frames may await a peer's answer. That bounds what it must keep for this core.
 const WINDOW: u32 = 64;
@@ -173,14 +173,19 @@ impl Rma {
         }
         let is_done = match (action, attachment.place, &attachment.memory) {
             _ if action.needs(len).1 == 0 => true,
-            (Action::Put, Some(Place::Local(at)), Some(memory)) => memory.write(at, offset, buffer),
-            (Action::Get, Some(Place::Local(at)), Some(memory)) => memory.read(at, offset, buffer),
+            (Action::Put, Some(DirectAddress::Local(at)), Some(memory)) => {
+                memory.write(at, offset, buffer)
+            }
+            (Action::Get, Some(DirectAddress::Local(at)), Some(memory)) => {
+                memory.read(at, offset, buffer)
+            }
             _ => false,
         };
         if is_done {
             return Ok(Some(0));
         }
-        let (Action::Put | Action::Get, Some(Place::Rdma(start))) = (action, attachment.place)
+        let (Action::Put | Action::Get, Some(DirectAddress::Rdma(start))) =
+            (action, attachment.place)
         else {
             self.enqueue(channel, id);
             return Ok(None);

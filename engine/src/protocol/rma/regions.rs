@@ -17,7 +17,7 @@ use crate::reduction::Update;
 use crate::transfer::{Channel, RegionKey};
 use crate::transport::{Departure, Urgency};
 use crate::wire::frame::EAGER_MAX;
-use crate::wire::rma::{Body, Control, Place, RegionName, Request, Shape};
+use crate::wire::rma::{Body, Control, DirectAddress, RegionName, Request, Shape};
 use crate::wire::transfer::RemoteAddress;
 
 struct Region {
@@ -26,13 +26,14 @@ struct Region {
     shape: Shape,
     key: Option<RegionKey>,
     /// By peer and attachment.
-    holders: BTreeMap<(u32, u32), Place>,
+    holders: BTreeMap<(u32, u32), DirectAddress>,
     is_revoked: bool,
 }
 
 impl Region {
     fn local_holders(&self) -> impl Iterator<Item = Peer> {
-        let local = self.holders.iter().filter(|(_, place)| matches!(place, Place::Local(_)));
+        let local =
+            self.holders.iter().filter(|(_, place)| matches!(place, DirectAddress::Local(_)));
         local.map(|(holder, _)| Peer(holder.0))
     }
 }
@@ -118,9 +119,9 @@ impl Regions {
             Peer::OWN => Some(RemoteAddress { address: start as u64, in_heap: 0 }),
             _ => channel.peers.address_for(peer, start),
         };
-        let place = local.map(Place::Local).or_else(|| {
+        let place = local.map(DirectAddress::Local).or_else(|| {
             let whole = (start..start + region.shape.len, region.shape.rights);
-            channel.region_address(peer, whole, &mut region.key).map(Place::Rdma)
+            channel.region_address(peer, whole, &mut region.key).map(DirectAddress::Rdma)
         });
         region.holders.extend(place.map(|place| ((peer.0, number), place)));
         Control::Grant(region.shape, place)

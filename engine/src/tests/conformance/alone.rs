@@ -1,10 +1,11 @@
 //! The receiver finishes alone: its sender makes no call, and has no progress thread.
 
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
-use crate::Op;
 use crate::rpc::{Bytes, Call, Procedure};
+use crate::{CustomOp, Op};
 
 const SIZES: [usize; 8] = [64, 1000, EAGER, EAGER + 1, 16 << 10, 40_000, (64 << 10) - 1, 64 << 10];
 
@@ -21,6 +22,7 @@ over! { [shm]:
     a_receiver_that_closes_after_taking_staged_messages_has_had_them,
     bytes_that_there_was_no_room_to_keep_are_sent_again,
     long_collectives_and_calls_take_a_single_copy,
+    a_sender_does_not_wait_for_its_receivers_own_step,
 }
 
 /// For each case, rank 0 starts sends of those lengths and does nothing until rank 1 has had them.
@@ -171,6 +173,26 @@ fn long_collectives_and_calls_take_a_single_copy(over: Over) {
         let done = core.world().barrier().start(core);
         while !done.test(core) {}
         assert!(reply == pattern(2, LARGE) && copies(core) == 6);
+        Ok(())
+    });
+}
+
+fn a_sender_does_not_wait_for_its_receivers_own_step(over: Over) {
+    static HAS_RETURNED: AtomicBool = AtomicBool::new(false);
+    over.job(2, |core| {
+        let start = Instant::now();
+        let sum = CustomOp::new("sum", move |a: u64, b: u64| {
+            while !HAS_RETURNED.load(Ordering::Relaxed) {
+                assert!(start.elapsed().as_secs() < 20, "the sender still waits for its FIN");
+                std::thread::yield_now();
+            }
+            a + b
+        });
+        let mut data = vec![1; 1 << 17];
+        meet(core)?;
+        core.world().reduce(&sum, Rank(0)).run_in_place(core, &mut data)?;
+        HAS_RETURNED.store(true, Ordering::Relaxed);
+        assert!(!is_first(core) || data.iter().all(|&total| total == 2));
         Ok(())
     });
 }
