@@ -272,6 +272,7 @@ impl Link {
 
     /// Nothing may be pushed after this.
     pub fn close(&mut self, close_reason: CloseReason) {
+        self.mtu.stop();
         self.sender
             .queue
             .push_empty(CLOSE | if close_reason == CloseReason::Failed { FAILED } else { 0 });

@@ -125,7 +125,9 @@ impl MtuSearch {
         ([self.carried, self.ceiling], !self.has_started || self.deadline != Time::NEVER)
     }
 
+    /// Keeps the size that it has, whatever answers are still on their way.
     pub fn stop(&mut self) {
+        (self.upper_bound, self.ceiling, self.agreed) = (self.carried, self.carried, self.carried);
         (self.probe, self.deadline, self.has_started) = (None, Time::NEVER, true);
         self.raise_at = Time::NEVER;
     }
@@ -149,6 +151,14 @@ mod tests {
             }
         }
         (sizing.carried, probes)
+    }
+
+    #[test]
+    fn a_late_answer_does_not_start_a_stopped_search_again() {
+        let mut search = MtuSearch::new(548, 8972);
+        assert_eq!(search.due(Time(0), || Some(1472)), Some(1472));
+        search.stop();
+        assert!(!search.on_answer(1472) && search.is_quiet(Time(RAISE_EVERY)));
     }
 
     #[test]
