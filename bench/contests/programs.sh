@@ -113,5 +113,7 @@ figures_of() {
 
 # bench TEST BYTES ITERATIONS [FLAG...]
 bench() {
-  "${within[@]}" "$spinwire" bench "$1" --size "$2" --iters "$3" --ranks "$ranks" "${@:4}" --format json | figures_of "$1"
+  local size=(--size "$2")
+  case $1 in barrier | atomic | handoff) size=() ;; esac
+  "${within[@]}" "$spinwire" bench "$1" "${size[@]}" --iters "$3" --ranks "$ranks" "${@:4}" --format json | figures_of "$1"
 }

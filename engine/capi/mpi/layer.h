@@ -217,6 +217,10 @@ void release_staged(struct staged *staged);
 
 // running.c
 
+struct stages {
+  struct staged input, output;
+};
+
 // One call, from its wrapper until it has ended.
 struct task {
   enum call call;
@@ -224,7 +228,7 @@ struct task {
   MPI_Request *request; // NULL for a blocking call
   enum reason reason;
   const struct route *route;
-  struct staged input, output;
+  struct stages *stages; // NULL if the call uses the program's buffers as they are
   spinwire_request started;
 };
 
@@ -244,7 +248,8 @@ bool poll_requests(void);
 
 enum outcome barrier(struct task *task);
 enum outcome bcast(struct task *task, struct buffer data, int root);
-enum outcome allreduce(struct task *task, const void *input, struct buffer output, MPI_Op op);
+enum outcome allreduce(struct task *task, const void *input, void *result, MPI_Count count,
+                       MPI_Datatype type, MPI_Op op);
 enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
                     int root);
 enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op);

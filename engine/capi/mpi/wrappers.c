@@ -40,7 +40,7 @@
   BOTH(Allreduce, Iallreduce, suffix, \
        (const void *in, void *out, Count count, MPI_Datatype type, MPI_Op op), \
        (in, out, count, type, op), \
-       allreduce(&task, in, ONE(out, count, type), op)) \
+       allreduce(&task, in, out, count, type, op)) \
   BOTH(Reduce, Ireduce, suffix, \
        (const void *in, void *out, Count count, MPI_Datatype type, MPI_Op op, int root), \
        (in, out, count, type, op, root), \
