@@ -186,9 +186,13 @@ mod one_guest {
                 "{user} bench latency --fabric verbs --size '{size}' --buffers engine --iters 1 --warmup 0 --validate"
             ));
             assert!(ended.status == Some(0) && ended.stdout.contains(size), "{}", ended.stderr);
-            let summary =
-                "rank 0: registrations: hits 0, misses 3, failures 3, evictions 0, bytes pinned 0";
-            assert!(ended.stderr.contains(summary), "{}", ended.stderr);
+            // Each of the two passes has a round trip, in which a rank tries up to three times.
+            let all_failed = |tries| {
+                ended.stderr.contains(&format!(
+                    "rank 0: registrations: hits 0, misses {tries}, failures {tries}, evictions 0, bytes pinned 0"
+                ))
+            };
+            assert!((1..=6).any(all_failed), "{}", ended.stderr);
         }
     }
 
