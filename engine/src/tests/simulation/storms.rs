@@ -22,13 +22,18 @@ fn stormy_world(seed: u64, random: &mut fastrand::Rng) -> World {
         _ => Device::without_rc(seed),
     };
     let hosts = (&mtus[..], &Vec::from_iter(0..mtus.len())[..]);
-    let mut world = World::build(seed, Faults::random(random), hosts, (limits, blocks), device);
+    let (mut faults, narrows) = (Faults::random(random), seed % 5 == 4);
+    if narrows {
+        // A datagram's fragments leave together, and a real receive ring has room for them.
+        faults.receive_ring = faults.receive_ring.max(32);
+    }
+    let mut world = World::build(seed, faults, hosts, (limits, blocks), device);
     if device.rc_queue_pairs > 0 {
         (1..mtus.len()).for_each(|other| world.connect(0, other));
         world.idle_for(20 * MILLISECOND);
         world.switch.wire().faults.rdma_failure = random.f64() * 0.3;
     }
-    if seed % 5 == 4 {
+    if narrows {
         let (mut before, size) = (random.u32(..500), random.usize(548..2000));
         world.drop_if(move |_, _, datagram| {
             before = before.saturating_sub(1);
