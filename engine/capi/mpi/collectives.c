@@ -39,24 +39,11 @@ static uint32_t rank_of(const struct task *task, int root) {
 
 static bool has_blocks(struct buffer buffer) { return buffer.counts.width != 0; }
 
-// MPI's own shared memory takes a short block to or from a root sooner, and a long block is mostly
-// copying for both. A non-blocking call gains anyway, by going on while the program computes.
-enum { SHORT_BLOCK = 256, LONG_BLOCK = 8 << 10 };
-
-static bool is_faster(enum call call, MPI_Count len) {
-  // Ranks that disagree on a size are told so only if all of them take the call.
-  if (layer.checks) return true;
-  bool is_short = len <= SHORT_BLOCK && !layer.has_provider, is_long = len > LONG_BLOCK;
-  if (call == CALL_Reduce) return !is_short && (!is_long || layer.has_provider);
-  if (call == CALL_Gather || call == CALL_Scatter) return !is_short && !is_long;
-  return !is_long || (call != CALL_Allgather && call != CALL_Alltoall);
-}
-
-// Ranks may give different types and counts. Only the number of bytes in a block is the same.
+// Ranks may give different types and counts. Only the number of bytes in a block is the same. No
+// size is left to MPI for speed: ranks that disagreed on it would wait for each other forever.
 static bool is_size_taken(struct task *task, struct buffer block) {
   MPI_Count len = bytes_in(block.count, block.type);
-  if (len <= 0 || len > INT_MAX) return pass(task, SIZE), false;
-  return is_faster(task->call, len) || (pass(task, NOT_FASTER), false);
+  return (len > 0 && len <= INT_MAX) || (pass(task, SIZE), false);
 }
 
 enum outcome barrier(struct task *task) {
@@ -69,8 +56,7 @@ enum outcome bcast(struct task *task, struct buffer data, int root) {
   if (!is_size_taken(task, data)) return PASS;
   uint32_t rank = rank_of(task, root);
   bool is_root = root == task->route->index;
-  task->stages = &(struct stages){0};
-  struct staged *it = is_root ? &task->stages->input : &task->stages->output;
+  struct staged *it = is_root ? &task->input : &task->output;
   const char *why = stage(data, 1, is_root ? TO_READ : TO_WRITE, it);
   if (why) return give_up(task, why);
   enum outcome outcome = RUN(task, broadcast, it->bytes, it->len, SPINWIRE_U8, rank);
@@ -115,7 +101,6 @@ enum outcome reduce(struct task *task, const void *input, struct buffer output, 
   struct reduction it;
   if (!enter_rooted(task, root) || !is_reduction_taken(task, output.count, output.type, op, &it))
     return PASS;
-  if (!is_faster(task->call, (MPI_Count)(it.count * it.width))) return pass(task, NOT_FASTER);
   uint32_t rank = rank_of(task, root);
   void *result = root == task->route->index ? (void *)output.base : NULL;
   if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
@@ -134,19 +119,17 @@ enum outcome reduce_scatter(struct task *task, const void *input, struct buffer 
   }
   struct reduction it;
   if (!is_reduction_taken(task, whole.count, whole.type, op, &it)) return PASS;
-  task->stages = &(struct stages){0};
-  const char *why =
-      stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->stages->input);
+  const char *why = stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->input);
   if (why) return give_up(task, why);
   void *result = (void *)output.base;
   if (!has_blocks(output))
-    return RUN(task, reduce_scatter, task->stages->input.bytes, result, it.count / (size_t)members,
-               it.type, it.op);
-  size_t *counts = task->stages->input.lens = malloc((size_t)members * sizeof *counts);
+    return RUN(task, reduce_scatter, task->input.bytes, result, it.count / (size_t)members, it.type,
+               it.op);
+  size_t *counts = task->input.lens = malloc((size_t)members * sizeof *counts);
   if (!counts) return give_up(task, "out of memory");
   for (int at = 0; at < members; at++)
     counts[at] = (size_t)number_at(output.counts, at) * (it.count / (size_t)whole.count);
-  return RUN(task, reduce_scatterv, task->stages->input.bytes, result, counts, it.type, it.op);
+  return RUN(task, reduce_scatterv, task->input.bytes, result, counts, it.type, it.op);
 }
 
 // Stages what a member gives, which in place is its own block of the output, and that output if it
@@ -155,10 +138,10 @@ static const char *stage_gathering(struct task *task, struct buffer input,
                                    const struct buffer *output) {
   bool is_in_place = input.base == MPI_IN_PLACE;
   if (is_in_place && !output) return "only the root may give MPI_IN_PLACE";
-  const char *why =
-      is_in_place ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->stages->input)
-                  : stage(input, 1, TO_READ, &task->stages->input);
-  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->stages->output);
+  const char *why = is_in_place
+                        ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->input)
+                        : stage(input, 1, TO_READ, &task->input);
+  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->output);
 }
 
 enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root) {
@@ -166,10 +149,9 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
   bool is_root = root == task->route->index;
   if (!has_blocks(output) && !is_size_taken(task, is_root ? output : input)) return PASS;
   uint32_t rank = rank_of(task, root);
-  task->stages = &(struct stages){0};
   const char *why = stage_gathering(task, input, is_root ? &output : NULL);
   if (why) return give_up(task, why);
-  const struct staged *in = &task->stages->input, *out = &task->stages->output;
+  const struct staged *in = &task->input, *out = &task->output;
   if (has_blocks(output))
     return RUN(task, gatherv, in->bytes, in->len, out->bytes, out->lens, SPINWIRE_U8, rank);
   if (is_root && in->len * (size_t)task->route->size != out->len)
@@ -180,10 +162,9 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
 enum outcome allgather(struct task *task, struct buffer input, struct buffer output) {
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
-  task->stages = &(struct stages){0};
   const char *why = stage_gathering(task, input, &output);
   if (why) return give_up(task, why);
-  const struct staged *in = &task->stages->input, *out = &task->stages->output;
+  const struct staged *in = &task->input, *out = &task->output;
   if (in->len != (out->lens ? out->lens[task->route->index] : out->len / (size_t)task->route->size))
     return give_up(task, "its blocks differ in size");
   if (has_blocks(output))
@@ -196,8 +177,7 @@ enum outcome scatter(struct task *task, struct buffer input, struct buffer outpu
   bool is_root = root == task->route->index;
   if (!has_blocks(input) && !is_size_taken(task, is_root ? input : output)) return PASS;
   uint32_t rank = rank_of(task, root);
-  task->stages = &(struct stages){0};
-  struct staged *in = &task->stages->input, *out = &task->stages->output;
+  struct staged *in = &task->input, *out = &task->output;
   const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
   if (why) return give_up(task, why);
   size_t own = in->lens ? in->lens[root] : in->len / (size_t)task->route->size;
@@ -214,8 +194,7 @@ enum outcome alltoall(struct task *task, struct buffer input, struct buffer outp
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
   int members = task->route->size;
-  task->stages = &(struct stages){0};
-  struct staged *in = &task->stages->input, *out = &task->stages->output;
+  struct staged *in = &task->input, *out = &task->output;
   const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)
                                                : stage(input, members, TO_READ, in);
   if (why || (why = stage(output, members, TO_WRITE, out))) return give_up(task, why);

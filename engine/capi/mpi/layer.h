@@ -36,7 +36,6 @@ enum reason {
   GPU_BUFFERS,
   TYPE_OR_OPERATION,
   SIZE,
-  NOT_FASTER,
   BAD_ROOT,
   NO_PROGRESS,
   REASONS
@@ -88,7 +87,6 @@ extern struct layer {
   bool checks;
   bool is_multiple;  // several threads may be in the layer at once
   bool has_progress; // every rank has a progress thread
-  bool has_provider; // MPI's own messages go through spinwire
   bool has_gpus;     // some rank's buffers may be in GPU memory
   bool any_fabric;   // calls are taken even if MPI may have a faster network
 } layer;
@@ -217,10 +215,6 @@ void release_staged(struct staged *staged);
 
 // running.c
 
-struct stages {
-  struct staged input, output;
-};
-
 // One call, from its wrapper until it has ended.
 struct task {
   enum call call;
@@ -228,7 +222,7 @@ struct task {
   MPI_Request *request; // NULL for a blocking call
   enum reason reason;
   const struct route *route;
-  struct stages *stages; // NULL if the call uses the program's buffers as they are
+  struct staged input, output; // zeroes if the call uses the program's buffers as they are
   spinwire_request started;
 };
 

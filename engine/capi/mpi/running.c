@@ -11,7 +11,6 @@ enum { PROGRESS_EVERY = 64 };
 
 struct pending {
   struct task task;
-  struct stages stages;
   MPI_Request request;
   int code;
   struct pending *next;
@@ -23,9 +22,8 @@ static struct pending *running;
 static atomic_int unfinished;
 
 static enum outcome release(struct task *task, enum outcome outcome) {
-  if (!task->stages) return outcome;
-  release_staged(&task->stages->input);
-  release_staged(&task->stages->output);
+  release_staged(&task->input);
+  release_staged(&task->output);
   return outcome;
 }
 
@@ -38,9 +36,7 @@ enum outcome give_up(struct task *task, const char *why) {
 
 // The error's message is this thread's own.
 static enum outcome finish(struct task *task, spinwire_result result) {
-  if (result == SPINWIRE_OK && !task->stages) return DONE;
-  const char *why =
-      result == SPINWIRE_OK ? unstage(&task->stages->output) : spinwire.error_message();
+  const char *why = result == SPINWIRE_OK ? unstage(&task->output) : spinwire.error_message();
   return release(task, why ? fail(task->call, "%s", why) : DONE);
 }
 
@@ -85,7 +81,6 @@ static enum outcome leave_running(struct task *task) {
     *task->request = MPI_REQUEST_NULL;
     return finish(task, await(task->started));
   }
-  if (task->stages) pending->stages = *task->stages, pending->task.stages = &pending->stages;
   *task->request = pending->request;
   unfinished++;
   lock_core();

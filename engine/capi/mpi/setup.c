@@ -142,8 +142,6 @@ static void open_core(spinwire_config *config, int size) {
       layer.has_gpus = may_have_gpu_buffers(config);
       layer.any_fabric = on_any_rank(setting(config, "mpi_any_fabric", false));
       layer.has_progress = !on_any_rank(!setting(config, "progress_thread", true));
-      const char *provider = getenv("FI_PROVIDER");
-      layer.has_provider = on_any_rank(provider && !strcmp(provider, "spinwire"));
       start_routes(size, is_world_on_fast_fabrics(size));
       if (getenv("FI_SPINWIRE_ANNOUNCE")) fputs("spinwire: the layer is in use\n", stderr);
       return;

@@ -77,23 +77,20 @@ fn every_collective_in_every_form_gives_what_mpi_gives() {
     ] {
         let ended = launch(mpi, &format!("-n {ranks} {PRELOAD} {settings} ./collectives {scene}"));
         assert_eq!(ended.status, Some(0), "{}", ended.stderr);
-        // All but the barriers and allreduces, of which it makes other numbers, and the five below.
+        // All but the barriers and allreduces, of which it makes other numbers.
         let all_taken = format!("took {0} of {0} calls", 8 * ranks);
-        let expected = 19 + usize::from(scene == "single");
+        let expected = 24 + usize::from(scene == "single");
         assert_eq!(ended.stderr.matches(&all_taken).count(), expected, "{}", ended.stderr);
-        let long_ones = format!("MPI kept {} since it is as fast at their size", 4 * ranks);
-        assert_eq!(ended.stderr.matches(&long_ones).count(), 5, "{}", ended.stderr);
         assert_has(&ended.stderr, &["% of the run"]);
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn tiny_gathers_are_taken_only_beside_the_provider() {
-    for (setting, gathers) in [("", 0), ("FI_PROVIDER=spinwire", 2)] {
-        let start = format!("{PRELOAD} ./collectives tiny");
-        let ended = launch("mpich", &format!("-n 1 {start} : -n 1 env {setting} {start}"));
-        assert_has(&ended.stderr, &[&format!("MPI_Gather: took {gathers} of 2")]);
+fn ranks_whose_counts_are_far_apart_get_an_error_and_do_not_wait() {
+    for call in ["reduce", "gather", "scatter", "allgather", "alltoall"] {
+        let ended = launch("mpich", &format!("-n 2 {PRELOAD} ./program far-apart {call}"));
+        assert!(ended.status != Some(0) && ended.stderr.contains("disagree"), "{}", ended.stderr);
     }
 }
 

@@ -7,8 +7,7 @@
 #include <string.h>
 
 enum { MOST_RANKS = 4, LONG = 20000, ROOM = 2 * MOST_RANKS * (LONG + MOST_RANKS + 1), THREADS = 3 };
-// The fewest ints that the layer takes in every collective.
-enum { SHORT = 65 };
+enum { SHORT = 3 };
 enum form { BLOCKING, STARTED, FORMS };
 
 static int input[ROOM], ours[ROOM], theirs[ROOM];
@@ -119,10 +118,6 @@ int main(int argc, char **argv) {
   MPI_Comm_rank(WORLD, &rank);
   MPI_Comm_size(WORLD, &size);
   ASSERT(size <= MOST_RANKS);
-  if (!strcmp(argv[1], "tiny")) {
-    MPI_Gather(input, SHORT - 1, MPI_INT, ours, SHORT - 1, MPI_INT, 0, WORLD);
-    return MPI_Finalize();
-  }
   MPI_Datatype spaced;
   MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced);
   MPI_Type_commit(&spaced);

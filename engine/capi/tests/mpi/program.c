@@ -272,6 +272,17 @@ static void errors(int is_mismatch) {
   printf("failed: %d %d %d\n", !!first, !!second, !!third);
 }
 
+// One rank has a single int in each block, and the other many KiB.
+static void counts_far_apart(const char *call) {
+  static int in[20000], out[20000];
+  int count = rank ? 10000 : 1;
+  if (!strcmp(call, "reduce")) MPI_Reduce(in, out, count, MPI_INT, MPI_SUM, 0, WORLD);
+  if (!strcmp(call, "gather")) MPI_Gather(in, count, MPI_INT, out, count, MPI_INT, 0, WORLD);
+  if (!strcmp(call, "scatter")) MPI_Scatter(in, count, MPI_INT, out, count, MPI_INT, 0, WORLD);
+  if (!strcmp(call, "allgather")) MPI_Allgather(in, count, MPI_INT, out, count, MPI_INT, WORLD);
+  if (!strcmp(call, "alltoall")) MPI_Alltoall(in, count, MPI_INT, out, count, MPI_INT, WORLD);
+}
+
 // Only the root has a bad argument.
 static void bad_root(void) {
   MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -308,6 +319,7 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
   if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
+  if (!strcmp(scene, "far-apart")) counts_far_apart(argv[2]);
   if (!strcmp(scene, "traps")) traps();
   if (!strcmp(scene, "bad-root")) bad_root();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
