@@ -6,42 +6,54 @@ use spinwire::Strided;
 
 use crate::Error;
 
+/// The cells in a page of 4 KiB.
+const PAGE: usize = 512;
+
 /// It has one more cell on every side: a neighbour's, or else a boundary value.
-pub struct Block {
+pub struct Block<'a> {
     pub shape: [usize; 2],
-    pub cells: Vec<f64>,
+    pub cells: &'a mut [f64],
 }
 
-impl Block {
-    /// These rows and columns of the grid, as they are at first.
-    pub fn new(rows: Range<usize>, columns: Range<usize>) -> Result<Block, Error> {
-        let (shape, mut cells) = ([rows.len() + 2, columns.len() + 2], Vec::new());
+impl<'a> Block<'a> {
+    /// Two copies of these rows and columns of the grid, as they are at first.
+    ///
+    /// They are half a page out of step. A processor takes a load for one of an earlier store if their places in
+    /// a page agree, which slows a step by several percent where the allocator is left to choose.
+    pub fn pair(
+        memory: &'a mut Vec<f64>,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<[Block<'a>; 2], Error> {
+        let shape = [rows.len() + 2, columns.len() + 2];
         let len = shape[0] * shape[1];
+        let second = len.next_multiple_of(PAGE) + PAGE / 2;
         let too_large =
             |_| format!("cannot allocate {len} cells; use a smaller --size or more ranks");
-        cells.try_reserve_exact(len).map_err(too_large)?;
+        memory.try_reserve_exact(second + len).map_err(too_large)?;
         for row in rows.start..rows.end + 2 {
             let value = |column| ((31 * row + 17 * column) % 101 + 1) as f64;
-            cells.extend((columns.start..columns.end + 2).map(value));
+            memory.extend((columns.start..columns.end + 2).map(value));
         }
-        Ok(Block { shape, cells })
+        memory.resize(second, 0.0);
+        memory.extend_from_within(..len);
+        let (first, second) = memory.split_at_mut(second);
+        Ok([&mut first[..len], second].map(|cells| Block { shape, cells }))
     }
 
     /// Makes each cell of `old`, but those on its border, the mean of the four beside it. `old` starts
     /// at `corner` of a block. Returns the largest change.
+    #[inline(always)]
     fn relax(&mut self, old: Strided<'_, f64, 2>, corner: [usize; 2]) -> f64 {
-        let ([rows @ (3..), (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
-        let (mut above, mut line) = (&old[0], &old[1]);
-        let first = (corner[0] + 1) * self.shape[1] + corner[1] + 1;
-        for (new, row) in self.cells[first..].chunks_mut(self.shape[1]).zip(2..rows) {
-            let below = &old[row];
-            let vertical = above[1..].iter().zip(&below[1..]);
-            for ((new, (up, down)), line) in new.iter_mut().zip(vertical).zip(line.windows(3)) {
-                *new = 0.25 * (up + down + line[0] + line[2]);
-                let change = (*new - line[1]).abs();
+        let ([rows @ (3..), columns @ (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
+        for row in 1..rows - 1 {
+            let (above, line, below) = (&old[row - 1], &old[row], &old[row + 1]);
+            let new = &mut self.cells[(corner[0] + row) * self.shape[1] + corner[1]..][..columns];
+            for at in 1..columns - 1 {
+                new[at] = 0.25 * (above[at] + below[at] + line[at - 1] + line[at + 1]);
+                let change = (new[at] - line[at]).abs();
                 largest = if change > largest { change } else { largest };
             }
-            (above, line) = (line, below);
         }
         largest
     }
@@ -52,14 +64,13 @@ impl Block {
     }
 
     /// Does the rest.
-    pub fn relax_rim(&mut self, old: &Block) -> Result<f64, Error> {
-        let ([rows, columns], whole) = (old.shape, Strided::new(&old.cells, old.shape)?);
-        let (top, bottom) = ([0..3, 0..columns], [rows - 3..rows, 0..columns]);
-        let (left, right) = ([1..rows - 1, 0..3], [1..rows - 1, columns - 3..columns]);
-        [top, bottom, left, right].into_iter().try_fold(0.0, |largest: f64, part| {
-            let corner = [part[0].start, part[1].start];
-            Ok(largest.max(self.relax(whole.part(part)?, corner)))
-        })
+    pub fn relax_rim(&mut self, old: &Block<'_>) -> Result<f64, Error> {
+        let ([rows, columns], whole) = (old.shape, Strided::new(old.cells, old.shape)?);
+        let top = self.relax(whole.part([0..3, 0..columns])?, [0, 0]);
+        let bottom = self.relax(whole.part([rows - 3..rows, 0..columns])?, [rows - 3, 0]);
+        let left = self.relax(whole.part([1..rows - 1, 0..3])?, [1, 0]);
+        let right = self.relax(whole.part([1..rows - 1, columns - 3..columns])?, [1, columns - 3]);
+        Ok(top.max(bottom).max(left.max(right)))
     }
 
     pub fn checksum(&self) -> u64 {

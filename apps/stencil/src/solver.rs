@@ -18,13 +18,13 @@ pub struct Solution {
 
 pub fn solve(core: &mut Core, group: &Group, size: usize, steps: u64) -> Result<Solution, Error> {
     let grid = group.cartesian(core, &[0, 0], &[false, false])?;
-    let mut old = Block::new(grid.share(0, size), grid.share(1, size))?;
-    let mut new = Block::new(grid.share(0, size), grid.share(1, size))?;
+    let memory = &mut Vec::new();
+    let [mut old, mut new] = Block::pair(memory, grid.share(0, size), grid.share(1, size))?;
     let mut halo = grid.halo(core, old.shape, [1, 1])?;
     grid.barrier().run(core)?;
     let (start, mut residual) = (Instant::now(), [0.0]);
     for _ in 0..steps {
-        let inner = core.scope(|s| Ok(new.relax_inner(s.exchange(&mut halo, &mut old.cells)?)))?;
+        let inner = core.scope(|s| Ok(new.relax_inner(s.exchange(&mut halo, old.cells)?)))?;
         residual = [inner.max(new.relax_rim(&old)?)];
         grid.allreduce(Op::Max).run_in_place(core, &mut residual)?;
         std::mem::swap(&mut old, &mut new);
