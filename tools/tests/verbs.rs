@@ -179,20 +179,22 @@ mod one_guest {
         // The copy is for a checkout that only its owner may enter.
         let user = "mount -t tmpfs none /mnt; cp $S /mnt; cd /; chmod 666 /dev/infiniband/*; ulimit -l 8192; \
                     SPINWIRE_REGISTRATION_LIMIT=1G SPINWIRE_REGISTRATION_SUMMARY=yes \
-                    setpriv --reuid 65534 --regid 65534 --clear-groups /mnt/spinwire";
+                    setpriv --reuid 65534 --regid 65534 --clear-groups env";
         // The shorter one is within the limit, but not beside the queues, so the kernel refuses it.
-        for size in ["64 MiB", "7 MiB"] {
+        // Rank 0 tries to register its two buffers, and then again for each of its two sends. The second of
+        // those tries RDMA first, if the connection that the first has asked for is there by then.
+        for (size, rc, counts) in [("64 MiB", 32, 4..=5), ("7 MiB", 32, 4..=5), ("7 MiB", 0, 4..=4)]
+        {
             let ended = run(&format!(
-                "{user} bench latency --fabric verbs --size '{size}' --buffers engine --iters 1 --warmup 0 --validate"
+                "{user} SPINWIRE_RC_QUEUE_PAIRS={rc} /mnt/spinwire bench latency --fabric verbs --size '{size}' --buffers engine --iters 1 --warmup 0 --validate"
             ));
             assert!(ended.status == Some(0) && ended.stdout.contains(size), "{}", ended.stderr);
-            // Each of the two passes has a round trip, in which a rank tries up to three times.
             let all_failed = |tries| {
                 ended.stderr.contains(&format!(
                     "rank 0: registrations: hits 0, misses {tries}, failures {tries}, evictions 0, bytes pinned 0"
                 ))
             };
-            assert!((1..=6).any(all_failed), "{}", ended.stderr);
+            assert!(counts.into_iter().any(all_failed), "{}", ended.stderr);
         }
     }
 
