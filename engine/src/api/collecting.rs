@@ -108,11 +108,12 @@ pub(super) fn conclude(
     waited.and(result)
 }
 
-/// Sends the first frames of a collective that has begun, without the delay of a poll.
+/// Sends the first frames of a collective that has begun, without the delay of a poll. A wait or
+/// [`Worker::before_return`] follows.
 pub(super) fn launch(worker: &mut Worker) {
     let (mut channel, protocols) = worker.engine.split();
     protocols.collectives.work(&mut channel);
-    worker.push_out();
+    worker.push_out_before_wait();
 }
 
 /// Fails a task that is still running, and waits until no device reads its memory. A log subscriber

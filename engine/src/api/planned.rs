@@ -61,6 +61,7 @@ impl Planned {
                 worker.expect_long_collective();
             }
             launch(worker);
+            worker.before_return();
         });
         Ok(task)
     }

@@ -238,6 +238,13 @@ impl Worker {
     /// that waits for the scope's end.
     #[inline(never)]
     pub fn push_out(&mut self) {
+        self.push_out_before_wait();
+        self.before_return();
+    }
+
+    /// The same for an operation that goes on to wait, and so needs no timer for the progress thread.
+    #[inline(always)]
+    pub fn push_out_before_wait(&mut self) {
         if !self.engine.transport.is_in_batch() {
             self.engine.schedule();
             self.engine.transport.flush();
@@ -246,7 +253,6 @@ impl Worker {
         if self.engine.transport.is_in_batch() || !self.engine.transfers.is_sent() {
             self.engine.transport.defer_flush();
         }
-        self.before_return();
     }
 
     /// Ends an operation that has waited: nothing that could leave now is left for the next one.

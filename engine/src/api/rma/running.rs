@@ -115,7 +115,7 @@ pub(super) fn until<T>(
         ready(&mut protocols.rma, &mut channel)
     };
     let outcome = ready(&mut worker.engine);
-    worker.push_out();
+    worker.push_out_before_wait();
     let outcome =
         outcome.map_or_else(|| wait.until(worker, ready, |engine| wait.called_off(engine)), Ok);
     worker.settle();

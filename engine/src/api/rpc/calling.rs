@@ -287,7 +287,7 @@ fn take_reply((result, memory): Ended, reply: &mut Vec<u8>) -> Result<()> {
 fn run(worker: &mut Worker, wait: Wait, options: CallOptions, memory: CallMemory) -> Ended {
     let id = start(worker, options, memory);
     let guard = GiveUp(worker, id);
-    guard.0.push_out();
+    guard.0.push_out_before_wait();
     std::mem::forget(guard);
     finish(worker, Some(wait), id)
 }
