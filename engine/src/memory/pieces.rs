@@ -62,6 +62,14 @@ fn total_len(parts: &[impl AsRef<[u8]>]) -> Option<usize> {
     parts.iter().try_fold(0_usize, |sum, part| sum.checked_add(part.as_ref().len()))
 }
 
+/// What the memory of a receive most likely lies in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pages {
+    Used,
+    /// The kernel zeroes each as it is first written, which leaves it in the caches.
+    New,
+}
+
 /// Grows a vector for `len` more bytes, all of which are about to be written.
 #[inline(never)]
 fn make_room(bytes: &mut Vec<u8>, len: usize) -> bool {
@@ -247,12 +255,14 @@ impl Memory {
         }
     }
 
-    /// Makes a receive ready for `len` bytes. False if there is no memory for them.
+    /// Makes a receive ready for `len` bytes. `None` if there is no memory for them.
     #[inline]
-    pub(crate) fn prepare(&mut self, len: usize) -> bool {
+    pub(crate) fn prepare(&mut self, len: usize) -> Option<Pages> {
         match self {
-            Memory::Vector(bytes) => bytes.capacity() - bytes.len() >= len || make_room(bytes, len),
-            _ => true,
+            Memory::Vector(bytes) if bytes.capacity() - bytes.len() < len => {
+                make_room(bytes, len).then_some(Pages::New)
+            }
+            _ => Some(Pages::Used),
         }
     }
 

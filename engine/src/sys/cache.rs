@@ -1,4 +1,4 @@
-//! Hints to the processor's caches, and a copy that uses them.
+//! Hints to the processor's caches, and copies that use them.
 
 /// Asks for a cache line, so that a later store need not wait for another CPU to give it up.
 #[inline(always)]
@@ -70,4 +70,73 @@ fn copy_by_lines(to: &mut [u8], from: &[u8]) {
         *to = *line;
     }
     to[last..].copy_from_slice(&from[last..]);
+}
+
+/// Copies with non-temporal stores, which neither read the lines that they fill nor keep them cached. The
+/// slices have the same length.
+pub(crate) fn copy_non_temporal(to: &mut [u8], from: &[u8]) {
+    // SAFETY: that is a place of this length, which nothing else uses.
+    unsafe { write_non_temporal(to[..from.len()].as_mut_ptr(), from) };
+}
+
+/// The same, onto the end of a vector.
+pub(crate) fn append_non_temporal(to: &mut Vec<u8>, from: &[u8]) {
+    to.reserve(from.len());
+    // SAFETY: the vector has room for the bytes, and they are written before they count.
+    unsafe {
+        write_non_temporal(to.as_mut_ptr().add(to.len()), from);
+        to.set_len(to.len() + from.len());
+    }
+}
+
+/// Arm's processors need no special stores: they notice when whole lines are written in a row.
+///
+/// # Safety
+///
+/// `to` has room for the bytes, and nothing else uses that.
+#[inline(never)]
+unsafe fn write_non_temporal(to: *mut u8, from: &[u8]) {
+    // SAFETY: all lies within the two, the lines are aligned, and the fence precedes any use of them.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+
+        let start = from.len().min(to.addr().wrapping_neg() % 64);
+        let end = from.len() - (from.len() - start) % 64;
+        to.copy_from_nonoverlapping(from.as_ptr(), start);
+        for line in (start..end).step_by(64) {
+            prefetch(&from[(line + AHEAD).min(end - 1)..][..1]);
+            for at in (line..line + 64).step_by(16) {
+                _mm_stream_si128(to.add(at).cast(), _mm_loadu_si128(from.as_ptr().add(at).cast()));
+            }
+        }
+        to.add(end).copy_from_nonoverlapping(from.as_ptr().add(end), from.len() - end);
+        _mm_sfence();
+    }
+    // SAFETY: the caller vouches for the place.
+    #[cfg(not(target_arch = "x86_64"))]
+    unsafe {
+        to.copy_from_nonoverlapping(from.as_ptr(), from.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_non_temporal_copy_of_any_length_fills_its_place_and_no_more() {
+        let from = Vec::from_iter((1..=251).cycle().take(17_000));
+        for (len, start) in
+            (0..200).chain([16_384]).flat_map(|len| (0..65).map(move |it| (len, it)))
+        {
+            let (from, mut copied, mut appended) =
+                (&from[len % 7..][..len], vec![0; len + 130], vec![0; start]);
+            copy_non_temporal(&mut copied[start..][..len], from);
+            append_non_temporal(&mut appended, from);
+            assert!(appended == [&vec![0; start], from].concat(), "{len} bytes to {start}");
+            appended.resize(copied.len(), 0);
+            assert!(copied == appended, "{len} bytes to {start}");
+        }
+    }
 }

@@ -121,6 +121,8 @@ pub(crate) struct Transfers {
     pub long_receives: u32,
     /// By protocol.
     ended: [VecDeque<Ended>; PROTOCOLS],
+    /// Counts those so far.
+    ends: u32,
     /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
     pub store: Store,
     pub completions: Completions,
@@ -151,6 +153,7 @@ impl Transfers {
             long: 0,
             long_receives: 0,
             ended: Default::default(),
+            ends: 0,
             store: Store::default(),
             completions: Completions::default(),
             expelled: Vec::new(),
@@ -251,6 +254,7 @@ impl Transfers {
         result: Result<(), Interruption>,
         memory: Memory,
     ) {
+        self.ends = self.ends.wrapping_add(1);
         self.ended[protocol as usize].push_back(Ended { token, result, memory });
     }
 }
@@ -348,15 +352,12 @@ impl Channel<'_> {
     /// Takes in a frame of this layer's. `None` if it is impossible. One about a transfer that has
     /// ended is merely late.
     pub fn on_frame(&mut self, peer: Peer, frame: Frame<'_>) -> Option<Flow> {
-        let ends = |transfers: &Transfers| transfers.ended.iter().map(VecDeque::len).sum::<usize>();
-        let before = ends(self.transfers);
-        let mut flow = Flow::More;
+        let (before, mut flow) = (self.transfers.ends, Flow::More);
         match Body::parse(frame)? {
             Body::Data { receive, offset, bytes } => {
-                let protocol =
-                    self.transfers.receives.table.get(receive).map(|it| it.1.sink.owner.protocol);
+                let is_paced = self.transfers.is_paced(receive);
                 self.on_data(peer, receive, offset, bytes)?;
-                if protocol == Some(Protocol::Rpc) {
+                if is_paced {
                     flow = self.after_piece(peer, bytes.len());
                 }
             }
@@ -386,7 +387,7 @@ impl Channel<'_> {
             }
         }
         // More may follow, for which the program or a collective is about to get ready.
-        Some(if ends(self.transfers) > before { Flow::Enough } else { flow })
+        Some(if self.transfers.ends != before { Flow::Enough } else { flow })
     }
 
     /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much

@@ -8,7 +8,7 @@
 use super::{Channel, Protocol, Transfers};
 use crate::names::Peer;
 use crate::transport::{Flow, Route};
-use crate::wire::transfer::Body;
+use crate::wire::transfer::{Body, TransferId};
 
 /// The bulk that is paced after a short call, or after a peer has asked for it.
 const PACED: u32 = 4 << 20;
@@ -55,6 +55,17 @@ impl Transfers {
         *yields = if has_found && *yields < MOST_YIELDS { *yields + 1 } else { 0 };
     }
 
+    /// Whether a receive is a call's bulk that this core paces.
+    #[inline(always)]
+    pub(super) fn is_paced(&self, receive: TransferId) -> bool {
+        self.pacing.own.0 > 0
+            && self
+                .receives
+                .table
+                .get(receive)
+                .is_some_and(|it| it.1.sink.owner.protocol == Protocol::Rpc)
+    }
+
     /// Whether all that waits to be sent may be paced bulk, which the next pass sees to soon enough.
     pub fn has_only_paced(&self) -> bool {
         self.pacing.own.0 > 0
@@ -85,11 +96,10 @@ impl Channel<'_> {
         self.transfers.scheduler.lanes.entry(peer).asked.0 = PACED;
     }
 
-    /// Follows a piece of a call's bulk that has arrived.
+    /// Follows a piece of [paced](Transfers::is_paced) bulk that has arrived.
     pub(super) fn after_piece(&mut self, peer: Peer, len: usize) -> Flow {
-        if !self.transfers.pacing.own.take(len) {
-            return Flow::More;
-        } else if self.peers.table.route(peer) == Route::Shm {
+        self.transfers.pacing.own.take(len);
+        if self.peers.table.route(peer) == Route::Shm {
             // Each peer has its own ring, and the others get their turn.
             return Flow::Enough;
         }

@@ -9,9 +9,10 @@ use super::rdma::RdmaReceive;
 use super::table::Table;
 use super::{Channel, Interruption, LONG, Owner, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Buffer, Cursor, Memory, Reserve, Reserved};
+use crate::memory::{Buffer, Cursor, Memory, Pages, Reserve, Reserved};
 use crate::names::Peer;
 use crate::reduction::Kernel;
+use crate::sys::cache::{append_non_temporal, copy_non_temporal};
 use crate::transport::{Get, GetStep};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, TransferId};
 
@@ -19,6 +20,10 @@ use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, TransferId};
 const CHUNKS_IN_A_ROW: u32 = 8;
 /// It stays in the second-level cache.
 pub(super) const BOUNCE: usize = 64 << 10;
+/// A receive of this length would not stay in the caches, and is written past them unless its pages are new.
+const NON_TEMPORAL: usize = 32 << 20;
+/// That takes a fence for each piece, which a datagram is too short for.
+const NON_TEMPORAL_PIECE: usize = 16 << 10;
 
 /// Combines what arrives with an operand, instead of copying it.
 pub(crate) struct Reduction {
@@ -31,6 +36,7 @@ pub(crate) struct Reduction {
 pub(crate) struct Sink {
     pub owner: Owner,
     pub memory: Memory,
+    pub pages: Pages,
     pub reduction: Option<Reduction>,
     /// Whether a local sender may be given the memory to write to, in any order. If it is stopped in a
     /// write, the receive cannot end.
@@ -40,7 +46,7 @@ pub(crate) struct Sink {
 impl Sink {
     /// One that takes the bytes in order, and whose memory no peer touches.
     pub fn streamed(owner: Owner, memory: Memory, reduction: Option<Reduction>) -> Sink {
-        Sink { owner, memory, reduction, may_be_written: false }
+        Sink { owner, memory, pages: Pages::Used, reduction, may_be_written: false }
     }
 }
 
@@ -72,6 +78,9 @@ impl Receive {
     #[inline(always)]
     pub fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
         let range = self.received..self.received + bytes.len();
+        let is_non_temporal = bytes.len() >= NON_TEMPORAL_PIECE
+            && self.len >= NON_TEMPORAL
+            && self.sink.pages == Pages::Used;
         match &mut self.sink {
             Sink {
                 reduction: Some(Reduction { kernel, operand }),
@@ -84,6 +93,13 @@ impl Receive {
                     operand.as_ref().map(|own| &own[range.clone()]),
                     bytes,
                 );
+            }
+            Sink { memory: Memory::One(out), .. } if is_non_temporal => {
+                copy_non_temporal(&mut out[range.clone()], bytes);
+                self.cursor = Cursor::at(range.end);
+            }
+            Sink { memory: Memory::Vector(out), .. } if is_non_temporal => {
+                append_non_temporal(out, bytes)
             }
             Sink { memory, .. } => memory.write(&mut self.cursor, bytes),
         }

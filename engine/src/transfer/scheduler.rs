@@ -13,7 +13,7 @@ use super::pacing::Paced;
 use super::{Channel, Expulsion, PROTOCOLS, Protocol, Transfers};
 use crate::memory::{Cursor, Node, Nodes, Queue, Reserve, Reserved, Stored};
 use crate::names::{Peer, PerPeer};
-use crate::transport::{Peers, Urgency};
+use crate::transport::{Peers, Pieces, Urgency};
 use crate::wire::frame::{HEAD, Head, Outgoing};
 use crate::wire::transfer::TransferId;
 
@@ -36,7 +36,7 @@ pub(crate) enum Start {
 
 /// What a transfer did with its turn.
 pub(super) enum Piece {
-    Sent(usize),
+    Sent(Pieces),
     /// It has copied a chunk to a local peer, which is work enough for one visit.
     Copied,
     NoRoom,
@@ -394,9 +394,12 @@ impl Channel<'_> {
             if is_call && paced == Some(0) {
                 break;
             }
-            let (len, cost) = match send.map(|send| self.send_piece(send)) {
+            let quantum = QUANTUM.saturating_sub(lanes[peer].served) as usize;
+            let len = paced.filter(|_| is_call).map_or(quantum, |left| left.min(quantum));
+            let most = Pieces { count: BURST - frames, len };
+            let (len, cost) = match send.map(|send| self.send_piece(send, most)) {
                 Some(Piece::NoRoom) => break,
-                Some(Piece::Sent(len)) => (len as u32, 1),
+                Some(Piece::Sent(Pieces { count, len })) => (len as u32, count),
                 Some(Piece::Copied) => (QUANTUM, BURST),
                 None => (0, 0),
             };
@@ -405,7 +408,7 @@ impl Channel<'_> {
                 // The burst ends before a piece that would not fit.
                 *left = left
                     .checked_sub(len as usize)
-                    .filter(|&left| left >= len as usize)
+                    .filter(|&left| left >= len as usize / cost)
                     .unwrap_or(0);
                 self.on_paced(peer, len as usize);
             }

@@ -8,7 +8,7 @@ use super::{Channel, Interruption, LONG, Owner, Protocol, Transfers};
 use crate::counters::Counter;
 use crate::memory::{Cursor, Memory, Node, Reserve, Reserved, Store};
 use crate::names::Peer;
-use crate::transport::{Peers, Route, ZeroCopy};
+use crate::transport::{Peers, Pieces, Route, ZeroCopy};
 use crate::wire::frame::{EAGER_MAX, Head};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, SlotHandle, TransferId};
 
@@ -75,34 +75,39 @@ impl Send {
         }
     }
 
-    /// Packs the next piece before `end`, and returns its length if there was room for it. `head` makes
-    /// the frame's head from an offset and a length.
+    /// Packs the next piece before `end`, if there is room for it. Of a zero-copy send it packs further ones up
+    /// to `most`. `head` makes a frame's head from an offset and a length.
     #[inline(always)]
     fn pack(
         &mut self,
         (peers, peer): (&mut Peers, Peer),
         store: &Store,
-        end: usize,
-        head: impl FnOnce(usize, usize) -> Head,
-    ) -> Option<usize> {
-        let room = Some(peers.piece(peer)).filter(|&room| room >= self.grain)?;
-        let len = (room - room % self.grain).min(end - self.sent);
-        let head = head(self.sent, len);
-        let is_packed = match (&self.exposure, self.memory.contiguous()) {
+        (end, most): (usize, Pieces),
+        head: impl Fn(usize, usize) -> Head,
+    ) -> Option<Pieces> {
+        let packed = match (&self.exposure, self.memory.contiguous()) {
             (Exposure::Net(exposure), Some(bytes)) => {
+                let (rest, head) = (&bytes[self.sent..end], |at, len| head(self.sent + at, len));
                 // SAFETY: the send keeps its memory until `release` has revoked the exposure, and
                 // the engine drops its transport first.
-                unsafe { peers.pack_exposed(peer, head, exposure, &bytes[self.sent..][..len]) }
+                unsafe { peers.pack_exposed(peer, (exposure, rest), (self.grain, most), head) }
             }
-            (_, Some(bytes)) => {
-                let mut cursor = Cursor::at(self.sent);
-                peers.pack_with(peer, head, |out| cursor.gather(&[bytes], out))
+            (_, contiguous) => {
+                let room = Some(peers.piece(peer)).filter(|&room| room >= self.grain)?;
+                let len = (room - room % self.grain).min(end - self.sent);
+                let (head, mut cursor) = (head(self.sent, len), Cursor::at(self.sent));
+                let is_packed = match contiguous {
+                    Some(bytes) => peers.pack_with(peer, head, |out| cursor.gather(&[bytes], out)),
+                    None => peers.pack_with(peer, head, |out| {
+                        self.memory.read(&mut self.cursor, store, out)
+                    }),
+                };
+                Pieces { count: is_packed.into(), len }
             }
-            _ => peers.pack_with(peer, head, |out| self.memory.read(&mut self.cursor, store, out)),
         };
-        is_packed
-            .then(|| (self.sent, self.framed) = (self.sent + len, self.framed + len))
-            .map(|()| len)
+        (packed.count > 0).then_some(())?;
+        (self.sent, self.framed) = (self.sent + packed.len, self.framed + packed.len);
+        Some(packed)
     }
 }
 
@@ -240,8 +245,9 @@ impl Channel<'_> {
             // Without its last byte, no receive can end.
             let end = len - usize::from(mode == Mode::Timed);
             let head = |offset, len| Body::optimistic_head(id, offset, len);
+            let all = (end, Pieces { count: usize::MAX, len });
             while send.sent < end
-                && send.pack((self.peers, peer), &self.transfers.store, end, head).is_some()
+                && send.pack((self.peers, peer), &self.transfers.store, all, head).is_some()
             {
             }
         }
@@ -314,7 +320,7 @@ impl Channel<'_> {
     }
 
     /// Gives a send in a queue of bulk its turn. It leaves the queue once it has no more to do.
-    pub(super) fn send_piece(&mut self, id: TransferId) -> Piece {
+    pub(super) fn send_piece(&mut self, id: TransferId, most: Pieces) -> Piece {
         let Transfers { sends, receives, scheduler, store, .. } = self.transfers;
         let Some((peer, send)) = sends.table.get_mut(id) else { return Piece::NoRoom };
         let mut leave_queue = |send: &mut Send| {
@@ -336,12 +342,12 @@ impl Channel<'_> {
                 return Piece::Copied;
             }
             leave_queue(send);
-            return Piece::Sent(0);
+            return Piece::Sent(Pieces { count: 1, len: 0 });
         }
         // Even no bytes take a frame, which tells the receiver that the send still stands.
         let (receive, end) = (send.receive, send.len);
         let head = |offset, len| Body::data_head(receive, offset, len);
-        let Some(len) = send.pack((self.peers, peer), store, end, head) else {
+        let Some(packed) = send.pack((self.peers, peer), store, (end, most), head) else {
             return Piece::NoRoom;
         };
         if send.sent == send.len {
@@ -351,7 +357,7 @@ impl Channel<'_> {
                 self.end_send(id, Ok(()));
             }
         }
-        Piece::Sent(len)
+        Piece::Sent(packed)
     }
 
     /// Moves a send that is still in its queue of bulk to the back.

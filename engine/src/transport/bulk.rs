@@ -31,6 +31,13 @@ pub(crate) struct Capabilities {
     pub rdma: Reach,
 }
 
+/// Bulk frames, and the bytes that they carry together.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pieces {
+    pub count: usize,
+    pub len: usize,
+}
+
 impl Peers {
     pub fn capabilities(&mut self, peer: Peer, bytes: &[u8]) -> Capabilities {
         let none =
@@ -134,7 +141,8 @@ impl Peers {
         self.nets[at].expose((at, owner), memory, len)
     }
 
-    /// Packs a frame whose body is `bytes`, which are no longer than a [piece](Peers::piece).
+    /// Packs [pieces](Peers::piece) from the front of `bytes`: one if there is room, and more up to `most`. Each is a
+    /// multiple of `grain`, and `head` makes its frame's head from an offset and a length.
     ///
     /// # Safety
     ///
@@ -143,12 +151,14 @@ impl Peers {
     pub unsafe fn pack_exposed(
         &mut self,
         peer: Peer,
-        head: Head,
-        exposure: &ZeroCopy,
-        bytes: &[u8],
-    ) -> bool {
+        (exposure, bytes): (&ZeroCopy, &[u8]),
+        (grain, most): (usize, Pieces),
+        head: impl Fn(usize, usize) -> Head,
+    ) -> Pieces {
         // SAFETY: the caller has promised the same.
-        unsafe { self.nets[exposure.net].push_exposed(peer, head, exposure, bytes) }
+        unsafe {
+            self.nets[exposure.net].push_exposed(peer, (exposure, bytes), (grain, most), head)
+        }
     }
 
     /// False for as long as a device may still read the bytes. Polling ends that within a second.

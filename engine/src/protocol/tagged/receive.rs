@@ -4,7 +4,7 @@ use super::requests::{State, Style};
 use super::unexpected::{Bytes, Message, Unexpected};
 use super::{Envelope, Failure, Messages, Outcome, Pattern, RequestId};
 use crate::counters::Counter;
-use crate::memory::{Cursor, Memory, Node, copy};
+use crate::memory::{Cursor, Memory, Node, Pages, copy};
 use crate::names::Peer;
 use crate::transfer::{Channel, Completions, Expulsion, Owner, Protocol, Sink, Transfers, cost};
 use crate::transport::{Flow, Transport};
@@ -125,7 +125,7 @@ impl Messages {
 
     fn take_unexpected(&mut self, channel: &mut Channel<'_>, slot: usize, found: Node) {
         let len = self.unexpected.messages.get(found).0.len;
-        if !self.requests[slot].memory.prepare(len) {
+        if self.requests[slot].memory.prepare(len).is_none() {
             // The message stays, for a receive that brings a buffer.
             return self.requests[slot].state = State::Done(Err(Failure::OutOfMemory(len)));
         }
@@ -170,7 +170,7 @@ impl Messages {
         while let Some(slot) = self.posted.find(envelope, &self.requests) {
             self.posted.remove(slot, &self.requests);
             let request = &mut self.requests[slot];
-            if request.memory.prepare(envelope.len) {
+            if request.memory.prepare(envelope.len).is_some() {
                 request.set_data(data);
                 return Some(slot);
             }
@@ -277,6 +277,7 @@ impl Messages {
         request.is_borrowed = request.memory.is_borrowed();
         let sink = Sink {
             owner: Owner { protocol: Protocol::Tagged, token: slot as u64 },
+            pages: if let Memory::Vector(_) = request.memory { Pages::New } else { Pages::Used },
             memory: std::mem::take(&mut request.memory),
             reduction: None,
             may_be_written: !request.style.is_timed(),

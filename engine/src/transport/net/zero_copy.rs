@@ -7,7 +7,8 @@ use crate::memory::registration::Lease;
 use crate::memory::{Memory, ZeroCopyPart, addresses};
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
-use crate::wire::frame::Head;
+use crate::transport::Pieces;
+use crate::wire::frame::{HEAD, Head};
 
 /// A device that has not read a datagram by then has its queue emptied.
 const DEVICE_READ_TIMEOUT: Nanos = 1000 * MILLISECOND;
@@ -47,7 +48,7 @@ impl Net {
         Some(ZeroCopy { net, owner, lease, revoked_at: None, has_discarded: false })
     }
 
-    /// Packs a frame whose body is `bytes`, which are no longer than a [piece](Net::piece).
+    /// Packs [pieces](Net::piece) from the front of `bytes`, as many as there is room for.
     ///
     /// # Safety
     ///
@@ -56,18 +57,34 @@ impl Net {
     pub(in crate::transport) unsafe fn push_exposed(
         &mut self,
         peer: Peer,
-        head: Head,
-        exposure: &ZeroCopy,
-        bytes: &[u8],
-    ) -> bool {
-        let key = exposure.lease.as_ref().map_or(0, |lease| lease.key);
-        // SAFETY: `revoke` returns true only after the pool has copied them in.
-        let zero_copy = unsafe { ZeroCopyPart::new(bytes, key, exposure.owner) };
-        let link = self.connections.touch(peer).and_then(Connection::open_link);
-        let is_packed =
-            link.is_some_and(|link| link.push_zero_copy(self.driver.pool(), head, zero_copy));
-        self.counters.add(Counter::BytesGathered, if is_packed { bytes.len() as u64 } else { 0 });
-        self.count_sent(is_packed, head)
+        (exposure, bytes): (&ZeroCopy, &[u8]),
+        (grain, most): (usize, Pieces),
+        head: impl Fn(usize, usize) -> Head,
+    ) -> Pieces {
+        let (key, mut packed) =
+            (exposure.lease.as_ref().map_or(0, |lease| lease.key), Pieces::default());
+        let Some(link) = self.connections.touch(peer).and_then(Connection::open_link) else {
+            return packed;
+        };
+        let pool = self.driver.pool();
+        while let Some(room) = Some(link.piece(pool)).filter(|&room| room >= grain) {
+            let rest = &bytes[packed.len..];
+            let piece = &rest[..(room - room % grain).min(rest.len())];
+            let is_enough = rest.is_empty()
+                || packed.count == most.count
+                || packed.len + piece.len() > most.len;
+            // SAFETY: `revoke` returns true only after the pool has copied them in.
+            let part = unsafe { ZeroCopyPart::new(piece, key, exposure.owner) };
+            if (packed.count > 0 && is_enough)
+                || !link.push_zero_copy(pool, head(packed.len, piece.len()), part)
+            {
+                break;
+            }
+            packed = Pieces { count: packed.count + 1, len: packed.len + piece.len() };
+        }
+        self.counters.add(Counter::BytesGathered, packed.len as u64);
+        self.counters.add(Counter::BytesSent, (packed.count * HEAD + packed.len) as u64);
+        packed
     }
 
     /// Copies what has not been acknowledged into the link's own blocks. False for as long as the

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 
+use arrayvec::ArrayVec;
+
 use super::cells::{Cell, Cells, OwnCells};
 use super::ring::{LINE, Writer};
 use super::segment::{Doorbell, MIN_RING, STAGING_LEN, Segment};
@@ -23,7 +25,9 @@ use crate::wire::frame::{HEAD, Head};
 /// Lines that have left their last reader's own cache are quicker to write again: on Zen 4, long
 /// transfers take twice as long through 256 KiB. Far larger rings leave the shared cache too.
 const MAX_RING: usize = 2 << 20;
-/// A service may have many clients.
+/// A service may have many clients. So only this many rings to external peers have the greatest length at
+/// a time, and the others this one.
+const LONG_EXTERNAL_RINGS: usize = 2;
 const EXTERNAL_RING: usize = 256 << 10;
 /// What a core's rings take together if it writes to every local peer, until they reach the
 /// minimum.
@@ -156,6 +160,7 @@ pub(crate) struct SendRings {
     unflushed: Vec<Peer>,
     flushes: u64,
     ring_bytes: usize,
+    long_external: ArrayVec<Peer, LONG_EXTERNAL_RINGS>,
     node: Option<u32>,
     counters: Counters,
 }
@@ -167,13 +172,24 @@ impl SendRings {
     pub fn new(local_peers: usize, node: Option<u32>, counters: Counters) -> SendRings {
         let ring_bytes = (ALL_RINGS / local_peers.next_power_of_two()).clamp(MIN_RING, MAX_RING);
         let unflushed = Vec::with_capacity(local_peers);
-        SendRings { rings: PerPeer::default(), unflushed, flushes: 0, ring_bytes, node, counters }
+        SendRings {
+            rings: PerPeer::default(),
+            unflushed,
+            flushes: 0,
+            ring_bytes,
+            long_external: ArrayVec::new(),
+            node,
+            counters,
+        }
     }
 
     /// Makes the ring to `peer`, which can be written at once, and returns its memory to pass on.
     pub fn open(&mut self, peer: Peer, is_external: bool) -> io::Result<OwnedFd> {
+        let is_long = is_external && !self.long_external.is_full();
+        let external = if is_long { MAX_RING } else { EXTERNAL_RING };
         let ((segment, cells), file) =
-            Segment::create(if is_external { EXTERNAL_RING } else { self.ring_bytes }, self.node)?;
+            Segment::create(if is_external { external } else { self.ring_bytes }, self.node)?;
+        self.long_external.extend(is_long.then_some(peer));
         let writer = Writer::new(segment);
         *self.rings.entry(peer) = Some(SendRing {
             writer,
@@ -309,6 +325,7 @@ impl SendRings {
 
     /// Frees the ring to `peer`, and tells whether every eager message in it was read.
     pub fn remove(&mut self, peer: Peer) -> bool {
+        self.long_external.retain(|long| *long != peer);
         self.rings.entry(peer).take().is_none_or(|ring| ring.is_delivered())
     }
 
@@ -327,5 +344,26 @@ impl SendRings {
         for ring in self.rings.iter().filter_map(|(_, ring)| ring.as_ref()) {
             ring.writer.shared.set_close_reason(close_reason);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::ring::Shared;
+    use super::*;
+
+    #[test]
+    fn only_the_first_clients_have_long_rings_and_a_later_one_takes_a_place_that_is_free() {
+        let mut rings = SendRings::new(1, None, Counters::new());
+        let open = |rings: &mut SendRings, peer| {
+            rings.open(Peer(peer), true).unwrap();
+            rings.rings[Peer(peer)].as_ref().unwrap().writer.shared.lines() * LINE
+        };
+        assert_eq!(
+            [1, 2, 3].map(|peer| open(&mut rings, peer)),
+            [MAX_RING, MAX_RING, EXTERNAL_RING]
+        );
+        rings.remove(Peer(1));
+        assert_eq!([4, 5].map(|peer| open(&mut rings, peer)), [MAX_RING, EXTERNAL_RING]);
     }
 }

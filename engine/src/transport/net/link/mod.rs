@@ -23,7 +23,7 @@ use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
 use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
 use crate::wire::CloseReason;
 use crate::wire::datagram::{
-    ACK, CLOSE, DATA, FAILED, GAPS, Grant, HEADER, Header, LinkId, Seq, TAG,
+    ACK, AckDelay, CLOSE, DATA, FAILED, GAPS, Grant, HEADER, Header, LinkId, Seq, TAG,
 };
 use crate::wire::frame::{Head, Outgoing};
 use fragments::Fragments;
@@ -249,11 +249,13 @@ impl Link {
     }
 
     /// Packs a frame whose body stays where it is, and is no longer than [`Link::piece`].
+    #[inline(always)]
     pub fn push_zero_copy(&mut self, pool: &mut Pool, head: Head, zero_copy: ZeroCopyPart) -> bool {
         self.sender.queue.push_zero_copy(pool, head, zero_copy)
     }
 
     /// The payload that a frame of a large message may carry now, which may be none.
+    #[inline(always)]
     pub fn piece(&self, pool: &Pool) -> usize {
         self.sender.queue.piece(pool, self.sender.window_is_open())
     }
@@ -324,7 +326,7 @@ impl Link {
         if !self.mtu.is_quiet(now) {
             self.try_sizes(now, driver, path);
         }
-        let header = self.receiver.header(|| now);
+        let mut header = self.receiver.header(|| now);
         let (is_silent, was_spilled) = (self.sender.is_silent(), self.sender.queue.is_spilled);
         if was_spilled {
             self.sender.queue.restore(driver.pool(), if is_silent { 1 } else { usize::MAX });
@@ -339,20 +341,23 @@ impl Link {
             let len = datagram.body.map_or(0, |block| driver.pool().total_len(block));
             let (flags, address) =
                 (DATA | datagram.flags | header.flags, self.peer_id.address(datagram.number, len));
-            let header = Header { flags, seq: datagram.seq.0.into(), address, ..header };
+            let own = Header { flags, seq: datagram.seq.0.into(), address, ..header };
             if let Some(block) = datagram.body.filter(|_| len > max_body) {
                 if !is_cut {
                     return false;
                 }
                 let (fragments, seal) =
                     (self.fragments.get_or_insert_default(), self.seal.as_deref_mut());
-                fragments.start((datagram.number, &header), (driver.pool(), block), seal);
+                fragments.start((datagram.number, &own), (driver.pool(), block), seal);
                 is_cut = flush(&mut self.fragments, driver, self.peer_id);
                 return true;
             }
-            let numbered = (datagram.number, header.as_bytes());
+            let numbered = (datagram.number, own.as_bytes());
             let staged = stage(&mut self.seal, (driver, path), numbered, datagram.body);
-            carried_ack |= staged && !header.has(GAPS);
+            if staged && !header.has(GAPS) {
+                // The peer has to process each acknowledgement that gives a round trip, and one is enough.
+                (carried_ack, header.ack_delay) = (true, AckDelay::UNKNOWN);
+            }
             staged
         });
         if std::mem::take(&mut self.sender.was_stuck_again) {

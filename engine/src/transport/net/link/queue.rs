@@ -1,13 +1,15 @@
 //! A link's datagrams from when they are packed until they are acknowledged.
 
 use super::ring::Ring;
-use crate::memory::{Block, Pool, ZeroCopyPart};
+use crate::memory::{Block, Pool, ZeroCopyPart, write_frame};
 use crate::time::Time;
 use crate::wire::datagram::{CONTINUES, SHORT_WINDOW};
-use crate::wire::frame::{HEAD, Head};
+use crate::wire::frame::{HEAD, Head, Outgoing};
 
 /// Places in the window that large messages leave to small ones.
 const RESERVED: usize = 48;
+/// A bulk frame fills up a datagram that has room for so many of its bytes.
+const SHORTEST_PIECE: usize = 256;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum DatagramStage {
@@ -65,19 +67,23 @@ impl Queue {
         }
     }
 
+    /// The last datagram's body, if that may take more frames.
+    #[inline(always)]
+    fn open_body(&self) -> Option<&Block> {
+        let last = self.datagrams.get(self.datagrams.len().wrapping_sub(1))?;
+        last.body.as_ref().filter(|_| self.open && last.stage == DatagramStage::Unsent)
+    }
+
     /// The place for a frame at the end of the last datagram, if that has room and has not left.
     #[inline(always)]
     pub fn extend<'a>(&mut self, pool: &'a mut Pool, head: Head) -> Option<&'a mut [u8]> {
-        let (len, count) = (HEAD + head.body_len(), self.datagrams.len());
-        let last = self
-            .datagrams
-            .get(count.wrapping_sub(1))
-            .filter(|last| self.open && last.stage == DatagramStage::Unsent)?;
-        let block = last.body.as_ref().filter(|block| pool.len(block) + len <= self.max_body)?;
+        let len = HEAD + head.body_len();
+        let block = self.open_body().filter(|block| pool.len(block) + len <= self.max_body)?;
+        let place = pool.extend(block, len);
         if head.is_eager() {
-            self.messages_end = count;
+            self.messages_end = self.datagrams.len();
         }
-        Some(pool.extend(block, len))
+        Some(place)
     }
 
     /// Packs a frame, whose body `fill` writes piece by piece. False if there is no room.
@@ -104,8 +110,14 @@ impl Queue {
         true
     }
 
-    /// Packs a frame whose body stays where it is, and is no longer than a [piece](Queue::piece).
+    /// Packs a frame whose body is no longer than a [piece](Queue::piece). That stays where it is, unless it
+    /// fits behind other frames.
+    #[inline(always)]
     pub fn push_zero_copy(&mut self, pool: &mut Pool, head: Head, zero_copy: ZeroCopyPart) -> bool {
+        if let Some(place) = self.extend(pool, head) {
+            write_frame(place, &Outgoing::whole(head, zero_copy.bytes()));
+            return true;
+        }
         let Some(block) = pool.take() else { return false };
         pool.extend(&block, HEAD).copy_from_slice(&head.to_bytes());
         pool.attach(&block, zero_copy);
@@ -157,9 +169,17 @@ impl Queue {
 
     /// The payload that a frame of a large message may carry now. Such frames are packed only
     /// when they can leave at once, so a small message never queues behind many.
+    ///
+    /// It fills up the datagram of an RTS or a CTS before it. Only datagrams of one length go as one
+    /// GSO batch, and each batch is a trip through the kernel at both ends.
+    #[inline(always)]
     pub fn piece(&self, pool: &Pool, window_is_open: bool) -> usize {
-        let has_room = window_is_open && self.has_room(pool, 1, self.most - RESERVED);
-        if has_room { self.max_body - HEAD } else { 0 }
+        if !(window_is_open && self.has_room(pool, 1, self.most - RESERVED)) {
+            return 0;
+        }
+        let whole = self.max_body - HEAD;
+        let rest = self.open_body().and_then(|block| whole.checked_sub(pool.len(block)));
+        rest.filter(|&rest| rest >= SHORTEST_PIECE).unwrap_or(whole)
     }
 
     /// Adds a datagram with no frames: a question whether the peer is there, or a close message.
@@ -216,5 +236,31 @@ impl Queue {
 
     pub fn holds_messages(&self) -> bool {
         self.messages_end > 0
+    }
+}
+
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests {
+    use super::*;
+    use crate::wire::transfer::{Body, TransferId};
+
+    #[test]
+    fn bulk_behind_a_short_frame_leaves_datagrams_of_one_length() {
+        let (bytes, head) = ([7; 1456], |len| Body::data_head(TransferId(1), 0, len));
+        for (short, is_filled) in [(40, true), (1168, true), (1169, false)] {
+            let (mut queue, mut pool) = (Queue::new(1456), Pool::new(8, 1456, None).unwrap());
+            assert!(queue.push(&mut pool, head(short), |out| out.fill(1)));
+            for _ in 0..3 {
+                let len = queue.piece(&pool, true);
+                // SAFETY: the bytes outlive the pool.
+                let part = unsafe { ZeroCopyPart::new(&bytes[..len], 0, 0) };
+                assert!(queue.push_zero_copy(&mut pool, head(len), part));
+            }
+            let bodies = queue.datagrams.iter().flat_map(|datagram| &datagram.body);
+            let lens = Vec::from_iter(bodies.map(|block| pool.total_len(block)));
+            let unfilled = (!is_filled).then_some(HEAD + short);
+            assert_eq!(lens, Vec::from_iter(unfilled.into_iter().chain([1456; 3])));
+        }
     }
 }

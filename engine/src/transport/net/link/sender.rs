@@ -19,10 +19,12 @@ use crate::wire::datagram::{
 const REORDERING: u64 = 3;
 /// So many datagrams in flight are a stream, and no longer requests and their answers.
 const STREAM: usize = 8;
-/// The payload that one GSO batch holds at any datagram size.
-const PACED_BURST: usize = 63_000;
+/// A short call waits for one GSO batch with this payload. With a full one it takes a quarter longer, and with half
+/// of one the bulk loses a fifth.
+const PACED_BURST: usize = 48_000;
 /// Paced bulk may have so much unacknowledged, or what a core can send through the kernel in a round trip.
-const PACED_AHEAD: usize = 200_000;
+/// That bridges a receiver's fault on a huge page.
+const PACED_AHEAD: usize = 400_000;
 /// After a reset, a peer has so long to show that it is there all the same. That is twice what the
 /// progress thread of one that computes may take.
 const AFTER_RESET: Nanos = 30 * MILLISECOND;

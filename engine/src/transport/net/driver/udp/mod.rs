@@ -17,7 +17,7 @@ use super::{
 };
 use crate::config::{DEVICE, Selection};
 use crate::counters::{Counter, Counters};
-use crate::memory::{Block, BlockRef, Pool};
+use crate::memory::{Block, BlockRef, Pool, copy};
 use crate::names::FabricKind;
 use crate::sys::interfaces::{Interface, loopback, try_interfaces};
 use crate::sys::udp::{EVERYWHERE, Inbox, MAX_MESSAGES, Outgoing, Socket};
@@ -40,7 +40,8 @@ struct Staged {
     /// The path, and one of its candidates.
     to: (usize, SocketAddr),
     /// Before zero-copy bytes, the block holds only a frame's head, which is in here too.
-    header: ArrayVec<u8, MAX_HEADER>,
+    header: [u8; MAX_HEADER],
+    header_len: usize,
     body: Option<BlockRef>,
     len: usize,
 }
@@ -52,7 +53,7 @@ impl Staged {
             [] => pool.lent_bytes(block_ref),
             zero_copy => zero_copy,
         };
-        [&self.header, self.body.as_ref().map_or(&[], rest)]
+        [&self.header[..self.header_len], self.body.as_ref().map_or(&[], rest)]
     }
 }
 
@@ -343,11 +344,11 @@ impl Driver for Udp {
         {
             return is_staged;
         }
-        let (len, mut front) = (header.len() + block.len() + zero_copy.len(), ArrayVec::new());
-        for part in [header, if zero_copy.is_empty() { &[] } else { block }] {
-            let fits = front.try_extend_from_slice(part).is_ok();
-            debug_assert!(fits);
-        }
+        let len = header.len() + block.len() + zero_copy.len();
+        let (mut front, head) = ([0; MAX_HEADER], if zero_copy.is_empty() { &[] } else { block });
+        let header_len = header.len() + head.len();
+        copy(&mut front[..header.len()], header);
+        copy(&mut front[header.len()..header_len], head);
         for candidate in 0..self.routes[route].widen() {
             if self.staged.len() == MAX_MESSAGES {
                 self.ring_doorbell();
@@ -356,9 +357,9 @@ impl Driver for Udp {
                     return candidate > 0;
                 }
             }
-            let body = body.map(|block| self.pool.add_ref(block));
             let to = (route, self.routes[route].candidates[candidate]);
-            self.staged.push(Staged { to, header: front.clone(), body, len });
+            let body = body.map(|block| self.pool.add_ref(block));
+            self.staged.push(Staged { to, header: front, header_len, body, len });
             self.counters.bump(Counter::DatagramsSent);
         }
         true
