@@ -101,7 +101,8 @@ part_layer() {
     install_layer -mpich mpicc.mpich
   fi
   for line in "allreduce 8 500000" "barrier 0 500000" "allreduce 1048576 1000" \
-    {reduce,gather,alltoall}" 2048 50000" "reduce-scatter 524288 300"; do
+    {reduce,gather,alltoall}" 2048 50000" "gather 8 200000" "alltoall 262144 1000" \
+    "reduce-scatter 524288 300"; do
     read -ra work <<<"$line"
     each_mpi shm enter_with_and_without
     [[ ! -e $scratch/peer-mpich ]] || enter_with_and_without MPICH -mpich mpiexec.hydra -n 2 -bind-to core

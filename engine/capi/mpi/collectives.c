@@ -56,7 +56,8 @@ enum outcome bcast(struct task *task, struct buffer data, int root) {
   if (!is_size_taken(task, data)) return PASS;
   uint32_t rank = rank_of(task, root);
   bool is_root = root == task->route->index;
-  struct staged *it = is_root ? &task->input : &task->output;
+  task->buffers = &(struct buffers){0};
+  struct staged *it = is_root ? &task->buffers->input : &task->buffers->output;
   const char *why = stage(data, 1, is_root ? TO_READ : TO_WRITE, it);
   if (why) return give_up(task, why);
   enum outcome outcome = RUN(task, broadcast, it->bytes, it->len, SPINWIRE_U8, rank);
@@ -119,17 +120,19 @@ enum outcome reduce_scatter(struct task *task, const void *input, struct buffer 
   }
   struct reduction it;
   if (!is_reduction_taken(task, whole.count, whole.type, op, &it)) return PASS;
-  const char *why = stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->input);
+  task->buffers = &(struct buffers){0};
+  const char *why =
+      stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->buffers->input);
   if (why) return give_up(task, why);
   void *result = (void *)output.base;
   if (!has_blocks(output))
-    return RUN(task, reduce_scatter, task->input.bytes, result, it.count / (size_t)members, it.type,
-               it.op);
-  size_t *counts = task->input.lens = malloc((size_t)members * sizeof *counts);
+    return RUN(task, reduce_scatter, task->buffers->input.bytes, result, it.count / (size_t)members,
+               it.type, it.op);
+  size_t *counts = task->buffers->input.lens = malloc((size_t)members * sizeof *counts);
   if (!counts) return give_up(task, "out of memory");
   for (int at = 0; at < members; at++)
     counts[at] = (size_t)number_at(output.counts, at) * (it.count / (size_t)whole.count);
-  return RUN(task, reduce_scatterv, task->input.bytes, result, counts, it.type, it.op);
+  return RUN(task, reduce_scatterv, task->buffers->input.bytes, result, counts, it.type, it.op);
 }
 
 // Stages what a member gives, which in place is its own block of the output, and that output if it
@@ -138,10 +141,10 @@ static const char *stage_gathering(struct task *task, struct buffer input,
                                    const struct buffer *output) {
   bool is_in_place = input.base == MPI_IN_PLACE;
   if (is_in_place && !output) return "only the root may give MPI_IN_PLACE";
-  const char *why = is_in_place
-                        ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->input)
-                        : stage(input, 1, TO_READ, &task->input);
-  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->output);
+  const char *why =
+      is_in_place ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->buffers->input)
+                  : stage(input, 1, TO_READ, &task->buffers->input);
+  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->buffers->output);
 }
 
 enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root) {
@@ -149,9 +152,10 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
   bool is_root = root == task->route->index;
   if (!has_blocks(output) && !is_size_taken(task, is_root ? output : input)) return PASS;
   uint32_t rank = rank_of(task, root);
+  task->buffers = &(struct buffers){0};
   const char *why = stage_gathering(task, input, is_root ? &output : NULL);
   if (why) return give_up(task, why);
-  const struct staged *in = &task->input, *out = &task->output;
+  const struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   if (has_blocks(output))
     return RUN(task, gatherv, in->bytes, in->len, out->bytes, out->lens, SPINWIRE_U8, rank);
   if (is_root && in->len * (size_t)task->route->size != out->len)
@@ -162,9 +166,10 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
 enum outcome allgather(struct task *task, struct buffer input, struct buffer output) {
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
+  task->buffers = &(struct buffers){0};
   const char *why = stage_gathering(task, input, &output);
   if (why) return give_up(task, why);
-  const struct staged *in = &task->input, *out = &task->output;
+  const struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   if (in->len != (out->lens ? out->lens[task->route->index] : out->len / (size_t)task->route->size))
     return give_up(task, "its blocks differ in size");
   if (has_blocks(output))
@@ -177,7 +182,8 @@ enum outcome scatter(struct task *task, struct buffer input, struct buffer outpu
   bool is_root = root == task->route->index;
   if (!has_blocks(input) && !is_size_taken(task, is_root ? input : output)) return PASS;
   uint32_t rank = rank_of(task, root);
-  struct staged *in = &task->input, *out = &task->output;
+  task->buffers = &(struct buffers){0};
+  struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
   if (why) return give_up(task, why);
   size_t own = in->lens ? in->lens[root] : in->len / (size_t)task->route->size;
@@ -194,7 +200,8 @@ enum outcome alltoall(struct task *task, struct buffer input, struct buffer outp
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
   int members = task->route->size;
-  struct staged *in = &task->input, *out = &task->output;
+  task->buffers = &(struct buffers){0};
+  struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)
                                                : stage(input, members, TO_READ, in);
   if (why || (why = stage(output, members, TO_WRITE, out))) return give_up(task, why);

@@ -215,6 +215,11 @@ void release_staged(struct staged *staged);
 
 // running.c
 
+// They lie outside the task, so that a barrier or an allreduce need not clear them.
+struct buffers {
+  struct staged input, output;
+};
+
 // One call, from its wrapper until it has ended.
 struct task {
   enum call call;
@@ -222,7 +227,7 @@ struct task {
   MPI_Request *request; // NULL for a blocking call
   enum reason reason;
   const struct route *route;
-  struct staged input, output; // zeroes if the call uses the program's buffers as they are
+  struct buffers *buffers; // NULL if the call uses the program's buffers as they are
   spinwire_request started;
 };
 

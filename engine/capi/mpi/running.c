@@ -11,6 +11,7 @@ enum { PROGRESS_EVERY = 64 };
 
 struct pending {
   struct task task;
+  struct buffers buffers;
   MPI_Request request;
   int code;
   struct pending *next;
@@ -22,8 +23,9 @@ static struct pending *running;
 static atomic_int unfinished;
 
 static enum outcome release(struct task *task, enum outcome outcome) {
-  release_staged(&task->input);
-  release_staged(&task->output);
+  if (!task->buffers) return outcome;
+  release_staged(&task->buffers->input);
+  release_staged(&task->buffers->output);
   return outcome;
 }
 
@@ -36,7 +38,9 @@ enum outcome give_up(struct task *task, const char *why) {
 
 // The error's message is this thread's own.
 static enum outcome finish(struct task *task, spinwire_result result) {
-  const char *why = result == SPINWIRE_OK ? unstage(&task->output) : spinwire.error_message();
+  if (result == SPINWIRE_OK && !task->buffers) return DONE;
+  const char *why =
+      result == SPINWIRE_OK ? unstage(&task->buffers->output) : spinwire.error_message();
   return release(task, why ? fail(task->call, "%s", why) : DONE);
 }
 
@@ -81,6 +85,7 @@ static enum outcome leave_running(struct task *task) {
     *task->request = MPI_REQUEST_NULL;
     return finish(task, await(task->started));
   }
+  if (task->buffers) pending->buffers = *task->buffers, pending->task.buffers = &pending->buffers;
   *task->request = pending->request;
   unfinished++;
   lock_core();
