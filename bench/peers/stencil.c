@@ -24,7 +24,7 @@ static int edge(int size, int parts, int part) {
 }
 
 // The two copies are half a page out of step, as in apps/stencil.
-static void new_blocks(int size, const int dims[2], const int at[2], block *old, block *new) {
+static block new_blocks(int size, const int dims[2], const int at[2], block *old) {
   enum { PAGE = 512 };
   int top = edge(size, dims[0], at[0]), left = edge(size, dims[1], at[1]);
   block b = {edge(size, dims[0], at[0] + 1) - top + 2, edge(size, dims[1], at[1] + 1) - left + 2};
@@ -33,8 +33,9 @@ static void new_blocks(int size, const int dims[2], const int at[2], block *old,
   for (int i = 0; i < b.rows; i++)
     for (int j = 0; j < b.columns; j++)
       b.cells[(size_t)i * b.columns + j] = (31 * (top + i) + 17 * (left + j)) % 101 + 1;
-  *old = *new = b;
-  new->cells = memcpy(b.cells + second, b.cells, sizeof(double) * len);
+  *old = b;
+  b.cells = memcpy(b.cells + second, b.cells, sizeof(double) * len);
+  return b;
 }
 
 // Does the rows from `top` to before `bottom`, and likewise the columns. Returns the largest
@@ -84,8 +85,7 @@ static solution solve(MPI_Comm group, int size, long steps) {
   MPI_Cart_coords(grid, rank, 2, at);
   MPI_Cart_shift(grid, 0, 1, &up, &down);
   MPI_Cart_shift(grid, 1, 1, &left, &right);
-  block old, new, swap;
-  new_blocks(size, dims, at, &old, &new);
+  block old, new = new_blocks(size, dims, at, &old), swap;
   int rows = old.rows - 2, columns = old.columns - 2, width = old.columns;
   MPI_Type_vector(rows, 1, width, MPI_DOUBLE, &column);
   MPI_Type_commit(&column);

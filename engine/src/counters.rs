@@ -64,7 +64,7 @@ counters! {
     SingleCopyFallbacks = "single_copy_fallbacks",
     /// Bytes that this core wrote straight into its local peers' buffers.
     BytesPushed = "bytes_pushed",
-    /// Bytes that a network was given where they lay, with no copy kept to send again.
+    /// Bytes of zero-copy sends, which a network reads where they lie. The first few may share a datagram, and are copied.
     BytesGathered = "bytes_gathered",
     /// Times that memory was found to be registered already.
     RegistrationHits = "registration_hits",

@@ -10,8 +10,8 @@ use crate::names::Peer;
 use crate::transport::{Flow, Route};
 use crate::wire::transfer::{Body, TransferId};
 
-/// The bulk that is paced after a short call, or after a peer has asked for it.
-const PACED: u32 = 4 << 20;
+/// The bulk that is paced after a short call, or after a peer has asked for it. That takes some milliseconds.
+const PACED: u32 = 32 << 20;
 /// Paced bulk gives way to what arrives for at most so many passes in a row.
 const MOST_YIELDS: u8 = 3;
 

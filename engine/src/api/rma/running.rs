@@ -58,7 +58,7 @@ unsafe fn run_slowly(
     bytes: NonNull<[u8]>,
 ) -> Result<u64> {
     // SAFETY: the operation is collected before this returns.
-    let id = unsafe { start(worker, order, bytes, &mut Erased::default()) }?;
+    let id = unsafe { launch(worker, order, bytes, &mut Erased::default()) }?;
     finish(worker, Some(wait), id)
 }
 
@@ -74,6 +74,21 @@ pub(in crate::api) unsafe fn start(
     bytes: NonNull<[u8]>,
     owner: &mut Erased,
 ) -> Result<OperationId> {
+    // SAFETY: the caller has promised the same.
+    unsafe { launch(worker, order, bytes, owner) }.inspect(|_| worker.before_return())
+}
+
+/// [`start`] for an operation that may go on to wait.
+///
+/// # Safety
+///
+/// As for that.
+unsafe fn launch(
+    worker: &mut Worker,
+    order: Order,
+    bytes: NonNull<[u8]>,
+    owner: &mut Erased,
+) -> Result<OperationId> {
     // SAFETY: the caller vouches for that.
     let buffer = unsafe { Buffer::borrowed(bytes) };
     let mut bytes = Bytes { buffer, owner: std::mem::take(owner) };
@@ -81,7 +96,7 @@ pub(in crate::api) unsafe fn start(
     let started = protocols.rma.start(&mut channel, order, &mut bytes);
     *owner = bytes.owner;
     let (id, guard) = started.map(|id| (id, GiveUp(worker, id)))?;
-    guard.0.push_out();
+    guard.0.push_out_before_wait();
     std::mem::forget(guard);
     Ok(id)
 }

@@ -126,7 +126,11 @@ fn a_small_message_overtakes_the_data_of_a_large_one() {
 fn a_flush_waits_for_a_send_that_was_cancelled_too_late() {
     let mut world = World::warm(2);
     world.receive(1, Some(0), None);
-    world.drop_if(|from, _, datagram| from == 0 && datagram.len() > 500);
+    // The first has the RTS.
+    let mut is_first = true;
+    world.drop_if(move |from, _, datagram| {
+        from == 0 && datagram.len() > 500 && !std::mem::take(&mut is_first)
+    });
     let Sent::Started(send) = world.send(0, 1, 0, vec![0; 9000]) else { panic!("it was eager") };
     world.idle_for(MILLISECOND);
     world.collect(0, send).0.unwrap();

@@ -48,7 +48,7 @@ impl Net {
         Some(ZeroCopy { net, owner, lease, revoked_at: None, has_discarded: false })
     }
 
-    /// Packs [pieces](Net::piece) from the front of `bytes`, as many as there is room for.
+    /// Packs [pieces](Net::piece) from the front of `bytes`: one if there is room, and more up to `most`.
     ///
     /// # Safety
     ///
