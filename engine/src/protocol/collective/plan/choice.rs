@@ -41,7 +41,7 @@ impl Tuning {
         radix: 4,
         wide_reduction: 8 << 10,
         short_allreduce: 8 << 10,
-        short_rooted_for_few: 256 << 10,
+        short_rooted_for_few: 64 << 10,
         short_rooted: 8 << 10,
         ring_allreduce: 32 << 10,
         ring_allgather: 128 << 10,
