@@ -1,10 +1,11 @@
-//! Sealing a link's datagrams with AES-256-GCM, and dropping those that are altered or replayed.
+//! Sealing a link's datagrams with AEGIS-128L, and dropping those that are altered or replayed.
 //!
-//! Each direction has its own keys, and the packet number is the nonce. A datagram that is sent again
-//! has a new number, and is sealed again.
+//! Each direction has its own key, and the packet number is the nonce. A datagram that is sent again
+//! has a new number, and is sealed again. AEGIS takes less than half of AES-GCM's time for a short datagram,
+//! and one key is good for more of them than a link can send.
 
+use aegis::aegis128l::{self, Aegis128L};
 use arrayvec::ArrayVec;
-use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 use crate::memory::{Block, Pool, write_frame};
 use crate::transport::net::driver::{Driver, MAX_HEADER, Path};
@@ -12,40 +13,22 @@ use crate::wire::datagram::{HEADER, LinkId, TAG};
 use crate::wire::frame::Outgoing;
 use crate::wire::key::Key;
 
-/// A key seals 2^23 datagrams, which is QUIC's limit for this cipher (RFC 9001, section 6.6).
-const EPOCH_BITS: u32 = 23;
 /// A datagram that so many others have overtaken counts as replayed, and so as lost.
 const REPLAY_WINDOW: u64 = 1024;
 
-/// The keys of one direction.
-struct Keys {
-    secret: Key,
-    epoch: u64,
-    key: LessSafeKey,
-}
+/// The key of one direction.
+struct DirectionKey(aegis128l::Key);
 
-impl Keys {
-    fn new(secret: &Key, [from, to]: [LinkId; 2]) -> Keys {
-        let secret =
-            secret.derive(&[*b"datagram", from.0.to_le_bytes(), to.0.to_le_bytes()].concat());
-        Keys { key: Keys::of_epoch(&secret, 0), epoch: 0, secret }
-    }
-
-    #[cold]
-    fn of_epoch(secret: &Key, epoch: u64) -> LessSafeKey {
-        let key = UnboundKey::new(&AES_256_GCM, &secret.digest(&epoch.to_le_bytes()));
-        LessSafeKey::new(key.expect("a digest is as long as a key"))
+impl DirectionKey {
+    fn new(secret: &Key, [from, to]: [LinkId; 2]) -> DirectionKey {
+        let digest =
+            secret.digest(&[*b"datagram", from.0.to_le_bytes(), to.0.to_le_bytes()].concat());
+        DirectionKey(std::array::from_fn(|at| digest[at]))
     }
 
     #[inline]
-    fn for_packet(&mut self, number: u64) -> (&LessSafeKey, Nonce) {
-        if number >> EPOCH_BITS != self.epoch {
-            self.epoch = number >> EPOCH_BITS;
-            self.key = Keys::of_epoch(&self.secret, self.epoch);
-        }
-        let mut nonce = [0; 12];
-        nonce[..8].copy_from_slice(&number.to_le_bytes());
-        (&self.key, Nonce::assume_unique_for_key(nonce))
+    fn for_packet(&self, number: u64) -> Aegis128L<TAG> {
+        Aegis128L::new(&self.0, &u128::from(number).to_le_bytes())
     }
 }
 
@@ -59,8 +42,8 @@ pub(crate) enum Unopened {
 }
 
 pub(crate) struct Seal {
-    sending: Keys,
-    receiving: Keys,
+    sending: DirectionKey,
+    receiving: DirectionKey,
     /// The greatest packet number that has been opened, and a bit for each within the window.
     greatest: u64,
     opened: [u64; (REPLAY_WINDOW / 64) as usize],
@@ -69,17 +52,15 @@ pub(crate) struct Seal {
 impl Seal {
     pub fn new([sending, receiving]: [&Key; 2], own: LinkId, peer: LinkId) -> Box<Seal> {
         let (sending, receiving) =
-            (Keys::new(sending, [own, peer]), Keys::new(receiving, [peer, own]));
+            (DirectionKey::new(sending, [own, peer]), DirectionKey::new(receiving, [peer, own]));
         Box::new(Seal { sending, receiving, greatest: 0, opened: Default::default() })
     }
 
     /// Encrypts a body, whose last bytes are the place for its tag.
     #[inline]
     fn seal(&mut self, number: u64, header: &[u8], body: &mut [u8]) -> Option<()> {
-        let ((key, nonce), (body, place)) =
-            (self.sending.for_packet(number), body.split_last_chunk_mut::<TAG>()?);
-        let tag = key.seal_in_place_separate_tag(nonce, Aad::from(header), body).ok()?;
-        place.copy_from_slice(tag.as_ref());
+        let (body, tag) = body.split_last_chunk_mut()?;
+        *tag = self.sending.for_packet(number).encrypt_in_place(body, header);
         Some(())
     }
 
@@ -155,9 +136,12 @@ impl Seal {
 
     /// Decrypts a datagram where it lies, and leaves its tag behind it.
     pub(super) fn open(&mut self, number: u64, datagram: &mut [u8]) -> Result<(), Unopened> {
-        let ((key, nonce), (header, body)) =
-            (self.receiving.for_packet(number), datagram.split_at_mut(HEADER));
-        key.open_in_place(nonce, Aad::from(&*header), body).or(Err(Unopened::Altered))?;
+        let (header, body) = datagram.split_at_mut(HEADER);
+        let (body, tag) = body.split_last_chunk_mut().ok_or(Unopened::Altered)?;
+        self.receiving
+            .for_packet(number)
+            .decrypt_in_place(body, tag, header)
+            .or(Err(Unopened::Altered))?;
         let place = |number: u64| ((number % REPLAY_WINDOW / 64) as usize, 1 << (number % 64));
         for (word, bit) in (self.greatest + 1..=number).take(REPLAY_WINDOW as usize).map(place) {
             self.opened[word] &= !bit;
@@ -197,16 +181,15 @@ mod tests {
             assert_eq!(b.open(5, &mut altered), Err(Unopened::Altered));
         }
         assert_eq!(b.open(6, &mut datagram.clone()), Err(Unopened::Altered));
-        assert_eq!(b.open(5 + (1 << EPOCH_BITS), &mut datagram.clone()), Err(Unopened::Altered));
+        assert_eq!(b.open(5 + (1 << 32), &mut datagram.clone()), Err(Unopened::Altered));
         assert_eq!(a.open(5, &mut datagram.clone()), Err(Unopened::Altered));
         assert_eq!((b.open(5, &mut datagram), &datagram[HEADER..][..7]), (Ok(()), &b"payload"[..]));
     }
 
     #[test]
-    fn each_number_opens_once_in_any_order_and_across_a_change_of_keys() {
+    fn each_number_opens_once_in_any_order() {
         let ([mut a, mut b], mut random) = (ends(), fastrand::Rng::with_seed(1));
-        let (mut seen, mut greatest) =
-            (std::collections::HashSet::new(), (1 << EPOCH_BITS) - 20_000);
+        let (mut seen, mut greatest) = (std::collections::HashSet::new(), (1 << 32) - 20_000);
         for round in 0..4000 {
             let number =
                 if round % 500 == 0 { greatest + 3000 } else { greatest + 60 - random.u64(..1200) };
@@ -215,6 +198,6 @@ mod tests {
             let expected = if is_new { Ok(()) } else { Err(Unopened::Replayed) };
             assert_eq!(b.open(number, &mut sealed(&mut a, number)), expected);
         }
-        assert!(greatest > 1 << EPOCH_BITS);
+        assert!(greatest > 1 << 32);
     }
 }
