@@ -1,4 +1,5 @@
-//! The fast path through a plan: one step after another, straight to and from the transport.
+//! The fast path through a plan: one step after another, straight to and from the transport. What
+//! a peer that runs ahead has sent already comes from the unexpected queue.
 //!
 //! It keeps no state. At the first thing out of the ordinary it stops, and a task takes over from
 //! that step.
@@ -8,6 +9,7 @@ use super::plan::{Action, Plan};
 use super::runtime::GroupRuntime;
 use super::task::{copy_span, copy_strided, take_in};
 use super::tasks::{State, TaskId};
+use super::unexpected::Unexpected;
 use crate::counters::{Counter, Counters};
 use crate::transfer::{Channel, Protocol, Transfers, cost};
 use crate::transport::{Transport, Urgency};
@@ -26,11 +28,12 @@ pub(super) fn begin(
 ) -> bool {
     let GroupRuntime { groups, tasks, unexpected, counters, .. } = runtime;
     let (group, mut taken) = (&mut groups.slots[tasks[id].group], 0);
-    let stamp = group.stamp(group.next);
-    if group.revocation.is_none() && group.closing.is_none() && !unexpected.holds(stamp) {
-        let (task, mut buffers) = tasks.open_with(id, slices);
-        let (plan, below) = (&task.plan, (&mut *transport, &mut *transfers));
-        let envelope = Envelope { stamp, args: plan.args, digest: group.digest };
+    let (task, mut buffers) = tasks.open_with(id, slices);
+    let plan = &task.plan;
+    let envelope =
+        Envelope { stamp: group.stamp(group.next), args: plan.args, digest: group.digest };
+    if group.revocation.is_none() && group.closing.is_none() && unexpected.agrees_with(&envelope) {
+        let below = (&mut *transport, &mut *transfers, unexpected);
         taken = walk((plan, 0), &envelope, below, counters, &mut buffers, keep_polling);
         if taken == plan.steps.len() {
             group.note(plan.args.full);
@@ -55,10 +58,10 @@ pub(super) fn resume(
         return;
     }
     let (task, mut buffers) = tasks.open(id);
-    let Some(first) = task.listens_from().filter(|_| !unexpected.holds(task.envelope.stamp)) else {
+    let Some(first) = task.listens_from().filter(|_| unexpected.agrees_with(&task.envelope)) else {
         return;
     };
-    let below = (&mut *transport, &mut *transfers);
+    let below = (&mut *transport, &mut *transfers, unexpected);
     let next =
         walk((&task.plan, first), &task.envelope, below, counters, &mut buffers, keep_polling);
     if next == task.plan.steps.len() {
@@ -74,7 +77,7 @@ pub(super) fn resume(
 fn walk(
     (plan, first): (&Plan, usize),
     envelope: &Envelope,
-    (transport, transfers): (&mut Transport, &mut Transfers),
+    (transport, transfers, unexpected): (&mut Transport, &mut Transfers, &mut Unexpected),
     counters: &Counters,
     buffers: &mut Buffers<'_>,
     mut keep_polling: impl FnMut(u32) -> bool,
@@ -102,6 +105,12 @@ fn walk(
                 counters.bump(Counter::MessagesSent);
             }
             Action::Receive | Action::Absorb => {
+                if let Some(early) = unexpected.find(envelope.stamp, peer) {
+                    let channel = &mut Channel { transfers, peers: transport };
+                    let Some(bytes) = unexpected.take_eager(early, len, channel) else { return at };
+                    take_in(plan, step, bytes, buffers);
+                    continue;
+                }
                 let taken = transport.poll_one(
                     Some(peer),
                     &mut keep_polling,

@@ -153,9 +153,8 @@ impl Task {
             let &Step { action, peer, to, .. } = self.step(at);
             if action != Action::Send {
                 self.stages[at] = StepStage::Listening;
-                if let Some((signature, opening)) =
-                    unexpected.take(self.envelope.stamp, peer, channel)
-                {
+                if let Some(early) = unexpected.find(self.envelope.stamp, peer) {
+                    let (signature, opening) = unexpected.take(early, channel);
                     self.on_opening(at, signature.digest, opening, channel, buffers)?;
                 }
             } else if !(channel.lets_pass(peer, Protocol::Collective, to.len.min(EAGER_MAX))

@@ -7,7 +7,7 @@ use crate::memory::{Chains, Cursor, Reserve, Reserved, Store, Stored};
 use crate::names::Peer;
 use crate::transfer::Channel;
 use crate::transfer::{Protocol, cost};
-use crate::wire::collective::{Opening, Signature, Stamp};
+use crate::wire::collective::{Envelope, Opening, Signature, Stamp};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::transfer::Rts;
 
@@ -75,10 +75,11 @@ impl Unexpected {
         self.entries.is_empty()
     }
 
-    /// Whether anything has come for this collective.
+    /// Whether all that has come for a collective has the signature of this rank's own.
     #[inline]
-    pub fn holds(&self, stamp: Stamp) -> bool {
-        !self.is_empty() && self.senders(stamp).next().is_some()
+    pub fn agrees_with(&self, envelope: &Envelope) -> bool {
+        let own = Signature { args: envelope.args.full, digest: envelope.digest };
+        self.is_empty() || self.senders(envelope.stamp).all(|(_, theirs)| theirs == own)
     }
 
     /// Who has sent something for this collective, and with what signature.
@@ -87,24 +88,31 @@ impl Unexpected {
         entries.filter(move |early| early.stamp == stamp).map(|early| (early.peer, early.signature))
     }
 
-    /// The oldest from `peer` for this collective.
-    #[inline]
-    pub fn take(
-        &mut self,
-        stamp: Stamp,
-        peer: Peer,
-        channel: &mut Channel<'_>,
-    ) -> Option<(Signature, Opening<'_>)> {
+    /// The oldest entry from `peer` for this collective.
+    #[inline(always)]
+    pub fn find(&self, stamp: Stamp, peer: Peer) -> Option<usize> {
         if self.is_empty() {
             return None;
         }
         let is_it =
             |&entry: &usize| (self.entries[entry].stamp, self.entries[entry].peer) == (stamp, peer);
-        let entry = self.by_peer.candidates(hash(stamp, Some(peer))).find(is_it)?;
-        Some(self.remove(entry, channel))
+        self.by_peer.candidates(hash(stamp, Some(peer))).find(is_it)
     }
 
-    fn remove(&mut self, entry: usize, channel: &mut Channel<'_>) -> (Signature, Opening<'_>) {
+    /// Takes an entry if it is an eager frame of `len` bytes.
+    #[inline(never)]
+    pub fn take_eager(
+        &mut self,
+        entry: usize,
+        len: usize,
+        channel: &mut Channel<'_>,
+    ) -> Option<&[u8]> {
+        self.entries[entry].body.as_ref().ok().filter(|stored| stored.len() == len)?;
+        self.take(entry, channel);
+        Some(&self.joined)
+    }
+
+    pub fn take(&mut self, entry: usize, channel: &mut Channel<'_>) -> (Signature, Opening<'_>) {
         self.by_peer.remove(entry);
         self.by_stamp.remove(entry);
         let Early { peer, signature, body, .. } = self.entries.remove(entry);
@@ -124,7 +132,7 @@ impl Unexpected {
         if !self.is_empty() {
             let void = self.entries.iter().filter(|(_, early)| is_void(early.stamp));
             for entry in void.map(|(entry, _)| entry).collect::<Vec<_>>() {
-                self.remove(entry, channel);
+                self.take(entry, channel);
             }
         }
     }

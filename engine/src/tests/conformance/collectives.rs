@@ -19,6 +19,7 @@ over! { [shm, storm, udp, slow_verbs]:
     a_rank_that_gives_up_releases_the_others,
     structs_are_moved_and_reduced,
     an_alltoallv_exchanges_its_own_counts,
+    a_root_that_lags_takes_what_was_sent_ahead,
 }
 over! { [shm]: an_error_about_a_length_names_the_buffer_and_the_numbers, arrays_of_other_numbers_are_a_mismatch }
 
@@ -408,6 +409,31 @@ fn arrays_of_other_numbers_are_a_mismatch(over: Over) {
         };
         let error = gathered.unwrap_err().to_string();
         assert!(error.contains("[f32; 2]") && error.contains("[i32; 2]"), "{error}");
+        Ok(())
+    });
+}
+
+fn a_root_that_lags_takes_what_was_sent_ahead(over: Over) {
+    const ROUNDS: u64 = 20;
+    over.job(3, |core| {
+        let (world, own, is_root) = (core.world(), u64::from(core.rank().0), is_first(core));
+        while is_root && core.counters().get(Counter::MessagesUnexpected) < 2 * ROUNDS {
+            core.poll();
+        }
+        for round in 0..ROUNDS {
+            let (mut all, mut sum) = (vec![0; 3 * usize::from(is_root)], vec![0; is_root.into()]);
+            world.gather(Rank(0)).run(core, &[round + own], &mut all)?;
+            world.reduce(Op::Sum, Rank(0)).run(core, &[round * own], &mut sum)?;
+            assert!(!is_root || (all == [round, round + 1, round + 2] && sum == [3 * round]));
+        }
+        // A frame that came early is checked like any other.
+        let counts = if is_root { vec![1, 2, 1] } else { Vec::new() };
+        let mut all = vec![0; counts.iter().sum()];
+        while is_root && core.counters().get(Counter::MessagesReceived) < 4 * ROUNDS + 2 {
+            core.poll();
+        }
+        let gathered = world.gatherv(Rank(0), &counts).run(core, &[own], &mut all);
+        assert!(matches!(gathered.and(core.barrier()), Err(Error::Mismatch { .. })));
         Ok(())
     });
 }
