@@ -38,19 +38,21 @@ static block new_blocks(int size, const int dims[2], const int at[2], block *old
   return b;
 }
 
+// Makes a cell the mean of the four beside it. Returns the larger of its change and `largest`.
+static inline double relax_cell(double *restrict to, const double *restrict line, int width, int j,
+                                double largest) {
+  to[j] = 0.25 * (line[j - width] + line[j + width] + line[j - 1] + line[j + 1]);
+  double change = fabs(to[j] - line[j]);
+  return change > largest ? change : largest;
+}
+
 // Does the rows from `top` to before `bottom`, and likewise the columns. Returns the largest
 // change.
 static double relax(block new, block old, int top, int bottom, int left, int right) {
   double largest = 0;
-  for (int i = top; i < bottom; i++) {
-    double *restrict to = new.cells + (size_t)i *old.columns;
-    const double *restrict line = old.cells + (size_t)i * old.columns;
-    for (int j = left; j < right; j++) {
-      to[j] = 0.25 * (line[j - old.columns] + line[j + old.columns] + line[j - 1] + line[j + 1]);
-      double change = fabs(to[j] - line[j]);
-      largest = change > largest ? change : largest;
-    }
-  }
+  for (size_t at = (size_t)top * old.columns; top < bottom; top++, at += old.columns)
+    for (int j = left; j < right; j++)
+      largest = relax_cell(new.cells + at, old.cells + at, old.columns, j, largest);
   return largest;
 }
 
@@ -60,10 +62,13 @@ static double relax_inner(block new, block old) {
 
 static double relax_rim(block new, block old) {
   int bottom = old.rows - 2, right = old.columns - 2;
-  double ends =
+  double largest =
       fmax(relax(new, old, 1, 2, 1, right + 1), relax(new, old, bottom, bottom + 1, 1, right + 1));
-  return fmax(ends,
-              fmax(relax(new, old, 2, bottom, 1, 2), relax(new, old, 2, bottom, right, right + 1)));
+  for (size_t at = 2 * old.columns; at < (size_t)bottom * old.columns; at += old.columns) {
+    largest = relax_cell(new.cells + at, old.cells + at, old.columns, 1, largest);
+    largest = relax_cell(new.cells + at, old.cells + at, old.columns, right, largest);
+  }
+  return largest;
 }
 
 static uint64_t checksum(block b) {

@@ -41,18 +41,16 @@ impl<'a> Block<'a> {
         Ok([&mut first[..len], second].map(|cells| Block { shape, cells }))
     }
 
-    /// Makes each cell of `old`, but those on its border, the mean of the four beside it. `old` starts
-    /// at `corner` of a block. Returns the largest change.
+    /// Does each cell of `old` but those on its border. `old` starts at `corner` of a block. Returns the
+    /// largest change.
     #[inline(always)]
     fn relax(&mut self, old: Strided<'_, f64, 2>, corner: [usize; 2]) -> f64 {
-        let ([rows @ (3..), columns @ (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
+        let ([rows @ (3..), (3..)], mut largest) = (old.shape(), 0.0) else { return 0.0 };
         for row in 1..rows - 1 {
-            let (above, line, below) = (&old[row - 1], &old[row], &old[row + 1]);
-            let new = &mut self.cells[(corner[0] + row) * self.shape[1] + corner[1]..][..columns];
-            for at in 1..columns - 1 {
-                new[at] = 0.25 * (above[at] + below[at] + line[at - 1] + line[at + 1]);
-                let change = (new[at] - line[at]).abs();
-                largest = if change > largest { change } else { largest };
+            let beside = old[row - 1][1..].iter().zip(&old[row + 1][1..]).zip(old[row].windows(3));
+            let new = &mut self.cells[(corner[0] + row) * self.shape[1] + corner[1] + 1..];
+            for (new, ((&above, &below), line)) in new.iter_mut().zip(beside) {
+                largest = relax_cell(new, [above, below], line, largest);
             }
         }
         largest
@@ -63,14 +61,21 @@ impl<'a> Block<'a> {
         self.relax(interior, [1, 1])
     }
 
-    /// Does the rest.
+    /// Does the rest. One pass does both sides, since a row's end shares a cache line with the next one's start.
     pub fn relax_rim(&mut self, old: &Block<'_>) -> Result<f64, Error> {
         let ([rows, columns], whole) = (old.shape, Strided::new(old.cells, old.shape)?);
         let top = self.relax(whole.part([0..3, 0..columns])?, [0, 0]);
         let bottom = self.relax(whole.part([rows - 3..rows, 0..columns])?, [rows - 3, 0]);
-        let left = self.relax(whole.part([1..rows - 1, 0..3])?, [1, 0]);
-        let right = self.relax(whole.part([1..rows - 1, columns - 3..columns])?, [1, columns - 3]);
-        Ok(top.max(bottom).max(left.max(right)))
+        let mut largest = top.max(bottom);
+        let mut relax = |at: usize| {
+            let beside = [old.cells[at - columns], old.cells[at + columns]];
+            largest = relax_cell(&mut self.cells[at], beside, &old.cells[at - 1..at + 2], largest);
+        };
+        for row in 2..rows - 2 {
+            relax(row * columns + 1);
+            relax(row * columns + columns - 2);
+        }
+        Ok(largest)
     }
 
     pub fn checksum(&self) -> u64 {
@@ -79,4 +84,13 @@ impl<'a> Block<'a> {
             self.cells.chunks(columns).take(rows - 1).skip(1).flat_map(|row| &row[1..columns - 1]);
         own.fold(0, |sum, cell| sum.wrapping_add(cell.to_bits()))
     }
+}
+
+/// Makes a cell the mean of the four beside it. `line` has the old cell between two of those. Returns the
+/// larger of its change and `largest`.
+#[inline(always)]
+fn relax_cell(new: &mut f64, [above, below]: [f64; 2], line: &[f64], largest: f64) -> f64 {
+    *new = 0.25 * (above + below + line[0] + line[2]);
+    let change = (*new - line[1]).abs();
+    if change > largest { change } else { largest }
 }
