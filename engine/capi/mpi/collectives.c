@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+// From blocks of this size, MPI's blocking alltoall is at least as fast on shared memory.
+enum { LONG_BLOCK = 128 << 10 };
+
 #define RUN(task, function, ...)                                                                   \
   end_task(task, spinwire.function(layer.core, (task)->route->group, __VA_ARGS__, begin_task(task)))
 
@@ -30,6 +33,7 @@ static bool enter_rooted(struct task *task, int root) {
 
 // The root's rank in the job.
 static uint32_t rank_of(const struct task *task, int root) {
+  if (task->comm == MPI_COMM_WORLD) return (uint32_t)root;
   uint32_t rank = 0;
   lock_core();
   spinwire.group_member(layer.core, task->route->group, (size_t)root, &rank);
@@ -37,12 +41,17 @@ static uint32_t rank_of(const struct task *task, int root) {
   return rank;
 }
 
-static bool has_blocks(struct buffer buffer) { return buffer.counts.width != 0; }
+// GCC would clear the whole with `rep stos`, which is slow at this length. The halves avoid that.
+static void use_buffers(struct task *task, struct buffers *buffers) {
+  buffers->input = buffers->output = (struct staged){0};
+  task->buffers = buffers;
+}
 
-// Ranks may give different types and counts. Only the number of bytes in a block is the same. No
-// size is left to MPI for speed: ranks that disagreed on it would wait for each other forever.
-static bool is_size_taken(struct task *task, struct buffer block) {
-  MPI_Count len = bytes_in(block.count, block.type);
+static bool has_blocks(const struct buffer *buffer) { return buffer->counts.width != 0; }
+
+// Ranks may give different types and counts. Only the number of bytes in a block is the same.
+static bool is_size_taken(struct task *task, const struct buffer *block) {
+  MPI_Count len = bytes_in(block->count, block->type);
   return (len > 0 && len <= INT_MAX) || (pass(task, SIZE), false);
 }
 
@@ -51,12 +60,13 @@ enum outcome barrier(struct task *task) {
   return end_task(task, spinwire.barrier(layer.core, task->route->group, begin_task(task)));
 }
 
-enum outcome bcast(struct task *task, struct buffer data, int root) {
+enum outcome bcast(struct task *task, const struct buffer *data, int root) {
   if (!enter_rooted(task, root)) return PASS;
   if (!is_size_taken(task, data)) return PASS;
   uint32_t rank = rank_of(task, root);
   bool is_root = root == task->route->index;
-  task->buffers = &(struct buffers){0};
+  struct buffers buffers;
+  use_buffers(task, &buffers);
   struct staged *it = is_root ? &task->buffers->input : &task->buffers->output;
   const char *why = stage(data, 1, is_root ? TO_READ : TO_WRITE, it);
   if (why) return give_up(task, why);
@@ -97,63 +107,68 @@ enum outcome allreduce(struct task *task, const void *input, void *result, MPI_C
   return outcome;
 }
 
-enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
+enum outcome reduce(struct task *task, const void *input, const struct buffer *output, MPI_Op op,
                     int root) {
   struct reduction it;
-  if (!enter_rooted(task, root) || !is_reduction_taken(task, output.count, output.type, op, &it))
+  if (!enter_rooted(task, root) || !is_reduction_taken(task, output->count, output->type, op, &it))
     return PASS;
   uint32_t rank = rank_of(task, root);
-  void *result = root == task->route->index ? (void *)output.base : NULL;
+  void *result = root == task->route->index ? (void *)output->base : NULL;
   if (result == MPI_IN_PLACE) return give_up(task, "recvbuf is MPI_IN_PLACE");
   return RUN(task, reduce, input == MPI_IN_PLACE ? result : input, result, it.count, it.type, it.op,
              rank);
 }
 
-enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op) {
+enum outcome reduce_scatter(struct task *task, const void *input, const struct buffer *output,
+                            MPI_Op op) {
   if (!enter(task)) return PASS;
   int members = task->route->size;
-  struct buffer whole = {.base = input == MPI_IN_PLACE ? output.base : input, .type = output.type};
+  struct buffer whole = {.base = input == MPI_IN_PLACE ? output->base : input,
+                         .type = output->type};
   for (int at = 0; at < members; at++) {
-    MPI_Count count = has_blocks(output) ? number_at(output.counts, at) : output.count;
+    MPI_Count count = has_blocks(output) ? number_at(output->counts, at) : output->count;
     if (count < 0 || count > INT_MAX) return pass(task, SIZE);
     whole.count += count;
   }
   struct reduction it;
   if (!is_reduction_taken(task, whole.count, whole.type, op, &it)) return PASS;
-  task->buffers = &(struct buffers){0};
+  struct buffers buffers;
+  use_buffers(task, &buffers);
   const char *why =
-      stage(whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->buffers->input);
+      stage(&whole, 1, input == MPI_IN_PLACE ? TO_COPY : TO_READ, &task->buffers->input);
   if (why) return give_up(task, why);
-  void *result = (void *)output.base;
+  void *result = (void *)output->base;
   if (!has_blocks(output))
     return RUN(task, reduce_scatter, task->buffers->input.bytes, result, it.count / (size_t)members,
                it.type, it.op);
   size_t *counts = task->buffers->input.lens = malloc((size_t)members * sizeof *counts);
   if (!counts) return give_up(task, "out of memory");
   for (int at = 0; at < members; at++)
-    counts[at] = (size_t)number_at(output.counts, at) * (it.count / (size_t)whole.count);
+    counts[at] = (size_t)number_at(output->counts, at) * (it.count / (size_t)whole.count);
   return RUN(task, reduce_scatterv, task->buffers->input.bytes, result, counts, it.type, it.op);
 }
 
 // Stages what a member gives, which in place is its own block of the output, and that output if it
 // has one.
-static const char *stage_gathering(struct task *task, struct buffer input,
+static const char *stage_gathering(struct task *task, const struct buffer *input,
                                    const struct buffer *output) {
-  bool is_in_place = input.base == MPI_IN_PLACE;
+  bool is_in_place = input->base == MPI_IN_PLACE;
   if (is_in_place && !output) return "only the root may give MPI_IN_PLACE";
+  struct staged *in = &task->buffers->input;
   const char *why =
-      is_in_place ? stage(block_of(*output, task->route->index), 1, TO_COPY, &task->buffers->input)
-                  : stage(input, 1, TO_READ, &task->buffers->input);
-  return why || !output ? why : stage(*output, task->route->size, TO_WRITE, &task->buffers->output);
+      is_in_place ? stage_block(output, task->route->index, in) : stage(input, 1, TO_READ, in);
+  return why || !output ? why : stage(output, task->route->size, TO_WRITE, &task->buffers->output);
 }
 
-enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root) {
+enum outcome gather(struct task *task, const struct buffer *input, const struct buffer *output,
+                    int root) {
   if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
   if (!has_blocks(output) && !is_size_taken(task, is_root ? output : input)) return PASS;
   uint32_t rank = rank_of(task, root);
-  task->buffers = &(struct buffers){0};
-  const char *why = stage_gathering(task, input, is_root ? &output : NULL);
+  struct buffers buffers;
+  use_buffers(task, &buffers);
+  const char *why = stage_gathering(task, input, is_root ? output : NULL);
   if (why) return give_up(task, why);
   const struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   if (has_blocks(output))
@@ -163,11 +178,12 @@ enum outcome gather(struct task *task, struct buffer input, struct buffer output
   return RUN(task, gather, in->bytes, out->bytes, in->len, SPINWIRE_U8, rank);
 }
 
-enum outcome allgather(struct task *task, struct buffer input, struct buffer output) {
+enum outcome allgather(struct task *task, const struct buffer *input, const struct buffer *output) {
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
-  task->buffers = &(struct buffers){0};
-  const char *why = stage_gathering(task, input, &output);
+  struct buffers buffers;
+  use_buffers(task, &buffers);
+  const char *why = stage_gathering(task, input, output);
   if (why) return give_up(task, why);
   const struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   if (in->len != (out->lens ? out->lens[task->route->index] : out->len / (size_t)task->route->size))
@@ -177,18 +193,20 @@ enum outcome allgather(struct task *task, struct buffer input, struct buffer out
   return RUN(task, allgather, in->bytes, out->bytes, in->len, SPINWIRE_U8);
 }
 
-enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root) {
+enum outcome scatter(struct task *task, const struct buffer *input, const struct buffer *output,
+                     int root) {
   if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
   if (!has_blocks(input) && !is_size_taken(task, is_root ? input : output)) return PASS;
   uint32_t rank = rank_of(task, root);
-  task->buffers = &(struct buffers){0};
+  struct buffers buffers;
+  use_buffers(task, &buffers);
   struct staged *in = &task->buffers->input, *out = &task->buffers->output;
   const char *why = is_root ? stage(input, task->route->size, TO_READ, in) : NULL;
   if (why) return give_up(task, why);
   size_t own = in->lens ? in->lens[root] : in->len / (size_t)task->route->size;
-  why = is_root && output.base == MPI_IN_PLACE ? stage_scratch((MPI_Count)own, out)
-                                               : stage(output, 1, TO_WRITE, out);
+  why = is_root && output->base == MPI_IN_PLACE ? stage_scratch((MPI_Count)own, out)
+                                                : stage(output, 1, TO_WRITE, out);
   if (why || (is_root && own != out->len))
     return give_up(task, why ? why : "its blocks differ in size");
   if (has_blocks(input))
@@ -196,14 +214,33 @@ enum outcome scatter(struct task *task, struct buffer input, struct buffer outpu
   return RUN(task, scatter, in->bytes, out->bytes, out->len, SPINWIRE_U8, rank);
 }
 
-enum outcome alltoall(struct task *task, struct buffer input, struct buffer output) {
+// Gives PASS if all members share memory. They compare their blocks' lengths first, so that one
+// with another count gets an error, and does not wait forever.
+static enum outcome check_long_alltoall(struct task *task, MPI_Count len) {
+  int64_t has_network = 0;
+  for (int member = 0; member < task->route->size && !has_network; member++)
+    has_network = !shares_memory((int)rank_of(task, member));
+  int64_t most[] = {len, -len, has_network};
+  enum outcome outcome = RUN(task, allreduce, most, most, 3, SPINWIRE_I64, SPINWIRE_MAX);
+  if (outcome != DONE) return outcome;
+  if (most[0] != -most[1])
+    return fail(task->call, "the ranks disagree on a block, which has from %lld to %lld bytes",
+                (long long)-most[1], (long long)most[0]);
+  return most[2] ? DONE : pass(task, SLOWER_SIZE);
+}
+
+enum outcome alltoall(struct task *task, const struct buffer *input, const struct buffer *output) {
   if (!enter(task)) return PASS;
   if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
+  MPI_Count len = has_blocks(output) || task->request ? 0 : bytes_in(output->count, output->type);
+  enum outcome checked = len >= LONG_BLOCK ? check_long_alltoall(task, len) : DONE;
+  if (checked != DONE) return checked;
   int members = task->route->size;
-  task->buffers = &(struct buffers){0};
+  struct buffers buffers;
+  use_buffers(task, &buffers);
   struct staged *in = &task->buffers->input, *out = &task->buffers->output;
-  const char *why = input.base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)
-                                               : stage(input, members, TO_READ, in);
+  const char *why = input->base == MPI_IN_PLACE ? stage(output, members, TO_COPY, in)
+                                                : stage(input, members, TO_READ, in);
   if (why || (why = stage(output, members, TO_WRITE, out))) return give_up(task, why);
   if (has_blocks(output))
     return RUN(task, alltoallv, in->bytes, in->lens, out->bytes, out->lens, SPINWIRE_U8);

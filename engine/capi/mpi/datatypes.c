@@ -58,6 +58,13 @@ static const struct known *find(MPI_Datatype type) {
   return NULL;
 }
 
+MPI_Count size_of(MPI_Datatype type) {
+  const struct known *known = find(type);
+  if (known) return known->size;
+  MPI_Count size;
+  return type != MPI_DATATYPE_NULL && PMPI_Type_size_x(type, &size) == MPI_SUCCESS ? size : -1;
+}
+
 // 0 if there is none.
 static spinwire_type type_of(enum family family, size_t width) {
   static const spinwire_type TYPES[][9] = {

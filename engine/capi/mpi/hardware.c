@@ -55,3 +55,12 @@ bool is_fabric_fast(int rank) {
   if (spinwire.fabric_to(layer.core, (uint32_t)rank, &fabric) != SPINWIRE_OK) return false;
   return !strcmp(fabric, "shm") || (!strcmp(fabric, "verbs") && !has_network_beyond_verbs());
 }
+
+bool shares_memory(int rank) {
+  if (rank == layer.rank) return true;
+  const char *fabric;
+  lock_core();
+  spinwire_result result = spinwire.fabric_to(layer.core, (uint32_t)rank, &fabric);
+  unlock_core();
+  return result == SPINWIRE_OK && !strcmp(fabric, "shm");
+}

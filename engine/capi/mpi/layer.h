@@ -36,6 +36,7 @@ enum reason {
   GPU_BUFFERS,
   TYPE_OR_OPERATION,
   SIZE,
+  SLOWER_SIZE,
   BAD_ROOT,
   NO_PROGRESS,
   REASONS
@@ -123,6 +124,9 @@ const char *sign_of_gpus(void);
 // Whether this rank's fabric to another is one that MPI has nothing faster than.
 bool is_fabric_fast(int rank);
 
+// Whether it is shared memory.
+bool shares_memory(int rank);
+
 // lineage.c
 
 void start_lineage(void);
@@ -158,6 +162,9 @@ struct reduction {
 };
 
 void start_datatypes(void);
+
+// The bytes in an element, or a negative number if that makes no sense.
+MPI_Count size_of(MPI_Datatype type);
 
 // False if spinwire has no such type or operation.
 bool translate(MPI_Datatype type, MPI_Op op, size_t count, struct reduction *reduction);
@@ -204,11 +211,11 @@ enum staging { TO_WRITE, TO_READ, TO_COPY };
 // The bytes in so many elements, or -1 if that makes no sense.
 MPI_Count bytes_in(MPI_Count count, MPI_Datatype type);
 
-// One member's block of a buffer that has one for each.
-struct buffer block_of(struct buffer buffer, int member);
-
 // These return what has gone wrong, or NULL. `staged` starts as zeroes.
-const char *stage(struct buffer buffer, int members, enum staging staging, struct staged *staged);
+const char *stage(const struct buffer *buffer, int members, enum staging staging,
+                  struct staged *staged);
+// A copy of one member's block, of a buffer that has one for each.
+const char *stage_block(const struct buffer *buffer, int member, struct staged *staged);
 const char *stage_scratch(MPI_Count len, struct staged *staged);
 const char *unstage(const struct staged *output);
 void release_staged(struct staged *staged);
@@ -246,16 +253,19 @@ bool poll_requests(void);
 // collectives.c
 
 enum outcome barrier(struct task *task);
-enum outcome bcast(struct task *task, struct buffer data, int root);
+enum outcome bcast(struct task *task, const struct buffer *data, int root);
 enum outcome allreduce(struct task *task, const void *input, void *result, MPI_Count count,
                        MPI_Datatype type, MPI_Op op);
-enum outcome reduce(struct task *task, const void *input, struct buffer output, MPI_Op op,
+enum outcome reduce(struct task *task, const void *input, const struct buffer *output, MPI_Op op,
                     int root);
-enum outcome reduce_scatter(struct task *task, const void *input, struct buffer output, MPI_Op op);
-enum outcome gather(struct task *task, struct buffer input, struct buffer output, int root);
-enum outcome scatter(struct task *task, struct buffer input, struct buffer output, int root);
-enum outcome allgather(struct task *task, struct buffer input, struct buffer output);
-enum outcome alltoall(struct task *task, struct buffer input, struct buffer output);
+enum outcome reduce_scatter(struct task *task, const void *input, const struct buffer *output,
+                            MPI_Op op);
+enum outcome gather(struct task *task, const struct buffer *input, const struct buffer *output,
+                    int root);
+enum outcome scatter(struct task *task, const struct buffer *input, const struct buffer *output,
+                     int root);
+enum outcome allgather(struct task *task, const struct buffer *input, const struct buffer *output);
+enum outcome alltoall(struct task *task, const struct buffer *input, const struct buffer *output);
 
 // check.c
 

@@ -41,7 +41,10 @@ static enum outcome finish(struct task *task, spinwire_result result) {
   if (result == SPINWIRE_OK && !task->buffers) return DONE;
   const char *why =
       result == SPINWIRE_OK ? unstage(&task->buffers->output) : spinwire.error_message();
-  return release(task, why ? fail(task->call, "%s", why) : DONE);
+  const char *hint = task->call == CALL_Alltoall && result == SPINWIRE_ERR_MISMATCH
+                         ? "; one with long blocks would show as allreduce(3 i64, Max)"
+                         : "";
+  return release(task, why ? fail(task->call, "%s%s", why, hint) : DONE);
 }
 
 // A thread must not wait while it has the core: another's collective may be the one that a peer

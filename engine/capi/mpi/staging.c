@@ -16,11 +16,9 @@ MPI_Count number_at(struct numbers numbers, int at) {
 }
 
 MPI_Count bytes_in(MPI_Count count, MPI_Datatype type) {
-  MPI_Count size, len;
   if (count == 0) return 0;
-  if (count < 0 || type == MPI_DATATYPE_NULL || PMPI_Type_size_x(type, &size) != MPI_SUCCESS)
-    return -1;
-  return size < 0 || __builtin_mul_overflow(count, size, &len) ? -1 : len;
+  MPI_Count size = size_of(type), len;
+  return count < 0 || size < 0 || __builtin_mul_overflow(count, size, &len) ? -1 : len;
 }
 
 static MPI_Aint extent_of(MPI_Datatype type) {
@@ -32,14 +30,6 @@ static MPI_Aint extent_of(MPI_Datatype type) {
 // The base may be MPI_BOTTOM, which is null.
 static char *plus(const void *base, MPI_Aint offset) {
   return (char *)((uintptr_t)base + (uintptr_t)offset);
-}
-
-struct buffer block_of(struct buffer buffer, int member) {
-  bool has_blocks = buffer.counts.width != 0;
-  MPI_Count place = has_blocks ? number_at(buffer.displacements, member) : member * buffer.count;
-  return (struct buffer){.base = plus(buffer.base, (MPI_Aint)place * extent_of(buffer.type)),
-                         .count = has_blocks ? number_at(buffer.counts, member) : buffer.count,
-                         .type = buffer.type};
 }
 
 // A message to self packs and unpacks any type, also at MPI_BOTTOM.
@@ -73,16 +63,16 @@ static const char *copy_blocks(const struct staged *it, bool packs) {
 }
 
 // Finds the blocks' lengths and places. Clears `is_dense` unless each follows the last.
-static const char *measure_blocks(struct buffer buffer, struct staged *it, bool *is_dense) {
+static const char *measure_blocks(const struct buffer *buffer, struct staged *it, bool *is_dense) {
   if (!(it->lens = malloc((size_t)it->blocks * (sizeof *it->lens + sizeof *it->offsets))))
     return NO_MEMORY;
   it->offsets = (MPI_Aint *)(it->lens + it->blocks);
   for (int block = 0; block < it->blocks; block++) {
-    MPI_Count count = number_at(buffer.counts, block);
-    if (count < 0 || (count > 0 && it->size < 0) || !buffer.displacements.values ||
+    MPI_Count count = number_at(buffer->counts, block);
+    if (count < 0 || (count > 0 && it->size < 0) || !buffer->displacements.values ||
         __builtin_mul_overflow(count, it->size, &it->lens[block]))
       return BAD_COUNT;
-    it->offsets[block] = (MPI_Aint)number_at(buffer.displacements, block) * it->extent;
+    it->offsets[block] = (MPI_Aint)number_at(buffer->displacements, block) * it->extent;
     if (it->len == 0) it->bytes = plus(it->base, it->offsets[block]);
     if (it->lens[block] > 0 &&
         plus(it->base, it->offsets[block]) != plus(it->bytes, (MPI_Aint)it->len))
@@ -92,27 +82,37 @@ static const char *measure_blocks(struct buffer buffer, struct staged *it, bool 
   return NULL;
 }
 
-const char *stage(struct buffer buffer, int members, enum staging staging, struct staged *it) {
-  if (buffer.base == MPI_IN_PLACE) return "MPI_IN_PLACE is not allowed there";
-  it->size = bytes_in(1, buffer.type);
-  bool is_plain_type = it->size <= 0 || is_plain(buffer.type), is_dense = is_plain_type;
-  it->extent = is_plain_type ? (MPI_Aint)it->size : extent_of(buffer.type);
-  it->bytes = it->base = (char *)buffer.base;
-  it->blocks = buffer.counts.width ? members : 1;
-  if (buffer.counts.width) {
+const char *stage(const struct buffer *buffer, int members, enum staging staging,
+                  struct staged *it) {
+  if (buffer->base == MPI_IN_PLACE) return "MPI_IN_PLACE is not allowed there";
+  it->size = size_of(buffer->type);
+  bool is_plain_type = it->size <= 0 || is_plain(buffer->type), is_dense = is_plain_type;
+  it->extent = is_plain_type ? (MPI_Aint)it->size : extent_of(buffer->type);
+  it->bytes = it->base = (char *)buffer->base;
+  it->blocks = buffer->counts.width ? members : 1;
+  if (buffer->counts.width) {
     const char *why = measure_blocks(buffer, it, &is_dense);
     if (why) return why;
-  } else if (buffer.count < 0 || (buffer.count > 0 && it->size < 0) ||
-             __builtin_mul_overflow(buffer.count * members, it->size, &it->len))
+  } else if (buffer->count < 0 || (buffer->count > 0 && it->size < 0) ||
+             __builtin_mul_overflow(buffer->count * members, it->size, &it->len))
     return BAD_COUNT;
   // spinwire would take two buffers at one address for a call in place.
   if (it->len == 0) it->bytes = NULL;
   if (it->len == 0 || (is_dense && staging != TO_COPY)) return NULL;
   if (!(it->bytes = it->copy = malloc(it->len))) return NO_MEMORY;
   // The program may free its type before a non-blocking call has ended.
-  if (!is_plain_type) it->is_packed = PMPI_Type_dup(buffer.type, &it->type) == MPI_SUCCESS;
+  if (!is_plain_type) it->is_packed = PMPI_Type_dup(buffer->type, &it->type) == MPI_SUCCESS;
   if (!is_plain_type && !it->is_packed) return BAD_COUNT;
   return staging == TO_WRITE ? NULL : copy_blocks(it, true);
+}
+
+const char *stage_block(const struct buffer *buffer, int member, struct staged *it) {
+  bool has_blocks = buffer->counts.width != 0;
+  MPI_Count place = has_blocks ? number_at(buffer->displacements, member) : member * buffer->count;
+  struct buffer block = {.base = plus(buffer->base, (MPI_Aint)place * extent_of(buffer->type)),
+                         .count = has_blocks ? number_at(buffer->counts, member) : buffer->count,
+                         .type = buffer->type};
+  return stage(&block, 1, TO_COPY, it);
 }
 
 const char *stage_scratch(MPI_Count len, struct staged *it) {

@@ -23,13 +23,13 @@
        (OPEN arguments, comm, request), take)
 
 #define ONE(start, number, datatype)                                                               \
-  ((struct buffer){.base = start, .count = number, .type = datatype})
+  (&(struct buffer){.base = start, .count = number, .type = datatype})
 #define MANY(start, numbers, places, datatype)                                                     \
-  ((struct buffer){.base = start,                                                                  \
-                   .count = -1,                                                                    \
-                   .type = datatype,                                                               \
-                   .counts = NUMBERS(numbers),                                                     \
-                   .displacements = places})
+  (&(struct buffer){.base = start,                                                                 \
+                    .count = -1,                                                                   \
+                    .type = datatype,                                                              \
+                    .counts = NUMBERS(numbers),                                                    \
+                    .displacements = places})
 
 // clang-format off
 #define WITH_COUNTS(suffix, Count, Place) \

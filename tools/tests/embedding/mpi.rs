@@ -88,9 +88,27 @@ fn every_collective_in_every_form_gives_what_mpi_gives() {
 #[test]
 #[ignore = "needs MPI"]
 fn ranks_whose_counts_are_far_apart_get_an_error_and_do_not_wait() {
-    for call in ["reduce", "gather", "scatter", "allgather", "alltoall"] {
+    let long = ["alltoall 1 40000", "alltoall 35000 40000"].map(String::from);
+    let short = ["reduce", "gather", "scatter", "allgather", "alltoall"]
+        .map(|call| format!("{call} 1 10000"));
+    for call in short.iter().chain(&long) {
         let ended = launch("mpich", &format!("-n 2 {PRELOAD} ./program far-apart {call}"));
         assert!(ended.status != Some(0) && ended.stderr.contains("disagree"), "{}", ended.stderr);
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_long_alltoall_is_left_to_mpi_on_shared_memory_alone() {
+    for mpi in MPIS {
+        for (fabric, said) in
+            [("shm", "MPI kept 2 since it is as fast at their size"), ("udp", "took 4 of 4 calls")]
+        {
+            let settings = format!("SPINWIRE_MPI_SUMMARY=true SPINWIRE_FABRIC={fabric}");
+            let ended = launch(mpi, &format!("-n 2 {PRELOAD} {settings} ./program long-alltoalls"));
+            assert_eq!(ended.status, Some(0), "{}", ended.stderr);
+            assert_has(&ended.stderr, &[said]);
+        }
     }
 }
 

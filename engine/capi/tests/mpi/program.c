@@ -272,15 +272,26 @@ static void errors(int is_mismatch) {
   printf("failed: %d %d %d\n", !!first, !!second, !!third);
 }
 
-// One rank has a single int in each block, and the other many KiB.
-static void counts_far_apart(const char *call) {
-  static int in[20000], out[20000];
-  int count = rank ? 10000 : 1;
+// Each rank has its own count.
+static void counts_far_apart(const char *call, int count) {
+  static int in[80000], out[80000];
   if (!strcmp(call, "reduce")) MPI_Reduce(in, out, count, MPI_INT, MPI_SUM, 0, WORLD);
   if (!strcmp(call, "gather")) MPI_Gather(in, count, MPI_INT, out, count, MPI_INT, 0, WORLD);
   if (!strcmp(call, "scatter")) MPI_Scatter(in, count, MPI_INT, out, count, MPI_INT, 0, WORLD);
   if (!strcmp(call, "allgather")) MPI_Allgather(in, count, MPI_INT, out, count, MPI_INT, WORLD);
   if (!strcmp(call, "alltoall")) MPI_Alltoall(in, count, MPI_INT, out, count, MPI_INT, WORLD);
+}
+
+// The layer takes the first, and on shared memory leaves the second to MPI.
+static void long_alltoalls(void) {
+  enum { LEFT = 32768 };
+  static int in[2 * LEFT], out[2 * LEFT];
+  for (int count = LEFT - 1; count <= LEFT; count++) {
+    for (int at = 0; at < 2 * count; at++) in[at] = 2 * at + rank;
+    MPI_Alltoall(in, count, MPI_INT, out, count, MPI_INT, WORLD);
+    for (int at = 0; at < 2 * count; at++)
+      ASSERT(out[at] == 2 * (rank * count + at % count) + at / count);
+  }
 }
 
 // Only the root has a bad argument.
@@ -319,7 +330,8 @@ int main(int argc, char **argv) {
   if (!strcmp(scene, "traffic")) pending_traffic();
   if (!strcmp(scene, "multiple")) threads();
   if (!strcmp(scene, "own-root")) MPI_Bcast(&provided, 1, MPI_INT, rank, WORLD);
-  if (!strcmp(scene, "far-apart")) counts_far_apart(argv[2]);
+  if (!strcmp(scene, "far-apart")) counts_far_apart(argv[2], atoi(argv[3 + rank]));
+  if (!strcmp(scene, "long-alltoalls")) long_alltoalls();
   if (!strcmp(scene, "traps")) traps();
   if (!strcmp(scene, "bad-root")) bad_root();
   if (!strcmp(scene, "errors") || !strcmp(scene, "mismatch")) errors(*scene == 'm');
