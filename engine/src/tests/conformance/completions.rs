@@ -4,13 +4,15 @@ use super::*;
 use crate::rpc::{Bytes, Call, Procedure};
 use crate::{Op, Waitable};
 
-over! { [shm, storm, udp, verbs]: every_kind_of_request_gives_its_token_once }
-over! { [shm]:
+over! { [shm, storm, udp, verbs]:
+    every_kind_of_request_gives_its_token_once,
     a_token_goes_with_its_request,
-    a_token_goes_with_a_request_that_a_handler_drops,
-failures_give_tokens_too,
-    a_wait_for_a_token_that_cannot_come_fails,
+    failures_give_tokens_too,
     a_list_of_mixed_kinds_serves_calls_while_it_waits,
+}
+over! { [shm]:
+    a_token_goes_with_a_request_that_a_handler_drops,
+    a_wait_for_a_token_that_cannot_come_fails,
 }
 
 const ECHO: Procedure = Procedure::new(1, 1, 0);
