@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::place::StridedBytes;
 use super::{Buffer, Region, Store, Stored, addresses, copy};
+use crate::sys::mapping::is_resident;
 
 /// A place in a list of pieces.
 #[derive(Clone, Copy, Default)]
@@ -60,14 +61,6 @@ impl Cursor {
 
 fn total_len(parts: &[impl AsRef<[u8]>]) -> Option<usize> {
     parts.iter().try_fold(0_usize, |sum, part| sum.checked_add(part.as_ref().len()))
-}
-
-/// What the memory of a receive most likely lies in.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Pages {
-    Used,
-    /// The kernel zeroes each as it is first written, which leaves it in the caches.
-    New,
 }
 
 /// Grows a vector for `len` more bytes, all of which are about to be written.
@@ -257,12 +250,21 @@ impl Memory {
 
     /// Makes a receive ready for `len` bytes. `None` if there is no memory for them.
     #[inline]
-    pub(crate) fn prepare(&mut self, len: usize) -> Option<Pages> {
+    pub(crate) fn prepare(&mut self, len: usize) -> Option<()> {
         match self {
             Memory::Vector(bytes) if bytes.capacity() - bytes.len() < len => {
-                make_room(bytes, len).then_some(Pages::New)
+                make_room(bytes, len).then_some(())
             }
-            _ => Some(Pages::Used),
+            _ => Some(()),
+        }
+    }
+
+    /// Whether a receive's memory is in one piece, and has been touched at this offset. It takes a system call.
+    pub(crate) fn is_resident_at(&self, offset: usize) -> bool {
+        match self {
+            Memory::One(buffer) => is_resident(buffer.as_ptr().addr() + offset),
+            Memory::Vector(bytes) => is_resident(bytes.as_ptr().addr() + offset),
+            _ => false,
         }
     }
 

@@ -266,3 +266,26 @@ pub(crate) fn prefer_huge_pages(room: &mut [std::mem::MaybeUninit<u8>]) {
         _ = unsafe { rustix::mm::madvise(first, len, rustix::mm::Advice::LinuxHugepage) };
     }
 }
+
+/// Whether the page with this address is mapped and in memory.
+pub(crate) fn is_resident(address: usize) -> bool {
+    let (page, mut state) = (address & !(rustix::param::page_size() - 1), 0_u8);
+    // SAFETY: the kernel only looks the page up, and writes one byte for it.
+    let result =
+        unsafe { libc::mincore(std::ptr::without_provenance_mut(page), 1, &raw mut state) };
+    result == 0 && state & 1 == 1
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_is_resident_once_it_has_been_touched() {
+        let mut mapping = Mapping::lazy(4 * HUGE_PAGE, None).unwrap();
+        let address = mapping.address(HUGE_PAGE + 5, 1).addr();
+        assert!(!is_resident(address) && !is_resident(0));
+        mapping.bytes_mut(HUGE_PAGE, 1)[0] = 1;
+        assert!(is_resident(address));
+    }
+}

@@ -122,7 +122,7 @@ pub(crate) struct Transfers {
     /// By protocol.
     ended: [VecDeque<Ended>; PROTOCOLS],
     /// Counts those so far.
-    ends: u32,
+    ended_count: u32,
     /// Frames that wait for room, and the bytes of sends that are [stored](Memory::Stored).
     pub store: Store,
     pub completions: Completions,
@@ -153,7 +153,7 @@ impl Transfers {
             long: 0,
             long_receives: 0,
             ended: Default::default(),
-            ends: 0,
+            ended_count: 0,
             store: Store::default(),
             completions: Completions::default(),
             expelled: Vec::new(),
@@ -254,7 +254,7 @@ impl Transfers {
         result: Result<(), Interruption>,
         memory: Memory,
     ) {
-        self.ends = self.ends.wrapping_add(1);
+        self.ended_count = self.ended_count.wrapping_add(1);
         self.ended[protocol as usize].push_back(Ended { token, result, memory });
     }
 }
@@ -352,7 +352,7 @@ impl Channel<'_> {
     /// Takes in a frame of this layer's. `None` if it is impossible. One about a transfer that has
     /// ended is merely late.
     pub fn on_frame(&mut self, peer: Peer, frame: Frame<'_>) -> Option<Flow> {
-        let (before, mut flow) = (self.transfers.ends, Flow::More);
+        let (before, mut flow) = (self.transfers.ended_count, Flow::More);
         match Body::parse(frame)? {
             Body::Data { receive, offset, bytes } => {
                 let is_paced = self.transfers.is_paced(receive);
@@ -387,7 +387,7 @@ impl Channel<'_> {
             }
         }
         // More may follow, for which the program or a collective is about to get ready.
-        Some(if self.transfers.ends != before { Flow::Enough } else { flow })
+        Some(if self.transfers.ended_count != before { Flow::Enough } else { flow })
     }
 
     /// Copies from local peers, follows RDMA, and takes memory back from devices. Returns how much

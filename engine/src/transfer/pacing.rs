@@ -14,6 +14,13 @@ use crate::wire::transfer::{Body, TransferId};
 const PACED: u32 = 32 << 20;
 /// Paced bulk gives way to what arrives for at most so many passes in a row.
 const MOST_YIELDS: u8 = 3;
+/// A burst has so many parts. The shares below were chosen on loopback UDP, with `scripts/compare services`.
+const WHOLE: usize = 16;
+/// The parts in each of a core's next bursts after a short request. The first lasts about until the reply is
+/// there, and the others are for a reply that is late.
+const UNTIL_REPLY: [usize; 3] = [11, 3, 3];
+/// The same for a core that serves short calls, of which the next may come at any time.
+const WHILE_SERVING: usize = 8;
 
 /// What is left of so much.
 #[derive(Default)]
@@ -33,20 +40,39 @@ pub(super) struct Pacing {
     own: Paced,
     /// The passes in a row whose polls have found something, so that more may be there.
     yields: u8,
-    /// A short call has just left, and its reply is about to come. So the next burst is shorter.
-    expects_reply: bool,
+    /// What is left of [`UNTIL_REPLY`].
+    until_reply: &'static [usize],
+    /// The last short call was a peer's.
+    serves: bool,
+}
+
+impl Pacing {
+    /// How much to send now, if the transport has room for a `whole` burst.
+    fn burst(&mut self, whole: usize) -> usize {
+        if whole == 0 || self.yields > 0 {
+            return 0;
+        }
+        let otherwise = if self.serves { WHILE_SERVING } else { WHOLE };
+        whole * self.until_reply.split_off_first().unwrap_or(&otherwise) / WHOLE
+    }
 }
 
 impl Transfers {
-    /// Follows a call whose request and reply were both short.
+    /// Follows a call of this core's whose request and reply were both short.
     #[inline(always)]
-    pub fn note_short_call(&mut self) {
-        self.pacing.own.0 = PACED;
+    pub fn note_call_made(&mut self) {
+        (self.pacing.own.0, self.pacing.serves, self.pacing.until_reply) = (PACED, false, &[]);
+    }
+
+    /// The same for one that it has served.
+    #[inline(always)]
+    pub fn note_call_served(&mut self) {
+        (self.pacing.own.0, self.pacing.serves) = (PACED, true);
     }
 
     /// Follows a short request whose caller waits.
     pub fn expect_reply(&mut self) {
-        self.pacing.expects_reply = true;
+        self.pacing.until_reply = &UNTIL_REPLY;
     }
 
     /// Follows each poll of a core that has something to send.
@@ -79,12 +105,7 @@ impl Channel<'_> {
     pub(super) fn paced_burst(&mut self, peer: Peer) -> Option<usize> {
         let Transfers { pacing, scheduler, .. } = self.transfers;
         (pacing.own.0 > 0 || scheduler.lanes[peer].asked.0 > 0).then_some(())?;
-        let burst = self.peers.paced_burst(peer)?;
-        Some(match (pacing.yields, std::mem::take(&mut pacing.expects_reply)) {
-            (1.., _) => 0,
-            (_, true) => burst / 4 * 3,
-            (_, false) => burst,
-        })
+        self.peers.paced_burst(peer).map(|whole| pacing.burst(whole))
     }
 
     pub(super) fn on_paced(&mut self, peer: Peer, len: usize) {
@@ -109,5 +130,20 @@ impl Channel<'_> {
             self.control(peer, &Body::Pace.encode());
         }
         Flow::More
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bursts_are_whole_again_if_a_reply_takes_long_and_only_those_that_leave_count() {
+        let mut pacing = Pacing { until_reply: &UNTIL_REPLY, ..Pacing::default() };
+        assert_eq!([16, 0, 16, 16, 16].map(|whole| pacing.burst(whole)), [11, 0, 3, 3, 16]);
+        pacing.serves = true;
+        assert_eq!(pacing.burst(16), 8);
+        pacing.yields = 1;
+        assert_eq!(pacing.burst(16), 0);
     }
 }

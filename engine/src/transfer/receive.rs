@@ -9,7 +9,7 @@ use super::rdma::RdmaReceive;
 use super::table::Table;
 use super::{Channel, Interruption, LONG, Owner, Transfers};
 use crate::counters::Counter;
-use crate::memory::{Buffer, Cursor, Memory, Pages, Reserve, Reserved};
+use crate::memory::{Buffer, Cursor, Memory, Reserve, Reserved};
 use crate::names::Peer;
 use crate::reduction::Kernel;
 use crate::sys::cache::{append_non_temporal, copy_non_temporal};
@@ -20,7 +20,8 @@ use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, TransferId};
 const CHUNKS_IN_A_ROW: u32 = 8;
 /// It stays in the second-level cache.
 pub(super) const BOUNCE: usize = 64 << 10;
-/// A receive of this length would not stay in the caches, and is written past them unless its pages are new.
+/// A receive of this length would not stay in the caches, and is written past them. A first touch is the
+/// exception: the kernel zeroes each page then, which leaves it in the caches.
 const NON_TEMPORAL: usize = 32 << 20;
 /// That takes a fence for each piece, which a datagram is too short for.
 const NON_TEMPORAL_PIECE: usize = 16 << 10;
@@ -36,7 +37,6 @@ pub(crate) struct Reduction {
 pub(crate) struct Sink {
     pub owner: Owner,
     pub memory: Memory,
-    pub pages: Pages,
     pub reduction: Option<Reduction>,
     /// Whether a local sender may be given the memory to write to, in any order. If it is stopped in a
     /// write, the receive cannot end.
@@ -46,7 +46,7 @@ pub(crate) struct Sink {
 impl Sink {
     /// One that takes the bytes in order, and whose memory no peer touches.
     pub fn streamed(owner: Owner, memory: Memory, reduction: Option<Reduction>) -> Sink {
-        Sink { owner, memory, pages: Pages::Used, reduction, may_be_written: false }
+        Sink { owner, memory, reduction, may_be_written: false }
     }
 }
 
@@ -59,6 +59,7 @@ pub(super) struct Receive {
     pub len: usize,
     /// Those that have come in frames, which the transport has counted.
     framed: usize,
+    is_non_temporal: bool,
     pub rdma: Option<RdmaReceive>,
     /// It stays until the sender is sure not to be writing, also after the copy is over.
     get: Option<Get>,
@@ -78,9 +79,7 @@ impl Receive {
     #[inline(always)]
     pub fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
         let range = self.received..self.received + bytes.len();
-        let is_non_temporal = bytes.len() >= NON_TEMPORAL_PIECE
-            && self.len >= NON_TEMPORAL
-            && self.sink.pages == Pages::Used;
+        let is_non_temporal = self.is_non_temporal && bytes.len() >= NON_TEMPORAL_PIECE;
         match &mut self.sink {
             Sink {
                 reduction: Some(Reduction { kernel, operand }),
@@ -195,6 +194,7 @@ impl Channel<'_> {
             (self.transfers.receives.table.next_id(), rts.len.min(sink.memory.capacity()));
         let cursor = Cursor::default();
         let mut receive = Receive {
+            is_non_temporal: len >= NON_TEMPORAL && sink.memory.is_resident_at(len / 2),
             sink,
             rts,
             cursor,

@@ -31,11 +31,18 @@ pub(crate) struct Capabilities {
     pub rdma: Reach,
 }
 
-/// Bulk frames, and the bytes that they carry together.
+/// An amount of bulk: so many frames, with so many bytes together.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Pieces {
-    pub count: usize,
-    pub len: usize,
+pub(crate) struct Amount {
+    pub frames: usize,
+    pub bytes: usize,
+}
+
+/// How many of the `rest` bytes go in a frame with this much room, if no value of `grain` bytes is to be cut in
+/// two. `None` if there is no room for one.
+#[inline(always)]
+pub(crate) fn piece_len(room: usize, grain: usize, rest: usize) -> Option<usize> {
+    (room >= grain).then(|| (room - room % grain).min(rest))
 }
 
 impl Peers {
@@ -152,9 +159,9 @@ impl Peers {
         &mut self,
         peer: Peer,
         (exposure, bytes): (&ZeroCopy, &[u8]),
-        (grain, most): (usize, Pieces),
+        (grain, most): (usize, Amount),
         head: impl Fn(usize, usize) -> Head,
-    ) -> Pieces {
+    ) -> Amount {
         // SAFETY: the caller has promised the same.
         unsafe {
             self.nets[exposure.net].push_exposed(peer, (exposure, bytes), (grain, most), head)

@@ -546,9 +546,9 @@ impl Caller {
         match (answer, call.stage) {
             (Body::Reply(bytes), CallerStage::Sent) => {
                 if call.bulk == BulkUse::None && call.memory.request.len() <= Some(EAGER_MAX) {
-                    channel.transfers.note_short_call();
+                    channel.transfers.note_call_made();
                 }
-                let placed = call.memory.place_reply(bytes.len(), longest).map(drop);
+                let placed = call.memory.place_reply(bytes.len(), longest);
                 if placed.is_ok() {
                     call.memory.reply.write(&mut Cursor::default(), bytes);
                 }
@@ -573,15 +573,12 @@ impl Caller {
     fn accept(&mut self, channel: &mut Channel<'_>, id: u64, rts: Rts) {
         let call = &mut self.calls[slot(id)];
         let peer = call.options.peer.peer();
-        let pages = match call.memory.place_reply(rts.len, self.longest_reply) {
-            Ok(pages) => pages,
-            Err(error) => {
-                channel.reject(peer, rts.send, Rejection::GaveUp);
-                return self.end(channel, id, Err(error));
-            }
-        };
+        if let Err(error) = call.memory.place_reply(rts.len, self.longest_reply) {
+            channel.reject(peer, rts.send, Rejection::GaveUp);
+            return self.end(channel, id, Err(error));
+        }
         let memory = std::mem::take(&mut call.memory.reply);
-        let sink = Sink { pages, ..Sink::streamed(Token::Reply(slot(id)).owner(), memory, None) };
+        let sink = Sink::streamed(Token::Reply(slot(id)).owner(), memory, None);
         call.transfers += 1;
         call.stage = CallerStage::Receiving(channel.accept(peer, rts, sink));
     }

@@ -13,7 +13,7 @@ use super::handler::{Bytes, Call, Callback, Context, Handler, Head, Request};
 use super::names::{PeerEvent, Procedure};
 use super::server::{Asked, CallId, ServerStage, answer};
 use crate::counters::Counter;
-use crate::memory::{Memory, Pages};
+use crate::memory::Memory;
 use crate::time::Time;
 use crate::transfer::Channel;
 use crate::transport::Urgency;
@@ -182,7 +182,7 @@ impl Handlers {
         calls: &mut Calls,
         procedure: Procedure,
         head: &Head<'_>,
-    ) -> Result<(Memory, Pages), Failure> {
+    ) -> Result<Memory, Failure> {
         let handler = find(&mut self.table, procedure)?;
         match guarded(|| handler.admit(head))??.try_into_vec() {
             Ok(room) => {
@@ -190,12 +190,12 @@ impl Handlers {
                     if room.capacity() > 0 { room } else { calls.server.spare.long(head.len) };
                 room.clear();
                 let mut room = Memory::Vector(room);
-                room.prepare(head.len).map(|pages| (room, pages)).ok_or(Failure::Overloaded)
+                room.prepare(head.len).map(|()| room).ok_or(Failure::Overloaded)
             }
             Err(room) if room.len() < head.len => Err(Failure::TooLarge),
             Err(mut room) => {
                 room.truncate(head.len);
-                Ok((Memory::One(room), Pages::Used))
+                Ok(Memory::One(room))
             }
         }
     }

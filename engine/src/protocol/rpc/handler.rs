@@ -392,7 +392,7 @@ impl<'a> Call<'a> {
         let (Context { mut channel, urgency, .. }, bytes) =
             (self.context, if self.asked.is_one_way { &[] } else { bytes });
         channel.reply(self.call.peer.peer(), &Body::Reply(bytes).encode(self.call.id), urgency);
-        channel.transfers.note_short_call();
+        channel.transfers.note_call_served();
     }
 
     /// Like [`Call::reply`], and does not copy a long reply.

@@ -1,7 +1,7 @@
 //! The memory of a call that this core makes, and where its reply goes.
 
 use crate::error::{Failure, Result};
-use crate::memory::{Buffer, Cursor, Memory, Pages};
+use crate::memory::{Buffer, Cursor, Memory};
 
 /// Memory that a call's handler may read, or else write.
 pub(crate) struct Offered {
@@ -29,7 +29,7 @@ impl CallMemory {
     }
 
     /// Makes `reply` ready for `len` bytes. A vector takes at most `longest`.
-    pub(super) fn place_reply(&mut self, len: usize, longest: usize) -> Result<Pages> {
+    pub(super) fn place_reply(&mut self, len: usize, longest: usize) -> Result<()> {
         if matches!(self.reply, Memory::Empty) {
             self.reply = match self.takes_reply(len) {
                 true => std::mem::take(&mut self.request),

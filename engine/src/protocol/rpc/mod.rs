@@ -370,7 +370,7 @@ impl Calls {
             },
         );
         if replied.is_some() {
-            transfers.note_short_call();
+            transfers.note_call_made();
             return FastCall::Done;
         }
         self.caller.add_sent(&mut self.lanes, id, options, std::mem::take(reply));

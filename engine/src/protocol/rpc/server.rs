@@ -11,7 +11,7 @@ use super::names::{PeerId, Procedure};
 use super::spare::Spare;
 use crate::counters::{Counter, Counters};
 use crate::error::Failure;
-use crate::memory::{Buffer, Memory, NoMemory, Node, Pages, Reserve, Reserved, room_for};
+use crate::memory::{Buffer, Memory, NoMemory, Node, Reserve, Reserved, room_for};
 use crate::names::PerPeer;
 use crate::time::Time;
 use crate::transfer::{Channel, Ended, Mode, Protocol, Sink, Source, Transfers};
@@ -353,19 +353,12 @@ impl Server {
     }
 
     /// Asks for the bytes of a long request, for which there is this memory.
-    pub fn accept(
-        &mut self,
-        channel: &mut Channel<'_>,
-        call: CallId,
-        rts: Rts,
-        (memory, pages): (Memory, Pages),
-    ) {
+    pub fn accept(&mut self, channel: &mut Channel<'_>, call: CallId, rts: Rts, memory: Memory) {
         let Some(served) = self.open.get_mut(&call) else { return };
         let transfer_key = self.transfer_keys.insert(Some(call));
         let held = Held { request: rts.len, arriving: rts.len, reply: 0 };
         self.admission.hold(call.peer.peer(), &mut served.held, held);
-        let sink =
-            Sink { pages, ..Sink::streamed(Token::Server(transfer_key).owner(), memory, None) };
+        let sink = Sink::streamed(Token::Server(transfer_key).owner(), memory, None);
         served.stage =
             ServerStage::Receiving(channel.accept(call.peer.peer(), rts, sink), transfer_key);
     }
@@ -414,7 +407,7 @@ impl Server {
             Reply::Owned(buffer) | Reply::Shared(buffer) => buffer,
         };
         if bytes.len() <= EAGER_MAX && served.held.request == 0 && served.asked.bulk.is_none() {
-            channel.transfers.note_short_call();
+            channel.transfers.note_call_served();
         }
         if bytes.len() <= EAGER_MAX || channel.peers.table.is_gone(call.peer.peer()) {
             answer(

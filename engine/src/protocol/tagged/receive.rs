@@ -4,7 +4,7 @@ use super::requests::{State, Style};
 use super::unexpected::{Bytes, Message, Unexpected};
 use super::{Envelope, Failure, Messages, Outcome, Pattern, RequestId};
 use crate::counters::Counter;
-use crate::memory::{Cursor, Memory, Node, Pages, copy};
+use crate::memory::{Cursor, Memory, Node, copy};
 use crate::names::Peer;
 use crate::transfer::{Channel, Completions, Expulsion, Owner, Protocol, Sink, Transfers, cost};
 use crate::transport::{Flow, Transport};
@@ -277,7 +277,6 @@ impl Messages {
         request.is_borrowed = request.memory.is_borrowed();
         let sink = Sink {
             owner: Owner { protocol: Protocol::Tagged, token: slot as u64 },
-            pages: if let Memory::Vector(_) = request.memory { Pages::New } else { Pages::Used },
             memory: std::mem::take(&mut request.memory),
             reduction: None,
             may_be_written: !request.style.is_timed(),

@@ -15,7 +15,7 @@ over! { [shm, storm, udp, verbs]:
     bulk_is_the_callers_again_after_a_deadline,
 }
 over! { [shm, storm]: a_part_outside_the_bulk_touches_nothing }
-over! { [shm]: a_part_that_has_moved_waits_for_its_callback }
+over! { [shm]: a_part_that_has_moved_waits_for_its_callback, receives_that_pass_the_caches_keep_every_byte }
 
 fn pieces_are_gathered_and_the_reply_is_scattered(over: Over) {
     pair(
@@ -243,4 +243,32 @@ fn a_part_that_has_moved_waits_for_its_callback(over: Over) {
         assert_eq!(reply, [7]);
         Ok(())
     });
+}
+
+/// A message, and the second round of calls, write to pages that have been touched: the service's vector, and each kind of reply.
+fn receives_that_pass_the_caches_keep_every_byte(over: Over) {
+    const LEN: usize = (32 << 20) + 4099;
+    over.job(2, |core| {
+        let (bytes, mut buffer) = (pattern(2, LEN), Buffer::from(vec![1; LEN]));
+        if is_first(core) {
+            // Pieces do not take a single copy.
+            return core.send_vectored(Rank(1), Tag(0), &[&bytes[..7], &bytes[7..]]);
+        }
+        core.recv(Rank(0), Tag(0), &mut buffer).map(|_| assert!(*buffer == bytes))
+    });
+    pair(
+        plain(over),
+        |_| no_chore(),
+        |core, peer| {
+            let (bytes, mut vector, mut slice) =
+                (pattern(1, LEN + 1), Vec::new(), vec![0; LEN + 2]);
+            for request in [&bytes[..LEN], &bytes[1..]] {
+                core.call(peer, ECHO, request, &mut vector)?;
+                core.call_vectored(peer, ECHO, &[request], &mut [&mut slice[1..]])?;
+                assert!(vector == request && slice[1..=LEN] == *request);
+                assert_eq!([slice[0], slice[LEN + 1]], [0, 0]);
+            }
+            Ok(())
+        },
+    );
 }

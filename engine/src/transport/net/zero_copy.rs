@@ -7,7 +7,7 @@ use crate::memory::registration::Lease;
 use crate::memory::{Memory, ZeroCopyPart, addresses};
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
-use crate::transport::Pieces;
+use crate::transport::{Amount, piece_len};
 use crate::wire::frame::{HEAD, Head};
 
 /// A device that has not read a datagram by then has its queue emptied.
@@ -58,32 +58,31 @@ impl Net {
         &mut self,
         peer: Peer,
         (exposure, bytes): (&ZeroCopy, &[u8]),
-        (grain, most): (usize, Pieces),
+        (grain, most): (usize, Amount),
         head: impl Fn(usize, usize) -> Head,
-    ) -> Pieces {
+    ) -> Amount {
         let (key, mut packed) =
-            (exposure.lease.as_ref().map_or(0, |lease| lease.key), Pieces::default());
+            (exposure.lease.as_ref().map_or(0, |lease| lease.key), Amount::default());
         let Some(link) = self.connections.touch(peer).and_then(Connection::open_link) else {
             return packed;
         };
         let pool = self.driver.pool();
-        while let Some(room) = Some(link.piece(pool)).filter(|&room| room >= grain) {
-            let rest = &bytes[packed.len..];
-            let piece = &rest[..(room - room % grain).min(rest.len())];
-            let is_enough = rest.is_empty()
-                || packed.count == most.count
-                || packed.len + piece.len() > most.len;
+        while let Some(len) = piece_len(link.piece(pool), grain, bytes.len() - packed.bytes) {
+            let piece = &bytes[packed.bytes..][..len];
+            let is_enough = piece.is_empty()
+                || packed.frames == most.frames
+                || packed.bytes + piece.len() > most.bytes;
             // SAFETY: `revoke` returns true only after the pool has copied them in.
             let part = unsafe { ZeroCopyPart::new(piece, key, exposure.owner) };
-            if (packed.count > 0 && is_enough)
-                || !link.push_zero_copy(pool, head(packed.len, piece.len()), part)
+            if (packed.frames > 0 && is_enough)
+                || !link.push_zero_copy(pool, head(packed.bytes, piece.len()), part)
             {
                 break;
             }
-            packed = Pieces { count: packed.count + 1, len: packed.len + piece.len() };
+            packed = Amount { frames: packed.frames + 1, bytes: packed.bytes + piece.len() };
         }
-        self.counters.add(Counter::BytesGathered, packed.len as u64);
-        self.counters.add(Counter::BytesSent, (packed.count * HEAD + packed.len) as u64);
+        self.counters.add(Counter::BytesGathered, packed.bytes as u64);
+        self.counters.add(Counter::BytesSent, (packed.frames * HEAD + packed.bytes) as u64);
         packed
     }
 

@@ -43,6 +43,8 @@ const IN_CELL: usize = 1024;
 const TINY: RangeInclusive<usize> = 8..=32;
 /// The piece in which a large message crosses. Writer and reader copy different pieces at once.
 const PIECE: usize = 16 << 10;
+/// Paced bulk waits while so much is unread, which takes its reader about 10 µs.
+const PACED_AHEAD: usize = 6 * PIECE;
 
 struct SendRing {
     writer: Writer<Segment>,
@@ -298,11 +300,11 @@ impl SendRings {
         fits
     }
 
-    /// A piece, if the reader has nearly caught up.
+    /// Two pieces, if the reader has nearly caught up.
     pub fn paced_burst(&self, peer: Peer) -> Option<usize> {
         let writer = &self.rings.get(peer)?.as_ref()?.writer;
         let unread = (writer.position() - writer.look_at_reader()) as usize * LINE;
-        Some(if unread < 2 * PIECE { PIECE } else { 0 })
+        Some(if unread < PACED_AHEAD { 2 * PIECE } else { 0 })
     }
 
     /// Lets the readers see every frame.

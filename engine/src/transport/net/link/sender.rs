@@ -19,8 +19,8 @@ use crate::wire::datagram::{
 const REORDERING: u64 = 3;
 /// So many datagrams in flight are a stream, and no longer requests and their answers.
 const STREAM: usize = 8;
-/// The payload of a paced GSO batch. A short call may wait for one, and shorter ones would slow the bulk.
-const PACED_BURST: usize = 48_000;
+/// The payload of a whole paced burst, which fits one GSO batch.
+const PACED_BURST: usize = 62_000;
 /// Paced bulk may have so much unacknowledged, or what a core can send through the kernel in a round trip.
 /// That bridges a receiver's fault on a huge page.
 const PACED_AHEAD: usize = 400_000;
