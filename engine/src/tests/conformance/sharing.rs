@@ -156,7 +156,8 @@ fn a_started_send_is_posted_at_once_and_a_batch_scopes_are_packed(over: Over) {
 }
 
 fn a_batch_scope_finds_the_acknowledgements_that_open_its_window(over: Over) {
-    let received = Arc::new(AtomicU64::new(0));
+    // If an acknowledgement is lost, the window rightly stays shut. The messages must still arrive.
+    let (received, has_loss) = (Arc::new(AtomicU64::new(0)), over == Over::FaultyXdp);
     over.job(2, move |core| {
         meet(core)?;
         core.flush()?;
@@ -169,7 +170,7 @@ fn a_batch_scope_finds_the_acknowledgements_that_open_its_window(over: Over) {
             if is_first(core) {
                 let before = first_sends(core);
                 core.batch(|core| core.send(Rank(1), Tag(0), &pattern(1, 900)))?;
-                assert!(first_sends(core) > before, "message {count} is held back");
+                assert!(has_loss || first_sends(core) > before, "message {count} is held back");
                 while received.load(SeqCst) < count {
                     std::thread::yield_now();
                 }
