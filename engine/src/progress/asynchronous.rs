@@ -2,12 +2,13 @@
 //!
 //! An operation that returns with something long in flight sets a timer. A core that is still there
 //! puts it off or stops it, so the thread wakes only for one that has gone. Each of those steps is a
-//! system call, which short messages never cause.
+//! system call, which short messages never cause. At other times, the same timer is the [`watchdog`].
 
 use std::time::Duration;
 
 use super::engine::Extras;
-use super::thread::{IS_TICKLESS, TICK, ThreadPass};
+use super::thread::{HAS_NO_TIMER, ThreadPass};
+use super::watchdog;
 use super::worker::Worker;
 use crate::counters::Counter;
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, Time};
@@ -45,6 +46,7 @@ pub(crate) struct Asynchronous {
 impl Worker {
     pub fn go_without_thread(&mut self) {
         self.asynchronous.next_events = Some(Time::default());
+        self.watchdog.due = Time::NEVER;
         self.engine.transport.never_hold_back();
     }
 
@@ -121,8 +123,7 @@ impl Worker {
 
     fn stop_timer(&mut self) {
         if std::mem::take(&mut self.asynchronous.is_set) {
-            // The thread may be in a long pause, from which only the timer starts its ticks again.
-            self.signals.set_timer(TICK, false);
+            self.signals.set_timer(watchdog::TIMEOUT, false);
         }
     }
 
@@ -148,13 +149,13 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub fn is_thread_tickless(&self) -> bool {
-        self.signals.flags() & IS_TICKLESS != 0
+    pub fn has_no_timer(&self) -> bool {
+        self.signals.flags() & HAS_NO_TIMER != 0
     }
 
-    /// Follows a pass of the core's while its thread is tickless.
+    /// Follows a pass of the core's if the watchdog is due, has run out or is stopped.
     #[cold]
-    pub(super) fn after_tickless_pass(&mut self, has_traffic: bool) {
+    pub(super) fn renew_watchdog(&mut self) {
         let was_away = std::mem::take(&mut self.asynchronous.is_armed);
         if was_away {
             self.engine.transport.arrivals().for_each(|arrivals| self.signals.unwatch(arrivals));
@@ -163,11 +164,18 @@ impl Worker {
                 self.engine.transport.disarm();
             }
         }
-        if was_away || has_traffic {
-            self.asynchronous.is_set = false;
-            self.signals.resume_ticks(TICK);
-        } else {
+        self.watchdog.has_traffic |= was_away;
+        if self.watchdog.due == Time::NEVER && !self.watchdog.has_traffic {
+            return self.end_fast_path();
+        }
+        self.read_clock();
+        self.asynchronous.is_set &= !self.has_no_timer();
+        self.watchdog.has_traffic |= self.asynchronous.is_set;
+        if !self.watchdog.renew(self.now) {
+            self.signals.stop_timer();
             self.end_fast_path();
+        } else if !self.asynchronous.is_set {
+            self.signals.restart_watchdog(watchdog::TIMEOUT);
         }
     }
 
@@ -189,7 +197,7 @@ impl Worker {
         self.end_fast_path();
         // The program may be asleep on the descriptor, which no longer shows what this has taken.
         if outcome == ThreadPass::Worked {
-            self.has_activity = true;
+            (self.has_activity, self.watchdog.has_traffic) = (true, true);
             self.wait_set.iter().for_each(|set| set.call());
         } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
             super::closing::close_forgotten(self);
@@ -212,7 +220,7 @@ impl Worker {
     fn arm_for_thread(&mut self, is_urgent: bool) -> ThreadPass {
         self.asynchronous.is_armed = true;
         // Within the hand-over, so that the core sees it with its next pass.
-        self.signals.raise(IS_TICKLESS);
+        self.signals.raise(HAS_NO_TIMER);
         let is_armed = self.engine.transport.arm();
         match self.pass_on_thread() {
             0 if is_armed

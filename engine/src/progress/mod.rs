@@ -11,5 +11,6 @@ pub(crate) mod request;
 pub(crate) mod sleeping;
 pub(crate) mod thread;
 pub(crate) mod waiting;
+mod watchdog;
 pub(crate) mod watching;
 pub(crate) mod worker;

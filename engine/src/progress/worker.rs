@@ -10,6 +10,7 @@ use super::idling::Idler;
 use super::request::{Dropped, Request};
 use super::sleeping::WaitSet;
 use super::thread::Signals;
+use super::watchdog::Watchdog;
 use crate::counters::Counters;
 use crate::memory::DropQueue;
 use crate::protocol::rpc::Handlers;
@@ -56,7 +57,10 @@ pub(crate) struct Worker {
     clock: Clock,
     pub(super) now: Time,
     pub(super) asynchronous: Asynchronous,
+    pub(super) watchdog: Watchdog,
+    /// Those since the last pass, and at how many of them it is next asked whether one is due.
     fast_operations: u32,
+    next_check: u32,
     /// Until then, [`Worker::try_fast_poll`] may stand in for a pass.
     fast_polls_until: Time,
     pub signals: Arc<Signals>,
@@ -87,7 +91,9 @@ impl Worker {
             clock,
             now: Time::default(),
             asynchronous: Asynchronous::default(),
+            watchdog: Watchdog::new(),
             fast_operations: 0,
+            next_check: PROGRESS_EVERY,
             fast_polls_until: Time::default(),
             signals,
             counters,
@@ -116,7 +122,9 @@ impl Worker {
             && (self.engine.transport.needs_time()
                 || self.engine.messages.next_timer() != Time::NEVER
                 || has_no_thread);
-        if has_timers || passes.is_multiple_of(CLOCK_EVERY) {
+        let wants_time = pass != Pass::Spinning
+            && self.watchdog.count(1 + self.fast_operations % FAST_PATH_ENDED);
+        if has_timers || wants_time || passes.is_multiple_of(CLOCK_EVERY) {
             self.read_clock();
         }
         let has_events = self.signals.take_event_flag() || (has_no_thread && self.are_events_due());
@@ -133,10 +141,11 @@ impl Worker {
     fn run_own_pass(&mut self, extras: Extras, handlers: Option<&mut Handlers>) -> usize {
         let had_traffic = !matches!(self.fast_operations, 0 | FAST_PATH_ENDED);
         let work = self.run_engine(extras, handlers);
-        self.signals.count_traffic(had_traffic || work > 0);
-        if self.is_thread_tickless() {
-            self.after_tickless_pass(had_traffic || work > 0);
+        self.watchdog.has_traffic |= had_traffic || work > 0;
+        if self.has_no_timer() || self.now >= self.watchdog.due {
+            self.renew_watchdog();
         }
+        self.next_check = if self.watchdog.has_rare_operations() { 1 } else { PROGRESS_EVERY };
         let work = work + usize::from(self.wait_set.as_ref().is_some_and(|set| set.take_wakeup()));
         self.has_activity |= work > 0;
         work
@@ -215,7 +224,22 @@ impl Worker {
     #[inline(always)]
     pub fn is_progress_due(&mut self) -> bool {
         self.fast_operations += 1;
-        self.fast_operations >= PROGRESS_EVERY || self.engine.transport.needs_poll()
+        self.has_made(PROGRESS_EVERY) || self.engine.transport.needs_poll()
+    }
+
+    /// Whether there have been `most` operations on the fast path, or fewer have taken until the watchdog is due.
+    #[inline(always)]
+    fn has_made(&mut self, most: u32) -> bool {
+        self.fast_operations >= self.next_check
+            && (self.fast_operations >= most || self.is_watchdog_due())
+    }
+
+    /// At a steady pace, the next check comes before the watchdog runs out.
+    #[cold]
+    fn is_watchdog_due(&mut self) -> bool {
+        self.next_check = PROGRESS_EVERY.min(self.fast_operations + self.fast_operations / 2);
+        self.read_clock();
+        self.now >= self.watchdog.due
     }
 
     /// Follows a send on the fast path, when the peer no longer waits for this core.
@@ -231,7 +255,7 @@ impl Worker {
     #[inline(always)]
     pub fn is_progress_overdue(&mut self) -> bool {
         self.fast_operations += 1;
-        self.fast_operations > PROGRESS_EVERY + 1
+        self.has_made(PROGRESS_EVERY + 2)
     }
 
     /// Sends what an operation has packed or queued, without the delay of a poll. In a batch scope,

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use handover::{Borrower, Owner, share};
 pub(crate) use schedule::{LONGEST_PAUSE, TICK, ThreadPass};
-pub(crate) use signals::{HAS_EVENTS, IS_TICKLESS, Signals};
+pub(crate) use signals::{HAS_EVENTS, HAS_NO_TIMER, Signals};
 
 use self::schedule::{Schedule, Wakeup};
 use self::signals::{ARRIVAL, EVENT, STOP, TIMER};
@@ -66,20 +66,20 @@ impl ProgressThread {
                 if is_asked {
                     shared.waker.wake_by_ref();
                 }
-                let [passes, traffic] = shared.counts();
+                let has_expired = why & TIMER != 0;
+                if has_expired {
+                    shared.raise(HAS_NO_TIMER);
+                }
                 let seen = Wakeup {
                     now: Instant::now(),
-                    passes,
-                    traffic,
-                    wants_help: why & TIMER != 0 && shared.take_wants_help(),
+                    passes: shared.passes(),
+                    has_expired,
+                    wants_help: has_expired && shared.take_wants_help(),
                     has_arrival: why & ARRIVAL != 0,
-                    is_tickless: shared.flags() & IS_TICKLESS != 0,
                 };
-                if schedule
-                    .on_wakeup(seen, |arms| borrower.try_with(|worker| pass_for_core(worker, arms)))
-                {
-                    shared.raise(IS_TICKLESS);
-                }
+                schedule.on_wakeup(seen, |arms| {
+                    borrower.try_with(|worker| pass_for_core(worker, arms))
+                });
             }
         })?;
         Ok(ProgressThread { signals, thread: Some(Ok(thread)), process: std::process::id() })

@@ -2,10 +2,9 @@
 //!
 //! | The core | The thread |
 //! |---|---|
-//! | Has traffic | Ticks, to notice when it goes away |
-//! | Polls, waits or sleeps with none | Is tickless, until the core has traffic again |
-//! | Has been away for a tick | Polls for it, ever more rarely, and then sleeps on its transports |
-//! | Has set the timer, and is away when that runs out | Polls for it at once, and sleeps on its transports in between |
+//! | Has traffic, and so restarts its watchdog, or has none | Wakes after its longest pause |
+//! | Has let the watchdog run out, or has made no pass in such a pause | Polls for it, ever more rarely, and then sleeps on its transports |
+//! | Has set the timer for something long, and is away when that runs out | Polls for it at once, and sleeps on its transports in between |
 
 use std::time::{Duration, Instant};
 
@@ -15,8 +14,9 @@ pub(crate) const TICK: Duration = Duration::from_millis(7);
 const SHORTEST_PAUSE: Duration = Duration::from_micros(50);
 /// A monitor has no way to wake the thread, and neither has a core that stops polling.
 pub(crate) const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// The ticks without traffic after which they stop.
-const QUIET_TICKS: u32 = 4;
+/// A core that is inside the engine when its timer runs out may leave without having seen that. The thread looks
+/// again after so many ticks, or until the core has made a pass.
+const FURTHER_TICKS: u32 = 4;
 
 /// What a pass in the core's place came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,19 +37,16 @@ pub(crate) enum ThreadPass {
 pub(super) struct Wakeup {
     pub now: Instant,
     pub passes: u64,
-    pub traffic: u64,
-    /// The core's timer has run out.
+    /// The core's timer has run out; and was set for something long.
+    pub has_expired: bool,
     pub wants_help: bool,
     pub has_arrival: bool,
-    /// The core has not seen a reason to start the ticks again.
-    pub is_tickless: bool,
 }
 
 pub(super) struct Schedule {
     passes: u64,
-    traffic: u64,
     last_polled: Instant,
-    quiet_ticks: u32,
+    ticks_left: u32,
     /// The timer has run out, and the core has made no pass since.
     wants_help: bool,
     last: Option<ThreadPass>,
@@ -63,9 +60,8 @@ impl Schedule {
     pub fn new(now: Instant, longest: Duration) -> Schedule {
         Schedule {
             passes: 0,
-            traffic: 0,
             last_polled: now,
-            quiet_ticks: 0,
+            ticks_left: FURTHER_TICKS,
             wants_help: false,
             last: None,
             pause: TICK,
@@ -73,50 +69,50 @@ impl Schedule {
         }
     }
 
-    /// Decides on the next pause, and returns whether the thread is now tickless. `pass_for_core` makes a
+    /// Decides on the next pause. `pass_for_core` makes a
     /// pass unless the core is inside the engine, and is told whether to arm the transports anyway.
     pub fn on_wakeup(
         &mut self,
         seen: Wakeup,
         pass_for_core: impl FnOnce(bool) -> Option<ThreadPass>,
-    ) -> bool {
+    ) {
         if std::mem::replace(&mut self.passes, seen.passes) != seen.passes {
             (self.last_polled, self.wants_help, self.last) = (seen.now, false, None);
+            self.ticks_left = 0;
         }
-        let has_traffic = std::mem::replace(&mut self.traffic, seen.traffic) != seen.traffic;
-        self.quiet_ticks = if has_traffic { 0 } else { self.quiet_ticks.saturating_add(1) };
+        if seen.has_expired {
+            self.ticks_left = FURTHER_TICKS;
+        }
         if seen.wants_help {
-            (self.wants_help, self.pause, self.quiet_ticks) = (true, SHORTEST_PAUSE, 0);
+            (self.wants_help, self.pause) = (true, SHORTEST_PAUSE);
         }
         let before = self.last.take();
         if seen.has_arrival && matches!(before, Some(ThreadPass::Armed { is_urgent: false, .. })) {
             // A program that sleeps on the core's descriptor has been woken too, and goes first.
             self.pause = TICK;
-            return false;
+            return;
         }
-        let is_away = self.wants_help || seen.now - self.last_polled >= TICK;
+        let is_away = seen.has_expired || self.wants_help || seen.now - self.last_polled >= TICK;
         let backed_off = (2 * self.pause).clamp(SHORTEST_PAUSE, TICK);
         let was_armed = matches!(before, Some(ThreadPass::Armed { .. }));
         self.last = is_away
             .then(|| pass_for_core(self.longest > TICK && (was_armed || backed_off == TICK)))
             .flatten();
-        let stops_ticks;
-        (self.pause, stops_ticks) = match self.last {
-            Some(ThreadPass::Worked) => (Duration::ZERO, false),
-            Some(ThreadPass::Idle) => (backed_off, false),
+        self.pause = match self.last {
+            Some(ThreadPass::Worked) => Duration::ZERO,
+            Some(ThreadPass::Idle) => backed_off,
             // A local peer makes no fence, so its record may show only a moment later.
-            Some(ThreadPass::Armed { .. }) if !was_armed || seen.has_arrival => {
-                (SHORTEST_PAUSE, true)
-            }
+            Some(ThreadPass::Armed { .. }) if !was_armed || seen.has_arrival => SHORTEST_PAUSE,
             Some(ThreadPass::Armed { next_timer, .. }) => {
-                (next_timer.clamp(SHORTEST_PAUSE, self.longest), true)
+                next_timer.clamp(SHORTEST_PAUSE, self.longest)
             }
-            None if self.wants_help && backed_off < TICK => (backed_off, false),
-            None if self.quiet_ticks < QUIET_TICKS || self.longest == TICK => (TICK, false),
-            // One more tick shows whether the core had traffic just before it could see that.
-            None => (if seen.is_tickless { self.longest } else { TICK }, true),
+            None if self.wants_help && backed_off < TICK => backed_off,
+            None if self.ticks_left > 0 => {
+                self.ticks_left -= 1;
+                TICK
+            }
+            None => self.longest,
         };
-        stops_ticks
     }
 }
 
@@ -127,17 +123,18 @@ mod tests {
     const ARMED: ThreadPass =
         ThreadPass::Armed { next_timer: Duration::from_secs(1), is_urgent: false };
 
-    /// The wake-ups in a second, after one to settle. `core` gives its passes and traffic at a time.
-    fn wakeups(core: impl Fn(u64) -> [u64; 2], is_inside: bool) -> usize {
+    fn wakeup(now: Instant, passes: u64, has_expired: bool) -> Wakeup {
+        Wakeup { now, passes, has_expired, wants_help: false, has_arrival: false }
+    }
+
+    /// The wake-ups in a second, after one to settle. `passes` gives the core's at a time.
+    fn wakeups(passes: impl Fn(u64) -> u64, is_inside: bool, longest: Duration) -> usize {
         let start = Instant::now();
-        let (mut schedule, mut now, mut is_tickless) =
-            (Schedule::new(start, LONGEST_PAUSE), start, false);
+        let (mut schedule, mut now) = (Schedule::new(start, longest), start);
         let times = std::iter::from_fn(|| {
             now += schedule.pause;
-            let [passes, traffic] = core((now - start).as_micros() as u64);
-            let seen =
-                Wakeup { now, passes, traffic, wants_help: false, has_arrival: false, is_tickless };
-            is_tickless |= schedule.on_wakeup(seen, |arms| {
+            let seen = wakeup(now, passes((now - start).as_micros() as u64), false);
+            schedule.on_wakeup(seen, |arms| {
                 (!is_inside).then_some(if arms { ARMED } else { ThreadPass::Idle })
             });
             Some((now - start).as_secs())
@@ -146,11 +143,26 @@ mod tests {
     }
 
     #[test]
-    fn it_ticks_only_while_the_core_has_traffic() {
-        assert_eq!(wakeups(|time| [time, time], true), 143);
-        let polling = wakeups(|time| [time, 1], false);
-        let (asleep, away) = (wakeups(|_| [1, 1], true), wakeups(|_| [1, 1], false));
+    fn it_ticks_only_if_there_is_no_timer() {
+        let polling = wakeups(|time| time, false, LONGEST_PAUSE);
+        let [asleep, away] =
+            [true, false].map(|is_inside| wakeups(|_| 1, is_inside, LONGEST_PAUSE));
         assert_eq!([polling, asleep, away], [4; 3]);
+        assert_eq!(wakeups(|time| time, false, TICK), 143);
+    }
+
+    #[test]
+    fn a_core_that_was_inside_when_its_watchdog_ran_out_is_tried_again() {
+        let start = Instant::now();
+        let (mut schedule, mut tries) = (Schedule::new(start, LONGEST_PAUSE), 0);
+        let pauses = [2, 3, 4, 5, 6].map(|tick| {
+            schedule.on_wakeup(wakeup(start + tick * TICK, 9, tick == 2), |_| {
+                tries += 1;
+                None
+            });
+            schedule.pause
+        });
+        assert_eq!((tries, pauses), (5, [TICK, TICK, TICK, TICK, LONGEST_PAUSE]));
     }
 
     #[test]
@@ -158,19 +170,11 @@ mod tests {
         let now = Instant::now();
         let (mut schedule, mut passes_made) = (Schedule::new(now, LONGEST_PAUSE), 0);
         for (passes, wants_help) in [(1, false), (2, true), (2, false), (2, false), (3, false)] {
-            let seen = Wakeup {
-                now,
-                passes,
-                traffic: passes,
-                wants_help,
-                has_arrival: false,
-                is_tickless: false,
-            };
-            schedule.on_wakeup(seen, |_| {
+            schedule.on_wakeup(Wakeup { wants_help, ..wakeup(now, passes, wants_help) }, |_| {
                 passes_made += 1;
                 Some(ThreadPass::Worked)
             });
         }
-        assert_eq!((passes_made, schedule.pause), (3, TICK));
+        assert_eq!((passes_made, schedule.pause), (3, LONGEST_PAUSE));
     }
 }

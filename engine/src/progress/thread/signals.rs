@@ -15,8 +15,8 @@ use crate::sys::alarm::{EventFd, Timer};
 
 /// A descriptor for rare events has become readable.
 pub(crate) const HAS_EVENTS: u8 = 1;
-/// The thread has stopped its ticks, and relies on the core to start them again.
-pub(crate) const IS_TICKLESS: u8 = 2;
+/// The timer has run out or been stopped, or the thread has taken over. The core restarts it if it has traffic.
+pub(crate) const HAS_NO_TIMER: u8 = 2;
 
 /// Why the thread has woken, as bits. With none, its pause has ended.
 pub(super) const STOP: u64 = 1;
@@ -25,10 +25,10 @@ pub(super) const TIMER: u64 = 4;
 pub(super) const ARRIVAL: u64 = 8;
 
 pub(crate) struct Signals {
-    /// The core's own passes, and those of them that came after traffic or found some.
-    counts: CachePadded<[AtomicU64; 2]>,
+    /// The core's own.
+    passes: CachePadded<AtomicU64>,
     flags: AtomicU8,
-    /// When the timer runs out, the thread is to make progress at once.
+    /// When the timer runs out, something long is in flight.
     wants_help: AtomicBool,
     epoll: OwnedFd,
     stop: EventFd,
@@ -45,9 +45,9 @@ impl Signals {
         mut events: impl Iterator<Item = BorrowedFd<'a>>,
     ) -> io::Result<Signals> {
         let (stop, timer) = (EventFd::new()?, Timer::new().ok().filter(|timer| timer.set(None)));
-        let (epoll, (counts, flags, wants_help)) =
+        let (epoll, (passes, flags, wants_help)) =
             (epoll::create(epoll::CreateFlags::CLOEXEC)?, Default::default());
-        let signals = Signals { counts, flags, wants_help, epoll, stop, timer, waker };
+        let signals = Signals { passes, flags, wants_help, epoll, stop, timer, waker };
         signals.add(signals.stop.0.as_fd(), STOP)?;
         signals.timer.iter().try_for_each(|timer| signals.add(timer.as_fd(), TIMER))?;
         events.try_for_each(|event| signals.watch(event)).map(|()| signals)
@@ -85,36 +85,29 @@ impl Signals {
         self.timer.is_some()
     }
 
-    /// Wakes the thread after so long, in place of any earlier time. It then makes progress at once if
-    /// the core `wants_help`, and otherwise ticks.
+    /// Wakes the thread after so long, in place of any earlier time. If the core `wants_help`, the thread
+    /// then keeps trying to make progress, and otherwise tries once in a tick.
     pub fn set_timer(&self, delay: Duration, wants_help: bool) {
         self.wants_help.store(wants_help, Ordering::Relaxed);
         self.timer.iter().for_each(|timer| _ = timer.set(Some(delay)));
     }
 
-    /// Has a tickless thread wake after so long, and tick again.
-    pub fn resume_ticks(&self, delay: Duration) {
-        self.flags.fetch_and(!IS_TICKLESS, Ordering::Relaxed);
-        self.set_timer(delay, false);
+    pub fn restart_watchdog(&self, timeout: Duration) {
+        self.flags.fetch_and(!HAS_NO_TIMER, Ordering::Relaxed);
+        self.set_timer(timeout, false);
+    }
+
+    pub fn stop_timer(&self) {
+        self.timer.iter().for_each(|timer| _ = timer.set(None));
+        self.raise(HAS_NO_TIMER);
     }
 
     /// Notes a pass that the core made itself, and returns how many it has made.
     #[inline(always)]
     pub fn count_progress(&self) -> u64 {
-        self.count(0, 1)
-    }
-
-    #[inline(always)]
-    pub fn count_traffic(&self, has_any: bool) {
-        self.count(1, has_any.into());
-    }
-
-    /// Only the thread that holds the engine counts.
-    #[inline(always)]
-    fn count(&self, which: usize, more: u64) -> u64 {
-        let count = self.counts[which].load(Ordering::Relaxed) + more;
-        self.counts[which].store(count, Ordering::Relaxed);
-        count
+        let passes = self.passes() + 1;
+        self.passes.store(passes, Ordering::Relaxed);
+        passes
     }
 
     #[inline(always)]
@@ -133,9 +126,9 @@ impl Signals {
         self.flags.fetch_or(flag, Ordering::Release);
     }
 
-    /// The core's passes, and its traffic.
-    pub(super) fn counts(&self) -> [u64; 2] {
-        self.counts.each_ref().map(|count| count.load(Ordering::Relaxed))
+    #[inline(always)]
+    pub(super) fn passes(&self) -> u64 {
+        self.passes.load(Ordering::Relaxed)
     }
 
     pub(super) fn take_wants_help(&self) -> bool {
