@@ -47,12 +47,11 @@ static void use_buffers(struct task *task, struct buffers *buffers) {
   task->buffers = buffers;
 }
 
-static bool has_blocks(const struct buffer *buffer) { return buffer->counts.width != 0; }
-
 // Ranks may give different types and counts. Only the number of bytes in a block is the same.
-static bool is_size_taken(struct task *task, const struct buffer *block) {
+// Returns that, or 0 if the call is left to MPI for it.
+static MPI_Count taken_size(struct task *task, const struct buffer *block) {
   MPI_Count len = bytes_in(block->count, block->type);
-  return (len > 0 && len <= INT_MAX) || (pass(task, SIZE), false);
+  return len > 0 && len <= INT_MAX ? len : (pass(task, SIZE), 0);
 }
 
 enum outcome barrier(struct task *task) {
@@ -62,7 +61,7 @@ enum outcome barrier(struct task *task) {
 
 enum outcome bcast(struct task *task, const struct buffer *data, int root) {
   if (!enter_rooted(task, root)) return PASS;
-  if (!is_size_taken(task, data)) return PASS;
+  if (!taken_size(task, data)) return PASS;
   uint32_t rank = rank_of(task, root);
   bool is_root = root == task->route->index;
   struct buffers buffers;
@@ -164,7 +163,7 @@ enum outcome gather(struct task *task, const struct buffer *input, const struct 
                     int root) {
   if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
-  if (!has_blocks(output) && !is_size_taken(task, is_root ? output : input)) return PASS;
+  if (!has_blocks(output) && !taken_size(task, is_root ? output : input)) return PASS;
   uint32_t rank = rank_of(task, root);
   struct buffers buffers;
   use_buffers(task, &buffers);
@@ -180,7 +179,7 @@ enum outcome gather(struct task *task, const struct buffer *input, const struct 
 
 enum outcome allgather(struct task *task, const struct buffer *input, const struct buffer *output) {
   if (!enter(task)) return PASS;
-  if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
+  if (!has_blocks(output) && !taken_size(task, output)) return PASS;
   struct buffers buffers;
   use_buffers(task, &buffers);
   const char *why = stage_gathering(task, input, output);
@@ -197,7 +196,7 @@ enum outcome scatter(struct task *task, const struct buffer *input, const struct
                      int root) {
   if (!enter_rooted(task, root)) return PASS;
   bool is_root = root == task->route->index;
-  if (!has_blocks(input) && !is_size_taken(task, is_root ? input : output)) return PASS;
+  if (!has_blocks(input) && !taken_size(task, is_root ? input : output)) return PASS;
   uint32_t rank = rank_of(task, root);
   struct buffers buffers;
   use_buffers(task, &buffers);
@@ -217,23 +216,21 @@ enum outcome scatter(struct task *task, const struct buffer *input, const struct
 // Gives PASS if all members share memory. They compare their blocks' lengths first, so that one
 // with another count gets an error, and does not wait forever.
 static enum outcome check_long_alltoall(struct task *task, MPI_Count len) {
-  int64_t has_network = 0;
-  for (int member = 0; member < task->route->size && !has_network; member++)
-    has_network = !shares_memory((int)rank_of(task, member));
-  int64_t most[] = {len, -len, has_network};
+  int64_t most[] = {len, -len, task->route->has_network};
   enum outcome outcome = RUN(task, allreduce, most, most, 3, SPINWIRE_I64, SPINWIRE_MAX);
   if (outcome != DONE) return outcome;
   if (most[0] != -most[1])
     return fail(task->call, "the ranks disagree on a block, which has from %lld to %lld bytes",
                 (long long)-most[1], (long long)most[0]);
-  return most[2] ? DONE : pass(task, SLOWER_SIZE);
+  return most[2] ? DONE : pass(task, MPI_AS_FAST);
 }
 
 enum outcome alltoall(struct task *task, const struct buffer *input, const struct buffer *output) {
   if (!enter(task)) return PASS;
-  if (!has_blocks(output) && !is_size_taken(task, output)) return PASS;
-  MPI_Count len = has_blocks(output) || task->request ? 0 : bytes_in(output->count, output->type);
-  enum outcome checked = len >= LONG_BLOCK ? check_long_alltoall(task, len) : DONE;
+  MPI_Count len = 0;
+  if (!has_blocks(output) && !(len = taken_size(task, output))) return PASS;
+  enum outcome checked =
+      len >= LONG_BLOCK && !task->request ? check_long_alltoall(task, len) : DONE;
   if (checked != DONE) return checked;
   int members = task->route->size;
   struct buffers buffers;

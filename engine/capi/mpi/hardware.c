@@ -49,18 +49,20 @@ static bool has_network_beyond_verbs(void) {
   return answer;
 }
 
-bool is_fabric_fast(int rank) {
-  const char *fabric;
-  if (rank == layer.rank || layer.any_fabric) return true;
-  if (spinwire.fabric_to(layer.core, (uint32_t)rank, &fabric) != SPINWIRE_OK) return false;
-  return !strcmp(fabric, "shm") || (!strcmp(fabric, "verbs") && !has_network_beyond_verbs());
+static enum fabric fabric_to(int rank) {
+  const char *name = "shm";
+  if (rank != layer.rank && spinwire.fabric_to(layer.core, (uint32_t)rank, &name) != SPINWIRE_OK)
+    name = "";
+  if (!strcmp(name, "shm")) return SHARED_MEMORY;
+  bool is_fast = layer.any_fabric || (!strcmp(name, "verbs") && !has_network_beyond_verbs());
+  return is_fast ? FAST_NETWORK : SLOW_NETWORK;
 }
 
-bool shares_memory(int rank) {
-  if (rank == layer.rank) return true;
-  const char *fabric;
-  lock_core();
-  spinwire_result result = spinwire.fabric_to(layer.core, (uint32_t)rank, &fabric);
-  unlock_core();
-  return result == SPINWIRE_OK && !strcmp(fabric, "shm");
+enum fabric slowest_fabric(const int *ranks, int count) {
+  enum fabric slowest = SHARED_MEMORY, worst = layer.any_fabric ? FAST_NETWORK : SLOW_NETWORK;
+  for (int at = 0; at < count && slowest < worst; at++) {
+    enum fabric fabric = fabric_to(ranks ? ranks[at] : at);
+    if (fabric > slowest) slowest = fabric;
+  }
+  return slowest;
 }

@@ -36,7 +36,7 @@ enum reason {
   GPU_BUFFERS,
   TYPE_OR_OPERATION,
   SIZE,
-  SLOWER_SIZE,
+  MPI_AS_FAST,
   BAD_ROOT,
   NO_PROGRESS,
   REASONS
@@ -121,11 +121,11 @@ void print_summary(void);
 // What shows that this rank may give GPU memory to MPI, or NULL.
 const char *sign_of_gpus(void);
 
-// Whether this rank's fabric to another is one that MPI has nothing faster than.
-bool is_fabric_fast(int rank);
+// A network is SLOW if MPI may have a faster one.
+enum fabric { SHARED_MEMORY, FAST_NETWORK, SLOW_NETWORK };
 
-// Whether it is shared memory.
-bool shares_memory(int rank);
+// The slowest of this rank's fabrics to so many ranks, which are the first if `ranks` is NULL.
+enum fabric slowest_fabric(const int *ranks, int count);
 
 // lineage.c
 
@@ -140,12 +140,13 @@ bool is_world_model(MPI_Comm comm);
 struct route {
   spinwire_group group;
   int size, index;
-  int calls; // until it has a group
+  bool has_network; // between this rank and some member
+  int calls;        // until it has a group
   struct route *next_freed;
 };
 
 // MPI_COMM_WORLD has a route only `with_world`.
-void start_routes(int size, bool with_world);
+void start_routes(int size, bool with_world, bool has_network);
 
 // Says why MPI keeps a call on this communicator, if it does. For a blocking call, this may be a
 // collective.
@@ -191,6 +192,8 @@ struct buffer {
   MPI_Datatype type;
   struct numbers counts, displacements;
 };
+
+static inline bool has_blocks(const struct buffer *buffer) { return buffer->counts.width != 0; }
 
 // The same as bytes without gaps.
 struct staged {

@@ -41,7 +41,8 @@ static void release_freed(void) {
   unlock_core();
 }
 
-void start_routes(int size, bool with_world) {
+void start_routes(int size, bool with_world, bool has_network) {
+  world.has_network = has_network;
   has_world = with_world;
   world.size = size;
   world.index = layer.rank;
@@ -60,26 +61,31 @@ static bool is_within_world(MPI_Group members, MPI_Group everyone) {
 }
 
 // This rank's part of a group, or 0.
-static spinwire_group draft(MPI_Group members, MPI_Group everyone, int size, uint64_t label) {
+static spinwire_group draft(MPI_Group members, MPI_Group everyone, struct route *route,
+                            uint64_t label) {
   spinwire_group group = 0;
-  int *places = calloc(2 * (size_t)size, sizeof *places), fast = 0;
+  int size = route->size;
+  int *places = calloc(2 * (size_t)size, sizeof *places);
   if (!places) return 0;
   int *ranks = places + size;
   for (int place = 0; place < size; place++) places[place] = place;
   PMPI_Group_translate_ranks(members, size, places, everyone, ranks);
   lock_core();
-  while (fast < size && is_fabric_fast(ranks[fast])) fast++;
-  if (fast == size) spinwire.group_of(layer.core, (uint32_t *)ranks, (size_t)size, label, &group);
+  enum fabric fabric = slowest_fabric(ranks, size);
+  route->has_network = fabric != SHARED_MEMORY;
+  if (fabric != SLOW_NETWORK)
+    spinwire.group_of(layer.core, (uint32_t *)ranks, (size_t)size, label, &group);
   unlock_core();
   free(places);
   return group;
 }
 
-static spinwire_group agree(MPI_Comm comm, MPI_Group members, MPI_Group everyone, int size) {
+static spinwire_group agree(MPI_Comm comm, MPI_Group members, MPI_Group everyone,
+                            struct route *route) {
   static _Atomic uint64_t count;
   uint64_t label = (uint64_t)layer.rank << 40 | ++count;
   REAL(Bcast)(&label, 1, MPI_UINT64_T, 0, comm);
-  spinwire_group group = draft(members, everyone, size, label);
+  spinwire_group group = draft(members, everyone, route, label);
   // This also keeps every member from using the group before all have it.
   int all_have_it = group != 0;
   REAL(Allreduce)(MPI_IN_PLACE, &all_have_it, 1, MPI_INT, MPI_MIN, comm);
@@ -99,8 +105,7 @@ static void make_group(MPI_Comm comm, struct route *route) {
   MPI_Group members, everyone;
   PMPI_Comm_group(comm, &members);
   PMPI_Comm_group(layer.world, &everyone);
-  if (is_within_world(members, everyone))
-    route->group = agree(comm, members, everyone, route->size);
+  if (is_within_world(members, everyone)) route->group = agree(comm, members, everyone, route);
   PMPI_Group_free(&members);
   PMPI_Group_free(&everyone);
 }

@@ -120,12 +120,13 @@ static bool may_have_gpu_buffers(const spinwire_config *config) {
   return any_rank_has(sign ? problem : NULL, "MPI keeps all but barriers");
 }
 
-static bool is_world_on_fast_fabrics(int size) {
-  int fast = 0;
-  while (fast < size && is_fabric_fast(fast)) fast++;
+static void route_world(int size) {
+  enum fabric fabric = slowest_fabric(NULL, size);
   const char *problem = "its own network may be faster than spinwire's; to take them anyway, set "
                         "SPINWIRE_MPI_ANY_FABRIC=true";
-  return !any_rank_has(fast < size ? problem : NULL, "MPI keeps collectives between hosts");
+  bool is_kept =
+      any_rank_has(fabric == SLOW_NETWORK ? problem : NULL, "MPI keeps collectives between hosts");
+  start_routes(size, !is_kept, fabric != SHARED_MEMORY);
 }
 
 static void open_core(spinwire_config *config, int size) {
@@ -142,7 +143,7 @@ static void open_core(spinwire_config *config, int size) {
       layer.has_gpus = may_have_gpu_buffers(config);
       layer.any_fabric = on_any_rank(setting(config, "mpi_any_fabric", false));
       layer.has_progress = !on_any_rank(!setting(config, "progress_thread", true));
-      start_routes(size, is_world_on_fast_fabrics(size));
+      route_world(size);
       if (getenv("FI_SPINWIRE_ANNOUNCE")) fputs("spinwire: the layer is in use\n", stderr);
       return;
     }

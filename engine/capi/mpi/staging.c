@@ -107,10 +107,11 @@ const char *stage(const struct buffer *buffer, int members, enum staging staging
 }
 
 const char *stage_block(const struct buffer *buffer, int member, struct staged *it) {
-  bool has_blocks = buffer->counts.width != 0;
-  MPI_Count place = has_blocks ? number_at(buffer->displacements, member) : member * buffer->count;
+  MPI_Count place =
+      has_blocks(buffer) ? number_at(buffer->displacements, member) : member * buffer->count;
   struct buffer block = {.base = plus(buffer->base, (MPI_Aint)place * extent_of(buffer->type)),
-                         .count = has_blocks ? number_at(buffer->counts, member) : buffer->count,
+                         .count =
+                             has_blocks(buffer) ? number_at(buffer->counts, member) : buffer->count,
                          .type = buffer->type};
   return stage(&block, 1, TO_COPY, it);
 }
