@@ -172,6 +172,13 @@ mod tests {
     }
 
     #[test]
+    fn a_datagram_is_what_another_implementation_makes_of_the_protocol() {
+        // From libaegis and Python's `hmac`.
+        let expected = *b"\x11\xca\x5c\x91\x50\xe1\x3c\x53\x83\xb2\x6e\xa2\x0a\xe9\xbc\xd1\x3a\x55\x44\x9d\x4c\x6c\x38";
+        assert_eq!(sealed(&mut ends()[0], 5)[HEADER..], expected);
+    }
+
+    #[test]
     fn a_changed_bit_another_number_or_the_other_direction_does_not_open() {
         let [mut a, mut b] = ends();
         let mut datagram = sealed(&mut a, 5);
