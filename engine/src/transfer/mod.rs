@@ -7,6 +7,7 @@
 
 mod completions;
 mod credit;
+mod eager_pieces;
 mod limits;
 mod method;
 mod optimistic;
@@ -289,10 +290,14 @@ impl Channel<'_> {
     /// Whether an eager frame with `len` bytes has credit. Not before the lane is open.
     #[inline(always)]
     pub fn has_credit(&self, peer: Peer, protocol: Protocol, len: usize) -> bool {
+        len <= EAGER_MAX && self.can_spend(peer, protocol, len)
+    }
+
+    #[inline(always)]
+    fn can_spend(&self, peer: Peer, protocol: Protocol, len: usize) -> bool {
         let account =
             self.transfers.scheduler.lanes.get(peer).map(|lane| &lane.credit[protocol as usize]);
-        len <= EAGER_MAX
-            && account.is_some_and(|account| account.spent + cost(len) <= account.limit)
+        account.is_some_and(|account| account.spent + cost(len) <= account.limit)
     }
 
     /// The peer's last limit.

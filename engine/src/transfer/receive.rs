@@ -59,7 +59,8 @@ pub(super) struct Receive {
     pub len: usize,
     /// Those that have come in frames, which the transport has counted.
     framed: usize,
-    is_non_temporal: bool,
+    /// `None` until a piece is long enough for that to matter.
+    is_non_temporal: Option<bool>,
     pub rdma: Option<RdmaReceive>,
     /// It stays until the sender is sure not to be writing, also after the copy is over.
     get: Option<Get>,
@@ -79,7 +80,10 @@ impl Receive {
     #[inline(always)]
     pub fn take_in(&mut self, bytes: &[u8]) -> Option<()> {
         let range = self.received..self.received + bytes.len();
-        let is_non_temporal = self.is_non_temporal && bytes.len() >= NON_TEMPORAL_PIECE;
+        let is_non_temporal = bytes.len() >= NON_TEMPORAL_PIECE
+            && *self.is_non_temporal.get_or_insert_with(|| {
+                self.len >= NON_TEMPORAL && self.sink.memory.is_resident_at(self.len / 2)
+            });
         match &mut self.sink {
             Sink {
                 reduction: Some(Reduction { kernel, operand }),
@@ -194,7 +198,7 @@ impl Channel<'_> {
             (self.transfers.receives.table.next_id(), rts.len.min(sink.memory.capacity()));
         let cursor = Cursor::default();
         let mut receive = Receive {
-            is_non_temporal: len >= NON_TEMPORAL && sink.memory.is_resident_at(len / 2),
+            is_non_temporal: None,
             sink,
             rts,
             cursor,

@@ -13,7 +13,7 @@ use super::pacing::Paced;
 use super::{Channel, Expulsion, PROTOCOLS, Protocol, Transfers};
 use crate::memory::{Cursor, Node, Nodes, Queue, Reserve, Reserved, Stored};
 use crate::names::{Peer, PerPeer};
-use crate::transport::{Amount, Peers, Urgency};
+use crate::transport::{BulkSize, Peers, Urgency};
 use crate::wire::frame::{HEAD, Head, Outgoing};
 use crate::wire::transfer::TransferId;
 
@@ -36,7 +36,7 @@ pub(crate) enum Start {
 
 /// What a transfer did with its turn.
 pub(super) enum Piece {
-    Sent(Amount),
+    Sent(BulkSize),
     /// It has copied a chunk to a local peer, which is work enough for one visit.
     Copied,
     NoRoom,
@@ -396,10 +396,10 @@ impl Channel<'_> {
             }
             let quantum = QUANTUM.saturating_sub(lanes[peer].served) as usize;
             let len = paced.filter(|_| is_call).map_or(quantum, |left| left.min(quantum));
-            let most = Amount { frames: BURST - frames, bytes: len };
+            let most = BulkSize { frames: BURST - frames, bytes: len };
             let (len, cost) = match send.map(|send| self.send_piece(send, most)) {
                 Some(Piece::NoRoom) => break,
-                Some(Piece::Sent(Amount { frames: count, bytes: len })) => (len as u32, count),
+                Some(Piece::Sent(BulkSize { frames: count, bytes: len })) => (len as u32, count),
                 Some(Piece::Copied) => (QUANTUM, BURST),
                 None => (0, 0),
             };

@@ -8,7 +8,7 @@ use super::{Channel, Interruption, LONG, Owner, Protocol, Transfers};
 use crate::counters::Counter;
 use crate::memory::{Cursor, Memory, Node, Reserve, Reserved, Store};
 use crate::names::Peer;
-use crate::transport::{Amount, Peers, Route, ZeroCopy, piece_len};
+use crate::transport::{BulkSize, Peers, Route, ZeroCopy, piece_len};
 use crate::wire::frame::{EAGER_MAX, Head};
 use crate::wire::transfer::{Body, Rejection, RemoteAddress, Rts, SlotHandle, TransferId};
 
@@ -82,9 +82,9 @@ impl Send {
         &mut self,
         (peers, peer): (&mut Peers, Peer),
         store: &Store,
-        (end, most): (usize, Amount),
+        (end, most): (usize, BulkSize),
         head: impl Fn(usize, usize) -> Head,
-    ) -> Option<Amount> {
+    ) -> Option<BulkSize> {
         let packed = match (&self.exposure, self.memory.contiguous()) {
             (Exposure::Net(exposure), Some(bytes)) => {
                 let (rest, head) = (&bytes[self.sent..end], |at, len| head(self.sent + at, len));
@@ -93,7 +93,7 @@ impl Send {
                 unsafe { peers.pack_exposed(peer, (exposure, rest), (self.grain, most), head) }
             }
             (_, contiguous) => {
-                let len = piece_len(peers.piece(peer), self.grain, end - self.sent)?;
+                let len = piece_len(peers.piece(peer, 0), self.grain, end - self.sent)?;
                 let (head, mut cursor) = (head(self.sent, len), Cursor::at(self.sent));
                 let is_packed = match contiguous {
                     Some(bytes) => peers.pack_with(peer, head, |out| cursor.gather(&[bytes], out)),
@@ -101,7 +101,7 @@ impl Send {
                         self.memory.read(&mut self.cursor, store, out)
                     }),
                 };
-                Amount { frames: is_packed.into(), bytes: len }
+                BulkSize { frames: is_packed.into(), bytes: len }
             }
         };
         (packed.frames > 0).then_some(())?;
@@ -244,7 +244,7 @@ impl Channel<'_> {
             // Without its last byte, no receive can end.
             let end = len - usize::from(mode == Mode::Timed);
             let head = |offset, len| Body::optimistic_head(id, offset, len);
-            let all = (end, Amount { frames: usize::MAX, bytes: len });
+            let all = (end, BulkSize { frames: usize::MAX, bytes: len });
             while send.sent < end
                 && send.pack((self.peers, peer), &self.transfers.store, all, head).is_some()
             {
@@ -319,7 +319,7 @@ impl Channel<'_> {
     }
 
     /// Gives a send in a queue of bulk its turn. It leaves the queue once it has no more to do.
-    pub(super) fn send_piece(&mut self, id: TransferId, most: Amount) -> Piece {
+    pub(super) fn send_piece(&mut self, id: TransferId, most: BulkSize) -> Piece {
         let Transfers { sends, receives, scheduler, store, .. } = self.transfers;
         let Some((peer, send)) = sends.table.get_mut(id) else { return Piece::NoRoom };
         let mut leave_queue = |send: &mut Send| {
@@ -341,7 +341,7 @@ impl Channel<'_> {
                 return Piece::Copied;
             }
             leave_queue(send);
-            return Piece::Sent(Amount { frames: 1, bytes: 0 });
+            return Piece::Sent(BulkSize { frames: 1, bytes: 0 });
         }
         // Even no bytes take a frame, which tells the receiver that the send still stands.
         let (receive, end) = (send.receive, send.len);

@@ -31,9 +31,9 @@ pub(crate) struct Capabilities {
     pub rdma: Reach,
 }
 
-/// An amount of bulk: so many frames, with so many bytes together.
+/// So many frames, with so many bytes together.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Amount {
+pub(crate) struct BulkSize {
     pub frames: usize,
     pub bytes: usize,
 }
@@ -159,9 +159,9 @@ impl Peers {
         &mut self,
         peer: Peer,
         (exposure, bytes): (&ZeroCopy, &[u8]),
-        (grain, most): (usize, Amount),
+        (grain, most): (usize, BulkSize),
         head: impl Fn(usize, usize) -> Head,
-    ) -> Amount {
+    ) -> BulkSize {
         // SAFETY: the caller has promised the same.
         unsafe {
             self.nets[exposure.net].push_exposed(peer, (exposure, bytes), (grain, most), head)

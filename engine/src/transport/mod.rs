@@ -26,7 +26,7 @@ use std::os::fd::BorrowedFd;
 pub(crate) use accept_queue::fresh_name;
 pub(crate) use added::Added;
 pub(crate) use address::{AddressOrReason, AddressVector, TransportAddress, WorkerAddress};
-pub(crate) use bulk::{Amount, Capabilities, Reach, piece_len};
+pub(crate) use bulk::{BulkSize, Capabilities, Reach, piece_len};
 pub(crate) use clock::Clock;
 pub(crate) use job::Job;
 pub(crate) use net::driver::{Direction, Work};

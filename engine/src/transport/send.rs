@@ -145,11 +145,11 @@ impl Peers {
         }
     }
 
-    /// The payload that a bulk frame should carry now, which may be none.
-    pub fn piece(&mut self, peer: Peer) -> usize {
+    /// The payload that a bulk frame should carry now behind `prefix` bytes, which may be none.
+    pub fn piece(&mut self, peer: Peer, prefix: usize) -> usize {
         match self.table.route(peer) {
             Route::Shm => SendRings::PIECE,
-            _ => self.net(peer).map_or(0, |net| net.piece(peer)),
+            _ => self.net(peer).map_or(0, |net| net.piece(peer).saturating_sub(prefix)),
         }
     }
 

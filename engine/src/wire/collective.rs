@@ -2,14 +2,14 @@
 //!
 //! A transfer begins with an [`Opening`]. Its `word` is the digest, above the arguments in short
 //! form. Its body has the group's id unless that is the job's, the arguments unless they have a
-//! short form, and then the payload or an RTS. So a barrier of the whole job is a bare head.
+//! short form, and then the payload, an RTS, or a length and a piece of the payload. So a barrier of the whole job is a bare head.
 //!
 //! A [`Notice`] has the group's id as its `word`, and its body is in postcard form.
 
 use serde::{Deserialize, Serialize};
 
 use super::frame::{COLLECTIVE, EAGER_MAX, Frame, Outgoing, words};
-use super::transfer::Rts;
+use super::transfer::{OPTIMISTIC_MAX, Rts};
 
 /// No notice is longer.
 pub(crate) const MAX_NOTICE: usize = 128;
@@ -18,7 +18,8 @@ pub(crate) const MAX_NOTICE: usize = 128;
 const HAS_GROUP: u8 = 1;
 const HAS_ARGS: u8 = 2;
 const IS_RTS: u8 = 4;
-const NOTICE: u8 = COLLECTIVE + 8;
+const IS_PIECE: u8 = 8;
+const NOTICE: u8 = COLLECTIVE + IS_RTS + IS_PIECE;
 
 /// Which collective of which group a frame belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -169,17 +170,22 @@ pub(crate) struct Signature {
     pub digest: u32,
 }
 
-/// How a transfer begins.
+/// How a transfer begins, or goes on after a piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Opening<'a> {
-    Eager(&'a [u8]),
+    /// An eager frame, and how many of the transfer's bytes come after it.
+    Eager {
+        bytes: &'a [u8],
+        more: usize,
+    },
     Rts(Rts),
 }
 
 impl Opening<'_> {
+    /// The bytes from here to the transfer's end.
     pub fn len(self) -> usize {
         match self {
-            Opening::Eager(bytes) => bytes.len(),
+            Opening::Eager { bytes, more } => bytes.len() + more,
             Opening::Rts(rts) => rts.len,
         }
     }
@@ -214,6 +220,11 @@ impl Envelope {
     #[inline(always)]
     pub fn eager<'a>(&self, bytes: &'a [u8]) -> Outgoing<'a> {
         self.encode(COLLECTIVE, bytes)
+    }
+
+    /// An eager frame with the front of a transfer's last `rest` bytes.
+    pub fn piece<'a>(&self, bytes: &'a [u8], rest: usize) -> Outgoing<'a> {
+        self.encode(COLLECTIVE | IS_PIECE, bytes).with_word((rest - bytes.len()) as u64)
     }
 
     pub fn rts<'a>(&self, rts: Rts, room: &'a mut [[u8; 8]; 5]) -> Outgoing<'a> {
@@ -262,8 +273,13 @@ impl<'a> Body<'a> {
             ([args.count, args.shape, last], body) = words(body)?;
             (args.width, args.name) = (last as u16, (last >> 16) as u16);
         }
-        let opening = match kind & IS_RTS {
-            0 => Opening::Eager(Some(body).filter(|bytes| bytes.len() <= EAGER_MAX)?),
+        let opening = match kind & (IS_RTS | IS_PIECE) {
+            0 => Opening::Eager { bytes: Some(body).filter(|it| it.len() <= EAGER_MAX)?, more: 0 },
+            IS_PIECE => {
+                let ([more], bytes) = words(body)?;
+                (more <= OPTIMISTIC_MAX.checked_sub(bytes.len())? as u64).then_some(())?;
+                Opening::Eager { bytes, more: more as usize }
+            }
             _ => Opening::Rts(Rts::parse(body)?.0),
         };
         Some((
@@ -296,7 +312,7 @@ mod tests {
                 |opening| Some((stamp, Body::Opening(Signature { args, digest: 4 }, opening)));
             let record = envelope.eager(&[9]).to_vec();
             assert_eq!(record.len(), HEAD + prefix + 1);
-            assert_eq!(parse(&record), opening(Opening::Eager(&[9])));
+            assert_eq!(parse(&record), opening(Opening::Eager { bytes: &[9], more: 0 }));
             let payload =
                 |record: &[u8]| Some(envelope.payload_of(Frame::lone(record)?, 1)?.to_vec());
             assert_eq!(payload(&record), Some(vec![9]));
@@ -305,6 +321,9 @@ mod tests {
                 other[at] ^= 1;
                 assert_eq!(payload(&other), None, "byte {at}");
             }
+            let record = envelope.piece(&[9], 300).to_vec();
+            assert_eq!(parse(&record), opening(Opening::Eager { bytes: &[9], more: 299 }));
+            assert_eq!(payload(&record), None);
             let rts = Rts {
                 send: TransferId(3),
                 len: 5 << 30,

@@ -142,6 +142,15 @@ impl<'a> Outgoing<'a> {
         Outgoing { head, prefix, prefix_len, payload }
     }
 
+    /// Adds a word to the prefix.
+    #[inline(always)]
+    pub(super) fn with_word(mut self, word: u64) -> Self {
+        self.prefix[self.prefix_len..][..8].copy_from_slice(&word.to_le_bytes());
+        self.prefix_len += 8;
+        let (head, len) = (self.head, self.len() - HEAD);
+        Outgoing { head: Head::new(head.kind(), len, head.context(), head.word()), ..self }
+    }
+
     /// The frame's length, with its head.
     #[inline(always)]
     pub fn len(&self) -> usize {

@@ -63,9 +63,10 @@ impl Arrival<'_, '_> {
                 return Flow::More;
             }
         };
-        self.runtime.counters.bump(Counter::MessagesReceived);
+        let is_last = !matches!(opening, Opening::Eager { more: 1.., .. });
+        self.runtime.counters.add(Counter::MessagesReceived, is_last.into());
         let is_kept = args.is_some_and(|args| self.on_opening(args, id, (signature, opening)));
-        if let (false, Opening::Eager(bytes)) = (is_kept, opening) {
+        if let (false, Opening::Eager { bytes, .. }) = (is_kept, opening) {
             self.channel.free(self.peer, Protocol::Collective, cost(bytes.len()));
         }
         let Some(id) = id else { return Flow::More };

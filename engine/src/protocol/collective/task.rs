@@ -1,7 +1,7 @@
 //! Runs a plan, round by round.
 //!
-//! A transfer of up to 8 KiB is one eager frame, if there is credit. Any other is a rendezvous,
-//! whose RTS is accepted once its receiver is in that round.
+//! As far as there is credit, a transfer of up to 8 KiB is one eager frame, and one of up to 64 KiB may be
+//! several. The rest is a rendezvous, whose RTS is accepted once its receiver is in that round.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,7 +12,7 @@ use super::unexpected::Unexpected;
 use crate::counters::{Counter, Counters};
 use crate::memory::{Memory, Node, Reserve, Reserved, copy};
 use crate::names::{Peer, Rank};
-use crate::transfer::{Channel, Mode, Owner, Protocol, Reduction, Sink, Source, Start};
+use crate::transfer::{Channel, Expulsion, Mode, Owner, Protocol, Reduction, Sink, Source, Start};
 use crate::transport::{Peers, Urgency};
 use crate::wire::collective::{Cause, Envelope, Opening, Stamp, Why};
 use crate::wire::frame::EAGER_MAX;
@@ -24,7 +24,7 @@ enum StepStage {
     Fresh,
     /// A send that waits its turn.
     Queued(Node),
-    /// A receive that waits for its transfer to begin.
+    /// A receive that waits for its transfer to begin, or to go on after a piece.
     Listening,
     Moving(TransferId),
     /// It cannot finish, and the task waits to learn why.
@@ -71,6 +71,8 @@ pub(super) struct Task {
     round: Range<usize>,
     /// One for each step of the round.
     stages: Vec<StepStage>,
+    /// The same, for the bytes at its front that have gone in eager pieces.
+    moved: Vec<usize>,
     unfinished: usize,
 }
 
@@ -88,8 +90,10 @@ impl Task {
             channel.open(step.peer);
         }
         let rounds = self.plan.steps.split_inclusive(|step| step.ends_round);
+        let widest = rounds.map(<[Step]>::len).max().unwrap_or(0);
         self.stages.clear();
-        self.stages.reserve_total(rounds.map(<[Step]>::len).max().unwrap_or(0))
+        self.moved.reserve_total(widest)?;
+        self.stages.reserve_total(widest)
     }
 
     /// The steps before `first` have been taken already.
@@ -147,13 +151,17 @@ impl Task {
         (self.round, self.unfinished, self.ticks) = (first..first + len, len, 0);
         self.stages.clear();
         self.stages.resize(len, StepStage::Fresh);
+        self.moved.clear();
+        self.moved.resize(len, 0);
         context.work += 1;
         let Context { channel, unexpected, counters, .. } = context;
         for at in 0..len {
             let &Step { action, peer, to, .. } = self.step(at);
             if action != Action::Send {
                 self.stages[at] = StepStage::Listening;
-                if let Some(early) = unexpected.find(self.envelope.stamp, peer) {
+                while self.stages[at] == StepStage::Listening
+                    && let Some(early) = unexpected.find(self.envelope.stamp, peer)
+                {
                     let (signature, opening) = unexpected.take(early, channel);
                     self.on_opening(at, signature.digest, opening, channel, buffers)?;
                 }
@@ -187,6 +195,18 @@ impl Task {
         &self.plan.steps[self.round.start + at]
     }
 
+    /// What is left of a step after its eager pieces.
+    fn rest(&self, at: usize) -> Step {
+        let step = *self.step(at);
+        let rest = |span: Span| span.part(self.moved[at].min(span.len)..span.len);
+        Step { from: rest(step.from), to: rest(step.to), ..step }
+    }
+
+    /// No frame cuts a value of so many bytes in two.
+    fn grain(&self) -> usize {
+        self.plan.kernel.map_or(1, |kernel| kernel.grain)
+    }
+
     fn owner(&self, at: usize) -> Owner {
         Owner { protocol: Protocol::Collective, token: u64::from(self.index) << 32 | at as u64 }
     }
@@ -197,7 +217,7 @@ impl Task {
         self.lent += u32::from(matches!(stage, StepStage::Moving(_)));
     }
 
-    /// Sends an eager frame or an RTS. False if there is no room for it.
+    /// Sends eager frames, an RTS or both. False if there is no room for the last of them.
     fn send(
         &mut self,
         at: usize,
@@ -205,8 +225,19 @@ impl Task {
         counters: &Counters,
         buffers: &mut Buffers<'_>,
     ) -> bool {
-        let (&Step { peer, from, .. }, envelope) = (self.step(at), self.envelope);
-        if channel.has_credit(peer, Protocol::Collective, from.len) {
+        let (Step { peer, mut from, .. }, envelope) = (self.rest(at), self.envelope);
+        let (owner, grain) = (self.owner(at), self.grain());
+        if from.len > EAGER_MAX {
+            // SAFETY: it is only read, and only here.
+            let memory = &mut Memory::One(unsafe { buffers.lend(from) });
+            let source = Source { owner, memory, len: from.len, mode: Mode::Buffered, grain };
+            self.moved[at] +=
+                channel.send_eager_pieces(peer, &source, |bytes, rest| envelope.piece(bytes, rest));
+            from = self.rest(at).from;
+        }
+        if from.len == 0 && self.moved[at] > 0 {
+            self.set(at, StepStage::Done);
+        } else if channel.has_credit(peer, Protocol::Collective, from.len) {
             if !channel.peers.send_frame(peer, &envelope.eager(buffers.read(from)), Urgency::Later)
             {
                 return false;
@@ -217,14 +248,7 @@ impl Task {
             // SAFETY: `lent` keeps the task from ending, a send only reads, and nothing else in
             // its round writes the span.
             let memory = &mut Memory::One(unsafe { buffers.lend(from) });
-            let grain = self.plan.kernel.map_or(1, |kernel| kernel.grain);
-            let source = Source {
-                owner: self.owner(at),
-                memory,
-                len: from.len,
-                mode: Mode::Buffered,
-                grain,
-            };
+            let source = Source { owner, memory, len: from.len, mode: Mode::Buffered, grain };
             let send_rts = |peers: &mut Peers, rts| {
                 peers.send_frame(peer, &envelope.rts(rts, &mut Default::default()), Urgency::Later)
             };
@@ -252,7 +276,7 @@ impl Task {
         Start::Sent(from.len.min(EAGER_MAX))
     }
 
-    /// The step that waits for a transfer from `peer` to begin.
+    /// The step that waits for a transfer from `peer` to begin or go on.
     pub fn listening_to(&self, peer: Peer) -> Option<usize> {
         let mut steps = self.plan.steps[self.round.clone()].iter().zip(&self.stages);
         steps.position(|(step, &stage)| step.peer == peer && stage == StepStage::Listening)
@@ -267,17 +291,29 @@ impl Task {
         channel: &mut Channel<'_>,
         buffers: &mut Buffers<'_>,
     ) -> Result<(), Cause> {
-        let step = self.step(at);
-        let bytes = [opening.len(), step.to.len].map(|len| len as u64);
+        let step = self.rest(at);
+        let (sent, expected) = (opening.len().saturating_add(self.moved[at]), self.step(at).to.len);
+        let cuts_a_value = matches!(opening, Opening::Eager { bytes, more: 1.. } if !bytes.len().is_multiple_of(self.grain()));
         match opening {
             _ if digest != self.envelope.digest => self.mismatched_rank = Some(step.rank),
-            _ if bytes[0] != bytes[1] && Some(opening.len()) != self.plan.shorter => {
+            _ if sent != expected && Some(sent) != self.plan.shorter => {
                 let (seq, ranks, args) = (self.seq, [step.rank.0, self.own], self.plan.args.full);
-                return Err(Cause::Lengths { seq, ranks, args, bytes });
+                return Err(Cause::Lengths {
+                    seq,
+                    ranks,
+                    args,
+                    bytes: [sent, expected].map(|len| len as u64),
+                });
             }
-            Opening::Eager(bytes) => {
-                take_in(&self.plan, step, bytes, buffers);
-                self.set(at, StepStage::Done);
+            _ if cuts_a_value => channel.expel(step.peer, Expulsion::Malformed),
+            Opening::Eager { bytes, more } => {
+                let front = |span: Span| span.part(0..bytes.len().min(span.len));
+                let piece = Step { from: front(step.from), to: front(step.to), ..step };
+                take_in(&self.plan, &piece, bytes, buffers);
+                self.moved[at] += bytes.len();
+                if more == 0 {
+                    self.set(at, StepStage::Done);
+                }
             }
             Opening::Rts(_) if channel.peers.table.is_gone(step.peer) => {
                 self.set(at, StepStage::Stopped)
@@ -294,7 +330,7 @@ impl Task {
         channel: &mut Channel<'_>,
         buffers: &mut Buffers<'_>,
     ) {
-        let &Step { action, peer, from, to, .. } = self.step(at);
+        let Step { action, peer, from, to, .. } = self.rest(at);
         // SAFETY: `lent` keeps the task from ending. `to` is never in the input, `from` is apart
         // from it and only read, and nothing else in the round writes the one or touches the other.
         let (target, operand) =
@@ -332,7 +368,8 @@ impl Task {
     /// before it are done.
     pub fn listens_from(&self) -> Option<usize> {
         let first = self.stages.iter().position(|&stage| stage != StepStage::Done)?;
-        let listens = self.stages[first..].iter().all(|&stage| stage == StepStage::Listening);
+        let mut rest = self.stages.iter().zip(&self.moved).skip(first);
+        let listens = rest.all(|(&stage, &moved)| stage == StepStage::Listening && moved == 0);
         (self.mismatched_rank.is_none() && listens).then_some(self.round.start + first)
     }
 

@@ -8,15 +8,19 @@ use crate::names::Peer;
 use crate::transfer::Channel;
 use crate::transfer::{Protocol, cost};
 use crate::wire::collective::{Envelope, Opening, Signature, Stamp};
-use crate::wire::frame::EAGER_MAX;
-use crate::wire::transfer::Rts;
+use crate::wire::transfer::{OPTIMISTIC_MAX, Rts};
 
 struct Early {
     stamp: Stamp,
     peer: Peer,
     signature: Signature,
-    /// The bytes, or their RTS.
-    body: Result<Stored, Rts>,
+    body: Kept,
+}
+
+/// An [`Opening`] whose bytes are in the store.
+enum Kept {
+    Eager { bytes: Stored, more: usize },
+    Rts(Rts),
 }
 
 pub(super) struct Unexpected {
@@ -38,7 +42,7 @@ fn hash(stamp: Stamp, peer: Option<Peer>) -> u32 {
 impl Unexpected {
     pub fn new() -> Unexpected {
         let (entries, by_peer, by_stamp, store) = Default::default();
-        Unexpected { entries, by_peer, by_stamp, store, joined: Vec::with_capacity(EAGER_MAX) }
+        Unexpected { entries, by_peer, by_stamp, store, joined: Vec::with_capacity(OPTIMISTIC_MAX) }
     }
 
     #[inline]
@@ -58,11 +62,12 @@ impl Unexpected {
         self.reserve(self.entries.len() + 1)?;
         let mut cursor = Cursor::default();
         let body = match opening {
-            Opening::Eager(bytes) => {
+            Opening::Eager { bytes, more } => {
                 self.store.make_room(bytes.len())?;
-                Ok(self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out)))
+                let bytes = self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out));
+                Kept::Eager { bytes, more }
             }
-            Opening::Rts(rts) => Err(rts),
+            Opening::Rts(rts) => Kept::Rts(rts),
         };
         let entry = self.entries.insert(Early { stamp, peer, signature, body });
         self.by_peer.push(entry, hash(stamp, Some(peer)));
@@ -99,7 +104,7 @@ impl Unexpected {
         self.by_peer.candidates(hash(stamp, Some(peer))).find(is_it)
     }
 
-    /// Takes an entry if it is an eager frame of `len` bytes.
+    /// Takes an entry if it is a whole transfer of `len` bytes in one eager frame.
     #[inline(never)]
     pub fn take_eager(
         &mut self,
@@ -107,7 +112,8 @@ impl Unexpected {
         len: usize,
         channel: &mut Channel<'_>,
     ) -> Option<&[u8]> {
-        self.entries[entry].body.as_ref().ok().filter(|stored| stored.len() == len)?;
+        matches!(&self.entries[entry].body, Kept::Eager { bytes, more: 0 } if bytes.len() == len)
+            .then_some(())?;
         self.take(entry, channel);
         Some(&self.joined)
     }
@@ -117,13 +123,13 @@ impl Unexpected {
         self.by_stamp.remove(entry);
         let Early { peer, signature, body, .. } = self.entries.remove(entry);
         match body {
-            Ok(stored) => {
+            Kept::Eager { bytes: stored, more } => {
                 channel.free(peer, Protocol::Collective, cost(stored.len()));
                 self.joined.clear();
                 self.store.drain(stored, |piece| self.joined.extend_from_slice(piece));
-                (signature, Opening::Eager(&self.joined))
+                (signature, Opening::Eager { bytes: &self.joined, more })
             }
-            Err(rts) => (signature, Opening::Rts(rts)),
+            Kept::Rts(rts) => (signature, Opening::Rts(rts)),
         }
     }
 

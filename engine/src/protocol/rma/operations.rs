@@ -282,7 +282,7 @@ impl Rma {
         }
         // A long one goes in frames that fit a datagram each, and cut no value in two.
         let mut piece = || {
-            let room = channel.peers.piece(peer).saturating_sub(PREFIX).clamp(64, EAGER_MAX);
+            let room = channel.peers.piece(peer, PREFIX).clamp(64, EAGER_MAX);
             &rest[..rest.len().min(room / 8 * 8)]
         };
         let request = match action {

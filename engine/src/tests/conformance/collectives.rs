@@ -165,7 +165,7 @@ fn a_custom_operation_runs_only_on_its_cores_thread(over: Over) {
 
 fn ranks_that_disagree_see_both_collectives(over: Over) {
     type Call = fn(&mut Core, &Group, u32) -> Result<()>;
-    let calls: [(Call, [&str; 2]); 7] = [
+    let calls: [(Call, [&str; 2]); 9] = [
         (
             |core, group, odd| {
                 let op = CustomOp::new(["a", "b"][odd as usize], u8::max);
@@ -211,6 +211,20 @@ fn ranks_that_disagree_see_both_collectives(over: Over) {
                 "rank 2 called gatherv(u16, root 0) with a count of 2 for rank 0",
                 "a count of 1 from rank 2",
             ],
+        ),
+        (
+            |core, group, odd| {
+                let own = vec![1_u8; 20_000 + 10_000 * odd as usize];
+                group.gatherv(Rank(0), &[20_000; 3]).run(core, &own, &mut vec![0; 60_000])
+            },
+            ["with a count of 30000 for rank 0", "a count of 20000 from rank 2"],
+        ),
+        (
+            |core, group, odd| {
+                let own = vec![1_u8; 20_000 - 3616 * odd as usize];
+                group.gatherv(Rank(0), &[20_000; 3]).run(core, &own, &mut vec![0; 60_000])
+            },
+            ["with a count of 16384 for rank 0", "a count of 20000 from rank 2"],
         ),
         (
             |core, group, odd| group.subgroup(core, &[Rank(0), Rank(1 + odd)]).map(drop),

@@ -216,6 +216,55 @@ fn every_collective_matches_a_sequential_reference() {
 }
 
 #[test]
+fn a_transfer_within_its_credit_ends_before_its_receiver_begins() {
+    for (first_window, ends_alone) in [(1 << 20, true), (6000, false), (0, false)] {
+        let limits = Limits { first_window, ..Limits::for_peers(2) };
+        let mut world = World::new(0, Faults::NONE, &[1024; 2], limits, 256);
+        world.everywhere(&barrier(), |_| Vec::<u8>::new());
+        let (order, own) = (sum::<u64>(Kind::Reduce), Vec::from_iter(0..1500_u64));
+        let leaf = world.start((1, GroupId::WORLD), &order, None, own.clone());
+        world.idle_for(MILLISECOND);
+        assert_eq!(world.has_ended(1, leaf), ends_alone, "a window of {first_window}");
+        let root = world.start((0, GroupId::WORLD), &order, None, own.clone());
+        let doubled = Vec::from_iter(own.iter().map(|value| 2 * value));
+        assert_eq!(world.outcome(0, root).unwrap(), doubled.as_bytes());
+        world.outcome(1, leaf).unwrap();
+    }
+}
+
+#[test]
+fn pieces_are_reduced_once_wherever_credit_or_room_runs_out() {
+    for_each_seed(40, |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (size, faults) = (random.usize(2..=5), Faults::random(&mut random));
+        let limits = Limits { first_window: random.u64(..80_000), ..Limits::for_peers(5) };
+        let mtus = vec![[512, 1472, 4096, 8972][random.usize(..4)]; size];
+        let mut world = World::new(seed, faults, &mtus, limits, random.usize(32..256));
+        // The tasks run at once, and each rank starts them at its own pace.
+        let counts = [(); 4].map(|()| random.u64(1000..8200 * size as u64));
+        let mut tasks = vec![Vec::new(); size];
+        while tasks.iter().any(|own| own.len() < counts.len()) {
+            let rank = random.usize(..size);
+            if let Some(&count) = counts.get(tasks[rank].len()) {
+                let own = Vec::from_iter((0..count).map(|at| at << (8 * rank)));
+                let order = sum::<u64>(Kind::Allreduce);
+                tasks[rank].push(world.start((rank, GroupId::WORLD), &order, None, own));
+            }
+            world.idle_for(random.u64(..4) * faults.latency);
+        }
+        let factor: u64 = (0..size).map(|rank| 1 << (8 * rank)).sum();
+        for (rank, own) in tasks.into_iter().enumerate() {
+            for (task, count) in own.into_iter().zip(counts) {
+                let sums = Vec::from_iter((0..count).map(|at| at * factor));
+                assert!(world.outcome(rank, task).unwrap() == sums.as_bytes());
+            }
+        }
+        world.close();
+        assert!(world.nodes.iter().all(|node| node.engine.collectives.holds() == (0, false)));
+    });
+}
+
+#[test]
 fn floats_have_the_same_bits_on_every_rank_whatever_the_network_does() {
     for_each_seed(24, |seed| {
         let mut random = fastrand::Rng::with_seed(seed);

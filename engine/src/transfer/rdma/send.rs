@@ -42,7 +42,7 @@ impl Channel<'_> {
         mode: Mode,
     ) -> Option<RdmaSend> {
         // An RTS that finds no room is made again at each pass, and so would its registration be.
-        (self.peers.piece(peer) > 0).then_some(())?;
+        (self.peers.piece(peer, 0) > 0).then_some(())?;
         let is_member = self.peers.table.member(peer).is_some();
         let protocol = match mode {
             _ if self.peers.table.is_client(peer) => RdmaProtocol::Write,

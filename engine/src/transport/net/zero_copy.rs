@@ -7,7 +7,7 @@ use crate::memory::registration::Lease;
 use crate::memory::{Memory, ZeroCopyPart, addresses};
 use crate::names::Peer;
 use crate::time::{MILLISECOND, Nanos, Time};
-use crate::transport::{Amount, piece_len};
+use crate::transport::{BulkSize, piece_len};
 use crate::wire::frame::{HEAD, Head};
 
 /// A device that has not read a datagram by then has its queue emptied.
@@ -58,11 +58,11 @@ impl Net {
         &mut self,
         peer: Peer,
         (exposure, bytes): (&ZeroCopy, &[u8]),
-        (grain, most): (usize, Amount),
+        (grain, most): (usize, BulkSize),
         head: impl Fn(usize, usize) -> Head,
-    ) -> Amount {
+    ) -> BulkSize {
         let (key, mut packed) =
-            (exposure.lease.as_ref().map_or(0, |lease| lease.key), Amount::default());
+            (exposure.lease.as_ref().map_or(0, |lease| lease.key), BulkSize::default());
         let Some(link) = self.connections.touch(peer).and_then(Connection::open_link) else {
             return packed;
         };
@@ -79,7 +79,7 @@ impl Net {
             {
                 break;
             }
-            packed = Amount { frames: packed.frames + 1, bytes: packed.bytes + piece.len() };
+            packed = BulkSize { frames: packed.frames + 1, bytes: packed.bytes + piece.len() };
         }
         self.counters.add(Counter::BytesGathered, packed.bytes as u64);
         self.counters.add(Counter::BytesSent, (packed.frames * HEAD + packed.bytes) as u64);

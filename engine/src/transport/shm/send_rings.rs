@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence, fence};
 
 use arrayvec::ArrayVec;
 
-use super::cells::{Cell, Cells, OwnCells};
+use super::cells::{CELL, Cell, Cells, OwnCells};
 use super::ring::{LINE, Writer};
 use super::segment::{Doorbell, MIN_RING, STAGING_LEN, Segment};
 use super::staging::Staged;
@@ -20,7 +20,7 @@ use crate::sys::wakeup;
 use crate::transport::Urgency;
 use crate::transport::bursts::Burst;
 use crate::wire::CloseReason;
-use crate::wire::frame::{HEAD, Head};
+use crate::wire::frame::{HEAD, Head, MAX_PREFIX};
 
 /// Lines that have left their last reader's own cache are quicker to write again: on Zen 4, long
 /// transfers take twice as long through 256 KiB. Far larger rings leave the shared cache too.
@@ -43,6 +43,7 @@ const IN_CELL: usize = 1024;
 const TINY: RangeInclusive<usize> = 8..=32;
 /// The piece in which a large message crosses. Writer and reader copy different pieces at once.
 const PIECE: usize = 16 << 10;
+const _: () = assert!(HEAD + MAX_PREFIX + PIECE <= CELL);
 /// Paced bulk waits while so much is unread, which takes its reader about 10 µs.
 const PACED_AHEAD: usize = 6 * PIECE;
 
