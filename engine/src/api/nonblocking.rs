@@ -129,7 +129,7 @@ pub(super) fn try_send(
 fn after_short_send(worker: &mut Worker) {
     if !worker.engine.transport.is_packing()
         || worker.engine.transport.needs_poll()
-        || worker.has_no_timer()
+        || worker.is_timer_off()
     {
         worker.after_send();
     } else if worker.engine.transport.is_holding_back() {

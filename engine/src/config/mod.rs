@@ -38,7 +38,7 @@ use crate::wire::datagram::MIN_DATAGRAM;
 const MAX_CORES: u32 = 1024;
 /// A link id has 24 bits for the peer.
 pub(crate) const MAX_RANKS: u32 = 1 << 24;
-/// A busy peer answers through its progress thread, which needs several ticks to be sure to run.
+/// A busy peer answers through its progress thread, which may take 14 ms to step in, and longer to get a CPU.
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(50);
 /// Keeps every deadline far inside what the clock can express.
 pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use super::engine::Extras;
-use super::thread::{HAS_NO_TIMER, ThreadPass};
+use super::thread::{IS_TIMER_OFF, ThreadPass};
 use super::watchdog;
 use super::worker::Worker;
 use crate::counters::Counter;
@@ -46,7 +46,7 @@ pub(crate) struct Asynchronous {
 impl Worker {
     pub fn go_without_thread(&mut self) {
         self.asynchronous.next_events = Some(Time::default());
-        self.watchdog.due = Time::NEVER;
+        self.watchdog.disable();
         self.engine.transport.never_hold_back();
     }
 
@@ -105,7 +105,7 @@ impl Worker {
         if self.asynchronous.next_events.is_some()
             || !(is_sure || (may_be && self.asynchronous.uncertain_timers < UNCERTAIN_TIMERS))
         {
-            return self.stop_timer();
+            return self.return_to_watchdog();
         }
         self.read_clock();
         let Asynchronous { is_set, due, idle_timers, uncertain_timers, .. } =
@@ -121,7 +121,7 @@ impl Worker {
         }
     }
 
-    fn stop_timer(&mut self) {
+    fn return_to_watchdog(&mut self) {
         if std::mem::take(&mut self.asynchronous.is_set) {
             self.signals.set_timer(watchdog::TIMEOUT, false);
         }
@@ -133,7 +133,7 @@ impl Worker {
         if self.asynchronous.is_set {
             self.read_clock();
             if self.now + MARGIN >= self.asynchronous.due {
-                self.stop_timer();
+                self.return_to_watchdog();
             }
         }
     }
@@ -149,8 +149,8 @@ impl Worker {
     }
 
     #[inline(always)]
-    pub fn has_no_timer(&self) -> bool {
-        self.signals.flags() & HAS_NO_TIMER != 0
+    pub fn is_timer_off(&self) -> bool {
+        self.signals.flags() & IS_TIMER_OFF != 0
     }
 
     /// Follows a pass of the core's if the watchdog is due, has run out or is stopped.
@@ -164,13 +164,13 @@ impl Worker {
                 self.engine.transport.disarm();
             }
         }
-        self.watchdog.has_traffic |= was_away;
-        if self.watchdog.due == Time::NEVER && !self.watchdog.has_traffic {
+        self.watchdog.note_traffic(was_away);
+        if self.watchdog.is_idle() {
             return self.end_fast_path();
         }
         self.read_clock();
-        self.asynchronous.is_set &= !self.has_no_timer();
-        self.watchdog.has_traffic |= self.asynchronous.is_set;
+        self.asynchronous.is_set &= !self.is_timer_off();
+        self.watchdog.note_traffic(self.asynchronous.is_set);
         if !self.watchdog.renew(self.now) {
             self.signals.stop_timer();
             self.end_fast_path();
@@ -197,7 +197,8 @@ impl Worker {
         self.end_fast_path();
         // The program may be asleep on the descriptor, which no longer shows what this has taken.
         if outcome == ThreadPass::Worked {
-            (self.has_activity, self.watchdog.has_traffic) = (true, true);
+            self.has_activity = true;
+            self.watchdog.note_traffic(true);
             self.wait_set.iter().for_each(|set| set.call());
         } else if self.thread.take_if(|thread| thread.has_ended()).is_some() {
             super::closing::close_forgotten(self);
@@ -220,7 +221,7 @@ impl Worker {
     fn arm_for_thread(&mut self, is_urgent: bool) -> ThreadPass {
         self.asynchronous.is_armed = true;
         // Within the hand-over, so that the core sees it with its next pass.
-        self.signals.raise(HAS_NO_TIMER);
+        self.signals.raise(IS_TIMER_OFF);
         let is_armed = self.engine.transport.arm();
         match self.pass_on_thread() {
             0 if is_armed

@@ -19,9 +19,9 @@ const CLOCK_EVERY: u64 = 128;
 
 pub(super) struct Watchdog {
     /// When it is next restarted or stopped. Never, while it is stopped.
-    pub due: Time,
+    due: Time,
     /// Since it was last due.
-    pub has_traffic: bool,
+    has_traffic: bool,
     operations: u64,
     /// Up to this count, operations are taken to be rare.
     rare_until: u64,
@@ -33,6 +33,26 @@ impl Watchdog {
     pub fn new() -> Watchdog {
         let start = Time::default();
         Watchdog { due: start, has_traffic: true, operations: 0, rare_until: 0, quiet_at: start }
+    }
+
+    /// For a core that has no progress thread.
+    pub fn disable(&mut self) {
+        self.due = Time::NEVER;
+    }
+
+    #[inline(always)]
+    pub fn note_traffic(&mut self, has_any: bool) {
+        self.has_traffic |= has_any;
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self, now: Time) -> bool {
+        now >= self.due
+    }
+
+    /// Whether it is stopped, and has no reason to start.
+    pub fn is_idle(&self) -> bool {
+        self.due == Time::NEVER && !self.has_traffic
     }
 
     /// Whether the program computes between its operations, so that their number says little of the time.
@@ -70,7 +90,7 @@ mod tests {
         let mut watchdog = Watchdog::new();
         let runs = [0, 7, 14, 29, 30].map(|at| watchdog.renew(Time(at * MILLISECOND)));
         assert_eq!((runs, watchdog.due), ([true, true, true, true, false], Time::NEVER));
-        watchdog.has_traffic = true;
+        watchdog.note_traffic(true);
         assert!(watchdog.renew(Time(500 * MILLISECOND)));
         assert_eq!(watchdog.due, Time(507 * MILLISECOND));
     }

@@ -141,8 +141,8 @@ impl Worker {
     fn run_own_pass(&mut self, extras: Extras, handlers: Option<&mut Handlers>) -> usize {
         let had_traffic = !matches!(self.fast_operations, 0 | FAST_PATH_ENDED);
         let work = self.run_engine(extras, handlers);
-        self.watchdog.has_traffic |= had_traffic || work > 0;
-        if self.has_no_timer() || self.now >= self.watchdog.due {
+        self.watchdog.note_traffic(had_traffic || work > 0);
+        if self.is_timer_off() || self.watchdog.is_due(self.now) {
             self.renew_watchdog();
         }
         self.next_check = if self.watchdog.has_rare_operations() { 1 } else { PROGRESS_EVERY };
@@ -239,7 +239,7 @@ impl Worker {
     fn is_watchdog_due(&mut self) -> bool {
         self.next_check = PROGRESS_EVERY.min(self.fast_operations + self.fast_operations / 2);
         self.read_clock();
-        self.now >= self.watchdog.due
+        self.watchdog.is_due(self.now)
     }
 
     /// Follows a send on the fast path, when the peer no longer waits for this core.

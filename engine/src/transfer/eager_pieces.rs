@@ -1,15 +1,15 @@
 //! Sending bytes in several eager frames. Each has credit, so the sender waits for no CTS.
 
 use super::method::{Method, choose};
-use super::{Channel, Source};
+use super::{Channel, Source, cost};
 use crate::memory::Cursor;
 use crate::names::Peer;
 use crate::transport::piece_len;
 use crate::wire::frame::Outgoing;
 
 impl Channel<'_> {
-    /// Sends what would follow an RTS as copied, optimistic data, as far as there is credit and room. Returns
-    /// how many bytes that was.
+    /// Sends what would follow an RTS as copied, optimistic data, if all of it has credit, and as far as
+    /// there is room. Returns how many bytes that was.
     ///
     /// `frame` makes the protocol's frame for a piece, given the bytes from there to the end.
     pub fn send_eager_pieces(
@@ -24,6 +24,11 @@ impl Channel<'_> {
         let is_copied = choice.is_optimistic && choice.method == Method::Copied;
         let Some(bytes) = source.memory.contiguous().filter(|_| is_copied) else { return 0 };
         let (mut rest, prefix) = (&bytes[..len], frame(&[], len).prefix().len());
+        // No piece costs more beyond its bytes than one byte does, and the first is the shortest but for the last.
+        let pieces = len.div_ceil(self.peers.piece(peer, prefix).max(1)) + 1;
+        if !self.can_spend(peer, owner.protocol, len + pieces * cost(1) as usize) {
+            return 0;
+        }
         while !rest.is_empty()
             && let Some(piece) = piece_len(self.peers.piece(peer, prefix), grain, rest.len())
             && self.can_spend(peer, owner.protocol, piece)

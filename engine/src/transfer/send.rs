@@ -167,6 +167,13 @@ impl Transfers {
         is_unread.then_some(&mut send.memory)
     }
 
+    /// Has the progress thread look after a send that is short only since it is the rest of a transfer.
+    pub fn count_as_long(&mut self, id: TransferId) {
+        if let Some((_, send)) = self.sends.table.get_mut(id).filter(|(_, it)| it.sent < it.len) {
+            self.long += usize::from(!std::mem::replace(&mut send.is_long, true));
+        }
+    }
+
     /// How many tagged sends to `peer` wait for their CTS.
     pub fn unmatched(&self, peer: Peer) -> u32 {
         self.scheduler.lanes.get(peer).map_or(0, |lane| lane.unmatched)

@@ -182,6 +182,11 @@ pub(crate) enum Opening<'a> {
 }
 
 impl Opening<'_> {
+    /// Whether no other follows for its transfer.
+    pub fn is_last(self) -> bool {
+        !matches!(self, Opening::Eager { more: 1.., .. })
+    }
+
     /// The bytes from here to the transfer's end.
     pub fn len(self) -> usize {
         match self {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use handover::{Borrower, Owner, share};
 pub(crate) use schedule::{LONGEST_PAUSE, TICK, ThreadPass};
-pub(crate) use signals::{HAS_EVENTS, HAS_NO_TIMER, Signals};
+pub(crate) use signals::{HAS_EVENTS, IS_TIMER_OFF, Signals};
 
 use self::schedule::{Schedule, Wakeup};
 use self::signals::{ARRIVAL, EVENT, STOP, TIMER};
@@ -68,7 +68,7 @@ impl ProgressThread {
                 }
                 let has_expired = why & TIMER != 0;
                 if has_expired {
-                    shared.raise(HAS_NO_TIMER);
+                    shared.raise(IS_TIMER_OFF);
                 }
                 let seen = Wakeup {
                     now: Instant::now(),

@@ -45,7 +45,8 @@ pub(super) struct Wakeup {
 
 pub(super) struct Schedule {
     passes: u64,
-    last_polled: Instant,
+    /// `None` once the core's timer has run out, until it makes a pass.
+    last_polled: Option<Instant>,
     ticks_left: u32,
     /// The timer has run out, and the core has made no pass since.
     wants_help: bool,
@@ -60,7 +61,7 @@ impl Schedule {
     pub fn new(now: Instant, longest: Duration) -> Schedule {
         Schedule {
             passes: 0,
-            last_polled: now,
+            last_polled: Some(now),
             ticks_left: FURTHER_TICKS,
             wants_help: false,
             last: None,
@@ -77,11 +78,11 @@ impl Schedule {
         pass_for_core: impl FnOnce(bool) -> Option<ThreadPass>,
     ) {
         if std::mem::replace(&mut self.passes, seen.passes) != seen.passes {
-            (self.last_polled, self.wants_help, self.last) = (seen.now, false, None);
+            (self.last_polled, self.wants_help, self.last) = (Some(seen.now), false, None);
             self.ticks_left = 0;
         }
         if seen.has_expired {
-            self.ticks_left = FURTHER_TICKS;
+            (self.last_polled, self.ticks_left) = (None, FURTHER_TICKS);
         }
         if seen.wants_help {
             (self.wants_help, self.pause) = (true, SHORTEST_PAUSE);
@@ -92,7 +93,7 @@ impl Schedule {
             self.pause = TICK;
             return;
         }
-        let is_away = seen.has_expired || self.wants_help || seen.now - self.last_polled >= TICK;
+        let is_away = self.last_polled.is_none_or(|polled| seen.now - polled >= TICK);
         let backed_off = (2 * self.pause).clamp(SHORTEST_PAUSE, TICK);
         let was_armed = matches!(before, Some(ThreadPass::Armed { .. }));
         self.last = is_away
@@ -163,6 +164,17 @@ mod tests {
             schedule.pause
         });
         assert_eq!((tries, pauses), (5, [TICK, TICK, TICK, TICK, LONGEST_PAUSE]));
+    }
+
+    #[test]
+    fn after_the_watchdog_it_makes_passes_for_as_long_as_there_is_work() {
+        let now = Instant::now();
+        let mut schedule = Schedule::new(now, LONGEST_PAUSE);
+        let pauses = [true, false, false].map(|has_expired| {
+            schedule.on_wakeup(wakeup(now, 9, has_expired), |_| Some(ThreadPass::Worked));
+            schedule.pause
+        });
+        assert_eq!(pauses, [Duration::ZERO; 3]);
     }
 
     #[test]

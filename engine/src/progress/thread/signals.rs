@@ -16,7 +16,7 @@ use crate::sys::alarm::{EventFd, Timer};
 /// A descriptor for rare events has become readable.
 pub(crate) const HAS_EVENTS: u8 = 1;
 /// The timer has run out or been stopped, or the thread has taken over. The core restarts it if it has traffic.
-pub(crate) const HAS_NO_TIMER: u8 = 2;
+pub(crate) const IS_TIMER_OFF: u8 = 2;
 
 /// Why the thread has woken, as bits. With none, its pause has ended.
 pub(super) const STOP: u64 = 1;
@@ -93,13 +93,13 @@ impl Signals {
     }
 
     pub fn restart_watchdog(&self, timeout: Duration) {
-        self.flags.fetch_and(!HAS_NO_TIMER, Ordering::Relaxed);
+        self.flags.fetch_and(!IS_TIMER_OFF, Ordering::Relaxed);
         self.set_timer(timeout, false);
     }
 
     pub fn stop_timer(&self) {
         self.timer.iter().for_each(|timer| _ = timer.set(None));
-        self.raise(HAS_NO_TIMER);
+        self.raise(IS_TIMER_OFF);
     }
 
     /// Notes a pass that the core made itself, and returns how many it has made.

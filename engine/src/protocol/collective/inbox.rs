@@ -63,8 +63,7 @@ impl Arrival<'_, '_> {
                 return Flow::More;
             }
         };
-        let is_last = !matches!(opening, Opening::Eager { more: 1.., .. });
-        self.runtime.counters.add(Counter::MessagesReceived, is_last.into());
+        self.runtime.counters.add(Counter::MessagesReceived, opening.is_last().into());
         let is_kept = args.is_some_and(|args| self.on_opening(args, id, (signature, opening)));
         if let (false, Opening::Eager { bytes, .. }) = (is_kept, opening) {
             self.channel.free(self.peer, Protocol::Collective, cost(bytes.len()));
@@ -139,7 +138,7 @@ impl Arrival<'_, '_> {
                 return false;
             }
         }
-        self.runtime.counters.bump(Counter::MessagesUnexpected);
+        self.runtime.counters.add(Counter::MessagesUnexpected, opening.is_last().into());
         let kept = self.runtime.unexpected.put(self.stamp, self.peer, signature, opening);
         kept.inspect_err(|_| self.channel.expel(self.peer, Expulsion::NoMemory)).is_ok()
     }

@@ -235,9 +235,10 @@ impl Task {
                 channel.send_eager_pieces(peer, &source, |bytes, rest| envelope.piece(bytes, rest));
             from = self.rest(at).from;
         }
-        if from.len == 0 && self.moved[at] > 0 {
+        let has_begun = self.moved[at] > 0;
+        if has_begun && from.len == 0 {
             self.set(at, StepStage::Done);
-        } else if channel.has_credit(peer, Protocol::Collective, from.len) {
+        } else if !has_begun && channel.has_credit(peer, Protocol::Collective, from.len) {
             if !channel.peers.send_frame(peer, &envelope.eager(buffers.read(from)), Urgency::Later)
             {
                 return false;
@@ -253,6 +254,9 @@ impl Task {
                 peers.send_frame(peer, &envelope.rts(rts, &mut Default::default()), Urgency::Later)
             };
             let Some(send) = channel.start_rendezvous(peer, source, send_rts) else { return false };
+            if has_begun {
+                channel.transfers.count_as_long(send);
+            }
             self.set(at, StepStage::Moving(send));
         }
         counters.bump(Counter::MessagesSent);

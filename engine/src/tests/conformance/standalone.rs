@@ -99,7 +99,8 @@ fn addresses_that_cannot_be_used_are_named() {
     let apart = add_peer(&mut core, &theirs).unwrap();
     assert!(core.ping(apart).unwrap_err().to_string().contains("no fabric in common"));
     theirs[0] += 1;
-    assert!(add_peer(&mut core, &theirs).unwrap_err().to_string().contains("version 4"));
+    let error = add_peer(&mut core, &theirs).unwrap_err().to_string();
+    assert!(error.contains(&format!("this process version {}", crate::wire::VERSION)), "{error}");
     let member = Core::open(Config::default().pin(false)).unwrap();
     assert!(matches!(address(&member), Err(Error::InvalidArgument { .. })));
 }

@@ -12,7 +12,7 @@ use crate::wire::datagram::{SAFE_DATAGRAM, Seq};
 
 /// A UDP payload in a 1500-byte frame, over IPv4 and over IPv6.
 const ETHERNET: [usize; 2] = [1472, 1452];
-/// The waits double, and together outlast a tick of a busy peer's progress thread.
+/// The waits double, and together outlast the time that a busy peer's progress thread takes to step in.
 const FIRST_WAIT: Nanos = 2 * MILLISECOND;
 const ATTEMPTS: u32 = 4;
 /// So many short probes must be answered while one datagram stays unacknowledged.
