@@ -70,6 +70,8 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
+    /// A frame of its own would hold another copy of the engine, on a stack that may be small.
+    #[inline(always)]
     pub fn new(
         engine: Engine,
         clock: Clock,
