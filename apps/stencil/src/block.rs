@@ -67,13 +67,15 @@ impl<'a> Block<'a> {
         let top = self.relax(whole.part([0..3, 0..columns])?, [0, 0]);
         let bottom = self.relax(whole.part([rows - 3..rows, 0..columns])?, [rows - 3, 0]);
         let mut largest = top.max(bottom);
-        let mut relax = |at: usize| {
-            let beside = [old.cells[at - columns], old.cells[at + columns]];
-            largest = relax_cell(&mut self.cells[at], beside, &old.cells[at - 1..at + 2], largest);
-        };
-        for row in 2..rows - 2 {
-            relax(row * columns + 1);
-            relax(row * columns + columns - 2);
+        let from = |row: usize| old.cells[row * columns..].chunks_exact(columns);
+        let new = self.cells[2 * columns..].chunks_exact_mut(columns);
+        for ((new, line), (above, below)) in
+            new.zip(from(2)).zip(from(1).zip(from(3))).take(rows.saturating_sub(4))
+        {
+            for at in [1, columns - 2] {
+                let beside = [above[at], below[at]];
+                largest = relax_cell(&mut new[at], beside, &line[at - 1..at + 2], largest);
+            }
         }
         Ok(largest)
     }
