@@ -56,6 +56,8 @@ pub fn mix(core: &mut Core, job: u64, mut has_had_enough: impl FnMut() -> bool) 
         // In each round, each rank is the target of one other.
         assert_eq!(counter.at(to.0 as usize)?.fetch_add(core, 0, 1)?, round - 1);
         remote.put_notify(core, 0, &written, Tag(0))?;
+        // A get by RDMA would overtake a put that went in frames while the RC connection was being made.
+        remote.flush(core)?;
         remote.get(core, 0, &mut got)?;
         assert!(got == written);
         core.recv_alloc(from, Tag(0))?;
