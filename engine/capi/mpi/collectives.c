@@ -222,7 +222,7 @@ static enum outcome check_long_alltoall(struct task *task, MPI_Count len) {
   if (most[0] != -most[1])
     return fail(task->call, "the ranks disagree on a block, which has from %lld to %lld bytes",
                 (long long)-most[1], (long long)most[0]);
-  return most[2] ? DONE : pass(task, MPI_AS_FAST);
+  return most[2] ? DONE : pass(task, NO_GAIN);
 }
 
 enum outcome alltoall(struct task *task, const struct buffer *input, const struct buffer *output) {

@@ -17,7 +17,7 @@ static const char *const REASON_WORDS[REASONS] = {
     [GPU_BUFFERS] = "since buffers may be on a GPU",
     [TYPE_OR_OPERATION] = "for their type or operation",
     [SIZE] = "for their size",
-    [MPI_AS_FAST] = "since it is as fast at their size",
+    [NO_GAIN] = "since it is as fast at their size",
     [BAD_ROOT] = "for their root",
     [NO_PROGRESS] = "since there is no progress thread",
 };

@@ -23,8 +23,8 @@ pub(super) struct Watchdog {
     /// Since it was last due.
     has_traffic: bool,
     operations: u64,
-    /// Up to this count, operations are taken to be rare.
-    rare_until: u64,
+    /// Whether the last period had few operations.
+    were_rare: bool,
     quiet_at: Time,
 }
 
@@ -32,7 +32,7 @@ impl Watchdog {
     /// The first pass starts it.
     pub fn new() -> Watchdog {
         let start = Time::default();
-        Watchdog { due: start, has_traffic: true, operations: 0, rare_until: 0, quiet_at: start }
+        Watchdog { due: start, has_traffic: true, operations: 0, were_rare: false, quiet_at: start }
     }
 
     /// For a core that has no progress thread.
@@ -58,7 +58,7 @@ impl Watchdog {
     /// Whether the program computes between its operations, so that their number says little of the time.
     #[inline(always)]
     pub fn has_rare_operations(&self) -> bool {
-        self.operations < self.rare_until
+        self.were_rare && self.operations < FREQUENT
     }
 
     /// Counts operations, and tells whether the clock should be read.
@@ -75,7 +75,7 @@ impl Watchdog {
             self.quiet_at = now + QUIET;
         }
         let (runs, operations) = (now < self.quiet_at, std::mem::take(&mut self.operations));
-        self.rare_until = if runs && operations < FREQUENT { FREQUENT } else { 0 };
+        self.were_rare = runs && operations < FREQUENT;
         self.due = if runs { now + nanos(TICK) } else { Time::NEVER };
         runs
     }

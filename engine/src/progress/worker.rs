@@ -18,10 +18,9 @@ use crate::sys::clock::Clock;
 use crate::sys::thread::Thread;
 use crate::time::Time;
 
-/// Shared memory has no fine timers, so without any the clock is read once in so many passes.
-const CLOCK_EVERY: u64 = 256;
-/// With timers it is read for every pass, or once in so many of a wait that finds nothing.
-const CLOCK_EVERY_SPINNING: u64 = 8;
+/// A wait that finds nothing reads the clock once in so many passes. Shared memory has no fine timers.
+const SPINS_WITH_TIMERS: u64 = 8;
+const SPINS_WITHOUT_TIMERS: u64 = 256;
 /// A core that always finds work takes what local peers have staged once in so many passes.
 const STAGED_EVERY_BUSY: u64 = 32;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
@@ -120,13 +119,18 @@ impl Worker {
     pub fn pass(&mut self, handlers: Option<&mut Handlers>, pass: Pass) -> usize {
         let (passes, has_no_thread) =
             (self.signals.count_progress(), self.asynchronous.next_events.is_some());
-        let has_timers = (pass != Pass::Spinning || passes.is_multiple_of(CLOCK_EVERY_SPINNING))
-            && (self.engine.transport.needs_time()
+        let has_timers = || {
+            self.engine.transport.needs_time()
                 || self.engine.messages.next_timer() != Time::NEVER
-                || has_no_thread);
-        let wants_time = pass != Pass::Spinning
-            && self.watchdog.count(1 + self.fast_operations % FAST_PATH_ENDED);
-        if has_timers || wants_time || passes.is_multiple_of(CLOCK_EVERY) {
+                || has_no_thread
+        };
+        let wants_time = if pass == Pass::Spinning {
+            passes.is_multiple_of(SPINS_WITH_TIMERS)
+                && (passes.is_multiple_of(SPINS_WITHOUT_TIMERS) || has_timers())
+        } else {
+            self.watchdog.count(1 + self.fast_operations % FAST_PATH_ENDED) || has_timers()
+        };
+        if wants_time {
             self.read_clock();
         }
         let has_events = self.signals.take_event_flag() || (has_no_thread && self.are_events_due());
@@ -226,12 +230,12 @@ impl Worker {
     #[inline(always)]
     pub fn is_progress_due(&mut self) -> bool {
         self.fast_operations += 1;
-        self.has_made(PROGRESS_EVERY) || self.engine.transport.needs_poll()
+        self.needs_pass_after(PROGRESS_EVERY) || self.engine.transport.needs_poll()
     }
 
     /// Whether there have been `most` operations on the fast path, or fewer have taken until the watchdog is due.
     #[inline(always)]
-    fn has_made(&mut self, most: u32) -> bool {
+    fn needs_pass_after(&mut self, most: u32) -> bool {
         self.fast_operations >= self.next_check
             && (self.fast_operations >= most || self.is_watchdog_due())
     }
@@ -257,7 +261,7 @@ impl Worker {
     #[inline(always)]
     pub fn is_progress_overdue(&mut self) -> bool {
         self.fast_operations += 1;
-        self.has_made(PROGRESS_EVERY + 2)
+        self.needs_pass_after(PROGRESS_EVERY + 2)
     }
 
     /// Sends what an operation has packed or queued, without the delay of a poll. In a batch scope,

@@ -1,6 +1,6 @@
 //! Sending bytes in several eager frames. Each has credit, so the sender waits for no CTS.
 
-use super::method::{Method, choose};
+use super::method::{Method, OPTIMISTIC, choose};
 use super::{Channel, Source, cost};
 use crate::memory::Cursor;
 use crate::names::Peer;
@@ -19,6 +19,9 @@ impl Channel<'_> {
         frame: impl Fn(&[u8], usize) -> Outgoing<'_>,
     ) -> usize {
         let &Source { owner, len, mode, grain, .. } = source;
+        if !OPTIMISTIC.contains(&len) {
+            return 0;
+        }
         let lane = self.transfers.scheduler.lanes.entry(peer);
         let choice = choose(self.peers, (peer, lane), (source.memory, len), mode, grain);
         let is_copied = choice.is_optimistic && choice.method == Method::Copied;

@@ -1,5 +1,7 @@
 //! The choice of how a rendezvous moves its bytes, and every threshold that it goes by.
 
+use std::ops::RangeInclusive;
+
 use super::scheduler::Lane;
 use crate::memory::Memory;
 use crate::names::Peer;
@@ -7,6 +9,8 @@ use crate::transport::{Capabilities, Peers, Reach};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::transfer::OPTIMISTIC_MAX;
 
+/// The lengths whose bytes may leave without a CTS, though they are too many for one frame.
+pub(super) const OPTIMISTIC: RangeInclusive<usize> = EAGER_MAX + 1..=OPTIMISTIC_MAX;
 /// From here, engine buffers go to a local peer in a single copy. Shorter ones are quicker through
 /// the ring.
 const SINGLE_COPY_MAPPED: usize = 16 << 10;
@@ -68,7 +72,7 @@ pub(super) fn choose(
     mode: Mode,
     grain: usize,
 ) -> Choice {
-    let may_follow = (EAGER_MAX + 1..=OPTIMISTIC_MAX).contains(&len)
+    let may_follow = OPTIMISTIC.contains(&len)
         && mode != Mode::OnRequest
         && lane.optimistic_sends < MOST_OPTIMISTIC;
 

@@ -167,13 +167,6 @@ impl Transfers {
         is_unread.then_some(&mut send.memory)
     }
 
-    /// Has the progress thread look after a send that is short only since it is the rest of a transfer.
-    pub fn count_as_long(&mut self, id: TransferId) {
-        if let Some((_, send)) = self.sends.table.get_mut(id).filter(|(_, it)| it.sent < it.len) {
-            self.long += usize::from(!std::mem::replace(&mut send.is_long, true));
-        }
-    }
-
     /// How many tagged sends to `peer` wait for their CTS.
     pub fn unmatched(&self, peer: Peer) -> u32 {
         self.scheduler.lanes.get(peer).map_or(0, |lane| lane.unmatched)
@@ -257,7 +250,9 @@ impl Channel<'_> {
             {
             }
         }
-        send.is_long = !needs_no_help && (len > LONG || (len > EAGER_MAX && send.sent < len));
+        // A collective's may be short only because it is the rest of a long one.
+        let is_part_of_long = len > EAGER_MAX || mode == Mode::Buffered;
+        send.is_long = !needs_no_help && (len > LONG || (is_part_of_long && send.sent < len));
         self.transfers.long += usize::from(send.is_long);
         Some(self.transfers.sends.table.insert(peer, send))
     }

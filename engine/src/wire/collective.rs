@@ -1,8 +1,8 @@
 //! The frames of collectives. The head's `context` is the collective's number in its group.
 //!
-//! A transfer begins with an [`Opening`]. Its `word` is the digest, above the arguments in short
-//! form. Its body has the group's id unless that is the job's, the arguments unless they have a
-//! short form, and then the payload, an RTS, or a length and a piece of the payload. So a barrier of the whole job is a bare head.
+//! A transfer is one or more [`Portion`]s. The `word` of each is the digest, above the arguments in short
+//! form. Its body has the group's id unless that is the job's, the arguments unless they have a short form,
+//! and then the payload, an RTS, or a length and a piece of the payload. So a barrier of the whole job is a bare head.
 //!
 //! A [`Notice`] has the group's id as its `word`, and its body is in postcard form.
 
@@ -14,7 +14,7 @@ use super::transfer::{OPTIMISTIC_MAX, Rts};
 /// No notice is longer.
 pub(crate) const MAX_NOTICE: usize = 128;
 
-/// An opening's kind is the first of collectives, plus these.
+/// A portion's kind is the first of collectives, plus these.
 const HAS_GROUP: u8 = 1;
 const HAS_ARGS: u8 = 2;
 const IS_RTS: u8 = 4;
@@ -170,9 +170,9 @@ pub(crate) struct Signature {
     pub digest: u32,
 }
 
-/// How a transfer begins, or goes on after a piece.
+/// A part of a transfer: some or all of its bytes, or an RTS for all that are left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Opening<'a> {
+pub(crate) enum Portion<'a> {
     /// An eager frame, and how many of the transfer's bytes come after it.
     Eager {
         bytes: &'a [u8],
@@ -181,22 +181,22 @@ pub(crate) enum Opening<'a> {
     Rts(Rts),
 }
 
-impl Opening<'_> {
+impl Portion<'_> {
     /// Whether no other follows for its transfer.
     pub fn is_last(self) -> bool {
-        !matches!(self, Opening::Eager { more: 1.., .. })
+        !matches!(self, Portion::Eager { more: 1.., .. })
     }
 
     /// The bytes from here to the transfer's end.
     pub fn len(self) -> usize {
         match self {
-            Opening::Eager { bytes, more } => bytes.len() + more,
-            Opening::Rts(rts) => rts.len,
+            Portion::Eager { bytes, more } => bytes.len() + more,
+            Portion::Rts(rts) => rts.len,
         }
     }
 }
 
-/// All that an opening says besides its payload.
+/// All that a portion says besides its payload.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Envelope {
     pub stamp: Stamp,
@@ -256,7 +256,7 @@ impl Stamp {
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Body<'a> {
-    Opening(Signature, Opening<'a>),
+    Portion(Signature, Portion<'a>),
     Notice(Notice),
 }
 
@@ -278,18 +278,18 @@ impl<'a> Body<'a> {
             ([args.count, args.shape, last], body) = words(body)?;
             (args.width, args.name) = (last as u16, (last >> 16) as u16);
         }
-        let opening = match kind & (IS_RTS | IS_PIECE) {
-            0 => Opening::Eager { bytes: Some(body).filter(|it| it.len() <= EAGER_MAX)?, more: 0 },
+        let portion = match kind & (IS_RTS | IS_PIECE) {
+            0 => Portion::Eager { bytes: Some(body).filter(|it| it.len() <= EAGER_MAX)?, more: 0 },
             IS_PIECE => {
                 let ([more], bytes) = words(body)?;
                 (more <= OPTIMISTIC_MAX.checked_sub(bytes.len())? as u64).then_some(())?;
-                Opening::Eager { bytes, more: more as usize }
+                Portion::Eager { bytes, more: more as usize }
             }
-            _ => Opening::Rts(Rts::parse(body)?.0),
+            _ => Portion::Rts(Rts::parse(body)?.0),
         };
         Some((
             stamp,
-            Body::Opening(Signature { args, digest: (head.word() >> 32) as u32 }, opening),
+            Body::Portion(Signature { args, digest: (head.word() >> 32) as u32 }, portion),
         ))
     }
 }
@@ -313,11 +313,11 @@ mod tests {
         for (group, args, prefix) in [(0, usual, 0), (STAMP.group, usual, 8), (0, rooted, 32)] {
             let stamp = Stamp { group, ..STAMP };
             let envelope = Envelope { stamp, args: args.into(), digest: 4 };
-            let opening =
-                |opening| Some((stamp, Body::Opening(Signature { args, digest: 4 }, opening)));
+            let portion =
+                |portion| Some((stamp, Body::Portion(Signature { args, digest: 4 }, portion)));
             let record = envelope.eager(&[9]).to_vec();
             assert_eq!(record.len(), HEAD + prefix + 1);
-            assert_eq!(parse(&record), opening(Opening::Eager { bytes: &[9], more: 0 }));
+            assert_eq!(parse(&record), portion(Portion::Eager { bytes: &[9], more: 0 }));
             let payload =
                 |record: &[u8]| Some(envelope.payload_of(Frame::lone(record)?, 1)?.to_vec());
             assert_eq!(payload(&record), Some(vec![9]));
@@ -327,7 +327,7 @@ mod tests {
                 assert_eq!(payload(&other), None, "byte {at}");
             }
             let record = envelope.piece(&[9], 300).to_vec();
-            assert_eq!(parse(&record), opening(Opening::Eager { bytes: &[9], more: 299 }));
+            assert_eq!(parse(&record), portion(Portion::Eager { bytes: &[9], more: 299 }));
             assert_eq!(payload(&record), None);
             let rts = Rts {
                 send: TransferId(3),
@@ -338,7 +338,7 @@ mod tests {
                 rdma: None,
             };
             let record = envelope.rts(rts, &mut Default::default()).to_vec();
-            assert_eq!(parse(&record), opening(Opening::Rts(rts)));
+            assert_eq!(parse(&record), portion(Portion::Rts(rts)));
         }
     }
 

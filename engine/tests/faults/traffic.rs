@@ -56,11 +56,14 @@ pub fn mix(core: &mut Core, job: u64, mut has_had_enough: impl FnMut() -> bool) 
         // In each round, each rank is the target of one other.
         assert_eq!(counter.at(to.0 as usize)?.fetch_add(core, 0, 1)?, round - 1);
         remote.put_notify(core, 0, &written, Tag(0))?;
+        core.recv_alloc(from, Tag(0))?;
+        // SAFETY: the notification says that the put has ended, and the next follows the allreduce.
+        let own = unsafe { &cells.as_ptr().as_ref()[..put.1] };
+        assert!(own == pattern(put.0 ^ u64::from(from.0), put.1));
         // A get by RDMA would overtake a put that went in frames while the RC connection was being made.
         remote.flush(core)?;
         remote.get(core, 0, &mut got)?;
         assert!(got == written);
-        core.recv_alloc(from, Tag(0))?;
         let mut sums = vec![sum.0 >> 8; 1 + sum.1 / 8];
         sums[0] = has_had_enough().into();
         core.allreduce(&mut sums, Op::Sum)?;

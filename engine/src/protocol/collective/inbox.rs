@@ -9,7 +9,7 @@ use crate::names::Peer;
 use crate::transfer::{Channel, Expulsion, Protocol, cost};
 use crate::transport::Flow;
 use crate::wire::collective::{
-    Body, Cause, CollectiveArgs, Notice, Opening, Signature, Stamp, Vote,
+    Body, Cause, CollectiveArgs, Portion, Notice, Signature, Stamp, Vote,
 };
 
 /// What has to wait until the poll is over, since acting on it takes the peer table.
@@ -56,16 +56,16 @@ impl Arrival<'_, '_> {
             .find(self.stamp.group)
             .map(|slot| (slot, self.runtime.groups.slots[slot].number(self.stamp)));
         let id = self.runtime.tasks.find(self.stamp);
-        let (signature, opening) = match body {
-            Body::Opening(signature, opening) => (signature, opening),
+        let (signature, portion) = match body {
+            Body::Portion(signature, portion) => (signature, portion),
             Body::Notice(notice) => {
                 self.on_notice(args, id, notice);
                 return Flow::More;
             }
         };
-        self.runtime.counters.add(Counter::MessagesReceived, opening.is_last().into());
-        let is_kept = args.is_some_and(|args| self.on_opening(args, id, (signature, opening)));
-        if let (false, Opening::Eager { bytes, .. }) = (is_kept, opening) {
+        self.runtime.counters.add(Counter::MessagesReceived, portion.is_last().into());
+        let is_kept = args.is_some_and(|args| self.on_portion(args, id, (signature, portion)));
+        if let (false, Portion::Eager { bytes, .. }) = (is_kept, portion) {
             self.channel.free(self.peer, Protocol::Collective, cost(bytes.len()));
         }
         let Some(id) = id else { return Flow::More };
@@ -105,11 +105,11 @@ impl Arrival<'_, '_> {
     }
 
     /// Returns whether the frame was put in the unexpected.
-    fn on_opening(
+    fn on_portion(
         &mut self,
         (slot, seq): (usize, u64),
         id: Option<TaskId>,
-        (signature, opening): (Signature, Opening<'_>),
+        (signature, portion): (Signature, Portion<'_>),
     ) -> bool {
         let group = &self.runtime.groups.slots[slot];
         if group.bars(seq) || group.is_retired() {
@@ -129,7 +129,7 @@ impl Arrival<'_, '_> {
             };
             if let Some(at) = task.listening_to(self.peer) {
                 if let Err(cause) =
-                    task.on_opening(at, signature.digest, opening, self.channel, &mut buffers)
+                    task.on_portion(at, signature.digest, portion, self.channel, &mut buffers)
                 {
                     // Nothing more from the peer may pass for what was refused.
                     self.runtime.revoke_here(slot, seq, cause, self.channel);
@@ -138,8 +138,8 @@ impl Arrival<'_, '_> {
                 return false;
             }
         }
-        self.runtime.counters.add(Counter::MessagesUnexpected, opening.is_last().into());
-        let kept = self.runtime.unexpected.put(self.stamp, self.peer, signature, opening);
+        self.runtime.counters.add(Counter::MessagesUnexpected, portion.is_last().into());
+        let kept = self.runtime.unexpected.put(self.stamp, self.peer, signature, portion);
         kept.inspect_err(|_| self.channel.expel(self.peer, Expulsion::NoMemory)).is_ok()
     }
 

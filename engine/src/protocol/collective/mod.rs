@@ -45,7 +45,7 @@ use crate::time::Time;
 use crate::transfer::{Channel, Protocol, Start, Transfers};
 use crate::transport::{Departure, Flow, Transport};
 use crate::wire::collective::{
-    Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Opening, Stamp, Why,
+    Body, Cause, CollectiveArgs, Portion, MAX_NOTICE, Notice, Stamp, Why,
 };
 use crate::wire::frame::Frame;
 use crate::wire::tagged::JOB;
@@ -128,7 +128,7 @@ impl Collectives {
         frame: Frame<'_>,
     ) -> Option<Flow> {
         let (stamp, body) = Body::parse(frame)?;
-        if let Body::Opening(_, Opening::Rts(rts)) = &body {
+        if let Body::Portion(_, Portion::Rts(rts)) = &body {
             channel.on_rts(peer, rts);
         }
         Some(

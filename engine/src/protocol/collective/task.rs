@@ -14,7 +14,7 @@ use crate::memory::{Memory, Node, Reserve, Reserved, copy};
 use crate::names::{Peer, Rank};
 use crate::transfer::{Channel, Expulsion, Mode, Owner, Protocol, Reduction, Sink, Source, Start};
 use crate::transport::{Peers, Urgency};
-use crate::wire::collective::{Cause, Envelope, Opening, Stamp, Why};
+use crate::wire::collective::{Cause, Envelope, Portion, Stamp, Why};
 use crate::wire::frame::EAGER_MAX;
 use crate::wire::transfer::{Rts, TransferId};
 
@@ -162,8 +162,8 @@ impl Task {
                 while self.stages[at] == StepStage::Listening
                     && let Some(early) = unexpected.find(self.envelope.stamp, peer)
                 {
-                    let (signature, opening) = unexpected.take(early, channel);
-                    self.on_opening(at, signature.digest, opening, channel, buffers)?;
+                    let (signature, portion) = unexpected.take(early, channel);
+                    self.on_portion(at, signature.digest, portion, channel, buffers)?;
                 }
             } else if !(channel.lets_pass(peer, Protocol::Collective, to.len.min(EAGER_MAX))
                 && self.send(at, channel, counters, buffers))
@@ -225,42 +225,56 @@ impl Task {
         counters: &Counters,
         buffers: &mut Buffers<'_>,
     ) -> bool {
-        let (Step { peer, mut from, .. }, envelope) = (self.rest(at), self.envelope);
-        let (owner, grain) = (self.owner(at), self.grain());
-        if from.len > EAGER_MAX {
-            // SAFETY: it is only read, and only here.
-            let memory = &mut Memory::One(unsafe { buffers.lend(from) });
-            let source = Source { owner, memory, len: from.len, mode: Mode::Buffered, grain };
-            self.moved[at] +=
-                channel.send_eager_pieces(peer, &source, |bytes, rest| envelope.piece(bytes, rest));
-            from = self.rest(at).from;
-        }
-        let has_begun = self.moved[at] > 0;
-        if has_begun && from.len == 0 {
-            self.set(at, StepStage::Done);
-        } else if !has_begun && channel.has_credit(peer, Protocol::Collective, from.len) {
+        let (&Step { peer, from, .. }, envelope) = (self.step(at), self.envelope);
+        if channel.has_credit(peer, Protocol::Collective, from.len) {
             if !channel.peers.send_frame(peer, &envelope.eager(buffers.read(from)), Urgency::Later)
             {
                 return false;
             }
             channel.spend(peer, Protocol::Collective, from.len);
             self.set(at, StepStage::Done);
-        } else {
-            // SAFETY: `lent` keeps the task from ending, a send only reads, and nothing else in
-            // its round writes the span.
-            let memory = &mut Memory::One(unsafe { buffers.lend(from) });
-            let source = Source { owner, memory, len: from.len, mode: Mode::Buffered, grain };
-            let send_rts = |peers: &mut Peers, rts| {
-                peers.send_frame(peer, &envelope.rts(rts, &mut Default::default()), Urgency::Later)
-            };
-            let Some(send) = channel.start_rendezvous(peer, source, send_rts) else { return false };
-            if has_begun {
-                channel.transfers.count_as_long(send);
-            }
-            self.set(at, StepStage::Moving(send));
+        } else if !self.send_long(at, channel, buffers) {
+            return false;
         }
         counters.bump(Counter::MessagesSent);
         true
+    }
+
+    /// Sends as much as can go in eager pieces, and an RTS for any rest.
+    fn send_long(
+        &mut self,
+        at: usize,
+        channel: &mut Channel<'_>,
+        buffers: &mut Buffers<'_>,
+    ) -> bool {
+        let (peer, envelope) = (self.step(at).peer, self.envelope);
+        loop {
+            let rest = self.rest(at).from;
+            // SAFETY: `lent` keeps the task from ending while a transfer has this. A send only
+            // reads, and nothing else in its round writes the span.
+            let memory = &mut Memory::One(unsafe { buffers.lend(rest) });
+            let (owner, grain) = (self.owner(at), self.grain());
+            let source = Source { owner, memory, len: rest.len, mode: Mode::Buffered, grain };
+            let sent =
+                channel.send_eager_pieces(peer, &source, |bytes, rest| envelope.piece(bytes, rest));
+            self.moved[at] += sent;
+            let stage = if sent == 0 {
+                let send_rts = |peers: &mut Peers, rts| {
+                    let frame = &mut Default::default();
+                    peers.send_frame(peer, &envelope.rts(rts, frame), Urgency::Later)
+                };
+                let Some(send) = channel.start_rendezvous(peer, source, send_rts) else {
+                    return false;
+                };
+                StepStage::Moving(send)
+            } else if sent == rest.len {
+                StepStage::Done
+            } else {
+                continue;
+            };
+            self.set(at, stage);
+            return true;
+        }
     }
 
     /// Starts a queued send whose turn has come.
@@ -287,18 +301,19 @@ impl Task {
     }
 
     /// The sender has made the same collective.
-    pub fn on_opening(
+    pub fn on_portion(
         &mut self,
         at: usize,
         digest: u32,
-        opening: Opening<'_>,
+        portion: Portion<'_>,
         channel: &mut Channel<'_>,
         buffers: &mut Buffers<'_>,
     ) -> Result<(), Cause> {
         let step = self.rest(at);
-        let (sent, expected) = (opening.len().saturating_add(self.moved[at]), self.step(at).to.len);
-        let cuts_a_value = matches!(opening, Opening::Eager { bytes, more: 1.. } if !bytes.len().is_multiple_of(self.grain()));
-        match opening {
+        let (sent, expected) =
+            (portion.len().saturating_add(self.moved[at]), self.step(at).to.len);
+        let cuts_a_value = matches!(portion, Portion::Eager { bytes, more: 1.. } if !bytes.len().is_multiple_of(self.grain()));
+        match portion {
             _ if digest != self.envelope.digest => self.mismatched_rank = Some(step.rank),
             _ if sent != expected && Some(sent) != self.plan.shorter => {
                 let (seq, ranks, args) = (self.seq, [step.rank.0, self.own], self.plan.args.full);
@@ -310,7 +325,7 @@ impl Task {
                 });
             }
             _ if cuts_a_value => channel.expel(step.peer, Expulsion::Malformed),
-            Opening::Eager { bytes, more } => {
+            Portion::Eager { bytes, more } => {
                 let front = |span: Span| span.part(0..bytes.len().min(span.len));
                 let piece = Step { from: front(step.from), to: front(step.to), ..step };
                 take_in(&self.plan, &piece, bytes, buffers);
@@ -319,10 +334,10 @@ impl Task {
                     self.set(at, StepStage::Done);
                 }
             }
-            Opening::Rts(_) if channel.peers.table.is_gone(step.peer) => {
+            Portion::Rts(_) if channel.peers.table.is_gone(step.peer) => {
                 self.set(at, StepStage::Stopped)
             }
-            Opening::Rts(rts) => self.accept(at, rts, channel, buffers),
+            Portion::Rts(rts) => self.accept(at, rts, channel, buffers),
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::memory::{Chains, Cursor, Reserve, Reserved, Store, Stored};
 use crate::names::Peer;
 use crate::transfer::Channel;
 use crate::transfer::{Protocol, cost};
-use crate::wire::collective::{Envelope, Opening, Signature, Stamp};
+use crate::wire::collective::{Envelope, Portion, Signature, Stamp};
 use crate::wire::transfer::{OPTIMISTIC_MAX, Rts};
 
 struct Early {
@@ -17,7 +17,7 @@ struct Early {
     body: Kept,
 }
 
-/// An [`Opening`] whose bytes are in the store.
+/// A [`Portion`] whose bytes are in the store.
 enum Kept {
     Eager { bytes: Stored, more: usize },
     Rts(Rts),
@@ -57,17 +57,17 @@ impl Unexpected {
         stamp: Stamp,
         peer: Peer,
         signature: Signature,
-        opening: Opening<'_>,
+        portion: Portion<'_>,
     ) -> Reserved {
         self.reserve(self.entries.len() + 1)?;
         let mut cursor = Cursor::default();
-        let body = match opening {
-            Opening::Eager { bytes, more } => {
+        let body = match portion {
+            Portion::Eager { bytes, more } => {
                 self.store.make_room(bytes.len())?;
                 let bytes = self.store.put(bytes.len(), |out| cursor.gather(&[bytes], out));
                 Kept::Eager { bytes, more }
             }
-            Opening::Rts(rts) => Kept::Rts(rts),
+            Portion::Rts(rts) => Kept::Rts(rts),
         };
         let entry = self.entries.insert(Early { stamp, peer, signature, body });
         self.by_peer.push(entry, hash(stamp, Some(peer)));
@@ -118,7 +118,7 @@ impl Unexpected {
         Some(&self.joined)
     }
 
-    pub fn take(&mut self, entry: usize, channel: &mut Channel<'_>) -> (Signature, Opening<'_>) {
+    pub fn take(&mut self, entry: usize, channel: &mut Channel<'_>) -> (Signature, Portion<'_>) {
         self.by_peer.remove(entry);
         self.by_stamp.remove(entry);
         let Early { peer, signature, body, .. } = self.entries.remove(entry);
@@ -127,9 +127,9 @@ impl Unexpected {
                 channel.free(peer, Protocol::Collective, cost(stored.len()));
                 self.joined.clear();
                 self.store.drain(stored, |piece| self.joined.extend_from_slice(piece));
-                (signature, Opening::Eager { bytes: &self.joined, more })
+                (signature, Portion::Eager { bytes: &self.joined, more })
             }
-            Kept::Rts(rts) => (signature, Opening::Rts(rts)),
+            Kept::Rts(rts) => (signature, Portion::Rts(rts)),
         }
     }
 
