@@ -76,19 +76,22 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(blocks: usize, block_size: usize, node: Option<u32>) -> io::Result<Pool> {
         let len = blocks * Pool::stride(block_size);
-        Ok(Pool {
-            memory: if len <= MOST_ON_HUGE_PAGES {
-                Mapping::private(len, node)
-            } else {
-                Mapping::lazy(len, node)
-            }?,
+        let map = if len <= MOST_ON_HUGE_PAGES { Mapping::private } else { Mapping::lazy };
+        Ok(Pool::within(map(len, node)?, block_size))
+    }
+
+    /// Divides a mapping into blocks. Those at its front are used first.
+    pub fn within(memory: Mapping, block_size: usize) -> Pool {
+        let blocks = memory.len() / Pool::stride(block_size);
+        Pool {
+            memory,
             stride: Pool::stride(block_size),
             block_size,
             usage: vec![Usage::default(); blocks].into(),
             zero_copy_parts: Vec::with_capacity(blocks),
             free: (0..blocks as u32).rev().collect(),
             kept: 0,
-        })
+        }
     }
 
     /// The bytes that each block takes. Being no power of two, it spreads them over the caches' sets.

@@ -46,12 +46,22 @@ impl Mapping {
     /// Zeroed memory on a NUMA node, and on huge pages if it is large and there are any. On
     /// ordinary pages it takes up no room until it is touched.
     pub fn private(len: usize, node: Option<u32>) -> io::Result<Mapping> {
-        if len >= HUGE_PAGE / 2
-            && let Ok(mapping) = Mapping::huge(len, node)
-        {
+        Mapping::huge(len, node).map_or_else(|| Mapping::lazy(len, node), Ok)
+    }
+
+    /// The same, for memory that a device will pin. All of that takes up room anyway, so transparent huge
+    /// pages cost nothing. They save the TLB misses of the first messages after the program has computed.
+    pub fn for_device(len: usize, node: Option<u32>) -> io::Result<Mapping> {
+        if len < HUGE_PAGE {
+            return Mapping::private(len, node);
+        } else if let Some(mapping) = Mapping::huge(len, node) {
             return Ok(mapping);
         }
-        Mapping::lazy(len, node)
+        let mut front = Mapping::lazy(len + HUGE_PAGE, node)?;
+        let mut mapping = front.split_off(HUGE_PAGE - front.base.addr().get() % HUGE_PAGE);
+        mapping.len = len;
+        prefer_huge_pages(mapping.bytes_mut(0, len));
+        Ok(mapping)
     }
 
     /// The same, but always on ordinary pages.
@@ -68,13 +78,14 @@ impl Mapping {
     }
 
     /// The pages are taken now, since a cgroup that has none to give answers a touch with SIGBUS.
-    fn huge(len: usize, node: Option<u32>) -> io::Result<Mapping> {
+    fn huge(len: usize, node: Option<u32>) -> Option<Mapping> {
+        (len >= HUGE_PAGE / 2).then_some(())?;
         let flags = MapFlags::HUGETLB | MapFlags::HUGE_2MB;
-        let mut mapping = Mapping::anonymous(len.next_multiple_of(HUGE_PAGE), flags, node)?;
-        mapping.advise(Advice::LinuxPopulateWrite)?;
-        mapping.keep_from_children()?;
+        let mut mapping = Mapping::anonymous(len.next_multiple_of(HUGE_PAGE), flags, node).ok()?;
+        mapping.advise(Advice::LinuxPopulateWrite).ok()?;
+        mapping.keep_from_children().ok()?;
         mapping.len = len;
-        Ok(mapping)
+        Some(mapping)
     }
 
     /// Asks for pages from `node`, whichever thread touches them first. A refusal, as in some
@@ -256,8 +267,8 @@ impl Drop for Mapping {
 
 /// Asks for huge pages in new memory that is about to be filled. Faulting in small ones can take many times
 /// as long as the copy.
-pub(crate) fn prefer_huge_pages(room: &mut [std::mem::MaybeUninit<u8>]) {
-    const HUGE_PAGE: usize = 2 << 20;
+pub(crate) fn prefer_huge_pages<Byte>(room: &mut [Byte]) {
+    const { assert!(size_of::<Byte>() == 1) };
     let start = room.as_mut_ptr().align_offset(HUGE_PAGE).min(room.len());
     let len = (room.len() - start) / HUGE_PAGE * HUGE_PAGE;
     if len > 0 {
@@ -279,6 +290,16 @@ pub(crate) fn is_resident(address: usize) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_devices_memory_begins_on_a_huge_page_and_is_all_there() {
+        for len in [HUGE_PAGE, HUGE_PAGE + 65, 3 * HUGE_PAGE - 1] {
+            let mut mapping = Mapping::for_device(len, None).unwrap();
+            assert_eq!((mapping.address(0, len).addr() % HUGE_PAGE, mapping.len()), (0, len));
+            assert!(mapping.bytes(0, len).iter().all(|&byte| byte == 0));
+            mapping.bytes_mut(0, len).fill(1);
+        }
+    }
 
     #[test]
     fn a_page_is_resident_once_it_has_been_touched() {

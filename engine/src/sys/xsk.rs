@@ -122,7 +122,7 @@ impl Socket {
         // too. So they should outlast a full ring of this socket's, and the card's own ring.
         let fills = if super::lock_limit().is_none() { 8 * RECEIVES } else { 2 * RECEIVES };
         let (socket, len) = (bare_socket()?, ((SENDS + fills) as usize + spare) * frame_len);
-        let frames = Mapping::private(len, node)?;
+        let frames = Mapping::for_device(len, node)?;
         frames.keep_from_children()?;
         let memory = XdpUmemReg {
             addr: frames.address(0, len).expose_provenance() as u64,

@@ -9,7 +9,7 @@ use crate::names::Peer;
 use crate::transfer::{Channel, Expulsion, Protocol, cost};
 use crate::transport::Flow;
 use crate::wire::collective::{
-    Body, Cause, CollectiveArgs, Portion, Notice, Signature, Stamp, Vote,
+    Body, Cause, CollectiveArgs, Notice, Portion, Signature, Stamp, Vote,
 };
 
 /// What has to wait until the poll is over, since acting on it takes the peer table.

@@ -45,7 +45,7 @@ use crate::time::Time;
 use crate::transfer::{Channel, Protocol, Start, Transfers};
 use crate::transport::{Departure, Flow, Transport};
 use crate::wire::collective::{
-    Body, Cause, CollectiveArgs, Portion, MAX_NOTICE, Notice, Stamp, Why,
+    Body, Cause, CollectiveArgs, MAX_NOTICE, Notice, Portion, Stamp, Why,
 };
 use crate::wire::frame::Frame;
 use crate::wire::tagged::JOB;

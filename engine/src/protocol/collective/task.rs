@@ -310,8 +310,7 @@ impl Task {
         buffers: &mut Buffers<'_>,
     ) -> Result<(), Cause> {
         let step = self.rest(at);
-        let (sent, expected) =
-            (portion.len().saturating_add(self.moved[at]), self.step(at).to.len);
+        let (sent, expected) = (portion.len().saturating_add(self.moved[at]), self.step(at).to.len);
         let cuts_a_value = matches!(portion, Portion::Eager { bytes, more: 1.. } if !bytes.len().is_multiple_of(self.grain()));
         match portion {
             _ if digest != self.envelope.digest => self.mismatched_rank = Some(step.rank),

@@ -51,8 +51,9 @@ impl Memory {
             |limit: usize| (limit / cores).saturating_sub(connected::locked_bytes(rc_queue_pairs));
         let deepest = usize::try_from(domain.device.limits()?.max_qp_wr).unwrap_or(0);
         let depth = depth_within(lock_limit().map(share), mtu, role, deepest)?;
-        let slots = Mapping::private(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
-        let pool = Pool::new(blocks(depth, mtu), mtu, node)?;
+        let slots = Mapping::for_device(SEND_SLOTS * MAX_HEADER + depth * (LEAD + mtu), node)?;
+        let pool =
+            Pool::within(Mapping::for_device(blocks(depth, mtu) * Pool::stride(mtu), node)?, mtu);
         let slots_registration = Registration::new(domain, &slots)?;
         let pool_registration = Registration::new(domain, pool.memory())?;
         Ok(Memory { slots_registration, pool_registration, slots, pool, depth, mtu })

@@ -75,7 +75,7 @@ impl Memory {
         let sends = Side { max_list: send, start: 0, slot_len };
         let slot_len = GRH + if receive < MAX_PIECES { mtu } else { 0 };
         let receives = Side { max_list: receive - 2, start: sends.end(), slot_len };
-        let slots = Mapping::private(receives.end() + mtu, node)?;
+        let slots = Mapping::for_device(receives.end() + mtu, node)?;
         let registration = Registration::new(domain, &slots)?;
         let capacities = [send, receive].map(|pieces| Capacity { requests: DEPTH, pieces });
         Ok((Memory { registration, slots, mtu, sends, receives }, capacities))

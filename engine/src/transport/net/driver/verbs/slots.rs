@@ -11,14 +11,15 @@ const FIRST_POSTED: usize = 128;
 pub(super) struct ReceiveSlots {
     /// The device may write those that are.
     is_posted: Box<[bool]>,
-    /// A stack, so that the spare ones at its bottom stay unused.
+    /// A stack, so that the spare ones at its bottom stay unused. The first slots are on top, since
+    /// the mapping's end may not fill a huge page.
     free: Vec<u32>,
     spare: usize,
 }
 
 impl ReceiveSlots {
     pub fn new(depth: usize) -> ReceiveSlots {
-        let (is_posted, free) = (vec![false; depth].into(), (0..depth as u32).collect());
+        let (is_posted, free) = (vec![false; depth].into(), (0..depth as u32).rev().collect());
         ReceiveSlots { is_posted, free, spare: depth.saturating_sub(FIRST_POSTED) }
     }
 
