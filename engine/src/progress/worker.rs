@@ -18,9 +18,10 @@ use crate::sys::clock::Clock;
 use crate::sys::thread::Thread;
 use crate::time::Time;
 
-/// A wait that finds nothing reads the clock once in so many passes. Shared memory has no fine timers.
-const SPINS_WITH_TIMERS: u64 = 8;
-const SPINS_WITHOUT_TIMERS: u64 = 256;
+/// The clock is read at least once in so many passes.
+const MOST_WITHOUT_CLOCK: u64 = 256;
+/// With timers it is read for every pass, or once in so many of a wait that finds nothing. Shared memory has none.
+const SPINS_WITHOUT_CLOCK: u64 = 8;
 /// A core that always finds work takes what local peers have staged once in so many passes.
 const STAGED_EVERY_BUSY: u64 = 32;
 /// Operations on the fast path do without the loop. It still runs after so many of them.
@@ -125,12 +126,11 @@ impl Worker {
                 || has_no_thread
         };
         let wants_time = if pass == Pass::Spinning {
-            passes.is_multiple_of(SPINS_WITH_TIMERS)
-                && (passes.is_multiple_of(SPINS_WITHOUT_TIMERS) || has_timers())
+            passes.is_multiple_of(SPINS_WITHOUT_CLOCK) && has_timers()
         } else {
             self.watchdog.count(1 + self.fast_operations % FAST_PATH_ENDED) || has_timers()
         };
-        if wants_time {
+        if wants_time || passes.is_multiple_of(MOST_WITHOUT_CLOCK) {
             self.read_clock();
         }
         let has_events = self.signals.take_event_flag() || (has_no_thread && self.are_events_due());

@@ -33,7 +33,7 @@ pub(crate) fn check_room(bytes: usize) -> io::Result<()> {
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
-    /// More than `len` on huge pages.
+    /// It may be `len` rounded up to a page, or a huge page.
     mapped: usize,
 }
 
@@ -49,24 +49,26 @@ impl Mapping {
         Mapping::huge(len, node).map_or_else(|| Mapping::lazy(len, node), Ok)
     }
 
-    /// The same, for memory that a device will pin. All of that takes up room anyway, so transparent huge
-    /// pages cost nothing. They save the TLB misses of the first messages after the program has computed.
+    /// The same, but always on ordinary pages.
+    pub fn lazy(len: usize, node: Option<u32>) -> io::Result<Mapping> {
+        Mapping::anonymous(len, MapFlags::empty(), node)
+    }
+
+    /// [`Mapping::private`] for memory that a device will pin, and that so takes up room anyway. Each whole
+    /// 2 MiB asks for a transparent huge page, which saves TLB misses after the program has computed.
     pub fn for_device(len: usize, node: Option<u32>) -> io::Result<Mapping> {
         if len < HUGE_PAGE {
             return Mapping::private(len, node);
         } else if let Some(mapping) = Mapping::huge(len, node) {
             return Ok(mapping);
         }
-        let mut front = Mapping::lazy(len + HUGE_PAGE, node)?;
+        let pages = len.next_multiple_of(rustix::param::page_size());
+        let mut front = Mapping::lazy(HUGE_PAGE + pages + 1, node)?;
         let mut mapping = front.split_off(HUGE_PAGE - front.base.addr().get() % HUGE_PAGE);
+        drop(mapping.split_off(pages));
         mapping.len = len;
         prefer_huge_pages(mapping.bytes_mut(0, len));
         Ok(mapping)
-    }
-
-    /// The same, but always on ordinary pages.
-    pub fn lazy(len: usize, node: Option<u32>) -> io::Result<Mapping> {
-        Mapping::anonymous(len, MapFlags::empty(), node)
     }
 
     fn anonymous(len: usize, flags: MapFlags, node: Option<u32>) -> io::Result<Mapping> {

@@ -44,6 +44,18 @@ refused! {
         "view[[0, 0]] = 1.0;", "Ok(()) })?;";
     reading_the_output_of_a_collective:
         "core.scope(|s| { s.start_in_place(grid.allreduce(Op::Sum), &mut data)?;", "let _first = data[0];", "Ok(()) })?;";
+    changing_the_input_of_a_collective:
+        "let mut sums = [0.0; 4]; core.scope(|s| { s.start(grid.allreduce(Op::Sum), &data, &mut sums)?;",
+        "data[0] = 1.0;", "Ok(()) })?;";
+    reading_a_claimed_receive:
+        "let claim = grid.claim::<f64>(&mut core, 0, Tag(0))?; core.scope(|s| { s.irecv_claimed(claim, &mut data)?;",
+        "let _first = data[0];", "Ok(()) })?;";
+    changing_a_put:
+        "let window = grid.alloc_window::<f64>(&mut core, 4)?; core.scope(|s| { s.put(window.at(0)?, 0, &data)?;",
+        "data[0] = 1.0;", "Ok(()) })?;";
+    reading_a_get:
+        "let window = grid.alloc_window::<f64>(&mut core, 4)?; core.scope(|s| { s.get(window.at(0)?, 0, &mut data)?;",
+        "let _first = data[0];", "Ok(()) })?;";
     reading_the_ghost_cells_of_a_halo:
         "core.scope(|s| { s.exchange(&mut halo, &mut data)?;", "let _ghost = data[0];", "Ok(()) })?;";
     dropping_a_halo_that_runs:

@@ -250,9 +250,9 @@ impl Channel<'_> {
             {
             }
         }
-        // A collective's may be short only because it is the rest of a long one.
-        let is_part_of_long = len > EAGER_MAX || mode == Mode::Buffered;
-        send.is_long = !needs_no_help && (len > LONG || (is_part_of_long && send.sent < len));
+        // Other ranks wait for a collective's bytes, however few are left.
+        let is_awaited = len > EAGER_MAX || owner.protocol == Protocol::Collective;
+        send.is_long = !needs_no_help && (len > LONG || (is_awaited && send.sent < len));
         self.transfers.long += usize::from(send.is_long);
         Some(self.transfers.sends.table.insert(peer, send))
     }

@@ -58,6 +58,7 @@ pub fn mix(core: &mut Core, job: u64, mut has_had_enough: impl FnMut() -> bool) 
         remote.put_notify(core, 0, &written, Tag(0))?;
         core.recv_alloc(from, Tag(0))?;
         // SAFETY: the notification says that the put has ended, and the next follows the allreduce.
+        #[allow(unsafe_code)]
         let own = unsafe { &cells.as_ptr().as_ref()[..put.1] };
         assert!(own == pattern(put.0 ^ u64::from(from.0), put.1));
         // A get by RDMA would overtake a put that went in frames while the RC connection was being made.

@@ -156,6 +156,14 @@ JOB(3, a_label_that_is_used_again_gives_a_new_group) {
   }
 }
 
+JOB(2, revoking_ends_a_collective_on_another_rank) {
+  spinwire_group group;
+  if (rank == 0) OK(spinwire_group_revoke(core, WORLD));
+  FAILS(ERR_REVOKED, "rank 0", spinwire_barrier(core, WORLD, NULL));
+  OK(spinwire_group_shrink(core, WORLD, &group));
+  OK(spinwire_barrier(core, group, NULL));
+}
+
 JOB(2, a_bad_argument_on_one_rank_leaves_no_other_waiting) {
   int32_t data[3] = {0};
   struct {

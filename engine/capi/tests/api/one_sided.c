@@ -66,7 +66,9 @@ JOB(1, a_region_gives_only_its_rights) {
   char text[] = "kept";
   FAILS(ERR_ARGUMENT, "rights", spinwire_expose(core, text, 4, 0, &region, &key));
   OK(spinwire_expose(core, text, 4, SPINWIRE_MAY_READ, &region, &key));
-  OK(spinwire_attach(core, rank, &key, &remote));
+  spinwire_peer peer;
+  OK(spinwire_peer_of(core, rank, &peer));
+  OK(spinwire_attach_peer(core, peer, &key, &remote));
   FAILS(ERR_NOT_ALLOWED, "does not allow", spinwire_put(core, remote, 0, "lost", 4, NULL));
   OK(spinwire_region_revoke(core, region));
   ASSERT(!strcmp(text, "kept"));

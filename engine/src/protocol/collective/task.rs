@@ -227,6 +227,10 @@ impl Task {
     ) -> bool {
         let (&Step { peer, from, .. }, envelope) = (self.step(at), self.envelope);
         if channel.has_credit(peer, Protocol::Collective, from.len) {
+            debug_assert_eq!(
+                self.moved[at], 0,
+                "only what is too long for one frame goes in pieces"
+            );
             if !channel.peers.send_frame(peer, &envelope.eager(buffers.read(from)), Urgency::Later)
             {
                 return false;

@@ -320,6 +320,21 @@ fn structs_are_moved_and_reduced(over: Over) {
         assert_eq!(one, own);
         world.alltoall().run(core, &all, &mut three)?;
         assert_eq!(three, [own[0]; 3]);
+        world.gather(Rank(1)).run(core, &own, &mut three)?;
+        assert_eq!(three, if world.index() == 1 { all } else { [own[0]; 3] });
+        let (ones, reversed, mut back) = ([1; 3], [2, 1, 0], [all[2], all[1], all[0]]);
+        world.allgatherv(&ones).output_displacements(&reversed).run(core, &own, &mut three)?;
+        assert_eq!(three, back);
+        world.scatterv(Rank(0), &ones).run(core, &back, &mut one)?;
+        assert_eq!(one, [back[world.index()]]);
+        world.gatherv(Rank(2), &ones).run(core, &own, &mut back)?;
+        assert_eq!(back, if world.index() == 2 { all } else { three });
+        world.alltoallv(&ones, &ones).input_displacements(&reversed).run(core, &all, &mut three)?;
+        assert_eq!(three, [all[2 - world.index()]; 3]);
+        let ring = world.cartesian(core, &[3], &[true])?;
+        ring.neighbour_alltoall().run(core, &[own[0]; 2], &mut three[..2])?;
+        assert_eq!(three[..2], [2, 1].map(|steps| all[(world.index() + steps) % 3]));
+        one = own;
         core.broadcast(&mut one, Rank(2))?;
         assert_eq!(one, [all[2]]);
         let last =

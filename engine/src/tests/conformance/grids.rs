@@ -52,6 +52,8 @@ fn exchange_random<const N: usize>(
         true => grid.halo_with_corners(core, shape, widths),
         false => grid.halo(core, shape, widths),
     }?;
+    let inside = std::array::from_fn(|axis| widths[axis]..shape[axis] - widths[axis]);
+    assert_eq!(halo.interior(), inside);
     for step in 0..2 {
         let mut cells = array(0, step);
         // Members need not use the same form.

@@ -43,7 +43,8 @@ fn a_scope_waits_for_messages_and_collectives(over: Over) {
                 meet(scope.core())?;
                 Ok([rest[[rows - 1, 0]], inner[0]])
             })?;
-            assert!(cells == [1 - own, own, own].repeat(rows));
+            ghost.reborrow().part([0..rows, 0..1])?.rows_mut().for_each(|row| row[0] += 10);
+            assert!(cells == [11 - own, own, own].repeat(rows));
             assert_eq!((seen, sum), ([own, 1], [3]));
         }
         Ok(())

@@ -46,7 +46,7 @@ impl Rdma<'_> {
             u128::MAX.checked_shr(u128::BITS.checked_sub(len.div_ceil(BLOCK).try_into().ok()?)?)?;
         let blocks = (0..=run.leading_zeros()).map(|at| run << at).find(|run| run & *used == 0)?;
         if memory.is_none() {
-            *memory = Mapping::for_device(LEN, *node).ok();
+            *memory = Mapping::private(LEN, *node).ok();
         }
         let start = memory.as_ref()?.address(0, LEN).expose_provenance();
         if lease.is_none() {
