@@ -16,7 +16,10 @@ JOB(2, a_region_takes_puts_gets_and_atomics_until_it_is_revoked) {
     OK(spinwire_send(core, !rank, 0, &key, sizeof key));
     OK(spinwire_recv(core, !rank, 0, &theirs, sizeof theirs, NULL));
     FAILS(ERR_KEY, "key is wrong", spinwire_attach(core, !rank, &key, &remote));
-    OK(spinwire_attach(core, !rank, &theirs, &remote));
+    spinwire_peer peer;
+    OK(spinwire_peer_of(core, !rank, &peer));
+    if (is_allocated) OK(spinwire_attach(core, !rank, &theirs, &remote));
+    else OK(spinwire_attach_peer(core, peer, &theirs, &remote));
     OK(spinwire_remote_len(core, remote, &len));
     ASSERT(len == sizeof own);
 
@@ -66,9 +69,7 @@ JOB(1, a_region_gives_only_its_rights) {
   char text[] = "kept";
   FAILS(ERR_ARGUMENT, "rights", spinwire_expose(core, text, 4, 0, &region, &key));
   OK(spinwire_expose(core, text, 4, SPINWIRE_MAY_READ, &region, &key));
-  spinwire_peer peer;
-  OK(spinwire_peer_of(core, rank, &peer));
-  OK(spinwire_attach_peer(core, peer, &key, &remote));
+  OK(spinwire_attach(core, rank, &key, &remote));
   FAILS(ERR_NOT_ALLOWED, "does not allow", spinwire_put(core, remote, 0, "lost", 4, NULL));
   OK(spinwire_region_revoke(core, region));
   ASSERT(!strcmp(text, "kept"));
