@@ -73,6 +73,17 @@ show() {
 
 against_peers() { show "spinwire / best peer" "$(median 0) / $(best_peer)" "${1:-}"; }
 
+# Says in how many turns spinwire took less time than the best peer. About half of them is a tie.
+count_turns_won() {
+  local who best
+  best=$(best_peer)
+  for ((who = 1; who < ${#entrants[@]}; who++)); do
+    [[ $(median "$who") != "$best" ]] || break
+  done
+  awk 'NR == FNR { own[FNR] = $1; next } { won += own[FNR] < $1 }
+    END { printf "  %-32s %10d  of %d\n", "turns won against that peer", won, FNR }' "$scratch/figures0" "$scratch/figures$who"
+}
+
 sum_up() {
   [[ ${unit:-} ]] || give_up "no contest of ${parts[*]} has a title that matches $only"
   ((${#verdicts[@]})) || return 0

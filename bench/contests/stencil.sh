@@ -25,6 +25,7 @@ stencil_on() {
     contest "stencil on ${1/verbs/the model}, ${work[0]} x ${work[0]}" ns || continue
     (($(cut -d ' ' -f 2 "$scratch"/figures* | sort -u | wc -l) == 1)) || give_up "$title: the checksums differ"
     against_peers '<= 1'
+    count_turns_won
   done
 }
 
