@@ -13,7 +13,7 @@ use crate::time::{MICROSECOND, Nanos, Time, nanos};
 
 /// The counter loses one part in so many, which is twice what NTP slews the system's clock by.
 const SLOWNESS: u64 = 1000;
-/// In this time it falls 128 ns behind.
+/// In this time it falls 128 ns behind, or up to 770 ns if its rate was measured coarsely.
 const PERIOD: Nanos = 128 * MICROSECOND;
 /// The counter's rate is measured over this time.
 const RATE_SPAN: Nanos = 200 * MICROSECOND;
@@ -157,14 +157,15 @@ fn scaled(ticks: u64, scale: u64) -> Nanos {
 }
 
 /// Takes the least time that can lie between two readings of the counter. So the result is never too large,
-/// wherever the thread is preempted. `None` if the counter stands, or the system's clock is too slow to place it.
+/// wherever the thread is preempted. `None` if either stands, or the system's clock is too slow to place the counter.
 fn measure_scale(ticks: impl Fn() -> u64, system: impl Fn() -> Nanos) -> Option<u64> {
     let bracket = || {
         let readings = (0..16).map(|_| (system(), ticks(), system()));
         readings.min_by_key(|it| it.2 - it.0).filter(|it| it.2 - it.0 < WIDEST_BRACKET)
     };
     let (_, first, start) = bracket()?;
-    while system() < start + RATE_SPAN {}
+    // A reading takes over a nanosecond, so only a clock that stands uses up these tries.
+    (0..RATE_SPAN).find(|_| system() >= start + RATE_SPAN)?;
     let (end, last, _) = bracket()?;
     let count = last.checked_sub(first).filter(|&count| count > 0)?;
     let scale = u64::try_from((u128::from(end - start) << 32) / (u128::from(count) + 1)).ok()?;
@@ -214,10 +215,11 @@ mod tests {
     }
 
     #[test]
-    fn a_counter_that_stands_or_cannot_be_placed_is_not_used() {
+    fn the_counter_is_not_used_if_a_clock_stands_or_it_cannot_be_placed() {
         let time = Cell::new(0);
         let after = |step| time.replace(time.get() + step);
         assert_eq!(measure_scale(|| 0, || after(20)), None);
+        assert_eq!(measure_scale(|| after(20), || 0), None);
         assert_eq!(measure_scale(|| time.get(), || after(WIDEST_BRACKET)), None);
     }
 
