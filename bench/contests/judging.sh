@@ -77,8 +77,8 @@ against_peers() { show "spinwire / best peer" "$(median 0) / $(best_peer)" "${1:
 count_turns_won() {
   local who best
   best=$(best_peer)
-  for ((who = 1; who < ${#entrants[@]}; who++)); do
-    [[ $(median "$who") != "$best" ]] || break
+  for who in "${!entrants[@]}"; do
+    [[ ${entrants[who]} != *" MPI"* || $(median "$who") != "$best" ]] || break
   done
   awk 'NR == FNR { own[FNR] = $1; next } { won += own[FNR] < $1 }
     END { printf "  %-32s %10d  of %d\n", "turns won against that peer", won, FNR }' "$scratch/figures0" "$scratch/figures$who"
