@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code)]
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -100,9 +100,9 @@ fn open_cores(role: &str) {
             Err(_) => Config::default(),
         };
         let cpu = core.insert(Core::open(config).unwrap()).cpu();
-        // SAFETY: the child only reads a pipe, and ends without running anything of its parent's.
+        // SAFETY: the child only sleeps, and ends without running anything of its parent's.
         if role == "forking" && unsafe { libc::fork() } == 0 {
-            let _ = std::io::stdin().read(&mut [0]);
+            std::thread::sleep(Duration::from_secs(30));
             // SAFETY: as above.
             unsafe { libc::_exit(0) };
         }
