@@ -8,7 +8,6 @@ use super::site::{Opening, Site};
 use crate::config::Idle;
 use crate::counters::Counters;
 use crate::error::{During, Result};
-use crate::memory::NoMemory;
 use crate::names::Rank;
 use crate::progress::engine::{Engine, Protocols};
 use crate::progress::monitor::Window;
@@ -49,9 +48,11 @@ pub(super) fn start_worker(
         Arc::new(Signals::new(waker.clone(), transport.events()).during("watch for events")?);
     let peer_timeout = site.config.peer_timeout;
     let protocols = protocols(site, (world.clone(), rank), waker, &counters);
-    let engine = engine(transport, site, protocols, &counters)
+    let transfers = Transfers::new(site.limits, &counters);
+    let engine = Engine::new(transport, transfers, protocols, nanos(peer_timeout))
         .during(format_args!("reserve memory for rank {rank}"))?;
-    let (mut owner, borrower) = share(worker(engine, clock, &wait_set, &signals, &counters));
+    let worker = Worker::new(engine, clock, wait_set.clone(), signals.clone(), counters.clone());
+    let (mut owner, borrower) = share(worker);
     let (cpu, window) = (place.cpu.filter(|_| site.config.pin), Window::of(&counters));
     window.open(rank, addresses.size(), cpu);
     if !signals.has_timer() {
@@ -101,7 +102,7 @@ fn thread_cpus(mask: &[u32], own: Option<u32>) -> Arc<[u32]> {
     }
 }
 
-/// An engine is large. It is made, and moved, in frames of their own so that a small stack will do.
+/// They are large, and are made in a frame of their own so that a small stack will do.
 #[inline(never)]
 fn protocols(
     site: &Site,
@@ -115,26 +116,4 @@ fn protocols(
         calls: Calls::new(site.config.call_memory.0.unwrap_or_default(), waker, counters),
         rma: Rma::new(counters),
     })
-}
-
-#[inline(never)]
-fn engine(
-    transport: Transport,
-    site: &Site,
-    protocols: Box<Protocols>,
-    counters: &Counters,
-) -> Result<Box<Engine>, NoMemory> {
-    let transfers = Transfers::new(site.limits, counters);
-    Engine::new(transport, transfers, *protocols, nanos(site.config.peer_timeout))
-}
-
-#[inline(never)]
-fn worker(
-    engine: Box<Engine>,
-    clock: Clock,
-    wait_set: &Option<Arc<WaitSet>>,
-    signals: &Arc<Signals>,
-    counters: &Counters,
-) -> Box<Worker> {
-    Box::new(Worker::new(*engine, clock, wait_set.clone(), signals.clone(), counters.clone()))
 }

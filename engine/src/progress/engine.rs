@@ -67,24 +67,26 @@ impl DerefMut for Engine {
 
 impl Engine {
     /// It is in a box, since each move would take kilobytes of a stack that may be small.
-    #[inline(always)]
+    #[inline(never)]
+    #[allow(clippy::boxed_local, reason = "the caller's frame has no room for it")]
     pub fn new(
         transport: Transport,
         transfers: Transfers,
-        protocols: Protocols,
+        protocols: Box<Protocols>,
         peer_timeout: Nanos,
     ) -> Result<Box<Engine>, NoMemory> {
-        let check_every = peer_timeout / CHECKS;
-        let mut engine = Box::new(Engine {
+        let (check_every, place) = (peer_timeout / CHECKS, Box::new_uninit());
+        let engine = Engine {
             probed: Vec::new(),
             transport,
             transfers,
-            protocols,
+            protocols: *protocols,
             check_every,
             next_check: Time(check_every),
             search: 0,
             provided_for: 0,
-        });
+        };
+        let mut engine = Box::write(place, engine);
         engine.reserve_first().map(|()| engine)
     }
 

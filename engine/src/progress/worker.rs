@@ -70,36 +70,42 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// A frame of its own would hold another copy of the engine, on a stack that may be small.
-    #[inline(always)]
+    /// The engine goes from box to box, and not by way of a stack that may be small. For that, whatever can
+    /// unwind comes before it is moved.
+    #[inline(never)]
+    #[allow(clippy::boxed_local, reason = "the caller's frame has no room for it")]
     pub fn new(
-        engine: Engine,
+        engine: Box<Engine>,
         clock: Clock,
         wait_set: Option<Arc<WaitSet>>,
         signals: Arc<Signals>,
         counters: Counters,
-    ) -> Worker {
-        Worker {
-            dropped: DropQueue::new(
-                wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from),
-            ),
-            engine,
+    ) -> Box<Worker> {
+        let dropped =
+            DropQueue::new(wait_set.clone().map_or_else(|| Waker::noop().clone(), Waker::from));
+        let (idler, asynchronous, watchdog) =
+            (Idler::default(), Asynchronous::default(), Watchdog::new());
+        let (now, place) = (Time::default(), Box::new_uninit());
+        let worker = Worker {
+            engine: *engine,
             wait_set,
-            idler: Idler::default(),
+            idler,
             has_activity: false,
             hook: None,
             blocked_on: None,
             thread: None,
             clock,
-            now: Time::default(),
-            asynchronous: Asynchronous::default(),
-            watchdog: Watchdog::new(),
+            now,
+            asynchronous,
+            watchdog,
             fast_operations: 0,
             next_check: PROGRESS_EVERY,
-            fast_polls_until: Time::default(),
+            fast_polls_until: now,
             signals,
+            dropped,
             counters,
-        }
+        };
+        Box::write(place, worker)
     }
 
     /// One pass of the loop, by the core itself and outside a wait. The program's handlers run only if

@@ -75,11 +75,9 @@ pub(crate) struct Entered<'a, T>(&'a Shared<T>);
 #[inline(never)]
 #[allow(clippy::boxed_local, reason = "the caller's frame has no room for it")]
 pub(crate) fn share<T>(value: Box<T>) -> (Owner<T>, Borrower<T>) {
-    let shared = Arc::new(Shared {
-        handover: Handover::default(),
-        value: UnsafeCell::new(*value),
-        process: std::process::id(),
-    });
+    let (handover, process, place) = (Handover::default(), std::process::id(), Box::new_uninit());
+    let shared = Box::write(place, Shared { handover, value: UnsafeCell::new(*value), process });
+    let shared = Arc::<Shared<T>>::from(shared);
     (Owner(shared.clone()), Borrower(shared))
 }
 

@@ -166,9 +166,13 @@ impl World {
                 calls: Calls::new(64 << 20, Waker::noop().clone(), &counters),
                 rma: Rma::new(&counters),
             };
-            let engine =
-                Engine::new(transport, Transfers::new(limits, &counters), protocols, PEER_TIMEOUT)
-                    .unwrap();
+            let engine = Engine::new(
+                transport,
+                Transfers::new(limits, &counters),
+                Box::new(protocols),
+                PEER_TIMEOUT,
+            )
+            .unwrap();
             Node { engine, counters, away_until: Time(0) }
         };
         let nodes = (0..).zip(nets).map(node).collect();
