@@ -34,7 +34,7 @@ macro_rules! calls {
 const OPTIONAL: &[Refused] = calls! {
     SYS_membarrier SYS_process_vm_readv SYS_process_vm_writev SYS_pidfd_open SYS_sched_getaffinity
     SYS_sched_setaffinity SYS_sched_yield SYS_mbind SYS_get_mempolicy SYS_set_mempolicy SYS_madvise
-    SYS_fallocate SYS_getrandom SYS_getrusage SYS_prctl SYS_capget SYS_getpriority
+    SYS_fallocate SYS_getrandom SYS_getrusage SYS_prctl SYS_capget SYS_setpriority SYS_getpriority
     SYS_statx SYS_shutdown SYS_sched_setattr SYS_sched_getattr
 };
 

@@ -60,7 +60,7 @@ fn set_up_reports_and_background_threads_trip_no_trap() {
         spinwire::run(config, |core| {
             let mut sum =
                 core.world().allreduce(Op::Sum).start_in_place(core, vec![f32::MAX; 9999]);
-            // The progress thread reduces meanwhile.
+            // The progress thread reduces meanwhile, and the clock is calibrated.
             std::thread::sleep(Duration::from_millis(400));
             sum.wait(core)?;
             let cores = Monitor::of_process(std::process::id())?.look();

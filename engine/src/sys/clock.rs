@@ -2,26 +2,31 @@
 //!
 //! The counter takes under half the time to read. It is scaled to run slightly slow, and is set by
 //! the system's clock again after [`PERIOD`]. So it does not drift, and is never ahead: a deadline
-//! does not come early. Where the kernel does not trust it, every reading is the system's.
+//! does not come early. Until a background thread has calibrated it, and where the kernel does not
+//! trust it, every reading is the system's.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use crossbeam_utils::CachePadded;
+use rustix::thread::{MembarrierCommand, membarrier};
 
+use super::thread::spawn_quiet;
 use crate::time::{MICROSECOND, Nanos, Time, nanos};
 
 /// The counter loses one part in so many, which is twice what NTP slews the system's clock by.
 const SLOWNESS: u64 = 1000;
-/// In this time it falls 128 ns behind, or up to 770 ns if its rate was measured coarsely.
+/// In this time it falls 128 ns behind.
 const PERIOD: Nanos = 128 * MICROSECOND;
-/// The counter's rate is measured over this time.
-const RATE_SPAN: Nanos = 200 * MICROSECOND;
+/// A job that is over by then never calibrates.
+const CALIBRATE_AFTER: Duration = Duration::from_millis(100);
+/// The counter's rate is measured across a sleep of this length.
+const RATE_SPAN: Duration = Duration::from_millis(20);
 /// A reading of the counter is used for that if the system's clock places it within so long.
-const WIDEST_BRACKET: Nanos = 500;
+const WIDEST_BRACKET: Nanos = 2 * MICROSECOND;
 
-/// Nanoseconds in 2³² ticks, less the slowness. It is 0 until it has been measured, and then stays.
-static SCALE: AtomicU64 = AtomicU64::new(0);
+static COUNTER: OnceLock<Counter> = OnceLock::new();
 /// One for each CPU that a mask can name. They are static, so that a clock is `Copy`.
 static STATES: [CachePadded<State>; 1024] = [const { CachePadded::new(State::new()) }; 1024];
 
@@ -36,11 +41,20 @@ pub(crate) struct Clock {
 
 impl Clock {
     pub fn new() -> Clock {
-        if SCALE.load(Relaxed) == 0
-            && is_counter_trusted()
-            && let Some(scale) = measure_scale(ticks, system)
-        {
-            let _ = SCALE.compare_exchange(0, scale, Relaxed, Relaxed);
+        // A core registers for this next, which takes some 10 ms once there is a second thread.
+        let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
+        Clock::calibrating_on(&super::cpu::allowed().unwrap_or_default().into())
+    }
+
+    /// For a thread that is pinned already. `cpus` is where background threads may run.
+    pub fn calibrating_on(cpus: &Arc<[u32]>) -> Clock {
+        // A forked child inherits this, and so never waits for a thread that it does not have.
+        static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+        if !HAS_STARTED.swap(true, Relaxed) {
+            let calibrate = || _ = Counter::calibrate().map(|counter| COUNTER.set(counter));
+            if let Err(error) = spawn_quiet("spinwire-clock", cpus.clone(), calibrate) {
+                tracing::debug!("staying with the system's clock: {error}");
+            }
         }
         // In this order, no deadline seems to come before its time.
         let (origin, first) = (Instant::now(), system());
@@ -49,9 +63,9 @@ impl Clock {
 
     #[inline]
     pub fn now(self) -> Time {
-        let now = match SCALE.load(Relaxed) {
-            0 => system(),
-            scale => self.state.interpolate(|| scaled(ticks(), scale), system),
+        let now = match COUNTER.get() {
+            Some(counter) => self.state.interpolate(|| counter.read(), system),
+            None => system(),
         };
         Time(self.state.advance(now).saturating_sub(self.first))
     }
@@ -126,29 +140,34 @@ impl State {
     }
 }
 
-/// Whether the kernel keeps time by the counter.
-fn is_counter_trusted() -> bool {
-    super::stdio::reserve();
-    std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource")
-        .is_ok_and(|source| matches!(source.trim(), "tsc" | "arch_sys_counter"))
+struct Counter {
+    source: quanta::Clock,
+    /// Nanoseconds in 2³² ticks, less the slowness.
+    scale: u64,
 }
 
-/// The counter, or 0 on a processor whose counter is not known here. `quanta` gives it only after a
-/// calibration of its own, which spins for up to 200 ms if it is preempted.
-#[inline(always)]
-fn ticks() -> u64 {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every such processor has the instruction, which touches no memory.
-    return unsafe { std::arch::x86_64::_rdtsc() };
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: Linux lets a process read this register, which touches no memory.
-    return unsafe {
-        let ticks;
-        std::arch::asm!("mrs {}, cntvct_el0", out(reg) ticks, options(nostack, preserves_flags));
-        ticks
-    };
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    return 0;
+impl Counter {
+    /// `None` if the kernel does not keep time by the counter, or its rate cannot be measured.
+    fn calibrate() -> Option<Counter> {
+        std::thread::sleep(CALIBRATE_AFTER);
+        super::stdio::reserve();
+        let chosen = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
+        if !matches!(std::fs::read_to_string(chosen).ok()?.trim(), "tsc" | "arch_sys_counter") {
+            return None;
+        }
+        // quanta spins, mostly for under a millisecond and at worst for 200. This leaves a core on
+        // the same CPU 98% of that time. On Linux it applies to the calling thread alone.
+        let _ = rustix::process::nice(19);
+        let source = quanta::Clock::new();
+        // Its own rate can be some percent out if it was preempted.
+        let scale = measure_scale(|| source.raw(), system, || std::thread::sleep(RATE_SPAN))?;
+        Some(Counter { source, scale })
+    }
+
+    #[inline]
+    fn read(&self) -> Nanos {
+        scaled(self.source.raw(), self.scale)
+    }
 }
 
 #[inline(always)]
@@ -158,25 +177,27 @@ fn scaled(ticks: u64, scale: u64) -> Nanos {
 
 /// Takes the least time that can lie between two readings of the counter. So the result is never too large,
 /// wherever the thread is preempted. `None` if either stands, or the system's clock is too slow to place the counter.
-fn measure_scale(ticks: impl Fn() -> u64, system: impl Fn() -> Nanos) -> Option<u64> {
+fn measure_scale(
+    ticks: impl Fn() -> u64,
+    system: impl Fn() -> Nanos,
+    wait: impl FnOnce(),
+) -> Option<u64> {
     let bracket = || {
         let readings = (0..16).map(|_| (system(), ticks(), system()));
         readings.min_by_key(|it| it.2 - it.0).filter(|it| it.2 - it.0 < WIDEST_BRACKET)
     };
     let (_, first, start) = bracket()?;
-    // A reading takes over a nanosecond, so only a clock that stands uses up these tries.
-    (0..RATE_SPAN).find(|_| system() >= start + RATE_SPAN)?;
+    wait();
     let (end, last, _) = bracket()?;
     let count = last.checked_sub(first).filter(|&count| count > 0)?;
     let scale = u64::try_from((u128::from(end - start) << 32) / (u128::from(count) + 1)).ok()?;
-    Some(scale - scale / SLOWNESS)
+    (scale > 0).then_some(scale - scale / SLOWNESS)
 }
 
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
     use std::sync::Mutex;
-    use std::time::Duration;
 
     use super::*;
 
@@ -201,16 +222,16 @@ mod tests {
     fn the_rate_is_slightly_slow_wherever_its_measurement_is_preempted() {
         for (seed, megahertz) in (0..600).zip([25, 1000, 2600].into_iter().cycle()) {
             let (time, mut random) = (Cell::new(1 << 40), fastrand::Rng::with_seed(seed));
-            let (calls, preempted_at) =
-                (Cell::new(0), random.u32(..[50, 12_000][seed as usize % 2]));
+            let (calls, preempted_at) = (Cell::new(0), random.u32(..96));
             let system = || {
                 let is_preempted = calls.replace(calls.get() + 1) == preempted_at;
                 time.update(|time| time + if is_preempted { 4_000_000 } else { 20 });
                 time.get()
             };
-            let scale = measure_scale(|| system() * megahertz / 1000, system).unwrap();
+            let wait = || time.update(|time| time + nanos(RATE_SPAN));
+            let scale = measure_scale(|| system() * megahertz / 1000, system, wait).unwrap();
             let second = scaled(megahertz * 1_000_000, scale);
-            assert!((998_000_000..=999_000_000).contains(&second), "seed {seed}: {second}");
+            assert!((998_900_000..=999_000_000).contains(&second), "seed {seed}: {second}");
         }
     }
 
@@ -218,15 +239,15 @@ mod tests {
     fn the_counter_is_not_used_if_a_clock_stands_or_it_cannot_be_placed() {
         let time = Cell::new(0);
         let after = |step| time.replace(time.get() + step);
-        assert_eq!(measure_scale(|| 0, || after(20)), None);
-        assert_eq!(measure_scale(|| after(20), || 0), None);
-        assert_eq!(measure_scale(|| time.get(), || after(WIDEST_BRACKET)), None);
+        assert_eq!(measure_scale(|| 0, || after(20), || ()), None);
+        assert_eq!(measure_scale(|| after(20), || 0, || ()), None);
+        assert_eq!(measure_scale(|| time.get(), || after(WIDEST_BRACKET), || ()), None);
     }
 
     #[test]
     fn threads_that_take_turns_see_no_step_back_and_no_early_deadline() {
         let (clock, last) = (Clock::new(), Mutex::new(Time(0)));
-        let end = Instant::now() + Duration::from_millis(100);
+        let end = Instant::now() + 2 * (CALIBRATE_AFTER + RATE_SPAN);
         let read = || {
             loop {
                 let mut last = last.lock().unwrap();

@@ -161,7 +161,7 @@ impl Xdp {
             while !netlink::link(name)?.is_running && start.elapsed() < LINK_RESET {
                 std::thread::sleep(Duration::from_millis(20));
             }
-            let clock = Clock::new();
+            let clock = Clock::calibrating_on(parameters.cpus);
             let now = clock.now();
             Ok(Some(Xdp {
                 socket,
