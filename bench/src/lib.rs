@@ -12,6 +12,7 @@ mod sizes;
 mod workloads;
 
 pub use cluster::{Acceptance, Differences, Thresholds, accept, differences};
+pub use measuring::clock::calibrate_clock;
 use measuring::timeline::Timeline;
 pub use plan::{Buffers, Form, Kind, Length, Plan, Test};
 pub use progress::Progress;

@@ -42,7 +42,13 @@ impl Quality {
     }
 }
 
-/// Nanoseconds by the processor's counter. The first call calibrates it, and is not timed.
+/// Calibrates the clock. Call it before opening a core: a process has one calibration, which the engine
+/// would otherwise make at the lowest priority, where preemption can put it out.
+pub fn calibrate_clock() {
+    LazyLock::force(&CLOCK);
+}
+
+/// Nanoseconds by the processor's counter.
 #[inline]
 pub(crate) fn now() -> u64 {
     thread_local! {
@@ -65,8 +71,6 @@ pub(crate) struct Reading {
 /// Every rank calls this. Rank 0 asks each in turn, and takes the answer that came soonest.
 pub(crate) fn compare(core: &mut Core) -> Result<Reading, Error> {
     let mut words = [[0; 8]; 2];
-    // All ranks calibrate at once, and not each while rank 0 waits for it.
-    now();
     if core.rank() != Rank(0) {
         for _ in 0..TRIES {
             core.recv(Rank(0), tags::CLOCK, &mut [])?;

@@ -98,6 +98,7 @@ fn start_job(arguments: &Arguments) -> Result<(), Failure> {
 }
 
 fn take_part(arguments: &Arguments, test: Test, config: Config) -> Result<(), Failure> {
+    spinwire_bench::calibrate_clock();
     let plan = arguments.plan(test, &config);
     let work =
         || if test == Test::Pairs { accept(arguments, &plan) } else { measure(arguments, &plan) };
