@@ -70,8 +70,8 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// The engine goes from box to box, and not by way of a stack that may be small. For that, whatever can
-    /// unwind comes before it is moved.
+    /// Whatever can unwind comes before the engine is moved. That lets the compiler copy it from box to box,
+    /// and not by way of a stack that may be small.
     #[inline(never)]
     #[allow(clippy::boxed_local, reason = "the caller's frame has no room for it")]
     pub fn new(

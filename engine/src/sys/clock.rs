@@ -247,8 +247,7 @@ mod tests {
     #[test]
     fn threads_that_take_turns_see_no_step_back_and_no_early_deadline() {
         let (clock, last) = (Clock::new(), Mutex::new(Time(0)));
-        let end = Instant::now() + 2 * (CALIBRATE_AFTER + RATE_SPAN);
-        let read = || {
+        let read_until = |end| {
             loop {
                 let mut last = last.lock().unwrap();
                 let now = clock.now();
@@ -259,7 +258,15 @@ mod tests {
             }
             assert!(Instant::now() >= end);
         };
-        std::thread::scope(|scope| _ = [scope.spawn(read), scope.spawn(read)]);
+        // The last round is by the counter, on a machine that has one.
+        for _ in 0..50 {
+            let (is_calibrated, end) = (COUNTER.get().is_some(), Instant::now() + CALIBRATE_AFTER);
+            let read = || read_until(end);
+            std::thread::scope(|scope| _ = [scope.spawn(read), scope.spawn(read)]);
+            if is_calibrated {
+                break;
+            }
+        }
     }
 
     #[test]
