@@ -244,7 +244,7 @@ mod tests {
     #[test]
     fn the_layout_is_the_documented_one() {
         let sealed = SAMPLE.seal(&Key::new(b"job"));
-        let expected = [1, 2, 5, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 1, 0];
+        let expected = [1, 2, 6, 0, 3, 0, 0, 0, 4, 0, 0, 0, 1, 2, 3, 4, 5, 6, 7, 8, 0, 4, 1, 0];
         assert_eq!((&sealed[..24], sealed.len()), (&expected[..], 56));
         assert_eq!(open(&sealed), Ok(SAMPLE));
     }

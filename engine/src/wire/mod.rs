@@ -12,7 +12,7 @@ pub(crate) mod tagged;
 pub(crate) mod transfer;
 
 /// The version of everything in this module, of the shared-memory ring and of the job exchange.
-pub(crate) const VERSION: u16 = 5;
+pub(crate) const VERSION: u16 = 6;
 
 /// The postcard form of a value that is exchanged during set-up.
 pub(crate) fn encode(value: &impl serde::Serialize) -> Vec<u8> {

@@ -101,6 +101,7 @@ pub(super) fn random_tuning(random: &mut fastrand::Rng) -> Tuning {
         radix,
         wide_reduction: point(),
         short_allreduce: point(),
+        short_local_allreduce: point(),
         short_rooted_for_few: point(),
         short_rooted: point(),
         ring_allreduce: point(),

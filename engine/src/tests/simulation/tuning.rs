@@ -1,5 +1,5 @@
 //! The measurement behind the switch-over points, in virtual time on a model of a 100 Gb/s network.
-//! `cargo test -p spinwire switch_over -- --nocapture` prints it.
+//! `cargo test -p spinwire switch_over -- --ignored --nocapture` prints it.
 
 use super::collectives::sum;
 use super::*;
@@ -10,10 +10,13 @@ use crate::reduction::Method;
 const NETWORK: Faults =
     Faults { latency: 2 * MICROSECOND, pace: [100, 80], receive_ring: 4096, ..Faults::NONE };
 
+/// The credit that happens to be left decides whether a transfer waits for a CTS, so one run says little.
+const RUNS: Nanos = 6;
+
 /// Moves a point to one extreme or the other.
 type Point = fn(&mut Tuning, usize);
 
-/// How long one collective takes with blocks of `len` bytes.
+/// How long a collective takes on average with blocks of `len` bytes.
 fn time(world: &mut World, kind: Kind, len: usize) -> Nanos {
     use Kind::*;
     let (ranks, mut order): (usize, Order<'_>) = (world.nodes.len(), sum::<u8>(kind));
@@ -25,7 +28,7 @@ fn time(world: &mut World, kind: Kind, len: usize) -> Nanos {
     let data = |rank| vec![1_u8; if has_all(rank) { len * ranks } else { len }];
     // The first makes contact and opens the congestion windows.
     world.everywhere(&order, data);
-    world.everywhere(&order, data).1
+    (0..RUNS).map(|_| world.everywhere(&order, data).1).sum::<Nanos>() / RUNS
 }
 
 #[test]

@@ -15,8 +15,9 @@ pub(crate) struct Tuning {
     pub radix: usize,
     /// A longer vector is reduced through a binary tree, since a parent takes one child at a time.
     pub wide_reduction: usize,
-    /// A longer vector is allreduced in parts.
+    /// A longer vector is allreduced in parts: across hosts, and within one, where a round costs less.
     pub short_allreduce: usize,
+    pub short_local_allreduce: usize,
     /// A longer one is broadcast or reduced in parts: by up to [`FEW`] members, and by more.
     pub short_rooted_for_few: usize,
     pub short_rooted: usize,
@@ -40,7 +41,8 @@ impl Tuning {
     pub const MEASURED: Tuning = Tuning {
         radix: 4,
         wide_reduction: 8 << 10,
-        short_allreduce: 8 << 10,
+        short_allreduce: 16 << 10,
+        short_local_allreduce: 8 << 10,
         short_rooted_for_few: 64 << 10,
         short_rooted: 8 << 10,
         ring_allreduce: 32 << 10,
@@ -160,6 +162,11 @@ pub(super) fn alltoall(b: &mut Builder<'_>, team: Team<'_>, input: Span, output:
 }
 
 pub(super) fn scan(b: &mut Builder<'_>, team: Team<'_>, own: Span, result: Span) {
-    let algorithm = if suits_a_chain(b, team, own.len) { ring::scan } else { doubling::scan };
+    // The bytes on the critical path: doubling sends the whole vector in each round, and a chain sends it
+    // once, with a segment's delay at each member between its ends.
+    let doubled = own.len.saturating_mul(team.size.next_power_of_two().ilog2() as usize);
+    let delay = b.tuning.segment.saturating_mul(team.size.saturating_sub(2));
+    let is_long = own.len > b.tuning.segment && own.len.saturating_add(delay) <= doubled;
+    let algorithm = if is_long { ring::scan } else { doubling::scan };
     algorithm(b, team, own, result);
 }

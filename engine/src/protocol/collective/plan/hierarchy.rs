@@ -16,7 +16,7 @@ fn prefers_wide_tree(b: &Builder<'_>, Member { layout, .. }: Member<'_>, len: us
     layout.is_oversubscribed
         && layout.hosts() == 1
         && layout.size() > 2
-        && len <= b.tuning.short_allreduce
+        && len <= b.tuning.short_local_allreduce
 }
 
 pub(super) fn barrier(b: &mut Builder<'_>, member: Member<'_>) {
@@ -58,10 +58,12 @@ pub(super) fn reduce(
 }
 
 pub(super) fn allreduce(b: &mut Builder<'_>, member: Member<'_>, own: Span, result: Span) {
-    let host = member.host();
-    if !is_layered(b, member) && !prefers_wide_tree(b, member, own.len) {
+    let (host, is_long_locally) = (member.host(), own.len > b.tuning.short_local_allreduce);
+    if member.layout.hosts() == 1 && is_long_locally {
+        choice::allreduce_in_parts(b, member.everyone(), (own, result), |_, _| {});
+    } else if !is_layered(b, member) && !prefers_wide_tree(b, member, own.len) {
         choice::allreduce(b, member.everyone(), own, result);
-    } else if member.layout.is_even && own.len > b.tuning.short_allreduce {
+    } else if member.layout.is_even && is_long_locally {
         // Each member carries its part across the network, through its own queue pair.
         choice::allreduce_in_parts(b, host, (own, result), |b, part| {
             choice::allreduce(b, member.counterparts(), part, part);
