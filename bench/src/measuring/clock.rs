@@ -43,7 +43,7 @@ impl Quality {
 }
 
 /// Calibrates the clock. Call it before opening a core: a process has one calibration, which the engine
-/// would otherwise make at the lowest priority, where preemption can put it out.
+/// would otherwise make at a low priority, where preemption can put it out.
 pub fn calibrate_clock() {
     LazyLock::force(&CLOCK);
 }

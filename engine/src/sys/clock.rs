@@ -156,8 +156,9 @@ impl Counter {
             return None;
         }
         // quanta spins, mostly for under a millisecond and at worst for 200. This leaves a core on
-        // the same CPU 98% of that time. On Linux it applies to the calling thread alone.
-        let _ = rustix::process::nice(19);
+        // the same CPU nine tenths of that time. With less, the thread outlives a short program under
+        // valgrind, which reports that as a leak. On Linux it applies to the calling thread alone.
+        let _ = rustix::process::nice(10);
         let source = quanta::Clock::new();
         // Its own rate can be some percent out if it was preempted.
         let scale = measure_scale(|| source.raw(), system, || std::thread::sleep(RATE_SPAN))?;
