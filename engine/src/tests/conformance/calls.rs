@@ -421,7 +421,9 @@ fn one_call_too_many_is_refused_and_the_others_go_on(over: Over) {
         let start = |_| core.start_call(peer, ECHO, Buffer::default());
         let calls = Vec::from_iter((0..MAX_REQUESTS).map(start));
         let refusal = Err(Error::TooManyRequests { limit: MAX_REQUESTS });
-        assert_eq!(ask(core, peer, ECHO, b"more"), refusal);
+        // A blocking call could take the fast path, which needs no entry in the table.
+        let one_more = core.start_call(peer, ECHO, Buffer::default());
+        assert_eq!(one_more.wait(core).result, refusal);
         calls.into_iter().try_for_each(|call| call.wait(core).into_result().map(drop))?;
         assert_eq!(ask(core, peer, ECHO, b"more")?, b"more");
         Ok(())
